@@ -1,0 +1,18 @@
+"""Run every benchmark, or those named: python benchmarks [NAME...]"""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+NAMES = ["replay"]
+
+if not (ROOT / ".peers").is_dir():
+    sys.exit("Run benchmarks/install-peers first.")
+sys.path += [str(ROOT / "tests"), str(ROOT / ".peers" / "cassetter")]
+os.environ |= importlib.import_module("support.environment").OFFLINE
+for name in sys.argv[1:] or NAMES:
+    with tempfile.TemporaryDirectory() as folder:
+        importlib.import_module(name).main(Path(folder))

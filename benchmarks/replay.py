@@ -1,0 +1,140 @@
+"""Replay, against vcrpy, cassetter and the floor: the same calls answered from memory."""
+
+import itertools
+import random
+from functools import partial
+
+import cassetter
+import httpx2
+import openai
+import vcr
+from support.loopback import Loopback, in_dialect
+from timing import medians, table
+
+from agentic_test import use_cassette
+
+WORDS = ["order", "parcel", "refund", "invoice", "late", "broken", "thanks", "please", "today"]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": f"tool_{n}",
+            "description": "Looks something up for the customer. " * 3,
+            "parameters": {"type": "object", "properties": {"order": {"type": "string"}}},
+        },
+    }
+    for n in range(5)
+]
+
+
+def prose(seed, words):
+    return f"{seed} " + " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+QUESTIONS = [prose(n, 150) for n in range(300)]
+
+
+def through_sdk(http, url):
+    create = openai.OpenAI(api_key="test", base_url=f"{url}/v1", http_client=http).chat.completions.create
+
+    def chat(**body):
+        answer = create(model="m", **body)
+        return sum(1 for _ in answer) if body.get("stream") else answer.choices[0].message.content
+
+    return chat
+
+
+def through_httpx2(http, url):
+    def chat(**body):
+        with http.stream("POST", f"{url}/v1/chat/completions", json={"model": "m", **body}) as answer:
+            if body.get("stream"):
+                return sum(1 for _ in answer.iter_lines())
+            answer.read()
+            return answer.json()["choices"][0]["message"]["content"]
+
+    return chat
+
+
+def conversation(steps, chat):
+    messages = [{"role": "system", "content": "You answer questions about orders."}]
+    for question in QUESTIONS[:steps]:
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": chat(messages=messages, tools=TOOLS)})
+    return messages
+
+
+def separate(calls, chat):
+    return [chat(messages=[{"role": "user", "content": text}]) for text in QUESTIONS[:calls]]
+
+
+def stream(events, chat):
+    return chat(messages=[{"role": "user", "content": str(events)}], stream=True)
+
+
+LOADS = {
+    "3-step test": partial(conversation, 3),
+    "50-step agent": partial(conversation, 50),
+    "300 separate calls": partial(separate, 300),
+    "2,000-event stream": partial(stream, 2000),
+}
+
+
+def model(request):
+    asked = request.body.value["messages"][-1]["content"]
+    return prose(asked[:9], int(asked) if request.body.value.get("stream") else 150)
+
+
+def tools(folder):
+    matching = ["method", "uri", "body"]
+    return {
+        "agentic-test": lambda record: use_cassette(
+            folder / "ours.json", mode="record" if record else "replay"
+        ),
+        "cassetter": lambda record: cassetter.use_cassette(
+            folder / "cassetter.yaml",
+            record_mode="all" if record else "none",
+            match_on=["method", "uri", "json_body"],
+        ),
+        "vcrpy": lambda record: vcr.use_cassette(
+            str(folder / "vcr.yaml"), record_mode="all" if record else "none", match_on=matching
+        ),
+    }
+
+
+def contenders(load, client, folder):
+    """Clients are made once, outside the timing. Opening and closing the cassette is inside."""
+    folder.mkdir()
+    runs = {}
+    with Loopback(model) as server:
+        chat = client(httpx2.Client(), server.url)
+        expected = load(chat)
+        answers = [in_dialect(request, model(request)) for request in server.requests]
+        for name, cassette in tools(folder).items():
+            with cassette(record=True):
+                load(chat)
+
+            def replay(cassette=cassette):
+                with cassette(record=False):
+                    assert load(chat) == expected
+
+            runs[name] = replay
+    ready = itertools.cycle(
+        [(a.content_type, a.body if isinstance(a.body, bytes) else a.body[0]) for a in answers]
+    )
+
+    def from_memory(_):
+        content_type, body = next(ready)
+        return httpx2.Response(200, headers={"content-type": content_type}, stream=httpx2.ByteStream(body))
+
+    floor = client(httpx2.Client(transport=httpx2.MockTransport(from_memory)), server.url)
+    return {"floor": lambda: load(floor), **runs}
+
+
+def main(folder):
+    for title, client in (("the openai SDK", through_sdk), ("a bare httpx2 client", through_httpx2)):
+        rows = []
+        for name, load in LOADS.items():
+            times = medians(contenders(load, client, folder / f"{title} {name}"))
+            floor = times.pop("floor")
+            rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t / floor:.2f}" for t in times.values())])
+        table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)

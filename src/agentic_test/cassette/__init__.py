@@ -1,0 +1,1 @@
+"""Record model calls and replay them."""

@@ -1,0 +1,124 @@
+"""One cassette, from opening to closing."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from agentic_test.cassette import ledger
+from agentic_test.cassette.deck import Deck, Play
+from agentic_test.cassette.exchange import Exchange
+from agentic_test.cassette.modes import CassetteMode
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.placeholders import placeholder_keys
+from agentic_test.cassette.saving import Saved, save
+from agentic_test.cassette.storage import Storage
+from agentic_test.errors import CassetteError, CassetteNotExhaustedError, CassetteWarning
+from agentic_test.trace.model import Sighting, Trace
+from agentic_test.wire import hooks
+
+StrPath = str | os.PathLike[str]
+
+
+class Cassette:
+    """What `use_cassette`, `cassette_of` and the pytest fixture give you.
+
+    `trace` holds the model calls of this run, redacted as the file is.
+    """
+
+    def __init__(self, path: StrPath, options: Options, *, ambient: bool) -> None:
+        """An ambient cassette takes every call made from here on; any other waits to be bound."""
+        self.path = Path(path).absolute()
+        self.mode = options.choice.mode
+        self.trace = Trace(self._sightings)
+        self.closed = False
+        self._deck = deck = Deck(Storage(self.path), options)
+        self._seen: dict[Play, Sighting] = {}
+        with ExitStack() as stack:
+            if deck.replay_only:
+                stack.enter_context(placeholder_keys(options.placeholder_env))
+            stack.enter_context(hooks.attached(deck) if ambient else hooks.standing_by(deck))
+            self._exit = stack.pop_all()
+
+    def verify_exhausted(self) -> None:
+        """Raise if a recording went unused: the code makes fewer calls than it did."""
+        if self._deck.error:
+            raise self._deck.error
+        self._verify_used()
+
+    def close(self) -> None:
+        """Save what was recorded, and raise the first miss if there was one."""
+        self._finish(clean=True)
+
+    def _verify_used(self, *, but: str | None = None) -> None:
+        deck = self._deck
+        recordings = deck.recordings
+        unused = [n for n in recordings.unused() if recordings.exchanges[n].purpose != but]
+        if not (unused and deck.replay_only):
+            return
+        lines = [
+            f"{len(unused)} of the {len(recordings.exchanges)} recordings in {deck.name} went "
+            "unused: this run made fewer calls than were recorded.",
+            *(f"  #{n}: {_gist(recordings.exchanges[n])}" for n in unused[:5]),
+            f"If the change is intended, record the cassette again: {deck.how_to_record()}",
+        ]
+        raise CassetteNotExhaustedError(deck.cleaner.secrets.scrub("\n".join(lines)))
+
+    def _finish(self, *, clean: bool, even_empty: bool = False, quiet: bool = False) -> None:
+        """`quiet` leaves the first miss unraised, for a caller who has dealt with it."""
+        if self.closed:
+            return
+        self.closed = True
+        deck, saved = self._deck, Saved()
+        self._exit.close()
+        if self in ledger.unclosed:
+            ledger.unclosed.remove(self)
+        if not deck.replay_only and self.mode is not CassetteMode.LIVE:
+            try:
+                saved = save(deck, clean=clean and not deck.error, even_empty=even_empty)
+            except RecursionError:
+                raise CassetteError(f"An answer is nested too deeply for {deck.name}.") from None
+        for listener in ledger.listeners:
+            listener(self._tally(saved.recorded))
+        if deck.error and not quiet:
+            raise deck.error
+        for message in saved.warnings:
+            warnings.warn(message, CassetteWarning, stacklevel=3)
+
+    def _sighting(self, play: Play) -> Sighting:
+        if play in self._seen:
+            return self._seen[play]
+        over = play.outcome.ending is not None
+        exchange = self._deck.exchange_of(play)
+        response = exchange.response if isinstance(exchange, Exchange) else None
+        sighting = Sighting(
+            play.question.route, play.question.body, response, play.outcome.replayed
+        )
+        return self._seen.setdefault(play, sighting) if over else sighting
+
+    def _sightings(self) -> list[Sighting]:
+        return [self._sighting(play) for play in list(self._deck.plays) if not play.purpose]
+
+    def _tally(self, recorded: int) -> ledger.Tally:
+        sightings = [self._sighting(play) for play in list(self._deck.plays)]
+        replayed = [sighting for sighting in sightings if sighting.replayed]
+        live = [sighting for sighting in sightings if sighting.response and not sighting.replayed]
+        return ledger.Tally(
+            str(self.path), len(replayed), recorded, len(live), _tokens(replayed), _tokens(live)
+        )
+
+    def __repr__(self) -> str:
+        return f"<Cassette {self._deck.name} in mode {self.mode}>"
+
+
+def _tokens(sightings: Iterable[Sighting]) -> int:
+    return sum(s.reply.usage.total_tokens for s in sightings if s.reply and s.reply.usage)
+
+
+def _gist(exchange: Exchange) -> str:
+    question = exchange.request
+    messages = question.route.dialect.messages(question.body.fields)
+    last = messages[-1] if messages else None
+    said = last and (last.text or (last.results and str(last.results[-1].value)))
+    return f"{question.method} {question.url}" + (f", after {said[:80]!r}" if said else "")

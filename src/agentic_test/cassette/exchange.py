@@ -1,0 +1,49 @@
+"""A request and its answer as a cassette holds them: clean, and without the headers."""
+
+from dataclasses import dataclass
+
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.routing import route_of_path
+from agentic_test.trace.model import Sighting
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Response
+
+# The method under which `cassette_function` files a call.
+FUNCTION_CALL = "CALL"
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """`url` is a path and query. It has a host only for `include=`, where the host counts."""
+
+    dialect: str
+    method: str
+    url: str
+    body: Body
+
+    @property
+    def route(self) -> Route:
+        return route_of_path(self.method, self.url.partition("?")[0], self.dialect)
+
+    @property
+    def foreign(self) -> bool:
+        """It follows no provider's protocol, so every field is the user's data."""
+        return self.method == FUNCTION_CALL or not self.url.startswith("/")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Exchange:
+    """`purpose` is empty for the agent's own calls; see `wire.calls.purpose`."""
+
+    request: Question
+    response: Response
+    purpose: str = ""
+
+    def sighting(self, *, replayed: bool = True) -> Sighting:
+        return Sighting(self.request.route, self.request.body, self.response, replayed)
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    exchanges: list[Exchange]
+    incomplete: bool = False

@@ -1,0 +1,49 @@
+"""Lay JSON out for review: indented, with what is short on one line, and one event a line."""
+
+import json
+from typing import Any
+
+_WIDTH = 100
+_DEEPEST_INDENT = 24
+_inline = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+
+class OnePerLine(list[Any]):
+    """A list whose items each get exactly one line."""
+
+
+class Spread(dict[str, Any]):
+    """An object that keeps one field a line, however short it is."""
+
+
+def _size_at_least(value: Any, limit: int) -> bool:
+    """Whether the value is too long for one line, without writing out a large one."""
+    pending = [value]
+    while pending and limit > 0:
+        item = pending.pop()
+        if isinstance(item, dict | list):
+            limit -= 2 * len(item) + 2
+            if limit > 0:
+                pending += [*item, *item.values()] if isinstance(item, dict) else item
+        else:
+            limit -= len(item) + 2 if isinstance(item, str) else 3
+    return limit <= 0
+
+
+def lay_out(value: Any, depth: int = 0) -> str:
+    if not isinstance(value, dict | list) or not value or depth >= _DEEPEST_INDENT:
+        return _inline(value)
+    forced = isinstance(value, OnePerLine | Spread)
+    if not forced and (not _size_at_least(value, _WIDTH) or _numbers(value)):
+        return _inline(value)
+    if isinstance(value, dict):
+        lines = [f"{_inline(key)}: {lay_out(inner, depth + 1)}" for key, inner in value.items()]
+    else:
+        lines = [_inline(item) if forced else lay_out(item, depth + 1) for item in value]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    indent = "\n" + " " * (depth + 1)
+    return f"{opening}{indent}{f',{indent}'.join(lines)}{indent[:-1]}{closing}"
+
+
+def _numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int | float) for item in value)

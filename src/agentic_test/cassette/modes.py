@@ -1,0 +1,69 @@
+"""The five modes, and which source of a mode wins."""
+
+import os
+from dataclasses import dataclass
+from enum import StrEnum
+
+from agentic_test.errors import SettingsError
+from agentic_test.settings import Project
+
+_FALSE = ("", "0", "false", "no", "off")
+_TRUE = ("1", "true", "yes", "on")
+
+
+class CassetteMode(StrEnum):
+    AUTO = "auto"
+    REPLAY = "replay"
+    RECORD = "record"
+    UPDATE = "update"
+    LIVE = "live"
+
+
+# What `--cassette-mode` or `--mode` said. The last is in force; runs may nest in one process.
+flags: list[CassetteMode | None] = [None]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    mode: CassetteMode
+    source: str
+    # False in CI, unless whoever started the run asked for live calls.
+    may_spend: bool
+
+
+def parse_mode(value: object, source: str) -> CassetteMode:
+    try:
+        return CassetteMode(str(value))
+    except ValueError:
+        from agentic_test.problems import did_you_mean
+
+        hint = did_you_mean(str(value), CassetteMode)
+        raise SettingsError(f"{source}: {value!r} is no cassette mode.{hint}") from None
+
+
+def _from_outside() -> tuple[CassetteMode, str] | None:
+    record = os.environ.get("AGENTIC_RECORD", "").strip().lower()
+    if record not in _TRUE + _FALSE:
+        raise SettingsError(f"AGENTIC_RECORD is {record!r}. Set it to 1 to record, or unset it.")
+    named = os.environ.get("AGENTIC_MODE", "").strip()
+    variable = parse_mode(named, "AGENTIC_MODE") if named else None
+    if flags[-1]:
+        return flags[-1], "the command line"
+    if record in _TRUE:
+        return CassetteMode.RECORD, "AGENTIC_RECORD"
+    return (variable, "AGENTIC_MODE") if variable else None
+
+
+def choose_mode(in_code: CassetteMode | str | None, project: Project) -> Choice:
+    outside = _from_outside()
+    in_ci = os.environ.get("CI", "").strip().lower() not in _FALSE
+    may_spend = not in_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
+    if in_code is not None:
+        return Choice(parse_mode(in_code, "mode="), "mode=", may_spend)
+    if outside:
+        return Choice(*outside, may_spend)
+    if in_ci:
+        return Choice(CassetteMode.REPLAY, "CI", may_spend)
+    if "mode" in project.table:
+        return Choice(parse_mode(project.table["mode"], project.place("mode")), "settings", True)
+    return Choice(CassetteMode.AUTO, "default", True)

@@ -1,0 +1,1 @@
+"""One file for each provider API: recognise, normalise, read, write."""

@@ -1,0 +1,54 @@
+"""Read JSON that may have any shape: what is absent or of another type reads as empty."""
+
+import re
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def obj(value: Any, *path: str) -> Json:
+    value = at(value, *path)
+    return value if isinstance(value, dict) else {}
+
+
+def objs(value: Any, *path: str) -> list[Json]:
+    """The objects of a list. One object stands for a list of one."""
+    value = at(value, *path)
+    values = value if isinstance(value, list) else [value]
+    return [item for item in values if isinstance(item, dict)]
+
+
+def first(value: Any, *path: str) -> Json:
+    return next(iter(objs(value, *path)), {})
+
+
+def text(value: Any, *path: str) -> str:
+    value = at(value, *path)
+    return value if isinstance(value, str) else ""
+
+
+def count(value: Any, *path: str) -> int:
+    value = at(value, *path)
+    return int(value) if isinstance(value, int | float) and abs(value) < 1e18 else 0
+
+
+def prose(content: Any) -> str:
+    """The text of a string or of content blocks, less the blocks that hold reasoning."""
+    if isinstance(content, str):
+        return content
+    return "".join(
+        text(block, "text")
+        for block in objs(content)
+        if not block.get("thought") and not text(block, "type").startswith(("reason", "think"))
+    )
+
+
+def pieces(whole: str) -> list[str]:
+    """Split text as a model streams it."""
+    return re.findall(r"\s*\S{1,16}|\s+", whole)

@@ -1,0 +1,43 @@
+"""Name and save files safely."""
+
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+_PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
+
+
+def safe_name(text: str) -> str:
+    """A short file name that no other text gets, even where the file system ignores case."""
+    if _PLAIN_NAME.fullmatch(text):
+        return text
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:10]
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", text)[:50].strip("-")
+    # A plain name has no dot, so it cannot collide with this one.
+    return f"{readable or 'x'}_.{digest}" if len(readable) < 5 else f"{readable}.{digest}"
+
+
+def save_text(path: Path, text: str) -> None:
+    """Replace the file in one step: a reader or a crash sees the old text or the new."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            # A lone surrogate becomes \udxxx, which JSON reads back as itself.
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def shown(path: Path) -> str:
+    """The path as a person in the working directory would type it."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -1,0 +1,71 @@
+"""The pytest plugin. Until a test uses a cassette, it imports next to nothing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from agentic_test.cassette import modes
+from agentic_test.cassette.modes import CassetteMode
+from agentic_test.cassette.placeholders import placeholder_keys
+from agentic_test.errors import SettingsError
+from agentic_test.pytest_plugin.cassettes import Cassettes
+from agentic_test.pytest_plugin.summary import Summary
+from agentic_test.settings import find_project
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("agentic-test").addoption(
+        "--cassette-mode",
+        choices=[mode.value for mode in CassetteMode],
+        help="how cassettes behave; the default is auto, and replay in CI",
+    )
+
+
+@contextmanager
+def _whole_run(flag: str | None) -> Iterator[None]:
+    modes.flags.append(CassetteMode(flag) if flag else None)
+    try:
+        project = find_project()
+        with ExitStack() as stack:
+            if modes.choose_mode(None, project).mode is CassetteMode.REPLAY:
+                more = (
+                    project.settings.placeholder_env if "placeholder_env" in project.table else []
+                )
+                stack.enter_context(placeholder_keys(more))
+            yield
+    finally:
+        modes.flags.pop()
+
+
+_STARTED = pytest.StashKey[bool]()
+
+
+def _start(config: pytest.Config, flag: str | None) -> None:
+    if config.stash.get(_STARTED, False):
+        return
+    config.stash[_STARTED] = True
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    try:
+        stack.enter_context(_whole_run(flag))
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    # A conftest may import the application, which may make its client at import.
+    _start(early_config, early_config.known_args_namespace.cassette_mode)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _start(config, config.getoption("cassette_mode"))
+    config.addinivalue_line(
+        "markers",
+        "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=): "
+        "record this test's model calls once and replay them from then on",
+    )
+    # Registered this late, our `cassette` fixture is in front of cassetter's.
+    config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
+    config.pluginmanager.register(Summary(), "agentic_test_summary")

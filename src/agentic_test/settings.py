@@ -1,0 +1,86 @@
+"""`[tool.agentic-test]` in the nearest pyproject.toml."""
+
+import pkgutil
+import re
+import sys
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agentic_test.errors import SettingsError
+from agentic_test.files import shown
+
+if TYPE_CHECKING:
+    from agentic_test.settings_schema import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    """`table` is unchecked, so that pytest can start without importing pydantic."""
+
+    root: Path
+    table: Mapping[str, Any] = field(default_factory=dict)
+    text: str = ""
+
+    def place(self, *keys: str | int) -> str:
+        """The file and the line of a setting, as near as a search for each key gets."""
+        found = re.search(r"^\s*\[\s*tool\.[\"']?agentic-test", self.text, re.M)
+        position = found.end() if found else 0
+        for key in keys:
+            name = re.escape(str(key))
+            pattern = re.compile(rf"(?:^|[.{{,])[ \t]*[\"']?{name}[\"']?[ \t]*[=.\]]", re.M)
+            if found := pattern.search(self.text, position):
+                position = found.end() - 1
+        return f"{shown(self.root / 'pyproject.toml')}:{self.text.count(chr(10), 0, position) + 1}"
+
+    @property
+    def settings(self) -> "Settings":
+        return _checked(self)
+
+    def load(self, target: str) -> Any:
+        """The object at `module:attribute`, imported from the project's folder."""
+        if str(self.root) not in sys.path:
+            sys.path.insert(0, str(self.root))
+        try:
+            return pkgutil.resolve_name(target)
+        except Exception as error:
+            raise SettingsError(
+                f'Cannot import "{target}" from {self.root}: {type(error).__name__}: {error}'
+            ) from error
+
+
+@lru_cache(maxsize=16)
+def _checked(project: Project) -> "Settings":
+    from pydantic import ValidationError
+
+    from agentic_test.problems import cause_of
+    from agentic_test.settings_schema import Settings
+
+    try:
+        return Settings.model_validate(project.table)
+    except ValidationError as error:
+        schema = Settings.model_json_schema()
+        lines = [f"{project.place(*e['loc'])}: {cause_of(e, schema)}" for e in error.errors()]
+        raise SettingsError("\n".join(lines)) from None
+
+
+@lru_cache(maxsize=16)
+def _parse(path: Path, data: bytes) -> Project:
+    try:
+        text = data.decode("utf-8-sig")
+        table = tomllib.loads(text).get("tool", {}).get("agentic-test", {})
+    except ValueError as error:
+        raise SettingsError(f"{shown(path)} is not valid UTF-8 TOML: {error}") from None
+    return Project(path.parent, table, text)
+
+
+def find_project(start: Path | None = None) -> Project:
+    start = start or Path.cwd()
+    folders: Sequence[Path] = (start, *start.parents)
+    for folder in folders:
+        if (path := folder / "pyproject.toml").is_file():
+            return _parse(path, path.read_bytes())
+    return Project(start)

@@ -1,0 +1,1 @@
+"""Model traffic read as what an agent did."""

@@ -1,0 +1,240 @@
+"""Trace, ModelCall and ToolCall."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.endings import outage
+from agentic_test.dialects.loose import Json, text
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Response
+
+_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
+
+
+class _Absent(Enum):
+    NO_RESULT = "NO_RESULT"
+
+    def __repr__(self) -> str:
+        return self.value
+
+    def __bool__(self) -> bool:
+        return False
+
+
+NO_RESULT = _Absent.NO_RESULT
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """What a model asked for. `result` is NO_RESULT unless a later request carried one.
+
+    `arguments` is the model's text where that was no JSON object.
+    """
+
+    name: str
+    arguments: dict[str, Any] | str
+    result: Any = NO_RESULT
+    id: str = ""
+
+    @property
+    def has_result(self) -> bool:
+        return self.result is not NO_RESULT
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """One request with what came back, if anything did."""
+
+    route: Route
+    request: Body
+    response: Response | None
+    replayed: bool = False
+
+    @property
+    def answered(self) -> bool:
+        response = self.response
+        return response is not None and response.status < 300 and not outage(response)
+
+    @cached_property
+    def reply(self) -> Reply | None:
+        if self.response is None or not (self.route.generates and self.answered):
+            return None
+        return self.route.dialect.read(self.response)
+
+    @property
+    def unreadable(self) -> bool:
+        """A model answered, and what it said is unknown."""
+        embedding = re.search("embed|rerank", self.route.model)
+        return self.route.generates and self.answered and not self.reply and not embedding
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCall:
+    """One answered generation call. `usage` is None where the provider reported none."""
+
+    model: str
+    text: str
+    tool_calls: list[ToolCall]
+    provider_tool_calls: list[ToolCall]
+    usage: Usage | None
+    finish_reason: str | None
+    _sighting: Sighting = field(repr=False)
+    _previous: "ModelCall | None" = field(repr=False)
+
+    @cached_property
+    def _sent(self) -> list[Message]:
+        return self._sighting.route.dialect.messages(self._sighting.request.fields)
+
+    @property
+    def messages(self) -> list[Message]:
+        """What the model was given, including the turns that the server kept for it."""
+        parts, call = [self._sent], self._previous
+        while call and (reply := call._sighting.reply):
+            # Instructions are not carried over from an earlier response.
+            kept = [message for message in call._sent if message.role != "system"]
+            parts.append([*kept, Message("assistant", reply.text, reply.asks)])
+            call = call._previous
+        return [message for part in reversed(parts) for message in part]
+
+    @property
+    def tools(self) -> list[Json]:
+        """The tools on offer, as the request described them."""
+        return self._sighting.route.dialect.tools(self._sighting.request.fields)
+
+
+def _latest_results(messages: list[Message]) -> Iterable[tuple[Ask | None, Result]]:
+    """The results since the model last spoke, each with the call that the history shows for it."""
+    results: list[Result] = []
+    asks: list[Ask] = []
+    for message in reversed(messages):
+        if asks and message.role != "assistant":
+            break
+        results[:0] = message.results
+        asks[:0] = message.asks
+    for result in results:
+        fitting = (
+            a for a in asks if (a.id == result.id if result.id else result.name in ("", a.name))
+        )
+        ask = next(fitting, None)
+        if ask:
+            asks.remove(ask)
+        yield ask, result
+
+
+class _Pairing:
+    """Gives each result to the call that is waiting for it."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, deque[ToolCall]] = defaultdict(deque)
+
+    def expect(self, call: ToolCall) -> None:
+        self._waiting[f"id {call.id}" if call.id else f"name {call.name}"].append(call)
+
+    def collect(self, messages: list[Message]) -> None:
+        for ask, result in _latest_results(messages):
+            # Frameworks make up ids where the model gave none, and servers repeat ids.
+            name = ask.name if ask else result.name
+            waiting = self._waiting.get(f"id {result.id}") or self._waiting.get(f"name {name}")
+            if waiting:
+                same = (
+                    c for c in waiting if ask and (c.name, c.arguments) == (name, ask.arguments)
+                )
+                call = next(same, waiting[-1] if result.id and waiting[-1].id else None)
+                if call := call or (None if ask else waiting[0]):
+                    del waiting[next(i for i, other in enumerate(waiting) if other is call)]
+                    call.result = result.value
+        for key in [key for key, waiting in self._waiting.items() if not waiting]:
+            del self._waiting[key]
+
+    @property
+    def open(self) -> bool:
+        return bool(self._waiting)
+
+
+def _read_calls(sightings: Sequence[Sighting]) -> list[ModelCall]:
+    calls: list[ModelCall] = []
+    by_id: dict[str, ModelCall] = {}
+    pairing = _Pairing()
+    for sighting in sightings:
+        dialect, request = sighting.route.dialect, sighting.request.fields
+        reply = sighting.reply
+        # A request that failed still shows that the tools ran; its retry shows them again.
+        if pairing.open:
+            pairing.collect(dialect.messages(request))
+        if reply is None:
+            continue
+        asked, provider_ran = (
+            [ToolCall(a.name, a.arguments, id=a.id) for a in reply.asks if a.by_provider is flag]
+            for flag in (False, True)
+        )
+        for tool_call in asked:
+            pairing.expect(tool_call)
+        call = ModelCall(
+            reply.model or sighting.route.model or text(request, "model"),
+            reply.text,
+            asked,
+            provider_ran,
+            reply.usage,
+            reply.finish_reason,
+            sighting,
+            by_id.get(dialect.continues(request)),
+        )
+        calls.append(call)
+        if reply.id:
+            by_id[reply.id] = call
+    return calls
+
+
+class Trace:
+    """The model calls of a run, read when first asked for. It grows while the run goes on."""
+
+    def __init__(self, source: Callable[[], Sequence[Sighting]] = tuple) -> None:
+        self._source = source
+        self._read: tuple[list[Sighting], list[ModelCall]] = [], []
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        sightings = list(self._source())
+        if sightings != self._read[0]:
+            self._read = sightings, _read_calls(sightings)
+        return list(self._read[1])
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Each call that a model asked the application to run, once."""
+        return [tool_call for call in self.calls for tool_call in call.tool_calls]
+
+    @property
+    def provider_tool_calls(self) -> list[ToolCall]:
+        """The tools that the provider ran itself, such as a web search."""
+        return [tool_call for call in self.calls for tool_call in call.provider_tool_calls]
+
+    @property
+    def steps(self) -> int:
+        return len(self.calls)
+
+    @property
+    def usage(self) -> Usage:
+        """The sum over the calls that reported any."""
+        return sum((call.usage for call in self.calls if call.usage), Usage())
+
+    @property
+    def answer(self) -> str | None:
+        """The text of the last reply without its reasoning, or None if no model replied."""
+        calls = self.calls
+        return _INLINE_REASONING.sub("", calls[-1].text) if calls else None
+
+    def __repr__(self) -> str:
+        return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"
+
+
+def sightings_of(trace: Trace) -> Sequence[Sighting]:
+    """All that was seen, with the calls that failed or could not be read."""
+    return trace._source()

@@ -1,0 +1,1 @@
+"""Catch HTTP calls. Nothing here knows of modes or providers."""

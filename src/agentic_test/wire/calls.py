@@ -1,0 +1,92 @@
+"""The path of one call: adapter, handlers, and the real transport if nobody answered."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import cast
+
+from agentic_test.errors import CassetteError
+from agentic_test.wire.messages import Answer, Outcome, Request
+from agentic_test.wire.scope import Layer, Scope, owners, tick
+
+_sending: ContextVar[bool] = ContextVar("agentic_test_sending", default=False)
+# Labels the calls that are not the agent's own, such as a judge's.
+purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
+
+
+class Call:
+    def __init__(self, request: Request, scope: Scope, owned: bool) -> None:
+        self.request = request
+        self.purpose = purpose.get()
+        self.outcome: Outcome | None = None
+        self._owned = owned
+        self._handlers = sorted(scope[::-1], key=lambda handler: handler.layer)
+
+    @property
+    def needs_body(self) -> bool:
+        return any(handler.wants(self.request) for handler in self._handlers)
+
+    def watch(self) -> Outcome:
+        """Ask the adapter to copy the answer into the returned outcome as it passes."""
+        if self.outcome is None:
+            self.outcome = Outcome(tick)
+        return self.outcome
+
+    def dispatch(self) -> Answer | None:
+        try:
+            answer = self._ask_handlers()
+        except Exception as error:
+            if self.outcome:
+                self.outcome.fail(error)
+            if isinstance(error, CassetteError) and "anthropic-version" in self.request.headers:
+                raise _unretried(error) from None
+            raise
+        if answer and self.outcome:
+            self.outcome.settle(answer.response)
+        return answer
+
+    def _ask_handlers(self) -> Answer | None:
+        for handler in self._handlers:
+            answer = handler.handle(self) if self._owned else handler.handle_unowned(self)
+            if answer or (self._owned and handler.layer is Layer.CASSETTE):
+                return answer  # The innermost cassette hides those around it.
+        return None
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        """Surrounds the real transport, so that a stack beneath it does not see the call again."""
+        token = _sending.set(True)
+        try:
+            yield
+        except BaseException as error:
+            if self.outcome:
+                self.outcome.fail(error)
+            raise
+        finally:
+            _sending.reset(token)
+
+
+def start_call(request: Request) -> Call | None:
+    """None where the request is none of our business."""
+    if _sending.get():
+        return None
+    scope, owned = owners()
+    return Call(request, scope, owned) if scope else None
+
+
+@cache
+def _also(ours: type, theirs: type) -> type[CassetteError]:
+    return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
+
+
+def _unretried(error: CassetteError) -> CassetteError:
+    """The anthropic SDK wraps and retries every error that is not one of its own."""
+    base = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
+    if base is None:
+        return error
+    twin = _also(cast(type, type(error)), base)(*error.args)
+    vars(twin).update(vars(error))
+    vars(error)["twin"] = twin  # Only the twin's traceback tells who caught it.
+    return twin

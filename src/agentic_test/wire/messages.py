@@ -1,0 +1,168 @@
+"""A request and its answer, in terms that no HTTP stack owns."""
+
+import ipaddress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+from urllib.parse import urlsplit
+
+from agentic_test.wire.bodies import Body, read_answer, read_request
+
+# They describe the bytes in transit, which are not the bytes that we hand on.
+_TRANSIT_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
+
+
+def without_transit(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in _TRANSIT_HEADERS]
+
+
+def lowered(headers: Iterable[tuple[str | bytes, str | bytes]]) -> dict[str, str]:
+    def text(value: str | bytes) -> str:
+        return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+    return {text(name).lower(): text(value) for name, value in headers}
+
+
+def decompress(data: bytes, encoding: str) -> bytes:
+    if not encoding:
+        return data
+    import httpx
+
+    return httpx.Response(200, headers={"content-encoding": encoding}, content=data).content
+
+
+class Request:
+    """Header names are in lower case. `data` stays empty unless a handler wants the body."""
+
+    def __init__(self, method: str, url: str, headers: Mapping[str, str], data: bytes = b""):
+        self.method = method.upper()
+        self.url = url
+        self.parts = urlsplit(url)
+        self.host = self.parts.hostname or ""
+        self.headers = headers
+        self.data = data
+
+    @cached_property
+    def body(self) -> Body:
+        data = decompress(self.data, self.headers.get("content-encoding", ""))
+        return read_request(data, self.headers.get("content-type", ""))
+
+    @property
+    def plain_url(self) -> str:
+        """The URL without the parts that can hold a password: user info and query."""
+        return f"{self.parts.scheme}://{self.parts.netloc.rpartition('@')[2]}{self.parts.path}"
+
+    @property
+    def loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """`cut` says that the caller stopped reading, so that the body is only a beginning."""
+
+    status: int
+    headers: Mapping[str, str]
+    body: Body
+    cut: bool = False
+
+
+class Fault(Exception):
+    """A failure of the network, which each adapter raises as its own stack's error."""
+
+    def __init__(self, kind: Literal["connect", "timeout", "broken"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A handler's response. A caller who reads past its body gets the error from `then`."""
+
+    response: Response
+    then: Callable[[], Exception] | None = None
+
+    def to_wire(self) -> tuple[dict[str, str], bytes]:
+        data = self.response.body.to_bytes()
+        headers = dict(self.response.headers)
+        if not (self.then or self.response.body.streamed):
+            headers["content-length"] = str(len(data))
+        return headers, data
+
+
+class Outcome:
+    """What has come back for one request so far. Adapters fill it as the bytes pass."""
+
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        self.started = clock()
+        self.ended: int | None = None
+        self.ending: Literal["whole", "abandoned", "failed"] | None = None
+        self.error = ""
+        self.replayed = False
+        self._head: tuple[int, Mapping[str, str], Callable[[bytes, str], bytes]] | None = None
+        self._chunks: list[bytes] = []
+        self._response: Response | None = None
+
+    def begin(
+        self,
+        status: int,
+        headers: Mapping[str, str],
+        decode: Callable[[bytes, str], bytes] = decompress,
+    ) -> None:
+        self._head = status, headers, decode
+
+    def feed(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def end(self, ending: Literal["whole", "abandoned", "failed"]) -> None:
+        """The first ending counts: closing a stream that was read to its end changes nothing."""
+        if self.ending is None:
+            self.ending, self.ended = ending, self._clock()
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):  # Cancelled: the caller left, nothing broke.
+            self.end("abandoned")
+        elif self.ending is None:
+            self.error = type(error).__name__
+            self.end("failed")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Surrounds the loop that feeds the body, to note how that ends."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        self.end("whole")
+
+    def settle(self, response: Response) -> None:
+        self._response = response
+        self.end("whole")
+
+    @property
+    def response(self) -> Response | None:
+        """None until the headers arrive, and after a failure."""
+        if self.ending == "failed":
+            return None
+        if self._response is not None or self._head is None:
+            return self._response
+        ending, (status, headers, decode) = self.ending, self._head
+        data = b"".join(self._chunks)
+        whole = ending == "whole" or headers.get("content-length") == str(len(data))
+        try:
+            data = decode(data, headers.get("content-encoding", ""))
+        except Exception as error:  # Each stack has a decoding error of its own.
+            self.ending, self.error = "failed", type(error).__name__
+            return None
+        body = read_answer(data, headers.get("content-type", ""), whole=whole)
+        response = Response(status, headers, body, cut=not whole)
+        if ending:
+            self._response, self._chunks = response, []
+        return response

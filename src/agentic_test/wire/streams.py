@@ -1,0 +1,180 @@
+"""The three framings of a streamed answer, as lists of events.
+
+An event is a dict, in memory as in a cassette:
+
+    event          its name, if it has one
+    data | text    its payload, as a JSON value or as the text that is none
+    id, retry      the other fields of a server-sent event
+    raw            lines in an event stream that are no field; Gemini sends errors so
+    unterminated   the stream ended without the line end that closes this event
+    headers        an AWS frame's headers, where they are not those of a JSON event
+    envelope       what surrounded `data` in an AWS frame that holds it as base64
+"""
+
+import base64
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse, to_bytes
+
+Event = dict[str, Any]
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_AWS_STRING = 7
+
+
+def _payload(text: str) -> Event:
+    value = parse(text)
+    return {"text": text} if value is NOT_JSON else {"data": value}
+
+
+def _payload_text(event: Event) -> str:
+    return compact(event["data"]) if "data" in event else str(event.get("text", ""))
+
+
+def _sse_block(lines: list[str]) -> Iterator[Event]:
+    event: Event = {}
+    data, raw = [], []
+    for line in lines:
+        field, _, value = line.partition(":")
+        value = value.removeprefix(" ")
+        if field == "data":
+            data.append(value)
+            event["data"] = None  # Holds its place: the fields keep their order.
+        elif field in ("event", "id", "retry"):
+            event[field] = value
+        elif field:  # Comments are keep-alives: their number depends on timing.
+            raw.append(line)
+    if data:
+        ((kind, payload),) = _payload("\n".join(data)).items()
+        event = {kind if key == "data" else key: value for key, value in event.items()}
+        event[kind] = payload
+    if event:
+        yield event
+    if raw:
+        yield {"raw": "\n".join(raw)}
+
+
+def _read_sse(body: bytes, whole: bool) -> list[Event]:
+    *lines, tail = _LINE_END.split(body.decode("utf-8-sig", "strict" if whole else "replace"))
+    events: list[Event] = []
+    block: list[str] = []
+    for line in lines:
+        if line:
+            block.append(line)
+        else:
+            events += _sse_block(block)
+            block = []
+    if whole and (last := list(_sse_block([*block, tail]))):
+        last[-1]["unterminated"] = True
+        events += last
+    return events
+
+
+def _write_sse(events: list[Event]) -> bytes:
+    blocks = []
+    for event in events:
+        if len(event) == 1 and "data" in event:
+            blocks.append(f"data: {compact(event['data'])}\n\n")
+            continue
+        lines = []
+        for field, value in event.items():
+            if field in ("data", "text"):
+                lines.append("data: " + _payload_text(event).replace("\n", "\ndata: "))
+            elif field != "unterminated":
+                lines.append(value if field == "raw" else f"{field}: {value}")
+        blocks.append("\n".join(lines) + ("\n" if event.get("unterminated") else "\n\n"))
+    return to_bytes("".join(blocks))
+
+
+def _read_lines(body: bytes, whole: bool) -> list[Event]:
+    lines = body.split(b"\n")
+    return [_payload(line.decode()) for line in (lines if whole else lines[:-1]) if line.strip()]
+
+
+def _write_lines(events: list[Event]) -> bytes:
+    return to_bytes("".join(_payload_text(event) + "\n" for event in events))
+
+
+def _aws_headers(name: str) -> dict[str, str]:
+    return {":event-type": name, ":content-type": "application/json", ":message-type": "event"}
+
+
+def _read_aws_headers(block: bytes) -> dict[str, str]:
+    headers = {}
+    while block:
+        name_end = 1 + block[0]
+        kind, size = struct.unpack_from(">BH", block, name_end)
+        if kind != _AWS_STRING:
+            raise ValueError("an event header is no string")
+        start = name_end + 3
+        headers[block[1:name_end].decode()] = block[start : start + size].decode()
+        block = block[start + size :]
+    return headers
+
+
+def _read_aws_frame(frame: bytes) -> Event:
+    if len(frame) < 16 or zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:]):
+        raise ValueError("an event fails its checksum")
+    payload_start = 12 + int.from_bytes(frame[4:8])
+    headers = _read_aws_headers(frame[12:payload_start])
+    name = headers.get(":event-type", "")
+    event: Event = {"event": name} if headers == _aws_headers(name) else {"headers": headers}
+    event |= _payload(frame[payload_start:-4].decode())
+    data = event.get("data")
+    if name == "chunk" and isinstance(data, dict) and isinstance(data.get("bytes"), str):
+        inner = parse(base64.b64decode(data["bytes"]).decode())
+        if inner is not NOT_JSON:
+            event |= {"data": inner, "envelope": {k: v for k, v in data.items() if k != "bytes"}}
+    return event
+
+
+def _read_aws(body: bytes, whole: bool) -> list[Event]:
+    events, start = [], 0
+    while start < len(body):
+        end = start + int.from_bytes(body[start : start + 4])
+        if not whole and max(end, start + 16) > len(body):
+            break
+        events.append(_read_aws_frame(body[start:end]))
+        start = end
+    return events
+
+
+def _write_aws_frame(event: Event) -> bytes:
+    payload = to_bytes(_payload_text(event))
+    if "envelope" in event:
+        wrapped = {"bytes": base64.b64encode(payload).decode(), **event["envelope"]}
+        payload = to_bytes(compact(wrapped))
+    headers = b""
+    for name, value in event.get("headers", _aws_headers(event.get("event", ""))).items():
+        key, text = name.encode(), value.encode()
+        headers += bytes([len(key)]) + key + struct.pack(">BH", _AWS_STRING, len(text)) + text
+    prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    frame = prelude + zlib.crc32(prelude).to_bytes(4) + headers + payload
+    return frame + zlib.crc32(frame).to_bytes(4)
+
+
+def _write_aws(events: list[Event]) -> bytes:
+    return b"".join(map(_write_aws_frame, events))
+
+
+MEDIA_TYPES = {
+    "text/event-stream": "sse",
+    "application/x-ndjson": "ndjson",
+    "application/stream+json": "ndjson",
+    "application/vnd.amazon.eventstream": "aws_events",
+}
+# A reader told that the body is not whole leaves out the event that was cut.
+READERS: dict[str, Callable[[bytes, bool], list[Event]]] = {
+    "sse": _read_sse,
+    "ndjson": _read_lines,
+    "aws_events": _read_aws,
+}
+WRITERS: dict[str, Callable[[list[Event]], bytes]] = {
+    "sse": _write_sse,
+    "ndjson": _write_lines,
+    "aws_events": _write_aws,
+}

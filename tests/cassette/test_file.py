@@ -1,0 +1,226 @@
+import difflib
+import errno
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.calls import CHAT, body, post, say, user
+from support.strategies import json_values, texts
+
+from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
+from agentic_test.cassette import file_format, storage
+from agentic_test.cassette.exchange import Contents, Exchange, Question
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Response
+
+
+def prose(seed, size):
+    return random.Random(seed).randbytes(size // 2).hex()
+
+
+def converse(server, path, questions, answers):
+    remaining = iter(answers)
+    server.answer = lambda _: next(remaining)
+    tools = [{"type": "function", "function": {"name": "t", "description": prose("tool", 500)}}]
+    history = []
+    with use_cassette(path, mode="record"):
+        for question in questions:
+            history.append(user(question))
+            history.append({"role": "assistant", "content": say(server, *history, tools=tools)})
+    return path.read_text()
+
+
+@pytest.mark.parametrize(("asked", "answered"), [(1000, 1000), (20, 1980), (1980, 20)])
+def test_a_hundred_steps_take_at_most_twice_their_text(asked, answered, server, path):
+    questions = [prose(n, asked) for n in range(100)]
+    text = converse(server, path, questions, [prose(-n - 0.5, answered) for n in range(100)])
+    assert len(text) < 2 * 100 * (asked + answered)
+    assert len(load_trace(path).calls[-1].messages) == 199
+
+
+def test_one_changed_answer_changes_one_line(server, path):
+    questions, answers = [f"Question {n}" for n in range(9)], [f"Answer {n}" for n in range(9)]
+    before = converse(server, path, questions, answers)
+    answers[4] = "Answer X"
+    after = converse(server, path, questions, answers)
+    diff = difflib.ndiff(before.splitlines(), after.splitlines())
+    removed, added = (line for line in diff if line[0] in "+-")
+    assert "Answer 4" in removed and "Answer X" in added
+
+
+def test_an_image_sent_on_every_step_is_stored_once(server, path):
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{prose(1, 10**6)}"}}
+    with use_cassette(path):
+        for step in range(10):
+            say(server, user([image, {"type": "text", "text": f"Look {step}"}]))
+    assert path.stat().st_size < 1.02 * 10**6
+
+
+def test_a_stream_is_one_event_a_line(server, path):
+    with use_cassette(path):
+        sent = post(server, body("one two three", stream=True)).text.count("data: {")
+    assert sum(line.strip().startswith('{"data": {') for line in path.read_text().splitlines()) == sent
+
+
+@st.composite
+def related_exchanges(draw):
+    """Requests and answers that share parts, as a conversation's do."""
+    pool = draw(st.lists(json_values | st.dictionaries(texts, json_values), min_size=1, max_size=5))
+    part = st.sampled_from(pool)
+    value = part | st.dictionaries(texts, part | st.lists(part, max_size=5), max_size=3)
+    return [
+        Exchange(
+            Question("openai-chat", "POST", CHAT, Body("json", request)),
+            Response(200, {}, Body("json", answer)),
+        )
+        for request, answer in draw(st.lists(st.tuples(value, value), max_size=5))
+    ]
+
+
+@given(related_exchanges())
+def test_any_json_survives_the_file_unchanged(exchanges):
+    def exact(some):
+        return json.dumps([(e.request.body.value, e.response.body.value) for e in some])
+
+    data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
+    assert exact(file_format.read(data, "f").exchanges) == exact(exchanges)
+
+
+@pytest.fixture
+def recorded(server, path):
+    converse(server, path, ["Où?", "Quand?"], ["Ici même.", "Demain."])
+    return path.read_bytes()
+
+
+def replace(old, new):
+    return lambda data: data.replace(old, new, 1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "line_with", "cause"),
+    [
+        (lambda data: b"", b"", "is empty"),
+        (lambda data: data[: data.index(b"\n  },\n") + 6], None, "truncated"),
+        (lambda data: data[: data.index(b"\xb9")], None, "truncated"),
+        (lambda data: data[:-3], None, "truncated"),
+        (replace(b'   "response"', b'<<<<<<< HEAD\n   "response"'), b"<<<<", "merge conflict"),
+        (replace(b'"version": 1', b'"version": 2'), b'"version"', "newer"),
+        (replace(b'"status": 200,', b'"status": 200'), b'"headers"', "not valid JSON"),
+        (replace(b'"status"', b'"state"'), b"  {", 'unknown key "state"'),
+        (lambda data: b'{"a": 1}', b"", "no agentic-test cassette"),
+        (lambda data: b"[" * 10**5, b"", "nested too deeply"),
+    ],
+)
+def test_a_damaged_file_is_named_with_line_and_cause(damage, line_with, cause, recorded, server, path):
+    path.write_bytes(data := damage(recorded))
+    lines = data.splitlines() or [b""]
+    line = len(lines)
+    if line_with is not None:
+        line = next(n for n, text in enumerate(lines, 1) if line_with in text)
+    for mode in ("auto", "replay", "update"):
+        with pytest.raises(CassetteFormatError, match=f"cassette.json, line {line}: .*{cause}"):  # noqa: SIM117
+            with use_cassette(path, mode=mode):
+                pass
+    assert path.read_bytes() == data
+    converse(server, path, ["a"], ["b"])
+    assert load_trace(path).answer == "b"
+
+
+def test_a_removed_exchange_is_noticed(recorded, path):
+    top = json.loads(recorded)
+    del top["exchanges"][0]
+    path.write_text(json.dumps(top))
+    with pytest.raises(CassetteFormatError, match="was an exchange removed"):
+        load_trace(path)
+
+
+@given(st.data())
+def test_any_damage_is_a_format_error_or_harmless(data):
+    question = Question("openai-chat", "POST", CHAT, Body("json", body("a" * 300, tools=[{"a": 1}])))
+    stream = Response(200, {"a": "b"}, Body("sse", [{"event": "a", "data": {}}]))
+    top = json.loads(file_format.write(Contents([Exchange(question, stream)] * 2)))
+    holder = top
+    while True:
+        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
+        if not (isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 5))):
+            break
+        holder = holder[key]
+    holder[key] = data.draw(json_values)
+    try:
+        contents = file_format.read(json.dumps(top).encode(), "f")
+    except CassetteFormatError as error:
+        assert str(error).startswith("f, line 1: ")
+    else:
+        for exchange in contents.exchanges:
+            assert isinstance(exchange.response.body.to_bytes(), bytes)
+
+
+def test_references_that_multiply_and_huge_files_are_refused(path, monkeypatch):
+    def exchange(messages):
+        request = {"dialect": "openai-chat", "method": "POST", "url": CHAT, "json": {"m": messages}}
+        return {"request": request, "response": {"status": 200, "headers": {}}}
+
+    runs = [{"$items": "-1/request/json/m", "from": 0, "to": 2**n} for n in range(60)]
+    exchanges = [exchange([{}]), *(exchange([run, run]) for run in runs)]
+    path.write_text(json.dumps({"format": file_format.FORMAT, "version": 1, "exchanges": exchanges}))
+    with pytest.raises(CassetteFormatError, match="list items"):
+        load_trace(path)
+    monkeypatch.setattr(storage, "MAX_FILE_SIZE", 100)
+    with pytest.raises(CassetteFormatError, match="over the limit"):
+        load_trace(path)
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
+        lambda data: data.decode().encode("utf-16"),
+        lambda data: json.dumps(json.loads(data), sort_keys=True, indent=4).encode(),
+    ],
+)
+def test_a_file_as_editors_save_it_just_works(resave, recorded, path):
+    path.write_bytes(resave(recorded))
+    assert [m.text for m in load_trace(path).calls[1].messages] == ["Où?", "Ici même.", "Quand?"]
+
+
+def test_a_full_disk_is_a_clear_error_and_leaves_the_old_file(recorded, server, path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(CassetteError, match=r"Cannot save the cassette cassette\.json: No space"):
+        converse(server, path, ["a"], ["b"])
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [recorded]
+
+
+def test_a_kill_while_saving_leaves_a_whole_file(path):
+    saver = (
+        "import sys, pathlib, itertools\n"
+        "from agentic_test.files import save_text\n"
+        "for letter in itertools.islice(itertools.cycle('ab'), 5000):\n"
+        "    save_text(pathlib.Path(sys.argv[1]), letter * 2_000_000)\n"
+        "    print(flush=True)"
+    )
+    moments = random.Random(1)
+    for _ in range(100):
+        with subprocess.Popen([sys.executable, "-c", saver, path], stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            time.sleep(moments.random() / 100)
+            child.kill()
+        assert path.read_text() in ("a" * 2_000_000, "b" * 2_000_000)
+        for draft in path.parent.glob(".*.tmp"):
+            draft.unlink()
+
+
+def test_two_writers_of_one_cassette_lose_nothing(server, path):
+    with use_cassette(path):
+        say(server, "outer")
+        with use_cassette(path):
+            say(server, "inner")
+    assert [call.text for call in load_trace(path).calls] == ["You said: inner", "You said: outer"]

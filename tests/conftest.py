@@ -1,0 +1,49 @@
+import ipaddress
+import socket
+
+import pytest
+from support.environment import DUMMY_KEYS, base_urls
+from support.loopback import Loopback
+
+from agentic_test.cassette import modes
+from agentic_test.cassette.placeholders import KEY_VARIABLES
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch, tmp_path):
+    """No mode and no key from outside, an empty folder to work in, and no host but this one."""
+    for name in ("CI", "AGENTIC_MODE", "AGENTIC_RECORD", "GITHUB_STEP_SUMMARY", *KEY_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
+    monkeypatch.setattr(modes, "flags", [None])
+    monkeypatch.chdir(tmp_path)
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        name = host.decode() if isinstance(host, bytes) else host
+        assert name == "localhost" or ipaddress.ip_address(name).is_loopback, name
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A model that echoes, with every SDK pointed at it. Set `answer` to script another."""
+    with Loopback() as loopback:
+        for name, value in base_urls(loopback.url).items():
+            monkeypatch.setenv(name, value)
+        yield loopback
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    """Sets dummy keys, and returns a function that unsets them."""
+    for name, value in DUMMY_KEYS.items():
+        monkeypatch.setenv(name, value)
+    return lambda: [monkeypatch.delenv(name) for name in DUMMY_KEYS]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "cassette.json"

@@ -1,0 +1,42 @@
+"""Plain chat calls through httpx2, for tests that are about the cassette and not about an SDK."""
+
+import json
+import os
+import ssl
+import subprocess
+import sys
+
+import httpx2
+
+CHAT = "/v1/chat/completions"
+# Loading the system's certificates for each client would take most of the tests' time.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def body(*messages, **fields):
+    turns = [user(message) if isinstance(message, str) else message for message in messages]
+    return {"model": "m", "messages": turns, **fields}
+
+
+def post(server, sent, path=CHAT, headers=None):
+    with httpx2.Client(verify=NO_CERTIFICATES) as client:
+        return client.post(server.url + path, content=json.dumps(sent), headers=headers)
+
+
+def say(server, *messages, **fields):
+    return post(server, body(*messages, **fields)).json()["choices"][0]["message"]["content"]
+
+
+def python(*arguments, cwd=None, **variables):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
