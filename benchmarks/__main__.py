@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 NAMES = ["replay"]
 
 if not (ROOT / ".peers").is_dir():
-    sys.exit("Run benchmarks/install-peers first.")
+    sys.exit("Run scripts/setup first.")
 sys.path += [str(ROOT / "tests"), str(ROOT / ".peers" / "cassetter")]
 os.environ |= importlib.import_module("support.environment").OFFLINE
 for name in sys.argv[1:] or NAMES:

@@ -35,7 +35,9 @@ QUESTIONS = [prose(n, 150) for n in range(300)]
 
 
 def through_sdk(http, url):
-    create = openai.OpenAI(api_key="test", base_url=f"{url}/v1", http_client=http).chat.completions.create
+    create = openai.OpenAI(
+        api_key="test", base_url=f"{url}/v1", http_client=http
+    ).chat.completions.create
 
     def chat(**body):
         answer = create(model="m", **body)
@@ -46,7 +48,9 @@ def through_sdk(http, url):
 
 def through_httpx2(http, url):
     def chat(**body):
-        with http.stream("POST", f"{url}/v1/chat/completions", json={"model": "m", **body}) as answer:
+        with http.stream(
+            "POST", f"{url}/v1/chat/completions", json={"model": "m", **body}
+        ) as answer:
             if body.get("stream"):
                 return sum(1 for _ in answer.iter_lines())
             answer.read()
@@ -124,17 +128,24 @@ def contenders(load, client, folder):
 
     def from_memory(_):
         content_type, body = next(ready)
-        return httpx2.Response(200, headers={"content-type": content_type}, stream=httpx2.ByteStream(body))
+        return httpx2.Response(
+            200, headers={"content-type": content_type}, stream=httpx2.ByteStream(body)
+        )
 
     floor = client(httpx2.Client(transport=httpx2.MockTransport(from_memory)), server.url)
     return {"floor": lambda: load(floor), **runs}
 
 
 def main(folder):
-    for title, client in (("the openai SDK", through_sdk), ("a bare httpx2 client", through_httpx2)):
+    for title, client in (
+        ("the openai SDK", through_sdk),
+        ("a bare httpx2 client", through_httpx2),
+    ):
         rows = []
         for name, load in LOADS.items():
             times = medians(contenders(load, client, folder / f"{title} {name}"))
             floor = times.pop("floor")
-            rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t / floor:.2f}" for t in times.values())])
+            rows.append(
+                [name, f"{floor * 1000:.1f} ms", *(f"{t / floor:.2f}" for t in times.values())]
+            )
         table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)

@@ -32,11 +32,15 @@ SCHEMAS = [
 def support_agent(client: OpenAI, question: str, prompt: str = PROMPT) -> str:
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": question}]
     while True:
-        answer = client.chat.completions.create(model="gpt-5-mini", messages=messages, tools=SCHEMAS)
+        answer = client.chat.completions.create(
+            model="gpt-5-mini", messages=messages, tools=SCHEMAS
+        )
         message = answer.choices[0].message
         if not message.tool_calls:
             return message.content
         messages.append(message.model_dump(exclude_none=True))
         for call in message.tool_calls:
             result = TOOLS[call.function.name](**json.loads(call.function.arguments))
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)})
+            messages.append(
+                {"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)}
+            )

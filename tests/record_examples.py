@@ -15,7 +15,9 @@ ROOT = Path(__file__).parents[1]
 def run(model, *command, cwd=ROOT):
     with Loopback(model) as server:
         variables = OFFLINE | DUMMY_KEYS | base_urls(server.url) | {"AGENTIC_RECORD": "1"}
-        subprocess.run([sys.executable, "-m", *command], cwd=cwd, env=os.environ | variables, check=True)
+        subprocess.run(
+            [sys.executable, "-m", *command], cwd=cwd, env=os.environ | variables, check=True
+        )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,11 @@ def on_anthropic():
         messages = [{"role": "user", "content": question}]
         while True:
             reply = Anthropic().messages.create(
-                model="claude-haiku-5", max_tokens=500, system=PROMPT, tools=tools, messages=messages
+                model="claude-haiku-5",
+                max_tokens=500,
+                system=PROMPT,
+                tools=tools,
+                messages=messages,
             )
             results = [
                 {

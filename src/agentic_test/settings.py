@@ -1,10 +1,11 @@
 """`[tool.agentic-test]` in the nearest pyproject.toml."""
 
+import os
 import pkgutil
 import re
 import sys
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -77,10 +78,15 @@ def _parse(path: Path, data: bytes) -> Project:
     return Project(path.parent, table, text)
 
 
+@lru_cache(maxsize=16)
+def _candidates(start: str | Path) -> list[Path]:
+    return [folder / "pyproject.toml" for folder in (Path(start), *Path(start).parents)]
+
+
 def find_project(start: Path | None = None) -> Project:
-    start = start or Path.cwd()
-    folders: Sequence[Path] = (start, *start.parents)
-    for folder in folders:
-        if (path := folder / "pyproject.toml").is_file():
-            return _parse(path, path.read_bytes())
-    return Project(start)
+    candidates = _candidates(start or os.getcwd())
+    for path in candidates:
+        if os.path.isfile(path):
+            with open(path, "rb", buffering=0) as file:
+                return _parse(path, file.read())
+    return Project(candidates[0].parent)

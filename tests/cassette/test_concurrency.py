@@ -62,7 +62,9 @@ def test_fifty_threaded_calls_get_their_own_answers(kind, server, path):
     files = []
     with ThreadPoolExecutor(8) as executor, ThreadPool(8) as pool:
         list(executor.map(time.sleep, [0.01] * 8))
-        spread = {"threads": in_threads, "executor": executor.map, "multiprocessing": pool.map}[kind]
+        spread = {"threads": in_threads, "executor": executor.map, "multiprocessing": pool.map}[
+            kind
+        ]
         for seed, mode in enumerate(("record", "record", "replay")):
             with use_cassette(path, mode=mode):
                 answers = list(spread(lambda prompt: say(server, prompt), shuffled(seed)))

@@ -16,7 +16,7 @@ from support.strategies import json_values, texts
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.cassette import file_format, storage
 from agentic_test.cassette.exchange import Contents, Exchange, Question
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import Body, read_answer
 from agentic_test.wire.messages import Response
 
 
@@ -65,7 +65,36 @@ def test_an_image_sent_on_every_step_is_stored_once(server, path):
 def test_a_stream_is_one_event_a_line(server, path):
     with use_cassette(path):
         sent = post(server, body("one two three", stream=True)).text.count("data: {")
-    assert sum(line.strip().startswith('{"data": {') for line in path.read_text().splitlines()) == sent
+    assert (
+        sum(line.strip().startswith('{"data": {') for line in path.read_text().splitlines()) == sent
+    )
+
+
+events = st.fixed_dictionaries({"data": json_values}) | st.just({"text": "[DONE]"})
+events |= st.builds(
+    lambda name, data: {"event": name, "data": data}, st.sampled_from(["a.b", 'é"']), json_values
+)
+
+
+@given(st.lists(st.lists(events, max_size=4), max_size=3))
+def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
+    question = Question("openai-chat", "POST", CHAT, Body("json", {"sse": [{"data": "x" * 99}]}))
+    exchanges = [Exchange(question, Response(200, {}, Body("sse", some))) for some in streams]
+    data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
+    for layout in (data, json.dumps(json.loads(data), indent=1).encode()):
+        bodies = [exchange.response.body for exchange in file_format.read(layout, "f").exchanges]
+        assert [list(body.value) for body in bodies] == streams
+        assert [
+            read_answer(body.to_bytes(), "text/event-stream").value for body in bodies
+        ] == streams
+
+
+def test_a_damaged_event_is_found_on_opening(server, path):
+    with use_cassette(path):
+        post(server, body("a", stream=True))
+    path.write_text(path.read_text().replace('"content": " a"', '"content" " a"'))
+    with pytest.raises(CassetteFormatError, match="not valid JSON"):
+        load_trace(path)
 
 
 @st.composite
@@ -117,7 +146,9 @@ def replace(old, new):
         (lambda data: b"[" * 10**5, b"", "nested too deeply"),
     ],
 )
-def test_a_damaged_file_is_named_with_line_and_cause(damage, line_with, cause, recorded, server, path):
+def test_a_damaged_file_is_named_with_line_and_cause(
+    damage, line_with, cause, recorded, server, path
+):
     path.write_bytes(data := damage(recorded))
     lines = data.splitlines() or [b""]
     line = len(lines)
@@ -142,13 +173,19 @@ def test_a_removed_exchange_is_noticed(recorded, path):
 
 @given(st.data())
 def test_any_damage_is_a_format_error_or_harmless(data):
-    question = Question("openai-chat", "POST", CHAT, Body("json", body("a" * 300, tools=[{"a": 1}])))
+    question = Question(
+        "openai-chat", "POST", CHAT, Body("json", body("a" * 300, tools=[{"a": 1}]))
+    )
     stream = Response(200, {"a": "b"}, Body("sse", [{"event": "a", "data": {}}]))
     top = json.loads(file_format.write(Contents([Exchange(question, stream)] * 2)))
     holder = top
     while True:
-        key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
-        if not (isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 5))):
+        key = data.draw(
+            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        )
+        if not (
+            isinstance(holder[key], dict | list) and holder[key] and data.draw(st.integers(0, 5))
+        ):
             break
         holder = holder[key]
     holder[key] = data.draw(json_values)
@@ -168,7 +205,9 @@ def test_references_that_multiply_and_huge_files_are_refused(path, monkeypatch):
 
     runs = [{"$items": "-1/request/json/m", "from": 0, "to": 2**n} for n in range(60)]
     exchanges = [exchange([{}]), *(exchange([run, run]) for run in runs)]
-    path.write_text(json.dumps({"format": file_format.FORMAT, "version": 1, "exchanges": exchanges}))
+    path.write_text(
+        json.dumps({"format": file_format.FORMAT, "version": 1, "exchanges": exchanges})
+    )
     with pytest.raises(CassetteFormatError, match="list items"):
         load_trace(path)
     monkeypatch.setattr(storage, "MAX_FILE_SIZE", 100)

@@ -83,7 +83,11 @@ def test_noise_does_not_count(recorded, actual, miss):
             body(tools=[tool(properties={"metadata": {"default": {"required": [2, 1]}}})]),
             "$.tools[0].function.parameters.properties.metadata.default.required[0]",
         ),
-        (body(result("x", "on_server_1")), body(result("x", "on_server_2")), "$.messages[0].tool_call_id"),
+        (
+            body(result("x", "on_server_1")),
+            body(result("x", "on_server_2")),
+            "$.messages[0].tool_call_id",
+        ),
     ],
 )
 def test_everything_else_counts(recorded, actual, place, miss):
@@ -193,7 +197,11 @@ def test_an_insertion_or_removal_reads_as_one(miss):
     ("old", "new", "hint"),
     [
         ("Today is 2031-05-17.", "Today is 2031-06-01.", "mask=[masks.DATES]"),
-        (f"{'a' * 8}-aaaa-aaaa-aaaa-{'a' * 12}", f"{'b' * 8}-aaaa-aaaa-aaaa-{'1' * 12}", "masks.UUIDS"),
+        (
+            f"{'a' * 8}-aaaa-aaaa-aaaa-{'a' * 12}",
+            f"{'b' * 8}-aaaa-aaaa-aaaa-{'1' * 12}",
+            "masks.UUIDS",
+        ),
         ("/tmp/tmpab12/a.txt", "/tmp/pytest-of-ann/pytest-3/test_a0/a.txt", "masks.TMP_PATHS"),
         ('{"tags": ["a", "b"]}', '{"tags": ["b", "a"]}', "the order inside a tool result"),
         ('{"total": 5}', '{"total": 6}', "step 2: the result of `get_order` changed at $.total"),

@@ -64,7 +64,9 @@ def test_each_mode_does_what_its_row_says(server, path):
         (None, None, {}, "update"),
     ],
 )
-def test_the_first_source_of_a_mode_wins(code, flag, variables, expected, server, path, monkeypatch):
+def test_the_first_source_of_a_mode_wins(
+    code, flag, variables, expected, server, path, monkeypatch
+):
     play(server, path, "a")
     settings(path.parent, 'mode = "update"')
     modes.flags.append(flag and CassetteMode(flag))
@@ -81,7 +83,10 @@ def test_an_unknown_mode_or_setting_is_an_error_with_its_place(server, path, mon
     with pytest.raises(TypeError, match='Did you mean "ignore"'):
         play(server, path, ignores=[])
     for text, message in [
-        ('mask = []\nignor = ["$.a"]', r'pyproject.toml:3: unknown key "ignor". Did you mean "ignore"'),
+        (
+            'mask = []\nignor = ["$.a"]',
+            r'pyproject.toml:3: unknown key "ignor". Did you mean "ignore"',
+        ),
         ('mode = "once"', r"pyproject.toml:2: .*'once'"),
         ('mask = ["("]', r"pyproject.toml:2: .*no regular expression"),
         ('ignore = ["$["]', "no JSONPath"),
@@ -177,7 +182,9 @@ def test_a_run_that_raises_leaves_the_earlier_cassette_whole(mode, server, path)
     "failure",
     [
         *(as_json({"error": {}}, status) for status in (401, 403, 408, 429, 500, 529)),
-        Raw(b'event: error\ndata: {"error": {"type": "overloaded_error"}}\n\n', "text/event-stream"),
+        Raw(
+            b'event: error\ndata: {"error": {"type": "overloaded_error"}}\n\n', "text/event-stream"
+        ),
     ],
 )
 def test_an_outage_reaches_the_caller_and_replaces_nothing(failure, server, path):

@@ -61,7 +61,11 @@ def test_a_key_is_in_no_file_and_no_message_and_another_matches(carry, server, p
 
 
 def test_a_dummy_key_and_descriptive_headers_corrupt_no_prompt(server, path):
-    headers = {"Authorization": "Bearer test", "X-Title": "support-agent-2", "X-Team": "customer-care"}
+    headers = {
+        "Authorization": "Bearer test",
+        "X-Title": "support-agent-2",
+        "X-Team": "customer-care",
+    }
     with use_cassette(path):
         post(server, body("test support-agent-2 customer-care"), headers=headers)
     assert load_trace(path).answer == "You said: test support-agent-2 customer-care"
@@ -92,7 +96,9 @@ def test_credential_fields_in_bodies_are_scrubbed_and_schemas_kept(server, path)
     assert json.loads(path.read_text())["exchanges"][0]["request"]["json"]["tools"][1] == schema
 
 
-STREAMING = [name for name in CLIENTS if not re.search("async|litellm|langgraph|pydantic|aio", name)]
+STREAMING = [
+    name for name in CLIENTS if not re.search("async|litellm|langgraph|pydantic|aio", name)
+]
 
 
 @pytest.mark.parametrize("name", STREAMING)
@@ -118,12 +124,19 @@ def test_ids_and_signatures_are_left_alone_but_a_tools_id_is_not(server, path):
     server.answer = lambda _: as_json({"id": "m_1234", "content": [thought]})
     with use_cassette(path, redact=lambda text: text.replace("1234", "#")):
         post(server, body({"role": "assistant", "content": [use]}), "/v1/messages")
-    assert sorted(re.findall(r'"(\w*1234)"', path.read_text())) == ["f1234", "m_1234", "s1234", "t_1234"]
+    assert sorted(re.findall(r'"(\w*1234)"', path.read_text())) == [
+        "f1234",
+        "m_1234",
+        "s1234",
+        "t_1234",
+    ]
 
 
 def test_escapes_and_log_probabilities_hide_nothing(server, path):
     tokens = {"content": [{"token": "Jos"}, {"token": "é"}]}
-    server.answer = lambda _: as_json({"choices": [{"message": {"content": "José"}, "logprobs": tokens}]})
+    server.answer = lambda _: as_json(
+        {"choices": [{"message": {"content": "José"}, "logprobs": tokens}]}
+    )
     with use_cassette(path, redact=lambda text: text.replace("José", "[name]")):
         post(server, body({"role": "tool", "content": json.dumps({"José": "José"})}))
     assert "Jos" not in path.read_text()

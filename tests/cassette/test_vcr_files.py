@@ -56,7 +56,10 @@ def test_a_vcrpy_cassette_replays_with_our_matching(by_vcrpy, server):
 @pytest.mark.parametrize(("mode", "live"), [("record", 2), ("update", 1)])
 def test_recording_goes_to_the_json_beside_it(mode, live, by_vcrpy, server):
     before = OLD.read_bytes()
-    with pytest.warns(CassetteWarning, match=r"Recorded to old\.json"), use_cassette(OLD, mode=mode):
+    with (
+        pytest.warns(CassetteWarning, match=r"Recorded to old\.json"),
+        use_cassette(OLD, mode=mode),
+    ):
         run("openai_chat", "a", False), run("openai_chat", "new", False)
     with use_cassette(OLD):
         assert run("openai_chat", "new", False) == "You said: new"

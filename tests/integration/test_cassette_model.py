@@ -104,7 +104,10 @@ def test_a_model_keeps_its_file_inside_a_block(server, keys, path):
         chat(model, "ours")
         chat(openai.OpenAI(), "theirs")
         cassette_of(model).close()
-    assert [load_trace(p).answer for p in (path, "block.json")] == ["You said: ours", "You said: theirs"]
+    assert [load_trace(p).answer for p in (path, "block.json")] == [
+        "You said: ours",
+        "You said: theirs",
+    ]
 
 
 def test_a_miss_is_raised_at_the_call_and_again_on_closing(server, keys, path):

@@ -200,10 +200,12 @@ def test_names_are_short_plain_and_distinct_in_any_case(texts):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(("peer", "plugin"), [("cassetter", "cassetter"), ("pytest-recording", "recording")])
+@pytest.mark.parametrize(
+    ("peer", "plugin"), [("cassetter", "cassetter"), ("pytest-recording", "recording")]
+)
 def test_it_works_beside_a_peer(peer, plugin, order, suite, server, pytester, monkeypatch):
     if not (PEERS / peer).is_dir():
-        pytest.skip(f"{peer} is not installed; benchmarks/install-peers does that")
+        pytest.skip(f"{peer} is not installed; scripts/setup does that")
     monkeypatch.setenv("PYTHONPATH", str(PEERS / peer))
     suite("""
         def test_ours(cassette):

@@ -30,7 +30,9 @@ def chat_text(chunks):
 def openai_chat(prompt, stream):
     import openai
 
-    answer = openai.OpenAI().chat.completions.create(model="m", messages=turns(prompt), stream=stream)
+    answer = openai.OpenAI().chat.completions.create(
+        model="m", messages=turns(prompt), stream=stream
+    )
     return chat_text(answer) if stream else answer.choices[0].message.content
 
 
@@ -94,7 +96,9 @@ def genai(prompt, stream):
     with Client() as sdk:
         if not stream:
             return sdk.models.generate_content(model="m", contents=prompt).text
-        return "".join(c.text for c in sdk.models.generate_content_stream(model="m", contents=prompt))
+        return "".join(
+            c.text for c in sdk.models.generate_content_stream(model="m", contents=prompt)
+        )
 
 
 @client
@@ -114,7 +118,9 @@ def converse_arguments(prompt):
 
 
 def converse_text(events):
-    return "".join(e["contentBlockDelta"]["delta"]["text"] for e in events if "contentBlockDelta" in e)
+    return "".join(
+        e["contentBlockDelta"]["delta"]["text"] for e in events if "contentBlockDelta" in e
+    )
 
 
 def bedrock():
@@ -127,14 +133,18 @@ def bedrock():
 def boto3_converse(prompt, stream):
     if stream:
         return converse_text(bedrock().converse_stream(**converse_arguments(prompt))["stream"])
-    return bedrock().converse(**converse_arguments(prompt))["output"]["message"]["content"][0]["text"]
+    return bedrock().converse(**converse_arguments(prompt))["output"]["message"]["content"][0][
+        "text"
+    ]
 
 
 @client
 def boto3_invoke(prompt, stream):
     sent = json.dumps({"anthropic_version": "bedrock-2023-05-31", "messages": turns(prompt)})
     if not stream:
-        return json.load(bedrock().invoke_model(modelId="m", body=sent)["body"])["content"][0]["text"]
+        return json.load(bedrock().invoke_model(modelId="m", body=sent)["body"])["content"][0][
+            "text"
+        ]
     events = bedrock().invoke_model_with_response_stream(modelId="m", body=sent)["body"]
     chunks = [json.loads(event["chunk"]["bytes"]) for event in events]
     return "".join(chunk.get("delta", {}).get("text", "") for chunk in chunks)

@@ -32,5 +32,9 @@ def raw_answer(exchange):
     if "json" in response:
         body = json.dumps(response["json"]).encode()
     else:
-        body = response["text"].encode() if "text" in response else base64.b64decode(response["base64"])
+        body = (
+            response["text"].encode()
+            if "text" in response
+            else base64.b64decode(response["base64"])
+        )
     return Raw(body, response["content_type"], response["status"])

@@ -78,7 +78,10 @@ def through_async_httpx(module):
 @stepwise
 @asynccontextmanager
 async def through_aiohttp(url, data, headers):
-    async with aiohttp.ClientSession() as session, session.post(url, data=data, headers=headers) as r:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.post(url, data=data, headers=headers) as r,
+    ):
         yield r.content.iter_any()
 
 

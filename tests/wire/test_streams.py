@@ -48,8 +48,10 @@ def test_a_cut_stream_keeps_only_whole_events(kind, data):
 
 
 @given(
-    st.binary() | st.lists(st.sampled_from(["data:", "event: ", "\n", "\r", ":", "{}"]) | texts)
-    .map("".join).map(lambda text: text.encode(errors="replace")),
+    st.binary()
+    | st.lists(st.sampled_from(["data:", "event: ", "\n", "\r", ":", "{}"]) | texts)
+    .map("".join)
+    .map(lambda text: text.encode(errors="replace")),
     st.sampled_from([*MEDIA_TYPES, "application/json", "text/plain"]),
 )
 def test_any_bytes_are_read_and_read_the_same_once_written_back(wire, content_type):

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from agentic_test.cassette import ledger
@@ -11,14 +12,17 @@ from agentic_test.cassette.deck import Deck, Play
 from agentic_test.cassette.exchange import Exchange
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.placeholders import placeholder_keys
+from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.cassette.saving import Saved, save
 from agentic_test.cassette.storage import Storage
 from agentic_test.errors import CassetteError, CassetteNotExhaustedError, CassetteWarning
 from agentic_test.trace.model import Sighting, Trace
 from agentic_test.wire import hooks
+from agentic_test.wire.bodies import Body
 
 StrPath = str | os.PathLike[str]
+
+_placeholders = Placeholders()
 
 
 class Cassette:
@@ -37,7 +41,7 @@ class Cassette:
         self._seen: dict[Play, Sighting] = {}
         with ExitStack() as stack:
             if deck.replay_only:
-                stack.enter_context(placeholder_keys(options.placeholder_env))
+                stack.enter_context(_placeholders.held(options.placeholder_env))
             stack.enter_context(hooks.attached(deck) if ambient else hooks.standing_by(deck))
             self._exit = stack.pop_all()
 
@@ -80,7 +84,7 @@ class Cassette:
             except RecursionError:
                 raise CassetteError(f"An answer is nested too deeply for {deck.name}.") from None
         for listener in ledger.listeners:
-            listener(self._tally(saved.recorded))
+            listener(lambda: self._tally(saved.recorded))
         if deck.error and not quiet:
             raise deck.error
         for message in saved.warnings:
@@ -113,7 +117,17 @@ class Cassette:
 
 
 def _tokens(sightings: Iterable[Sighting]) -> int:
-    return sum(s.reply.usage.total_tokens for s in sightings if s.reply and s.reply.usage)
+    replies = (_ends_only(sighting).reply for sighting in sightings)
+    return sum(reply.usage.total_tokens for reply in replies if reply and reply.usage)
+
+
+def _ends_only(sighting: Sighting) -> Sighting:
+    """Every dialect counts tokens in the first or the last events of a stream."""
+    response = sighting.response
+    if response is None or not response.body.streamed or len(events := response.body.value) < 9:
+        return sighting
+    ends = Body(response.body.kind, events[:4] + events[-4:])
+    return replace(sighting, response=replace(response, body=ends))
 
 
 def _gist(exchange: Exchange) -> str:

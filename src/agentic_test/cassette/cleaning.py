@@ -12,12 +12,11 @@ from agentic_test.cassette import credentials, deltas
 from agentic_test.cassette.credentials import REDACTED, Secrets
 from agentic_test.cassette.exchange import Question
 from agentic_test.cassette.options import Redactor
-from agentic_test.dialects.base import Route
 from agentic_test.dialects.loose import Json
 from agentic_test.errors import CassetteError
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.jsontext import NOT_JSON, parse
-from agentic_test.wire.messages import Request, Response
+from agentic_test.wire.messages import Response
 
 # The protocol's own words, ids and signatures. Redacting them would break the next request.
 _PROTOCOL = re.compile(
@@ -66,14 +65,6 @@ class Cleaner:
         self._parts_know: tuple[str, ...] = ()
         self._secret_bytes: list[bytes] = []
         self._joined: set[tuple[int, str]] = set()
-
-    def question(self, request: Request, route: Route | None) -> Question:
-        """`route` is None for a request that `include=` added."""
-        url = request.parts.path if route else request.plain_url
-        if query := request.parts.query:
-            url = f"{url}?{query}"
-        dialect = route.dialect.name if route else "provider"
-        return self.request(Question(dialect, request.method, url, request.body))
 
     def request(self, question: Question) -> Question:
         body, known = question.body, None
@@ -163,6 +154,8 @@ class Cleaner:
             for secret in self.secrets.spellings:
                 data = data.replace(secret.encode(errors="surrogatepass"), REDACTED.encode())
             return Body("base64", base64.b64encode(data).decode())
+        if body.streamed:
+            body = Body(body.kind, list(body.value))
         copy = Body(body.kind, marshal.loads(marshal.dumps(body.value, 2)))
         texts = []
         if body.streamed or (isinstance(body.value, list) and not question.foreign):

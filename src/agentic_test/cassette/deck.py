@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agentic_test.cassette import credentials, guard
 from agentic_test.cassette.cleaning import Cleaner
 from agentic_test.cassette.exchange import Exchange, Question
-from agentic_test.cassette.matching import MAX_DEPTH, Key, Matcher
+from agentic_test.cassette.matching import MAX_DEPTH, Matcher
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ordering import Strands, Timing
@@ -31,7 +31,6 @@ class Play:
     """One call of this run. `number` is that of the recording that answered it."""
 
     question: Question
-    key: Key
     purpose: str
     timing: Timing
     outcome: Outcome
@@ -54,13 +53,8 @@ class Deck(Handler):
         self._strands = Strands()
         mode = options.choice.mode
         reads = mode not in (CassetteMode.RECORD, CassetteMode.LIVE)
-        try:
-            self.stored = storage.load(options, self.cleaner) if reads else None
-            self.recordings = Recordings(self.stored.exchanges if self.stored else (), self.matcher)
-        except RecursionError:
-            from agentic_test.cassette.file_format import damaged
-
-            raise damaged(self.name, 1, f"a request has over {MAX_DEPTH} levels") from None
+        self.stored = storage.load(options, self.cleaner) if reads else None
+        self.recordings = Recordings(self.stored.exchanges if self.stored else (), self.matcher)
         if self.stored is None and mode is CassetteMode.REPLAY:
             raise CassetteMissingError(
                 f"There is no cassette at {self.name}, and the mode is replay (set by "
@@ -92,7 +86,7 @@ class Deck(Handler):
                 route = route_of(request)
                 if not (route or self.options.includes(request)):
                     return self._pass_by(request)
-                question = self.cleaner.question(request, route)
+                question = Question.of(request, route)
                 return self._play(question, call.watch(), call.purpose, request)
             except CassetteError as error:
                 raise self.note(error) from error.__cause__
@@ -113,7 +107,7 @@ class Deck(Handler):
 
     def play_function(self, question: Question, outcome: Outcome, purpose: str) -> Answer | None:
         with self._lock:
-            return self._play(self.cleaner.request(question), outcome, purpose)
+            return self._play(question, outcome, purpose)
 
     def note(self, error: CassetteError) -> CassetteError:
         self.error = self.error or error
@@ -122,16 +116,23 @@ class Deck(Handler):
     def _play(
         self, question: Question, outcome: Outcome, purpose: str, request: Request | None = None
     ) -> Answer | None:
-        """The recorded answer to a clean question, or None if the caller is to ask the model."""
-        key = self.matcher.key(question)
-        number = self.recordings.take(key)
+        """The recorded answer, or None if the caller is to ask the model."""
+        recordings, purpose = self.recordings, purpose or self.phase
+        number = None
+        if self.replay_only and not self.options.redact:
+            number = recordings.take_next(question)
+        if number is None:
+            question = self.cleaner.request(question)
+            number = recordings.take(self.matcher.key(question))
+        else:
+            question = recordings.exchanges[number].request
         if number is None and self.replay_only:
-            raise self.note(self._miss(question, key))
+            raise self.note(self._miss(question))
         if number is None and request:
             guard.refuse_spending(request, self.options.choice)
             guard.refuse_placeholder(request)
         timing = _UNTIMED if self.replay_only else self._strands.timing()
-        self.plays.append(Play(question, key, purpose or self.phase, timing, outcome, number))
+        self.plays.append(Play(question, purpose, timing, outcome, number))
         if number is None:
             return None
         outcome.replayed = True
@@ -185,11 +186,11 @@ class Deck(Handler):
             )
         )
 
-    def _miss(self, question: Question, key: Key) -> CassetteMismatchError:
+    def _miss(self, question: Question) -> CassetteMismatchError:
         from agentic_test.cassette.closest import closest
         from agentic_test.cassette.explain import Side, explain
 
-        recordings, notes = self.recordings, []
+        recordings, key, notes = self.recordings, self.matcher.key(question), []
         if not recordings.unused():
             notes.append("Every recording is used: this run makes more calls than were recorded.")
         if self.stored and self.stored.incomplete:

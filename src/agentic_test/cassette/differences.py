@@ -79,7 +79,9 @@ def changes(
     if isinstance(old, dict) and isinstance(new, dict):
         for key in new | old:
             if key in old and key in new:
-                yield from changes(old[key], new[key], (*at_old, key), (*at_new, key), same_shape=same_shape)
+                yield from changes(
+                    old[key], new[key], (*at_old, key), (*at_new, key), same_shape=same_shape
+                )
             else:
                 yield Change("added" if key in new else "removed", (*at_old, key), (*at_new, key))
     elif isinstance(old, list) and isinstance(new, list):
@@ -88,7 +90,9 @@ def changes(
             pairs = _aligned(list(map(canonical, old)), list(map(canonical, new)))
         for i, j in pairs:
             if i is not None and j is not None:
-                yield from changes(old[i], new[j], (*at_old, i), (*at_new, j), same_shape=same_shape)
+                yield from changes(
+                    old[i], new[j], (*at_old, i), (*at_new, j), same_shape=same_shape
+                )
             elif j is not None:
                 yield Change("added", at_old, (*at_new, j))
             elif i is not None:

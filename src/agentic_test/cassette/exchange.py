@@ -6,7 +6,7 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.routing import route_of_path
 from agentic_test.trace.model import Sighting
 from agentic_test.wire.bodies import Body
-from agentic_test.wire.messages import Response
+from agentic_test.wire.messages import Request, Response
 
 # The method under which `cassette_function` files a call.
 FUNCTION_CALL = "CALL"
@@ -20,6 +20,14 @@ class Question:
     method: str
     url: str
     body: Body
+
+    @classmethod
+    def of(cls, request: Request, route: Route | None) -> "Question":
+        """Not yet clean. `route` is None for a request that `include=` added."""
+        url = request.parts.path if route else request.plain_url
+        if query := request.parts.query:
+            url = f"{url}?{query}"
+        return cls(route.dialect.name if route else "provider", request.method, url, request.body)
 
     @property
     def route(self) -> Route:

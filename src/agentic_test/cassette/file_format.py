@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from agentic_test.cassette.event_lines import EventLines, parse_with_event_lines
 from agentic_test.cassette.exchange import Contents, Exchange, Question
 from agentic_test.cassette.layout import OnePerLine, Spread, lay_out
 from agentic_test.cassette.references import Packer, Unpacker
@@ -16,6 +17,7 @@ from agentic_test.dialects.loose import Json
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import CassetteFormatError
 from agentic_test.wire.bodies import ANSWER_KINDS, REQUEST_KINDS, Body
+from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Response
 
 FORMAT = "agentic-test cassette"
@@ -29,7 +31,7 @@ _BODIES = {"json": object, "text": str, "base64": str, "form": dict, "multipart"
 _REQUEST: dict[str, type] = {"dialect": str, "method": str, "url": str}
 _REQUEST |= {kind: _BODIES.get(kind, dict) for kind in REQUEST_KINDS}
 _RESPONSE = {"status": int, "headers": dict, "cut": bool}
-_RESPONSE |= {kind: _BODIES.get(kind, list) for kind in ANSWER_KINDS}
+_RESPONSE |= {kind: _BODIES.get(kind, (list, EventLines)) for kind in ANSWER_KINDS}
 _EVENT = {"data": object, "headers": dict, "envelope": dict, "unterminated": bool}
 _EVENT |= dict.fromkeys(("event", "text", "id", "retry", "raw"), str)
 
@@ -71,7 +73,7 @@ def _check(value: Any, what: str, types: dict[str, Any], required: Collection[st
         if key not in types:
             raise ValueError(f'{what} has the unknown key "{key}"')
         if not isinstance(inner, types[key]):
-            raise ValueError(f'"{key}" in {what} is not of type {types[key].__name__}')
+            raise ValueError(f'"{key}" in {what} is a {type(inner).__name__}, which it cannot be')
     for key in required:
         if key not in value:
             raise ValueError(f'{what} lacks "{key}"')
@@ -89,7 +91,7 @@ def _read_response(response: Json) -> Response:
     body = _read_body(response, ANSWER_KINDS)
     texts = list(response["headers"].values())
     if body.streamed:
-        for event in body.value:
+        for event in body.value.odd if isinstance(body.value, EventLines) else body.value:
             if not (type(event) is dict and len(event) == 1 and "data" in event):
                 _check(event, "an event", _EVENT)
                 texts += event.get("headers", {}).values()
@@ -122,8 +124,10 @@ def _line(data: bytes, pattern: bytes) -> int:
 
 
 def _parse(data: bytes, name: str) -> Any:
+    if (value := parse_with_event_lines(data) or parse(data)) is not NOT_JSON:
+        return value
     try:
-        return json.loads(data)
+        return json.loads(data)  # It also reads a BOM and UTF-16, and says where an error is.
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise damaged(name, 1, "the file is empty") from None

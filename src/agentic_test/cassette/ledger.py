@@ -20,6 +20,7 @@ class Tally:
     tokens_spent: int
 
 
-listeners: list[Callable[[Tally], None]] = []
+# Each is told of a cassette as it closes, and asks for the tally when it needs it.
+listeners: list[Callable[[Callable[[], Tally]], None]] = []
 # Cassettes of `cassette_model` and `cassette_function`, which no block closes.
 unclosed: list["Cassette"] = []

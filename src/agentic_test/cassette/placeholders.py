@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -17,42 +16,48 @@ KEY_VARIABLES = (
 _PREFIX = "agentic-test-placeholder-"
 _PLACEHOLDER = re.compile(_PREFIX + r"(\w+)")
 
-_lock = threading.Lock()
-_holders: Counter[str] = Counter()
-# CI services give a job that may not read a secret an empty variable.
-_were_empty: set[str] = set()
+_USUAL = {name: _PREFIX + name for name in KEY_VARIABLES}
 
 
 def placeholders_for(more: Iterable[str] = ()) -> dict[str, str]:
-    values = {name: _PREFIX + name for name in (*KEY_VARIABLES, *more)}
     # boto3 makes no client without a region. The region is part of the host, which is ignored.
-    return values | {"AWS_DEFAULT_REGION": os.environ.get("AWS_REGION") or "us-east-1"}
+    region = {"AWS_DEFAULT_REGION": os.environ.get("AWS_REGION") or "us-east-1"}
+    return _USUAL | {name: _PREFIX + name for name in more} | region
 
 
-@contextmanager
-def placeholder_keys(more: Iterable[str] = ()) -> Iterator[None]:
-    """Fill the variables that are unset or empty, until the last overlapping block ends."""
-    values = placeholders_for(more)
-    with _lock:
-        held = [name for name in values if _holders[name] or not os.environ.get(name)]
-        for name in held:
-            if not os.environ.get(name):
-                if name in os.environ:
-                    _were_empty.add(name)
-                os.environ[name] = values[name]
-        _holders.update(held)
-    try:
-        yield
-    finally:
-        with _lock:
-            _holders.subtract(held)
-            for name in held:
-                if not _holders[name] and os.environ.get(name) == values[name]:
-                    if name in _were_empty:
-                        os.environ[name] = ""
-                    else:
-                        del os.environ[name]
-                    _were_empty.discard(name)
+class Placeholders:
+    """Fills the variables that are unset or empty, until the last overlapping block ends."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+        # What each was before. CI gives a job that may not read a secret an empty variable.
+        self._filled: dict[str, tuple[str | None, str]] = {}
+
+    @contextmanager
+    def held(self, more: Iterable[str] = ()) -> Iterator[None]:
+        with self._lock:
+            self._holders += 1
+            for name, value in placeholders_for(more).items():
+                if not (before := os.environ.get(name)):
+                    os.environ[name] = value
+                    self._filled[name] = before, value
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                while self._filled and not self._holders:
+                    self._restore(*self._filled.popitem())
+
+    def _restore(self, name: str, change: tuple[str | None, str]) -> None:
+        before, value = change
+        if os.environ.get(name) != value:
+            return
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def placeholder_in(texts: Iterable[str]) -> str | None:

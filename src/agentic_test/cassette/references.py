@@ -20,6 +20,7 @@ MAX_REQUEST_TEXT = 2**29
 MAX_ITEMS = 20_000_000
 
 _OURS = re.compile(r"\$+(same|items)")
+_CONTAINERS = (dict, list)
 _LONG = 200
 # Short texts are taken from the previous answer only, and not where they are mere labels.
 _SHORT = 4
@@ -188,7 +189,7 @@ class Unpacker:
         if isinstance(value, list):
             items = []
             for item in value:
-                if not isinstance(item, dict | list):
+                if type(item) not in _CONTAINERS:
                     items.append(item)
                 elif isinstance(item, dict) and "$items" in item:
                     items += self._run(item, depth)
@@ -197,9 +198,13 @@ class Unpacker:
             return items
         if "$same" in value:
             return self._same(value["$same"], depth)
-        return {
-            key[1:] if key[:2] == "$$" and _OURS.fullmatch(key) else key: (
-                self._value(inner, depth + 1) if isinstance(inner, dict | list) else inner
-            )
-            for key, inner in value.items()
-        }
+        escaped = False
+        for key, inner in value.items():
+            if type(inner) in _CONTAINERS:
+                value[key] = self._value(inner, depth + 1)
+            escaped = escaped or "$$" in key
+        if escaped:
+            return {
+                k[1:] if k[:2] == "$$" and _OURS.fullmatch(k) else k: v for k, v in value.items()
+            }
+        return value

@@ -26,9 +26,9 @@ def lost_calls(deck: Deck) -> list[str]:
     lost: dict[Key, str] = {}
     for play in list(deck.plays):
         if play.number is None and isinstance(failure := deck.exchange_of(play), str):
-            lost[play.key] = failure
+            lost[deck.matcher.key(play.question)] = failure
         else:
-            lost.pop(play.key, None)
+            lost.pop(deck.matcher.key(play.question), None)
     return list(lost.values())
 
 
@@ -109,7 +109,13 @@ def save(deck: Deck, *, clean: bool, even_empty: bool = False) -> Saved:
         return saved
     now = tick()
     timed = [
-        Timed(exchange, play.key, play.timing, play.outcome.started, play.outcome.ended or now)
+        Timed(
+            exchange,
+            deck.matcher.key(play.question),
+            play.timing,
+            play.outcome.started,
+            play.outcome.ended or now,
+        )
         for play, exchange in pairs
     ]
     exchanges = _scrubbed_again(deck, in_stable_order(timed) + ([] if whole else unused))

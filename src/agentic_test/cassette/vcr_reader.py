@@ -8,7 +8,7 @@ from vcr.serializers import jsonserializer, yamlserializer
 
 from agentic_test.cassette import credentials
 from agentic_test.cassette.cleaning import Cleaner
-from agentic_test.cassette.exchange import Contents, Exchange
+from agentic_test.cassette.exchange import Contents, Exchange, Question
 from agentic_test.cassette.file_format import damaged
 from agentic_test.cassette.matching import MAX_DEPTH
 from agentic_test.cassette.options import Options
@@ -100,6 +100,6 @@ def read(data: bytes, name: str, options: Options, cleaner: Cleaner) -> Contents
         route = route_of(request)
         retried = outage(response) and (request.url, request.data) in answered
         if (route or options.includes(request)) and not retried:
-            question = cleaner.question(request, route)
+            question = cleaner.request(Question.of(request, route))
             exchanges.append(Exchange(question, cleaner.response(response, question)))
     return Contents(exchanges)

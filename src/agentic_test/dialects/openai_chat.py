@@ -3,7 +3,13 @@
 import re
 from typing import Any
 
-from agentic_test.dialects.base import Dialect, Names, Normaliser, drop_message_noise, error_response
+from agentic_test.dialects.base import (
+    Dialect,
+    Names,
+    Normaliser,
+    drop_message_noise,
+    error_response,
+)
 from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
 from agentic_test.dialects.loose import Json, at, count, first, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response

@@ -7,7 +7,7 @@ import pytest
 
 from agentic_test.cassette import modes
 from agentic_test.cassette.modes import CassetteMode
-from agentic_test.cassette.placeholders import placeholder_keys
+from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.errors import SettingsError
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.summary import Summary
@@ -32,7 +32,7 @@ def _whole_run(flag: str | None) -> Iterator[None]:
                 more = (
                     project.settings.placeholder_env if "placeholder_env" in project.table else []
                 )
-                stack.enter_context(placeholder_keys(more))
+                stack.enter_context(Placeholders().held(more))
             yield
     finally:
         modes.flags.pop()

@@ -1,7 +1,7 @@
 """The closing lines of a run. Figures travel on the reports, which xdist workers send home."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +14,7 @@ _FIGURES = ("replayed", "recorded", "live", "tokens_saved", "tokens_spent")
 
 class Summary:
     def __init__(self) -> None:
-        self._pending: list[ledger.Tally] = []
+        self._pending: list[Callable[[], ledger.Tally]] = []
         self._tallies: list[dict[str, Any]] = []
         ledger.listeners.append(self._pending.append)
 
@@ -22,7 +22,7 @@ class Summary:
         ledger.listeners.remove(self._pending.append)
 
     def _drain(self) -> list[dict[str, Any]]:
-        tallies = [asdict(tally) for tally in self._pending]
+        tallies = [asdict(tally()) for tally in self._pending]
         self._pending.clear()
         return tallies
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qs
 
 from agentic_test.wire import streams
-from agentic_test.wire.jsontext import NOT_JSON, compact, parse, to_bytes
+from agentic_test.wire.jsontext import NOT_JSON, encode, parse, to_bytes
 
 REQUEST_KINDS = ("json", "text", "form", "multipart", "binary")
 ANSWER_KINDS = ("json", "text", "base64", *streams.READERS)
@@ -44,10 +44,12 @@ class Body:
     def to_bytes(self) -> bytes:
         """An answer's body, as it goes back on the wire."""
         if self.streamed:
+            if isinstance(self.value, streams.WrittenEvents):
+                return self.value.to_bytes()
             return streams.WRITERS[self.kind](self.value)
         if self.kind == "base64":
             return base64.b64decode(self.value, validate=True)
-        return to_bytes(compact(self.value) if self.kind == "json" else self.value or "")
+        return encode(self.value) if self.kind == "json" else to_bytes(self.value or "")
 
 
 def _media_type(content_type: str) -> str:
@@ -55,12 +57,12 @@ def _media_type(content_type: str) -> str:
 
 
 def _read_text(data: bytes) -> Body | None:
+    if (value := parse(data)) is not NOT_JSON:
+        return Body("json", value)
     try:
-        text = data.decode()
+        return Body("text", data.decode())
     except UnicodeDecodeError:
         return None
-    value = parse(text)
-    return Body("text", text) if value is NOT_JSON else Body("json", value)
 
 
 def _digest(data: bytes) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from importlib.util import find_spec
 from typing import Any
 
@@ -44,6 +44,11 @@ def _patches() -> list[Patch]:
 _originals: list[tuple[type, str, Any]] = []
 
 
+@lru_cache(maxsize=64)
+def _wrapped(wrap: Callable[[Any], Any], original: Any) -> Any:
+    return wraps(original)(wrap(original))
+
+
 def hold() -> None:
     global _users
     patches = _patches()
@@ -52,7 +57,7 @@ def hold() -> None:
             for owner, name, wrap in patches:
                 original = vars(owner)[name]
                 _originals.append((owner, name, original))
-                setattr(owner, name, wraps(original)(wrap(original)))
+                setattr(owner, name, _wrapped(wrap, original))
         _users += 1
 
 

@@ -104,7 +104,8 @@ class _Library:
 
 
 def _start(request: Any) -> Call | None:
-    return start_call(Request(request.method, str(request.url), dict(request.headers.items())))
+    headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in request.headers.raw}
+    return start_call(Request(request.method, str(request.url), headers))
 
 
 @dataclass(frozen=True, slots=True)

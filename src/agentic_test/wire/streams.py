@@ -15,12 +15,21 @@ import base64
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from agentic_test.wire.jsontext import NOT_JSON, compact, parse, to_bytes
+from agentic_test.wire.jsontext import NOT_JSON, encode, parse, to_bytes
 
 Event = dict[str, Any]
+
+
+class WrittenEvents(Sequence[Event]):
+    """Events that already know their bytes."""
+
+    @abstractmethod
+    def to_bytes(self) -> bytes: ...
+
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _AWS_STRING = 7
@@ -31,8 +40,8 @@ def _payload(text: str) -> Event:
     return {"text": text} if value is NOT_JSON else {"data": value}
 
 
-def _payload_text(event: Event) -> str:
-    return compact(event["data"]) if "data" in event else str(event.get("text", ""))
+def _payload_bytes(event: Event) -> bytes:
+    return encode(event["data"]) if "data" in event else to_bytes(event.get("text", ""))
 
 
 def _sse_block(lines: list[str]) -> Iterator[Event]:
@@ -74,20 +83,25 @@ def _read_sse(body: bytes, whole: bool) -> list[Event]:
     return events
 
 
+def _write_sse_event(event: Event) -> bytes:
+    lines = []
+    for field, value in event.items():
+        if field in ("data", "text"):
+            lines.append(b"data: " + _payload_bytes(event).replace(b"\n", b"\ndata: "))
+        elif field != "unterminated":
+            lines.append(to_bytes(value if field == "raw" else f"{field}: {value}"))
+    return b"\n".join(lines) + (b"\n" if event.get("unterminated") else b"\n\n")
+
+
 def _write_sse(events: list[Event]) -> bytes:
-    blocks = []
-    for event in events:
-        if len(event) == 1 and "data" in event:
-            blocks.append(f"data: {compact(event['data'])}\n\n")
-            continue
-        lines = []
-        for field, value in event.items():
-            if field in ("data", "text"):
-                lines.append("data: " + _payload_text(event).replace("\n", "\ndata: "))
-            elif field != "unterminated":
-                lines.append(value if field == "raw" else f"{field}: {value}")
-        blocks.append("\n".join(lines) + ("\n" if event.get("unterminated") else "\n\n"))
-    return to_bytes("".join(blocks))
+    return b"".join(
+        [
+            b"data: %b\n\n" % encode(event["data"])
+            if len(event) == 1 and "data" in event
+            else _write_sse_event(event)
+            for event in events
+        ]
+    )
 
 
 def _read_lines(body: bytes, whole: bool) -> list[Event]:
@@ -96,7 +110,7 @@ def _read_lines(body: bytes, whole: bool) -> list[Event]:
 
 
 def _write_lines(events: list[Event]) -> bytes:
-    return to_bytes("".join(_payload_text(event) + "\n" for event in events))
+    return b"".join(_payload_bytes(event) + b"\n" for event in events)
 
 
 def _aws_headers(name: str) -> dict[str, str]:
@@ -144,10 +158,10 @@ def _read_aws(body: bytes, whole: bool) -> list[Event]:
 
 
 def _write_aws_frame(event: Event) -> bytes:
-    payload = to_bytes(_payload_text(event))
+    payload = _payload_bytes(event)
     if "envelope" in event:
         wrapped = {"bytes": base64.b64encode(payload).decode(), **event["envelope"]}
-        payload = to_bytes(compact(wrapped))
+        payload = encode(wrapped)
     headers = b""
     for name, value in event.get("headers", _aws_headers(event.get("event", ""))).items():
         key, text = name.encode(), value.encode()
