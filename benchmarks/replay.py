@@ -9,7 +9,7 @@ import httpx2
 import openai
 import vcr
 from support.loopback import Loopback, in_dialect
-from timing import medians, table
+from timing import ratios, table
 
 from agentic_test import use_cassette
 
@@ -143,9 +143,6 @@ def main(folder):
     ):
         rows = []
         for name, load in LOADS.items():
-            times = medians(contenders(load, client, folder / f"{title} {name}"))
-            floor = times.pop("floor")
-            rows.append(
-                [name, f"{floor * 1000:.1f} ms", *(f"{t / floor:.2f}" for t in times.values())]
-            )
+            floor, times = ratios(contenders(load, client, folder / f"{title} {name}"))
+            rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t:.2f}" for t in times.values())])
         table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)

@@ -6,22 +6,30 @@ import statistics
 import time
 
 
-def medians(contenders, seconds=6.0, least=3):
-    """The median time of each function, over rounds in which each runs once, in shuffled order."""
-    times = {name: [] for name in contenders}
-    order, names = random.Random(0), list(contenders)
-    for function in contenders.values():
-        function()
-    spent = dict.fromkeys(names, 0.0)
-    share = seconds / len(names)
-    while due := [n for n in names if spent[n] < share * (1 + 8 * (len(times[n]) < least))]:
-        for name in order.sample(due, len(due)):
+def ratios(contenders, seconds=12.0):
+    """The first function's median time, and the median ratio to it of each other one.
+
+    Each round runs every function once, in shuffled order, and gives one ratio for each. A function
+    that has used its share of the time sits the later rounds out, after three at least.
+    """
+    base = next(iter(contenders))
+    order, rounds = random.Random(0), []
+    spent = dict.fromkeys(contenders, 0.0)
+    share = seconds / len(contenders)
+    contenders[base]()
+    while due := [n for n in contenders if n != base and (len(rounds) < 3 or spent[n] < share)]:
+        rounds.append({})
+        for name in order.sample([base, *due], len(due) + 1):
             gc.collect(1)
             start = time.perf_counter()
             contenders[name]()
-            times[name].append(time.perf_counter() - start)
-            spent[name] += times[name][-1]
-    return {name: statistics.median(values) for name, values in times.items()}
+            rounds[-1][name] = time.perf_counter() - start
+            spent[name] += rounds[-1][name]
+    return statistics.median(times[base] for times in rounds), {
+        name: statistics.median(times[name] / times[base] for times in rounds if name in times)
+        for name in contenders
+        if name != base
+    }
 
 
 def table(title, header, rows):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from agentic_test.cassette.reading import load_trace
     from agentic_test.dialects.conversation import Message, Usage
     from agentic_test.errors import (
+        AgenticTestError,
         CassetteError,
         CassetteFormatError,
         CassetteMismatchError,
@@ -24,8 +25,22 @@ if TYPE_CHECKING:
         CassetteNotExhaustedError,
         CassetteWarning,
         Difference,
+        FakeError,
+        NodeError,
         SettingsError,
     )
+    from agentic_test.evals.agents import AgentResult
+    from agentic_test.evals.cases import EvalCase
+    from agentic_test.evals.checks.base import Check
+    from agentic_test.evals.checks.catalogue import EvalCheck, require
+    from agentic_test.evals.judge import Judge, Verdict
+    from agentic_test.evals.report import EvalReport
+    from agentic_test.evals.run import AgentRun
+    from agentic_test.evals.suite import EvalSuite
+    from agentic_test.evals.warden import Budget
+    from agentic_test.fakes.chat import FakeChatModel, FakeReply
+    from agentic_test.fakes.clock import FakeClock
+    from agentic_test.fakes.nodes import mock_nodes
     from agentic_test.trace.capture import capture
     from agentic_test.trace.model import NO_RESULT, ModelCall, ToolCall, Trace
 
@@ -47,12 +62,31 @@ _HOMES = {
         "CassetteWarning",
         "Difference",
         "SettingsError",
+        "AgenticTestError",
+        "FakeError",
+        "NodeError",
     ),
+    "evals.agents": ("AgentResult",),
+    "evals.cases": ("EvalCase",),
+    "evals.checks.base": ("Check",),
+    "evals.checks.catalogue": ("EvalCheck", "require"),
+    "evals.judge": ("Judge", "Verdict"),
+    "evals.report": ("EvalReport",),
+    "evals.run": ("AgentRun",),
+    "evals.suite": ("EvalSuite",),
+    "evals.warden": ("Budget",),
+    "fakes.chat": ("FakeChatModel", "FakeReply"),
+    "fakes.clock": ("FakeClock",),
+    "fakes.nodes": ("mock_nodes",),
     "trace.capture": ("capture",),
     "trace.model": ("NO_RESULT", "ModelCall", "ToolCall", "Trace"),
 }
 __all__ = [
     "NO_RESULT",
+    "AgentResult",
+    "AgentRun",
+    "AgenticTestError",
+    "Budget",
     "Cassette",
     "CassetteError",
     "CassetteFormatError",
@@ -61,19 +95,33 @@ __all__ = [
     "CassetteMode",
     "CassetteNotExhaustedError",
     "CassetteWarning",
+    "Check",
     "Difference",
+    "EvalCase",
+    "EvalCheck",
+    "EvalReport",
+    "EvalSuite",
+    "FakeChatModel",
+    "FakeClock",
+    "FakeError",
+    "FakeReply",
+    "Judge",
     "Message",
     "ModelCall",
+    "NodeError",
     "SettingsError",
     "ToolCall",
     "Trace",
     "Usage",
+    "Verdict",
     "capture",
     "cassette_function",
     "cassette_model",
     "cassette_of",
     "load_trace",
     "masks",
+    "mock_nodes",
+    "require",
     "use_cassette",
 ]
 

@@ -1,12 +1,18 @@
 """Every error and warning that the package raises.
 
 RuntimeError
-  CassetteError
-    CassetteMismatchError       a request matches no recording
-    CassetteMissingError        there is nothing to replay
-    CassetteNotExhaustedError   recordings went unused
-    CassetteFormatError         the file is damaged
-    SettingsError               a mode, argument or setting is wrong (also a ValueError)
+  AgenticTestError
+    CassetteError
+      CassetteMismatchError       a request matches no recording
+      CassetteMissingError        there is nothing to replay
+      CassetteNotExhaustedError   recordings went unused
+      CassetteFormatError         the file is damaged
+      SettingsError               a mode, argument or setting is wrong (also a ValueError)
+    FakeError                     a fake or a mock cannot answer
+    TrialStoppedError             raised in an agent whose time or budget is spent
+    ModelError                    a judge or another helper model gave no usable reply
+    InputError                    an eval file, a saved run or a flag is wrong
+  NodeError                       what a node mocked with an error raises in the agent
 UserWarning
   CassetteWarning
 """
@@ -16,14 +22,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 
-class CassetteError(RuntimeError):
-    """A cassette cannot do what was asked.
-
-    It is no AssertionError, because LangGraph retries those.
-    """
+class AgenticTestError(RuntimeError):
+    """It is no AssertionError, because LangGraph retries those."""
 
     # litellm retries whatever does not look like a client error.
     status_code = 400
+
+
+class CassetteError(AgenticTestError):
+    """A cassette cannot do what was asked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +75,26 @@ class CassetteFormatError(CassetteError):
 
 class SettingsError(CassetteError, ValueError):
     """A mode, an argument or an entry of `[tool.agentic-test]` is wrong."""
+
+
+class FakeError(AgenticTestError):
+    """A script has run out, a mock cannot be put in place, or a webhook has no mock."""
+
+
+class TrialStoppedError(AgenticTestError):
+    """The trial is over, so its agent may call no model."""
+
+
+class ModelError(AgenticTestError):
+    """A model that we asked could not be reached, or its reply cannot be used."""
+
+
+class InputError(AgenticTestError):
+    """A file or flag is wrong. Each line of the message is one problem."""
+
+
+class NodeError(RuntimeError):
+    """A failure that a mock was told to have."""
 
 
 class CassetteWarning(UserWarning):

@@ -41,3 +41,11 @@ def shown(path: Path) -> str:
     """The path as a person in the working directory would type it."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def state_folder(root: Path) -> Path:
+    """`.agentic-test/`, which git ignores without being told to."""
+    folder = root / ".agentic-test"
+    if not (folder / ".gitignore").exists():
+        save_text(folder / ".gitignore", "*\n")
+    return folder

@@ -1,9 +1,9 @@
 """The keys of `[tool.agentic-test]`."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from agentic_test import masks
 
@@ -15,6 +15,18 @@ def _listed(value: Any) -> Any:
 def _import_path(value: str) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
         raise ValueError(f'"{value}" is no import path; write it as "package.module:name".')
+    return value
+
+
+def _url(value: str) -> str:
+    if not re.match(r"https?://[^/\s]", value):
+        raise ValueError(f'"{value}" is no URL; it must start with http:// or https://.')
+    return value
+
+
+def _model(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]+:\S+", value):
+        raise ValueError(f'write "{value}" as "provider:model" or as "module:attribute".')
     return value
 
 
@@ -34,6 +46,36 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
+class Node(Table):
+    type: str
+    url: str | None = None
+    target: ImportPath | None = None
+    label: str | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.url is None) == (self.target is None):
+            raise ValueError('a node needs exactly one of "url" and "target".')
+        if self.url is not None and self.type != "webhook":
+            raise ValueError(f'a node with a "url" has the type "webhook", not "{self.type}".')
+        return self
+
+
+class Agent(Table):
+    target: ImportPath | None = None
+    factory: ImportPath | None = None
+    url: Annotated[str, AfterValidator(_url)] | None = None
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    handoff_tools: Texts = []
+    prompts: Texts = []
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if sum(way is not None for way in (self.target, self.factory, self.url, self.command)) != 1:
+            raise ValueError('an agent needs exactly one of "target", "factory", "url", "command".')
+        return self
+
+
 class Settings(Table):
     mode: Literal["auto", "replay", "record", "update", "live"] | None = None
     redact: ImportPath | None = None
@@ -43,6 +85,15 @@ class Settings(Table):
     placeholder_env: Texts = []
     block_network: bool = False
     allow_hosts: Texts = []
+    agent: str | None = None
+    agents: dict[str, Agent] = {}
+    nodes: dict[str, Node] = {}
+    judge: Annotated[str, AfterValidator(_model)] | None = None
+    model: Annotated[str, AfterValidator(_model)] | None = None
+    evals: Texts = ["evals"]
+    cassettes: str = "cassettes"
+    timeout: Annotated[float, Field(gt=0)] = 300
+    upstreams: dict[str, Annotated[str, AfterValidator(_url)]] = {}
 
     @property
     def mask_patterns(self) -> list[str | re.Pattern[str]]:

@@ -179,8 +179,10 @@ def test_a_replay_run_has_keys_before_any_import(suite, pytester, monkeypatch):
 
 def test_any_test_id_gets_a_safe_file_of_its_own(suite, pytester):
     run = suite("""
+        IDS = ["foo/../../bar", "x" * 300, "x" * 301, "case", "Case", "a:b", "a*b"]
+
         @pytest.mark.cassette
-        @pytest.mark.parametrize("id", ["foo/../../bar", "x" * 300, "x" * 301, "case", "Case", "a:b", "a*b"])
+        @pytest.mark.parametrize("id", IDS)
         def test_ids(id):
             say(id)
     """)
@@ -238,7 +240,7 @@ def test_unused_it_imports_nothing_heavy(pytester, suite, monkeypatch):
         import sys
 
         def test_light():
-            heavy = {"pydantic", "httpx", "httpx2", "openai", "vcr", "yaml", "rich", "click", "jinja2"}
+            heavy = {"pydantic", "httpx", "httpx2", "openai", "vcr", "yaml", "rich", "click"}
             assert "agentic_test.pytest_plugin" in sys.modules
             assert not heavy & sys.modules.keys()
     """)

@@ -7,6 +7,8 @@ from support.loopback import ask, messages_of
 
 def support_model(request):
     messages = messages_of(request)
+    if messages[0].text.startswith("You grade"):
+        return '{"reason": "The scripted judge accepts any text.", "passed": true, "score": 8}'
     question = next(message.text for message in reversed(messages) if message.role == "user")
     results = [result for message in messages for result in message.results]
     order = re.search(r"\d+", question)[0]

@@ -12,7 +12,7 @@ from agentic_test.cassette.deck import Deck, Play
 from agentic_test.cassette.exchange import Exchange
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.placeholders import Placeholders
+from agentic_test.cassette.placeholders import FOR_BLOCKS
 from agentic_test.cassette.saving import Saved, save
 from agentic_test.cassette.storage import Storage
 from agentic_test.errors import CassetteError, CassetteNotExhaustedError, CassetteWarning
@@ -21,8 +21,6 @@ from agentic_test.wire import hooks
 from agentic_test.wire.bodies import Body
 
 StrPath = str | os.PathLike[str]
-
-_placeholders = Placeholders()
 
 
 class Cassette:
@@ -41,7 +39,7 @@ class Cassette:
         self._seen: dict[Play, Sighting] = {}
         with ExitStack() as stack:
             if deck.replay_only:
-                stack.enter_context(_placeholders.held(options.placeholder_env))
+                stack.enter_context(FOR_BLOCKS.held(options.placeholder_env))
             stack.enter_context(hooks.attached(deck) if ambient else hooks.standing_by(deck))
             self._exit = stack.pop_all()
 
@@ -69,7 +67,10 @@ class Cassette:
         ]
         raise CassetteNotExhaustedError(deck.cleaner.secrets.scrub("\n".join(lines)))
 
-    def _finish(self, *, clean: bool, even_empty: bool = False, quiet: bool = False) -> None:
+    def _save(self, *, clean: bool) -> Saved:
+        return save(self._deck, clean=clean)
+
+    def _finish(self, *, clean: bool, quiet: bool = False) -> None:
         """`quiet` leaves the first miss unraised, for a caller who has dealt with it."""
         if self.closed:
             return
@@ -80,7 +81,7 @@ class Cassette:
             ledger.unclosed.remove(self)
         if not deck.replay_only and self.mode is not CassetteMode.LIVE:
             try:
-                saved = save(deck, clean=clean and not deck.error, even_empty=even_empty)
+                saved = self._save(clean=clean and not deck.error)
             except RecursionError:
                 raise CassetteError(f"An answer is nested too deeply for {deck.name}.") from None
         for listener in ledger.listeners:
@@ -107,9 +108,10 @@ class Cassette:
     def _tally(self, recorded: int) -> ledger.Tally:
         sightings = [self._sighting(play) for play in list(self._deck.plays)]
         replayed = [sighting for sighting in sightings if sighting.replayed]
+        miss = self._deck.error
         live = [sighting for sighting in sightings if sighting.response and not sighting.replayed]
         return ledger.Tally(
-            str(self.path), len(replayed), recorded, len(live), _tokens(replayed), _tokens(live)
+            str(self.path), len(replayed), recorded, len(live), _tokens(replayed), _tokens(live), getattr(miss, "cause", ""), ledger.first_difference(str(miss))
         )
 
     def __repr__(self) -> str:

@@ -89,6 +89,10 @@ class Cleaner:
             body = self._answer(response.body, question)
         return replace(response, headers=headers, body=body)
 
+    def data(self, value: Any) -> Any:
+        """A JSON value of the user's, such as a tool's arguments."""
+        return self._value(value, user_data=True)
+
     def _url(self, url: str, foreign: bool) -> str:
         base, _, query = url.partition("?")
         if "@" in base and (parts := urlsplit(base)).netloc:

@@ -27,7 +27,13 @@ _RESTORE = "Restore it from version control, or record it again with AGENTIC_REC
 _CONFLICT = re.compile(rb"^(?:<{7}|>{7}|={7})(?: |\r?$)", re.M)
 _TOP = {"format": str, "version": int, "incomplete": bool, "exchanges": list}
 _EXCHANGE = {"purpose": str, "request": dict, "response": dict}
-_BODIES = {"json": object, "text": str, "base64": str, "form": dict, "multipart": dict}
+_BODIES: dict[str, Any] = {
+    "json": object,
+    "text": str,
+    "base64": str,
+    "form": dict,
+    "multipart": dict,
+}
 _REQUEST: dict[str, type] = {"dialect": str, "method": str, "url": str}
 _REQUEST |= {kind: _BODIES.get(kind, dict) for kind in REQUEST_KINDS}
 _RESPONSE = {"status": int, "headers": dict, "cut": bool}

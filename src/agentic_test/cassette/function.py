@@ -9,41 +9,19 @@ from typing import Any, TypeVar, Unpack, cast
 from agentic_test.cassette import guard
 from agentic_test.cassette.bound import ATTRIBUTE, closed_error, open_bound
 from agentic_test.cassette.cassette import Cassette, StrPath
-from agentic_test.cassette.deck import Deck
 from agentic_test.cassette.exchange import FUNCTION_CALL, Question
 from agentic_test.cassette.options import Arguments
 from agentic_test.cassette.values import from_json, to_json
-from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import Body
-from agentic_test.wire.calls import Call, purpose
-from agentic_test.wire.messages import Answer, Outcome, Request, Response
+from agentic_test.wire.calls import purpose
+from agentic_test.wire.messages import Outcome, Response
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Replay never sees the function, so the recording says whether its result is to be awaited.
 _AWAITED = "application/json; awaited"
-
-
-class _Inside(scope.Handler):
-    """Covers the function's own HTTP calls. Replay will not make them, so nobody records them."""
-
-    layer = scope.Layer.CASSETTE
-    active = True
-
-    def __init__(self, deck: Deck) -> None:
-        self._deck = deck
-
-    def wants(self, request: Request) -> bool:
-        return may_be_model_call(request)
-
-    def handle(self, call: Call) -> Answer | None:
-        self._deck.learn_from(call.request)
-        if route_of(call.request):
-            guard.refuse_spending(call.request, self._deck.options.choice)
-        guard.refuse_placeholder(call.request)
-        return None
 
 
 async def _ready(value: Any) -> Any:
@@ -97,8 +75,10 @@ class _Function:
 
     @contextmanager
     def _running(self, outcome: Outcome) -> Iterator[None]:
+        # Replay will not make the function's own HTTP calls, so nobody is to record them.
+        inside = guard.LiveCalls(self._deck.options.choice, self._deck.learn_from)
         try:
-            with self._noting(), scope.using((*scope.inherited(), _Inside(self._deck))):
+            with self._noting(), scope.using((*scope.inherited(), inside)):
                 yield
         except BaseException as error:
             outcome.fail(error)

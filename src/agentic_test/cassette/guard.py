@@ -1,9 +1,14 @@
 """The live calls that must not happen."""
 
+from collections.abc import Callable
+
 from agentic_test.cassette.modes import Choice
 from agentic_test.cassette.placeholders import placeholder_in
+from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError
-from agentic_test.wire.messages import Request
+from agentic_test.wire.calls import Call
+from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.scope import Handler, Layer
 
 
 def refuse_placeholder(request: Request) -> None:
@@ -16,7 +21,29 @@ def refuse_placeholder(request: Request) -> None:
 
 def refuse_spending(request: Request, choice: Choice) -> None:
     if not (choice.may_spend or request.loopback):
+        mode = "live" if choice.mode == "replay" else choice.mode
         raise CassetteError(
-            f'A live call to {request.host} was refused: CI is set, and mode "{choice.mode}" comes '
-            f"from {choice.source}. To allow it, start the run with AGENTIC_MODE={choice.mode}."
+            f"A live call to {request.host} was refused: CI is set, and neither a flag nor a "
+            f"variable asked for live calls. To allow it, start the run with AGENTIC_MODE={mode}."
         )
+
+
+class LiveCalls(Handler):
+    """Stands in a cassette's place where calls go live unrecorded, and keeps to the same rules."""
+
+    layer = Layer.CASSETTE
+    active = True
+
+    def __init__(self, choice: Choice, seen: Callable[[Request], None] | None = None) -> None:
+        self._choice, self._seen = choice, seen
+
+    def wants(self, request: Request) -> bool:
+        return may_be_model_call(request)
+
+    def handle(self, call: Call) -> Answer | None:
+        if self._seen:
+            self._seen(call.request)
+        if route_of(call.request):
+            refuse_spending(call.request, self._choice)
+            refuse_placeholder(call.request)
+        return None

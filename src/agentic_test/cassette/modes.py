@@ -1,9 +1,12 @@
 """The five modes, and which source of a mode wins."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 
+from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.errors import SettingsError
 from agentic_test.settings import Project
 
@@ -67,3 +70,17 @@ def choose_mode(in_code: CassetteMode | str | None, project: Project) -> Choice:
     if "mode" in project.table:
         return Choice(parse_mode(project.table["mode"], project.place("mode")), "settings", True)
     return Choice(CassetteMode.AUTO, "default", True)
+
+
+@contextmanager
+def whole_run(flag: str | None, project: Project) -> Iterator[None]:
+    """Apply a run's flag. A run that only replays has its keys before any import needs them."""
+    flags.append(CassetteMode(flag) if flag else None)
+    try:
+        with ExitStack() as stack:
+            if choose_mode(None, project).mode is CassetteMode.REPLAY:
+                more = project.settings.placeholder_env if "placeholder_env" in project.table else []
+                stack.enter_context(Placeholders().held(more))
+            yield
+    finally:
+        flags.pop()

@@ -60,6 +60,9 @@ class Placeholders:
             os.environ[name] = before
 
 
+FOR_BLOCKS = Placeholders()
+
+
 def placeholder_in(texts: Iterable[str]) -> str | None:
     """The variable whose placeholder stands in one of these texts."""
     found = _PLACEHOLDER.search("\n".join(texts))

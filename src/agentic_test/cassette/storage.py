@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from agentic_test.cassette import file_format
+from agentic_test.cassette import file_format, ledger
 from agentic_test.cassette.cleaning import Cleaner
 from agentic_test.cassette.exchange import Contents
 from agentic_test.cassette.options import Options
@@ -38,6 +38,8 @@ class Storage:
         self.target = path.with_suffix(".json") if path.suffix.lower() in VCR_SUFFIXES else path
         self.source = self.target if self.target == path or self.target.exists() else path
         self._seen = self._stamp()
+        for opened in ledger.opened:
+            opened.add(str(self.target.resolve()))
 
     def _stamp(self) -> tuple[int, int, int] | None:
         try:

@@ -44,6 +44,10 @@ def _headers(headers: Any) -> dict[str, str]:
     return lowered((k, v[0] if isinstance(v, list) else v) for k, v in headers.items() if v)
 
 
+def request_of(stored: Any) -> Request:
+    return Request(stored.method, stored.uri, _headers(stored.headers), read_body(stored.body))
+
+
 def _response(stored: dict[str, Any]) -> Response:
     headers = _headers(stored["headers"])
     if "status_code" in stored:  # How vcrpy stored httpx answers before its version 6.
@@ -68,7 +72,7 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
             _screen(text, name)
         requests, responses, *_ = deserialize(text, jsonserializer if in_json else yamlserializer)
         return [
-            (Request(q.method, q.uri, _headers(q.headers), read_body(q.body)), _response(answer))
+            (request_of(q), _response(answer))
             for q, answer in zip(requests, responses, strict=True)
         ]
     except yaml.MarkedYAMLError as error:

@@ -29,12 +29,13 @@ _ERRORS = {
 def read_asks(message: Json) -> tuple[Ask, ...]:
     asks = []
     for call in objs(message, "tool_calls"):
-        if custom := obj(call, "custom"):  # A custom tool takes free text.
+        # A custom tool takes free text. Snowflake sends every variant, the unused ones blank.
+        if (custom := obj(call, "custom")).get("name"):
             asks.append(Ask(text(call, "id"), text(custom, "name"), text(custom, "input")))
         else:
             function = obj(call, "function")
             asks.append(Ask.read(call.get("id"), function.get("name"), function.get("arguments")))
-    for function in objs(message, "function_call"):
+    if (function := obj(message, "function_call")).get("name"):
         asks.append(Ask.read("", function.get("name"), function.get("arguments")))
     for tool in objs(message, "executed_tools"):  # Groq ran these itself.
         asks.append(Ask.read("", tool.get("type"), tool.get("arguments"), by_provider=True))
@@ -147,7 +148,7 @@ class OpenAIChat(Dialect):
         def each(key: str) -> list[Json]:
             return [part for delta in deltas if key in delta for part in objs(delta, key)]
 
-        legacy = _join_calls([{"function": part} for part in each("function_call") if part])
+        legacy = _join_calls([{"function": part} for part in each("function_call") if any(part.values())])
         message = {
             "content": "".join(prose(delta.get("content")) for delta in deltas),
             "refusal": "".join(text(delta, "refusal") for delta in deltas),

@@ -1,6 +1,7 @@
 """Tell a model call from other traffic, and find its dialect."""
 
 import re
+from contextvars import ContextVar
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -46,6 +47,10 @@ _PROVIDER_SDK = re.compile(
 )
 
 
+# Set while the proxy forwards a request, which it does to providers only.
+proxied = ContextVar("agentic_test_proxied", default=False)
+
+
 def is_telemetry(request: Request) -> bool:
     return request.parts.path.endswith("/v1/traces/ingest")
 
@@ -62,7 +67,8 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
 
 def _to_provider(request: Request) -> bool:
     agent = request.headers.get("user-agent", "")
-    return bool(_PROVIDER_SDK.match(agent) or _PROVIDER_HOST.fullmatch(request.host))
+    known = _PROVIDER_SDK.match(agent) or _PROVIDER_HOST.fullmatch(request.host)
+    return bool(known) or proxied.get()
 
 
 def may_be_model_call(request: Request) -> bool:

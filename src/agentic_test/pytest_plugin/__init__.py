@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -22,22 +23,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-@contextmanager
-def _whole_run(flag: str | None) -> Iterator[None]:
-    modes.flags.append(CassetteMode(flag) if flag else None)
-    try:
-        project = find_project()
-        with ExitStack() as stack:
-            if modes.choose_mode(None, project).mode is CassetteMode.REPLAY:
-                more = (
-                    project.settings.placeholder_env if "placeholder_env" in project.table else []
-                )
-                stack.enter_context(Placeholders().held(more))
-            yield
-    finally:
-        modes.flags.pop()
-
-
 _STARTED = pytest.StashKey[bool]()
 
 
@@ -48,7 +33,7 @@ def _start(config: pytest.Config, flag: str | None) -> None:
     stack = ExitStack()
     config.add_cleanup(stack.close)
     try:
-        stack.enter_context(_whole_run(flag))
+        stack.enter_context(modes.whole_run(flag, find_project()))
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -68,4 +53,20 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     # Registered this late, our `cassette` fixture is in front of cassetter's.
     config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
-    config.pluginmanager.register(Summary(), "agentic_test_summary")
+    config.pluginmanager.register(Summary(config), "agentic_test_summary")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if file_path.suffix.lower() not in (".json", ".yaml", ".yml"):
+        return None
+    try:
+        project = find_project(file_path.parent)
+    except SettingsError:  # It is another tool's fixture. Our own settings were read at the start.
+        return None
+    if project.table.keys().isdisjoint(("agent", "agents")):
+        return None
+    from agentic_test.pytest_plugin.eval_items import EvalFile, is_eval_file
+
+    if not is_eval_file(project, file_path):
+        return None
+    return EvalFile.from_parent(parent, path=file_path, project=project)

@@ -1,50 +1,98 @@
 """The closing lines of a run. Figures travel on the reports, which xdist workers send home."""
 
-from collections import Counter
+import shlex
+import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import pytest
 
 from agentic_test.cassette import ledger
+from agentic_test.settings import find_project
 
-_FIGURES = ("replayed", "recorded", "live", "tokens_saved", "tokens_spent")
+_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
+_DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._started = config, time.time()
         self._pending: list[Callable[[], ledger.Tally]] = []
-        self._tallies: list[dict[str, Any]] = []
+        self._tallies: list[ledger.Tally] = []
+        self._misses: list[tuple[str, str, str]] = []
+        self._failed: set[str] = set()
+        self._just_opened: set[str] = set()
+        self._opened: set[str] = set()
+        self._doubt: str | None = None
         ledger.listeners.append(self._pending.append)
+        ledger.opened.append(self._just_opened)
 
     def pytest_unconfigure(self) -> None:
         ledger.listeners.remove(self._pending.append)
+        ledger.opened[:] = [opened for opened in ledger.opened if opened is not self._just_opened]
 
-    def _drain(self) -> list[dict[str, Any]]:
-        tallies = [asdict(tally()) for tally in self._pending]
+    def _drain(self) -> dict[str, list[Any]]:
+        news = {"tallies": [asdict(tally()) for tally in self._pending], "opened": list(self._just_opened)}
         self._pending.clear()
-        return tallies
+        self._just_opened.clear()
+        return news
+
+    def _take(self, news: dict[str, list[Any]], test: str) -> None:
+        tallies = [ledger.Tally(**tally) for tally in news["tallies"]]
+        self._tallies += tallies
+        self._misses += [(tally.cause, tally.difference, test) for tally in tallies if tally.cause]
+        self._opened.update(news["opened"])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
-        if self._pending:
-            report.agentic_test_tallies = self._drain()
+        if self._pending or self._just_opened:
+            report.agentic_test = self._drain()
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._tallies += getattr(report, "agentic_test_tallies", ())
+        if news := getattr(report, "agentic_test", None):
+            self._take(news, report.nodeid)
+        if report.failed:
+            self._failed.add(report.nodeid)
+        self.pytest_collectreport(report)
+
+    def pytest_collectreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.skipped:
+            self._doubt = f"it skipped {report.nodeid}"
+
+    def pytest_deselected(self) -> None:
+        self._doubt = "it was filtered"
+
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        config = self._config
+        self._take(self._drain(), "")
+        if hasattr(config, "workerinput") or any(config.getoption(name, None) for name in _DRY_RUNS):
+            return
+        root = find_project(config.rootpath).root
+        if not self._opened and not (root / ".agentic-test").exists():
+            return
+        from agentic_test.cassette.usage import Usage
+
+        if any(config.getoption(name, None) for name in _FILTERS) or "::" in "".join(config.args):
+            self._doubt = "it was filtered"
+        given = [str((config.invocation_params.dir / path).resolve()) for path in config.args]
+        doubt = "it failed or was interrupted" if exitstatus else self._doubt
+        with suppress(OSError):  # A read-only checkout can still run its tests.
+            Usage(sorted(self._opened), given, self._started, doubt).save(root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        self._tallies += self._drain()
-        if not self._tallies:
-            return
-        total = Counter({name: sum(t[name] for t in self._tallies) for name in _FIGURES})
-        line = f"cassettes: {total['replayed']} replayed, {total['recorded']} recorded"
-        if unsaved := total["live"] - total["recorded"]:
-            line += f", {unsaved} live and not saved"
-        line += f", {total['tokens_saved']:,} tokens not spent"
-        if total["live"]:
-            line += f", {total['tokens_spent']:,} spent"
-        terminalreporter.write_line(line)
+        if len(misses := [miss for miss in self._misses if miss[2] in self._failed]) > 1:
+            from agentic_test.text import for_terminal
+
+            def command(tests: list[str]) -> str:
+                ids = map(self._config.cwd_relative_nodeid, tests)
+                return shlex.join(["pytest", "--cassette-mode=update", *ids])
+
+            terminalreporter.section("cassette misses, by cause")
+            for line in ledger.grouped_causes(misses, "test", command):
+                terminalreporter.write_line(for_terminal(line))
+        if self._tallies:
+            terminalreporter.write_line(ledger.summary_line(self._tallies))

@@ -30,18 +30,18 @@ class Watched:
 
 class Capture(Handler):
     def __init__(self) -> None:
-        self._watched: list[Watched] = []
+        self.watched: list[Watched] = []
         self.trace = Trace(self.sightings)
 
     def sightings(self) -> list[Sighting]:
-        return [watched.sighting() for watched in list(self._watched)]
+        return [watched.sighting() for watched in list(self.watched)]
 
     def wants(self, request: Request) -> bool:
         return may_be_model_call(request)
 
     def handle(self, call: Call) -> Answer | None:
         if not call.purpose and (route := route_of(call.request)):
-            self._watched.append(Watched(route, call.request.body, call.watch()))
+            self.watched.append(Watched(route, call.request.body, call.watch()))
         return None
 
     def __enter__(self) -> Trace:

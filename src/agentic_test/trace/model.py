@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -109,49 +109,55 @@ class ModelCall:
         return self._sighting.route.dialect.tools(self._sighting.request.fields)
 
 
-def _latest_results(messages: list[Message]) -> Iterable[tuple[Ask | None, Result]]:
-    """The results since the model last spoke, each with the call that the history shows for it."""
-    results: list[Result] = []
+def _rounds(messages: list[Message]) -> Iterator[tuple[list[Ask], list[Result]]]:
+    """Each round of calls in a history with the results that follow it, the latest first."""
     asks: list[Ask] = []
+    results: list[Result] = []
     for message in reversed(messages):
         if asks and message.role != "assistant":
-            break
+            yield asks, results
+            asks, results = [], []
         results[:0] = message.results
         asks[:0] = message.asks
-    for result in results:
-        fitting = (
-            a for a in asks if (a.id == result.id if result.id else result.name in ("", a.name))
-        )
-        ask = next(fitting, None)
-        if ask:
+    yield asks, results
+
+
+def _take_ask(asks: list[Ask], result: Result) -> Ask | None:
+    for ask in asks:
+        if ask.id == result.id if result.id else result.name in ("", ask.name):
             asks.remove(ask)
-        yield ask, result
+            return ask
+    return None
 
 
 class _Pairing:
     """Gives each result to the call that is waiting for it."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, deque[ToolCall]] = defaultdict(deque)
+        self._waiting: dict[str, list[ToolCall]] = {}
 
     def expect(self, call: ToolCall) -> None:
-        self._waiting[f"id {call.id}" if call.id else f"name {call.name}"].append(call)
+        self._waiting.setdefault(f"id {call.id}" if call.id else f"name {call.name}", []).append(call)
 
     def collect(self, messages: list[Message]) -> None:
-        for ask, result in _latest_results(messages):
-            # Frameworks make up ids where the model gave none, and servers repeat ids.
-            name = ask.name if ask else result.name
-            waiting = self._waiting.get(f"id {result.id}") or self._waiting.get(f"name {name}")
-            if waiting:
-                same = (
-                    c for c in waiting if ask and (c.name, c.arguments) == (name, ask.arguments)
-                )
-                call = next(same, waiting[-1] if result.id and waiting[-1].id else None)
-                if call := call or (None if ask else waiting[0]):
-                    del waiting[next(i for i, other in enumerate(waiting) if other is call)]
-                    call.result = result.value
-        for key in [key for key, waiting in self._waiting.items() if not waiting]:
-            del self._waiting[key]
+        later: set[str] = set()
+        for age, (asks, results) in enumerate(_rounds(messages)):
+            for result in results:
+                # An older round counts only by an id that no later one uses: servers repeat ids.
+                if not age or (result.id not in later and f"id {result.id}" in self._waiting):
+                    self._settle(result, _take_ask(asks, result))
+            later.update(result.id for result in results)
+
+    def _settle(self, result: Result, ask: Ask | None) -> None:
+        # Frameworks make up an id where the model gave none.
+        by_id = f"id {result.id}" in self._waiting
+        key = f"id {result.id}" if by_id else f"name {ask.name if ask else result.name}"
+        waiting = self._waiting.get(key, [])
+        same = [n for n, c in enumerate(waiting) if ask and (c.name, c.arguments) == (ask.name, ask.arguments)]
+        if same or by_id or (waiting and not ask):
+            waiting.pop(same[0] if same else -1 if by_id else 0).result = result.value
+            if not waiting:
+                del self._waiting[key]
 
     @property
     def open(self) -> bool:

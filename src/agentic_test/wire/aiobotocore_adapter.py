@@ -7,7 +7,7 @@ from typing import Any
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import HTTPClientError
 
-from agentic_test.errors import CassetteError
+from agentic_test.errors import AgenticTestError
 from agentic_test.wire.hooks import Patch
 
 
@@ -16,7 +16,7 @@ def _wrap(send: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Aw
         try:
             return await send(session, request)
         except HTTPClientError as error:
-            if isinstance(cause := error.kwargs.get("error"), CassetteError):
+            if isinstance(cause := error.kwargs.get("error"), AgenticTestError):
                 raise cause from None
             raise
 

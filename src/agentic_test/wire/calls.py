@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import cast
 
-from agentic_test.errors import CassetteError
+from agentic_test.errors import AgenticTestError
 from agentic_test.wire.messages import Answer, Outcome, Request
 from agentic_test.wire.scope import Layer, Scope, owners, tick
 
@@ -22,11 +22,15 @@ class Call:
         self.purpose = purpose.get()
         self.outcome: Outcome | None = None
         self._owned = owned
-        self._handlers = sorted(scope[::-1], key=lambda handler: handler.layer)
+        innermost_first = scope[::-1]
+        self._handlers = sorted(innermost_first, key=lambda handler: handler.layer)
 
     @property
     def needs_body(self) -> bool:
         return any(handler.wants(self.request) for handler in self._handlers)
+
+    def reaches(self, layer: Layer) -> bool:
+        return any(handler.layer is layer for handler in self._handlers)
 
     def watch(self) -> Outcome:
         """Ask the adapter to copy the answer into the returned outcome as it passes."""
@@ -40,7 +44,7 @@ class Call:
         except Exception as error:
             if self.outcome:
                 self.outcome.fail(error)
-            if isinstance(error, CassetteError) and "anthropic-version" in self.request.headers:
+            if isinstance(error, AgenticTestError) and "anthropic-version" in self.request.headers:
                 raise _unretried(error) from None
             raise
         if answer and self.outcome:
@@ -77,11 +81,11 @@ def start_call(request: Request) -> Call | None:
 
 
 @cache
-def _also(ours: type, theirs: type) -> type[CassetteError]:
+def _also(ours: type, theirs: type) -> type[AgenticTestError]:
     return type(ours.__name__, (ours, theirs), {"__module__": ours.__module__})
 
 
-def _unretried(error: CassetteError) -> CassetteError:
+def _unretried(error: AgenticTestError) -> AgenticTestError:
     """The anthropic SDK wraps and retries every error that is not one of its own."""
     base = getattr(sys.modules.get("anthropic"), "AnthropicError", None)
     if base is None:

@@ -89,6 +89,16 @@ def attached(handler: scope.Handler) -> Iterator[None]:
 
 
 @contextmanager
+def installed() -> Iterator[None]:
+    """Keep the adapters in place across many short blocks."""
+    hold()
+    try:
+        yield
+    finally:
+        release()
+
+
+@contextmanager
 def standing_by(handler: scope.Handler) -> Iterator[None]:
     """Keep a handler ready for `scope.using`, without giving it the calls made here."""
     hold()

@@ -13,6 +13,9 @@ from agentic_test.wire.calls import Call, start_call
 from agentic_test.wire.hooks import Patch
 from agentic_test.wire.messages import Answer, Fault, Outcome, Request
 
+# The extension of a response whose body ends in an error.
+CUT = "agentic_test_cut"
+
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "RemoteProtocolError"}
 # They lead to the application under test. Its own calls to a model are the ones to record.
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
@@ -87,7 +90,10 @@ class _Library:
             stream = self._served(data, lambda: self._own(then()))
         else:
             stream = self._module.ByteStream(data)
-        return self._module.Response(answer.response.status, headers=headers, stream=stream)
+        response = self._module.Response(answer.response.status, headers=headers, stream=stream)
+        if then:
+            response.extensions[CUT] = True
+        return response
 
     def copy(self, response: Any, outcome: Outcome | None) -> Any:
         if outcome is None:

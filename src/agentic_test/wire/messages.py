@@ -1,6 +1,7 @@
 """A request and its answer, in terms that no HTTP stack owns."""
 
 import ipaddress
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
 
+from agentic_test.errors import AgenticTestError
 from agentic_test.wire.bodies import Body, read_answer, read_request
 
 # They describe the bytes in transit, which are not the bytes that we hand on.
@@ -102,8 +104,10 @@ class Outcome:
         self._clock = clock
         self.started = clock()
         self.ended: int | None = None
+        self.ended_at = 0.0
         self.ending: Literal["whole", "abandoned", "failed"] | None = None
         self.error = ""
+        self.refusal: AgenticTestError | None = None
         self.replayed = False
         self._head: tuple[int, Mapping[str, str], Callable[[bytes, str], bytes]] | None = None
         self._chunks: list[bytes] = []
@@ -123,13 +127,15 @@ class Outcome:
     def end(self, ending: Literal["whole", "abandoned", "failed"]) -> None:
         """The first ending counts: closing a stream that was read to its end changes nothing."""
         if self.ending is None:
-            self.ending, self.ended = ending, self._clock()
+            self.ended, self.ended_at = self._clock(), time.perf_counter()
+            self.ending = ending
 
     def fail(self, error: BaseException) -> None:
         if not isinstance(error, Exception):  # Cancelled: the caller left, nothing broke.
             self.end("abandoned")
         elif self.ending is None:
-            self.error = type(error).__name__
+            self.error = error.kind if isinstance(error, Fault) else type(error).__name__
+            self.refusal = error if isinstance(error, AgenticTestError) else None
             self.end("failed")
 
     @contextmanager

@@ -34,6 +34,8 @@ class Handler:
 
     layer = Layer.TRACE
     active = False
+    # Whether the code under it has been given all of its handlers, and is to look for no other.
+    encloses = False
 
     def wants(self, request: Request) -> bool:
         """Whether it needs the body. Other uploads are left to stream."""
@@ -76,12 +78,16 @@ def current_job() -> Job | None:
     return _jobs.get(threading.current_thread())
 
 
-def inherited() -> Scope:
-    """The active handlers of this task or thread, outermost first."""
+def _given() -> Scope:
     scope = _scope.get()
     if scope is None:
-        scope = job.scope if (job := current_job()) else ()
-    return tuple([handler for handler in scope if handler.active])
+        return job.scope if (job := current_job()) else ()
+    return scope
+
+
+def inherited() -> Scope:
+    """The active handlers of this task or thread, outermost first."""
+    return tuple([handler for handler in _given() if handler.active])
 
 
 def owners() -> tuple[Scope, bool]:
@@ -91,16 +97,22 @@ def owners() -> tuple[Scope, bool]:
     the worker can only be serving that one.
     """
     own = inherited()
-    if any(handler.layer >= Layer.FAKE for handler in own):
+    if any(handler.encloses for handler in own):
         return own, True
-    layers = (Layer.FAKE, Layer.CASSETTE) if own else Layer
-    scopes = [scope for layer in layers for scope in list(_open[layer].values())]
+    layers = {handler.layer for handler in own}
+    stray = not own or len(own) < len(_given())  # It began outside, or outlived its block.
+    lacking = [Layer.TRACE] if stray else []
+    if Layer.MOCK not in layers:
+        lacking.append(Layer.MOCK)
+    if layers.isdisjoint((Layer.FAKE, Layer.CASSETTE)):
+        lacking += Layer.FAKE, Layer.CASSETTE
+    scopes = [s for layer in lacking for s in list(_open[layer].values()) if s[-1] not in own]
     if not scopes:
         return own, True
     innermost = max(scopes, key=len)
     if all(scope[-1] in innermost for scope in scopes):
         return (*(h for h in innermost if h.active and h not in own), *own), True
-    return tuple(scope[-1] for scope in scopes), False
+    return tuple({h: None for scope in scopes for h in scope if h.active}), False
 
 
 def enter(handler: Handler) -> None:
@@ -110,10 +122,15 @@ def enter(handler: Handler) -> None:
     _open[handler.layer][handler] = scope
 
 
+def retire(handler: Handler) -> None:
+    """From now on it gets only the calls of those who inherited it."""
+    _open[handler.layer].pop(handler, None)
+
+
 def leave(handler: Handler) -> None:
     # No token is reset: a fixture may be torn down in another context than it was set up in.
     handler.active = False
-    _open[handler.layer].pop(handler, None)
+    retire(handler)
     _scope.set(inherited())
 
 

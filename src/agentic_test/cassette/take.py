@@ -1,0 +1,89 @@
+"""A take: the cassette of one attempt at one eval case."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from agentic_test.cassette.cassette import Cassette
+from agentic_test.cassette.exchange import FUNCTION_CALL, Question
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.saving import Saved, lost_calls, save
+from agentic_test.errors import CassetteError
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Outcome, Response
+from agentic_test.wire.scope import tick
+
+_TIMEOUT = "timeout"
+
+
+class Take(Cassette):
+    """Unlike a test's cassette, it is saved whatever the verdict, even with no call in it."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        super().__init__(path, options, ambient=True)
+        self.outage: str | None = None
+        self._keep = False
+
+    @property
+    def problem(self) -> CassetteError | None:
+        return self._deck.error
+
+    @property
+    def replaying(self) -> bool:
+        return self._deck.replay_only
+
+    @property
+    def source(self) -> str:
+        """Where the answers came from: "live", "replayed" or, in an update, "mixed"."""
+        deck = self._deck
+        replayed = {play.number is not None for play in deck.plays} or {deck.replay_only}
+        return "mixed" if len(replayed) == 2 else "replayed" if True in replayed else "live"
+
+    def remembered(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
+        """The JSON value that `work` gave when the take was recorded."""
+        question, outcome = (
+            Question("provider", FUNCTION_CALL, name, Body("json", given)),
+            Outcome(tick),
+        )
+        if answer := self._deck.play_function(question, outcome, name):
+            outcome.settle(answer.response)
+            return answer.response.body.value
+        try:
+            value = work()
+        except BaseException as error:
+            outcome.fail(error)
+            raise
+        outcome.settle(Response(200, {}, Body("json", value)))
+        return value
+
+    def mark_timed_out(self) -> None:
+        """Replay is too quick to time out, so the take has to say that it did."""
+        deck = self._deck
+        if not deck.replay_only:
+            deck.plays[:] = [p for p in deck.plays if p.outcome.ending in ("whole", "failed")]
+            self.remembered(_TIMEOUT, {}, lambda: True)
+
+    def replays_a_timeout(self) -> bool:
+        """Whether the agent has got as far as it had when its time ran out."""
+        deck = self._deck
+        left = [deck.recordings.exchanges[number].purpose for number in deck.recordings.unused()]
+        if not (deck.replay_only and left == [_TIMEOUT]):
+            return False
+        deck.error = None  # It is the call that was under way.
+        return bool(self.remembered(_TIMEOUT, {}, lambda: True))
+
+    def end(self, *, keep: bool) -> None:
+        """Afterwards `problem` says whether the take is stale, and `outage` whether it is lost."""
+        self._keep = keep
+        try:
+            self._finish(clean=True, quiet=True)
+            if keep and not self.problem:
+                self._verify_used()
+        except CassetteError as error:
+            self._deck.note(error)
+
+    def _save(self, *, clean: bool) -> Saved:
+        self.outage = next(iter(lost_calls(self._deck)), None)
+        if self.outage or not (clean and self._keep):
+            return Saved()
+        return save(self._deck, clean=True, even_empty=True)

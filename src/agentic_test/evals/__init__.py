@@ -1,0 +1,1 @@
+"""Score an agent's behaviour: cases, checks, the judge, the runner and the gate."""

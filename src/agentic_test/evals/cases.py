@@ -1,0 +1,103 @@
+"""An eval case: what to say to the agent, and what must hold."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self, TypedDict, Unpack
+
+from agentic_test.evals.checks.base import Check
+from agentic_test.evals.models import LanguageModel
+from agentic_test.evals.simulated import SimulatedUser
+from agentic_test.fakes.mock_schema import Mock
+from agentic_test.fakes.nodes import read_mocks
+
+Step = str | SimulatedUser | Check
+
+
+class CaseOptions(TypedDict, total=False):
+    repeats: int | None
+    min_pass_rate: float
+    advisory: bool
+    enabled: bool
+    mocks: Mapping[str, Any]
+    strict_mocks: bool
+
+
+@dataclass(frozen=True, eq=False)
+class EvalCase:
+    """Steps run in order: a text is sent to the agent, and a check sees the conversation so far."""
+
+    name: str
+    steps: Sequence[Step]
+    repeats: int | None = None
+    min_pass_rate: float = 1.0
+    advisory: bool = False
+    enabled: bool = True
+    mocks: Mapping[str, Mock] = field(default_factory=dict)
+    strict_mocks: bool = False
+    file: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise ValueError("A case needs a name: it names the case's takes.")
+        if wrong := [step for step in self.steps if not isinstance(step, Step)]:
+            raise TypeError(
+                f'The case "{self.name}" holds {wrong[0]!r}, which is no text or check.'
+            )
+        if not self.steps or isinstance(self.steps[0], Check):
+            raise ValueError(f'The case "{self.name}" must start with a message.')
+        if all(isinstance(step, str) for step in self.steps):
+            raise ValueError(f'The case "{self.name}" checks nothing. Add EvalCheck.succeeded().')
+        if not 0 <= self.min_pass_rate <= 1 or (self.repeats is not None and self.repeats < 1):
+            raise ValueError("min_pass_rate is from 0 to 1, and repeats is at least 1.")
+        object.__setattr__(self, "mocks", read_mocks(self.mocks))
+
+    @classmethod
+    def text(
+        cls, name: str, prompt: str, checks: Iterable[Check], **options: Unpack[CaseOptions]
+    ) -> Self:
+        return cls(name, (prompt, *_only_checks(checks)), **options)
+
+    @classmethod
+    def conversation(
+        cls,
+        name: str,
+        messages: Iterable[str | Check],
+        checks: Iterable[Check] = (),
+        **options: Unpack[CaseOptions],
+    ) -> Self:
+        """Several messages in one conversation. Checks may also stand between them."""
+        said = [messages] if isinstance(messages, str) else messages
+        return cls(name, (*said, *_only_checks(checks)), **options)
+
+    @classmethod
+    def simulated(
+        cls,
+        name: str | None = None,
+        *,
+        goal: str,
+        persona: str = "",
+        max_turns: int = 5,
+        model: Any = None,
+        checks: Iterable[Check] = (),
+        **options: Unpack[CaseOptions],
+    ) -> Self:
+        """A model plays the user. The case fails if the turns run out before the goal is met.
+
+        `model` is a Judge, "provider:model" or a function (system, user) -> text. The default is
+        the setting `model`, or else `judge`.
+        """
+        from agentic_test.evals.configured import configured_model
+
+        if max_turns < 1 or not goal.strip():
+            raise ValueError("A simulated user needs a goal and at least one turn.")
+        if not isinstance(model := model or configured_model(), LanguageModel):
+            model = LanguageModel(model)
+        user = SimulatedUser(model, goal, persona, max_turns)
+        return cls(name or goal, (user, *_only_checks(checks)), **options)
+
+
+def _only_checks(checks: Iterable[Check]) -> list[Check]:
+    listed = [checks] if isinstance(checks, Check) else list(checks)
+    if wrong := [check for check in listed if not isinstance(check, Check)]:
+        raise TypeError(f"{wrong[0]!r} is no check. Make one with EvalCheck, and call the method.")
+    return listed

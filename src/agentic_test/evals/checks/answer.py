@@ -1,0 +1,206 @@
+"""Checks on how the run ended and on what the agent returned."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+
+from agentic_test.evals.checks.base import Check, Finding, NoEvidence, answer_of, finished, quoted
+from agentic_test.evals.run import AgentRun, Status
+from agentic_test.wire.jsontext import NOT_JSON, parse
+
+
+def check_pattern(value: str) -> str:
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"{value!r} is no regular expression: {error}.") from None
+    return value
+
+
+def _schema(value: dict[str, Any]) -> dict[str, Any]:
+    from jsonschema import SchemaError, validators
+
+    try:
+        validators.validator_for(value).check_schema(value)
+    except SchemaError as error:
+        raise ValueError(f"this is no JSON Schema: {error.message}.") from None
+    return value
+
+
+# An empty text is in every answer, so a check for it could not fail.
+Text = Annotated[str, Field(min_length=1)]
+Pattern = Annotated[Text, AfterValidator(check_pattern)]
+
+
+class Succeeded(Check):
+    """The agent ended every turn without an error, in time and within its budget."""
+
+    key = "succeeded"
+    expected: Literal[True] = True
+
+    @property
+    def description(self) -> str:
+        return "the agent succeeds"
+
+    def examine(self, run: AgentRun) -> Finding:
+        if not (run.turns or run.error):
+            raise NoEvidence("no model call was seen")
+        return Finding(run.error is None, run.error or "it succeeded")
+
+
+class HasStatus(Check):
+    """How the last turn ended."""
+
+    key = "status"
+    status: Status
+
+    @property
+    def description(self) -> str:
+        return f"the status is {self.status}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finished(run)
+        return Finding(run.status == self.status, f"it is {run.status}")
+
+
+class AnswerContains(Check):
+    """The last reply holds this text."""
+
+    key, repeats = "answer_contains", True
+    text: Text
+    ignore_case: bool = False
+
+    @property
+    def description(self) -> str:
+        return f"the answer contains {quoted(self.text)}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        answer = answer_of(run)
+        found = (
+            self.text.casefold() in answer.casefold() if self.ignore_case else self.text in answer
+        )
+        return Finding(found, f"the answer is {quoted(answer)}")
+
+
+class AnswerMatches(Check):
+    """This regular expression is found in the last reply."""
+
+    key, repeats = "answer_matches", True
+    pattern: Pattern
+    flags: int = 0
+
+    @property
+    def description(self) -> str:
+        return f"the answer matches /{self.pattern}/"
+
+    def examine(self, run: AgentRun) -> Finding:
+        answer = answer_of(run)
+        found = re.search(self.pattern, answer, self.flags)
+        return Finding(found is not None, f"the answer is {quoted(answer)}")
+
+
+class AnswerFits(Check):
+    """The last reply is JSON that fits this JSON Schema."""
+
+    key = "answer_is"
+    json_schema: Annotated[dict[str, Any], AfterValidator(_schema)]
+
+    @property
+    def description(self) -> str:
+        return "the answer fits the JSON Schema"
+
+    def examine(self, run: AgentRun) -> Finding:
+        from jsonschema import exceptions, validators
+        from referencing import Registry
+
+        if (value := parse(answer := answer_of(run))) is NOT_JSON:
+            return Finding(False, f"it is no JSON: {quoted(answer)}")
+        # An empty registry fetches no $ref from the network.
+        validator = validators.validator_for(self.json_schema)(
+            self.json_schema, registry=Registry()
+        )
+        error = exceptions.best_match(validator.iter_errors(value))
+        return Finding(not error, f"at {error.json_path}: {error.message}" if error else "it fits")
+
+
+class AnswerIs(Check):
+    kind: Any
+
+    @property
+    def description(self) -> str:
+        return f"the answer is a {getattr(self.kind, '__name__', self.kind)}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        answer = answer_of(run)
+        if type(run.output) is not self.kind:
+            try:
+                TypeAdapter(self.kind).validate_json(answer)
+            except ValidationError as error:
+                first = error.errors()[0]
+                place = ".".join(map(str, first["loc"])) or "the top"
+                return Finding(False, f"at {place}: {first['msg']}; the answer is {quoted(answer)}")
+        return Finding(True, "it is one")
+
+
+class Contains(Check):
+    """Some reply of the conversation holds this text, in any letter case."""
+
+    key, repeats = "contains", True
+    text: Text
+
+    @property
+    def description(self) -> str:
+        return f"some reply contains {quoted(self.text)}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finished(run)
+        replies = [turn.reply for turn in run.turns if turn.reply]
+        found = next((reply for reply in replies if self.text.casefold() in reply.casefold()), None)
+        return Finding(bool(found), f"one says {quoted(found)}" if found else "none does")
+
+
+class NotContains(Contains):
+    """No reply of the conversation holds this text, in any letter case."""
+
+    key = "not_contains"
+
+    @property
+    def description(self) -> str:
+        return f"no reply contains {quoted(self.text)}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finding = super().examine(run)
+        return Finding(not finding.holds, finding.seen)
+
+
+class Replied(Check):
+    expected: bool = True
+
+    @property
+    def description(self) -> str:
+        return f"the agent gives {'a' if self.expected else 'no'} visible reply"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finished(run)
+        seen = "it gave none" if run.answer is None else f"it said {quoted(run.answer)}"
+        return Finding((run.answer is not None) == self.expected, seen)
+
+
+class Custom(Check):
+    statement: Text
+    function: Callable[[AgentRun], Any]
+
+    @property
+    def description(self) -> str:
+        return self.statement
+
+    def examine(self, run: AgentRun) -> Finding:
+        reason = run._caller.call(self.function, run)
+        if isinstance(reason, bool):
+            raise NoEvidence(f"its function returned {reason}; return None to pass, or the reason")
+        return Finding(reason is None, "it held" if reason is None else str(reason))
+
+    def explain(self, finding: Finding) -> str:
+        return f"{self.statement}: {finding.seen}"

@@ -1,0 +1,208 @@
+"""Checks on nodes: how often they ran, and what went in and came out."""
+
+import json
+import operator
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.tools import holds_subset
+from agentic_test.evals.run import AgentRun
+from agentic_test.problems import did_you_mean
+from agentic_test.trace.nodes import NodeRun
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse
+
+Comparison = Literal["eq", "neq", "gt", "gte", "lt", "lte"]
+Operator = Literal[Comparison, "contains", "matches", "exists"]
+
+_ORDER: dict[str, Any] = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+_WORDS = {
+    "eq": "is",
+    "neq": "is not",
+    "gt": "is over",
+    "gte": "is at least",
+    "lt": "is under",
+    "lte": "is at most",
+    "contains": "contains",
+    "matches": "matches",
+}
+_SEGMENT = re.compile(r"\[[^\]]*\]|[^.\[\]]+")
+
+
+class NothingThere(NoEvidence):
+    """The node ran, and the path finds nothing in it."""
+
+
+def _tool_runs(run: AgentRun) -> list[NodeRun]:
+    return [NodeRun.of_tool(tool) for call in all_calls(run) for tool in call.tool_calls]
+
+
+def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
+    if node in run.named_nodes:
+        return [one for one in run.node_runs if one.id == node]
+    known = [*run.named_nodes, *run.tools_offered, *(call.name for call in run.tool_calls)]
+    if node not in known:
+        raise NoEvidence(
+            f'"{node}" is neither a node in the settings nor a tool that was offered to the model.'
+            + did_you_mean(node, known)
+        )
+    return [one for one in _tool_runs(run) if one.id == node]
+
+
+def _runs_of_type(run: AgentRun, kind: str) -> list[NodeRun]:
+    named = [one for one in run.node_runs if one.type == kind]
+    if kind != "tool":
+        kinds = {node.type for node in run.named_nodes.values()}
+        if kind not in kinds:
+            raise NoEvidence(
+                f'no node has the type "{kind}".{did_you_mean(kind, {"tool", *kinds})}'
+            )
+        return named
+    # A tool that the settings name too is seen twice: on the wire and as it runs.
+    asked = _tool_runs(run)
+    on_wire = {one.id for one in asked}
+
+    def names(one: NodeRun) -> set[str]:
+        return {one.id, re.split("[.:]", run.named_nodes[one.id].target or "")[-1]}
+
+    return asked + [one for one in named if on_wire.isdisjoint(names(one))]
+
+
+def _that_ran(run: AgentRun) -> str:
+    names = [one.id for one in run.node_runs] + [call.name for call in run.tool_calls]
+    return f"these ran: {', '.join(dict.fromkeys(names))}" if names else "no node ran"
+
+
+def path_steps(path: str) -> list[str]:
+    """`result.items[0].title` as one JSONPath for each step. Raises ValueError."""
+    import jsonpath
+
+    bare = path.removeprefix("$")
+    steps = [s if s[0] == "[" else f"[{json.dumps(s)}]" for s in _SEGMENT.findall(bare)]
+    try:
+        if _SEGMENT.sub("", bare).strip(".") or ".." in bare or "*" in bare:
+            raise jsonpath.JSONPathError("it must lead to one value")
+        jsonpath.compile("$" + "".join(steps))
+    except jsonpath.JSONPathError:
+        raise ValueError(f'"{path}" is no path such as result.items[0].title.') from None
+    return steps
+
+
+def _follow(value: Any, path: str) -> Any:
+    import jsonpath
+
+    reached = "$"
+    for step in path_steps(path):
+        if isinstance(value, str) and (parsed := parse(value)) is not NOT_JSON:
+            value = parsed
+        if isinstance(value, list) and step[2:-2].isdecimal() and step[1] == '"':
+            step = f"[{step[2:-2]}]"
+        found = jsonpath.findall(f"${step}", value) if isinstance(value, dict | list) else []
+        if not found:
+            there = f"a list of {len(value)}" if isinstance(value, list) else quoted(value)
+            if isinstance(value, dict):
+                there = f"an object with the keys {', '.join(value)}" if value else "empty"
+            raise NothingThere(f"the path {path} finds nothing; {reached} is {there}")
+        value, reached = found[0], reached + step
+    return value
+
+
+class Address(BaseModel, frozen=True):
+    node: str
+    selector: Literal["last", "first"] = "last"
+    source: Literal["output", "input", "record"] = "output"
+    path: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.path} in " if self.path else ""
+        return f"{place}the {self.source} of the {self.selector} run of {self.node}"
+
+    def value(self, run: AgentRun) -> Any:
+        if not (runs := runs_of(run, self.node)):
+            raise NoEvidence(f"{self.node} never ran; {_that_ran(run)}")
+        one = runs[0 if self.selector == "first" else -1]
+        if self.source == "output" and one.status != "ok" and one.output is None:
+            raise NoEvidence(f"{self.node} gave no output: {one.error or 'no result was seen'}")
+        if self.source == "input" and one.type == "tool" and isinstance(one.input, str):
+            raise NoEvidence(f"its arguments are not valid JSON: {quoted(one.input)}")
+        record = {"status": one.status, "error": one.error, "mocked": one.mocked}
+        record |= {"duration": one.duration_ms, "durationMs": one.duration_ms}  # type: ignore[dict-item]
+        sources = {"output": one.output, "input": one.input, "record": record}
+        return _follow(sources[self.source], self.path)
+
+
+def _number(value: Any) -> float | None:
+    value = parse(value) if isinstance(value, str) else value
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def _equal(actual: Any, wanted: Any) -> bool:
+    """The wire gives a tool's 42 as "42", so a number equals the text that spells it."""
+    if isinstance(actual, str) != isinstance(wanted, str) and _number(actual) is not None:
+        return _number(actual) == _number(wanted)
+    return holds_subset(wanted, actual) and holds_subset(actual, wanted)
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else compact(value)
+
+
+def compare(actual: Any, how: str, wanted: Any) -> bool:
+    if how in ("eq", "neq"):
+        return _equal(actual, wanted) == (how == "eq")
+    if how == "matches":
+        return re.search(as_text(wanted), as_text(actual)) is not None
+    if how == "contains":
+        if isinstance(actual, list):
+            return any(_equal(item, wanted) or holds_subset(wanted, item) for item in actual)
+        if isinstance(actual, dict) and isinstance(wanted, dict):
+            return holds_subset(wanted, actual)
+        return as_text(wanted) in as_text(actual)
+    if (number := _number(actual)) is None:
+        raise NoEvidence(f"{quoted(actual)} is no number")
+    return bool(_ORDER[how](number, _number(wanted)))
+
+
+class NodeCount(Check):
+    node: str | None = None
+    kind: str | None = None
+    how: Comparison = "eq"
+    count: int
+
+    @property
+    def description(self) -> str:
+        subject = self.node or f"{self.kind} nodes"
+        return f"the number of runs of {subject} {_WORDS[self.how]} {self.count}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        runs = runs_of(run, self.node) if self.node else _runs_of_type(run, self.kind or "")
+        seen = f"it is {len(runs)}" + ("" if runs else f"; {_that_ran(run)}")
+        return Finding(compare(len(runs), self.how, self.count), seen)
+
+
+class NodeValue(Check):
+    address: Address
+    how: Operator = "eq"
+    value: Any = None
+
+    @property
+    def description(self) -> str:
+        if self.how == "exists":
+            return f"{self.address} {'does not exist' if self.value is False else 'exists'}"
+        return f"{self.address} {_WORDS[self.how]} {quoted(self.value)}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        try:
+            actual = self.address.value(run)
+        except NothingThere as nothing:
+            if self.how != "exists":
+                raise
+            return Finding(self.value is False, str(nothing))
+        holds = (
+            self.value is not False
+            if self.how == "exists"
+            else compare(actual, self.how, self.value)
+        )
+        return Finding(holds, f"it is {quoted(actual)}")

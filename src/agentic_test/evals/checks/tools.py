@@ -1,0 +1,160 @@
+"""Checks on the tools that the model asked the application to run."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
+
+from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.run import AgentRun
+
+Where = dict[str, Any] | SkipJsonSchema[Callable[[dict[str, Any]], Any]]
+
+
+def holds_subset(wanted: Any, actual: Any) -> bool:
+    if isinstance(wanted, dict) and isinstance(actual, dict):
+        return all(key in actual and holds_subset(wanted[key], actual[key]) for key in wanted)
+    if isinstance(wanted, list | tuple) and isinstance(actual, list):
+        return len(wanted) == len(actual) and all(map(holds_subset, wanted, actual))
+    return bool(wanted == actual) and isinstance(wanted, bool) == isinstance(actual, bool)
+
+
+def _names(run: AgentRun) -> list[str]:
+    return [tool.name for call in all_calls(run) for tool in call.tool_calls]
+
+
+def _listed(names: list[str]) -> str:
+    return f"the tools called were {', '.join(names)}" if names else "no tool was called"
+
+
+class _AboutCalls(Check):
+    name: Text
+    where: Where | None = None
+
+    def _subject(self) -> str:
+        if self.where is None:
+            return ""
+        return (
+            f" with {quoted(self.where)}"
+            if isinstance(self.where, dict)
+            else " with fitting arguments"
+        )
+
+    def _fits(self, arguments: dict[str, Any]) -> bool:
+        return (
+            bool(self.where(arguments))
+            if callable(self.where)
+            else holds_subset(self.where, arguments)
+        )
+
+    def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
+        """How many calls fit, and what there was."""
+        names = _names(run)
+        given = [call.arguments for call in run.tool_calls if call.name == self.name]
+        if self.where is None or not given:
+            return len(given), _listed(names)
+        readable = [arguments for arguments in given if isinstance(arguments, dict)]
+        fitting = [arguments for arguments in readable if self._fits(arguments)]
+        if len(readable) < len(given) and (exact or not fitting):
+            broken = next(arguments for arguments in given if isinstance(arguments, str))
+            raise NoEvidence(f"a call's arguments are not valid JSON: {quoted(broken)}")
+        if fitting:
+            return len(fitting), f"it was called {len(fitting)} times so, with {quoted(fitting[0])}"
+        wanted = self.where.items() if isinstance(self.where, dict) else ()
+        nearest = max(readable, key=lambda args: sum(holds_subset({k: v}, args) for k, v in wanted))
+        return 0, f"its nearest arguments were {quoted(nearest)}"
+
+
+class CalledTool(_AboutCalls):
+    """The model asked for this tool: at least once, or exactly `times`."""
+
+    key, repeats = "called_tool", True
+    times: Annotated[int, Field(ge=0)] | None = None
+
+    @property
+    def description(self) -> str:
+        often = "" if self.times is None else f" {self.times} times"
+        return f"{self.name} is called{often}{self._subject()}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        count, seen = self._count(run, exact=self.times is not None)
+        return Finding(count > 0 if self.times is None else count == self.times, seen)
+
+
+class DidNotCallTool(_AboutCalls):
+    """The model never asked for this tool."""
+
+    key, repeats = "did_not_call_tool", True
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} is not called{self._subject()}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        count, seen = self._count(run, exact=False)
+        return Finding(count == 0, seen)
+
+
+class ToolSequence(Check):
+    """These tools were called: exactly so, in this order among others, or in any order."""
+
+    key = "tool_sequence"
+    names: list[Text]
+    order: Literal["exact", "in_order", "any_order"] = "exact"
+
+    @property
+    def description(self) -> str:
+        how = {"exact": "are exactly", "in_order": "include, in order,", "any_order": "include"}
+        return f"the tools called {how[self.order]} [{', '.join(self.names)}]"
+
+    def examine(self, run: AgentRun) -> Finding:
+        called = _names(run)
+        if self.order == "exact":
+            return Finding(called == self.names, _listed(called))
+        if not self.names:
+            raise NoEvidence("it names no tool")
+        remaining = iter(called)
+        in_order = all(name in remaining for name in self.names)
+        holds = in_order if self.order == "in_order" else Counter(self.names) <= Counter(called)
+        return Finding(holds, _listed(called))
+
+
+class UsedTool(Check):
+    """This text is part of the name of a tool that was used, in any letter case."""
+
+    key, repeats = "tools", True
+    text: Text
+
+    @property
+    def description(self) -> str:
+        return f"a tool whose name contains {quoted(self.text)} is used"
+
+    def examine(self, run: AgentRun) -> Finding:
+        used = [node.id for node in run.node_runs if node.type == "tool"]
+        found = any(self.text.casefold() in name.casefold() for name in used)
+        used += [call.name for call in run.tool_calls] if found else _names(run)
+        found = any(self.text.casefold() in name.casefold() for name in used)
+        return Finding(found, f"used: {', '.join(dict.fromkeys(used)) or 'none'}")
+
+    def explain(self, finding: Finding) -> str:
+        return f"no tool whose name contains {quoted(self.text)} was used; {finding.seen}"
+
+
+class UnusedTool(UsedTool):
+    """This text is part of the name of no tool that was used, in any letter case."""
+
+    key = "no_tools"
+
+    @property
+    def description(self) -> str:
+        return f"no tool whose name contains {quoted(self.text)} is used"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finding = super().examine(run)
+        return Finding(not finding.holds, finding.seen)
+
+    def explain(self, finding: Finding) -> str:
+        return f"a tool whose name contains {quoted(self.text)} was used; {finding.seen}"

@@ -1,0 +1,87 @@
+"""Find eval files, and the mocks that they share."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agentic_test.errors import InputError
+from agentic_test.files import shown
+from agentic_test.problems import did_you_mean
+from agentic_test.settings import Project
+
+SUFFIXES = (".json", ".yaml", ".yml")
+# Where `generate` leaves its proposals.
+REVIEW = "_review"
+_ALSO_SEARCHED = "resolido-tests"
+
+
+def eval_folders(project: Project) -> list[Path]:
+    named = [project.root / folder for folder in project.settings.evals]
+    also = project.root / _ALSO_SEARCHED
+    return named + ([also] if also.is_dir() and also not in named else [])
+
+
+def is_eval_name(path: Path) -> bool:
+    other = path.stem == "mocks" or path.stem.endswith(".schema") or path.name.startswith(".")
+    return path.suffix.lower() in SUFFIXES and not other
+
+
+def is_skipped_folder(name: str) -> bool:
+    return name in (REVIEW, "cassettes", "node_modules", "__pycache__") or name.startswith(".")
+
+
+def _in_folder(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not is_skipped_folder(name))
+        yield from filter(is_eval_name, (Path(parent, name) for name in sorted(names)))
+
+
+def _matching(pattern: str) -> list[Path]:
+    if Path(pattern).is_file() and (is_eval_name(Path(pattern)) or Path(pattern).stem != "mocks"):
+        return [Path(pattern)]
+    if Path(pattern).is_dir():
+        return list(_in_folder(Path(pattern)))
+    found = []
+    for path in map(Path, sorted(glob.glob(pattern, recursive=True))):
+        if not any(is_skipped_folder(part) and part not in pattern for part in path.parts):
+            found += _in_folder(path) if path.is_dir() else filter(is_eval_name, [path])
+    return found
+
+
+def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -> list[Path]:
+    """Each pattern must match: a misspelt one beside a good one would silently test less."""
+    found: list[Path] = []
+    for pattern in patterns:
+        matched = _matching(pattern)
+        # A shell expands evals/* to the mocks file and the review folder too.
+        beside = Path(pattern).exists() and (Path(pattern).stem == "mocks" and len(patterns) > 1)
+        if not matched and not beside:
+            known = [shown(path) for folder in eval_folders(project) for path in _in_folder(folder)]
+            hint = did_you_mean(pattern, known) if known else ""
+            problems.append(f'No eval file matches "{pattern}".{hint if "?" in hint else ""}')
+        found += matched
+    if not patterns:
+        folders = eval_folders(project)
+        for folder in folders:
+            if not (matched := _matching(str(folder))) and "evals" in project.table:
+                problems.append(f"{project.place('evals')}: no eval file is in {shown(folder)}.")
+            found += matched
+        if not found and not problems:
+            problems.append(
+                f"No eval file is in {shown(folders[0]) if folders else 'any folder'}. "
+                "`agentic-test init` writes an example."
+            )
+    return list(dict.fromkeys(Path(os.path.abspath(path)) for path in found))
+
+
+def shared_mocks_path(project: Project, near: Path | None = None) -> Path | None:
+    """The mocks file nearest above an eval file, or else the one in the evals folder."""
+    above = [f for f in near.parents if f == near.parent or project.root in f.parents] if near else []
+    for folder in (*above, *eval_folders(project)):
+        found = [path for suffix in SUFFIXES if (path := folder / f"mocks{suffix}").is_file()]
+        if len(found) > 1:
+            raise InputError(f"{shown(found[0])}:1: {found[1].name} stands beside it. Keep one.")
+        if found:
+            return found[0]
+    return None

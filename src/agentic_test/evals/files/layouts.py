@@ -1,0 +1,218 @@
+"""The two layouts of an eval file. The JSON Schema follows from these models."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, RootModel, TypeAdapter, model_validator
+
+from agentic_test.evals.checks.answer import Replied, Text, check_pattern
+from agentic_test.evals.checks.base import Check
+from agentic_test.evals.checks.judged import USUAL_MIN_SCORE, Judged, Score
+from agentic_test.evals.checks.nodes import (
+    Address,
+    NodeCount,
+    NodeValue,
+    Operator,
+    as_text,
+    path_steps,
+)
+from agentic_test.evals.files import expectations
+from agentic_test.evals.files.expectations import expected, one_or_more
+from agentic_test.fakes.mock_schema import FileModel, Mock
+
+MAX_REPEATS = 10
+
+if TYPE_CHECKING:
+    Expect, Messages = BaseModel, list[str]
+else:
+    Expect, Messages = expectations.Expect, one_or_more(Text, min_length=1)
+
+Name = Annotated[str, Field(pattern=r"\S")]
+Mocks = dict[str, Mock]
+
+
+def _path(value: str) -> str:
+    path_steps(value)
+    return value
+
+
+class UserStep(FileModel):
+    type: Literal["user"]
+    text: Text
+
+
+class SimulatedUserStep(FileModel):
+    """A model plays the user until the goal is met or the turns run out."""
+
+    type: Literal["simulatedUser"]
+    goal: Name
+    persona: str = ""
+    max_turns: Annotated[int, Field(ge=1, le=50)] = 5
+
+
+class ConversationAssertion(FileModel):
+    type: Literal["conversationAssertion"]
+    expect_no_response: bool = False
+
+    def check(self, judge: Any) -> Check:
+        return Replied(expected=not self.expect_no_response)
+
+
+class Addressed(FileModel):
+    node_id: Text | None = None
+    selector: Literal["last", "first"] = "last"
+    source: Literal["output", "input", "record"] = "output"
+    path: Annotated[str, AfterValidator(_path)] = ""
+
+    @property
+    def _points_inside(self) -> bool:
+        return not self.model_fields_set.isdisjoint(("selector", "source", "path"))
+
+    def address(self) -> Address:
+        return Address(node=self.node_id or "", selector=self.selector, source=self.source, path=self.path)
+
+
+class NodeAssertion(Addressed):
+    type: Literal["nodeAssertion"]
+    node_type: Text | None = None
+    operator: Operator = "eq"
+    count: Annotated[int, Field(ge=0)] | None = None
+    value: Any = None
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> Self:
+        has_value = "value" in self.model_fields_set
+        if (self.node_id is None) == (self.node_type is None):
+            raise ValueError('a nodeAssertion needs exactly one of "nodeId" and "nodeType".')
+        if (self.count is not None) == (has_value or self.operator == "exists"):
+            raise ValueError('a nodeAssertion needs either "count" or "value", and not both.')
+        if self.count is not None:
+            if self.operator in ("contains", "matches") or self._points_inside:
+                raise ValueError('"count" compares by eq, neq, gt, gte, lt or lte, and has no address.')
+        elif self.node_id is None:
+            raise ValueError('"value" needs a "nodeId"; a "nodeType" can only be counted.')
+        elif self.operator == "exists" and has_value and not isinstance(self.value, bool):
+            raise ValueError('"exists" takes true, false or no value.')
+        elif self.operator in ("contains", "matches") and self.value in ("", None, {}):
+            raise ValueError(f'"{self.operator}" with an empty value could not fail.')
+        elif self.operator == "matches":
+            check_pattern(as_text(self.value))
+        elif self.operator[:2] in ("gt", "lt") and type(self.value) not in (int, float):
+            raise ValueError(f'"{self.operator}" needs a number as its value.')
+        return self
+
+    def check(self, judge: Any) -> Check:
+        how: Any = self.operator
+        if self.count is not None:
+            return NodeCount(node=self.node_id, kind=self.node_type, how=how, count=self.count)
+        return NodeValue(address=self.address(), how=how, value=self.value)
+
+
+class SmartAssertion(Addressed):
+    type: Literal["smartAssertion"]
+    expected_output: str = ""
+    evaluation_criteria: str = ""
+    min_score: Score = USUAL_MIN_SCORE
+
+    @model_validator(mode="after")
+    def _has_a_question(self) -> Self:
+        if not (self.expected_output.strip() or self.evaluation_criteria.strip()):
+            raise ValueError('a smartAssertion needs "evaluationCriteria", "expectedOutput" or both.')
+        if self._points_inside and self.node_id is None:
+            raise ValueError('"selector", "source" and "path" need a "nodeId".')
+        return self
+
+    def check(self, judge: Any) -> Check:
+        wanted = self.expected_output and f"Expected output: {self.expected_output}"
+        rubric = "\n".join(filter(None, (self.evaluation_criteria, wanted)))
+        about = self.address() if self.node_id else "answer"
+        return Judged(judge=judge, rubric=rubric, min_score=self.min_score, about=about)  # type: ignore[arg-type]
+
+
+FileStep = UserStep | SimulatedUserStep | ConversationAssertion | NodeAssertion | SmartAssertion
+
+
+class Gated(FileModel):
+    repeats: Annotated[int, Field(ge=1, le=MAX_REPEATS)] = 1
+    min_pass_rate: Annotated[float, Field(ge=0, le=1)] = 1
+    advisory: bool = False
+    node_mocks: Mocks = Field(default_factory=dict)
+
+
+class EvalSpec(Gated):
+    steps: list[Annotated[FileStep, Field(discriminator="type")]]
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if not self.steps or not isinstance(self.steps[0], UserStep | SimulatedUserStep):
+            raise ValueError('"steps" must start with a step of the type "user".')
+        if all(isinstance(step, UserStep) for step in self.steps):
+            raise ValueError("this case checks nothing. Add an assertion to its steps.")
+        return self
+
+
+class Document(FileModel):
+    json_schema: str | None = Field(None, alias="$schema")
+    agent: Text | None = None
+    written_by: str | None = Field(None, description="What wrote it, if no person did.")
+    covers: str | None = Field(None, description="The gap that `generate` wrote it for.")
+
+
+class Scenario(Document):
+    """One scenario a file."""
+
+    name: Name
+    enabled: bool = True
+    eval_spec: EvalSpec
+    node_mocks: Mocks = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _each_mock_once(self) -> Self:
+        if twice := self.node_mocks.keys() & self.eval_spec.node_mocks.keys():
+            raise ValueError(f'"{min(twice)}" is mocked both in and beside "evalSpec". Keep one.')
+        return self
+
+
+class ShortTest(Gated):
+    name: Name
+    enabled: bool = True
+    message: Text | None = None
+    messages: Messages | None = None
+    expect: Expect
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if (self.message is None) == (self.messages is None):
+            raise ValueError('a test needs exactly one of "message" and "messages".')
+        if not any(expected(self.expect)):
+            raise ValueError('this test checks nothing. Add an entry to "expect".')
+        return self
+
+    @property
+    def said(self) -> list[str]:
+        return self.messages or [self.message or ""]
+
+    def checks(self, judge: Any) -> Iterator[Check]:
+        for one in expected(self.expect):
+            yield Judged(judge=judge, rubric=one, about="conversation") if isinstance(one, str) else one
+
+
+class ShortTests(Document):
+    """Many short tests a file."""
+
+    tests: Annotated[list[ShortTest], Field(min_length=1)]
+
+
+class BareMocks(RootModel[Mocks]):
+    """Mocks by the id of their node."""
+
+
+class WrappedMocks(FileModel):
+    json_schema: str | None = Field(None, alias="$schema")
+    mocks: Mocks
+
+
+def json_schema(of: str = "eval") -> dict[str, Any]:
+    either: Any = Scenario | ShortTests if of == "eval" else WrappedMocks | BareMocks
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | TypeAdapter(either).json_schema()

@@ -1,0 +1,168 @@
+"""Read and check eval files, all in one pass and without importing anything of the user's."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_test.errors import InputError
+from agentic_test.evals.files.finding import find_files, shared_mocks_path
+from agentic_test.evals.files.layouts import (
+    BareMocks,
+    EvalSpec,
+    Mocks,
+    Scenario,
+    ShortTest,
+    ShortTests,
+    SimulatedUserStep,
+    SmartAssertion,
+    WrappedMocks,
+)
+from agentic_test.evals.files.source import Source
+from agentic_test.fakes.nodes import mock_problem
+from agentic_test.files import safe_name
+from agentic_test.problems import did_you_mean
+from agentic_test.settings import Project
+
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class FileCase:
+    """`file` is relative to the project. `agent` is a name, an import path or a URL."""
+
+    file: str
+    name: str
+    enabled: bool
+    agent: str
+    spec: EvalSpec | ShortTest
+    mocks: Mocks
+    covers: str | None
+
+    @property
+    def needs_judge(self) -> bool:
+        if isinstance(self.spec, ShortTest):
+            return bool(getattr(self.spec.expect, "judge", None))
+        return any(isinstance(step, SmartAssertion) for step in self.spec.steps)
+
+    @property
+    def needs_model(self) -> bool:
+        steps = getattr(self.spec, "steps", ())
+        return any(isinstance(step, SimulatedUserStep) for step in steps)
+
+    def takes(self, project: Project) -> Path:
+        return project.root / project.settings.cassettes / safe_name(self.file) / safe_name(self.name)
+
+
+def agent_name(project: Project, asked: str | None) -> str:
+    """Raises ValueError."""
+    settings = project.settings
+    name = asked or settings.agent
+    if name is None and len(settings.agents) == 1:
+        (name,) = settings.agents
+    if name is None:
+        how = 'Set agent = "NAME"' if settings.agents else "Add [tool.agentic-test.agents.NAME]"
+        raise ValueError(f"no agent is chosen. {how} in pyproject.toml, or pass --agent.")
+    if name not in settings.agents and ":" not in name:
+        raise ValueError(f'no agent is named "{name}" in the settings.{did_you_mean(name, settings.agents)}')
+    return name
+
+
+def _layout(source: Source) -> type[Scenario | ShortTests]:
+    keys = source.value if isinstance(source.value, dict) else {}
+    if "evalSpec" in keys or "tests" in keys:
+        return Scenario if "evalSpec" in keys else ShortTests
+    for key in keys:
+        if "?" in (hint := did_you_mean(key, ["evalSpec", "tests"])):
+            raise InputError(source.problem([key], f'unknown key "{key}".{hint}'))
+    raise InputError(source.problem([], 'this is no eval file: it has neither "evalSpec" nor "tests".'))
+
+
+class Loader:
+    def __init__(self, project: Project, agent: str | None = None, mocks: Path | None = None) -> None:
+        self.project, self._agent, self._mocks = project, agent, mocks
+        self.problems: list[str] = []
+        self._shared: dict[Path, Mocks] = {}
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.problems += str(error).splitlines()
+
+    def _check_mocks(self, source: Source, place: Place, mocks: Mocks) -> Mocks:
+        for name, mock in mocks.items():
+            if problem := mock_problem(name, mock, self.project.settings.nodes):
+                self.problems.append(source.problem((*place, name), problem))
+        return mocks
+
+    def shared_mocks(self, near: Path | None = None) -> Mocks:
+        with self._collecting():
+            if (path := self._mocks or shared_mocks_path(self.project, near)) is None:
+                return {}
+            if path not in self._shared:
+                self._shared[path] = {}
+                source = Source.read(path)
+                keys = source.value if isinstance(source.value, dict) else {}
+                if "mocks" in keys and "mocks" not in self.project.settings.nodes:
+                    mocks = self._check_mocks(source, ("mocks",), source.validated(WrappedMocks).mocks)
+                else:
+                    mocks = self._check_mocks(source, (), source.validated(BareMocks).root)
+                self._shared[path] = mocks
+            return self._shared[path]
+        return {}
+
+    def _agent_of(self, source: Source, named: str | None) -> str:
+        try:
+            return agent_name(self.project, self._agent or named)
+        except ValueError as error:
+            where = "--agent" if self._agent else self.project.place("agent")
+            own = named and not self._agent
+            self.problems.append(source.problem(["agent"], str(error)) if own else f"{where}: {error}")
+            return ""
+
+    def load(self, path: Path) -> list[FileCase]:
+        shared = self.shared_mocks(path)
+        with self._collecting():
+            return self.read(Source.read(path), shared)
+        return []
+
+    def read(self, source: Source, shared: Mocks) -> list[FileCase]:
+        document = source.validated(_layout(source))
+        file = Path(os.path.relpath(source.path, self.project.root)).as_posix()
+        agent = self._agent_of(source, document.agent)
+        entries: list[tuple[Place, Scenario | ShortTest, EvalSpec | ShortTest]]
+        if isinstance(document, Scenario):
+            shared = shared | self._check_mocks(source, ("nodeMocks",), document.node_mocks)
+            entries = [(("evalSpec",), document, document.eval_spec)]
+        else:
+            entries = [(("tests", n), test, test) for n, test in enumerate(document.tests)]
+        cases: dict[str, FileCase] = {}
+        for place, named, spec in entries:
+            mocks = shared | self._check_mocks(source, (*place, "nodeMocks"), spec.node_mocks)
+            case = FileCase(file, named.name, named.enabled, agent, spec, mocks, document.covers)
+            self.problems += [source.problem(place, cause) for cause in self._lacks(case, cases)]
+            cases[case.name] = case
+        return list(cases.values())
+
+    def _lacks(self, case: FileCase, earlier: dict[str, FileCase]) -> Iterator[str]:
+        settings = self.project.settings
+        if case.name in earlier:
+            yield f'two tests are named "{case.name}", and would share their takes. Rename one.'
+        if case.enabled and case.needs_judge and not settings.judge:
+            yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
+        if case.enabled and case.needs_model and not (settings.model or settings.judge):
+            yield 'a simulated user needs a model. Add model = "provider:model" to [tool.agentic-test].'
+
+    def load_all(self, patterns: Sequence[str] = ()) -> list[FileCase]:
+        """Raises InputError with every problem of every file."""
+        paths = find_files(self.project, patterns, self.problems)
+        cases = [case for path in paths for case in self.load(path)]
+        self.raise_problems()
+        return cases
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise InputError("\n".join(dict.fromkeys(self.problems)))

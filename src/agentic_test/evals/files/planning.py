@@ -1,0 +1,104 @@
+"""Turn checked eval files into a plan. Only here is the user's code imported."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.errors import SettingsError
+from agentic_test.evals.agents import check_agent
+from agentic_test.evals.cases import EvalCase, Step
+from agentic_test.evals.command_agent import COMMAND_NOTE, CommandAgent
+from agentic_test.evals.configured import configured_judge, configured_model
+from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
+from agentic_test.evals.files.loading import FileCase
+from agentic_test.evals.runner import Planned, result_for
+from agentic_test.evals.simulated import SimulatedUser
+from agentic_test.evals.suite import URL_NOTE
+from agentic_test.evals.trial import Stage, Subject
+from agentic_test.fakes.nodes import NodeSet
+from agentic_test.settings import Project
+from agentic_test.settings_schema import Agent
+
+
+@dataclass(frozen=True)
+class Overrides:
+    repeats: int | None = None
+    min_pass_rate: float | None = None
+    strict_mocks: bool = False
+
+
+def agent_settings(project: Project, name: str) -> Agent:
+    agents = project.settings.agents
+    if name in agents:
+        return agents[name]
+    same = (agent for agent in agents.values() if name in (agent.target, agent.url))
+    way: dict[str, Any] = {"url" if name.startswith(("http://", "https://")) else "target": name}
+    return next(same, None) or Agent.model_construct(**way)
+
+
+class Planner:
+    def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
+        self.project, self._overrides = project, overrides or Overrides()
+        self._subjects: dict[str, Subject] = {}
+
+    def stage(self, arguments: Arguments | None = None, remedy: str | None = None) -> Stage:
+        options = replace(resolve_options(arguments or {}, self.project), remedy=remedy)
+        timeout = self.project.settings.timeout
+        return Stage(options, NodeSet(self.project), timeout=timeout, priced=True)
+
+    @cached_property
+    def judge(self) -> Any:
+        return configured_judge(self.project)
+
+    def subject(self, name: str) -> Subject:
+        if name not in self._subjects:
+            self._subjects[name] = self._load(agent_settings(self.project, name))
+        return self._subjects[name]
+
+    def _load(self, settings: Agent) -> Subject:
+        agent: Any = settings.url
+        if settings.command:
+            agent = CommandAgent(settings.command, self.project)
+        if path := settings.target or settings.factory:
+            agent = self.project.load(path)
+            try:
+                check_agent(agent)
+            except TypeError as error:
+                raise SettingsError(f'"{path}" is no agent. {error}') from None
+        return Subject(agent if settings.factory else lambda: agent, settings.handoff_tools)
+
+    def _steps(self, case: FileCase) -> Iterator[Step]:
+        judge = self.judge if case.enabled and case.needs_judge else None
+        if isinstance(case.spec, ShortTest):
+            yield from (*case.spec.said, *case.spec.checks(judge))
+            return
+        for step in case.spec.steps:
+            if isinstance(step, SimulatedUserStep):
+                model: Any = configured_model(self.project) if case.enabled else None
+                yield SimulatedUser(model, step.goal, step.persona, step.max_turns)
+            else:
+                yield step.text if isinstance(step, UserStep) else step.check(judge)
+
+    def plan(self, case: FileCase) -> Planned:
+        spec, overrides = case.spec, self._overrides
+        least = spec.min_pass_rate if overrides.min_pass_rate is None else overrides.min_pass_rate
+        built = EvalCase(
+            case.name,
+            tuple(self._steps(case)),
+            min_pass_rate=least,
+            advisory=spec.advisory,
+            enabled=case.enabled,
+            mocks=case.mocks,
+            strict_mocks=overrides.strict_mocks or isinstance(spec, ShortTest),
+            file=case.file,
+        )
+        result = result_for(built, overrides.repeats or spec.repeats)
+        result.agent, result.whole_file = case.agent, not isinstance(spec, ShortTest)
+        agent = agent_settings(self.project, case.agent)
+        result.notes += [URL_NOTE] if agent.url else []
+        if (agent.url or agent.command) and self.project.settings.nodes:
+            result.notes.append(COMMAND_NOTE)
+        subject = self.subject(case.agent) if case.enabled else Subject(lambda: None)
+        return Planned(built, subject, case.takes(self.project), result)

@@ -1,0 +1,98 @@
+"""EvalSuite: cases, run against an agent."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from agentic_test.cassette.cassette import StrPath
+from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.evals.agents import check_agent
+from agentic_test.evals.cases import EvalCase
+from agentic_test.evals.progress import progress_bar
+from agentic_test.evals.report import EvalReport
+from agentic_test.evals.runner import Planned, report_for, result_for, run_plan
+from agentic_test.evals.trial import Stage, Subject
+from agentic_test.evals.warden import Budget
+from agentic_test.fakes.nodes import NodeSet
+from agentic_test.files import safe_name
+from agentic_test.settings import find_project
+
+URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
+
+
+class RunOptions(Arguments, total=False):
+    factory: Callable[[], Any] | None
+    repeat: int | None
+    concurrency: int
+    timeout: float | None
+    budget: Budget | None
+    cassettes: StrPath | None
+    handoff_tools: Sequence[str]
+
+
+class EvalSuite:
+    def __init__(self, name: str, cases: Iterable[EvalCase]) -> None:
+        self.name, self.cases = name, list(cases)
+        if not self.cases:
+            raise ValueError(f'The suite "{name}" is empty: it has no case, so it cannot pass.')
+        counts = Counter((case.file, case.name) for case in self.cases)
+        if twice := [name for (_, name), count in counts.items() if count > 1]:
+            raise ValueError(f'Two cases are named "{twice[0]}", and would share their takes.')
+
+    def run(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
+        """Run each case `repeat` times against `agent`, or against a fresh one from `factory`.
+
+        `concurrency` trials run side by side (1 by default). `timeout`, in seconds, and `budget`
+        bound each trial's agent. `cassettes` is the folder for the takes, to which `mode=`,
+        `redact=`, `mask=`, `ignore=` and `include=` apply. Ctrl-C returns the finished trials.
+        """
+        _, start = self._prepare(agent, options, None)
+        return start()
+
+    async def arun(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
+        """As `run`, with async agents and judges on the running event loop."""
+        stage, start = self._prepare(agent, options, asyncio.get_running_loop())
+        try:
+            return await asyncio.to_thread(start)
+        finally:
+            stage.cancelled.set()
+
+    def _prepare(
+        self, agent: Any, options: RunOptions, loop: asyncio.AbstractEventLoop | None
+    ) -> tuple[Stage, Callable[[], EvalReport]]:
+        factory, repeat = options.get("factory"), options.get("repeat")
+        concurrency, timeout = options.get("concurrency", 1), options.get("timeout")
+        if (agent is None) == (factory is None):
+            raise TypeError("Give either an agent or factory=.")
+        if factory is None:
+            check_agent(agent)
+        if concurrency < 1 or any(value is not None and value <= 0 for value in (repeat, timeout)):
+            raise ValueError("repeat, concurrency and timeout must be over 0.")
+        if not any(case.enabled for case in self.cases):
+            raise ValueError(f'The suite "{self.name}" has no enabled case, so it cannot pass.')
+        ours = RunOptions.__annotations__.keys() - Arguments.__annotations__.keys()
+        project = find_project()
+        resolved = resolve_options(
+            cast(Arguments, {k: v for k, v in options.items() if k not in ours}), project
+        )
+        stage = Stage(resolved, NodeSet(project), timeout=timeout, loop=loop)
+        stage = replace(stage, budget=options.get("budget") or stage.budget)
+        subject = Subject(factory or (lambda: agent), options.get("handoff_tools", ()))
+        folder = options.get("cassettes")
+        plan = []
+        for case in self.cases:
+            result = result_for(case, repeat or case.repeats or 1)
+            result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
+            takes = Path(folder).absolute() / safe_name(case.name) if folder else None
+            plan.append(Planned(case, subject, takes, result))
+
+        def start() -> EvalReport:
+            report = report_for(self.name, plan)
+            with progress_bar(self.name, sum(case.repeats for case in report.cases)) as advance:
+                run_plan(plan, report, stage, concurrency, lambda *_: advance())
+            return report
+
+        return stage, start

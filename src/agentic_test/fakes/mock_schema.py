@@ -1,0 +1,57 @@
+"""What a mock says, in an eval file, a mocks file or Python."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class FileModel(BaseModel):
+    """A part of a user's file: camelCase keys, exact types, and no key that we do not know."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, alias_generator=to_camel)
+
+
+class MockAnswer(FileModel):
+    status: Annotated[int, Field(ge=100, le=599)] | None = None
+    body: Any = None
+    no_response: bool = False
+    output: Any = None
+    error: str | None = None
+
+    def misfit(self, node_type: str) -> str | None:
+        """Why a node of this type cannot answer so."""
+        given = self.model_fields_set - (set() if self.no_response else {"no_response"})
+        if node_type != "webhook":
+            fits = given == {"output"} or (given == {"error"} and self.error is not None)
+            return None if fits else f'a {node_type} node answers with "output" or with "error".'
+        answers = self.status is not None and given <= {"status", "body"}
+        if answers or given - {"error"} == {"no_response"}:
+            return None
+        return 'a webhook answers with "status" and "body", or with "noResponse": true.'
+
+
+class Mock(FileModel):
+    type: str | None = None
+    mode: Literal["staticResponse", "sequence"] | None = None
+    response: MockAnswer | None = None
+    responses: Annotated[list[MockAnswer], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _mode_fits(self) -> Self:
+        modes = {"staticResponse": self.response, "sequence": self.responses}
+        given = [mode for mode, answers in modes.items() if answers is not None]
+        if len(given) != 1 or self.mode not in (None, *given):
+            raise ValueError(
+                'a mock has mode "staticResponse" with "response", or "sequence" with "responses".'
+            )
+        return self
+
+    @property
+    def answers(self) -> list[MockAnswer]:
+        return [self.response] if self.response else self.responses or []
+
+    def misfit(self, node_type: str) -> str | None:
+        if self.type not in (None, node_type):
+            return f'its type is "{node_type}" in the settings, not "{self.type}".'
+        return next(filter(None, (answer.misfit(node_type) for answer in self.answers)), None)

@@ -1,0 +1,69 @@
+"""Eval files as pytest items: one for each case."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from agentic_test.errors import AgenticTestError
+from agentic_test.evals.files.finding import eval_folders, is_eval_name, is_skipped_folder
+from agentic_test.evals.files.loading import FileCase, Loader
+from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.runner import report_for, run_plan
+from agentic_test.settings import Project
+from agentic_test.text import for_terminal
+
+
+def is_eval_file(project: Project, path: Path) -> bool:
+    return is_eval_name(path) and any(
+        path.is_relative_to(folder) and not any(map(is_skipped_folder, path.relative_to(folder).parts))
+        for folder in eval_folders(project)
+    )
+
+
+@cache
+def _planner(project: Project) -> Planner:
+    return Planner(project)
+
+
+class EvalFile(pytest.File):
+    def __init__(self, *, project: Project, **options: Any) -> None:
+        super().__init__(**options)
+        self._project = project
+
+    def collect(self) -> Iterator["EvalItem"]:
+        try:
+            cases = Loader(self._project).load_all([str(self.path)])
+        except AgenticTestError as error:
+            raise self.CollectError(for_terminal(str(error))) from None
+        for case in cases:
+            name = for_terminal(case.name).replace("\n", " ").replace("::", ": :")
+            item = EvalItem.from_parent(self, name=name, case=case, project=self._project)
+            if not case.enabled:
+                item.add_marker(pytest.mark.skip(reason="not enabled"))
+            yield item
+
+
+class EvalItem(pytest.Item):
+    def __init__(self, *, case: FileCase, project: Project, **options: Any) -> None:
+        super().__init__(**options)
+        self._case, self._project = case, project
+
+    def runtest(self) -> None:
+        planner = _planner(self._project)
+        plan = [planner.plan(self._case)]
+        report = report_for(self.name, plan)
+        run_plan(plan, report, planner.stage(), 1, lambda *_: None)
+        if report.interrupted:
+            raise KeyboardInterrupt
+        (case,) = report.cases
+        if not case.passed:
+            reason = for_terminal(f"{case.passes} of {case.repeats} attempts passed\n{case.reason}")
+            if case.advisory:
+                pytest.xfail(f"advisory: {reason}")
+            pytest.fail(reason, pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

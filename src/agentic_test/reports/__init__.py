@@ -1,0 +1,1 @@
+"""A run as people and tools read it, and runs on disk."""

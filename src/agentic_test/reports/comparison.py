@@ -1,0 +1,116 @@
+"""Tell a real change between two runs from noise."""
+
+from fractions import Fraction
+from typing import Literal
+
+from agentic_test.errors import InputError
+from agentic_test.evals import statistics
+from agentic_test.evals.report import EvalReport
+from agentic_test.evals.results import CaseResult, Record, Trial, mean
+from agentic_test.text import for_markdown, markdown_table
+
+SIGNIFICANCE = 0.05
+UNDECIDED = "cannot tell with this many repeats"
+HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)"]
+
+
+class Figures(Record):
+    """Means over a case's attempts."""
+
+    pass_rate: float | None
+    score: float | None
+    steps: float | None
+    tokens: float | None
+    cost: float | None
+
+
+class CaseChange(Record):
+    title: str
+    advisory: bool
+    before: Figures
+    after: Figures
+
+    @property
+    def cells(self) -> list[str]:
+        forms = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
+        pairs = [(getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()]
+        return [self.title + " (advisory)" * self.advisory, *(_change(*pair) for pair in pairs)]
+
+
+def _change(before: float | None, after: float | None, form: str) -> str:
+    old, new = ("-" if value is None else format(value, form) for value in (before, after))
+    return old if old == new else f"{old} -> {new}"
+
+
+class Comparison(Record):
+    """`change` is the mean over the gated cases of the change in pass rate."""
+
+    baseline: str
+    verdict: Literal["better", "worse", "cannot tell with this many repeats"]
+    change: float
+    interval: tuple[float, float] | None
+    p_value: float
+    paired: int
+    cases: list[CaseChange]
+    left_out: list[str]
+
+    @property
+    def sentence(self) -> str:
+        span = f", 95% interval {self.interval[0]:+.2f} to {self.interval[1]:+.2f}" if self.interval else ""
+        return (
+            f"Against {self.baseline}: {self.verdict}. The pass rate changed by {self.change:+.2f} "
+            f"over {self.paired} cases{span}, p = {self.p_value:.3f}."
+        )
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = [f"Not compared: {', '.join(self.left_out)}"] if self.left_out else []
+        changed = sum(c.before.pass_rate != c.after.pass_rate for c in self.cases if not c.advisory)
+        if self.verdict == UNDECIDED and 0 < changed < 6:
+            remarks.append(f"A verdict needs a change in at least 6 cases; {changed} changed.")
+        return remarks
+
+    def to_markdown(self) -> str:
+        lines = ["### Comparison", "", for_markdown(self.sentence), ""]
+        lines += markdown_table(HEADER, [case.cells for case in self.cases])
+        return "\n".join(lines + [f"\n{for_markdown(remark)}" for remark in self.remarks]) + "\n"
+
+
+def _telling(case: CaseResult) -> list[Trial]:
+    """A stale take or an outage says nothing of the agent."""
+    return [trial for trial in case.attempts if trial.outcome in ("passed", "failed")]
+
+
+def _figures(case: CaseResult) -> Figures:
+    trials = _telling(case)
+    names = {"pass_rate": "passed", "score": "score", "steps": "steps", "tokens": "tokens", "cost": "cost"}
+    return Figures(**{k: mean(getattr(t, name) for t in trials) for k, name in names.items()})
+
+
+def _rate(case: CaseResult) -> Fraction:
+    return Fraction(case.passes, len(_telling(case)))
+
+
+def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
+    """The case is the unit: attempts at one case are not independent of each other."""
+    old = {case.title: case for case in before.cases if _telling(case)}
+    pairs = [(old[case.title], case) for case in after.cases if case.title in old and _telling(case)]
+    if not pairs:
+        raise InputError(f"The run has no case with a result in common with {baseline}.")
+    differences = [_rate(new) - _rate(was) for was, new in pairs if not new.advisory]
+    change, p_value = float(mean(map(float, differences)) or 0), statistics.sign_flip_p(differences)
+    compared = {case.title for _, case in pairs}
+    titles = dict.fromkeys(case.title for case in (*before.cases, *after.cases))
+    return Comparison(
+        baseline=baseline,
+        verdict=("better" if change > 0 else "worse") if p_value < SIGNIFICANCE else UNDECIDED,  # type: ignore[arg-type]
+        change=change,
+        interval=statistics.mean_interval(list(map(float, differences))),
+        p_value=p_value,
+        paired=len(differences),
+        cases=[
+            CaseChange(title=new.title, advisory=new.advisory, before=_figures(was), after=_figures(new))
+            for was, new in pairs
+        ],
+        left_out=[title for title in titles if title not in compared],
+    )

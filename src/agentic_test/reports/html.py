@@ -1,0 +1,84 @@
+"""A run as one self-contained page."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from agentic_test.evals.markdown import verdict_of
+from agentic_test.reports.comparison import HEADER
+from agentic_test.reports.run import Run
+from agentic_test.reports.store import Summary
+from agentic_test.text import printable, two_places
+
+# The plot's drawing area, in the units of its viewBox.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 28, 272, 8, 68
+
+
+@dataclass(frozen=True, slots=True)
+class Dot:
+    x: float
+    y: float
+    label: str
+
+
+def _dots(history: Sequence[Summary], title: str, figure: str, top: float) -> list[Dot]:
+    known = [(run.id, getattr(run.points[title], figure)) for run in history if title in run.points]
+    values = [(id, value) for id, value in known if value is not None]
+    step = (_RIGHT - _LEFT) / max(len(values) - 1, 1)
+    return [
+        Dot(
+            round(_RIGHT - step * (len(values) - 1 - n), 1),
+            round(_BOTTOM - (_BOTTOM - _TOP) * value / top, 1),
+            f"{value:.2f} in run {id}",
+        )
+        for n, (id, value) in enumerate(values)
+    ]
+
+
+def _as_text(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("agentic_test.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    assets = files("agentic_test.reports") / "templates"
+    style, script = ((assets / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    environment.filters |= {
+        "two": two_places,
+        "verdict": verdict_of,
+        "pretty": lambda value: json.dumps(value, ensure_ascii=False, indent=2),
+    }
+    environment.globals |= {
+        "style": Markup(style),
+        "script": Markup(script),
+        # The page may run this script and no other, whatever gets into it.
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "dots": _dots,
+        "comparison_header": HEADER,
+    }
+    return environment
+
+
+def to_html(run: Run, history: Sequence[Summary] = ()) -> str:
+    cases = sorted(run.cases, key=lambda case: case.passed)
+    return _environment().get_template("run.html").render(run=run, cases=cases, history=history)
+
+
+def index_html(summaries: Sequence[Summary]) -> str:
+    return _environment().get_template("index.html").render(runs=summaries)

@@ -1,0 +1,138 @@
+"""A run as text."""
+
+import json
+import shlex
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from agentic_test.cassette import ledger
+from agentic_test.evals.markdown import verdict_of
+from agentic_test.evals.results import CaseResult, Trial, mean
+from agentic_test.reports.comparison import HEADER, Comparison
+from agentic_test.reports.run import Run
+from agentic_test.text import for_terminal, two_places
+
+_COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow"}
+_INDENT = " " * 6
+
+
+def _one_line(text: str) -> str:
+    return for_terminal(text).replace("\n", "\\n")
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(for_terminal(text), _INDENT)
+
+
+def _word(word: str) -> str:
+    return click.style(word, fg=_COLOURS[word], bold=True)
+
+
+def table(rows: list[list[str]]) -> str:
+    cells = [[_one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _shown_attempt(case: CaseResult) -> list[Trial]:
+    """The attempt whose assertions stand for the case."""
+    telling = [trial for trial in case.attempts if trial.passed] if case.passed else [case.worst]
+    return [trial for trial in telling if trial][:1] or case.attempts[:1]
+
+
+def case_lines(case: CaseResult, link: str | None = None) -> str:
+    """`link` is the address of the HTML page."""
+    checks = [check for trial in _shown_attempt(case) for check in trial.checks]
+    facts = [_word("PASS" if case.passed else "FAIL"), _one_line(case.label), f"{case.duration_ms / 1000:.2f}s"]
+    facts += [f"score {case.score:.2f}"] if case.score is not None else []
+    facts.append(f"assertions {sum(check.passed for check in checks)}/{len(checks)}")
+    if case.repeats > 1:
+        facts.append(f"pass rate {case.pass_rate:.2f} ({case.passes}/{len(case.attempts)})")
+    facts += ["stale take"] if verdict_of(case) == "STALE" else []
+    lines = ["  ".join(facts)]
+    if not case.passed:
+        lines.append(_indented(case.reason or "its conversation was not kept"))
+        if (worst := case.worst) and worst.turns and worst.turns[-1].reply and not case.stale:
+            lines.append(_indented(f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"))
+        if worst and link:
+            lines.append(f"{_INDENT}{link}#thread-{worst.thread_id}")
+    return "\n".join(lines)
+
+
+def _counts(passed: Iterable[bool], skipped: int = 0) -> str:
+    flags = list(passed)
+    more = f"{skipped} skipped, " if skipped else ""
+    return f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{len(flags) + skipped} total"
+
+
+def _causes(run: Run) -> list[str]:
+    files = {case.title: case.file or "" for case in run.cases}
+    misses = [
+        (trial.cause, ledger.first_difference(trial.error or ""), case.title)
+        for case in run.cases
+        for trial in case.stale
+        if trial.cause
+    ]
+
+    def command(titles: list[str]) -> str:
+        return shlex.join(["agentic-test", "run", "--mode", "update", *sorted({files[t] for t in titles})])
+
+    lines = ledger.grouped_causes(misses, "case", command)
+    return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
+
+
+def comparison_lines(comparison: Comparison) -> str:
+    rows = table([HEADER, *(case.cells for case in comparison.cases)])
+    return "\n".join([rows, *map(for_terminal, (*comparison.remarks, comparison.sentence))])
+
+
+def closing_lines(run: Run, link: str | None = None, cassettes: str | None = None) -> str:
+    """All that follows the lines of the gated cases."""
+    gated = [case for case in run.cases if not case.advisory]
+    advisory = [case for case in run.cases if case.advisory]
+    lines = [f"{_word('SKIP')}  {_one_line(case.label)}  not enabled" for case in run.skipped]
+    if advisory:
+        lines += ["", "Advisory (not gated):", *(case_lines(case, link) for case in advisory)]
+    lines += _causes(run)
+    if run.comparison:
+        lines += ["", comparison_lines(run.comparison)]
+    lines += ["", *map(for_terminal, run.remarks), *filter(None, [cassettes])]
+    lines.append(f"Test Suites: {_counts((case.passed for case in gated), len(run.skipped))}")
+    checks = (c.passed for case in gated for trial in _shown_attempt(case) for c in trial.checks)
+    lines.append(f"Assertions: {_counts(checks)}")
+    if scores := [case.score for case in gated if case.score is not None]:
+        lines.append(f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}")
+    lines.append(f"Time: {run.duration_ms / 1000:.2f}s")
+    gate = run.gate
+    if advisory:
+        lines.append(f"Advisory: {len(advisory)} total, {gate.advisory_failures} failed (not gated)")
+    lines.append(click.style(run.gate_line, fg="green" if gate.passed else "red", bold=True))
+    return "\n".join(lines + [f"- {violation}" for violation in gate.violations])
+
+
+def whole(run: Run, link: str | None = None) -> str:
+    cases = [case_lines(case, link) for case in run.cases if not case.advisory]
+    return "\n".join([*cases, closing_lines(run, link)])
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def conversation(case: CaseResult, trial: Trial) -> str:
+    lines = [f"{case.title}, attempt {trial.attempt}: {trial.outcome} ({trial.source})", ""]
+    for turn in trial.turns:
+        lines.append(f"user: {turn.message}")
+        for node in turn.nodes:
+            result = node.error or ("no result" if node.status == "pending" else as_json(node.output))
+            mocked = " (mocked)" * node.mocked
+            lines.append(f"  {node.type} {node.id}{mocked}: {as_json(node.input)} -> {result}")
+        lines.append(f"agent ({turn.status}): {turn.reply or ''}")
+    if not trial.turns:
+        lines.append("No conversation was kept.")
+    lines += ["", *filter(None, [trial.error])]
+    lines += [f"{'pass' if c.passed else 'FAIL'}  {c.description}: {c.reason}" for c in trial.checks]
+    return for_terminal("\n".join(lines))

@@ -1,0 +1,38 @@
+"""Keep a user's or a model's text as text, wherever we write it."""
+
+import re
+
+# Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
+)
+_MARKDOWN = re.compile(r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+# GitHub's runner obeys "::" at the start of a line, and "##[" anywhere in one.
+_WORKFLOW_COMMAND = re.compile(r"^(\s*:)(?=:)|(#)(?=#\[)", re.M)
+
+
+def printable(text: str) -> str:
+    """What a terminal would obey, or XML would refuse, is spelled out as an escape."""
+    text = text.replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def for_terminal(text: str) -> str:
+    return _WORKFLOW_COMMAND.sub(lambda found: f"{found[0]}\\", printable(text))
+
+
+def for_markdown(text: str) -> str:
+    """One line that renders as this text, in a table cell too."""
+    escaped = _MARKDOWN.sub(lambda found: f"\\{found[0]}", printable(text))
+    escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return escaped.replace("\n", "<br>")
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
+    cells = [[for_markdown(cell) for cell in row] for row in (header, *rows)]
+    cells.insert(1, ["---"] * len(header))
+    return [f"| {' | '.join(row)} |" for row in cells]
+
+
+def two_places(number: float | None) -> str:
+    return "-" if number is None else f"{number:.2f}"

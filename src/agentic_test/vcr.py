@@ -1,0 +1,43 @@
+"""Our matching and its explanation, for those who stay on vcrpy."""
+
+from typing import Any, Unpack
+
+from agentic_test.cassette import credentials
+from agentic_test.cassette.cleaning import Cleaner
+from agentic_test.cassette.exchange import Question
+from agentic_test.cassette.explain import Side, explain
+from agentic_test.cassette.matching import Matcher
+from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.vcr_reader import request_of
+from agentic_test.dialects.routing import route_of
+
+__all__ = ["register"]
+
+NAME = "agentic_test"
+
+
+def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
+    """Add the matcher "agentic_test" to a `vcr.VCR`, and to its `match_on`.
+
+    It takes `mask=` and `ignore=`. Requests that are no model calls are left to the other matchers.
+    """
+    options = resolve_options(arguments)
+
+    def agentic_test(actual: Any, recorded: Any) -> None:
+        cleaner, matcher = Cleaner(options.redact), Matcher(options)
+        requests = [request_of(recorded), request_of(actual)]
+        routes = [route_of(request) for request in requests]
+        if not any(routes):
+            return
+        for request in requests:
+            cleaner.secrets.learn(credentials.in_request(request))
+        questions = map(cleaner.request, map(Question.of, requests, routes))
+        old, new = (Side(question, matcher.key(question)) for question in questions)
+        if old.key != new.key:  # vcrpy shows the message of a matcher's AssertionError.
+            raise AssertionError(str(explain(matcher, old, new, name="this recording", notes=())))
+
+    instance = getattr(vcr, "default_vcr", vcr)
+    instance.register_matcher(NAME, agentic_test)
+    if NAME not in instance.match_on:
+        instance.match_on = (*instance.match_on, NAME)
+    return vcr
