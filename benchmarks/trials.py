@@ -16,7 +16,9 @@ async def echo_async(message):
 
 
 def ours(size, agent):
-    cases = [EvalCase.text(f"case {n}", "yes", [EvalCheck.answer_contains("yes")]) for n in range(size)]
+    cases = [
+        EvalCase.text(f"case {n}", "yes", [EvalCheck.answer_contains("yes")]) for n in range(size)
+    ]
     return lambda: EvalSuite("trivial", cases).run(agent).require_pass_rate()
 
 
@@ -32,6 +34,8 @@ def main(_):
         base, times = ratios(
             {"ours": ours(1000, agent), "theirs": theirs(1000, agent), "more": ours(10_000, agent)}
         )
-        rows.append([kind, f"{base * 1000:.0f} ms", f"{times['theirs']:.2f}", f"{times['more']:.1f}"])
+        rows.append(
+            [kind, f"{base * 1000:.0f} ms", f"{times['theirs']:.2f}", f"{times['more']:.1f}"]
+        )
     header = ["agent", "our 1,000", "pydantic-evals' 1,000", "our 10,000"]
     table("Trivial trials, in times our 1,000", header, rows)

@@ -18,7 +18,10 @@ def judged(judge, answer="An answer.", **options):
 @pytest.mark.parametrize(
     "make",
     [
-        *(lambda sdk=sdk: Judge(sdk(), "m") for sdk in (openai.OpenAI, openai.AsyncOpenAI, bedrock)),
+        *(
+            lambda sdk=sdk: Judge(sdk(), "m")
+            for sdk in (openai.OpenAI, openai.AsyncOpenAI, bedrock)
+        ),
         *(lambda sdk=sdk: Judge(sdk(), "m") for sdk in (anthropic.Anthropic, genai.Client)),
         *(lambda name=name: f"{name}:m" for name in ("openai", "anthropic", "google", "ollama")),
     ],
@@ -28,7 +31,10 @@ def test_every_kind_of_judge_is_asked_one_question(make, server, keys):
     result = judged(make(), min_score=8)
     assert (result.passed, result.score, result.reason) == (True, 8, "it gave 8: Warm.")
     (request,) = server.requests
-    assert all(part in messages_of(request)[-1].text for part in ("Is it kind?", "A question?", "An answer."))
+    assert all(
+        part in messages_of(request)[-1].text
+        for part in ("Is it kind?", "A question?", "An answer.")
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,7 +50,12 @@ def test_every_kind_of_judge_is_asked_one_question(make, server, keys):
         ('{"passed": true}', 7, False, "holds no score"),
         ('{"passed": true} or {"passed": false}', None, False, "disagree"),
         ("Looks good to me.", None, False, "holds no verdict"),
-        (as_json({"error": {"message": "Overloaded."}}, 503), None, False, "status 503: Overloaded."),
+        (
+            as_json({"error": {"message": "Overloaded."}}, 503),
+            None,
+            False,
+            "status 503: Overloaded.",
+        ),
     ],
 )
 def test_a_reply_is_read_or_fails_its_check(reply, min_score, passed, says, server, monkeypatch):

@@ -40,9 +40,15 @@ def test_one_suite_gives_the_same_verdicts_on_every_framework(name, server, keys
         EvalCheck.answer_contains("refunded order 1042"),
         EvalCheck.max_steps(3),
         EvalCheck.max_tokens(45),
-        EvalCheck.custom("has DHL", lambda r: None if "DHL" in str(r.tool_calls[0].result) else "no"),
+        EvalCheck.custom(
+            "has DHL", lambda r: None if "DHL" in str(r.tool_calls[0].result) else "no"
+        ),
     ]
-    failing = [EvalCheck.did_not_call_tool("get_order"), EvalCheck.max_steps(2), EvalCheck.max_tokens(44)]
+    failing = [
+        EvalCheck.did_not_call_tool("get_order"),
+        EvalCheck.max_steps(2),
+        EvalCheck.max_tokens(44),
+    ]
     refund = suite(*passing, *failing, prompts=["Refund order 1042"])
     for source in ("live", "replayed"):
         (trial,) = refund.run(factory=getattr(agents_by_sdk, name), cassettes="takes").trials
@@ -53,7 +59,9 @@ def test_one_suite_gives_the_same_verdicts_on_every_framework(name, server, keys
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["on_pydantic_ai", "on_langgraph", "on_openai_agents"])
 def test_a_framework_agent_keeps_its_history_within_a_trial_only(name, server, keys):
-    server.answer = lambda request: ",".join(m.text for m in messages_of(request) if m.role == "user")
+    server.answer = lambda request: ",".join(
+        m.text for m in messages_of(request) if m.role == "user"
+    )
     case = EvalCase.conversation("talk", ["a", "b"], [EvalCheck.answer_matches("^a,b$")])
     EvalSuite("s", [case]).run(getattr(agents_by_sdk, name)(), repeat=2).require_pass_rate()
 
@@ -68,10 +76,16 @@ def test_replay_gives_the_measured_rate_and_one_stale_take_fails_any_rate(server
         assert f"5 {source}" in report.to_markdown()
         report.require_pass_rate(0.6)
     assert len(server.requests) == 5
-    with pytest.raises(AssertionError, match=r'(?s)0\.60 \(3/5\).*attempt 2.*the answer is "wrong"'):
+    with pytest.raises(
+        AssertionError, match=r'(?s)0\.60 \(3/5\).*attempt 2.*the answer is "wrong"'
+    ):
         report.require_pass_rate(0.61)
     (case,) = json.loads(report.to_json())["cases"]
-    assert (case["passAtK"]["2"], case["passHatK"]["2"], case["checkRates"][0]["rate"]) == (0.9, 0.3, 0.6)
+    assert (case["passAtK"]["2"], case["passHatK"]["2"], case["checkRates"][0]["rate"]) == (
+        0.9,
+        0.3,
+        0.6,
+    )
 
     take = tmp_path / "takes" / "a" / "take-2.json"
     take.write_text(take.read_text().replace('"content": "a"', '"content": "old"'))
@@ -140,7 +154,11 @@ def test_adding_a_judged_check_records_only_its_call(server, keys):
         report = suite(EvalCheck.max_steps(1), *judged[:count]).run(
             lambda message: say(server, message), cassettes="takes", mode="update"
         )
-        assert (report.pass_rate, report.usage.total_tokens, report.trials[0].source) == (1, 15, source)
+        assert (report.pass_rate, report.usage.total_tokens, report.trials[0].source) == (
+            1,
+            15,
+            source,
+        )
     assert len(server.requests) == 3
 
 
@@ -179,8 +197,12 @@ def test_history_and_context_last_for_one_trial(waits, timeout):
     async def async_agent(message, history):
         return agent(message, history)
 
-    case = EvalCase.conversation("talk", ["a", "b"], [EvalCheck.answer_matches(r"""^ab \['a', 'a \[\]'\]$""")])
-    EvalSuite("s", [case]).run(async_agent if waits else agent, repeat=3, timeout=timeout).require_pass_rate()
+    case = EvalCase.conversation(
+        "talk", ["a", "b"], [EvalCheck.answer_matches(r"""^ab \['a', 'a \[\]'\]$""")]
+    )
+    EvalSuite("s", [case]).run(
+        async_agent if waits else agent, repeat=3, timeout=timeout
+    ).require_pass_rate()
 
 
 def test_an_agent_that_raises_hangs_or_is_cancelled_fails_only_its_trial(server):
@@ -245,7 +267,11 @@ def test_ctrl_c_keeps_the_finished_trials():
 
 def test_statuses_and_fresh_agents():
     made = []
-    replies = {"no_reply": None, "handed_off": AgentResult(status="handed_off"), "replied": {"a": 1}}
+    replies = {
+        "no_reply": None,
+        "handed_off": AgentResult(status="handed_off"),
+        "replied": {"a": 1},
+    }
     cases = [EvalCase.text(status, status, [EvalCheck.status(status)]) for status in replies]
     EvalSuite("s", cases).run(factory=lambda: made.append(1) or replies.get).require_pass_rate()
     assert len(made) == 3
@@ -253,7 +279,9 @@ def test_statuses_and_fresh_agents():
 
 def test_an_http_agent_is_recorded_by_its_replies(server):
     server.answer = lambda r: as_json({"reply": f"{len(r.body.value['history'])} earlier"})
-    talk = EvalSuite("s", [EvalCase.conversation("t", ["a", "b"], [EvalCheck.answer_contains("2 earlier")])])
+    talk = EvalSuite(
+        "s", [EvalCase.conversation("t", ["a", "b"], [EvalCheck.answer_contains("2 earlier")])]
+    )
     for _ in range(2):
         report = talk.run(f"{server.url}/agent", cassettes="takes")
         report.require_pass_rate()
@@ -278,7 +306,9 @@ def test_reports_hold_no_key_and_nothing_redacted(server):
         post(server, body(message), headers={"x-api-key": key})
         return f"ann {key}"
 
-    report = suite(EvalCheck.answer_contains("z")).run(agent, redact=lambda t: t.replace("ann ", "* "))
+    report = suite(EvalCheck.answer_contains("z")).run(
+        agent, redact=lambda t: t.replace("ann ", "* ")
+    )
     for text in (report.to_json(), report.to_markdown()):
         assert "REDACTED" in text and key not in text and "ann " not in text
 
@@ -300,4 +330,6 @@ def test_what_could_not_fail_is_refused():
 
 @pytest.mark.parametrize(("passes", "trials"), [(0, 1), (3, 5), (5, 5), (17, 200)])
 def test_the_interval_agrees_with_scipy(passes, trials):
-    assert wilson(passes, trials) == pytest.approx(tuple(binomtest(passes, trials).proportion_ci(method="wilson")))
+    assert wilson(passes, trials) == pytest.approx(
+        tuple(binomtest(passes, trials).proportion_ci(method="wilson"))
+    )

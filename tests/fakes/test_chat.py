@@ -40,13 +40,19 @@ def test_one_script_answers_every_client_without_a_key(name, stream):
 
 def test_tool_calls_and_refusals_arrive_as_the_sdks_own():
     both = FakeReply.tool_calls(("get", {"order": "1042"}), ("ping", {}))
-    with FakeChatModel([both, both, FakeReply.refusal("No."), FakeReply.refusal()]), capture() as trace:
+    with (
+        FakeChatModel([both, both, FakeReply.refusal("No."), FakeReply.refusal()]),
+        capture() as trace,
+    ):
         with openai.OpenAI().chat.completions.stream(model="m", messages=turns("a")) as events:
             calls = events.get_final_completion().choices[0].message.tool_calls
         assert [call.function.arguments for call in calls] == ['{"order":"1042"}', "{}"]
         asked = {"model": "m", "max_tokens": 9, "messages": turns("a")}
         with anthropic.Anthropic().messages.stream(**asked) as events:
-            assert [use.input for use in events.get_final_message().content] == [{"order": "1042"}, {}]
+            assert [use.input for use in events.get_final_message().content] == [
+                {"order": "1042"},
+                {},
+            ]
         answer = openai.OpenAI().chat.completions.create(model="m", messages=turns("a"))
         assert answer.choices[0].message.refusal == "No."
         assert anthropic.Anthropic().messages.create(**asked).stop_reason == "refusal"
@@ -77,7 +83,11 @@ RAISED = {
     "openai_responses_async": stainless(openai),
     "anthropic_messages": stainless(anthropic),
     "genai": [*GENAI, httpx2.ReadTimeout, httpx2.RemoteProtocolError],
-    "boto3_converse": [*BOTO, botocore.exceptions.ReadTimeoutError, urllib3.exceptions.ProtocolError],
+    "boto3_converse": [
+        *BOTO,
+        botocore.exceptions.ReadTimeoutError,
+        urllib3.exceptions.ProtocolError,
+    ],
 }
 
 
@@ -85,15 +95,22 @@ RAISED = {
 @pytest.mark.parametrize("name", RAISED)
 def test_each_sdk_raises_its_own_exception(name, number):
     expected = RAISED[name][number]
-    with FakeClock(), FakeChatModel([FAILURES[number]] * 9), pytest.raises(Exception) as caught:  # noqa: B017
+    with FakeClock(), FakeChatModel([FAILURES[number]] * 9), pytest.raises(Exception) as caught:
         run(name, "a", True)
     error = caught.value
-    assert type(error).__name__ == expected if isinstance(expected, str) else isinstance(error, expected)
+    assert (
+        type(error).__name__ == expected
+        if isinstance(expected, str)
+        else isinstance(error, expected)
+    )
 
 
 def test_a_broken_stream_gives_its_text_first():
     said = []
-    with FakeChatModel([FakeReply.broken_stream("Half an")]), pytest.raises(RAISED["openai_chat"][4]):
+    with (
+        FakeChatModel([FakeReply.broken_stream("Half an")]),
+        pytest.raises(RAISED["openai_chat"][4]),
+    ):
         for chunk in openai.OpenAI().chat.completions.create(model="m", messages=[], stream=True):
             said.append(chunk.choices[0].delta.content or "")
     assert "".join(said) == "Half an"
@@ -102,7 +119,7 @@ def test_a_broken_stream_gives_its_text_first():
 @pytest.mark.parametrize("send", STACKS.values(), ids=STACKS)
 @pytest.mark.parametrize("failure", FAILURES[3:])
 def test_each_stack_raises_its_own_network_error(send, failure, server):
-    with FakeChatModel([failure]), pytest.raises(Exception) as caught:  # noqa: B017
+    with FakeChatModel([failure]), pytest.raises(Exception) as caught:
         fetch(send, f"{server.url}/v1/chat/completions", b'{"stream": true}')
     assert type(caught.value).__module__.startswith(("httpx", "requests", "urllib3", "aiohttp"))
 
@@ -129,9 +146,15 @@ def test_the_clock_drives_timeouts_budgets_and_durations_for_each_trial_apart():
         await asyncio.sleep(int(seconds))
         return await CLIENTS["openai_chat_async"]("a", False)
 
-    cases = [EvalCase.text(s, s, [EvalCheck.max_duration(100)]) for s in ("50", "150", "250", "9000")]
+    cases = [
+        EvalCase.text(s, s, [EvalCheck.max_duration(100)]) for s in ("50", "150", "250", "9000")
+    ]
     with FakeClock(), FakeChatModel(["a"] * 2):
-        report = EvalSuite("s", cases).run(agent, timeout=300, budget=Budget(seconds=200), concurrency=4)
+        report = EvalSuite("s", cases).run(
+            agent, timeout=300, budget=Budget(seconds=200), concurrency=4
+        )
     quick, *others = (" ".join(trial.reasons) for trial in report.trials)
     assert quick == ""
-    assert all(map(str.__contains__, others, ["it took 15", "budget of 200", "timed out after 300"]))
+    assert all(
+        map(str.__contains__, others, ["it took 15", "budget of 200", "timed out after 300"])
+    )

@@ -100,13 +100,19 @@ def test_a_sequence_repeats_its_last_and_reaches_every_thread(shop):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["on_pydantic_ai", "on_langgraph", "on_openai_agents", "on_google_genai"])
+@pytest.mark.parametrize(
+    "name", ["on_pydantic_ai", "on_langgraph", "on_openai_agents", "on_google_genai"]
+)
 def test_a_tool_that_a_framework_registered_earlier_is_mocked(name, server, keys):
     server.answer = support_model
     agent = getattr(agents_by_sdk, name)()
-    seen = EvalCheck.custom("mocked", lambda r: None if "lost" in str(r.tool_calls[0].result) else "real")
+    seen = EvalCheck.custom(
+        "mocked", lambda r: None if "lost" in str(r.tool_calls[0].result) else "real"
+    )
     with mock_nodes({"support_agent:get_order": {"output": {"status": "lost"}}}):
-        EvalSuite("s", [EvalCase.text("a", "Where is 1042?", [seen])]).run(agent).require_pass_rate()
+        EvalSuite("s", [EvalCase.text("a", "Where is 1042?", [seen])]).run(
+            agent
+        ).require_pass_rate()
 
 
 def test_a_frameworks_tool_object_can_be_the_target(shop):
@@ -146,7 +152,10 @@ def test_an_unmocked_webhook_is_watched_or_under_strict_refused(shop, server):
     server.answer = lambda _: as_json({"id": 9}, 201)
     with mock_nodes({}) as nodes:
         requests.post(f"{server.url}/invoices")
-    assert (nodes.runs[0].output, nodes.runs[0].mocked) == ({"status": 201, "body": {"id": 9}}, False)
+    assert (nodes.runs[0].output, nodes.runs[0].mocked) == (
+        {"status": 201, "body": {"id": 9}},
+        False,
+    )
     with pytest.raises(FakeError, match="has no mock"), mock_nodes({}, strict=True):  # noqa: SIM117
         with pytest.raises(FakeError):
             requests.post(f"{server.url}/invoices")
@@ -156,7 +165,9 @@ def test_an_unmocked_webhook_is_watched_or_under_strict_refused(shop, server):
 def test_each_trial_starts_its_sequence_afresh(shop):
     mocks = {"plain": [{"output": "first"}, {"output": "second"}]}
     case = EvalCase.text("a", "a", [EvalCheck.answer_contains("firstsecond")], mocks=mocks)
-    report = EvalSuite("s", [case]).run(lambda _: shop.plain(1, c=1) + shop.plain(1, c=1), repeat=9, concurrency=3)
+    report = EvalSuite("s", [case]).run(
+        lambda _: shop.plain(1, c=1) + shop.plain(1, c=1), repeat=9, concurrency=3
+    )
     report.require_pass_rate()
 
 

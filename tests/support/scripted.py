@@ -1,5 +1,6 @@
 """The scripted model behind the examples' cassettes. It follows rules and is no language model."""
 
+import json
 import re
 
 from support.loopback import ask, messages_of
@@ -19,3 +20,57 @@ def support_model(request):
     if len(results) == 1:
         return ask("issue_refund", id="call_refund", order=order)
     return f"I have refunded order {order} in full."
+
+
+def _shop_tool(question, everything):
+    order = re.findall(r"[Oo]rder (\d+)", everything)
+    if "Invoice" in everything:
+        vat = re.search(r"VAT number is (\w+)", question)
+        return ask("invoice_order", order=order[0], **({"vat": vat[1]} if vat else {}))
+    if "return" in question:
+        return ask("start_return", request=question)
+    if "week" in question:
+        return ask("weekly_report", week=int(re.search(r"\d+", question)[0]))
+    if "person" in question:
+        return ask("escalate_to_human", reason="asked for a person")
+    return ask("get_order", order=order[0]) if order else "Which order is it?"
+
+
+def _shop_answer(prompt, result, order):
+    if isinstance(result, str):
+        return result.strip('"')
+    if "carrier" in result:
+        return (
+            f"It is on its way with {result['carrier']}."
+            if "name its carrier" in prompt
+            else "It is on its way."
+        )
+    if "result" in result:
+        return result["result"]["headline"]
+    return {
+        200: f"Order {order} is invoiced as {result.get('invoice')}.",
+        400: "What is your VAT number?",
+        503: "Billing is busy. I will try later.",
+        "no answer": ask("escalate_to_human", id="call_2", reason="billing does not answer"),
+        None: "A colleague will take over.",
+    }[result.get("billing")]
+
+
+def shop_model(request):
+    messages = messages_of(request)
+    prompt, last = messages[0].text, messages[-1]
+    if prompt.startswith("You grade"):
+        good = "carrier" not in last.text or "DHL" in last.text
+        reason = "It does what the rubric asks." if good else "It names no carrier."
+        return json.dumps({"reason": reason, "passed": good, "score": 8 if good else 2})
+    if prompt.startswith("You play"):
+        message = "Order 77" if "Which order" in last.text else "Where is my parcel?"
+        return json.dumps({"done": "DHL" in last.text, "message": message})
+    if prompt.startswith("You decide"):
+        return "The return is free."
+    everything = " ".join(message.text for message in messages if message.role == "user")
+    if last.results:
+        return _shop_answer(
+            prompt, last.results[0].value, "".join(re.findall(r"\d+", everything)[:1])
+        )
+    return "" if last.text.startswith("Automatic") else _shop_tool(last.text, everything)

@@ -40,7 +40,9 @@ def by_openai_chat(streamed, server):
     else:
         usage = answer.usage
     message, usage = answer.choices[0].message, usage and dict(usage)
-    calls = [(c.function.name, arguments_of(c.function.arguments)) for c in message.tool_calls or ()]
+    calls = [
+        (c.function.name, arguments_of(c.function.arguments)) for c in message.tool_calls or ()
+    ]
     tokens = usage and (usage["prompt_tokens"], usage["total_tokens"] - usage["prompt_tokens"])
     return said(message.content), calls, tokens
 
@@ -49,7 +51,9 @@ def by_openai_responses(streamed, server):
     answer = openai.OpenAI().responses.create(model="m", input="", stream=streamed)
     if streamed:
         answer = [event.response for event in answer if hasattr(event, "response")][-1]
-    calls = [(i.name, arguments_of(i.arguments)) for i in answer.output if i.type == "function_call"]
+    calls = [
+        (i.name, arguments_of(i.arguments)) for i in answer.output if i.type == "function_call"
+    ]
     calls += [
         ("tool_search", item.arguments)
         for item in answer.output
@@ -70,7 +74,10 @@ def read_claude(message):
 
 
 def by_anthropic(streamed, server):
-    messages, asked = anthropic.Anthropic().beta.messages, {"model": "m", "max_tokens": 1, "messages": []}
+    messages, asked = (
+        anthropic.Anthropic().beta.messages,
+        {"model": "m", "max_tokens": 1, "messages": []},
+    )
     if not streamed:
         return read_claude(messages.create(**asked))
     with messages.stream(**asked) as events:
@@ -117,7 +124,9 @@ def by_boto3(streamed, server):
 
 def by_boto3_invoke(streamed, server):
     answer = json.load(bedrock().invoke_model(modelId="m", body="{}")["body"])
-    return None if "embedding" in answer else read_claude(anthropic.types.Message.construct(**answer))
+    return (
+        None if "embedding" in answer else read_claude(anthropic.types.Message.construct(**answer))
+    )
 
 
 def by_cohere(streamed, server):
@@ -125,7 +134,10 @@ def by_cohere(streamed, server):
     message, tokens = answer.message, answer.usage.tokens
     return (
         "".join(block.text for block in message.content or () if block.type == "text"),
-        [(c.function.name, arguments_of(c.function.arguments) or {}) for c in message.tool_calls or ()],
+        [
+            (c.function.name, arguments_of(c.function.arguments) or {})
+            for c in message.tool_calls or ()
+        ],
         (tokens.input_tokens, tokens.output_tokens),
     )
 

@@ -31,17 +31,25 @@ INVOKED = [{"anthropic_version": "v"}, {"messages": [{"content": [{"text": "a"}]
 def test_what_a_dialect_writes_it_reads_back(url, said, arguments, stream, request):
     route = route_of_path("POST", url)
     asks = tuple(Ask(f"id{n}", "tool", given) for n, given in enumerate(arguments))
-    written = route.dialect.write(Reply(said, asks, Usage(7, 3)), route.operation, request | {"stream": stream})
+    written = route.dialect.write(
+        Reply(said, asks, Usage(7, 3)), route.operation, request | {"stream": stream}
+    )
     wire = read_answer(written.body.to_bytes(), written.headers["content-type"])
     read = route.dialect.read(Response(200, {}, wire))
-    assert (read.text, [a.arguments for a in read.asks], read.usage) == (said, arguments, Usage(7, 3))
+    assert (read.text, [a.arguments for a in read.asks], read.usage) == (
+        said,
+        arguments,
+        Usage(7, 3),
+    )
 
 
 KEYS = "type role content choices delta message output usage parts candidates tool_calls function"
 KEYS += " index text input messages contents item response toolUse start arguments id tools"
 shapes = st.recursive(
     st.sampled_from([None, 1, "", "text", "message", "tool_use", "function_call", "tool"]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner)
+    ),
 )
 
 

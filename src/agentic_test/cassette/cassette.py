@@ -111,7 +111,14 @@ class Cassette:
         miss = self._deck.error
         live = [sighting for sighting in sightings if sighting.response and not sighting.replayed]
         return ledger.Tally(
-            str(self.path), len(replayed), recorded, len(live), _tokens(replayed), _tokens(live), getattr(miss, "cause", ""), ledger.first_difference(str(miss))
+            str(self.path),
+            len(replayed),
+            recorded,
+            len(live),
+            _tokens(replayed),
+            _tokens(live),
+            getattr(miss, "cause", ""),
+            ledger.first_difference(str(miss)),
         )
 
     def __repr__(self) -> str:

@@ -79,7 +79,9 @@ def whole_run(flag: str | None, project: Project) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             if choose_mode(None, project).mode is CassetteMode.REPLAY:
-                more = project.settings.placeholder_env if "placeholder_env" in project.table else []
+                more = (
+                    project.settings.placeholder_env if "placeholder_env" in project.table else []
+                )
                 stack.enter_context(Placeholders().held(more))
             yield
     finally:

@@ -52,7 +52,7 @@ def _upstreams(project: Project) -> dict[str, str]:
     for name, url in project.settings.upstreams.items():
         if name not in providers and not name.isupper():
             raise SettingsError(
-                f'{project.place("upstreams", name)}: "{name}" is neither a provider nor a variable '
+                f'{project.place("upstreams", name)}: "{name}" is no provider, nor a variable '
                 f"in capitals.{did_you_mean(name, providers)}"
             )
         urls[providers[name].base_variable if name in providers else name] = url.rstrip("/")
@@ -113,7 +113,9 @@ class _Forwarder(BaseHTTPRequestHandler):
             except AgenticTestError as error:  # No SDK retries status 400.
                 return self._refuse(400, str(error))
             except (httpx.HTTPError, Fault) as error:
-                return self._refuse(502, f"The provider could not be reached: {type(error).__name__}")
+                return self._refuse(
+                    502, f"The provider could not be reached: {type(error).__name__}"
+                )
             self.close_connection = True  # Unless the answer gets through whole.
             with suppress(OSError, httpx.HTTPError, AgenticTestError):
                 self._relay(response)

@@ -20,9 +20,15 @@ def trace_of(contents: Contents) -> Trace:
     return Trace(lambda: sightings)
 
 
+def read_file(path: Path) -> Contents:
+    """This very file, even if it is vcrpy's and one of ours stands beside it."""
+    storage = Storage(path)
+    storage.source = path if path.exists() else storage.source
+    if (contents := storage.load(PLAIN, Cleaner())) is None:
+        raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
+    return contents
+
+
 def load_trace(path: StrPath) -> Trace:
     """The trace of the calls in a cassette, ours or vcrpy's."""
-    contents = Storage(Path(path)).load(PLAIN, Cleaner())
-    if contents is None:
-        raise CassetteMissingError(f"There is no cassette at {shown(Path(path))}.")
-    return trace_of(contents)
+    return trace_of(read_file(Path(path)))

@@ -16,14 +16,17 @@ from agentic_test.errors import CassetteError, CassetteMissingError
 from agentic_test.files import save_text, shown
 
 _KEY_SHAPES = {
-    "an API key": r"(?:sk|gsk|xai|pplx|csk)[-_](?=[\w-]*\d)[\w-]{20,}|AIza[\w-]{35}|hf_[A-Za-z0-9]{30,}",
+    "an API key": r"(?:sk|gsk|xai|pplx|csk)[-_](?=[\w-]*\d)[\w-]{20,}|AIza[\w-]{35}",
     "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
-    "an access token": r"gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abprs]-[\w-]{10,}|ya29\.[\w-]{20,}",
-    "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{20,}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
+    "an access token": r"(?:gh[pousr]|github_pat|hf)_\w{30,}|(?:xox[abprs]-|ya29\.)[\w-]{20,}",
+    "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{20,}",
+    "a JSON web token": r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
     "a private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----",
 }
 # Not in the middle of a word, where base64 has any shape by chance.
-_KEY_PATTERNS = {name: re.compile(rf"(?<![\w+-])(?:{shape})") for name, shape in _KEY_SHAPES.items()}
+_KEY_PATTERNS = {
+    name: re.compile(rf"(?<![\w+-])(?:{shape})") for name, shape in _KEY_SHAPES.items()
+}
 
 
 def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
@@ -36,7 +39,9 @@ def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Pa
 
 
 def _foreign(folder: Path) -> bool:
-    return folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
+    return (
+        folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
+    )
 
 
 def is_cassette(path: Path) -> bool:
@@ -62,7 +67,11 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
 
 def _all_texts(exchange: Exchange, seen: set[int]) -> Iterator[str]:
     question, answer = exchange.request, exchange.response.body
-    yield from (question.url, *exchange.response.headers.values(), *_texts(question.body.value, seen))
+    yield from (
+        question.url,
+        *exchange.response.headers.values(),
+        *_texts(question.body.value, seen),
+    )
     if answer.kind == "base64":
         yield answer.to_bytes().decode("latin-1")
     else:
@@ -95,19 +104,19 @@ def check(path: Path) -> list[str]:
     if contents.incomplete:
         problems.append(f"{name}: it is incomplete. Run its test until that passes.")
     known, seen = credentials.Secrets().spellings, set[int]()
-    reported: set[str] = set()
+    found: dict[str, tuple[str, int]] = {}
     for number, exchange in enumerate(contents.exchanges):
         for text in _all_texts(exchange, seen):
-            for kind, secret in _suspects(text, known) if len(text) >= credentials.MIN_LENGTH else ():
-                if secret not in reported:
-                    reported.add(secret)
-                    position = data.find(secret.encode(errors="replace"))
-                    line = data.count(b"\n", 0, position) + 1
-                    place = f"line {line}" if position >= 0 else f"exchange #{number}"
-                    problems.append(
-                        f"{name}, {place}: {secret[:4]}... looks like {kind}. Revoke it, and record "
-                        "again with redact=."
-                    )
+            if len(text) >= credentials.MIN_LENGTH:
+                for kind, secret in _suspects(text, known):
+                    found.setdefault(secret, (kind, number))
+    for secret, (kind, number) in found.items():
+        before, whole, _ = data.partition(secret.encode(errors="replace"))
+        place = f"line {len((before + b'.').splitlines())}" if whole else f"exchange #{number}"
+        problems.append(
+            f"{name}, {place}: {secret[:4]}... looks like {kind}. Revoke it, and record again "
+            "with redact=."
+        )
     return problems
 
 

@@ -148,7 +148,9 @@ class OpenAIChat(Dialect):
         def each(key: str) -> list[Json]:
             return [part for delta in deltas if key in delta for part in objs(delta, key)]
 
-        legacy = _join_calls([{"function": part} for part in each("function_call") if any(part.values())])
+        legacy = _join_calls(
+            [{"function": part} for part in each("function_call") if any(part.values())]
+        )
         message = {
             "content": "".join(prose(delta.get("content")) for delta in deltas),
             "refusal": "".join(text(delta, "refusal") for delta in deltas),

@@ -41,5 +41,3 @@ PROVIDERS = {
         "openrouter": "https://openrouter.ai/api/v1",
     }.items()
 }
-
-

@@ -4,7 +4,6 @@ import inspect
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, get_args
 
 from agentic_test.dialects.loose import prose

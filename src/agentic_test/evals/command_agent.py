@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_test.evals.agents import AgentResult, Conversational, Send, history_of, result_from_json
+from agentic_test.evals.agents import (
+    AgentResult,
+    Conversational,
+    Send,
+    history_of,
+    result_from_json,
+)
 from agentic_test.evals.run import AgentRun
 from agentic_test.settings import Project
 from agentic_test.wire.jsontext import parse

@@ -5,7 +5,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from agentic_test.cassette.credentials import Secrets
@@ -91,7 +90,10 @@ def _over_sdk(client: Any, model: str) -> Ask:
     if hasattr(getattr(client, "models", None), "generate_content"):
         return lambda system, user, caller: (
             caller.call(
-                client.models.generate_content, model=model, contents=user, config={"system_instruction": system}
+                client.models.generate_content,
+                model=model,
+                contents=user,
+                config={"system_instruction": system},
             ).text
         )
     if hasattr(client, "converse"):

@@ -29,7 +29,6 @@ from agentic_test.fakes.nodes import Nodes, NodeSet
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.wire import hooks, scope
 
-
 _CAUSES = {
     "CassetteMissingError": "there is no take",
     "CassetteNotExhaustedError": "fewer calls were made than were recorded",
@@ -185,7 +184,7 @@ class Attempt:
                 status = "handed_off"
         return Turn(message, reply, status, result.reply)
 
-    def _clean(self, text: str) -> str:
+    def clean(self, text: str) -> str:
         try:
             return self._cleaner.text(text)
         except CassetteError as error:
@@ -193,7 +192,7 @@ class Attempt:
 
     def _node_record(self, node: NodeRun) -> NodeRecord:
         record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
-        record.duration_ms, record.error = node.duration_ms, node.error and self._clean(node.error)
+        record.duration_ms, record.error = node.duration_ms, node.error and self.clean(node.error)
         with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
             record.input, record.output = self._cleaner.data(plain([node.input, node.output]))
         return record
@@ -213,8 +212,8 @@ class Attempt:
             turn = run.turns[number] if number < len(run.turns) else None
             records.append(
                 TurnRecord(
-                    message=self._clean(message),
-                    reply=self._clean(turn.reply) if turn and turn.reply else None,
+                    message=self.clean(message),
+                    reply=self.clean(turn.reply) if turn and turn.reply else None,
                     status=turn.status if turn else "error",
                     nodes=[self._node_record(node) for node in asked + named],
                 )
@@ -235,6 +234,11 @@ class Attempt:
             return "failed", f"the agent did not finish: {error}"
         return "passed" if all(check.passed for check in self.checks) else "failed", None
 
+    def error(self) -> str | None:
+        """Why the attempt cannot go on, fit to be shown."""
+        error = self._outcome()[1]
+        return error and self.clean(error)
+
     def _source(self) -> Any:
         if take := self.run._take:
             return take.source
@@ -252,13 +256,13 @@ class Attempt:
                 cost = cost_of(run.calls)
         usage, turns = run.usage, self.turn_records()
         for check in self.checks:
-            check.description, check.reason = map(self._clean, (check.description, check.reason))
+            check.description, check.reason = map(self.clean, (check.description, check.reason))
         return Trial(
             attempt=number,
             outcome=outcome,
             source=self._source(),
             thread_id=os.urandom(6).hex(),
-            error=error and self._clean(error),
+            error=error and self.clean(error),
             cause=getattr(problem, "cause", None) or _CAUSES.get(type(problem).__name__),
             duration_ms=(time.perf_counter() - self._began) * 1000,
             steps=run.steps,

@@ -1,14 +1,12 @@
 """The pytest plugin. Until a test uses a cassette, it imports next to nothing."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from agentic_test.cassette import modes
 from agentic_test.cassette.modes import CassetteMode
-from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.errors import SettingsError
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.summary import Summary

@@ -18,7 +18,8 @@ from agentic_test.text import for_terminal
 
 def is_eval_file(project: Project, path: Path) -> bool:
     return is_eval_name(path) and any(
-        path.is_relative_to(folder) and not any(map(is_skipped_folder, path.relative_to(folder).parts))
+        path.is_relative_to(folder)
+        and not any(map(is_skipped_folder, path.relative_to(folder).parts))
         for folder in eval_folders(project)
     )
 

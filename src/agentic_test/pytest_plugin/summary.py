@@ -1,5 +1,6 @@
 """The closing lines of a run. Figures travel on the reports, which xdist workers send home."""
 
+import os
 import shlex
 import time
 from collections.abc import Callable, Generator
@@ -34,7 +35,10 @@ class Summary:
         ledger.opened[:] = [opened for opened in ledger.opened if opened is not self._just_opened]
 
     def _drain(self) -> dict[str, list[Any]]:
-        news = {"tallies": [asdict(tally()) for tally in self._pending], "opened": list(self._just_opened)}
+        news: dict[str, list[Any]] = {
+            "tallies": [asdict(tally()) for tally in self._pending],
+            "opened": list(self._just_opened),
+        }
         self._pending.clear()
         self._just_opened.clear()
         return news
@@ -69,7 +73,9 @@ class Summary:
     def pytest_sessionfinish(self, exitstatus: int) -> None:
         config = self._config
         self._take(self._drain(), "")
-        if hasattr(config, "workerinput") or any(config.getoption(name, None) for name in _DRY_RUNS):
+        if hasattr(config, "workerinput") or any(
+            config.getoption(name, None) for name in _DRY_RUNS
+        ):
             return
         root = find_project(config.rootpath).root
         if not self._opened and not (root / ".agentic-test").exists():
@@ -88,7 +94,9 @@ class Summary:
             from agentic_test.text import for_terminal
 
             def command(tests: list[str]) -> str:
-                ids = map(self._config.cwd_relative_nodeid, tests)
+                root, here = self._config.rootpath, self._config.invocation_params.dir
+                parts = (test.partition("::") for test in tests)
+                ids = [os.path.relpath(root / file, here) + sep + name for file, sep, name in parts]
                 return shlex.join(["pytest", "--cassette-mode=update", *ids])
 
             terminalreporter.section("cassette misses, by cause")

@@ -27,12 +27,15 @@ def _asked(ask: Ask) -> str:
 def _message_lines(message: Message, names: dict[str, str]) -> list[str]:
     names |= {ask.id: ask.name for ask in message.asks}
     lines = _said(message.role, message.text) if message.text else []
-    lines += [f"  result of {r.name or names.get(r.id, 'a tool')}: {_json(r.value)}" for r in message.results]
+    lines += [
+        f"  result of {r.name or names.get(r.id, 'a tool')}: {_json(r.value)}"
+        for r in message.results
+    ]
     return lines + [_asked(ask) for ask in message.asks]
 
 
 def _exchange_lines(exchange: Exchange, before: list[str], names: dict[str, str]) -> Iterator[str]:
-    """`before` is the conversation so far, of which nothing is repeated. It is brought up to date."""
+    """`before` is the conversation so far, which is not repeated. It is brought up to date."""
     question, response, reply = exchange.request, exchange.response, exchange.sighting().reply
     messages = question.route.dialect.messages(question.body.fields)
     sent = [line for message in messages for line in _message_lines(message, names)]
@@ -41,8 +44,9 @@ def _exchange_lines(exchange: Exchange, before: list[str], names: dict[str, str]
     yield from sent[shared if shared == len(before) else 0 :]
     said = _message_lines(Message("assistant", reply.text, reply.asks), names) if reply else []
     if reply is None:
-        kind = response.body.kind
-        yield f"  status {response.status}: {_json(response.body.value)[:300] if kind == 'json' else kind}"
+        body = response.body
+        gist = _json(body.value)[:300] if body.kind == "json" else body.kind
+        yield f"  status {response.status}: {gist}"
     yield from said
     if response.cut:
         yield "  (the reader stopped here)"
@@ -63,8 +67,8 @@ def show(contents: Contents) -> str:
         lines.append(f"{question.route.operation} {model}".strip() + purpose)
         lines += [*_exchange_lines(exchange, before, names), ""]
     trace = trace_of(contents)
-    totals = f"{trace.steps} steps, {len(trace.tool_calls)} tool calls, {trace.usage.total_tokens} tokens"
-    return "\n".join([*lines, totals])
+    tools, tokens = len(trace.tool_calls), trace.usage.total_tokens
+    return "\n".join([*lines, f"{trace.steps} steps, {tools} tool calls, {tokens} tokens"])
 
 
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
@@ -77,7 +81,9 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
         "tools": [f"{call.name}({_json(call.arguments)})" for call in trace.tool_calls],
         "steps": [str(trace.steps)],
         "answer": (trace.answer or "").splitlines(),
-        "tokens": [] if usage == Usage() else [f"{usage.input_tokens} in, {usage.output_tokens} out"],
+        "tokens": []
+        if usage == Usage()
+        else [f"{usage.input_tokens} in, {usage.output_tokens} out"],
     }
 
 
@@ -89,7 +95,10 @@ def behaviour_changes(old: Contents | None, new: Contents | None) -> dict[str, l
         lines, now = [], after[aspect]
         for tag, i1, i2, j1, j2 in difflib.SequenceMatcher(None, was, now).get_opcodes():
             if tag != "equal":
-                lines += [*(f"- {line}" for line in was[i1:i2]), *(f"+ {line}" for line in now[j1:j2])]
+                lines += [
+                    *(f"- {line}" for line in was[i1:i2]),
+                    *(f"+ {line}" for line in now[j1:j2]),
+                ]
         if lines:
             changes[aspect] = lines
     return changes

@@ -33,7 +33,9 @@ class CaseChange(Record):
     @property
     def cells(self) -> list[str]:
         forms = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
-        pairs = [(getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()]
+        pairs = [
+            (getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()
+        ]
         return [self.title + " (advisory)" * self.advisory, *(_change(*pair) for pair in pairs)]
 
 
@@ -56,7 +58,11 @@ class Comparison(Record):
 
     @property
     def sentence(self) -> str:
-        span = f", 95% interval {self.interval[0]:+.2f} to {self.interval[1]:+.2f}" if self.interval else ""
+        span = (
+            f", 95% interval {self.interval[0]:+.2f} to {self.interval[1]:+.2f}"
+            if self.interval
+            else ""
+        )
         return (
             f"Against {self.baseline}: {self.verdict}. The pass rate changed by {self.change:+.2f} "
             f"over {self.paired} cases{span}, p = {self.p_value:.3f}."
@@ -83,7 +89,13 @@ def _telling(case: CaseResult) -> list[Trial]:
 
 def _figures(case: CaseResult) -> Figures:
     trials = _telling(case)
-    names = {"pass_rate": "passed", "score": "score", "steps": "steps", "tokens": "tokens", "cost": "cost"}
+    names = {
+        "pass_rate": "passed",
+        "score": "score",
+        "steps": "steps",
+        "tokens": "tokens",
+        "cost": "cost",
+    }
     return Figures(**{k: mean(getattr(t, name) for t in trials) for k, name in names.items()})
 
 
@@ -94,7 +106,9 @@ def _rate(case: CaseResult) -> Fraction:
 def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     """The case is the unit: attempts at one case are not independent of each other."""
     old = {case.title: case for case in before.cases if _telling(case)}
-    pairs = [(old[case.title], case) for case in after.cases if case.title in old and _telling(case)]
+    pairs = [
+        (old[case.title], case) for case in after.cases if case.title in old and _telling(case)
+    ]
     if not pairs:
         raise InputError(f"The run has no case with a result in common with {baseline}.")
     differences = [_rate(new) - _rate(was) for was, new in pairs if not new.advisory]
@@ -109,7 +123,9 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
         p_value=p_value,
         paired=len(differences),
         cases=[
-            CaseChange(title=new.title, advisory=new.advisory, before=_figures(was), after=_figures(new))
+            CaseChange(
+                title=new.title, advisory=new.advisory, before=_figures(was), after=_figures(new)
+            )
             for was, new in pairs
         ],
         left_out=[title for title in titles if title not in compared],

@@ -19,13 +19,25 @@ def to_junit(run: Run) -> str:
     for case in run.cases:
         mark = "skipped" if case.advisory else "error" if case.stale else "failure"
         why = "advisory failure: " * case.advisory + (case.reason or "")
-        _add(suite, case.file or run.name, case.name, case.duration_ms / 1000, None if case.passed else mark, why)
+        _add(
+            suite,
+            case.file or run.name,
+            case.name,
+            case.duration_ms / 1000,
+            None if case.passed else mark,
+            why,
+        )
     for case in run.skipped:
         _add(suite, case.file or run.name, case.name, 0, "skipped", "not enabled")
     gate = run.gate
     if not gate.passed and not gate.gated_failures:  # Or the file would look green.
         _add(suite, run.name, "gate", 0, "failure", "\n".join(gate.violations))
-    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    counts = {
+        "tests": "testcase",
+        "failures": "*/failure",
+        "errors": "*/error",
+        "skipped": "*/skipped",
+    }
     for element in (root, suite):
         element.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
         element.set("time", f"{run.duration_ms / 1000:.3f}")

@@ -68,7 +68,9 @@ class Run(EvalReport):
         runs = self._node_runs()
         offered = {tool for trial in self.trials for tool in trial.tools_offered}
         ran = {node.id for node in runs}
-        real = {n.id for n in runs if n.type == "webhook" and not n.mocked and n.duration_ms is not None}
+        real = {
+            n.id for n in runs if n.type == "webhook" and not n.mocked and n.duration_ms is not None
+        }
         return {
             "toolsOffered": sorted(offered),
             "toolsNotExercised": sorted(offered - ran),
@@ -84,7 +86,9 @@ class Run(EvalReport):
             "nodesNotExercised": "Nodes that no case exercised",
         }
         coverage = self.coverage
-        lines = [f"{label}: {', '.join(coverage[key])}" for key, label in labels.items() if coverage[key]]
+        lines = [
+            f"{label}: {', '.join(coverage[key])}" for key, label in labels.items() if coverage[key]
+        ]
         notes = Counter(note for case in self.cases for note in case.notes)
         return lines + [f"Note on {count} of the cases: {note}" for note, count in notes.items()]
 

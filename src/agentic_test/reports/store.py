@@ -101,7 +101,11 @@ def _checked(entry: Any, path: Path) -> Any:
     version = entry.get("version") if isinstance(entry, dict) else None
     if version != VERSION:
         newer = isinstance(version, int) and version > VERSION
-        cause = f"its format version {version} is newer. Upgrade agentic-test" if newer else "this is no run"
+        cause = (
+            f"its format version {version} is newer. Upgrade agentic-test"
+            if newer
+            else "this is no run"
+        )
         raise InputError(f"{shown(path)}:1: {cause}.")
     return entry
 
@@ -117,7 +121,10 @@ def read_run(path: Path) -> Run:
         if path.suffix != ".jsonl":
             return Run.model_validate(_checked(json.loads(data), path))
         head, *entries = data.split(b"\n")[:-1]  # What follows the last line end is half written.
-        top = _checked(json.loads(head), path)["run"] | {"interrupted": not running, "running": running}
+        top = _checked(json.loads(head), path)["run"] | {
+            "interrupted": not running,
+            "running": running,
+        }
         attempts: list[tuple[int, Trial]] = []
         for line, entry in enumerate(map(bytes.decode, entries), 2):  # noqa: B007
             if "end" in (value := json.loads(entry)):
@@ -132,7 +139,9 @@ def read_run(path: Path) -> Run:
         raise InputError(f"Cannot read the run {shown(path)}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         line = max(line, getattr(error, "lineno", 1))
-        raise InputError(f"{shown(path)}:{line}: this is no whole run. Run the evals again.") from None
+        raise InputError(
+            f"{shown(path)}:{line}: this is no whole run. Run the evals again."
+        ) from None
 
 
 class Store:
@@ -157,7 +166,9 @@ class Store:
         """A run by its id or the start of it, `latest`, `previous`, or a path."""
         ids = self.ids()
         by_age = dict(zip(("latest", "previous"), reversed(ids), strict=False))
-        fitting = [by_age[name]] if name in by_age else [id for id in ids if name and id.startswith(name)]
+        fitting = (
+            [by_age[name]] if name in by_age else [id for id in ids if name and id.startswith(name)]
+        )
         if len(fitting) == 1:
             return self.folder / fitting[0]
         if name and Path(name).exists():
@@ -172,7 +183,9 @@ class Store:
 
     def summary(self, id: str) -> Summary:
         with suppress(OSError, ValueError):
-            return Summary.model_validate(json.loads((self.folder / id / "summary.json").read_bytes()))
+            return Summary.model_validate(
+                json.loads((self.folder / id / "summary.json").read_bytes())
+            )
         try:
             return Summary.of(read_run(self.folder / id))
         except InputError:

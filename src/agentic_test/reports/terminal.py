@@ -46,7 +46,11 @@ def _shown_attempt(case: CaseResult) -> list[Trial]:
 def case_lines(case: CaseResult, link: str | None = None) -> str:
     """`link` is the address of the HTML page."""
     checks = [check for trial in _shown_attempt(case) for check in trial.checks]
-    facts = [_word("PASS" if case.passed else "FAIL"), _one_line(case.label), f"{case.duration_ms / 1000:.2f}s"]
+    facts = [
+        _word("PASS" if case.passed else "FAIL"),
+        _one_line(case.label),
+        f"{case.duration_ms / 1000:.2f}s",
+    ]
     facts += [f"score {case.score:.2f}"] if case.score is not None else []
     facts.append(f"assertions {sum(check.passed for check in checks)}/{len(checks)}")
     if case.repeats > 1:
@@ -65,7 +69,9 @@ def case_lines(case: CaseResult, link: str | None = None) -> str:
 def _counts(passed: Iterable[bool], skipped: int = 0) -> str:
     flags = list(passed)
     more = f"{skipped} skipped, " if skipped else ""
-    return f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{len(flags) + skipped} total"
+    return (
+        f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{len(flags) + skipped} total"
+    )
 
 
 def _causes(run: Run) -> list[str]:
@@ -78,7 +84,9 @@ def _causes(run: Run) -> list[str]:
     ]
 
     def command(titles: list[str]) -> str:
-        return shlex.join(["agentic-test", "run", "--mode", "update", *sorted({files[t] for t in titles})])
+        return shlex.join(
+            ["agentic-test", "run", "--mode", "update", *sorted({files[t] for t in titles})]
+        )
 
     lines = ledger.grouped_causes(misses, "case", command)
     return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
@@ -104,11 +112,15 @@ def closing_lines(run: Run, link: str | None = None, cassettes: str | None = Non
     checks = (c.passed for case in gated for trial in _shown_attempt(case) for c in trial.checks)
     lines.append(f"Assertions: {_counts(checks)}")
     if scores := [case.score for case in gated if case.score is not None]:
-        lines.append(f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}")
+        lines.append(
+            f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}"
+        )
     lines.append(f"Time: {run.duration_ms / 1000:.2f}s")
     gate = run.gate
     if advisory:
-        lines.append(f"Advisory: {len(advisory)} total, {gate.advisory_failures} failed (not gated)")
+        lines.append(
+            f"Advisory: {len(advisory)} total, {gate.advisory_failures} failed (not gated)"
+        )
     lines.append(click.style(run.gate_line, fg="green" if gate.passed else "red", bold=True))
     return "\n".join(lines + [f"- {violation}" for violation in gate.violations])
 
@@ -122,17 +134,22 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def conversation(case: CaseResult, trial: Trial) -> str:
-    lines = [f"{case.title}, attempt {trial.attempt}: {trial.outcome} ({trial.source})", ""]
+def conversation(case: CaseResult, trial: Trial, *, source: bool = True) -> str:
+    origin = f" ({trial.source})" if source else ""
+    lines = [f"{case.title}, attempt {trial.attempt}: {trial.outcome}{origin}", ""]
     for turn in trial.turns:
         lines.append(f"user: {turn.message}")
         for node in turn.nodes:
-            result = node.error or ("no result" if node.status == "pending" else as_json(node.output))
+            result = node.error or (
+                "no result" if node.status == "pending" else as_json(node.output)
+            )
             mocked = " (mocked)" * node.mocked
             lines.append(f"  {node.type} {node.id}{mocked}: {as_json(node.input)} -> {result}")
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")
     if not trial.turns:
         lines.append("No conversation was kept.")
     lines += ["", *filter(None, [trial.error])]
-    lines += [f"{'pass' if c.passed else 'FAIL'}  {c.description}: {c.reason}" for c in trial.checks]
+    lines += [
+        f"{'pass' if c.passed else 'FAIL'}  {c.description}: {c.reason}" for c in trial.checks
+    ]
     return for_terminal("\n".join(lines))

@@ -1,7 +1,6 @@
 """Trace, ModelCall and ToolCall."""
 
 import re
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -137,7 +136,9 @@ class _Pairing:
         self._waiting: dict[str, list[ToolCall]] = {}
 
     def expect(self, call: ToolCall) -> None:
-        self._waiting.setdefault(f"id {call.id}" if call.id else f"name {call.name}", []).append(call)
+        self._waiting.setdefault(f"id {call.id}" if call.id else f"name {call.name}", []).append(
+            call
+        )
 
     def collect(self, messages: list[Message]) -> None:
         later: set[str] = set()
@@ -153,7 +154,11 @@ class _Pairing:
         by_id = f"id {result.id}" in self._waiting
         key = f"id {result.id}" if by_id else f"name {ask.name if ask else result.name}"
         waiting = self._waiting.get(key, [])
-        same = [n for n, c in enumerate(waiting) if ask and (c.name, c.arguments) == (ask.name, ask.arguments)]
+        same = [
+            n
+            for n, c in enumerate(waiting)
+            if ask and (c.name, c.arguments) == (ask.name, ask.arguments)
+        ]
         if same or by_id or (waiting and not ask):
             waiting.pop(same[0] if same else -1 if by_id else 0).result = result.value
             if not waiting:

@@ -10,5 +10,3 @@ def http_client() -> Any:
     import httpx
 
     return httpx.Client(timeout=600, limits=httpx.Limits(max_connections=None))
-
-

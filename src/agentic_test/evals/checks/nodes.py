@@ -17,7 +17,12 @@ from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 Comparison = Literal["eq", "neq", "gt", "gte", "lt", "lte"]
 Operator = Literal[Comparison, "contains", "matches", "exists"]
 
-_ORDER: dict[str, Any] = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+_ORDER: dict[str, Any] = {
+    "gt": operator.gt,
+    "gte": operator.ge,
+    "lt": operator.lt,
+    "lte": operator.le,
+}
 _WORDS = {
     "eq": "is",
     "neq": "is not",

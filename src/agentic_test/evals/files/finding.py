@@ -42,7 +42,7 @@ def _matching(pattern: str) -> list[Path]:
         return [Path(pattern)]
     if Path(pattern).is_dir():
         return list(_in_folder(Path(pattern)))
-    found = []
+    found: list[Path] = []
     for path in map(Path, sorted(glob.glob(pattern, recursive=True))):
         if not any(is_skipped_folder(part) and part not in pattern for part in path.parts):
             found += _in_folder(path) if path.is_dir() else filter(is_eval_name, [path])
@@ -77,7 +77,9 @@ def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -
 
 def shared_mocks_path(project: Project, near: Path | None = None) -> Path | None:
     """The mocks file nearest above an eval file, or else the one in the evals folder."""
-    above = [f for f in near.parents if f == near.parent or project.root in f.parents] if near else []
+    above = (
+        [f for f in near.parents if f == near.parent or project.root in f.parents] if near else []
+    )
     for folder in (*above, *eval_folders(project)):
         found = [path for suffix in SUFFIXES if (path := folder / f"mocks{suffix}").is_file()]
         if len(found) > 1:

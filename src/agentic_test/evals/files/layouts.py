@@ -23,7 +23,8 @@ from agentic_test.fakes.mock_schema import FileModel, Mock
 MAX_REPEATS = 10
 
 if TYPE_CHECKING:
-    Expect, Messages = BaseModel, list[str]
+    Expect = BaseModel
+    Messages = list[str]
 else:
     Expect, Messages = expectations.Expect, one_or_more(Text, min_length=1)
 
@@ -69,7 +70,9 @@ class Addressed(FileModel):
         return not self.model_fields_set.isdisjoint(("selector", "source", "path"))
 
     def address(self) -> Address:
-        return Address(node=self.node_id or "", selector=self.selector, source=self.source, path=self.path)
+        return Address(
+            node=self.node_id or "", selector=self.selector, source=self.source, path=self.path
+        )
 
 
 class NodeAssertion(Addressed):
@@ -88,7 +91,9 @@ class NodeAssertion(Addressed):
             raise ValueError('a nodeAssertion needs either "count" or "value", and not both.')
         if self.count is not None:
             if self.operator in ("contains", "matches") or self._points_inside:
-                raise ValueError('"count" compares by eq, neq, gt, gte, lt or lte, and has no address.')
+                raise ValueError(
+                    '"count" compares by eq, neq, gt, gte, lt or lte, and has no address.'
+                )
         elif self.node_id is None:
             raise ValueError('"value" needs a "nodeId"; a "nodeType" can only be counted.')
         elif self.operator == "exists" and has_value and not isinstance(self.value, bool):
@@ -117,7 +122,9 @@ class SmartAssertion(Addressed):
     @model_validator(mode="after")
     def _has_a_question(self) -> Self:
         if not (self.expected_output.strip() or self.evaluation_criteria.strip()):
-            raise ValueError('a smartAssertion needs "evaluationCriteria", "expectedOutput" or both.')
+            raise ValueError(
+                'a smartAssertion needs "evaluationCriteria", "expectedOutput" or both.'
+            )
         if self._points_inside and self.node_id is None:
             raise ValueError('"selector", "source" and "path" need a "nodeId".')
         return self
@@ -194,7 +201,11 @@ class ShortTest(Gated):
 
     def checks(self, judge: Any) -> Iterator[Check]:
         for one in expected(self.expect):
-            yield Judged(judge=judge, rubric=one, about="conversation") if isinstance(one, str) else one
+            yield (
+                Judged(judge=judge, rubric=one, about="conversation")
+                if isinstance(one, str)
+                else one
+            )
 
 
 class ShortTests(Document):

@@ -52,7 +52,9 @@ class FileCase:
         return any(isinstance(step, SimulatedUserStep) for step in steps)
 
     def takes(self, project: Project) -> Path:
-        return project.root / project.settings.cassettes / safe_name(self.file) / safe_name(self.name)
+        return (
+            project.root / project.settings.cassettes / safe_name(self.file) / safe_name(self.name)
+        )
 
 
 def agent_name(project: Project, asked: str | None) -> str:
@@ -65,7 +67,9 @@ def agent_name(project: Project, asked: str | None) -> str:
         how = 'Set agent = "NAME"' if settings.agents else "Add [tool.agentic-test.agents.NAME]"
         raise ValueError(f"no agent is chosen. {how} in pyproject.toml, or pass --agent.")
     if name not in settings.agents and ":" not in name:
-        raise ValueError(f'no agent is named "{name}" in the settings.{did_you_mean(name, settings.agents)}')
+        raise ValueError(
+            f'no agent is named "{name}" in the settings.{did_you_mean(name, settings.agents)}'
+        )
     return name
 
 
@@ -76,11 +80,15 @@ def _layout(source: Source) -> type[Scenario | ShortTests]:
     for key in keys:
         if "?" in (hint := did_you_mean(key, ["evalSpec", "tests"])):
             raise InputError(source.problem([key], f'unknown key "{key}".{hint}'))
-    raise InputError(source.problem([], 'this is no eval file: it has neither "evalSpec" nor "tests".'))
+    raise InputError(
+        source.problem([], 'this is no eval file: it has neither "evalSpec" nor "tests".')
+    )
 
 
 class Loader:
-    def __init__(self, project: Project, agent: str | None = None, mocks: Path | None = None) -> None:
+    def __init__(
+        self, project: Project, agent: str | None = None, mocks: Path | None = None
+    ) -> None:
         self.project, self._agent, self._mocks = project, agent, mocks
         self.problems: list[str] = []
         self._shared: dict[Path, Mocks] = {}
@@ -107,7 +115,9 @@ class Loader:
                 source = Source.read(path)
                 keys = source.value if isinstance(source.value, dict) else {}
                 if "mocks" in keys and "mocks" not in self.project.settings.nodes:
-                    mocks = self._check_mocks(source, ("mocks",), source.validated(WrappedMocks).mocks)
+                    mocks = self._check_mocks(
+                        source, ("mocks",), source.validated(WrappedMocks).mocks
+                    )
                 else:
                     mocks = self._check_mocks(source, (), source.validated(BareMocks).root)
                 self._shared[path] = mocks
@@ -120,7 +130,9 @@ class Loader:
         except ValueError as error:
             where = "--agent" if self._agent else self.project.place("agent")
             own = named and not self._agent
-            self.problems.append(source.problem(["agent"], str(error)) if own else f"{where}: {error}")
+            self.problems.append(
+                source.problem(["agent"], str(error)) if own else f"{where}: {error}"
+            )
             return ""
 
     def load(self, path: Path) -> list[FileCase]:
@@ -154,7 +166,7 @@ class Loader:
         if case.enabled and case.needs_judge and not settings.judge:
             yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
         if case.enabled and case.needs_model and not (settings.model or settings.judge):
-            yield 'a simulated user needs a model. Add model = "provider:model" to [tool.agentic-test].'
+            yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
 
     def load_all(self, patterns: Sequence[str] = ()) -> list[FileCase]:
         """Raises InputError with every problem of every file."""

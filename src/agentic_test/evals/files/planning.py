@@ -40,7 +40,7 @@ def agent_settings(project: Project, name: str) -> Agent:
 
 class Planner:
     def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
-        self.project, self._overrides = project, overrides or Overrides()
+        self.project, self.overrides = project, overrides or Overrides()
         self._subjects: dict[str, Subject] = {}
 
     def stage(self, arguments: Arguments | None = None, remedy: str | None = None) -> Stage:
@@ -72,7 +72,8 @@ class Planner:
     def _steps(self, case: FileCase) -> Iterator[Step]:
         judge = self.judge if case.enabled and case.needs_judge else None
         if isinstance(case.spec, ShortTest):
-            yield from (*case.spec.said, *case.spec.checks(judge))
+            yield from case.spec.said
+            yield from case.spec.checks(judge)
             return
         for step in case.spec.steps:
             if isinstance(step, SimulatedUserStep):
@@ -82,7 +83,7 @@ class Planner:
                 yield step.text if isinstance(step, UserStep) else step.check(judge)
 
     def plan(self, case: FileCase) -> Planned:
-        spec, overrides = case.spec, self._overrides
+        spec, overrides = case.spec, self.overrides
         least = spec.min_pass_rate if overrides.min_pass_rate is None else overrides.min_pass_rate
         built = EvalCase(
             case.name,

@@ -68,7 +68,9 @@ class _Builder:
             limits = f"{MAX_DEPTH} levels or, with its aliases spelled out, {MAX_VALUES:,} values"
             raise _Problem(_line(node), f"the file has over {limits}.")
         if not str(node.tag).startswith(_CORE) or "python" in str(node.tag):
-            raise _Problem(_line(node), f"the tag {node.tag} is not supported. Put the text in quotes.")
+            raise _Problem(
+                _line(node), f"the tag {node.tag} is not supported. Put the text in quotes."
+            )
         if isinstance(node, ScalarNode):
             return _scalar(node)
         if isinstance(node, SequenceNode):
@@ -78,7 +80,9 @@ class _Builder:
         for key, inner in node.value:
             value = self.build(inner, depth + 1)
             if not isinstance(key, ScalarNode):
-                raise _Problem(_line(key), "a key must be text. Put text that starts with { in quotes.")
+                raise _Problem(
+                    _line(key), "a key must be text. Put text that starts with { in quotes."
+                )
             if key.tag == f"{_CORE}merge":
                 for base in value if isinstance(value, list) else [value]:
                     if not isinstance(base, dict):
@@ -104,7 +108,9 @@ def _compose(text: str) -> Node:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise _Problem(line, f"this is not valid YAML: {str(error).splitlines()[0]}.") from None
     if len(documents) != 1:
-        cause = "it holds several YAML documents. Give each a file." if documents else "it is empty."
+        cause = (
+            "it holds several YAML documents. Give each a file." if documents else "it is empty."
+        )
         raise _Problem(_line(documents[1]) if documents else 1, cause)
     node: Node = documents[0]
     return node
@@ -145,7 +151,9 @@ class Source:
     def read(cls, path: Path) -> "Source":
         try:
             if path.stat().st_size > MAX_SIZE:
-                raise _Problem(1, f"the file is over the limit of {MAX_SIZE // 2**20} MB. Split it.")
+                raise _Problem(
+                    1, f"the file is over the limit of {MAX_SIZE // 2**20} MB. Split it."
+                )
             data = path.read_bytes()
             source = cls(path, data.decode(json.detect_encoding(data)))
             source._parse()
@@ -153,7 +161,10 @@ class Source:
         except OSError as error:
             line, cause = 1, f"cannot read it: {error.strerror}."
         except UnicodeDecodeError as error:
-            line, cause = data.count(b"\n", 0, error.start) + 1, "this is not UTF-8. Save it as UTF-8."
+            line, cause = (
+                data.count(b"\n", 0, error.start) + 1,
+                "this is not UTF-8. Save it as UTF-8.",
+            )
         except RecursionError:
             line, cause = 1, f"the file has over {MAX_DEPTH} levels."
         except _Problem as problem:

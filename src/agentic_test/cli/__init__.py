@@ -1,0 +1,39 @@
+"""The `agentic-test` command. Each command imports what it needs when it runs, so help is quick."""
+
+from typing import Any
+
+import click
+
+from agentic_test.cli import cassette, loop, project, run, runs, serving
+from agentic_test.cli.output import USAGE, complain
+from agentic_test.errors import AgenticTestError
+
+
+class _Main(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except AgenticTestError as error:
+            complain(str(error))
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            complain(
+                f"{error.filename or 'A file'}: {error.strerror}. What was there is unchanged."
+            )
+        ctx.exit(USAGE)
+
+
+@click.group(
+    cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="agentic-cassette")
+def main() -> None:
+    """Record an agent's model calls, replay them offline, and gate CI on its behaviour."""
+
+
+for _command in (
+    *(project.init, project.validate, project.schema, run.run, runs.runs, runs.compare),
+    *(cassette.cassette, serving.exec_command, serving.serve, loop.generate, loop.improve),
+):
+    main.add_command(_command)

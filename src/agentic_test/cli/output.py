@@ -1,0 +1,113 @@
+"""Printing, and the flags that several commands share."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from agentic_test.text import for_terminal
+
+FAILED, USAGE, INTERRUPTED = 1, 2, 130
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def say(text: str, *, err: bool = False) -> None:
+    """For text that is already safe to print, and may have colours of ours."""
+    click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def tell(text: str, *, err: bool = False) -> None:
+    say(for_terminal(text), err=err)
+
+
+def complain(text: str) -> None:
+    tell(text, err=True)
+
+
+class Choice(click.Choice):  # type: ignore[type-arg]
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value not in self.choices:
+            from agentic_test.problems import did_you_mean
+
+            self.fail(f"{value!r} is unknown.{did_you_mean(value, self.choices)}", param, ctx)
+        return value
+
+
+class Rate(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(rate := super().convert(value, param, ctx)):
+            self.fail("a rate is a number from 0 to 1.", param, ctx)
+        return rate
+
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+EXISTING = click.Path(exists=True, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+mode_option = click.option(
+    "--mode",
+    type=Choice(["auto", "replay", "record", "update", "live"]),
+    help="The cassette mode. The default is auto, and replay in CI.",
+)
+agent_option = click.option(
+    "--agent", metavar="NAME", help="A name from the settings, module:attribute or a URL."
+)
+
+
+def _exit_code(ctx: click.Context, param: click.Parameter, value: int) -> int:
+    if value == USAGE:
+        raise click.BadParameter("2 already means that nothing ran.")
+    return value
+
+
+_REPORTING = (
+    click.option(
+        "--suite-min-pass-rate", type=Rate(), help="The share of gated cases that must pass."
+    ),
+    click.option("--max-failures", type=click.IntRange(0), help="How many gated cases may fail."),
+    click.option("--baseline", metavar="RUN", help="Compare with a saved run or a JSON report."),
+    click.option("--fail-on-regression", is_flag=True, help="Fail if worse than the baseline."),
+    click.option(
+        "--json", "json_to", metavar="[FILE]", help="Write JSON to FILE.json, or print it."
+    ),
+    click.option("--junit", type=FILE, help="Write JUnit XML."),
+    click.option("--markdown", type=FILE, help="Write Markdown."),
+    click.option("--html", type=FILE, help="Write the HTML page."),
+    click.option(
+        "--format", "form", type=Choice(["text", "json"]), help="By default a pipe gets JSON."
+    ),
+    click.option(
+        "--fail-exit-code",
+        type=click.IntRange(1, 255),
+        default=FAILED,
+        callback=_exit_code,
+        help="The exit code of a failed gate.",
+    ),
+)
+
+
+def reporting_options(command: F) -> F:
+    for option in reversed(_REPORTING):
+        command = option(command)
+    return command
+
+
+class ReportingCommand(click.Command):
+    """`--json` takes the next argument only if that ends in .json."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        following = [*args[1:], ""]
+        bare = [
+            a == "--json" and not b.lower().endswith(".json")
+            for a, b in zip(args, following, strict=False)
+        ]
+        return super().parse_args(
+            ctx, ["--json=-" if b else a for a, b in zip(args, bare, strict=True)]
+        )

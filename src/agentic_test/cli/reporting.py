@@ -1,0 +1,150 @@
+"""The end of `run` and `runs merge`: the gate, the reports and the exit code."""
+
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_test.cli.output import INTERRUPTED, say
+from agentic_test.errors import InputError
+from agentic_test.evals.files.finding import SUFFIXES, eval_folders
+from agentic_test.evals.files.source import Source
+from agentic_test.evals.gate import Bounds
+from agentic_test.files import save_text, shown
+from agentic_test.reports.comparison import compare
+from agentic_test.reports.html import to_html
+from agentic_test.reports.junit import to_junit
+from agentic_test.reports.run import Run
+from agentic_test.reports.store import Store
+from agentic_test.settings import Project
+
+
+def _is_input(project: Project, path: Path) -> bool:
+    path = path.resolve()
+    if path.name == "pyproject.toml":
+        return True
+    if path.suffix.lower() not in SUFFIXES:
+        return False
+    # A report in the evals folder would be taken for an eval file by the next run.
+    if any(path.is_relative_to(folder.resolve()) for folder in eval_folders(project)):
+        return True
+    with suppress(InputError):
+        value = Source.read(path).value
+        return isinstance(value, dict) and not value.keys().isdisjoint(
+            ("evalSpec", "tests", "exchanges", "mocks")
+        )
+    return False
+
+
+def check_targets(project: Project, targets: dict[str, Path], inputs: list[Path]) -> list[str]:
+    problems = []
+    resolved = [path.resolve() for path in targets.values()]
+    for flag, path in targets.items():
+        existing = next(parent for parent in path.resolve().parents if parent.exists())
+        if path.resolve() in map(Path.resolve, inputs) or _is_input(project, path):
+            problems.append(
+                f"{flag}: {shown(path)} is, or would be taken for, an eval file or another "
+                "input. Choose another path."
+            )
+        elif resolved.count(path.resolve()) > 1:
+            problems.append(f"{flag}: another report goes to {shown(path)} too.")
+        elif path.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
+            problems.append(f"{flag}: {shown(path)} cannot be written.")
+    return problems
+
+
+@dataclass
+class Reporting:
+    project: Project
+    suite_min_pass_rate: float | None
+    max_failures: int | None
+    baseline: str | None
+    fail_on_regression: bool
+    json_to: str | None
+    junit: Path | None
+    markdown: Path | None
+    html: Path | None
+    form: str | None
+    fail_exit_code: int
+
+    def __post_init__(self) -> None:
+        self.store = Store(self.project.root)
+        self.bounds = Bounds(
+            suite_min_pass_rate=self.suite_min_pass_rate, max_failures=self.max_failures
+        )
+        piped = self.form is None and not sys.stdout.isatty()
+        self.prints_json = piped or self.form == "json" or self.json_to == "-"
+        self._before: Run | None = None
+
+    @property
+    def _targets(self) -> dict[str, Path]:
+        json_file = Path(self.json_to) if self.json_to and self.json_to != "-" else None
+        paths = {
+            "--json": json_file,
+            "--junit": self.junit,
+            "--markdown": self.markdown,
+            "--html": self.html,
+        }
+        return {flag: path for flag, path in paths.items() if path}
+
+    def problems(self, inputs: list[Path]) -> list[str]:
+        """All that can be known to be wrong before anything runs."""
+        problems = check_targets(self.project, self._targets, inputs)
+        if self.json_to not in (None, "-") and not str(self.json_to).lower().endswith(".json"):
+            problems.append("--json: the file's name must end in .json.")
+        if self.fail_on_regression and not self.baseline:
+            problems.append("--fail-on-regression needs --baseline RUN.")
+        try:
+            self._before = self.store.load(self.baseline) if self.baseline else None
+        except InputError as error:
+            problems.append(f"--baseline: {error}")
+        return problems
+
+    def say(self, text: str) -> None:
+        say(text, err=self.prints_json)
+
+    def link(self, run: Run) -> str:
+        return (self.html or self.store.folder / run.id / "report.html").resolve().as_uri()
+
+    def compare(self, run: Run) -> None:
+        if self._before is None:
+            return
+        try:
+            run.comparison = compare(self._before, run, self.baseline or "")
+        except InputError as error:
+            self.say(str(error))
+        if self.fail_on_regression and (
+            run.comparison is None or run.comparison.verdict == "worse"
+        ):
+            run.objections.append(
+                "it is worse than the baseline"
+                if run.comparison
+                else "nothing could be compared with the baseline"
+            )
+
+    def finish(self, run: Run, *, keep_page: bool = True) -> int:
+        """Write the reports, and give the exit code."""
+        page = to_html(run, self.store.history(run)) if keep_page or self.html else ""
+        if keep_page:
+            save_text(self.store.folder / run.id / "report.html", page)
+        writers = {
+            "--json": lambda: run.to_json() + "\n",
+            "--junit": lambda: to_junit(run),
+            "--markdown": run.to_markdown,
+            "--html": lambda: page,
+        }
+        for flag, path in self._targets.items():
+            save_text(path, writers[flag]())  # type: ignore[no-untyped-call]
+        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+            with open(summary, "a", encoding="utf-8") as file:
+                file.write(f"\n{run.to_markdown()}")
+        if self.prints_json:
+            say(run.to_json())
+        return (
+            0
+            if run.gate.passed
+            else INTERRUPTED
+            if run.interrupted and not run.objections
+            else self.fail_exit_code
+        )

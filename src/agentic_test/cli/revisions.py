@@ -1,0 +1,48 @@
+"""Cassettes as git has them."""
+
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agentic_test.cassette import file_format
+from agentic_test.cassette.exchange import Contents
+from agentic_test.cassette.storage import read_bytes
+from agentic_test.errors import InputError
+
+
+def _git(*arguments: str) -> bytes:
+    done = subprocess.run(["git", *arguments], capture_output=True)
+    if done.returncode:
+        raise InputError(f"git {arguments[0]}: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout
+
+
+def _names(*arguments: str) -> set[str]:
+    return {os.fsdecode(name) for name in _git(*arguments).split(b"\0") if name.endswith(b".json")}
+
+
+def changed_cassettes(
+    revision: str, paths: Sequence[Path]
+) -> Iterator[tuple[str, Contents | None, Contents | None]]:
+    """Each with its name, its contents at the revision, and its contents now."""
+    commit = (
+        _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
+    )
+    within = ["--", *map(str, paths)]
+    then = _names("ls-tree", "-r", "-z", "--name-only", commit)
+    changed = _names("diff", "--name-only", "--relative", "--no-renames", "-z", commit, *within)
+    for name in sorted(
+        changed | _names("ls-files", "--others", "--exclude-standard", "-z", *within)
+    ):
+        sides = (
+            _git("cat-file", "blob", f"{commit}:./{name}") if name in then else None,
+            read_bytes(Path(name)),
+        )
+        if any(data and file_format.FORMAT.encode() in data[:400] for data in sides):
+            old, new = (None if data is None else file_format.read(data, name) for data in sides)
+            yield (
+                name + (" (new)" if old is None else " (deleted)" if new is None else ""),
+                old,
+                new,
+            )

@@ -1,0 +1,135 @@
+"""The work behind the API. Each conversation is an attempt that stays open."""
+
+import contextvars
+import io
+import json
+import threading
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from ruamel.yaml import YAML
+from starlette.exceptions import HTTPException
+
+from agentic_test.evals.cases import EvalCase
+from agentic_test.evals.checks.answer import Succeeded
+from agentic_test.evals.checks.judged import Judged
+from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
+from agentic_test.evals.files.layouts import Mocks
+from agentic_test.evals.files.loading import Loader
+from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.trial import Attempt
+from agentic_test.fakes.nodes import mock_problem
+from agentic_test.files import save_text
+from agentic_test.problems import did_you_mean
+from agentic_test.server.schema import Baseline, Cleared, Criteria, Ruling, Rulings, Said, Say
+from agentic_test.settings import Project
+
+MAX_CONVERSATIONS = 1000
+
+
+@dataclass
+class _Conversation:
+    agent: str
+    attempt: Attempt
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Conversations:
+    def __init__(self, project: Project) -> None:
+        self._project, self._planner = project, Planner(project)
+        self._agents = project.settings.agents
+        self._open: dict[str, _Conversation] = {}
+
+    def _check_agent(self, name: str) -> None:
+        if name not in self._agents:
+            raise HTTPException(
+                404,
+                f'No agent is named "{name}" in the settings.{did_you_mean(name, self._agents)}',
+            )
+
+    def _find(self, id: str, agent: str | None = None) -> _Conversation:
+        conversation = self._open.get(id)
+        if conversation is None or agent not in (None, conversation.agent):
+            raise HTTPException(
+                404, f'There is no conversation "{id}"{f" with {agent}" if agent else ""}.'
+            )
+        return conversation
+
+    def _shared_mocks(self) -> Mocks:
+        loader = Loader(self._project)
+        mocks = loader.shared_mocks()
+        loader.raise_problems()
+        return mocks
+
+    def _start(self, agent: str, message: str) -> str:
+        if len(self._open) >= MAX_CONVERSATIONS:
+            raise HTTPException(429, "Too many conversations are open. DELETE /test-conversations.")
+        case = EvalCase(
+            "api", (message, Succeeded()), mocks=self._shared_mocks(), strict_mocks=True
+        )
+        attempt = Attempt(case, self._planner.subject(agent), self._planner.stage(), None)
+        conversation = _Conversation(agent, attempt)
+        conversation.context.run(attempt.__enter__)
+        self._open[id := str(uuid.uuid4())] = conversation
+        return id
+
+    def say(self, agent: str, body: Say) -> Said:
+        self._check_agent(agent)
+        id = (
+            self._start(agent, body.message)
+            if body.conversation_id is None
+            else body.conversation_id
+        )
+        conversation = self._find(id, agent)
+        attempt = conversation.attempt
+        with conversation.lock:
+            if attempt.run.error:
+                raise HTTPException(409, "This conversation ended in an error. Start another.")
+            conversation.context.run(attempt.play, body.message)
+            turn, error = attempt.turn_records()[-1], attempt.error()
+        return Said(
+            conversation_id=id,
+            status=cast(Any, turn.status),
+            replies=[turn.reply] if turn.reply else [],
+            tools_used=[node.id for node in turn.nodes if node.type == "tool"],
+            error=error,
+        )
+
+    def judge(self, id: str, body: Criteria) -> Rulings:
+        conversation, results = self._find(id), []
+        with conversation.lock:
+            for criterion in body.criteria:
+                check = Judged(judge=self._planner.judge, rubric=criterion, about="conversation")
+                result = conversation.context.run(check.result, conversation.attempt.run)
+                reason = conversation.attempt.clean(result.reason)
+                results.append(Ruling(criterion=criterion, passed=result.passed, reason=reason))
+        return Rulings(conversation_id=id, passed=all(r.passed for r in results), results=results)
+
+    def read_mocks(self, agent: str) -> Baseline:
+        self._check_agent(agent)
+        return Baseline(mocks=self._shared_mocks())
+
+    def save_mocks(self, agent: str, body: Baseline) -> Baseline:
+        self._check_agent(agent)
+        nodes = self._project.settings.nodes
+        if problems := [
+            p for name, mock in body.mocks.items() if (p := mock_problem(name, mock, nodes))
+        ]:
+            raise HTTPException(422, " ".join(problems))
+        path = shared_mocks_path(self._project) or eval_folders(self._project)[0] / "mocks.json"
+        value, text = body.model_dump(by_alias=True, exclude_unset=True), io.StringIO()
+        if path.suffix == ".json":
+            print(json.dumps(value, ensure_ascii=False, indent=2), file=text)
+        else:
+            YAML().dump(value, text)
+        save_text(path, text.getvalue())
+        return body
+
+    def clear(self) -> Cleared:
+        conversations, self._open = self._open, {}
+        for conversation in conversations.values():
+            with conversation.lock:
+                conversation.context.run(conversation.attempt.__exit__, None, None, None)
+        return Cleared(deleted=len(conversations))
