@@ -111,7 +111,8 @@ def test_a_stream_passes_as_it_arrives_and_may_be_abandoned(server):
         over.wait(30)
 
     server.answer = lambda _: Raw(events(), "text/event-stream")
-    reader = "with httpx.stream('POST', base + '/chat/completions', json=sent) as r: print(next(r.iter_lines()))"
+    reader = "with httpx.stream('POST', base + '/chat/completions', json=sent) as r:\n"
+    reader += "    print(next(r.iter_lines()))"
     for _ in range(2):
         done = script(reader)
         assert (done.returncode, json.loads(done.stdout[5:])) == (0, {"n": 1}), done.stderr

@@ -186,7 +186,8 @@ HOSTILE = (
 
 
 def test_model_text_stays_text_in_every_report():
-    failing = short(HOSTILE, expect={"contains": f"no {HOSTILE}"})
+    typed = HOSTILE.replace("\ud800", "")
+    failing = short(typed, expect={"contains": f"no {typed}"})
     echo_project([failing], f"def reply(message): return {HOSTILE!r}")
     done = command("run", "--junit", "j.xml", "--markdown", "m.md", "--html", "h.html")
     attempt = json.loads(done.stdout)["cases"][0]["attempts"][0]
