@@ -40,7 +40,11 @@ def replayer(path, load):
 
 def run_command(folder, *arguments):
     silent = io.StringIO()
-    with contextlib.chdir(folder), contextlib.redirect_stdout(silent), contextlib.redirect_stderr(silent):
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(silent),
+        contextlib.redirect_stderr(silent),
+    ):
         try:
             command(arguments)
         except SystemExit as end:
@@ -52,12 +56,19 @@ def suite(folder, cases):
     folder.mkdir()
     run_command(folder, "init")
     agent = folder / "example_agent.py"
-    agent.write_text(agent.read_text().replace("httpx.post", "CLIENT.post") + "CLIENT = httpx.Client()\n")
+    agent.write_text(
+        agent.read_text().replace("httpx.post", "CLIENT.post") + "CLIENT = httpx.Client()\n"
+    )
     (folder / "evals" / "example.yaml").unlink()
     (take,) = folder.glob("cassettes/*/*/take-1.json")
     expect = {"status": "replied", "tools": "get_order", "contains": "DHL"}
-    tests = [{"name": f"c{n}", "message": "Where is order 1042?", "repeats": 5, "expect": expect} for n in range(cases)]
-    (folder / "evals" / "example.yaml").write_text("tests:\n" + "".join(f"- {json.dumps(t)}\n" for t in tests))
+    tests = [
+        {"name": f"c{n}", "message": "Where is order 1042?", "repeats": 5, "expect": expect}
+        for n in range(cases)
+    ]
+    (folder / "evals" / "example.yaml").write_text(
+        "tests:\n" + "".join(f"- {json.dumps(t)}\n" for t in tests)
+    )
     for test in tests:
         (take.parents[1] / test["name"]).mkdir()
         for number in range(1, 6):
@@ -76,21 +87,36 @@ def peak(work):
 
 def growth(folder):
     makers = {
-        "300 calls": lambda n: replayer(folder / f"c{n}.json", lambda chat: separate(300 * n, chat)),
-        "2,000 events": lambda n: replayer(folder / f"e{n}.json", lambda chat: stream(2000 * n, chat)),
+        "300 calls": lambda n: replayer(
+            folder / f"c{n}.json", lambda chat: separate(300 * n, chat)
+        ),
+        "2,000 events": lambda n: replayer(
+            folder / f"e{n}.json", lambda chat: stream(2000 * n, chat)
+        ),
         "107 cases of 5 takes": lambda n: suite(folder / f"s{n}", 107 * n),
     }
     for name, make in makers.items():
         small, large = make(1), make(10)
         base, times = ratios({"small": small, "large": large}, seconds=4)
-        yield [name, f"{base * 1000:.0f} ms", f"{times['large']:.1f}", f"{peak(large) / peak(small):.1f}"]
+        yield [
+            name,
+            f"{base * 1000:.0f} ms",
+            f"{times['large']:.1f}",
+            f"{peak(large) / peak(small):.1f}",
+        ]
 
 
 def misses(folder):
     history = []
     loads = {
-        "1,000 recordings": (lambda chat: separate(1000, chat), lambda: [{"role": "user", "content": f"500 {QUESTION}!"}]),
-        "a 100-step conversation": (lambda chat: history.extend(conversation(100, chat)), lambda: history[1:-1]),
+        "1,000 recordings": (
+            lambda chat: separate(1000, chat),
+            lambda: [{"role": "user", "content": f"500 {QUESTION}!"}],
+        ),
+        "a 100-step conversation": (
+            lambda chat: history.extend(conversation(100, chat)),
+            lambda: history[1:-1],
+        ),
     }
     for name, (load, changed) in loads.items():
         replay = replayer(folder / f"{name}.json", load)
@@ -99,7 +125,9 @@ def misses(folder):
             with contextlib.suppress(CassetteMismatchError):
                 replay(lambda chat: chat(messages=changed()))
 
-        base, times = ratios({"open": lambda replay=replay: replay(lambda _: None), "miss": miss}, seconds=4)
+        base, times = ratios(
+            {"open": lambda replay=replay: replay(lambda _: None), "miss": miss}, seconds=4
+        )
         yield [name, f"{base * 1000:.1f} ms", f"{times['miss'] - 1:.1f}"]
 
 
@@ -123,5 +151,13 @@ def first_event(folder):
 
 def main(folder):
     print(f"\nRecording adds {first_event(folder) * 1000:.2f} ms to a stream's first event.")
-    table("Explaining a miss, in times opening the file", ["cassette", "opening", "the miss"], list(misses(folder)))
-    table("Ten times the size", ["size", "replay", "times the time", "times the memory"], list(growth(folder)))
+    table(
+        "Explaining a miss, in times opening the file",
+        ["cassette", "opening", "the miss"],
+        list(misses(folder)),
+    )
+    table(
+        "Ten times the size",
+        ["size", "replay", "times the time", "times the memory"],
+        list(growth(folder)),
+    )

@@ -15,7 +15,9 @@ def main(folder):
 
     def started(program, *arguments):
         command = [Path(sys.executable).with_name(program), *arguments]
-        return lambda: subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
+        return lambda: subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, check=True
+        )
 
     pairs = {
         "pytest with the plugin, against without": (

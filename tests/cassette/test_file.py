@@ -142,6 +142,8 @@ def replace(old, new):
         (replace(b'"version": 1', b'"version": 2'), b'"version"', "newer"),
         (replace(b'"status": 200,', b'"status": 200'), b'"headers"', "not valid JSON"),
         (replace(b'"status"', b'"state"'), b"  {", 'unknown key "state"'),
+        (lambda data: data[:-3] + b",}", None, "not valid JSON"),
+        (replace(b'"POST"', b'"post"'), b"  {", "no HTTP method"),
         (lambda data: b'{"a": 1}', b"", "no agentic-test cassette"),
         (lambda data: b"[" * 10**5, b"", "nested too deeply"),
     ],

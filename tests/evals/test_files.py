@@ -16,6 +16,7 @@ from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
 from agentic_test.evals.files.layouts import json_schema
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.run import Turn
 from agentic_test.evals.runner import report_for, run_plan
 from agentic_test.settings import find_project
 
@@ -70,6 +71,17 @@ def test_what_is_typed_where_text_is_needed_is_that_text():
     assert (case.name, case.spec.said, case.spec.expect.contains[0].text) == ("7", ["1.50"], "1.10")
 
 
+def test_a_number_may_have_a_point_or_quotes():
+    (case,) = load("a.json", scenario(node(count=2.0), repeats="3", minPassRate="0.5"))
+    assert (case.spec.steps[1].count, case.spec.repeats, case.spec.min_pass_rate) == (2, 3, 0.5)
+
+
+def test_a_pasted_space_hides_no_text():
+    (case,) = load("a.yaml", TEST + "      not_contains: CANNOT\xa0help")
+    run = AgentRun(Trace(), [Turn("a", "I cannot help.", "replied")])
+    assert not next(case.spec.checks(None)).result(run).passed
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_boms_line_ends_tabs_and_anchors_are_read(encoding):
     text = "tests:\n- &a {name: é, message: b, expect: {max_steps: 4}}\n- {<<: *a, name: c}\n---\n"
@@ -101,6 +113,9 @@ YAML_FAULTS = [
     ("test:\n- a", 1, 'Did you mean "tests"?'),
     ("tests: []", 1, "at least 1 item"),
     ("# nothing\n", 1, "it is empty"),
+    ("```yaml\ntests: []", 1, "Markdown fence"),
+    ("tests:\n- name:\xa0a", 2, "no-break space"),
+    (TEST + "      max_steps: 1.5", 5, "valid integer"),
     ("a: 1\n---\nb: 2", 3, "several YAML documents"),
     ("a: 1\n<<<<<<< HEAD\n", 2, "merge conflict"),
     ("a: &a [*a]", 1, "over 64 levels"),

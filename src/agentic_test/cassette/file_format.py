@@ -114,6 +114,10 @@ def _read_exchange(exchange: Any, unpacker: Unpacker) -> Exchange:
     _check(request, "the request", _REQUEST, ("dialect", "method", "url"))
     if request["dialect"] not in DIALECTS:
         raise ValueError(f'the dialect "{request["dialect"]}" is unknown to this version')
+    if not (
+        request["method"].isascii() and request["method"].isalpha() and request["method"].isupper()
+    ):
+        raise ValueError(f"{request['method']!r} is no HTTP method")
     unpacker.unpack(exchange)
     body = _read_body(request, REQUEST_KINDS)
     question = Question(request["dialect"], request["method"], request["url"], body)
@@ -143,12 +147,10 @@ def _parse(data: bytes, name: str) -> Any:
             raise damaged(name, line, "the file has an unresolved merge conflict", remedy) from None
         if data.startswith(b"version https://git-lfs"):
             raise damaged(name, 1, "this is a Git LFS pointer", "Run git lfs pull.") from None
+        text = error.doc.strip()
         last_line = error.doc.rstrip().count("\n") + 1
-        if (
-            error.lineno >= last_line
-            and error.doc.lstrip()[:1] == "{"
-            and error.msg != "Extra data"
-        ):
+        ran_out = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+        if text[0] == "{" and (ran_out or (error.lineno >= last_line and text[-1] != "}")):
             raise damaged(name, last_line, "the file is truncated: it ends too early") from None
         raise damaged(name, error.lineno, f"this is not valid JSON ({error.msg})") from None
     except UnicodeDecodeError as error:

@@ -1,5 +1,7 @@
 """The `agentic-test` command. Each command imports what it needs when it runs, so help is quick."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -30,6 +32,10 @@ class _Main(click.Group):
 @click.version_option(package_name="agentic-cassette")
 def main() -> None:
     """Record an agent's model calls, replay them offline, and gate CI on its behaviour."""
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A console may not have a model's every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 for _command in (

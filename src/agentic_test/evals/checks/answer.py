@@ -1,6 +1,7 @@
 """Checks on how the run ended and on what the agent returned."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -27,6 +28,11 @@ def _schema(value: dict[str, Any]) -> dict[str, Any]:
     except SchemaError as error:
         raise ValueError(f"this is no JSON Schema: {error.message}.") from None
     return value
+
+
+def _folded(text: str) -> str:
+    """A no-break space, or an accent typed in two parts, must not make a text look absent."""
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 # An empty text is in every answer, so a check for it could not fail.
@@ -78,9 +84,7 @@ class AnswerContains(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         answer = answer_of(run)
-        found = (
-            self.text.casefold() in answer.casefold() if self.ignore_case else self.text in answer
-        )
+        found = _folded(self.text) in _folded(answer) if self.ignore_case else self.text in answer
         return Finding(found, f"the answer is {quoted(answer)}")
 
 
@@ -157,7 +161,7 @@ class Contains(Check):
     def examine(self, run: AgentRun) -> Finding:
         finished(run)
         replies = [turn.reply for turn in run.turns if turn.reply]
-        found = next((reply for reply in replies if self.text.casefold() in reply.casefold()), None)
+        found = next((reply for reply in replies if _folded(self.text) in _folded(reply)), None)
         return Finding(bool(found), f"one says {quoted(found)}" if found else "none does")
 
 

@@ -28,6 +28,7 @@ _CORE = "tag:yaml.org,2002:"
 # 007 and 1_000 are no numbers in JSON, and are more often an id than a quantity.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,99})?(\.\d*)?([eE][-+]?\d{1,2})?")
 _DEEP_FLOW = re.compile(rf"(?:[\[{{]\s*+(?:\"?\w{{0,40}}\"?:\s*+)?){{{MAX_DEPTH + 1}}}")
+_MENDABLE = ("string_type", "int_type", "float_type")
 _JSON_HINTS = (
     (r",\s*[\]}]", "JSON allows no comma before a closing bracket"),
     (r",?\s*(//|/\*|#)", "JSON has no comments; a .yaml file may have them"),
@@ -179,6 +180,11 @@ class Source:
         if conflict := re.search(r"^<{7} ", self.text, re.M):
             line = self.text.count("\n", 0, conflict.start()) + 1
             raise _Problem(line, "the file has an unresolved merge conflict.")
+        if self.text.lstrip().startswith("```"):
+            raise _Problem(1, "it starts with a Markdown fence. Remove the lines with ```.")
+        if pasted := re.search(r"^ *\xa0|^[ -]*\"?\w+\"?:\xa0", self.text, re.M):
+            line = self.text.count("\n", 0, pasted.start()) + 1
+            raise _Problem(line, "a no-break space stands where a plain space is needed.")
         if not self.text.strip():
             raise _Problem(1, "it is empty.")
         if _DEEP_FLOW.search(self.text):  # The YAML scanner takes minutes to get to the bottom.
@@ -211,18 +217,25 @@ class Source:
     def problem(self, place: Place, cause: str) -> str:
         return f"{shown(self.path)}:{self._find(place)[0]}: {cause}"
 
-    def _as_typed(self, place: Place) -> bool:
-        """Where text is needed, 1.10 or `true` is the text that the user typed."""
+    def _mend(self, place: Place, needed: str) -> bool:
+        """Read a value as the type that its place needs, where only one reading is possible.
+
+        1.10 or `true` is then the text that the user typed, and 2.0 or "2" the number 2.
+        """
         _, node, steps = self._find(place)
         if not (isinstance(node, ScalarNode) and node.value and steps):
             return False
         holder = self.value
         for step in steps[:-1]:
             holder = holder[step]
-        if holder[steps[-1]] is None and self._is_json:
+        before, after = holder[steps[-1]], node.value
+        if needed != "string_type":
+            number = re.fullmatch(r"(\d{1,15})(\.0*|(\.\d+))?", after)
+            after = before if not number else float(after) if number[3] else int(number[1])
+        if type(before) is type(after) or (before is None and self._is_json):
             return False
-        holder[steps[-1]], before = node.value, holder[steps[-1]]
-        return bool(before != node.value)
+        holder[steps[-1]] = after
+        return True
 
     def validated(self, model: type[M]) -> M:
         while True:
@@ -230,7 +243,7 @@ class Source:
                 return model.model_validate(self.value)
             except ValidationError as error:
                 errors = error.errors()
-            if not sum(self._as_typed(e["loc"]) for e in errors if e["type"] == "string_type"):
+            if not sum(self._mend(e["loc"], e["type"]) for e in errors if e["type"] in _MENDABLE):
                 schema = model.model_json_schema()
                 lines = {self.problem(e["loc"], cause_of(e, schema)): None for e in errors}
                 raise InputError("\n".join(lines))

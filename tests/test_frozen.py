@@ -1,0 +1,37 @@
+"""Files as version 1 wrote them. They are never rewritten: every release must open them."""
+
+import shutil
+
+from support.command import ROOT, command, copy_shop, report
+
+from agentic_test import load_trace
+from agentic_test.cassette.reading import read_file
+from agentic_test.reports.store import read_run
+
+FROZEN = ROOT / "tests" / "frozen"
+
+
+def test_a_cassette():
+    trace = load_trace(FROZEN / "cassette-1.json")
+    assert [call.text for call in trace.calls] == [
+        "",
+        "Order 1042 has shipped with DHL.",
+        *["Hi."] * 3,
+    ]
+    assert trace.tool_calls[0].result["carrier"] == "DHL"
+    kinds = [e.response.body.kind for e in read_file(FROZEN / "cassette-1.json").exchanges]
+    assert kinds == ["json", "json", "sse", "aws_events", "ndjson"]
+
+
+def test_a_saved_run_and_its_json_report():
+    journal, written = (read_run(FROZEN / name) for name in ("run-1.jsonl", "report-1.json"))
+    assert journal.to_dict() == written.to_dict()
+    assert (journal.state, journal.score) == ("passed", 8)
+    assert journal.trials[0].turns[0].nodes[1].output["result"]["items"][0]["title"] == "Teapot"
+
+
+def test_eval_files():
+    copy_shop()
+    shutil.copytree(FROZEN / "evals-1", "frozen")
+    assert command("validate", "frozen").stdout == "Valid: 8 cases in 2 files.\n"
+    assert report("run", "evals/report.yaml", "--baseline", FROZEN / "report-1.json")["comparison"]
