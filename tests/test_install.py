@@ -8,7 +8,10 @@ import pytest
 from support.command import ROOT
 
 SCRIPT = """
-import os, httpx, agentic_test
+import os, pkgutil, httpx, agentic_test
+for module in pkgutil.walk_packages(agentic_test.__path__, "agentic_test."):
+    if not module.name.endswith(("_adapter", "__main__")) and ".server." not in module.name:
+        __import__(module.name)  # None may need a package that we do not depend on.
 assert "site-packages" in agentic_test.__file__
 with agentic_test.use_cassette("a.json"):
     url = os.environ["OPENAI_BASE_URL"] + "/responses"

@@ -102,8 +102,9 @@ def test_generate_aims_at_gaps_and_its_proposals_wait_for_review(proposer, serve
     assert command("generate", "--accept", "hand-of").returncode == 2
     command("generate", "--accept", "hand-off", "out-of-scope")
     assert command("validate").stdout.startswith("Valid: 4 cases")
-    proposer += ["No idea."] * 2
-    assert "2 gaps" in command("generate").stdout
+    proposer += [said(Path(PROMPT).read_text())] * 2
+    done = command("generate")
+    assert "2 gaps" in done.stdout and done.stderr.count("only repeats the agent's prompt") == 2
 
 
 def test_a_recording_becomes_a_regression_case_without_a_model(server, keys):

@@ -14,9 +14,8 @@ from agentic_test.cassette.matching import MAX_DEPTH
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.endings import outage
 from agentic_test.dialects.routing import route_of
-from agentic_test.wire.bodies import read_answer
+from agentic_test.wire.bodies import read_answer, read_body
 from agentic_test.wire.messages import Request, Response, decompress, lowered
-from agentic_test.wire.urllib3_adapter import read_body
 
 MAX_ALIASES = 1000
 _HARMLESS_PYTHON_TAGS = (

@@ -118,8 +118,12 @@ def _all_gaps(project: Project, agent: str, tools: Sequence[str]) -> Iterator[Ga
     )
 
 
+def _words(said: str) -> list[str]:
+    return re.findall(r"\w+", said.casefold())
+
+
 def _key(messages: Sequence[str], mocks: Any) -> str:
-    return json.dumps([re.findall(r"\w+", " ".join(messages).casefold()), mocks], sort_keys=True)
+    return json.dumps([_words(" ".join(messages)), mocks], sort_keys=True)
 
 
 class Review:
@@ -187,6 +191,9 @@ class Review:
         )
         if not message or not criterion or "<what a" in message + criterion:
             raise ModelError(f"the model's reply holds no message and criterion: {reply[:120]!r}")
+        words = _words(message)
+        if len(words) > 8 and len(set(words) - set(_words(prompt))) < len(words) // 10 + 1:
+            raise ModelError("the model's message only repeats the agent's prompt")
         if not expect:
             raise InputError("only a judge could check this, and the settings name none")
         test = {"messages": [message], "expect": expect} | (

@@ -52,6 +52,17 @@ class Body:
         return encode(self.value) if self.kind == "json" else to_bytes(self.value or "")
 
 
+def read_body(body: Any) -> bytes:
+    """Any of the forms that a request body takes in urllib3, botocore and vcrpy."""
+    if hasattr(body, "read"):
+        body = body.read()
+    if isinstance(body, str):
+        return body.encode()
+    if body is None or isinstance(body, bytes | bytearray | memoryview):
+        return bytes(body or b"")
+    return b"".join(map(read_body, body))
+
+
 def _media_type(content_type: str) -> str:
     return content_type.partition(";")[0].strip().lower()
 

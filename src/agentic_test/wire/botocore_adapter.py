@@ -8,10 +8,11 @@ from botocore.awsrequest import AWSResponse
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 from botocore.httpsession import URLLib3Session
 
+from agentic_test.wire.bodies import read_body
 from agentic_test.wire.calls import start_call
 from agentic_test.wire.hooks import Patch
 from agentic_test.wire.messages import Fault, Request, lowered
-from agentic_test.wire.urllib3_adapter import copied, read_body, served
+from agentic_test.wire.urllib3_adapter import copied, served
 
 
 def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

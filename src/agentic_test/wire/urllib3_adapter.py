@@ -10,6 +10,7 @@ from typing import Any
 from urllib3 import HTTPConnectionPool, HTTPResponse
 from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
 
+from agentic_test.wire.bodies import read_body
 from agentic_test.wire.calls import start_call
 from agentic_test.wire.hooks import Patch
 from agentic_test.wire.messages import Answer, Fault, Outcome, Request, lowered, without_transit
@@ -51,17 +52,6 @@ class _Response(HTTPResponse):
         # The base class waits until it has `amt` bytes, which would hold events back.
         while not self._reader.closed and (chunk := self._reader.read1(amt or _CHUNK)):
             yield chunk
-
-
-def read_body(body: Any) -> bytes:
-    """Any of the forms that a request body takes in urllib3 and botocore."""
-    if hasattr(body, "read"):
-        body = body.read()
-    if isinstance(body, str):
-        return body.encode()
-    if body is None or isinstance(body, bytes | bytearray | memoryview):
-        return bytes(body or b"")
-    return b"".join(map(read_body, body))
 
 
 def served(answer: Answer, *, preload: bool = False) -> HTTPResponse:
