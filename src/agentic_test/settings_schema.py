@@ -30,11 +30,11 @@ def _model(value: str) -> str:
     return value
 
 
-def _mask(value: str) -> str:
+def check_pattern(value: str) -> str:
     try:
         re.compile(value)
     except re.error as error:
-        raise ValueError(f'the mask "{value}" is no regular expression: {error}.') from None
+        raise ValueError(f'"{value}" is no regular expression: {error}.') from None
     return value
 
 
@@ -79,7 +79,9 @@ class Agent(Table):
 class Settings(Table):
     mode: Literal["auto", "replay", "record", "update", "live"] | None = None
     redact: ImportPath | None = None
-    mask: Annotated[list[Annotated[str, AfterValidator(_mask)]], BeforeValidator(_listed)] = []
+    mask: Annotated[
+        list[Annotated[str, AfterValidator(check_pattern)]], BeforeValidator(_listed)
+    ] = []
     ignore: Texts = []
     include: Texts = []
     placeholder_env: Texts = []

@@ -92,7 +92,7 @@ def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
 def test_a_damaged_event_is_found_on_opening(server, path):
     with use_cassette(path):
         post(server, body("a", stream=True))
-    path.write_text(path.read_text().replace('"content": " a"', '"content" " a"'))
+    path.write_text(path.read_text().replace('"content":" a"', '"content"" a"'))
     with pytest.raises(CassetteFormatError, match="not valid JSON"):
         load_trace(path)
 

@@ -172,7 +172,7 @@ def test_any_value_under_expect_is_a_check_or_a_clear_error(key, value):
 
 def test_the_schema_accepts_the_examples_and_refuses_a_misspelt_key():
     for path in (ROOT / "examples" / "shop" / "evals").iterdir():
-        value = YAML(typ="safe").load(path)
+        value = YAML(typ="safe", pure=True).load(path)
         jsonschema.validate(value, json_schema("mocks" if path.stem == "mocks" else "eval"))
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(value | {"nmae": 1}, json_schema())

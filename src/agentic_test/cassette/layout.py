@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
+from agentic_test.wire.jsontext import compact
+
 _WIDTH = 100
 _DEEPEST_INDENT = 24
 _inline = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class OnePerLine(list[Any]):
-    """A list whose items each get exactly one line."""
+    """A list of events, which each get exactly one line."""
 
 
 class Spread(dict[str, Any]):
@@ -30,6 +32,13 @@ def _size_at_least(value: Any, limit: int) -> bool:
     return limit <= 0
 
 
+def _event_line(event: dict[str, Any]) -> str:
+    # Replay sends the payload as it stands here, so it is as compact as providers write it.
+    return (
+        "{" + ", ".join(f"{_inline(key)}: {compact(inner)}" for key, inner in event.items()) + "}"
+    )
+
+
 def lay_out(value: Any, depth: int = 0) -> str:
     if not isinstance(value, dict | list) or not value or depth >= _DEEPEST_INDENT:
         return _inline(value)
@@ -39,7 +48,7 @@ def lay_out(value: Any, depth: int = 0) -> str:
     if isinstance(value, dict):
         lines = [f"{_inline(key)}: {lay_out(inner, depth + 1)}" for key, inner in value.items()]
     else:
-        lines = [_inline(item) if forced else lay_out(item, depth + 1) for item in value]
+        lines = [_event_line(item) if forced else lay_out(item, depth + 1) for item in value]
     opening, closing = "{}" if isinstance(value, dict) else "[]"
     indent = "\n" + " " * (depth + 1)
     return f"{opening}{indent}{f',{indent}'.join(lines)}{indent[:-1]}{closing}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentic_test.files import save_text, state_folder
 
-_NAME = "last-pytest-run.json"
+_NAME = "last-pytest-run"
 
 
 @dataclass(frozen=True)

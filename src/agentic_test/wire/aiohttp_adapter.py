@@ -132,13 +132,13 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
         def option(name: str) -> Any:
             return getattr(session, f"_{name}") if options.get(name) is None else options[name]
 
-        if hasattr(session, "_middlewares"):
+        if hasattr(aiohttp.Payload, "as_bytes"):  # It came just after middlewares did.
             ours = _middleware(option("auto_decompress"))
             options["middlewares"] = (*(option("middlewares") or ()), ours)
         elif (call := start_call(Request(method, str(str_or_url), {}))) and call.needs_body:
             raise CassetteError(
                 f"aiohttp {aiohttp.__version__} cannot be intercepted, so the call to "
-                f"{call.request.host} was refused. Install aiohttp 3.12 or later."
+                f"{call.request.host} was refused. Install aiohttp 3.12.1 or later."
             )
         return await send(session, method, str_or_url, **options)
 

@@ -9,15 +9,8 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, answer_of, finished, quoted
 from agentic_test.evals.run import AgentRun, Status
+from agentic_test.settings_schema import check_pattern
 from agentic_test.wire.jsontext import NOT_JSON, parse
-
-
-def check_pattern(value: str) -> str:
-    try:
-        re.compile(value)
-    except re.error as error:
-        raise ValueError(f"{value!r} is no regular expression: {error}.") from None
-    return value
 
 
 def _schema(value: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, RootModel, TypeAdapter, model_validator
 
-from agentic_test.evals.checks.answer import Replied, Text, check_pattern
+from agentic_test.evals.checks.answer import Replied, Text
 from agentic_test.evals.checks.base import Check
 from agentic_test.evals.checks.judged import USUAL_MIN_SCORE, Judged, Score
 from agentic_test.evals.checks.nodes import (
@@ -19,6 +19,7 @@ from agentic_test.evals.checks.nodes import (
 from agentic_test.evals.files import expectations
 from agentic_test.evals.files.expectations import expected, one_or_more
 from agentic_test.fakes.mock_schema import FileModel, Mock
+from agentic_test.settings_schema import check_pattern
 
 MAX_REPEATS = 10
 
