@@ -18,8 +18,7 @@ UserWarning
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 
 class AgenticTestError(RuntimeError):
@@ -33,8 +32,7 @@ class CassetteError(AgenticTestError):
     """A cassette cannot do what was asked."""
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(NamedTuple):
     """One place where a request differs from a recording. The absent side is None."""
 
     path: str

@@ -1,12 +1,9 @@
 """`[tool.agentic-test]` in the nearest pyproject.toml."""
 
 import os
-import pkgutil
 import re
 import sys
-import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,13 +15,11 @@ if TYPE_CHECKING:
     from agentic_test.settings_schema import Settings
 
 
-@dataclass(frozen=True, eq=False)
 class Project:
     """`table` is unchecked, so that pytest can start without importing pydantic."""
 
-    root: Path
-    table: Mapping[str, Any] = field(default_factory=dict)
-    text: str = ""
+    def __init__(self, root: Path, table: Mapping[str, Any] | None = None, text: str = "") -> None:
+        self.root, self.table, self.text = root, table or {}, text
 
     def place(self, *keys: str | int) -> str:
         """The file and the line of a setting, as near as a search for each key gets."""
@@ -43,6 +38,8 @@ class Project:
 
     def load(self, target: str) -> Any:
         """The object at `module:attribute`, imported from the project's folder."""
+        import pkgutil
+
         if str(self.root) not in sys.path:
             sys.path.insert(0, str(self.root))
         try:
@@ -70,6 +67,10 @@ def _checked(project: Project) -> "Settings":
 
 @lru_cache(maxsize=16)
 def _parse(path: Path, data: bytes) -> Project:
+    if b"agentic-test" not in data:
+        return Project(path.parent)
+    import tomllib
+
     try:
         text = data.decode("utf-8-sig")
         table = tomllib.loads(text).get("tool", {}).get("agentic-test", {})

@@ -70,7 +70,15 @@ def test_a_stream_is_one_event_a_line(server, path):
     )
 
 
-events = st.fixed_dictionaries({"data": json_values}) | st.just({"text": "[DONE]"})
+events = st.fixed_dictionaries({"data": json_values}) | st.sampled_from(
+    [
+        {"text": "[DONE]"},
+        {"data": {}},
+        {"id": "7", "data": {}},
+        {"data": {}, "id": "7"},
+        {"event": "a", "data": {}},
+    ]
+)
 events |= st.builds(
     lambda name, data: {"event": name, "data": data}, st.sampled_from(["a.b", 'é"']), json_values
 )

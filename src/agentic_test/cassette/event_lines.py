@@ -6,6 +6,7 @@ the file still has the layout that we gave it, each line is checked to be JSON a
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import SchemaValidator, core_schema
@@ -15,7 +16,7 @@ from agentic_test.wire.streams import WRITERS, Event, WrittenEvents
 
 # JSON has no raw line break inside a text, so these can only be layout.
 _OPENING, _BETWEEN, _CLOSING = b'\n    "sse": [\n     ', b",\n     ", b"\n    ]"
-_NAMED = re.compile(rb'\{"event": "([\w.-]+)", "data": (\{.*\})\}')
+_NAMED = re.compile(rb'\{"event": "([\w.-]+)", "data": (\{.*\})\}', re.S)
 _check_json = SchemaValidator(core_schema.typed_dict_schema({})).validate_json
 
 
@@ -24,26 +25,30 @@ class EventLines(WrittenEvents):
 
     def __init__(self, block: bytes) -> None:
         _check_json(b'{"events": [%b]}' % block)
-        self._lines = block.split(_BETWEEN)
-        if block.count(b"\n") != len(self._lines) - 1:
+        if block.count(b"\n") != block.count(_BETWEEN):
             raise ValueError("another layout")
+        self._block = block
         self.odd: list[Any] = []
-        self._parts: list[bytes | Event] = [
-            b"data: %b\n\n" % line[9:-1]
-            if line.startswith(b'{"data": {') and line.endswith(b"}}")
-            else self._other(line)
-            for line in self._lines
-        ]
+        # Most events are nothing but data, and one replacement rewrites each run of those.
+        runs = block.replace(b'}}%b{"data": {' % _BETWEEN, b"}\n\ndata: {").split(_BETWEEN)
+        self._parts = [self._part(run) for run in runs]
 
-    def _other(self, line: bytes) -> bytes | Event:
-        if named := _NAMED.fullmatch(line):
+    def _part(self, run: bytes) -> bytes | Event:
+        if run.startswith(b'{"data": {') and run.endswith(b"}}"):
+            return b"data: %b\n\n" % run[9:-1]
+        if named := _NAMED.fullmatch(run):
             return b"event: %b\ndata: %b\n\n" % named.groups()
-        event: Event = parse(line)
+        if not isinstance(event := parse(run), dict):
+            raise ValueError("a run that only a full reading can tell apart")
         self.odd.append(event)
         return event
 
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return self._block.split(_BETWEEN)
+
     def to_bytes(self) -> bytes:
-        return b"".join([p if type(p) is bytes else WRITERS["sse"]([p]) for p in self._parts])  # type: ignore[list-item]
+        return b"".join([p if isinstance(p, bytes) else WRITERS["sse"]([p]) for p in self._parts])
 
     def __len__(self) -> int:
         return len(self._lines)

@@ -1,8 +1,7 @@
 """What the pytest plugin and the command need to know, without importing any cassette code."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from agentic_test.cassette.cassette import Cassette
@@ -11,8 +10,7 @@ if TYPE_CHECKING:
 _VALUE_LINES = ("  recorded: ", "  actual:   ")
 
 
-@dataclass(frozen=True, slots=True)
-class Tally:
+class Tally(NamedTuple):
     """What one cassette did between opening and closing."""
 
     path: str

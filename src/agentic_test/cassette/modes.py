@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.errors import SettingsError
@@ -26,8 +26,7 @@ class CassetteMode(StrEnum):
 flags: list[CassetteMode | None] = [None]
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(NamedTuple):
     mode: CassetteMode
     source: str
     # False in CI, unless whoever started the run asked for live calls.

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from agentic_test.evals.run import AgentRun, Status, Turn
 from agentic_test.evals.simulated import SimulatedUser
 from agentic_test.evals.warden import Budget, Warden
 from agentic_test.fakes.nodes import Nodes, NodeSet
+from agentic_test.trace.model import Trace, sightings_of
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.wire import hooks, scope
 
@@ -272,7 +274,7 @@ class Attempt:
             checks=self.checks,
             turns=turns,
             tools_offered=run.tools_offered,
-            trace=run.trace,
+            trace=Trace(partial(tuple, sightings_of(run.trace))),  # It keeps no handler alive.
         )
 
 

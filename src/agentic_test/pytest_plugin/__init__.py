@@ -1,4 +1,7 @@
-"""The pytest plugin. Until a test uses a cassette, it imports next to nothing."""
+"""The pytest plugin. Until a test uses a cassette, it imports next to nothing.
+
+The modules that it does import define no dataclass: each would add a millisecond to every run.
+"""
 
 from contextlib import ExitStack
 from pathlib import Path

@@ -4,7 +4,6 @@ import ast
 import linecache
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +19,13 @@ if TYPE_CHECKING:
 _TEARDOWN = "teardown"
 
 
-@dataclass
 class _Test:
-    before: list["Cassette"]
-    cassette: "Cassette | None" = None
-    allow_unused: bool = False
-    passed: bool = False
-    # Misses that the test has already failed of, or that it expected.
-    settled: list[BaseException] = field(default_factory=list)
+    def __init__(self, before: list["Cassette"]) -> None:
+        self.before = before
+        self.cassette: Cassette | None = None
+        self.allow_unused = self.passed = False
+        # Misses that the test has already failed of, or that it expected.
+        self.settled: list[BaseException] = []
 
 
 _TEST = pytest.StashKey[_Test]()

@@ -5,7 +5,6 @@ import shlex
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import pytest
@@ -36,7 +35,7 @@ class Summary:
 
     def _drain(self) -> dict[str, list[Any]]:
         news: dict[str, list[Any]] = {
-            "tallies": [asdict(tally()) for tally in self._pending],
+            "tallies": [tally()._asdict() for tally in self._pending],
             "opened": list(self._just_opened),
         }
         self._pending.clear()
