@@ -10,8 +10,11 @@ from timing import ratios, table
 
 def main(folder):
     (folder / "test_nothing.py").write_text("def test_nothing(): pass")
-    # Bare pytest is the hardest comparison: other plugins would only add to both sides.
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    (folder / "empty_plugin.py").write_text("")
+    # Bare pytest is the hardest comparison. Both sides load one plugin, because looking for any
+    # means reading the metadata of every installed package.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(folder)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def started(program, *arguments):
         command = [Path(sys.executable).with_name(program), *arguments]
@@ -20,9 +23,9 @@ def main(folder):
         )
 
     pairs = {
-        "pytest with the plugin, against without": (
+        "pytest with the plugin, against an empty one": (
             started("pytest", "-p", "agentic_test.pytest_plugin"),
-            started("pytest", "-p", "no:agentic_test"),
+            started("pytest", "-p", "empty_plugin"),
         ),
         "`agentic-test --help`, against `pytest --version`": (
             started("agentic-test", "--help"),
