@@ -14,7 +14,7 @@ from support.calls import CHAT, body, post, say, user
 from support.strategies import json_values, texts
 
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
-from agentic_test.cassette import file_format, storage
+from agentic_test.cassette import file_format, references, storage
 from agentic_test.cassette.exchange import Contents, Exchange, Question
 from agentic_test.wire.bodies import Body, read_answer
 from agentic_test.wire.messages import Response
@@ -55,11 +55,14 @@ def test_one_changed_answer_changes_one_line(server, path):
 
 
 def test_an_image_sent_on_every_step_is_stored_once(server, path):
-    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{prose(1, 10**6)}"}}
+    image = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{prose(1, 2 * 10**7)}"},
+    }
     with use_cassette(path):
         for step in range(10):
             say(server, user([image, {"type": "text", "text": f"Look {step}"}]))
-    assert path.stat().st_size < 1.02 * 10**6
+    assert path.stat().st_size < 2.002 * 10**7
 
 
 def test_a_stream_is_one_event_a_line(server, path):
@@ -208,17 +211,20 @@ def test_any_damage_is_a_format_error_or_harmless(data):
             assert isinstance(exchange.response.body.to_bytes(), bytes)
 
 
-def test_references_that_multiply_and_huge_files_are_refused(path, monkeypatch):
+@pytest.mark.parametrize(("item", "says"), [({}, "list items"), ({"a": "x" * 10**6}, "bytes")])
+def test_references_that_multiply_and_huge_files_are_refused(item, says, path, monkeypatch):
+    monkeypatch.setattr(references, "MAX_ITEMS", 10**5)
+
     def exchange(messages):
         request = {"dialect": "openai-chat", "method": "POST", "url": CHAT, "json": {"m": messages}}
         return {"request": request, "response": {"status": 200, "headers": {}}}
 
     runs = [{"$items": "-1/request/json/m", "from": 0, "to": 2**n} for n in range(60)]
-    exchanges = [exchange([{}]), *(exchange([run, run]) for run in runs)]
+    exchanges = [exchange([item]), *(exchange([run, run]) for run in runs)]
     path.write_text(
         json.dumps({"format": file_format.FORMAT, "version": 1, "exchanges": exchanges})
     )
-    with pytest.raises(CassetteFormatError, match="list items"):
+    with pytest.raises(CassetteFormatError, match=says):
         load_trace(path)
     monkeypatch.setattr(storage, "MAX_FILE_SIZE", 100)
     with pytest.raises(CassetteFormatError, match="over the limit"):

@@ -58,6 +58,21 @@ def test_marker_and_fixture_record_replay_and_sum_up(suite, server, pytester):
     assert len(server.requests) == 6
 
 
+def test_two_workers_that_record_one_cassette_lose_nothing(suite, pytester):
+    run = suite("""
+        import pathlib, time
+
+        @pytest.mark.cassette("shared.json", allow_unused=True)
+        def test_each(worker_id):
+            say(worker_id)
+            pathlib.Path(f"{worker_id}.open").touch()
+            for _ in range(3000):
+                time.sleep(0.01 * (len(list(pathlib.Path().glob("*.open"))) < 2))
+    """)
+    run("-p", "xdist", "-n", "2", "--dist", "each").assert_outcomes(passed=2)
+    assert len(json.loads((pytester.path / "shared.json").read_text())["exchanges"]) == 2
+
+
 def test_a_swallowed_miss_or_an_unused_recording_fails_the_test(suite, monkeypatch):
     run = suite("""
         import contextlib, openai

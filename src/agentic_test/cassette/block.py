@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.cassette.cassette import Cassette, StrPath
+from agentic_test.cassette.modes import parse_mode
 from agentic_test.cassette.options import Arguments, resolve_options
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,4 +79,6 @@ def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock
 
     Takes `mode=`, `redact=`, `mask=`, `ignore=` and `include=`.
     """
+    if (mode := arguments.get("mode")) is not None:
+        parse_mode(mode, "mode=")  # A decorator's would otherwise fail only when its function runs.
     return CassetteBlock(path, arguments)

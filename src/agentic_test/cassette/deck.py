@@ -21,6 +21,8 @@ from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import Answer, Outcome, Request, Response
 from agentic_test.wire.scope import Handler, Layer
 
+__tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
 # What a cassette that only replays needs to know of timing.
 _UNTIMED = Timing(0, True)
 _DROPPED = Answer(Response(204, {}, Body()))

@@ -140,12 +140,26 @@ class Unpacker:
         self._done: list[Json] = []
         self._items = 0
         self._text = 0
+        # What the current request has taken over, and the sizes that had to be measured.
+        self._borrowed: list[Any] = []
+        self._sizes: dict[int, int] = {}
 
     def unpack(self, exchange: Json) -> None:
         request, self._text = exchange["request"], 0
         if isinstance(request.get("json"), dict | list):
             request["json"] = self._value(request["json"], 0)
+        borrowed, self._borrowed = self._borrowed, []
+        # Only a request that takes something twice can outgrow its file.
+        if len(distinct := {id(value): value for value in borrowed}) < len(borrowed):
+            for key in distinct.keys() - self._sizes.keys():
+                self._sizes[key] = len(marshal.dumps(distinct[key], 2))
+            self._grow(sum(self._sizes[id(value)] for value in borrowed))
         self._done.append(exchange)
+
+    def _grow(self, size: int) -> None:
+        self._text += size
+        if self._text > MAX_REQUEST_TEXT:
+            raise ValueError(f"its references make a request of over {MAX_REQUEST_TEXT} bytes")
 
     def _follow(self, reference: Any) -> tuple[Any, int]:
         try:
@@ -165,10 +179,10 @@ class Unpacker:
     def _same(self, reference: Any, depth: int) -> Any:
         value, target_depth = self._follow(reference)
         if isinstance(value, str):
-            self._text += len(value)
-            if self._text > MAX_REQUEST_TEXT:
-                raise ValueError(f"its references make a request of over {MAX_REQUEST_TEXT} bytes")
-        elif not (depth == target_depth == 1 and isinstance(value, dict)):
+            self._grow(len(value))
+        elif depth == target_depth == 1 and isinstance(value, dict):
+            self._borrowed.append(value)
+        else:
             raise ValueError(f"{reference!r} must lead to a text or to a top-level field")
         return value
 
@@ -183,7 +197,8 @@ class Unpacker:
         self._items += run["to"] - run["from"]
         if self._items > MAX_ITEMS:
             raise ValueError(f"its references make over {MAX_ITEMS} list items")
-        return items[start:end]
+        self._borrowed += (taken := items[start:end])
+        return taken
 
     def _value(self, value: Any, depth: int) -> Any:
         if isinstance(value, list):

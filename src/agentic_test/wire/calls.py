@@ -11,6 +11,8 @@ from agentic_test.errors import AgenticTestError
 from agentic_test.wire.messages import Answer, Outcome, Request
 from agentic_test.wire.scope import Layer, Scope, owners, tick
 
+__tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
 _sending: ContextVar[bool] = ContextVar("agentic_test_sending", default=False)
 # Labels the calls that are not the agent's own, such as a judge's.
 purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")

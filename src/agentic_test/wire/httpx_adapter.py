@@ -13,6 +13,8 @@ from agentic_test.wire.calls import Call, start_call
 from agentic_test.wire.hooks import Patch
 from agentic_test.wire.messages import Answer, Fault, Outcome, Request
 
+__tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
 # The extension of a response whose body ends in an error.
 CUT = "agentic_test_cut"
 
