@@ -155,6 +155,31 @@ def test_ignore_and_mask_affect_matching_only(miss, path):
     assert miss(recorded, body("new", "2031-05-17 walk-1"), **options).actual == "2031-05-17 walk-1"
 
 
+def test_ignore_takes_out_only_what_it_names_and_masks_reach_into_lists(miss):
+    options = {
+        "ignore": ["$.messages[0].content", "$.stop[0]", "$..seed", "$.x.seed"],
+        "mask": r"\d",
+    }
+
+    def sent(noise, role="user", part="a"):
+        first = {"role": role, "content": noise}
+        return body(first, user([part + str(len(noise))]), stop=[noise, None], x={"seed": noise})
+
+    assert miss(sent("old"), sent("newer"), **options) is None
+    assert miss(sent("old"), sent("old", role="system"), **options).path == "$.messages[0].role"
+    assert miss(sent("old"), sent("old", part="b"), **options).path == "$.messages[1].content[0]"
+
+
+def test_only_a_schemas_required_list_is_unordered(miss):
+    def sent(names, **schema):
+        inner = {"default": {"required": names}, "b": {"anyOf": [{"required": names}]}}
+        return body(tools=[tool(properties=inner, **{"$defs": inner}, **schema)])
+
+    assert miss(sent(["a", "b"]), sent(["b", "a"])) is None
+    assert miss(sent([], type=["a", "b"]), sent([], type=["b", "a"]))
+    assert miss(["a"], ["b"]).path == "$[0]"
+
+
 def test_equal_requests_get_their_answers_in_order_once_each(server, path):
     answers = ["first", "second"]
     server.answer = lambda _: answers.pop(0)
