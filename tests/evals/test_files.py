@@ -125,7 +125,7 @@ YAML_FAULTS = [
     (b"a: 1\nb: caf\xe9", 2, "not UTF-8"),
 ]
 JSON_FAULTS = [
-    ('{\n"tests": [],\n}', 3, "no comma before"),
+    ('{\n"tests": [],\n}', 2, "no comma before"),
     ('{\n// why\n"tests": []}', 2, "no comments"),
     ('{"name": "a",\n"name": "b"}', 2, "stands twice"),
     (scenario(), 3, "checks nothing"),

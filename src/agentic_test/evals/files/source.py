@@ -132,7 +132,10 @@ def _parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         start = len(text[: error.pos].rstrip().removesuffix(","))
         hints = (hint for pattern, hint in _JSON_HINTS if re.match(pattern, text[start:]))
-        raise _Problem(error.lineno, f"this is not valid JSON: {next(hints, error.msg)}.") from None
+        # Python versions differ on whether a trailing comma is at the comma or at the bracket.
+        place = start if re.match(_JSON_HINTS[0][0], text[start:]) else error.pos
+        cause = f"this is not valid JSON: {next(hints, error.msg)}."
+        raise _Problem(text.count("\n", 0, place) + 1, cause) from None
     except ValueError:
         raise _Problem(1, "a number is too long.") from None
 
