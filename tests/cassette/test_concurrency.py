@@ -79,7 +79,8 @@ def test_calls_that_follow_one_another_keep_their_order(server, path):
         in_threads(lambda prompt: say(server, prompt), ["y"])
         in_threads(lambda prompt: say(server, prompt), ["x"])
         say(server, "m middle")
-        in_threads(lambda prompt: say(server, prompt), ["d", "c", "b"])
+        together = threading.Barrier(3, timeout=10)
+        in_threads(lambda prompt: (together.wait(), say(server, prompt)), ["d", "c", "b"])
         say(server, "a summary")
     assert "".join(call.messages[0].text[0] for call in load_trace(path).calls) == "zyxmbcda"
 
