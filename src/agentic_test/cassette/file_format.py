@@ -22,6 +22,7 @@ from agentic_test.wire.messages import Response
 
 FORMAT = "agentic-test cassette"
 VERSION = 1
+HEAD_SIZE = 400
 
 _RESTORE = "Restore it from version control, or record it again with AGENTIC_RECORD=1."
 _CONFLICT = re.compile(rb"^(?:<{7}|>{7}|={7})(?: |\r?$)", re.M)
@@ -122,6 +123,11 @@ def _read_exchange(exchange: Any, unpacker: Unpacker) -> Exchange:
     body = _read_body(request, REQUEST_KINDS)
     question = Question(request["dialect"], request["method"], request["url"], body)
     return Exchange(question, _read_response(exchange["response"]), exchange.get("purpose", ""))
+
+
+def is_ours(data: bytes) -> bool:
+    """Whether a file that starts so is a cassette, damaged or not."""
+    return f'"{FORMAT}"'.encode() in data[:HEAD_SIZE]
 
 
 def damaged(name: str, line: int, cause: str, remedy: str = _RESTORE) -> CassetteFormatError:

@@ -46,7 +46,7 @@ def _foreign(folder: Path) -> bool:
 
 def is_cassette(path: Path) -> bool:
     with path.open("rb") as file:
-        return f'"{file_format.FORMAT}"'.encode() in file.read(400)
+        return file_format.is_ours(file.read(file_format.HEAD_SIZE))
 
 
 def _texts(value: Any, seen: set[int]) -> Iterator[str]:

@@ -39,7 +39,7 @@ def changed_cassettes(
             _git("cat-file", "blob", f"{commit}:./{name}") if name in then else None,
             read_bytes(Path(name)),
         )
-        if any(data and file_format.FORMAT.encode() in data[:400] for data in sides):
+        if any(data and file_format.is_ours(data) for data in sides):
             old, new = (None if data is None else file_format.read(data, name) for data in sides)
             yield (
                 name + (" (new)" if old is None else " (deleted)" if new is None else ""),

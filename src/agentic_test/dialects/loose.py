@@ -49,6 +49,11 @@ def prose(content: Any) -> str:
     )
 
 
+def without_reasoning(said: str) -> str:
+    """Some open models put their reasoning at the start of the text itself."""
+    return re.sub(r"\A\s*<think>.*?</think>\s*", "", said, flags=re.DOTALL)
+
+
 def pieces(whole: str) -> list[str]:
     """Split text as a model streams it."""
     return re.findall(r"\s*\S{1,16}|\s+", whole)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agentic_test.cassette.credentials import Secrets
-from agentic_test.dialects.loose import Json, at, prose, text
+from agentic_test.dialects.loose import Json, at, prose, text, without_reasoning
 from agentic_test.dialects.providers import PROVIDERS, Provider
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
@@ -136,7 +136,7 @@ class LanguageModel:
         reply = aside(purpose, lambda: self._ask(system, user, caller or Caller()))
         if not isinstance(reply, str | None):
             raise ModelError(f"it returned a {type(reply).__name__} where text was expected")
-        return re.sub(r"\A\s*<think>.*?</think>", "", reply or "", flags=re.S).strip()
+        return without_reasoning(reply or "").strip()
 
 
 def aside(purpose: str, work: Callable[[], Any]) -> Any:

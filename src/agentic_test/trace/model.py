@@ -10,11 +10,9 @@ from typing import Any
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
 from agentic_test.dialects.endings import outage
-from agentic_test.dialects.loose import Json, text
+from agentic_test.dialects.loose import Json, text, without_reasoning
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Response
-
-_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 class _Absent(Enum):
@@ -240,7 +238,7 @@ class Trace:
     def answer(self) -> str | None:
         """The text of the last reply without its reasoning, or None if no model replied."""
         calls = self.calls
-        return _INLINE_REASONING.sub("", calls[-1].text) if calls else None
+        return without_reasoning(calls[-1].text) if calls else None
 
     def __repr__(self) -> str:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"
