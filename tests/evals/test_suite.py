@@ -147,6 +147,22 @@ def test_a_take_remembers_that_it_was_too_slow(server):
     assert len(server.requests) == 2
 
 
+def test_a_take_that_timed_out_keeps_a_stream_that_was_left_earlier(server, keys):
+    release, sdk = threading.Event(), openai.OpenAI()
+    server.answer = lambda r: (b"hang" in r.data and release.wait(20), "Fine.")[1]
+    create = sdk.chat.completions.create
+
+    def agent(message):
+        with create(**body("first", stream=True)) as events:
+            next(events)
+        return say(server, message)
+
+    for _ in range(2):
+        (trial,) = suite(prompts=["hang"]).run(agent, cassettes="takes", timeout=2).trials
+        assert trial.outcome == "failed" and "timed out" in trial.error
+    release.set()
+
+
 def test_adding_a_judged_check_records_only_its_call(server, keys):
     server.answer = lambda r: '{"passed": true}' if b"You grade" in r.data else "Hello."
     judged = [EvalCheck.judged_by(Judge("openai:m"), rubric) for rubric in ("Kind?", "Short?")]

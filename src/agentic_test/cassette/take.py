@@ -60,7 +60,9 @@ class Take(Cassette):
         """Replay is too quick to time out, so the take has to say that it did."""
         deck = self._deck
         if not deck.replay_only:
-            deck.plays[:] = [p for p in deck.plays if p.outcome.ending in ("whole", "failed")]
+            # Only the calls that were under way go. A stream that its reader had left stays.
+            over = [play for play in deck.plays if play.outcome.ending]
+            deck.plays[:] = [p for p in over if p.outcome.response or p.outcome.ending == "failed"]
             self.remembered(_TIMEOUT, {}, lambda: True)
 
     def replays_a_timeout(self) -> bool:
