@@ -12,8 +12,9 @@ import pytest
 from frameworks import agents_by_sdk
 from scipy.stats import binomtest
 from support.calls import CHAT, body, post, say
-from support.loopback import as_json, ask, messages_of
+from support.loopback import Raw, as_json, ask, messages_of
 from support.scripted import support_model
+from support.stacks import STACKS
 
 from agentic_test import AgentResult, Budget, EvalCase, EvalCheck, EvalSuite, Judge, use_cassette
 from agentic_test.evals.statistics import wilson
@@ -147,14 +148,24 @@ def test_a_take_remembers_that_it_was_too_slow(server):
     assert len(server.requests) == 2
 
 
-def test_a_take_that_timed_out_keeps_a_stream_that_was_left_earlier(server, keys):
-    release, sdk = threading.Event(), openai.OpenAI()
-    server.answer = lambda r: (b"hang" in r.data and release.wait(20), "Fine.")[1]
-    create = sdk.chat.completions.create
+def test_a_take_that_timed_out_keeps_a_stream_that_was_left_earlier(server):
+    release = threading.Event()
+
+    def events():
+        yield b'data: {"choices":[]}\n\n'
+        release.wait(20)
+
+    def answer(request):
+        if b"hang" in request.data:
+            release.wait(20)
+        return Raw(events(), "text/event-stream") if b"first" in request.data else "Fine."
+
+    server.answer = answer
 
     def agent(message):
-        with create(**body("first", stream=True)) as events:
-            next(events)
+        with STACKS["httpx2"](server.url + CHAT, json.dumps(body("first")).encode()) as chunks:
+            next(chunks)
+        say(server, "second")
         return say(server, message)
 
     for _ in range(2):
