@@ -75,14 +75,15 @@ class Cleaner:
         return Question(question.dialect, question.method, url, Body(body.kind, value))
 
     def response(self, response: Response, question: Question) -> Response:
-        dialect = question.route.dialect
-        headers = {
-            name: self.secrets.scrub(response.headers[name])
-            for name in ("content-type", *dialect.headers)
-            if name in response.headers
-        }
-        if "location" in response.headers and 300 <= response.status < 400:
-            headers["location"] = self._url(response.headers["location"], question.foreign)
+        names = ["content-type", *question.route.dialect.headers]
+        addresses = ["x-goog-upload-url"]
+        if response.status == 409:  # SDKs retry it, unless they are told not to.
+            names.append("x-should-retry")
+        elif 300 <= response.status < 400:
+            addresses.append("location")
+        given = response.headers
+        headers = {name: self.secrets.scrub(given[name]) for name in names if name in given}
+        headers |= {n: self._url(given[n], question.foreign) for n in addresses if n in given}
         body, known = response.body, None
         while known is not self.secrets.spellings:
             known = self.secrets.spellings
@@ -179,7 +180,7 @@ class Cleaner:
         return Body(body.kind, value)
 
     def _event(self, event: Json, foreign: bool) -> Json:
-        if event.get("text") == "[DONE]":
+        if event.get("text", "").strip() == "[DONE]":
             return event
         said = {k: self._value(event[k], foreign) for k in ("data", "text", "raw") if k in event}
         return event | said

@@ -153,7 +153,7 @@ class Deck(Handler):
         live = response_of(play.outcome, play.question.route.dialect)
         if live is None:
             return play.outcome.error or "no answer before the caller left"
-        if failure := outage(live):
+        if failure := outage(live, foreign=play.question.foreign):
             return failure
         with self._lock:
             exchange = Exchange(

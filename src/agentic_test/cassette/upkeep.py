@@ -127,7 +127,7 @@ def import_vcr(path: Path, options: Options) -> str:
     if target.exists():
         return f"{shown(path)}: skipped, {shown(target)} exists"
     contents = vcr_reader.read(_existing(path), shown(path), options, Cleaner(options.redact))
-    kept = [exchange for exchange in contents.exchanges if not outage(exchange.response)]
+    kept = [e for e in contents.exchanges if not outage(e.response, foreign=e.request.foreign)]
     if not kept:
         return f"{shown(path)}: skipped, it holds no answered model call"
     save_text(target, file_format.write(Contents(kept)))

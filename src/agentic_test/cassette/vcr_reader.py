@@ -101,7 +101,7 @@ def read(data: bytes, name: str, options: Options, cleaner: Cleaner) -> Contents
     exchanges = []
     for request, response in interactions:
         route = route_of(request)
-        retried = outage(response) and (request.url, request.data) in answered
+        retried = outage(response, foreign=not route) and (request.url, request.data) in answered
         if (route or options.includes(request)) and not retried:
             question = cleaner.request(Question.of(request, route))
             exchanges.append(Exchange(question, cleaner.response(response, question)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from agentic_test.dialects.conversation import Message, Reply
-from agentic_test.dialects.loose import Json, first
+from agentic_test.dialects.loose import Json, first, text
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -43,8 +43,11 @@ class Dialect:
     schemas: Names = ()
     # The fields of stream events that each hold a piece of a longer text.
     deltas: Names = ("content", "text", "delta", "arguments")
-    # The headers of an answer that are stored beside its content type.
-    headers: Names = ()
+    # The headers of an answer that are stored beside its content type: SDKs cannot do without them.
+    headers: Names = (
+        *("x-amzn-errortype", "x-goog-upload-status", "x-amz-bedrock-agent-session-id"),
+        *("x-amzn-bedrock-agent-content-type", "x-amzn-bedrock-knowledge-base-session-id"),
+    )
     stream_type: ClassVar[tuple[str, str]] = ("sse", "text/event-stream")
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
@@ -52,7 +55,7 @@ class Dialect:
 
     def ended(self, last: Event) -> bool:
         """Whether this event closes the stream. SDKs stop reading there."""
-        return last.get("text") == "[DONE]"
+        return is_done(last)
 
     def continues(self, request: Json) -> str:
         """The id of the answer that the server is to continue from."""
@@ -110,6 +113,10 @@ class Route:
     @property
     def generates(self) -> bool:
         return self.operation in self.dialect.generations
+
+
+def is_done(event: Event) -> bool:
+    return text(event, "text").startswith("[DONE]")
 
 
 def drop_message_noise(message: Json) -> None:

@@ -54,7 +54,6 @@ class BedrockConverse(Dialect):
     volatile = ("requestMetadata",)
     schemas = ("toolConfig", "outputConfig")
     deltas = ("text", "input")
-    headers = ("x-amzn-errortype",)
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
 
     def normalise(self, item: Json, mark: Normaliser) -> None:

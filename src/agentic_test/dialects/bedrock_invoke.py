@@ -55,7 +55,7 @@ class BedrockInvoke(Dialect):
     volatile = _ANTHROPIC.volatile
     schemas = (*_ANTHROPIC.schemas, *_NOVA.schemas, *_CHAT.schemas)
     deltas = (*_ANTHROPIC.deltas, *_CHAT.deltas, "generation", "outputText", "completion")
-    headers = (*_NOVA.headers, *_TOKEN_HEADERS)
+    headers = (*Dialect.headers, *_TOKEN_HEADERS)
     stream_type = _NOVA.stream_type
 
     def normalise(self, item: Json, mark: Normaliser) -> None:

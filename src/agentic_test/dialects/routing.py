@@ -45,7 +45,8 @@ _PROVIDER_HOST = re.compile(
 _PROVIDER_SDK = re.compile(
     r"(Async)?(Azure)?(OpenAI|Anthropic\w*|Groq)/|Agents/Python|google-genai-sdk/"
 )
-
+# google-genai sends a file's bytes without its user agent.
+_GEMINI_UPLOAD = re.compile(r"/upload/v1(alpha|beta)/(files$|fileSearchStores/)")
 
 # Set while the proxy forwards a request, which it does to providers only.
 proxied = ContextVar("agentic_test_proxied", default=False)
@@ -68,7 +69,7 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
 def _to_provider(request: Request) -> bool:
     agent = request.headers.get("user-agent", "")
     known = _PROVIDER_SDK.match(agent) or _PROVIDER_HOST.fullmatch(request.host)
-    return bool(known) or proxied.get()
+    return bool(known or _GEMINI_UPLOAD.search(request.parts.path)) or proxied.get()
 
 
 def may_be_model_call(request: Request) -> bool:

@@ -59,7 +59,8 @@ def _over_http(provider: Provider, model: str, system: str, user: str) -> str:
     headers["content-type"] = "application/json"
     for attempt in range(1, _ATTEMPTS + 1):
         response = http_client().post(url, content=encode(body), headers=headers)
-        if attempt == _ATTEMPTS or (response.status_code != 429 and response.status_code < 500):
+        status = response.status_code
+        if attempt == _ATTEMPTS or not (status in (408, 409, 429) or status >= 500):
             break
         wait = response.headers.get("retry-after", "")
         time.sleep(min(int(wait), 60) if wait.isdecimal() else attempt / 2)

@@ -46,7 +46,7 @@ class Call:
         except Exception as error:
             if self.outcome:
                 self.outcome.fail(error)
-            if isinstance(error, AgenticTestError) and "anthropic-version" in self.request.headers:
+            if isinstance(error, AgenticTestError) and _from_anthropic(self.request):
                 raise _unretried(error) from None
             raise
         if answer and self.outcome:
@@ -80,6 +80,12 @@ def start_call(request: Request) -> Call | None:
         return None
     scope, owned = owners()
     return Call(request, scope, owned) if scope else None
+
+
+def _from_anthropic(request: Request) -> bool:
+    """Its Vertex and Bedrock clients name the version in the body."""
+    in_body = "x-stainless-lang" in request.headers and b'"anthropic_version"' in request.data
+    return in_body or "anthropic-version" in request.headers
 
 
 @cache

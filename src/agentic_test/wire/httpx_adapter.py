@@ -39,6 +39,7 @@ class _Served:
 class _Copied:
     def __init__(self, stream: Any, outcome: Outcome) -> None:
         self._stream, self._outcome = stream, outcome
+        self._begun = False
 
     def __iter__(self) -> Iterator[bytes]:
         with self._outcome.reading():
@@ -46,7 +47,12 @@ class _Copied:
                 self._outcome.feed(chunk)
                 yield chunk
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        # After [DONE], openai drains the stream with a second iterator, which may start afresh.
+        begun, self._begun = self._begun, True
+        return aiter(self._stream) if begun else self._copying()
+
+    async def _copying(self) -> AsyncIterator[bytes]:
         with self._outcome.reading():
             async for chunk in self._stream:
                 self._outcome.feed(chunk)
