@@ -4,6 +4,8 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
@@ -19,9 +21,23 @@ def safe_name(text: str) -> str:
     return f"{readable or 'x'}_.{digest}" if len(readable) < 5 else f"{readable}.{digest}"
 
 
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Have an OSError name this file. A failed write names none, and a failed draft the draft."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = shown(path)
+        raise
+
+
 def save_text(path: Path, text: str) -> None:
     """Replace the file in one step: a reader or a crash sees the old text or the new."""
-    path = path.resolve()
+    with writing_to(path):
+        _replace(path.resolve(), text)
+
+
+def _replace(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
     try:

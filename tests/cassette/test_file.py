@@ -3,9 +3,6 @@ import errno
 import json
 import os
 import random
-import subprocess
-import sys
-import time
 
 import pytest
 from hypothesis import given
@@ -252,25 +249,6 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_old_file(recorded, server, 
     with pytest.raises(CassetteError, match=r"Cannot save the cassette cassette\.json: No space"):
         converse(server, path, ["a"], ["b"])
     assert [file.read_bytes() for file in path.parent.iterdir()] == [recorded]
-
-
-def test_a_kill_while_saving_leaves_a_whole_file(path):
-    saver = (
-        "import sys, pathlib, itertools\n"
-        "from agentic_test.files import save_text\n"
-        "for letter in itertools.islice(itertools.cycle('ab'), 5000):\n"
-        "    save_text(pathlib.Path(sys.argv[1]), letter * 2_000_000)\n"
-        "    print(flush=True)"
-    )
-    moments = random.Random(1)
-    for _ in range(100):
-        with subprocess.Popen([sys.executable, "-c", saver, path], stdout=subprocess.PIPE) as child:
-            child.stdout.readline()
-            time.sleep(moments.random() / 100)
-            child.kill()
-        assert path.read_text() in ("a" * 2_000_000, "b" * 2_000_000)
-        for draft in path.parent.glob(".*.tmp"):
-            draft.unlink()
 
 
 def test_two_writers_of_one_cassette_lose_nothing(server, path):

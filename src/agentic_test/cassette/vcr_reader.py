@@ -1,7 +1,9 @@
 """Read a vcrpy cassette as if we had recorded it."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import httpx
 import yaml
 from vcr.serialize import deserialize
 from vcr.serializers import jsonserializer, yamlserializer
@@ -15,9 +17,12 @@ from agentic_test.cassette.options import Options
 from agentic_test.dialects.endings import outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.wire.bodies import read_answer, read_body
-from agentic_test.wire.messages import Request, Response, decompress, lowered
+from agentic_test.wire.messages import Request, Response, lowered
 
-MAX_ALIASES = 1000
+# A small file can stand for a huge one. These bound what aliases repeat and answers unpack to.
+MAX_REPEATED_VALUES = 500_000
+MAX_GROWTH = 2**28
+_LEAST_WEIGHT = MAX_GROWTH // MAX_REPEATED_VALUES
 _HARMLESS_PYTHON_TAGS = (
     *("str", "unicode", "tuple"),
     *("object/new:_io.BytesIO", "object/apply:builtins.iter"),
@@ -26,17 +31,32 @@ _HARMLESS_PYTHON_TAGS = (
 
 def _screen(text: str, name: str) -> None:
     """Older vcrpy releases run the code that a YAML tag names, and all overflow on deep nesting."""
-    depth = aliases = 0
+    weight = repeated = 0
+    anchors: dict[str | None, int] = {}
+    begun: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        aliases += isinstance(event, yaml.AliasEvent)
+        if isinstance(event, yaml.AliasEvent):
+            # An anchor that is still open holds itself, which has no end.
+            size = anchors.get(event.anchor, MAX_GROWTH + 1)
+            weight, repeated = weight + size, repeated + size
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = max(len(event.value), _LEAST_WEIGHT)
+            weight += anchors[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            begun.append((event.anchor, weight))
+            weight += _LEAST_WEIGHT
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = begun.pop()
+            anchors[anchor] = weight - before
         _, python, tag = (getattr(event, "tag", None) or "").partition(":python/")
         line = event.start_mark.line + 1 if event.start_mark else 1
         if python and tag not in _HARMLESS_PYTHON_TAGS:
             raise damaged(name, line, f"the tag !!python/{tag} would run code")
-        if depth > MAX_DEPTH or aliases > MAX_ALIASES:
-            raise damaged(name, line, f"it has over {MAX_DEPTH} levels or {MAX_ALIASES} aliases")
+        if len(begun) > MAX_DEPTH:
+            raise damaged(name, line, f"it has over {MAX_DEPTH} levels")
+        if repeated > MAX_GROWTH:
+            limits = f"{MAX_REPEATED_VALUES:,} values or {MAX_GROWTH // 2**20} MB"
+            raise damaged(name, line, f"its aliases lead nowhere, or repeat over {limits}")
 
 
 def _headers(headers: Any) -> dict[str, str]:
@@ -47,21 +67,35 @@ def request_of(stored: Any) -> Request:
     return Request(stored.method, stored.uri, _headers(stored.headers), read_body(stored.body))
 
 
-def _response(stored: dict[str, Any]) -> Response:
+def _unpacked(data: bytes, encoding: str) -> Iterator[bytes]:
+    pieces = (data[start : start + 2**14] for start in range(0, len(data), 2**14))
+    return httpx.Response(200, headers={"content-encoding": encoding}, content=pieces).iter_bytes()
+
+
+def _response(stored: dict[str, Any], grow: Callable[[bytes], bytes]) -> Response:
     headers = _headers(stored["headers"])
     if "status_code" in stored:  # How vcrpy stored httpx answers before its version 6.
         status, data = stored["status_code"], read_body(stored["content"])
     else:
         status, data = stored["status"]["code"], read_body(stored["body"]["string"])
     try:
-        data = decompress(data, headers.get("content-encoding", ""))
-    except Exception:  # Some of its stubs store the plain body and keep the header.
+        if encoding := headers.get("content-encoding"):
+            data = b"".join(map(grow, _unpacked(data, encoding)))
+    except httpx.DecodingError:  # Some of its stubs store the plain body and keep the header.
         if data.startswith(b"\x1f\x8b"):
             raise ValueError("a gzip answer is damaged") from None
     return Response(int(status), headers, read_answer(data, headers.get("content-type", "")))
 
 
 def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
+    unpacked = 0
+
+    def grow(piece: bytes) -> bytes:
+        nonlocal unpacked
+        if (unpacked := unpacked + len(piece)) > MAX_GROWTH:
+            raise damaged(name, 1, f"its answers unpack to over {MAX_GROWTH // 2**20} MB")
+        return piece
+
     try:
         text = data.decode("utf-8-sig")
         if not text.strip():
@@ -71,7 +105,7 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
             _screen(text, name)
         requests, responses, *_ = deserialize(text, jsonserializer if in_json else yamlserializer)
         return [
-            (request_of(q), _response(answer))
+            (request_of(q), _response(answer, grow))
             for q, answer in zip(requests, responses, strict=True)
         ]
     except yaml.MarkedYAMLError as error:

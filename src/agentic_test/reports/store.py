@@ -16,7 +16,7 @@ from pydantic import Field
 
 from agentic_test.errors import InputError
 from agentic_test.evals.results import CaseResult, Record, Trial
-from agentic_test.files import save_text, shown, state_folder
+from agentic_test.files import save_text, shown, state_folder, writing_to
 from agentic_test.problems import did_you_mean
 from agentic_test.reports.run import Run
 
@@ -72,7 +72,8 @@ class Journal:
         save_text(folder / JOURNAL, json.dumps({"version": VERSION, "run": head}) + "\n")
 
     def _append(self, entry: dict[str, Any]) -> None:
-        with (self.folder / JOURNAL).open("a", encoding="utf-8") as file:
+        path = self.folder / JOURNAL
+        with writing_to(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def add(self, case: CaseResult, trial: Trial) -> None:
@@ -152,7 +153,8 @@ class Store:
     @contextmanager
     def journal(self, run: Run, *, conversations: bool = True) -> Iterator[Journal]:
         folder = state_folder(self._root) / "runs" / run.id
-        folder.mkdir(parents=True)
+        with writing_to(folder):
+            folder.mkdir(parents=True)
         with FileLock(folder / "lock"):
             journal = Journal(folder, run, conversations=conversations)
             yield journal
