@@ -32,6 +32,7 @@ def prose(seed, words):
 
 
 QUESTIONS = [prose(n, 150) for n in range(300)]
+ORDERS = random.Random(0)
 
 
 def through_sdk(http, url):
@@ -71,6 +72,12 @@ def separate(calls, chat):
     return [chat(messages=[{"role": "user", "content": text}]) for text in QUESTIONS[:calls]]
 
 
+def shuffled(calls, chat):
+    """Each run asks in an order of its own, so no call is the next one that was recorded."""
+    texts = ORDERS.sample(QUESTIONS[:calls], calls)
+    return {text: chat(messages=[{"role": "user", "content": text}]) for text in texts}
+
+
 def stream(events, chat):
     return chat(messages=[{"role": "user", "content": str(events)}], stream=True)
 
@@ -79,6 +86,7 @@ LOADS = {
     "3-step test": partial(conversation, 3),
     "50-step agent": partial(conversation, 50),
     "300 separate calls": partial(separate, 300),
+    "300 calls, shuffled": partial(shuffled, 300),
     "2,000-event stream": partial(stream, 2000),
 }
 
@@ -105,6 +113,13 @@ def tools(folder):
     }
 
 
+def as_sent(answer):
+    headers = {"content-type": answer.content_type}
+    if not isinstance(answer.body, bytes):
+        return headers, answer.body[0]
+    return headers | {"content-length": str(len(answer.body))}, answer.body
+
+
 def contenders(load, client, folder):
     """Clients are made once, outside the timing. Opening and closing the cassette is inside."""
     folder.mkdir()
@@ -122,18 +137,18 @@ def contenders(load, client, folder):
                     assert load(chat) == expected
 
             runs[name] = replay
-    ready = itertools.cycle(
-        [(a.content_type, a.body if isinstance(a.body, bytes) else a.body[0]) for a in answers]
-    )
+    ready = itertools.cycle(map(as_sent, answers))
 
     def from_memory(_):
-        content_type, body = next(ready)
-        return httpx2.Response(
-            200, headers={"content-type": content_type}, stream=httpx2.ByteStream(body)
-        )
+        headers, body = next(ready)
+        return httpx2.Response(200, headers=headers, stream=httpx2.ByteStream(body))
 
     floor = client(httpx2.Client(transport=httpx2.MockTransport(from_memory)), server.url)
-    return {"floor": lambda: load(floor), **runs}
+
+    def unrecorded():
+        assert load(floor) == expected or load.func is shuffled  # It answers in one order.
+
+    return {"floor": unrecorded, **runs}
 
 
 def main(folder):

@@ -66,7 +66,8 @@ def _checked(project: Project) -> "Settings":
 
 
 @lru_cache(maxsize=16)
-def _parse(path: Path, data: bytes) -> Project:
+def _parse(place: str, data: bytes) -> Project:
+    path = Path(place)
     if b"agentic-test" not in data:
         return Project(path.parent)
     import tomllib
@@ -80,8 +81,8 @@ def _parse(path: Path, data: bytes) -> Project:
 
 
 @lru_cache(maxsize=16)
-def _candidates(start: str | Path) -> list[Path]:
-    return [folder / "pyproject.toml" for folder in (Path(start), *Path(start).parents)]
+def _candidates(start: str | Path) -> list[str]:
+    return [str(folder / "pyproject.toml") for folder in (Path(start), *Path(start).parents)]
 
 
 def find_project(start: Path | None = None) -> Project:
@@ -90,4 +91,4 @@ def find_project(start: Path | None = None) -> Project:
         if os.path.isfile(path):
             with open(path, "rb", buffering=0) as file:
                 return _parse(path, file.read())
-    return Project(candidates[0].parent)
+    return _parse(candidates[0], b"")

@@ -9,10 +9,13 @@ from support.strategies import json_values
 
 from agentic_test import CassetteMismatchError, masks, use_cassette
 from agentic_test.cassette.differences import changes
-from agentic_test.cassette.exchange import Question
+from agentic_test.cassette.exchange import Exchange, Question
 from agentic_test.cassette.matching import Matcher
 from agentic_test.cassette.reading import PLAIN
+from agentic_test.cassette.recordings import Recordings
+from agentic_test.dialects.routing import route_of
 from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Request, Response
 
 RESPONSES, ANTHROPIC = "/v1/responses", "/v1/messages"
 GEMINI, BEDROCK = "/v1beta/models/m:generateContent", "/model/m/converse"
@@ -272,3 +275,33 @@ def test_requests_match_exactly_when_they_are_the_same_json(one, other, copied):
         sides = [Question("openai-chat", "POST", CHAT, Body("json", wrap(v))) for v in (one, other)]
         assert (matcher.key(sides[0]) == matcher.key(sides[1])) == same(one, other)
         assert any(changes(*map(matcher.normal_form, sides))) != same(one, other)
+
+
+requests = st.builds(
+    lambda n, run, spaced: json.dumps(
+        body("a", n=n, metadata=run), separators=None if spaced else (",", ":")
+    ),
+    st.sampled_from([1, 1.0, True, 2]),
+    st.integers(0, 1),
+    st.booleans(),
+)
+
+
+@given(st.lists(requests, min_size=1, max_size=6), st.data())
+def test_the_short_cuts_of_replay_choose_what_the_key_would(recorded, data):
+    def question(request):
+        return Question.of(request, route_of(request))
+
+    def request(text):
+        return Request("POST", f"http://127.0.0.1{CHAT}", {}, text.encode())
+
+    exchanges = [Exchange(question(request(text)), Response(200, {}, Body())) for text in recorded]
+    matcher = Matcher(PLAIN)
+    quick, by_key = Recordings(exchanges, matcher), Recordings(exchanges, matcher)
+    for text in data.draw(st.lists(st.sampled_from(recorded) | requests, max_size=8)):
+        sent = request(text)
+        likely = quick.recognise(sent)
+        assert json.dumps(sent.body.value) == json.dumps(json.loads(text))
+        taken = quick.take_same(question(sent), likely)
+        key = matcher.key(question(request(text)))
+        assert (quick.take(key) if taken is None else taken) == by_key.take(key)

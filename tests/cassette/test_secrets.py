@@ -168,3 +168,12 @@ def test_rewritten_pieces_join_to_the_new_text(pieces, new):
     events = [{"text": piece} for piece in pieces]
     rewrite([(event, "text") for event in events], lambda _: new)
     assert "".join(event["text"] for event in events) == (new if any(pieces) else "")
+
+
+def test_a_key_from_a_call_that_replayed_is_kept_out_of_a_later_miss(server, path):
+    with use_cassette(path):
+        say(server, "a"), say(server, "b")
+    with pytest.raises(CassetteMismatchError) as caught, use_cassette(path):
+        post(server, body("a"), headers={"x-api-key": "seen-only-here-0123456789"})
+        say(server, "It is seen-only-here-0123456789")
+    assert caught.value.actual == "It is [REDACTED]"

@@ -59,6 +59,10 @@ def test_any_bytes_are_read_and_read_the_same_once_written_back(wire, content_ty
     assert read_answer(body.to_bytes(), content_type) == body
 
 
+def test_a_number_that_no_float_holds_is_kept_as_it_was_sent():
+    assert read_answer(b"[1e999]", "application/json").to_bytes() == b"[1e999]"
+
+
 def test_every_spelling_of_an_event_is_read():
     wire = b"\xef\xbb\xbf: ping\r\rid: 7\r\nevent:a\r\ndata:[1,\r\ndata: 2]\r\n\r\ndata: [DONE]"
     assert read_answer(wire, "Text/Event-Stream; charset=utf-8").value == [

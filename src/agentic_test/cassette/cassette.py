@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from agentic_test.errors import CassetteError, CassetteNotExhaustedError, Casset
 from agentic_test.trace.model import Sighting, Trace
 from agentic_test.wire import hooks
 from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Response
 
 StrPath = str | os.PathLike[str]
 
@@ -31,17 +31,16 @@ class Cassette:
 
     def __init__(self, path: StrPath, options: Options, *, ambient: bool) -> None:
         """An ambient cassette takes every call made from here on; any other waits to be bound."""
-        self.path = Path(path).absolute()
+        self.path = (path if isinstance(path, Path) else Path(path)).absolute()
         self.mode = options.choice.mode
         self.trace = Trace(self._sightings)
         self.closed = False
         self._deck = deck = Deck(Storage(self.path), options)
         self._seen: dict[Play, Sighting] = {}
-        with ExitStack() as stack:
-            if deck.replay_only:
-                stack.enter_context(FOR_BLOCKS.held(options.placeholder_env))
-            stack.enter_context(hooks.attached(deck) if ambient else hooks.standing_by(deck))
-            self._exit = stack.pop_all()
+        self._ambient = ambient
+        (hooks.attach if ambient else hooks.stand_by)(deck)
+        if deck.replay_only:
+            FOR_BLOCKS.hold(options.placeholder_env)
 
     def verify_exhausted(self) -> None:
         """Raise if a recording went unused: the code makes fewer calls than it did."""
@@ -76,7 +75,9 @@ class Cassette:
             return
         self.closed = True
         deck, saved = self._deck, Saved()
-        self._exit.close()
+        (hooks.detach if self._ambient else hooks.stand_down)(deck)
+        if deck.replay_only:
+            FOR_BLOCKS.release()
         if self in ledger.unclosed:
             ledger.unclosed.remove(self)
         if not deck.replay_only and self.mode is not CassetteMode.LIVE:
@@ -136,7 +137,7 @@ def _ends_only(sighting: Sighting) -> Sighting:
     if response is None or not response.body.streamed or len(events := response.body.value) < 9:
         return sighting
     ends = Body(response.body.kind, events[:4] + events[-4:])
-    return replace(sighting, response=replace(response, body=ends))
+    return replace(sighting, response=Response(response.status, response.headers, ends))
 
 
 def _gist(exchange: Exchange) -> str:

@@ -4,9 +4,10 @@ import base64
 import json
 import marshal
 import re
-from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from msgspec.structs import replace
 
 from agentic_test.cassette import credentials, deltas
 from agentic_test.cassette.credentials import REDACTED, Secrets

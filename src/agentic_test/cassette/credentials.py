@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain, starmap
 from urllib.parse import parse_qsl, quote, unquote
 
 from agentic_test.cassette.placeholders import KEY_VARIABLES
@@ -45,7 +46,7 @@ _OPAQUE = re.compile(r"(?:Bearer )?(?=sk-|\S*\d)(?=\S*[A-Za-z])[\w.~+/=-]+")
 
 @lru_cache(maxsize=1024)
 def in_header(name: str, value: str) -> tuple[str, ...]:
-    if _DESCRIPTIVE_HEADER.search(name):
+    if len(value) < MIN_LENGTH or _DESCRIPTIVE_HEADER.search(name):
         return ()
     if name == "cookie":
         return tuple(pair.partition("=")[2].strip() for pair in value.split(";"))
@@ -67,9 +68,7 @@ def is_credential_parameter(name: str) -> bool:
 
 
 def in_request(request: Request) -> Iterator[str]:
-    for name, value in request.headers.items():
-        if len(value) >= MIN_LENGTH:
-            yield from in_header(name, value)
+    yield from chain.from_iterable(starmap(in_header, request.headers.items()))
     if "@" in request.parts.netloc:
         yield from map(unquote, (request.parts.username or "", request.parts.password or ""))
     if request.parts.query:

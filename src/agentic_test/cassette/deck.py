@@ -1,7 +1,8 @@
 """Decide, for each call, whether it is replayed, goes live or is refused."""
 
 import threading
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agentic_test.cassette import credentials, guard
 from agentic_test.cassette.cleaning import Cleaner
@@ -28,8 +29,7 @@ _UNTIMED = Timing(0, True)
 _DROPPED = Answer(Response(204, {}, Body()))
 
 
-@dataclass(slots=True, eq=False)
-class Play:
+class Play(Struct, eq=False):
     """One call of this run. `number` is that of the recording that answered it."""
 
     question: Question
@@ -45,17 +45,18 @@ class Deck(Handler):
 
     def __init__(self, storage: Storage, options: Options) -> None:
         self.storage, self.options = storage, options
-        self.cleaner, self.matcher = Cleaner(options.redact), Matcher(options)
+        self.matcher = Matcher(options)
+        self._cleaner: Cleaner | None = None
+        self._unlearned: list[Request] = []
         self.plays: list[Play] = []
         self.passed_by: dict[str, None] = {}
         # The first refusal. It is raised again on closing, in case the agent swallowed it.
         self.error: CassetteError | None = None
         self.phase = ""
         self._lock = threading.RLock()
-        self._strands = Strands()
         mode = options.choice.mode
         reads = mode not in (CassetteMode.RECORD, CassetteMode.LIVE)
-        self.stored = storage.load(options, self.cleaner) if reads else None
+        self.stored = storage.load(options, lambda: self.cleaner) if reads else None
         self.recordings = Recordings(self.stored.exchanges if self.stored else (), self.matcher)
         if self.stored is None and mode is CassetteMode.REPLAY:
             raise CassetteMissingError(
@@ -64,6 +65,20 @@ class Deck(Handler):
             )
         whole = self.stored is not None and not self.stored.incomplete
         self.replay_only = mode is CassetteMode.REPLAY or (mode is CassetteMode.AUTO and whole)
+        self._strands = None if self.replay_only else Strands()
+        # Whether a request may be taken for a recording as it is, without being cleaned.
+        self._trusting = self.replay_only and not options.redact
+        if not self._trusting:
+            self._cleaner = self.cleaner  # It learns the keys that are set now.
+
+    @property
+    def cleaner(self) -> Cleaner:
+        """It has seen every request so far. A replay that goes to plan never needs one."""
+        with self._lock:
+            cleaner = self._cleaner = self._cleaner or Cleaner(self.options.redact)
+            while self._unlearned:
+                cleaner.secrets.learn(credentials.in_request(self._unlearned.pop()))
+            return cleaner
 
     @property
     def name(self) -> str:
@@ -85,11 +100,12 @@ class Deck(Handler):
         with self._lock:
             self.learn_from(request)
             try:
+                likely = self.recordings.recognise(request) if self._trusting else None
                 route = route_of(request)
                 if not (route or self.options.includes(request)):
                     return self._pass_by(request)
                 question = Question.of(request, route)
-                return self._play(question, call.watch(), call.purpose, request)
+                return self._play(question, call.watch(), call.purpose, request, likely)
             except CassetteError as error:
                 raise self.note(error) from error.__cause__
             except RecursionError:
@@ -105,7 +121,10 @@ class Deck(Handler):
 
     def learn_from(self, request: Request) -> None:
         with self._lock:
-            self.cleaner.secrets.learn(credentials.in_request(request))
+            if self._trusting:
+                self._unlearned.append(request.without_body())
+            else:
+                self.cleaner.secrets.learn(credentials.in_request(request))
 
     def play_function(self, question: Question, outcome: Outcome, purpose: str) -> Answer | None:
         with self._lock:
@@ -116,24 +135,27 @@ class Deck(Handler):
         return error
 
     def _play(
-        self, question: Question, outcome: Outcome, purpose: str, request: Request | None = None
+        self,
+        question: Question,
+        outcome: Outcome,
+        purpose: str,
+        request: Request | None = None,
+        likely: int | None = None,
     ) -> Answer | None:
         """The recorded answer, or None if the caller is to ask the model."""
         recordings, purpose = self.recordings, purpose or self.phase
-        number = None
-        if self.replay_only and not self.options.redact:
-            number = recordings.take_next(question)
+        number = recordings.take_same(question, likely) if self._trusting else None
         if number is None:
             question = self.cleaner.request(question)
             number = recordings.take(self.matcher.key(question))
-        else:
-            question = recordings.exchanges[number].request
+        elif likely is None:
+            question = recordings.exchanges[number].request  # It shares its history with others.
         if number is None and self.replay_only:
             raise self.note(self._miss(question))
         if number is None and request:
             guard.refuse_spending(request, self.options.choice)
             guard.refuse_placeholder(request)
-        timing = _UNTIMED if self.replay_only else self._strands.timing()
+        timing = self._strands.timing() if self._strands else _UNTIMED
         self.plays.append(Play(question, purpose, timing, outcome, number))
         if number is None:
             return None

@@ -1,6 +1,6 @@
 """A request and its answer as a cassette holds them: clean, and without the headers."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.routing import route_of_path
@@ -12,8 +12,7 @@ from agentic_test.wire.messages import Request, Response
 FUNCTION_CALL = "CALL"
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(Struct, frozen=True):
     """`url` is a path and query. It has a host only for `include=`, where the host counts."""
 
     dialect: str
@@ -39,8 +38,7 @@ class Question:
         return self.method == FUNCTION_CALL or not self.url.startswith("/")
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Exchange:
+class Exchange(Struct, frozen=True, eq=False):
     """`purpose` is empty for the agent's own calls; see `wire.calls.purpose`."""
 
     request: Question
@@ -51,7 +49,6 @@ class Exchange:
         return Sighting(self.request.route, self.request.body, self.response, replayed)
 
 
-@dataclass(frozen=True, slots=True)
-class Contents:
+class Contents(Struct, frozen=True):
     exchanges: list[Exchange]
     incomplete: bool = False

@@ -3,8 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from agentic_test.cassette.modes import CassetteMode, Choice, choose_mode
 from agentic_test.errors import SettingsError
@@ -26,8 +25,7 @@ class Arguments(TypedDict, total=False):
     include: str | Iterable[str] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(NamedTuple):
     choice: Choice
     redact: Redactor | None = None
     masks: tuple[re.Pattern[str], ...] = ()
@@ -86,6 +84,9 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
             f"unexpected argument {name!r}.{did_you_mean(name, Arguments.__annotations__)}"
         )
     project = project or find_project()
+    choice = choose_mode(arguments.get("mode"), project)
+    if not project.table and arguments.keys() <= {"mode"}:
+        return Options(choice)
     values: dict[str, Any] = {}
     if project.table:
         settings = project.settings
@@ -97,7 +98,7 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
     if redact is not None and not callable(redact):
         raise SettingsError(f"redact must be a function from text to text, not {redact!r}.")
     return Options(
-        choose_mode(arguments.get("mode"), project),
+        choice,
         redact,
         tuple(map(_mask, _several(values.get("mask")))),
         tuple(map(_json_path, _several(values.get("ignore")))),

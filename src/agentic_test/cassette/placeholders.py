@@ -34,30 +34,37 @@ class Placeholders:
         # What each was before. CI gives a job that may not read a secret an empty variable.
         self._filled: dict[str, tuple[str | None, str]] = {}
 
-    @contextmanager
-    def held(self, more: Iterable[str] = ()) -> Iterator[None]:
+    def hold(self, more: Iterable[str] = ()) -> None:
         with self._lock:
             self._holders += 1
             for name, value in placeholders_for(more).items():
                 if not (before := os.environ.get(name)):
                     os.environ[name] = value
                     self._filled[name] = before, value
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._restore()
+
+    @contextmanager
+    def held(self, more: Iterable[str] = ()) -> Iterator[None]:
+        self.hold(more)
         try:
             yield
         finally:
-            with self._lock:
-                self._holders -= 1
-                while self._filled and not self._holders:
-                    self._restore(*self._filled.popitem())
+            self.release()
 
-    def _restore(self, name: str, change: tuple[str | None, str]) -> None:
-        before, value = change
-        if os.environ.get(name) != value:
-            return
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+    def _restore(self) -> None:
+        for name, (before, value) in self._filled.items():
+            if os.environ.get(name) != value:
+                continue
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
+        self._filled.clear()
 
 
 FOR_BLOCKS = Placeholders()

@@ -23,8 +23,8 @@ def trace_of(contents: Contents) -> Trace:
 def read_file(path: Path) -> Contents:
     """This very file, even if it is vcrpy's and one of ours stands beside it."""
     storage = Storage(path)
-    storage.source = path if path.exists() else storage.source
-    if (contents := storage.load(PLAIN, Cleaner())) is None:
+    storage.source = storage.given if path.exists() else storage.source
+    if (contents := storage.load(PLAIN, Cleaner)) is None:
         raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
     return contents
 

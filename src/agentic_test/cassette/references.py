@@ -144,17 +144,20 @@ class Unpacker:
         self._borrowed: list[Any] = []
         self._sizes: dict[int, int] = {}
 
-    def unpack(self, exchange: Json) -> None:
-        request, self._text = exchange["request"], 0
-        if isinstance(request.get("json"), dict | list):
-            request["json"] = self._value(request["json"], 0)
+    def unpack(self, request: Any, answer: Any) -> Any:
+        """The next request's JSON, whole. Later ones may refer to it and to its answer's JSON."""
+        self._text = 0
+        # Its bytes tell sooner than a walk would whether it has any reference.
+        if type(request) in _CONTAINERS and b"$" in marshal.dumps(request, 2):
+            request = self._value(request, 0)
         borrowed, self._borrowed = self._borrowed, []
         # Only a request that takes something twice can outgrow its file.
         if len(distinct := {id(value): value for value in borrowed}) < len(borrowed):
             for key in distinct.keys() - self._sizes.keys():
                 self._sizes[key] = len(marshal.dumps(distinct[key], 2))
             self._grow(sum(self._sizes[id(value)] for value in borrowed))
-        self._done.append(exchange)
+        self._done.append({"request": {"json": request}, "response": {"json": answer}})
+        return request
 
     def _grow(self, size: int) -> None:
         self._text += size
@@ -168,7 +171,7 @@ class Unpacker:
                 raise IndexError
             value: Any = self._done[int(back)]
             for step in steps:
-                key = step.replace("~1", "/").replace("~0", "~")
+                key = step.replace("~1", "/").replace("~0", "~") if "~" in step else step
                 value = value[int(key) if isinstance(value, list) else key]
         except (LookupError, ValueError, TypeError, AttributeError):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from agentic_test.cassette.cleaning import Cleaner
 from agentic_test.cassette.deck import Deck, Play
@@ -59,7 +59,7 @@ def _scrubbed_again(deck: Deck, exchanges: list[Exchange]) -> list[Exchange]:
     cleaner = Cleaner(secrets=deck.cleaner.secrets)
     responses = [cleaner.response(e.response, e.request) for e in exchanges]
     return [
-        replace(exchange, request=cleaner.request(exchange.request), response=response)
+        Exchange(cleaner.request(exchange.request), response, exchange.purpose)
         for exchange, response in zip(exchanges, responses, strict=True)
     ]
 

@@ -1,6 +1,7 @@
 """A cassette's place on disk."""
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -18,12 +19,13 @@ VCR_SUFFIXES = (".yaml", ".yml")
 
 def read_bytes(path: Path) -> bytes | None:
     try:
-        if path.stat().st_size > MAX_FILE_SIZE:
-            raise CassetteFormatError(
-                f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB for a cassette. "
-                "Split the test, or send smaller files."
-            )
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_SIZE:
+                raise CassetteFormatError(
+                    f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB for a "
+                    "cassette. Split the test, or send smaller files."
+                )
+            return file.read()
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -34,28 +36,29 @@ class Storage:
     """We never write to a vcrpy file: recordings go to the `.json` beside it, which then wins."""
 
     def __init__(self, path: Path) -> None:
-        self.given = path
-        self.target = path.with_suffix(".json") if path.suffix.lower() in VCR_SUFFIXES else path
-        self.source = self.target if self.target == path or self.target.exists() else path
+        self.given = self.source = self.target = path
+        if path.suffix.lower() in VCR_SUFFIXES:
+            self.target = path.with_suffix(".json")
+            self.source = self.target if self.target.exists() else path
         self._seen = self._stamp()
         for opened in ledger.opened:
             opened.add(str(self.target.resolve()))
 
     def _stamp(self) -> tuple[int, int, int] | None:
         try:
-            status = self.target.stat()
+            status = os.stat(self.target)
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def load(self, options: Options, cleaner: Cleaner) -> Contents | None:
+    def load(self, options: Options, cleaner: Callable[[], Cleaner]) -> Contents | None:
         if (data := read_bytes(self.source)) is None:
             return None
-        if self.source == self.target:
-            return file_format.read(data, shown(self.source))
+        if self.source is self.target:
+            return file_format.read(data, self.source)
         from agentic_test.cassette import vcr_reader
 
-        return vcr_reader.read(data, shown(self.source), options, cleaner)
+        return vcr_reader.read(data, shown(self.source), options, cleaner())
 
     def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
         """`merge` is given what another process or thread saved since this one opened the file."""
@@ -67,7 +70,7 @@ class Storage:
         try:
             with FileLock(lock):
                 if self._stamp() != self._seen and (data := read_bytes(self.target)):
-                    contents = merge(file_format.read(data, shown(self.target)))
+                    contents = merge(file_format.read(data, self.target))
                 text = file_format.write(contents)
                 if len(text) > MAX_FILE_SIZE:
                     raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")

@@ -10,8 +10,8 @@ from vcr.serializers import jsonserializer, yamlserializer
 
 from agentic_test.cassette import credentials
 from agentic_test.cassette.cleaning import Cleaner
+from agentic_test.cassette.damage import damaged
 from agentic_test.cassette.exchange import Contents, Exchange, Question
-from agentic_test.cassette.file_format import damaged
 from agentic_test.cassette.matching import MAX_DEPTH
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.endings import outage

@@ -21,7 +21,6 @@ def exec_command(
     import shlex
     import subprocess
     import warnings
-    from dataclasses import replace
 
     from agentic_test.cassette.cassette import Cassette
     from agentic_test.cassette.modes import whole_run
@@ -35,7 +34,7 @@ def exec_command(
     )
     with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
         cassette = Cassette(
-            path, replace(resolve_options({}, project), remedy=remedy), ambient=True
+            path, resolve_options({}, project)._replace(remedy=remedy), ambient=True
         )
         try:
             with proxied_environment(project, replaying=cassette._deck.replay_only) as environment:

@@ -1,6 +1,6 @@
 """How an answer ended: whole, cut short by its reader, or with the provider failing."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from agentic_test.dialects.base import Dialect, is_done
 from agentic_test.dialects.loose import Json, first, obj, text

@@ -15,7 +15,7 @@ from agentic_test.errors import FakeError
 from agentic_test.wire import hooks
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Fault, Request
+from agentic_test.wire.messages import Answer, Fault, Request, Response
 from agentic_test.wire.scope import Handler, Layer
 
 
@@ -97,7 +97,7 @@ def _broken(route: Route, reply: Reply, body: Json) -> Answer:
         data = response.body.to_bytes()
         part = Body("text", data[: len(data) // 2].decode(errors="ignore"))
     dropped = Fault("broken", "peer closed connection without sending complete message body")
-    return Answer(replace(response, body=part, cut=True), lambda: dropped)
+    return Answer(Response(200, response.headers, part, cut=True), lambda: dropped)
 
 
 class FakeChatModel(Handler):
@@ -172,7 +172,7 @@ class FakeChatModel(Handler):
         if entry._status != 200:
             error = route.dialect.write_error(entry._status, entry._message)
             wait = {} if entry._retry_after is None else {"retry-after": f"{entry._retry_after:g}"}
-            return Answer(replace(error, headers={**error.headers, **wait}))
+            return Answer(Response(error.status, {**error.headers, **wait}, error.body))
         reply = entry._reply
         asks = tuple(replace(ask, id=f"call_{number}_{n}") for n, ask in enumerate(reply.asks))
         sent = sum(len(message.text) for message in asked.messages)

@@ -160,7 +160,7 @@ class Nodes(scope.Handler):
         headers = {
             "content-type": "text/plain; charset=utf-8" if kind == "text" else "application/json"
         }
-        return Answer(Response(answer.status, headers, Body(kind, answer.body)))
+        return Answer(Response(answer.status, headers, Body(kind, plain(answer.body))))
 
     def call(
         self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]

@@ -3,11 +3,12 @@
 import base64
 import hashlib
 import struct
-from dataclasses import dataclass
 from email.message import Message
 from email.parser import BytesHeaderParser
 from typing import Any
 from urllib.parse import parse_qs
+
+from msgspec import Struct
 
 from agentic_test.wire import streams
 from agentic_test.wire.jsontext import NOT_JSON, encode, parse, to_bytes
@@ -16,8 +17,7 @@ REQUEST_KINDS = ("json", "text", "form", "multipart", "binary")
 ANSWER_KINDS = ("json", "text", "base64", *streams.READERS)
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(Struct, frozen=True):
     """`kind` is one of REQUEST_KINDS or ANSWER_KINDS, or "empty"."""
 
     kind: str = "empty"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from operator import attrgetter
 from typing import cast
 
 from agentic_test.errors import AgenticTestError
@@ -16,6 +17,7 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 _sending: ContextVar[bool] = ContextVar("agentic_test_sending", default=False)
 # Labels the calls that are not the agent's own, such as a judge's.
 purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
+_layer = attrgetter("layer")
 
 
 class Call:
@@ -25,7 +27,7 @@ class Call:
         self.outcome: Outcome | None = None
         self._owned = owned
         innermost_first = scope[::-1]
-        self._handlers = sorted(innermost_first, key=lambda handler: handler.layer)
+        self._handlers = sorted(innermost_first, key=_layer)
 
     @property
     def needs_body(self) -> bool:

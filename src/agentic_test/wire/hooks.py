@@ -98,13 +98,21 @@ def installed() -> Iterator[None]:
         release()
 
 
-@contextmanager
-def standing_by(handler: scope.Handler) -> Iterator[None]:
+def stand_by(handler: scope.Handler) -> None:
     """Keep a handler ready for `scope.using`, without giving it the calls made here."""
     hold()
     handler.active = True
+
+
+def stand_down(handler: scope.Handler) -> None:
+    handler.active = False
+    release()
+
+
+@contextmanager
+def standing_by(handler: scope.Handler) -> Iterator[None]:
+    stand_by(handler)
     try:
         yield
     finally:
-        handler.active = False
-        release()
+        stand_down(handler)

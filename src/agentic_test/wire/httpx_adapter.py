@@ -118,11 +118,10 @@ class _Library:
 
 
 def _start(request: Any) -> Call | None:
-    headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in request.headers.raw}
-    return start_call(Request(request.method, str(request.url), headers))
+    return start_call(Request(request.method, str(request.url), request.headers.raw))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Transport:
     library: _Library
     real: Any

@@ -1,30 +1,34 @@
 """JSON as it travels on the wire.
 
-pydantic's core reads and writes it several times faster than the standard library. It refuses lone
-surrogates and deep nesting, which models do produce, so the standard library has the last word.
+msgspec reads and writes it several times faster than the standard library. It refuses lone
+surrogates, which models do produce, so the standard library has the last word.
 """
 
 import json
-from typing import Any, Final, NoReturn
+import math
+from typing import Any, Final
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+import msgspec.json
 
 NOT_JSON: Final = object()
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(spelled: str) -> float:
+    """A float that has no spelling in JSON could not be written back."""
+    if not math.isfinite(number := float(spelled)):
+        raise ValueError(f"{spelled} is out of range")
+    return number
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse).decode
+_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 compact = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 def parse(text: str | bytes) -> Any:
     """The value that `text` holds, or NOT_JSON."""
     try:
-        return from_json(text, allow_inf_nan=False)
-    except (ValueError, TypeError):
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
         pass
     try:
         return _decode(text.decode() if isinstance(text, bytes) else text)
@@ -34,8 +38,8 @@ def parse(text: str | bytes) -> Any:
 
 def encode(value: Any) -> bytes:
     try:
-        return to_json(value)
-    except PydanticSerializationError:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
         return to_bytes(compact(value))
 
 

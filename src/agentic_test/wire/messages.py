@@ -4,16 +4,21 @@ import ipaddress
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from agentic_test.errors import AgenticTestError
 from agentic_test.wire.bodies import Body, read_answer, read_request
+from agentic_test.wire.jsontext import encode
 
 # They describe the bytes in transit, which are not the bytes that we hand on.
 _TRANSIT_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
+
+# With names in lower case, or as they go on the wire.
+GivenHeaders = dict[str, str] | list[tuple[bytes, bytes]]
 
 
 def without_transit(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -27,6 +32,11 @@ def lowered(headers: Iterable[tuple[str | bytes, str | bytes]]) -> dict[str, str
     return {text(name).lower(): text(value) for name, value in headers}
 
 
+@lru_cache(maxsize=256)
+def _decoded(header: tuple[bytes, bytes]) -> tuple[str, str]:
+    return header[0].decode("latin-1").lower(), header[1].decode("latin-1")
+
+
 def decompress(data: bytes, encoding: str) -> bytes:
     if not encoding:
         return data
@@ -36,20 +46,44 @@ def decompress(data: bytes, encoding: str) -> bytes:
 
 
 class Request:
-    """Header names are in lower case. `data` stays empty unless a handler wants the body."""
+    """`data` stays empty unless a handler wants the body.
 
-    def __init__(self, method: str, url: str, headers: Mapping[str, str], data: bytes = b""):
+    The headers and the body are read when they are asked for, which a plain replay never does.
+    """
+
+    def __init__(self, method: str, url: str, headers: GivenHeaders, data: bytes = b""):
         self.method = method.upper()
         self.url = url
         self.parts = urlsplit(url)
-        self.host = self.parts.hostname or ""
-        self.headers = headers
         self.data = data
+        self._headers = headers
+        self._body: Body | None = None
 
-    @cached_property
+    def without_body(self) -> "Request":
+        return Request(self.method, self.url, self._headers)
+
+    @property
+    def host(self) -> str:
+        return self.parts.hostname or ""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if not isinstance(self._headers, dict):
+            self._headers = dict(map(_decoded, self._headers))
+        return self._headers
+
+    @property
     def body(self) -> Body:
-        data = decompress(self.data, self.headers.get("content-encoding", ""))
-        return read_request(data, self.headers.get("content-type", ""))
+        if self._body is None:
+            data = decompress(self.data, self.headers.get("content-encoding", ""))
+            self._body = read_request(data, self.headers.get("content-type", ""))
+        return self._body
+
+    def recognise(self, body: Body) -> bool:
+        """Take this JSON body as its own, if its bytes spell exactly that."""
+        if same := body.kind == "json" and encode(body.value) == self.data:
+            self._body = body
+        return same
 
     @property
     def plain_url(self) -> str:
@@ -64,8 +98,7 @@ class Request:
             return self.host == "localhost"
 
 
-@dataclass(frozen=True, slots=True)
-class Response:
+class Response(Struct, frozen=True):
     """`cut` says that the caller stopped reading, so that the body is only a beginning."""
 
     status: int
@@ -82,8 +115,7 @@ class Fault(Exception):
         self.kind = kind
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """A handler's response. A caller who reads past its body gets the error from `then`."""
 
     response: Response

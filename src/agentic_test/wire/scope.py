@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -72,6 +73,7 @@ _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
 # The scope that each open block made, by layer, for callers that inherited none.
 _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
+_encloses = attrgetter("encloses")
 
 
 def current_job() -> Job | None:
@@ -97,7 +99,8 @@ def owners() -> tuple[Scope, bool]:
     the worker can only be serving that one.
     """
     own = inherited()
-    if any(handler.encloses for handler in own):
+    # Usually no other block is open.
+    if any(map(_encloses, own)) or set(own).issuperset(itertools.chain(*_open.values())):
         return own, True
     layers = {handler.layer for handler in own}
     stray = not own or len(own) < len(_given())  # It began outside, or outlived its block.

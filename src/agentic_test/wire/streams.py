@@ -35,7 +35,7 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 _AWS_STRING = 7
 
 
-def _payload(text: str) -> Event:
+def read_payload(text: str) -> Event:
     value = parse(text)
     return {"text": text} if value is NOT_JSON else {"data": value}
 
@@ -58,7 +58,7 @@ def _sse_block(lines: list[str]) -> Iterator[Event]:
         elif field:  # Comments are keep-alives: their number depends on timing.
             raw.append(line)
     if data:
-        ((kind, payload),) = _payload("\n".join(data)).items()
+        ((kind, payload),) = read_payload("\n".join(data)).items()
         event = {kind if key == "data" else key: value for key, value in event.items()}
         event[kind] = payload
     if event:
@@ -106,7 +106,9 @@ def _write_sse(events: list[Event]) -> bytes:
 
 def _read_lines(body: bytes, whole: bool) -> list[Event]:
     lines = body.split(b"\n")
-    return [_payload(line.decode()) for line in (lines if whole else lines[:-1]) if line.strip()]
+    return [
+        read_payload(line.decode()) for line in (lines if whole else lines[:-1]) if line.strip()
+    ]
 
 
 def _write_lines(events: list[Event]) -> bytes:
@@ -137,7 +139,7 @@ def _read_aws_frame(frame: bytes) -> Event:
     headers = _read_aws_headers(frame[12:payload_start])
     name = headers.get(":event-type", "")
     event: Event = {"event": name} if headers == _aws_headers(name) else {"headers": headers}
-    event |= _payload(frame[payload_start:-4].decode())
+    event |= read_payload(frame[payload_start:-4].decode())
     data = event.get("data")
     if name == "chunk" and isinstance(data, dict) and isinstance(data.get("bytes"), str):
         inner = parse(base64.b64decode(data["bytes"]).decode())

@@ -1,7 +1,7 @@
 """Turn checked eval files into a plan. Only here is the user's code imported."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -44,7 +44,7 @@ class Planner:
         self._subjects: dict[str, Subject] = {}
 
     def stage(self, arguments: Arguments | None = None, remedy: str | None = None) -> Stage:
-        options = replace(resolve_options(arguments or {}, self.project), remedy=remedy)
+        options = resolve_options(arguments or {}, self.project)._replace(remedy=remedy)
         timeout = self.project.settings.timeout
         return Stage(options, NodeSet(self.project), timeout=timeout, priced=True)
 
