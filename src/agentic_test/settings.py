@@ -1,4 +1,7 @@
-"""`[tool.agentic-test]` in the nearest pyproject.toml."""
+"""`[tool.agentic-test]` in the nearest pyproject.toml.
+
+Every pytest run reads it, so the module imports nothing of ours until it has to.
+"""
 
 import os
 import re
@@ -8,11 +11,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentic_test.errors import SettingsError
-from agentic_test.files import shown
-
 if TYPE_CHECKING:
     from agentic_test.settings_schema import Settings
+
+
+def _error(message: str) -> Exception:
+    from agentic_test.errors import SettingsError
+
+    return SettingsError(message)
+
+
+def _shown(path: Path) -> str:
+    from agentic_test.files import shown
+
+    return shown(path)
 
 
 class Project:
@@ -30,7 +42,7 @@ class Project:
             pattern = re.compile(rf"(?:^|[.{{,])[ \t]*[\"']?{name}[\"']?[ \t]*[=.\]]", re.M)
             if found := pattern.search(self.text, position):
                 position = found.end() - 1
-        return f"{shown(self.root / 'pyproject.toml')}:{self.text.count(chr(10), 0, position) + 1}"
+        return f"{_shown(self.root / 'pyproject.toml')}:{self.text.count(chr(10), 0, position) + 1}"
 
     @property
     def settings(self) -> "Settings":
@@ -45,7 +57,7 @@ class Project:
         try:
             return pkgutil.resolve_name(target)
         except Exception as error:
-            raise SettingsError(
+            raise _error(
                 f'Cannot import "{target}" from {self.root}: {type(error).__name__}: {error}'
             ) from error
 
@@ -62,7 +74,7 @@ def _checked(project: Project) -> "Settings":
     except ValidationError as error:
         schema = Settings.model_json_schema()
         lines = [f"{project.place(*e['loc'])}: {cause_of(e, schema)}" for e in error.errors()]
-        raise SettingsError("\n".join(lines)) from None
+        raise _error("\n".join(lines)) from None
 
 
 @lru_cache(maxsize=16)
@@ -76,7 +88,7 @@ def _parse(place: str, data: bytes) -> Project:
         text = data.decode("utf-8-sig")
         table = tomllib.loads(text).get("tool", {}).get("agentic-test", {})
     except ValueError as error:
-        raise SettingsError(f"{shown(path)} is not valid UTF-8 TOML: {error}") from None
+        raise _error(f"{_shown(path)} is not valid UTF-8 TOML: {error}") from None
     return Project(path.parent, table, text)
 
 

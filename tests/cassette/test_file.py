@@ -77,6 +77,7 @@ events = st.fixed_dictionaries({"data": json_values}) | st.sampled_from(
         {"id": "7", "data": {}},
         {"data": {}, "id": "7"},
         {"event": "a", "data": {}},
+        {"data": {}, "event": "a"},
     ]
 )
 events |= st.builds(

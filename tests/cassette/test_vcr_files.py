@@ -1,13 +1,16 @@
 import gzip
+import json
 from pathlib import Path
 
 import pytest
 import requests
 import vcr
-from support.calls import CHAT, body
+import yaml
+from support.calls import CHAT, body, say
 from support.clients import run
 from support.environment import DUMMY_KEYS
 from support.loopback import Raw, as_json, echo, in_dialect
+from support.peers import VCRPY_RECORDS
 
 from agentic_test import (
     CassetteFormatError,
@@ -43,6 +46,7 @@ def by_vcrpy(server, keys):
     return answers
 
 
+@VCRPY_RECORDS
 def test_a_vcrpy_cassette_replays_with_our_matching(by_vcrpy, server):
     with use_cassette(OLD) as cassette:
         assert agent(server) == by_vcrpy == ["You said: a", "You said: b", "You said: c"]
@@ -54,6 +58,7 @@ def test_a_vcrpy_cassette_replays_with_our_matching(by_vcrpy, server):
 
 
 @pytest.mark.parametrize(("mode", "live"), [("record", 2), ("update", 1)])
+@VCRPY_RECORDS
 def test_recording_goes_to_the_json_beside_it(mode, live, by_vcrpy, server):
     before = OLD.read_bytes()
     with (
@@ -65,6 +70,23 @@ def test_recording_goes_to_the_json_beside_it(mode, live, by_vcrpy, server):
         assert run("openai_chat", "new", False) == "You said: new"
     assert (OLD.read_bytes(), len(server.requests)) == (before, live)
     assert DUMMY_KEYS["OPENAI_API_KEY"] not in Path("old.json").read_text()
+
+
+def test_a_file_with_aliases_and_a_zipped_answer_replays_with_any_vcrpy(server):
+    answer = gzip.compress(b'{"choices": [{"message": {"content": "Stored."}}]}')
+    request = {"method": "POST", "uri": server.url + CHAT, "headers": {}}
+    interaction = {
+        "request": request | {"body": json.dumps(body("a"))},
+        "response": {
+            "status": {"code": 200, "message": "OK"},
+            "headers": {"Content-Type": ["application/json"], "Content-Encoding": ["gzip"]},
+            "body": {"string": answer},
+        },
+    }
+    OLD.write_text(yaml.safe_dump({"version": 1, "interactions": [interaction, {**interaction}]}))
+    assert "*id" in OLD.read_text()
+    with use_cassette(OLD):
+        assert [say(server, "a"), say(server, "a")] == ["Stored."] * 2
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from support.clients import run
 from support.command import ROOT, command, echo_project, replace_in, short, write
 from support.environment import DUMMY_KEYS
 from support.loopback import Raw, ask, echo, in_dialect
+from support.peers import VCRPY_RECORDS
 
 import agentic_test.vcr
 from agentic_test import use_cassette
@@ -158,6 +159,7 @@ def test_prune_deletes_only_with_yes_after_a_whole_passing_run(server):
     assert "has changed since" in command("cassette", "prune").stderr
 
 
+@VCRPY_RECORDS
 def test_import_converts_gzip_and_streams_without_secrets(server, keys):
     def answer(request):
         raw = in_dialect(request, echo(request))
@@ -179,6 +181,7 @@ def test_import_converts_gzip_and_streams_without_secrets(server, keys):
         assert [run("openai_chat", "a", False), run("anthropic_messages", "b", True)] == answers
 
 
+@VCRPY_RECORDS
 def test_vcrpy_gets_our_matcher_and_its_explanation(server):
     recorder = agentic_test.vcr.register(vcr.VCR())
 

@@ -1,14 +1,13 @@
 import json
 import textwrap
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.peers import PEERS, VCRPY_RECORDS
 
 from agentic_test.files import safe_name
 
-PEERS = Path(__file__).parents[2] / ".peers"
 PRELUDE = """
 import os, httpx2, pytest
 from agentic_test import *
@@ -218,7 +217,11 @@ def test_names_are_short_plain_and_distinct_in_any_case(texts):
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
-    ("peer", "plugin"), [("cassetter", "cassetter"), ("pytest-recording", "recording")]
+    ("peer", "plugin"),
+    [
+        ("cassetter", "cassetter"),
+        pytest.param("pytest-recording", "recording", marks=VCRPY_RECORDS),
+    ],
 )
 def test_it_works_beside_a_peer(peer, plugin, order, suite, server, pytester, monkeypatch):
     if not (PEERS / peer).is_dir():
@@ -255,9 +258,10 @@ def test_unused_it_imports_nothing_heavy(pytester, suite, monkeypatch):
         import sys
 
         def test_light():
-            heavy = {"pydantic", "httpx", "httpx2", "openai", "vcr", "yaml", "rich", "click"}
+            heavy = {"pydantic", "msgspec", "httpx", "httpx2", "openai", "vcr", "rich", "click"}
             assert "agentic_test.pytest_plugin" in sys.modules
             assert not heavy & sys.modules.keys()
+            assert "@pytest_ar" not in vars(sys.modules["agentic_test.pytest_plugin.hooks"])
     """)
     result = pytester.runpytest_subprocess("-p", "agentic_test")
     result.assert_outcomes(passed=1)

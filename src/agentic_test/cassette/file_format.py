@@ -124,7 +124,8 @@ def read(data: bytes, name: str | Path) -> Contents:
     try:
         if not data.isascii():
             data.decode()  # The decoder does not check the encoding of what it leaves as bytes.
-        top = _decode(data)
+        # Nor does it keep the order of an event's fields, and a few servers name an event last.
+        top = _read_slowly(data, name) if b', "event' in data else _decode(data)
     except (ValueError, RecursionError):
         top = _read_slowly(data, name)
     unpacker = Unpacker() if b"$" in data else None

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from agentic_test.cassette import ledger
-from agentic_test.files import safe_name
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
@@ -32,6 +31,8 @@ _TEST = pytest.StashKey[_Test]()
 
 
 def cassette_path(item: pytest.Item) -> Path:
+    from agentic_test.files import safe_name
+
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     name = safe_name(".".join([*classes, item.name]))
     return item.path.parent / "cassettes" / safe_name(item.path.stem) / f"{name}.json"
