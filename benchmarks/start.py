@@ -34,6 +34,6 @@ def main(folder):
     }
     rows = []
     for name, (ours, theirs) in pairs.items():
-        base, times = ratios({"theirs": theirs, "ours": ours}, seconds=30)
+        base, times = ratios({"theirs": theirs, "ours": ours}, seconds=120)
         rows.append([name, f"{base * 1000:.0f} ms", f"{times['ours']:.2f}"])
     table("Starting", ["command", "the other", "ours, in times the other"], rows)

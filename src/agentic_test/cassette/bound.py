@@ -3,7 +3,7 @@
 import atexit
 import sys
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
 from agentic_test.cassette.cassette import Cassette, StrPath
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.errors import CassetteError

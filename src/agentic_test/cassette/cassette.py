@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
 from agentic_test.cassette.deck import Deck, Play
 from agentic_test.cassette.exchange import Exchange
 from agentic_test.cassette.modes import CassetteMode

@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from agentic_test.cassette import file_format, ledger
+from agentic_test import ledger
+from agentic_test.cassette import file_format
 from agentic_test.cassette.cleaning import Cleaner
 from agentic_test.cassette.exchange import Contents
 from agentic_test.cassette.options import Options

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
 from agentic_test.cassette.modes import choose_mode
 from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.cli.reporting import Reporting

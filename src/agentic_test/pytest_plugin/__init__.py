@@ -21,6 +21,12 @@ class _AsCompiled:
 
 sys.meta_path.insert(0, _AsCompiled)
 
+
+def pytest_unconfigure() -> None:
+    if _AsCompiled in sys.meta_path:  # Left there, it would hold up the interpreter's exit.
+        sys.meta_path.remove(_AsCompiled)
+
+
 from agentic_test.pytest_plugin.hooks import (  # noqa: E402
     pytest_addoption,
     pytest_collect_file,

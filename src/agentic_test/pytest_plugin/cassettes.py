@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
@@ -107,7 +107,13 @@ def _close(cassettes: list["Cassette"], *, clean: bool, settled: list[BaseExcept
             stack.callback(cassette._finish, clean=clean, quiet=cassette._deck.error in settled)
 
 
-class Cassettes:
+class Plugin:
+    def __dir__(self) -> list[str]:
+        """pytest inspects every name for hooks and fixtures, which takes a while."""
+        return [name for name in vars(type(self)) if not name.startswith("__")]
+
+
+class Cassettes(Plugin):
     def __init__(self) -> None:
         self._stopped = False
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import pytest
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
+from agentic_test.pytest_plugin.cassettes import Plugin
 from agentic_test.settings import find_project
 
 _FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 
 
-class Summary:
+class Summary(Plugin):
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._started = config, time.time()
         self._pending: list[Callable[[], ledger.Tally]] = []

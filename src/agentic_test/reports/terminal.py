@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from agentic_test.cassette import ledger
+from agentic_test import ledger
 from agentic_test.evals.markdown import verdict_of
 from agentic_test.evals.results import CaseResult, Trial, mean
 from agentic_test.reports.comparison import HEADER, Comparison
