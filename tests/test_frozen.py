@@ -6,7 +6,7 @@ from support.command import ROOT, command, copy_shop, report
 
 from agentic_test import load_trace
 from agentic_test.cassette.reading import read_file
-from agentic_test.reports.store import read_run
+from agentic_test.reports.journal import read_run
 
 FROZEN = ROOT / "tests" / "frozen"
 

@@ -40,9 +40,10 @@ if TYPE_CHECKING:
     from agentic_test.evals.warden import Budget
     from agentic_test.fakes.chat import FakeChatModel, FakeReply
     from agentic_test.fakes.clock import FakeClock
-    from agentic_test.fakes.nodes import mock_nodes
+    from agentic_test.fakes.mocking import mock_nodes
     from agentic_test.trace.capture import capture
-    from agentic_test.trace.model import NO_RESULT, ModelCall, ToolCall, Trace
+    from agentic_test.trace.model import ModelCall, Trace
+    from agentic_test.trace.tool_calls import NO_RESULT, ToolCall
 
 _HOMES = {
     "cassette.block": ("use_cassette",),
@@ -77,9 +78,10 @@ _HOMES = {
     "evals.warden": ("Budget",),
     "fakes.chat": ("FakeChatModel", "FakeReply"),
     "fakes.clock": ("FakeClock",),
-    "fakes.nodes": ("mock_nodes",),
+    "fakes.mocking": ("mock_nodes",),
     "trace.capture": ("capture",),
-    "trace.model": ("NO_RESULT", "ModelCall", "ToolCall", "Trace"),
+    "trace.model": ("ModelCall", "Trace"),
+    "trace.tool_calls": ("NO_RESULT", "ToolCall"),
 }
 __all__ = [
     "NO_RESULT",

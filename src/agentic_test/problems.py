@@ -1,7 +1,7 @@
 """Word what pydantic found wrong in a user's file."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -38,10 +38,16 @@ def _schemas_at(root: Mapping[str, Any], place: Iterable[str | int]) -> list[Map
     return schemas
 
 
-def cause_of(error: Mapping[str, Any], schema: Mapping[str, Any]) -> str:
-    """One of a ValidationError's `errors()` as a sentence; `schema` is the model's JSON Schema."""
+def cause_of(
+    error: Mapping[str, Any], schema: Mapping[str, Any], written: Sequence[str | int] = ()
+) -> str:
+    """One of a ValidationError's `errors()` as a sentence; `schema` is the model's JSON Schema.
+
+    `written` is its place by the keys that the user wrote, where the model has more levels.
+    """
     kind, place, given = error["type"], error["loc"], error["input"]
-    name = next((step for step in reversed(place) if isinstance(step, str)), "the file")
+    keys = place if kind in ("missing", "extra_forbidden") else written or place
+    name = next((step for step in reversed(keys) if isinstance(step, str)), "the file")
     if kind == "extra_forbidden":
         known = [key for s in _schemas_at(schema, place[:-1]) for key in s.get("properties", ())]
         return f'unknown key "{name}".{did_you_mean(name, known)}'

@@ -13,9 +13,10 @@ from support.strategies import json_values
 from agentic_test import AgentRun, Trace
 from agentic_test.errors import InputError
 from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
-from agentic_test.evals.files.layouts import json_schema
+from agentic_test.evals.files.layouts import ShortTests, json_schema
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.files.source import Source
 from agentic_test.evals.run import Turn
 from agentic_test.evals.runner import report_for, run_plan
 from agentic_test.settings import find_project
@@ -238,3 +239,9 @@ def test_a_node_that_is_unknown_fails_negated_too():
     run = AgentRun(Trace())
     for check in (NodeCount(node="a", count=0), NodeValue(address=Address(node="a"), value=1)):
         assert not check.result(run).passed and not (~check).result(run).passed
+
+
+def test_a_wrong_value_is_named_by_the_key_that_the_user_wrote():
+    Path("a.yaml").write_text("tests:\n- {name: a, message: b, expect: {max_steps: many}}\n")
+    with pytest.raises(InputError, match=r'a\.yaml:2: "max_steps": input should be'):
+        Source.read(Path("a.yaml")).validated(ShortTests)

@@ -5,7 +5,7 @@ import pytest
 from support.command import ROOT
 
 from agentic_test.errors import InputError
-from agentic_test.reports.store import read_run
+from agentic_test.reports.journal import read_run
 
 JOURNAL = (ROOT / "tests" / "frozen" / "run-1.jsonl").read_bytes()
 

@@ -13,46 +13,22 @@ from agentic_test.cassette import credentials, deltas
 from agentic_test.cassette.credentials import REDACTED, Secrets
 from agentic_test.cassette.exchange import Question
 from agentic_test.cassette.options import Redactor
+from agentic_test.cassette.protocol import (
+    BINARY_KEYS,
+    USER_DATA,
+    drop_token_lists,
+    is_binary,
+    is_protocol,
+)
 from agentic_test.dialects.loose import Json
 from agentic_test.errors import CassetteError
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Response
 
-# The protocol's own words, ids and signatures. Redacting them would break the next request.
-_PROTOCOL = re.compile(
-    r"(?:\w+_)?(?:id|type|signature|reason|fingerprint)|[a-z]\w*(?:Id|Type|Signature|Reason)"
-    r"|role|model|modelVersion|object|status|format|event|encrypted_\w+|redactedContent"
-    r"|anthropic_version|service_tier|createTime|created_at|obfuscation|sha256"
-)
-_USER_IDS = ("user_id", "userId")
-# Beneath these keys, an object is the user's data, and its `id` or `type` is like any field.
-_USER_DATA = (
-    *("args", "arguments", "input", "json", "metadata", "labels", "requestMetadata"),
-    *("documents", "variables"),
-)
-_BINARY_KEYS = ("data", "bytes", "b64_json", "embedding", "file_data", "images", "result")
-_BASE64 = re.compile(r"(?=.{24})(?:[\w+/-]+=*)", re.ASCII)
 _DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
 _STRING_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.FIELD_WORDS, "headers"))
-
-
-def _is_protocol(holder: Json, key: str) -> bool:
-    if key == "name":  # A tool's name, unless it is that of a person who speaks.
-        return holder.get("role") not in ("user", "system", "assistant", "developer")
-    return key not in _USER_IDS and bool(_PROTOCOL.fullmatch(key))
-
-
-def _drop_token_lists(value: Any) -> None:
-    """Log probabilities spell the text out again, token by token."""
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict):
-            for key, inner in item.items():
-                if key in ("logprobs", "logprobsResult"):
-                    item[key] = [] if isinstance(inner, list) else None
-                elif isinstance(inner, dict | list):
-                    _drop_token_lists(inner)
 
 
 class Cleaner:
@@ -177,7 +153,7 @@ class Cleaner:
         finally:
             self._joined = set()
         if value != body.value:
-            _drop_token_lists(value)
+            drop_token_lists(value)
         return Body(body.kind, value)
 
     def _event(self, event: Json, foreign: bool) -> Json:
@@ -211,7 +187,7 @@ class Cleaner:
                 self.secrets.learn([secret or ""])
                 if secret or not user_data:
                     return REDACTED
-            if not user_data and (_is_protocol(holder, key) or self._is_binary(holder, key, value)):
+            if not user_data and (is_protocol(holder, key) or is_binary(holder, key, value)):
                 return self.secrets.scrub(value)
             return self.text(value)
         if isinstance(value, dict):
@@ -224,15 +200,10 @@ class Cleaner:
                 return dict.fromkeys(value, REDACTED)
             # Gemini gives a tool's result as `response`, beside its name.
             result = key == "response" and "name" in holder
-            return self._object(value, user_data or result or key in _USER_DATA)
-        if isinstance(value, list) and key in _BINARY_KEYS and not user_data:
+            return self._object(value, user_data or result or key in USER_DATA)
+        if isinstance(value, list) and key in BINARY_KEYS and not user_data:
             return [self._field(holder, key, item, False) for item in value]
         return self._value(value, user_data or key == "documents")
-
-    def _is_binary(self, holder: Json, key: str, value: str) -> bool:
-        return (
-            key in _BINARY_KEYS and holder.get("type") != "text" and bool(_BASE64.fullmatch(value))
-        )
 
     def text(self, text: str) -> str:
         if len(text) >= credentials.MIN_LENGTH:

@@ -1,12 +1,13 @@
 """Decide, for each call, whether it is replayed, goes live or is refused."""
 
 import threading
+from typing import Any
 
 from msgspec import Struct
 
 from agentic_test.cassette import credentials, guard
 from agentic_test.cassette.cleaning import Cleaner
-from agentic_test.cassette.exchange import Exchange, Question
+from agentic_test.cassette.exchange import FUNCTION_CALL, Exchange, Question
 from agentic_test.cassette.matching import MAX_DEPTH, Matcher
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
@@ -19,8 +20,9 @@ from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMi
 from agentic_test.files import shown
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Outcome, Request, Response
-from agentic_test.wire.scope import Handler, Layer
+from agentic_test.wire.messages import Answer, Request, Response
+from agentic_test.wire.outcome import Outcome
+from agentic_test.wire.scope import Handler, Layer, tick
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -126,9 +128,14 @@ class Deck(Handler):
             else:
                 self.cleaner.secrets.learn(credentials.in_request(request))
 
-    def play_function(self, question: Question, outcome: Outcome, purpose: str) -> Answer | None:
+    def play_function(self, name: str, given: Any, purpose: str) -> Outcome:
+        """A call that is no HTTP. Unless it was replayed, the caller makes it and settles it."""
+        question = Question("provider", FUNCTION_CALL, name, Body("json", given))
+        outcome = Outcome(tick)
         with self._lock:
-            return self._play(question, outcome, purpose)
+            if answer := self._play(question, outcome, purpose):
+                outcome.settle(answer.response)
+        return outcome
 
     def note(self, error: CassetteError) -> CassetteError:
         self.error = self.error or error

@@ -3,6 +3,7 @@
 Turning thousands of events into Python objects and back would be most of a replay's cost.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from agentic_test.cassette.file_schema import EventLine
@@ -42,6 +43,9 @@ class EventLines(WrittenEvents):
 
     def __len__(self) -> int:
         return len(self._lines)
+
+    def __iter__(self) -> Iterator[Event]:
+        return map(_event, self._lines)
 
     def __getitem__(self, index: Any) -> Any:
         lines: Any = self._lines[index]

@@ -11,23 +11,16 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
-from agentic_test import masks
+from agentic_test.cassette.causes import hint_for, in_own_terms
 from agentic_test.cassette.differences import Change, changes, json_path, value_at
 from agentic_test.cassette.exchange import Question
-from agentic_test.cassette.matching import Key, Matcher, canonical
+from agentic_test.cassette.matching import Key, Matcher
 from agentic_test.cassette.modes import Choice
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
-from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _WIDTH = 160
 _CONTEXT = 40
-_MASKS = {"DATES": "a date", "UUIDS": "a UUID", "TMP_PATHS": "a temporary path"}
-_SUBJECTS = {
-    "system": "the system prompt",
-    "user": "the user's message",
-    "assistant": "an earlier reply",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,72 +96,8 @@ def _url_differences(recorded: Key, actual: Key) -> list[Difference]:
     ]
 
 
-def _unordered(value: Any) -> Any:
-    if isinstance(value, str):
-        if (parsed := parse(value)) is not NOT_JSON and isinstance(parsed, dict | list):
-            return _unordered(parsed)
-        return sorted(part.strip() for part in re.split(r"[,\n\[\]{}()]", value))
-    if isinstance(value, dict):
-        return {key: _unordered(inner) for key, inner in value.items()}
-    return sorted(map(_unordered, value), key=canonical) if isinstance(value, list) else value
-
-
 def _messages(question: Question) -> list[Message]:
     return question.route.dialect.messages(question.body.fields)
-
-
-def _hint(differences: Sequence[Difference], old: list[Message], new: list[Message]) -> str | None:
-    pairs = [(canonical(d.recorded), canonical(d.actual)) for d in differences]
-    needed = []
-    for name in _MASKS:
-        mask = getattr(masks, name)
-        if any(_spans_differ(mask, a, b) for a, b in pairs):
-            needed.append(name)
-            pairs = [(mask.sub("", a), mask.sub("", b)) for a, b in pairs]
-    if needed and all(a == b for a, b in pairs):
-        return (
-            f"Only {' and '.join(_MASKS[name] for name in needed)} changed. Make it constant in "
-            f"the test, or pass mask=[{', '.join(f'masks.{name}' for name in needed)}]."
-        )
-    results = [[r.value for m in side for r in m.results] for side in (old, new)]
-    reordered = [list(map(_unordered, side)) for side in results]
-    if results[0] != results[1] and reordered[0] == reordered[1]:
-        return "Only the order inside a tool result changed. Have the tool sort what it returns."
-    return None
-
-
-def _spans_differ(mask: re.Pattern[str], one: str, other: str) -> bool:
-    return [found[0] for found in mask.finditer(one)] != [
-        found[0] for found in mask.finditer(other)
-    ]
-
-
-def _in_own_terms(first: Difference, old: list[Message], new: list[Message]) -> str:
-    """What changed, as a person would say it. It is the same for tests that miss alike."""
-    where = f"at {first.path}"
-    if first.path.startswith(("$.tools", "$.toolConfig", "$.functions")):
-        return f"the tools changed {where}"
-    names = {ask.id: ask.name for message in new for ask in message.asks}
-    if len(old) != len(new) or len(new) == 0:
-        return f"the request changed {where}" if len(old) == len(new) else _counted(old, new, where)
-    for before, after in zip(old, new, strict=True):
-        for was, now in zip(before.results, after.results, strict=False):
-            if change := next(changes(was.value, now.value), None):
-                inside = f"at {json_path(change.steps)}" if change.steps else where
-                name = now.name or names.get(now.id)
-                return f"the result of {f'`{name}`' if name else 'a tool'} changed {inside}"
-        if before.text != after.text and _stands_in(first, before.text, after.text):
-            return f"{_SUBJECTS.get(after.role, 'a message')} changed {where}"
-    return f"the request changed {where}"
-
-
-def _stands_in(difference: Difference, before: str, after: str) -> bool:
-    texts = difference.recorded, difference.actual
-    return not all(isinstance(t, str) for t in texts) or (texts[0] in before and texts[1] in after)
-
-
-def _counted(old: list[Message], new: list[Message], where: str) -> str:
-    return f"a message was {'added' if len(new) > len(old) else 'removed'} {where}"
 
 
 def explain(
@@ -197,10 +126,10 @@ def explain(
     if others:
         more = f" and {len(others) - 3} more places" if len(others) > 3 else ""
         lines.append(f"Also at {', '.join(other.path for other in others[:3])}{more}.")
-    cause = _in_own_terms(first, old, new)
+    cause = in_own_terms(first, old, new)
     if new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
-    if hint := _hint(differences, old, new):
+    if hint := hint_for(differences, old, new):
         lines.append(hint)
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)

@@ -9,14 +9,14 @@ from typing import Any, TypeVar, Unpack, cast
 from agentic_test.cassette import guard
 from agentic_test.cassette.bound import ATTRIBUTE, closed_error, open_bound
 from agentic_test.cassette.cassette import Cassette, StrPath
-from agentic_test.cassette.exchange import FUNCTION_CALL, Question
 from agentic_test.cassette.options import Arguments
 from agentic_test.cassette.values import from_json, to_json
 from agentic_test.errors import CassetteError
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import purpose
-from agentic_test.wire.messages import Outcome, Response
+from agentic_test.wire.messages import Response
+from agentic_test.wire.outcome import Outcome
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,15 +38,13 @@ class _Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._cassette.closed:
             raise closed_error(self._cassette)
-        outcome = Outcome(scope.tick)
         with self._noting():
             given = {str(position): value for position, value in enumerate(args)}
-            body = Body("json", to_json(given | kwargs, typed=False))
-            question = Question("provider", FUNCTION_CALL, "function", body)
-            if answer := self._deck.play_function(question, outcome, purpose.get()):
-                outcome.settle(answer.response)
-                value = from_json(answer.response.body.value)
-                awaited = answer.response.headers.get("content-type") == _AWAITED
+            arguments = to_json(given | kwargs, typed=False)
+            outcome = self._deck.play_function("function", arguments, purpose.get())
+            if recorded := outcome.response:
+                value = from_json(recorded.body.value)
+                awaited = recorded.headers.get("content-type") == _AWAITED
                 return _ready(value) if awaited else value
         with self._running(outcome):
             with self._lock:
@@ -77,12 +75,8 @@ class _Function:
     def _running(self, outcome: Outcome) -> Iterator[None]:
         # Replay will not make the function's own HTTP calls, so nobody is to record them.
         inside = guard.LiveCalls(self._deck.options.choice, self._deck.learn_from)
-        try:
-            with self._noting(), scope.using((*scope.inherited(), inside)):
-                yield
-        except BaseException as error:
-            outcome.fail(error)
-            raise
+        with outcome.noting_failure(), self._noting(), scope.using((*scope.inherited(), inside)):
+            yield
 
 
 def cassette_function(path: StrPath, live: Callable[[], F], **arguments: Unpack[Arguments]) -> F:

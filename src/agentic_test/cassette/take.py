@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette.cassette import Cassette
-from agentic_test.cassette.exchange import FUNCTION_CALL, Question
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.saving import Saved, lost_calls, save
 from agentic_test.errors import CassetteError
 from agentic_test.wire.bodies import Body
-from agentic_test.wire.messages import Outcome, Response
-from agentic_test.wire.scope import tick
+from agentic_test.wire.messages import Response
 
 _TIMEOUT = "timeout"
 
@@ -41,18 +39,11 @@ class Take(Cassette):
 
     def remembered(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
         """The JSON value that `work` gave when the take was recorded."""
-        question, outcome = (
-            Question("provider", FUNCTION_CALL, name, Body("json", given)),
-            Outcome(tick),
-        )
-        if answer := self._deck.play_function(question, outcome, name):
-            outcome.settle(answer.response)
-            return answer.response.body.value
-        try:
+        outcome = self._deck.play_function(name, given, name)
+        if recorded := outcome.response:
+            return recorded.body.value
+        with outcome.noting_failure():
             value = work()
-        except BaseException as error:
-            outcome.fail(error)
-            raise
         outcome.settle(Response(200, {}, Body("json", value)))
         return value
 

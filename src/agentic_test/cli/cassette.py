@@ -50,14 +50,14 @@ def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
 @click.argument("paths", nargs=-1, type=EXISTING)
 def check(paths: tuple[Path, ...]) -> None:
     """Exit 1 unless every cassette parses, is complete and holds no credential."""
-    from agentic_test.cassette import upkeep
+    from agentic_test.cassette import audit, upkeep
 
     files = list(upkeep.files_under(paths or [Path()], (".json",)))
     if not paths:
         files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
     if not files:
         raise InputError("No cassette was found.")
-    problems = [problem for file in files for problem in upkeep.check(file)]
+    problems = [problem for file in files for problem in audit.check(file)]
     tell("\n".join([*problems, f"{len(files)} cassettes checked, {len(problems)} problems."]))
     raise SystemExit(FAILED if problems else 0)
 

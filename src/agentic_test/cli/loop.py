@@ -83,7 +83,8 @@ def generate(
     from agentic_test.cassette.reading import load_trace, read_file
     from agentic_test.evals.configured import configured_model
     from agentic_test.files import shown
-    from agentic_test.loop.generate import Review, probe
+    from agentic_test.loop.gaps import probe
+    from agentic_test.loop.generate import Review
     from agentic_test.settings import find_project
 
     if accept != bool(names):
@@ -120,7 +121,7 @@ def generate(
 
 
 def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -> None:
-    from agentic_test.loop.improve import fixed_and_broken, try_out
+    from agentic_test.loop.trying import fixed_and_broken, try_out
 
     flags = ["--mode", mode] if mode else []
     before = try_out(project, None, flags)

@@ -80,7 +80,7 @@ def show(name: str) -> None:
 def watch(name: str) -> None:
     """Follow a run until it ends, and exit as its gate says."""
     from agentic_test.reports import terminal
-    from agentic_test.reports.store import read_run
+    from agentic_test.reports.journal import read_run
 
     path, printed = _store().find(name), set[int]()
     while True:
@@ -96,7 +96,7 @@ def watch(name: str) -> None:
 
 
 def _shards(store: "Store", names: tuple[str, ...]) -> list["Run"]:
-    from agentic_test.reports.store import JOURNAL, read_run
+    from agentic_test.reports.journal import JOURNAL, read_run
 
     if names:
         paths = [store.find(name) for name in names]

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from agentic_test.dialects.base import Dialect, is_done
 from agentic_test.dialects.loose import Json, first, obj, text
 from agentic_test.wire.jsontext import parse
-from agentic_test.wire.messages import Outcome, Response
+from agentic_test.wire.messages import Response
+from agentic_test.wire.outcome import Outcome
 from agentic_test.wire.streams import Event
 
 # Stands for an error that names no kind. The request had been accepted, so it is not to blame.

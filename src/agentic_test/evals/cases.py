@@ -8,7 +8,7 @@ from agentic_test.evals.checks.base import Check
 from agentic_test.evals.models import LanguageModel
 from agentic_test.evals.simulated import SimulatedUser
 from agentic_test.fakes.mock_schema import Mock
-from agentic_test.fakes.nodes import read_mocks
+from agentic_test.fakes.mocking import read_mocks
 
 Step = str | SimulatedUser | Check
 

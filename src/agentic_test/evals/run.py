@@ -9,8 +9,9 @@ from agentic_test.dialects.conversation import Usage
 from agentic_test.evals.calling import Caller
 from agentic_test.fakes.nodes import Nodes
 from agentic_test.settings_schema import Node
-from agentic_test.trace.model import ModelCall, ToolCall, Trace
+from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.nodes import NodeRun
+from agentic_test.trace.tool_calls import ToolCall
 
 Status = Literal["replied", "handed_off", "no_reply"]
 

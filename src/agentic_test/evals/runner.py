@@ -13,7 +13,8 @@ from agentic_test.errors import FakeError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.report import EvalReport
 from agentic_test.evals.results import CaseResult, Trial
-from agentic_test.evals.trial import Stage, Subject, run_trial
+from agentic_test.evals.stage import Stage, Subject
+from agentic_test.evals.trial import run_trial
 from agentic_test.fakes.nodes import mock_problem
 from agentic_test.wire import hooks, scope
 

@@ -14,7 +14,7 @@ from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.progress import progress_bar
 from agentic_test.evals.report import EvalReport
 from agentic_test.evals.runner import Planned, report_for, result_for, run_plan
-from agentic_test.evals.trial import Stage, Subject
+from agentic_test.evals.stage import Stage, Subject
 from agentic_test.evals.warden import Budget
 from agentic_test.fakes.nodes import NodeSet
 from agentic_test.files import safe_name

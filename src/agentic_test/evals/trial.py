@@ -3,18 +3,14 @@
 import asyncio
 import fnmatch
 import os
-import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from agentic_test.cassette.cleaning import Cleaner
 from agentic_test.cassette.guard import LiveCalls
-from agentic_test.cassette.options import Options
 from agentic_test.cassette.take import Take
 from agentic_test.errors import CassetteError, CassetteMissingError, ModelError
 from agentic_test.evals.agents import AgentResult, Send, converse, text_of
@@ -22,40 +18,20 @@ from agentic_test.evals.calling import Caller, OutOfTime
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.base import Check, NoEvidence
 from agentic_test.evals.checks.limits import cost_of
-from agentic_test.evals.results import CheckResult, NodeRecord, Trial, TurnRecord
+from agentic_test.evals.results import CheckResult, Trial, TurnRecord
 from agentic_test.evals.run import AgentRun, Status, Turn
 from agentic_test.evals.simulated import SimulatedUser
-from agentic_test.evals.warden import Budget, Warden
-from agentic_test.fakes.nodes import Nodes, NodeSet
+from agentic_test.evals.stage import Stage, Subject
+from agentic_test.evals.transcript import Transcript
+from agentic_test.evals.warden import Warden
+from agentic_test.fakes.nodes import Nodes
 from agentic_test.trace.model import Trace, sightings_of
-from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.wire import hooks, scope
 
 _CAUSES = {
     "CassetteMissingError": "there is no take",
     "CassetteNotExhaustedError": "fewer calls were made than were recorded",
 }
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The agent under test. `make` gives it, or a fresh one, for each trial."""
-
-    make: Callable[[], Any]
-    handoff_tools: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What the trials of one run share."""
-
-    options: Options
-    nodes: NodeSet
-    budget: Budget = field(default_factory=Budget)
-    timeout: float | None = None
-    priced: bool = False
-    loop: asyncio.AbstractEventLoop | None = None
-    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 class Attempt:
@@ -76,8 +52,8 @@ class Attempt:
         self._send: Send | None = None
         self._stale: CassetteError | None = None
         self._lost: str | None = None
-        # Each message, with how many tool calls and node runs there were before it.
-        self._sent: list[tuple[str, int, int]] = []
+        self._transcript = Transcript(self.run, self._cleaner)
+        self.clean = self._transcript.clean
         self._standing = ExitStack()
 
     def __enter__(self) -> "Attempt":
@@ -143,8 +119,7 @@ class Attempt:
 
     def _say(self, message: str) -> None:
         run, warden, take = self.run, self._warden, self.run._take
-        tools_before = len(run.tool_calls)
-        self._sent.append((message, tools_before, len(run.node_runs)))
+        self._transcript.begin_turn(message)
         output = None
         try:
             with warden.timing():
@@ -173,54 +148,20 @@ class Attempt:
             warden.elapsed,
         )
         if not run.error:
-            run.turns.append(self._turn(message, output, tools_before))
+            run.turns.append(self._turn(message, output))
 
-    def _turn(self, message: str, output: Any, tools_before: int) -> Turn:
+    def _turn(self, message: str, output: Any) -> Turn:
         result = output if isinstance(output, AgentResult) else AgentResult(output)
         reply = text_of(result.reply)
         status: Status = result.status or ("replied" if reply else "no_reply")
         if globs := self._subject.handoff_tools:
-            used = [call.name for call in self.run.tool_calls[tools_before:]]
-            used += [node.id for node in self.run.node_runs[self._sent[-1][2] :]]
+            used = self._transcript.used_this_turn()
             if any(fnmatch.filter(used, glob) for glob in globs):
                 status = "handed_off"
         return Turn(message, reply, status, result.reply)
 
-    def clean(self, text: str) -> str:
-        try:
-            return self._cleaner.text(text)
-        except CassetteError as error:
-            return f"({error})"
-
-    def _node_record(self, node: NodeRun) -> NodeRecord:
-        record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
-        record.duration_ms, record.error = node.duration_ms, node.error and self.clean(node.error)
-        with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
-            record.input, record.output = self._cleaner.data(plain([node.input, node.output]))
-        return record
-
     def turn_records(self) -> list[TurnRecord]:
-        run, records = self.run, []
-        tools, nodes = run.tool_calls, run.node_runs
-        ends = [*(sent[1:] for sent in self._sent[1:]), (len(tools), len(nodes))]
-        for number, (message, first_tool, first_node) in enumerate(self._sent):
-            named = nodes[first_node : ends[number][1]]
-            seen = {node.id for node in named if node.type == "tool"}
-            asked = [
-                NodeRun.of_tool(c)
-                for c in tools[first_tool : ends[number][0]]
-                if c.name not in seen
-            ]
-            turn = run.turns[number] if number < len(run.turns) else None
-            records.append(
-                TurnRecord(
-                    message=self.clean(message),
-                    reply=self.clean(turn.reply) if turn and turn.reply else None,
-                    status=turn.status if turn else "error",
-                    nodes=[self._node_record(node) for node in asked + named],
-                )
-            )
-        return records
+        return self._transcript.records()
 
     def _outcome(self) -> tuple[Literal["passed", "failed", "error", "stale"], str | None]:
         take, error = self.run._take, self.run.error

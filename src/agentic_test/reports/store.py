@@ -1,148 +1,27 @@
-"""Saved runs. docs/formats.md describes the files.
-
-A run is a journal of JSON lines, each written whole as its attempt finishes. Its process holds a
-lock meanwhile, so a journal with no last line and no lock is of a run that was killed.
-"""
+"""A project's saved runs: finding, listing and removing them."""
 
 import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock, Timeout
-from pydantic import Field
+from filelock import FileLock
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results import CaseResult, Record, Trial
-from agentic_test.files import save_text, shown, state_folder, writing_to
+from agentic_test.evals.results import CaseResult, Trial
+from agentic_test.files import state_folder, writing_to
 from agentic_test.problems import did_you_mean
+from agentic_test.reports.journal import (
+    JOURNAL,
+    Journal,
+    Summary,
+    is_running,
+    read_run,
+)
 from agentic_test.reports.run import Run
 
-VERSION = 1
-JOURNAL = "run.jsonl"
-MAX_SIZE = 2**30
 _HISTORY = 20
-
-
-class Point(Record):
-    pass_rate: float
-    score: float | None
-
-
-class Summary(Record):
-    """What lists and plots need of a run, so that they need not read its conversations."""
-
-    id: str
-    state: str
-    cases: int
-    passed: int
-    pass_rate: float
-    score: float | None
-    points: dict[str, Point] = Field(default_factory=dict)
-
-    @classmethod
-    def of(cls, run: Run) -> "Summary":
-        return cls(
-            id=run.id,
-            state=run.state,
-            cases=len(run.cases),
-            passed=sum(case.passed for case in run.cases),
-            pass_rate=run.pass_rate,
-            score=run.score,
-            points={
-                case.title: Point(pass_rate=case.pass_rate, score=case.score)
-                for case in run.cases
-                if case.attempts and not case.stale
-            },
-        )
-
-
-def _without_conversation(trial: Trial) -> Trial:
-    checks = [check.model_copy(update={"description": "", "reason": ""}) for check in trial.checks]
-    return trial.model_copy(update={"turns": [], "checks": checks, "error": None, "cause": None})
-
-
-class Journal:
-    def __init__(self, folder: Path, run: Run, *, conversations: bool) -> None:
-        self.folder, self._run, self._conversations = folder, run, conversations
-        self._numbers = {id(case): number for number, case in enumerate(run.cases)}
-        head = run.model_dump(by_alias=True, exclude={"cases": {"__all__": {"attempts", "reason"}}})
-        save_text(folder / JOURNAL, json.dumps({"version": VERSION, "run": head}) + "\n")
-
-    def _append(self, entry: dict[str, Any]) -> None:
-        path = self.folder / JOURNAL
-        with writing_to(path), path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
-
-    def add(self, case: CaseResult, trial: Trial) -> None:
-        kept = trial if self._conversations else _without_conversation(trial)
-        self._append({"case": self._numbers[id(case)], "trial": kept.model_dump(by_alias=True)})
-
-    def end(self) -> None:
-        late = {"interrupted", "duration_ms", "objections", "comparison"}
-        self._append({"end": self._run.model_dump(by_alias=True, include=late)})
-        save_text(self.folder / "summary.json", json.dumps(Summary.of(self._run).model_dump()))
-
-
-def _is_running(folder: Path) -> bool:
-    if not (folder / "lock").exists():
-        return False
-    try:
-        with FileLock(folder / "lock", timeout=0):
-            return False
-    except Timeout:
-        return True
-    except OSError:
-        return False
-
-
-def _checked(entry: Any, path: Path) -> Any:
-    version = entry.get("version") if isinstance(entry, dict) else None
-    if version != VERSION:
-        newer = isinstance(version, int) and version > VERSION
-        cause = (
-            f"its format version {version} is newer. Upgrade agentic-test"
-            if newer
-            else "this is no run"
-        )
-        raise InputError(f"{shown(path)}:1: {cause}.")
-    return entry
-
-
-def read_run(path: Path) -> Run:
-    """From a run's folder, its journal, or a JSON report."""
-    path = path / JOURNAL if path.is_dir() else path
-    running, line = _is_running(path.parent), 1  # Asked first: it may end while we read.
-    try:
-        if path.stat().st_size > MAX_SIZE:
-            raise InputError(f"{shown(path)}:1: it is over the limit of {MAX_SIZE // 2**20} MB.")
-        data = path.read_bytes()
-        if path.suffix != ".jsonl":
-            return Run.model_validate(_checked(json.loads(data), path))
-        head, *entries = data.split(b"\n")[:-1]  # What follows the last line end is half written.
-        top = _checked(json.loads(head), path)["run"] | {
-            "interrupted": not running,
-            "running": running,
-        }
-        attempts: list[tuple[int, Trial]] = []
-        for line, entry in enumerate(map(bytes.decode, entries), 2):  # noqa: B007
-            if "end" in (value := json.loads(entry)):
-                top |= value["end"] | {"running": False}
-            else:
-                attempts.append((value["case"], Trial.model_validate(value["trial"])))
-        run = Run.model_validate(top)
-        for number, trial in sorted(attempts, key=lambda pair: pair[1].attempt):
-            run.cases[number].attempts.append(trial)
-        return run
-    except OSError as error:
-        raise InputError(f"Cannot read the run {shown(path)}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        line = max(line, getattr(error, "lineno", 1))
-        raise InputError(
-            f"{shown(path)}:{line}: this is no whole run. Run the evals again."
-        ) from None
 
 
 class Store:
@@ -210,7 +89,7 @@ class Store:
 
     def clean(self, keep: int) -> int:
         ids = self.ids()
-        old = [id for id in ids[: max(len(ids) - keep, 0)] if not _is_running(self.folder / id)]
+        old = [id for id in ids[: max(len(ids) - keep, 0)] if not is_running(self.folder / id)]
         for id in old:
             shutil.rmtree(self.folder / id)
         return len(old)

@@ -7,7 +7,8 @@ from agentic_test.trace.model import Sighting, Trace
 from agentic_test.wire import hooks
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Outcome, Request
+from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.outcome import Outcome
 from agentic_test.wire.scope import Handler
 
 

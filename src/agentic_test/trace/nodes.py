@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from agentic_test.trace.model import ToolCall
+from agentic_test.trace.tool_calls import ToolCall
 
 
 @dataclass(slots=True)

@@ -13,7 +13,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from agentic_test.errors import CassetteError
 from agentic_test.wire.calls import start_call
 from agentic_test.wire.hooks import Patch
-from agentic_test.wire.messages import Answer, Fault, Outcome, Request, lowered, without_transit
+from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+from agentic_test.wire.outcome import Outcome
 
 _FAULTS: dict[str, Callable[[str], Exception]] = {
     "connect": aiohttp.ClientConnectionError,

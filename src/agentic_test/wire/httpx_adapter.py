@@ -11,7 +11,8 @@ from typing import Any
 
 from agentic_test.wire.calls import Call, start_call
 from agentic_test.wire.hooks import Patch
-from agentic_test.wire.messages import Answer, Fault, Outcome, Request
+from agentic_test.wire.messages import Answer, Fault, Request
+from agentic_test.wire.outcome import Outcome
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 

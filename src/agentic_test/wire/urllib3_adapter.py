@@ -13,7 +13,8 @@ from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError,
 from agentic_test.wire.bodies import read_body
 from agentic_test.wire.calls import start_call
 from agentic_test.wire.hooks import Patch
-from agentic_test.wire.messages import Answer, Fault, Outcome, Request, lowered, without_transit
+from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+from agentic_test.wire.outcome import Outcome
 
 _CHUNK = 2**16
 

@@ -15,8 +15,8 @@ from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserS
 from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.runner import Planned, result_for
 from agentic_test.evals.simulated import SimulatedUser
+from agentic_test.evals.stage import Stage, Subject
 from agentic_test.evals.suite import URL_NOTE
-from agentic_test.evals.trial import Stage, Subject
 from agentic_test.fakes.nodes import NodeSet
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Agent

@@ -1,0 +1,105 @@
+"""What must hold for any bytes given to our parsers. tests/fuzz.py searches for a breach."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from agentic_test.cassette import audit, file_format
+from agentic_test.cassette.cleaning import Cleaner
+from agentic_test.cassette.exchange import Contents, Exchange, Question
+from agentic_test.cassette.matching import Matcher
+from agentic_test.cassette.reading import PLAIN, read_file
+from agentic_test.dialects.endings import outage
+from agentic_test.errors import CassetteFormatError, InputError
+from agentic_test.evals.files.loading import Loader
+from agentic_test.reports.cassettes import show
+from agentic_test.reports.html import to_html
+from agentic_test.reports.journal import read_run
+from agentic_test.reports.junit import to_junit
+from agentic_test.settings import Project
+from agentic_test.wire.bodies import Body, read_answer
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import MEDIA_TYPES
+
+TYPES = [*MEDIA_TYPES, "application/json"]
+ROUTES = [
+    ("openai-chat", "/v1/chat/completions"),
+    ("openai-responses", "/v1/responses"),
+    ("anthropic", "/v1/messages"),
+    ("gemini", "/v1/models/m:streamGenerateContent"),
+    ("bedrock-converse", "/model/m/converse-stream"),
+    ("bedrock-invoke", "/model/m/invoke"),
+    ("cohere", "/v2/chat"),
+    ("ollama", "/api/chat"),
+]
+NODES = {"hook": {"type": "webhook", "url": "http://*"}, "f": {"type": "tool", "target": "a:f"}}
+PROJECT = Project(Path(), {"agent": "a:b", "judge": "openai:m", "nodes": NODES})
+
+
+def _saved(contents):
+    return file_format.write(contents).encode(errors="backslashreplace")
+
+
+def _value(body):
+    return json.dumps(list(body.value) if body.streamed else body.value, sort_keys=True)
+
+
+def answer(data):
+    """The first two bytes choose the content type and the dialect."""
+    content_type = TYPES[sum(data[:1]) % len(TYPES)]
+    dialect, url = ROUTES[sum(data[1:2]) % len(ROUTES)]
+    read_answer(data[2:], content_type, whole=False)
+    body = read_answer(data[2:], content_type)
+    question, response = Question(dialect, "POST", url, Body()), Response(200, {}, body)
+    outage(response)
+    with suppress(RecursionError):  # Closing a cassette reports it.
+        Cleaner(str.lower).response(response, question)
+        stored = file_format.read(_saved(Contents([Exchange(question, response)])), "f")
+        show(stored)
+        replayed = read_answer(stored.exchanges[0].response.body.to_bytes(), content_type)
+        assert (replayed.kind, _value(replayed)) == (body.kind, _value(body))
+
+
+def _usable(name, data):
+    Path(name).write_bytes(data)
+    try:
+        contents = read_file(Path(name))
+    except CassetteFormatError as error:
+        assert str(error).startswith(f"{name}, line ")
+        return
+    show(contents)
+    for exchange in contents.exchanges:
+        exchange.response.body.to_bytes()
+        with suppress(RecursionError):  # A call reports it.
+            Matcher(PLAIN).key(exchange.request)
+    again = file_format.read(_saved(contents), "f")
+    for one, other in zip(contents.exchanges, again.exchanges, strict=True):
+        assert _value(one.request.body) == _value(other.request.body)
+        assert _value(one.response.body) == _value(other.response.body)
+
+
+def cassette(data):
+    _usable("f.json", data)
+    audit.check(Path("f.json"))
+
+
+def vcrpy_cassette(data):
+    _usable("v.yaml", data)
+
+
+def eval_file(data):
+    for name in ("e.yaml", "e.json"):
+        Path(name).write_bytes(data)
+        loader = Loader(PROJECT, mocks=Path(name))
+        loader.load(Path(name))
+        assert all(problem.startswith(f"{name}:") for problem in loader.problems), loader.problems
+
+
+def saved_run(data):
+    Path("run.jsonl").write_bytes(data)
+    with suppress(InputError):
+        run = read_run(Path("run.jsonl"))
+        run.to_json(), run.to_markdown(), to_junit(run), to_html(run, [])
+
+
+TARGETS = {f.__name__: f for f in (answer, cassette, vcrpy_cassette, eval_file, saved_run)}

@@ -1,0 +1,48 @@
+"""The kinds of input that broke a parser under tests/fuzz.py."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support.fuzz_targets import PROJECT, TARGETS
+
+from agentic_test import CassetteFormatError, load_trace
+from agentic_test.evals.files.loading import Loader
+
+
+def nested(levels):
+    return json.loads("[" * levels + "]" * levels)
+
+
+def cassette(request=None, **response):
+    asked = {"dialect": "openai-chat", "method": "POST", "url": "/v1/chat/completions"}
+    exchange = {
+        "request": asked | {"json": request},
+        "response": {"status": 200, "headers": {}} | response,
+    }
+    top = {"format": "agentic-test cassette", "version": 1, "exchanges": [exchange]}
+    return json.dumps(top).encode()
+
+
+UNUSABLE = {
+    "a frame's name is too long": cassette(aws_events=[{"headers": {"x" * 300: ""}}]),
+    "a frame's value is no UTF-8": cassette(aws_events=[{"event": "\ud800"}]),
+    "a deep request": cassette({"messages": nested(600)}),
+    "a deep answer": cassette(json=nested(600)),
+    "a deep event": cassette(sse=[{"data": nested(600)}]),
+}
+
+
+@pytest.mark.parametrize("case", UNUSABLE)
+def test_a_cassette_that_could_not_be_used_is_refused_on_opening(case):
+    Path("f.json").write_bytes(UNUSABLE[case])
+    TARGETS["cassette"](UNUSABLE[case])
+    with pytest.raises(CassetteFormatError, match=r"f\.json, line 1: "):
+        load_trace("f.json")
+
+
+def test_a_line_break_in_a_users_text_does_not_split_its_problem():
+    Path("e.json").write_text('{"name": "a", "evalSpec": {"steps": [{"type": "us\\ner"}]}}')
+    loader = Loader(PROJECT)
+    loader.load(Path("e.json"))
+    assert loader.problems == ['e.json:1: unknown type "us\\ner". Did you mean "user"?']
