@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+from support.calls import say
 from support.fuzz_targets import PROJECT, TARGETS
 
-from agentic_test import CassetteFormatError, load_trace
+from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.evals.files.loading import Loader
 
 
@@ -27,9 +28,11 @@ def cassette(request=None, **response):
 UNUSABLE = {
     "a frame's name is too long": cassette(aws_events=[{"headers": {"x" * 300: ""}}]),
     "a frame's value is no UTF-8": cassette(aws_events=[{"event": "\ud800"}]),
-    "a deep request": cassette({"messages": nested(600)}),
-    "a deep answer": cassette(json=nested(600)),
-    "a deep event": cassette(sse=[{"data": nested(600)}]),
+}
+DEEP = {
+    "request": cassette({"messages": nested(700)}),
+    "answer": cassette(json=nested(700)),
+    "event": cassette(sse=[{"data": nested(700)}]),
 }
 
 
@@ -39,6 +42,13 @@ def test_a_cassette_that_could_not_be_used_is_refused_on_opening(case):
     TARGETS["cassette"](UNUSABLE[case])
     with pytest.raises(CassetteFormatError, match=r"f\.json, line 1: "):
         load_trace("f.json")
+
+
+@pytest.mark.parametrize("case", DEEP)
+def test_a_deep_value_is_read_or_reported(case, server):
+    TARGETS["cassette"](DEEP[case])
+    with pytest.raises(CassetteError), use_cassette("f.json", mode="replay"):
+        say(server, "a")
 
 
 def test_a_line_break_in_a_users_text_does_not_split_its_problem():

@@ -72,10 +72,11 @@ def _usable(name, data):
         exchange.response.body.to_bytes()
         with suppress(RecursionError):  # A call reports it.
             Matcher(PLAIN).key(exchange.request)
-    again = file_format.read(_saved(contents), "f")
-    for one, other in zip(contents.exchanges, again.exchanges, strict=True):
-        assert _value(one.request.body) == _value(other.request.body)
-        assert _value(one.response.body) == _value(other.response.body)
+    with suppress(RecursionError):  # Closing a cassette reports it.
+        again = file_format.read(_saved(contents), "f")
+        for one, other in zip(contents.exchanges, again.exchanges, strict=True):
+            assert _value(one.request.body) == _value(other.request.body)
+            assert _value(one.response.body) == _value(other.response.body)
 
 
 def cassette(data):

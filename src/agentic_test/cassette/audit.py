@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette import credentials, deltas, file_format
+from agentic_test.cassette.damage import damaged
 from agentic_test.cassette.exchange import Exchange
 from agentic_test.cassette.upkeep import read_existing
 from agentic_test.errors import CassetteError
@@ -67,10 +68,15 @@ def _suspects(text: str, known: Iterable[str]) -> Iterator[tuple[str, str]]:
 def check(path: Path) -> list[str]:
     """The problems of one cassette. None of them repeats the credential that it is about."""
     try:
-        contents = file_format.read(data := read_existing(path), name := shown(path))
+        return _problems(read_existing(path), shown(path))
     except CassetteError as error:
         return [str(error)]
-    problems = []
+    except RecursionError:
+        return [str(damaged(path, 1, "a value is nested too deeply to be checked"))]
+
+
+def _problems(data: bytes, name: str) -> list[str]:
+    contents, problems = file_format.read(data, name), []
     if contents.incomplete:
         problems.append(f"{name}: it is incomplete. Run its test until that passes.")
     known, seen = credentials.Secrets().spellings, set[int]()

@@ -80,6 +80,8 @@ def _read_answer(response: object) -> Body:
         if isinstance(body.value[0], EventLine):
             return Body(body.kind, EventLines(body.value))
         convert(body.value, list[StoredEvent])
+        if body.kind == "aws_events":
+            body.to_bytes()  # A frame has room for only so much of a name.
     return body
 
 

@@ -167,6 +167,8 @@ def _write_aws_frame(event: Event) -> bytes:
     headers = b""
     for name, value in event.get("headers", _aws_headers(event.get("event", ""))).items():
         key, text = name.encode(), value.encode()
+        if len(key) >= 2**8 or len(text) >= 2**16:
+            raise ValueError("an event's header is too long for a frame")
         headers += bytes([len(key)]) + key + struct.pack(">BH", _AWS_STRING, len(text)) + text
     prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
     frame = prelude + zlib.crc32(prelude).to_bytes(4) + headers + payload
