@@ -305,3 +305,17 @@ def test_the_short_cuts_of_replay_choose_what_the_key_would(recorded, data):
         taken = quick.take_same(question(sent), likely)
         key = matcher.key(question(request(text)))
         assert (quick.take(key) if taken is None else taken) == by_key.take(key)
+
+
+def test_a_required_list_of_any_values_is_sorted_and_a_property_may_have_any_name(miss):
+    def sent(names):
+        default = {"default": {"required": names}}
+        return body(tools=[tool(required=[1, "a"], properties={"properties": default})])
+
+    assert miss(sent(["a", "b"]), sent(["a", "b"]) | {"metadata": 1}) is None
+    assert miss(sent(["a", "b"]), sent(["b", "a"])).path.endswith("default.required[0]")
+
+
+def test_ignoring_a_field_and_something_inside_it_is_no_error(miss):
+    one, other = (body("a", x={"x": {"x": n}}, y=[{"y": [n]}]) for n in (1, 2))
+    assert miss(one, other, ignore=["$..x", "$.y..*"]) is None

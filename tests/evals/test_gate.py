@@ -68,3 +68,8 @@ def test_every_bound_must_hold_and_advisory_cases_count_toward_none(cases, bound
 
 def test_an_interrupted_run_fails():
     assert decide([case("+")], Bounds(), interrupted=True).violations == ["the run was interrupted"]
+
+
+def test_a_rate_just_short_of_its_bound_is_shown_in_enough_digits():
+    (violation,) = decide([*map(case, "++-")], Bounds(suite_min_pass_rate=0.66666666667)).violations
+    assert violation.startswith("suite pass rate 0.666666667 <")

@@ -180,8 +180,10 @@ class Cleaner:
 
     def _field(self, holder: Json, key: str, value: Any, user_data: bool) -> Any:
         if isinstance(value, str):
-            if (id(holder), key) in self._joined or key == "$model":
+            if (id(holder), key) in self._joined:
                 return value
+            if key == "$model":
+                return self.secrets.scrub(value)
             if credentials.FIELD.fullmatch(key):
                 secret = credentials.in_field(value)
                 self.secrets.learn([secret or ""])

@@ -42,12 +42,12 @@ def find_texts(events: list[Json], fields: Container[str]) -> list[list[Slot]]:
     return list(texts.values())
 
 
-def rewrite(slots: list[Slot], change: Callable[[str], str]) -> bool:
+def rewrite(slots: list[Slot], change: Callable[[str], str]) -> None:
     """Change a text in place. The pieces before and after the change stay as they were."""
     old = "".join(holder[key] for holder, key in slots)
     new = change(old) if old else old
     if new == old:
-        return False
+        return
     head = len(commonprefix([old, new]))
     tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
 
@@ -62,4 +62,3 @@ def rewrite(slots: list[Slot], change: Callable[[str], str]) -> bool:
     for holder, key in slots:
         end += len(holder[key])
         holder[key], start = new[start : moved(end)], moved(end)
-    return True
