@@ -254,3 +254,15 @@ def test_a_credential_is_found_in_a_url_and_in_each_of_its_spellings():
 def test_what_a_header_gives_away(header, value, secrets):
     assert [scrubbed(text, **{header: value}) for text in secrets] == ["[REDACTED]"] * len(secrets)
     assert (scrubbed(value, **{header: value}) != value) == bool(secrets)
+
+
+def test_a_credential_of_just_twelve_characters_is_scrubbed_and_stays_known():
+    cleaner = Cleaner()
+    cleaner.secrets.learn(["twelve-chars"])
+    cleaner.secrets.learn(["another-credential"])
+    assert cleaner.text("twelve-chars") == "[REDACTED]"
+
+
+@pytest.mark.parametrize("value", [[{"id": "ann"}], {"id": "ann"}, {"one": {"id": "ann"}}])
+def test_any_body_of_an_included_url_is_the_users_data(value):
+    assert "ann" not in json.dumps(request(value, "https://tool.invalid/"))

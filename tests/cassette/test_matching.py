@@ -1,19 +1,22 @@
+import functools
 import json
 
+import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.calls import CHAT, body, post, say, user
+from support.calls import CHAT, NO_CERTIFICATES, body, post, say, user
 from support.loopback import as_json
 from support.strategies import json_values
 
-from agentic_test import CassetteMismatchError, masks, use_cassette
+from agentic_test import CassetteError, CassetteMismatchError, masks, use_cassette
 from agentic_test.cassette.differences import changes
 from agentic_test.cassette.exchange import Exchange, Question
 from agentic_test.cassette.matching import Matcher
 from agentic_test.cassette.reading import PLAIN
 from agentic_test.cassette.recordings import Recordings
 from agentic_test.dialects.routing import route_of
+from agentic_test.wire import messages
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Request, Response
 
@@ -319,3 +322,56 @@ def test_a_required_list_of_any_values_is_sorted_and_a_property_may_have_any_nam
 def test_ignoring_a_field_and_something_inside_it_is_no_error(miss):
     one, other = (body("a", x={"x": {"x": n}}, y=[{"y": [n]}]) for n in (1, 2))
     assert miss(one, other, ignore=["$..x", "$.y..*"]) is None
+
+
+def test_a_prefix_does_not_count_without_a_query_and_a_query_counts_beside_a_mask(miss):
+    assert miss({}, {}, CHAT, f"/gateway{CHAT}") is None
+    assert miss({}, {}, f"{CHAT}?v=a1", f"{CHAT}?v=a2", mask=r"\d") is None
+    assert miss({}, {}, f"{CHAT}?v=a", f"{CHAT}?v=b", mask=r"\d").path == "url.query"
+
+
+def test_a_schema_outside_a_list_has_an_unordered_required_list_too(miss):
+    def sent(names, text="a"):
+        return body(text, response_format={"json_schema": {"required": names}})
+
+    assert miss(sent(["a", "b"]), sent(["b", "a"])) is None
+    assert len(miss(sent(["a", "b"]), sent(["b", "a"], "b")).differences) == 1
+
+
+def test_the_dialect_and_the_kind_of_body_count():
+    matcher, message = Matcher(PLAIN), {"id": "1"}
+    questions = [
+        Question("provider", "POST", "/a", Body(kind, value))
+        for kind, value in [("json", "a"), ("text", "a"), ("json", {"": "a"}), ("form", {"": "a"})]
+    ]
+    assert len({matcher.key(question) for question in questions}) == 4
+    sent = Body("json", {"messages": [message], "other": [message]})
+    key = matcher.key(Question("openai-chat", "POST", CHAT, sent))
+    assert (key.dialect, dict(key.fields)) == (
+        "openai-chat",
+        {"messages": ("{}",), "other": ('{"id":"1"}',)},
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}])
+def test_two_hundred_levels_are_recorded_and_far_more_are_refused(wrap, miss):
+    def nested(levels):
+        return body(x=functools.reduce(lambda inner, _: wrap(inner), range(levels - 1), 0))
+
+    assert miss(nested(200), nested(200)) is None
+    with pytest.raises(CassetteError, match="over 200 levels"):
+        miss(nested(205), {})
+
+
+@pytest.mark.parametrize("order", ["abc", "acb"])
+def test_a_request_with_the_recorded_bytes_is_not_parsed(order, server, path, monkeypatch):
+    with httpx2.Client(verify=NO_CERTIFICATES) as client:
+        with use_cassette(path):
+            for text in "abcd":
+                client.post(server.url + CHAT, json=body(text))
+        parsed, read = [], messages.read_request
+        monkeypatch.setattr(messages, "read_request", lambda *a: parsed.append(a) or read(*a))
+        with use_cassette(path):
+            for text in f"{order}d":
+                assert f"You said: {text}" in client.post(server.url + CHAT, json=body(text)).text
+    assert len(parsed) == (order != "abc"), "only the first call out of order is"
