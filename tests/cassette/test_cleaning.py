@@ -266,3 +266,9 @@ def test_a_credential_of_just_twelve_characters_is_scrubbed_and_stays_known():
 @pytest.mark.parametrize("value", [[{"id": "ann"}], {"id": "ann"}, {"one": {"id": "ann"}}])
 def test_any_body_of_an_included_url_is_the_users_data(value):
     assert "ann" not in json.dumps(request(value, "https://tool.invalid/"))
+
+
+def test_a_credential_that_holds_another_is_scrubbed_whole():
+    cleaner = Cleaner()
+    cleaner.secrets.learn([SECRET, f"{SECRET}-tail"])
+    assert cleaner.text(f"{SECRET}-tail") == "[REDACTED]"

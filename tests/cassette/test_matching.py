@@ -363,7 +363,7 @@ def test_two_hundred_levels_are_recorded_and_far_more_are_refused(wrap, miss):
         miss(nested(205), {})
 
 
-@pytest.mark.parametrize("order", ["abc", "acb"])
+@pytest.mark.parametrize("order", ["abcd", "dcba"])
 def test_a_request_with_the_recorded_bytes_is_not_parsed(order, server, path, monkeypatch):
     with httpx2.Client(verify=NO_CERTIFICATES) as client:
         with use_cassette(path):
@@ -372,6 +372,6 @@ def test_a_request_with_the_recorded_bytes_is_not_parsed(order, server, path, mo
         parsed, read = [], messages.read_request
         monkeypatch.setattr(messages, "read_request", lambda *a: parsed.append(a) or read(*a))
         with use_cassette(path):
-            for text in f"{order}d":
+            for text in order:
                 assert f"You said: {text}" in client.post(server.url + CHAT, json=body(text)).text
-    assert len(parsed) == (order != "abc"), "only the first call out of order is"
+    assert len(parsed) == (order != "abcd"), "only the first call out of order is"
