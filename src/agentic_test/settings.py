@@ -6,6 +6,7 @@ Every pytest run reads it, so the module imports nothing of ours until it has to
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -97,10 +98,22 @@ def _candidates(start: str | Path) -> list[str]:
     return [str(folder / "pyproject.toml") for folder in (Path(start), *Path(start).parents)]
 
 
+def _read(path: str, *stamp: int) -> Project:
+    return _parse(path, Path(path).read_bytes())
+
+
+_read_once = lru_cache(maxsize=16)(_read)
+
+
 def find_project(start: Path | None = None) -> Project:
+    """Each cassette asks, so a file is read again only if it may have changed."""
     candidates = _candidates(start or os.getcwd())
     for path in candidates:
-        if os.path.isfile(path):
-            with open(path, "rb", buffering=0) as file:
-                return _parse(path, file.read())
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue
+        # A file that was written a moment ago could change again and keep its times.
+        read = _read_once if time.time() - status.st_ctime > 3 else _read
+        return read(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return _parse(candidates[0], b"")

@@ -85,7 +85,12 @@ events |= st.builds(
 )
 
 
-@given(st.lists(st.lists(events, max_size=4), max_size=3))
+like_openai = st.lists(st.fixed_dictionaries({"data": json_values})).map(
+    lambda some: [*some, {"text": "[DONE]"}]
+)
+
+
+@given(st.lists(st.lists(events, max_size=4) | like_openai, max_size=3))
 def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
     question = Question("openai-chat", "POST", CHAT, Body("json", {"sse": [{"data": "x" * 99}]}))
     exchanges = [Exchange(question, Response(200, {}, Body("sse", some))) for some in streams]

@@ -1,4 +1,5 @@
 import os
+import time
 import warnings
 
 import httpx2
@@ -20,6 +21,7 @@ from agentic_test import (
     use_cassette,
 )
 from agentic_test.cassette import modes
+from agentic_test.settings import find_project
 
 
 def play(server, path, *prompts, **options):
@@ -275,3 +277,15 @@ async def test_it_decorates_every_kind_of_function(server, path):
         warnings.simplefilter("error", CassetteWarning)
         answers = [plain(), await awaiting(), *yielding(), *[a async for a in async_yielding()]]
     assert (answers, len(server.requests)) == (["You said: a"] * 4, 1)
+
+
+def test_settings_are_read_again_once_they_change(tmp_path, monkeypatch):
+    later = time.time() + 60
+    for now, modes_in_turn in (
+        (time.time, ("record", "update")),
+        (lambda: later, ("live", "replay")),
+    ):
+        monkeypatch.setattr(time, "time", now)
+        for mode in modes_in_turn:
+            settings(tmp_path, f'mode = "{mode}"')
+            assert find_project().table["mode"] == mode

@@ -20,7 +20,7 @@ from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMi
 from agentic_test.files import shown
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Request, Response
+from agentic_test.wire.messages import Answer, GivenHeaders, Request, Response
 from agentic_test.wire.outcome import Outcome
 from agentic_test.wire.scope import Handler, Layer, tick
 
@@ -49,7 +49,7 @@ class Deck(Handler):
         self.storage, self.options = storage, options
         self.matcher = Matcher(options)
         self._cleaner: Cleaner | None = None
-        self._unlearned: list[Request] = []
+        self._unlearned: list[tuple[str, str, GivenHeaders]] = []
         self.plays: list[Play] = []
         self.passed_by: dict[str, None] = {}
         # The first refusal. It is raised again on closing, in case the agent swallowed it.
@@ -79,7 +79,7 @@ class Deck(Handler):
         with self._lock:
             cleaner = self._cleaner = self._cleaner or Cleaner(self.options.redact)
             while self._unlearned:
-                cleaner.secrets.learn(credentials.in_request(self._unlearned.pop()))
+                cleaner.secrets.learn(credentials.in_request(Request(*self._unlearned.pop())))
             return cleaner
 
     @property
@@ -122,11 +122,7 @@ class Deck(Handler):
         return super().handle_unowned(call)
 
     def learn_from(self, request: Request) -> None:
-        with self._lock:
-            if self._trusting:
-                self._unlearned.append(request.without_body())
-            else:
-                self.cleaner.secrets.learn(credentials.in_request(request))
+        self._unlearned.append(request.head())
 
     def play_function(self, name: str, given: Any, purpose: str) -> Outcome:
         """A call that is no HTTP. Unless it was replayed, the caller makes it and settles it."""

@@ -1,7 +1,7 @@
 """Where two JSON values differ. Lists are aligned first, so one insertion reads as one."""
 
 import json
-import re
+import string
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -11,7 +11,8 @@ from agentic_test.cassette.matching import canonical
 
 Steps = tuple[str | int, ...]
 
-_WORD = re.compile(r"\w+")
+_PUNCTUATION = string.punctuation.replace("_", "").encode()
+_AS_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +37,13 @@ def json_path(steps: Steps) -> str:
     return "$" + "".join(map(written, steps))
 
 
+def _words(text: str) -> set[bytes]:
+    return set(text.encode(errors="replace").translate(_AS_SPACES).split())
+
+
 def likeness(one: str, other: str) -> float:
     """From 0 to 1: shared words, with a shared beginning and end to settle ties."""
-    words, other_words = set(_WORD.findall(one)), set(_WORD.findall(other))
+    words, other_words = _words(one), _words(other)
     shared = len(words & other_words) / (len(words | other_words) or 1)
     ends = sum(one[:size] == other[:size] for size in (16, 32, 64, 128, 512))
     ends += sum(one[-size:] == other[-size:] for size in (4, 8, 16, 32, 64))

@@ -4,10 +4,13 @@ Turning thousands of events into Python objects and back would be most of a repl
 """
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from agentic_test.cassette.file_schema import EventLine
 from agentic_test.wire.streams import WRITERS, Event, WrittenEvents, read_payload
+
+_data, _name = attrgetter("data"), attrgetter("event")
 
 
 def _event(line: EventLine) -> Event:
@@ -17,10 +20,11 @@ def _event(line: EventLine) -> Event:
     return event | read_payload(str(line.data, "utf-8")) if line.data else event
 
 
-def _uncommon(line: EventLine) -> bytes:
-    if line.data and line.event is not None and line.text is None:
-        return b"event: %b\ndata: %b\n\n" % (line.event.encode(), line.data)
-    return WRITERS["sse"]([_event(line)])
+def _written(line: EventLine) -> bytes:
+    if line.text is not None or not line.data:
+        return WRITERS["sse"]([_event(line)])
+    name = b"" if line.event is None else b"event: %b\n" % line.event.encode()
+    return b"%bdata: %b\n\n" % (name, line.data)
 
 
 class EventLines(WrittenEvents):
@@ -28,18 +32,18 @@ class EventLines(WrittenEvents):
         self._lines = lines
 
     def to_bytes(self) -> bytes:
-        lines = self._lines
-        payloads = b"".join([line.data for line in lines])
-        if b"\n" in payloads or b"\r" in payloads:  # A formatter has spread the events out.
-            return WRITERS["sse"](self[:])
-        return b"".join(
-            [
-                b"data: %b\n\n" % line.data
-                if line.event is line.text is None and line.data
-                else _uncommon(line)
-                for line in lines
-            ]
-        )
+        *lines, last = self._lines
+        payloads: list[Any] = list(map(_data, lines))
+        # An OpenAI stream, the longest kind, is made in one step.
+        if last.text == "[DONE]" and lines and all(payloads) and not any(map(_name, lines)):
+            payloads[0] = b"data: %b" % payloads[0]
+            wire = b"\n\ndata: ".join([*payloads, b"[DONE]\n\n"])
+            in_lines = last.event is None and wire.count(b"\n") == 2 * len(self._lines)
+        else:
+            wire = b"".join(map(_written, self._lines))
+            in_lines = b"\n" not in b"".join([*payloads, last.data])
+        # A formatter may have spread the events out.
+        return wire if in_lines and b"\r" not in wire else WRITERS["sse"](self[:])
 
     def __len__(self) -> int:
         return len(self._lines)

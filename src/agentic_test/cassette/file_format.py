@@ -105,6 +105,17 @@ def is_ours(data: bytes) -> bool:
     return f'"{FORMAT}"'.encode() in data[:HEAD_SIZE]
 
 
+def _read_quickly(data: bytes) -> StoredFile[Any]:
+    top = _decode(data)
+    # Events are left as bytes, so their encoding and the order of their fields went unseen.
+    if streams := [exchange.response.sse for exchange in top.exchanges if exchange.response.sse]:
+        if not data.isascii():
+            data.decode()
+        if any(events[0].event for events in streams) and b', "event": ' in data:
+            raise ValueError("a few servers name an event after its data")
+    return top
+
+
 def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
     """For a damaged file, another encoding, a lone surrogate, or an event with rarer fields."""
     top = json_in(data, name)
@@ -122,12 +133,8 @@ def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
 
 
 def read(data: bytes, name: str | Path) -> Contents:
-    top: StoredFile[Any]
     try:
-        if not data.isascii():
-            data.decode()  # The decoder does not check the encoding of what it leaves as bytes.
-        # Nor does it keep the order of an event's fields, and a few servers name an event last.
-        top = _read_slowly(data, name) if b', "event' in data else _decode(data)
+        top = _read_quickly(data)
     except (ValueError, RecursionError):
         top = _read_slowly(data, name)
     unpacker = Unpacker() if b"$" in data else None

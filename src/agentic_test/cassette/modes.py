@@ -22,6 +22,7 @@ class CassetteMode(StrEnum):
     LIVE = "live"
 
 
+_BY_NAME = {mode.value: mode for mode in CassetteMode}
 # What `--cassette-mode` or `--mode` said. The last is in force; runs may nest in one process.
 flags: list[CassetteMode | None] = [None]
 
@@ -34,13 +35,12 @@ class Choice(NamedTuple):
 
 
 def parse_mode(value: object, source: str) -> CassetteMode:
-    try:
-        return CassetteMode(str(value))
-    except ValueError:
-        from agentic_test.problems import did_you_mean
+    if mode := _BY_NAME.get(str(value)):
+        return mode
+    from agentic_test.problems import did_you_mean
 
-        hint = did_you_mean(str(value), CassetteMode)
-        raise SettingsError(f"{source}: {value!r} is no cassette mode.{hint}") from None
+    hint = did_you_mean(str(value), CassetteMode)
+    raise SettingsError(f"{source}: {value!r} is no cassette mode.{hint}")
 
 
 def _from_outside() -> tuple[CassetteMode, str] | None:

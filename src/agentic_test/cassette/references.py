@@ -152,7 +152,8 @@ class Unpacker:
             request = self._value(request, 0)
         borrowed, self._borrowed = self._borrowed, []
         # Only a request that takes something twice can outgrow its file.
-        if len(distinct := {id(value): value for value in borrowed}) < len(borrowed):
+        if len(set(map(id, borrowed))) < len(borrowed):
+            distinct = {id(value): value for value in borrowed}
             for key in distinct.keys() - self._sizes.keys():
                 self._sizes[key] = len(marshal.dumps(distinct[key], 2))
             self._grow(sum(self._sizes[id(value)] for value in borrowed))

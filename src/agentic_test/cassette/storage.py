@@ -38,7 +38,7 @@ class Storage:
 
     def __init__(self, path: Path) -> None:
         self.given = self.source = self.target = path
-        if path.suffix.lower() in VCR_SUFFIXES:
+        if str(path).lower().endswith(VCR_SUFFIXES):
             self.target = path.with_suffix(".json")
             self.source = self.target if self.target.exists() else path
         self._seen = self._stamp()

@@ -80,9 +80,9 @@ def may_be_model_call(request: Request) -> bool:
 
 def route_of(request: Request) -> Route | None:
     """None for a request that is no model call."""
-    if not may_be_model_call(request):
-        return None
     route = route_of_path(request.method, request.parts.path)
+    if route.dialect is UNREAD:
+        return route if may_be_model_call(request) else None
     evidence = route.dialect.evidence
     if not evidence or not request.body.fields.keys().isdisjoint(evidence):
         return route

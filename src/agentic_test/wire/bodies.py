@@ -43,13 +43,15 @@ class Body(Struct, frozen=True):
 
     def to_bytes(self) -> bytes:
         """An answer's body, as it goes back on the wire."""
+        if self.kind == "json":
+            return encode(self.value)
         if self.streamed:
             if isinstance(self.value, streams.WrittenEvents):
                 return self.value.to_bytes()
             return streams.WRITERS[self.kind](self.value)
         if self.kind == "base64":
             return base64.b64decode(self.value, validate=True)
-        return encode(self.value) if self.kind == "json" else to_bytes(self.value or "")
+        return to_bytes(self.value or "")
 
 
 def read_body(body: Any) -> bytes:

@@ -56,8 +56,9 @@ class Request:
         self._headers = headers
         self._body: Body | None = None
 
-    def without_body(self) -> "Request":
-        return Request(self.method, self.url, self._headers)
+    def head(self) -> tuple[str, str, GivenHeaders]:
+        """What makes this request again, without its body."""
+        return self.method, self.url, self._headers
 
     @property
     def host(self) -> str:

@@ -73,7 +73,7 @@ _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
 # The scope that each open block made, by layer, for callers that inherited none.
 _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
-_encloses = attrgetter("encloses")
+_active, _encloses = attrgetter("active"), attrgetter("encloses")
 
 
 def current_job() -> Job | None:
@@ -89,7 +89,7 @@ def _given() -> Scope:
 
 def inherited() -> Scope:
     """The active handlers of this task or thread, outermost first."""
-    return tuple([handler for handler in _given() if handler.active])
+    return tuple(filter(_active, _given()))
 
 
 def owners() -> tuple[Scope, bool]:
