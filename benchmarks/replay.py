@@ -1,5 +1,6 @@
 """Replay, against vcrpy, cassetter and the floor: the same calls answered from memory."""
 
+import gc
 import itertools
 import random
 from functools import partial
@@ -158,6 +159,9 @@ def main(folder):
     ):
         rows = []
         for name, load in LOADS.items():
-            floor, times = ratios(contenders(load, client, folder / f"{title} {name}"))
+            rivals = contenders(load, client, folder / f"{title} {name}")
+            gc.freeze()  # Or a walk over the SDKs' own objects would land on whoever was running.
+            floor, times = ratios(rivals)
+            gc.unfreeze()
             rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t:.2f}" for t in times.values())])
         table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)

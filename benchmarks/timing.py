@@ -17,7 +17,6 @@ def ratios(contenders, seconds=24.0):
     spent = dict.fromkeys(contenders, 0.0)
     share = seconds / len(contenders)
     contenders[base]()
-    gc.freeze()  # Or a walk over the SDKs' own objects would land on whoever happened to run.
     while due := [n for n in contenders if n != base and (len(rounds) < 3 or spent[n] < share)]:
         rounds.append({})
         for name in order.sample([base, *due], len(due) + 1):
@@ -26,7 +25,6 @@ def ratios(contenders, seconds=24.0):
             contenders[name]()
             rounds[-1][name] = time.perf_counter() - start
             spent[name] += rounds[-1][name]
-    gc.unfreeze()
     return statistics.median(times[base] for times in rounds), {
         name: statistics.median(times[name] / times[base] for times in rounds if name in times)
         for name in contenders

@@ -33,7 +33,7 @@ def main(_):
     for kind, agent in (("sync", echo), ("async", echo_async)):
         base, times = ratios(
             {"ours": ours(1000, agent), "theirs": theirs(1000, agent), "more": ours(10_000, agent)},
-            seconds=75,
+            seconds=45,
         )
         rows.append(
             [kind, f"{base * 1000:.0f} ms", f"{times['theirs']:.2f}", f"{times['more']:.1f}"]

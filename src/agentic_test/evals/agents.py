@@ -4,6 +4,7 @@ import inspect
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, get_args
 
 from agentic_test.dialects.loose import prose
@@ -160,11 +161,17 @@ async def _joined(pieces: AsyncIterator[Any]) -> str:
     return "".join([piece async for piece in pieces])
 
 
-def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
+@lru_cache(maxsize=8)
+def _takes_history(agent: Callable[..., Any]) -> bool:
     try:
-        remembers = "history" in inspect.signature(agent).parameters
+        return "history" in inspect.signature(agent).parameters
     except ValueError:  # Some built-ins have none.
-        remembers = False
+        return False
+
+
+def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
+    # Each trial asks, and a signature is slow to read.
+    remembers = (_takes_history if inspect.isfunction(agent) else _takes_history.__wrapped__)(agent)
 
     def send(message: str) -> Any:
         result = agent(message, history=history_of(run)) if remembers else agent(message)
