@@ -5,6 +5,7 @@ Every pytest run reads it, so the module imports nothing of ours until it has to
 
 import os
 import re
+import stat
 import sys
 import time
 from collections.abc import Mapping
@@ -112,6 +113,8 @@ def find_project(start: Path | None = None) -> Project:
         try:
             status = os.stat(path)
         except OSError:
+            continue
+        if not stat.S_ISREG(status.st_mode):
             continue
         # A file that was written a moment ago could change again and keep its times.
         read = _read_once if time.time() - status.st_ctime > 3 else _read

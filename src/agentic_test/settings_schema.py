@@ -30,6 +30,12 @@ def _model(value: str) -> str:
     return value
 
 
+def _variables(names: list[str]) -> list[str]:
+    if wrong := [name for name in names if not re.fullmatch(r"[^=\0]+", name)]:
+        raise ValueError(f'"{wrong[0]}" is no name of a variable. Give the name alone.')
+    return names
+
+
 def check_pattern(value: str) -> str:
     try:
         re.compile(value)
@@ -84,7 +90,7 @@ class Settings(Table):
     ] = []
     ignore: Texts = []
     include: Texts = []
-    placeholder_env: Texts = []
+    placeholder_env: Annotated[Texts, AfterValidator(_variables)] = []
     block_network: bool = False
     allow_hosts: Texts = []
     agent: str | None = None

@@ -59,11 +59,11 @@ one_save, moments = time.perf_counter() - began, random.Random(1)
 for _ in range(100):
     if not (victim := os.fork()):
         try:
-            for letter in itertools.islice(itertools.cycle("ba"), 100):
+            for letter in itertools.islice(itertools.cycle("ba"), 1000):
                 save(letter)
         finally:
             os._exit(1)
-    time.sleep(moments.random() * 3 * one_save)
+    time.sleep(moments.expovariate(1) * 1.5 * one_save)
     os.kill(victim, signal.SIGKILL)
     assert os.waitpid(victim, 0)[1] == signal.SIGKILL
     print(json.dumps(look()), flush=True)

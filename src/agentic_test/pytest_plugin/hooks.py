@@ -66,10 +66,8 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     try:
         project = find_project(file_path.parent)
-    except (
-        agentic_test.SettingsError
-    ):  # It is another tool's fixture. Our own settings were read at the start.
-        return None
+    except agentic_test.SettingsError:
+        return None  # It is another tool's fixture. Our own settings were read at the start.
     if project.table.keys().isdisjoint(("agent", "agents")):
         return None
     from agentic_test.pytest_plugin.eval_items import EvalFile, is_eval_file
