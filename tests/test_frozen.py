@@ -5,7 +5,7 @@ import shutil
 from support.command import ROOT, command, copy_shop, report
 
 from agentic_test import load_trace
-from agentic_test.cassette.reading import read_file
+from agentic_test.cassette.api.reading import read_file
 from agentic_test.reports.journal import read_run
 
 FROZEN = ROOT / "tests" / "frozen"

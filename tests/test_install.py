@@ -10,7 +10,7 @@ from support.command import ROOT
 SCRIPT = """
 import os, pkgutil, httpx, agentic_test
 for module in pkgutil.walk_packages(agentic_test.__path__, "agentic_test."):
-    if not module.name.endswith(("_adapter", "__main__")) and ".server." not in module.name:
+    if not any(part in module.name for part in (".adapters.", "__main__", "_test.server.")):
         __import__(module.name)  # None may need a package that we do not depend on.
 assert "site-packages" in agentic_test.__file__
 with agentic_test.use_cassette("a.json"):

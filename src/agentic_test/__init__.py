@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentic_test import masks
-    from agentic_test.cassette.block import use_cassette
-    from agentic_test.cassette.bound import cassette_of
+    from agentic_test.cassette.api.block import use_cassette
+    from agentic_test.cassette.api.bound import cassette_of
+    from agentic_test.cassette.api.function import cassette_function
+    from agentic_test.cassette.api.model import cassette_model
+    from agentic_test.cassette.api.reading import load_trace
     from agentic_test.cassette.cassette import Cassette
-    from agentic_test.cassette.function import cassette_function
-    from agentic_test.cassette.model import cassette_model
     from agentic_test.cassette.modes import CassetteMode
-    from agentic_test.cassette.reading import load_trace
     from agentic_test.dialects.conversation import Message, Usage
     from agentic_test.errors import (
         AgenticTestError,
@@ -29,30 +29,30 @@ if TYPE_CHECKING:
         NodeError,
         SettingsError,
     )
-    from agentic_test.evals.agents import AgentResult
+    from agentic_test.evals.agent_run import AgentRun
+    from agentic_test.evals.agents.adapters import AgentResult
     from agentic_test.evals.cases import EvalCase
     from agentic_test.evals.checks.base import Check
     from agentic_test.evals.checks.catalogue import EvalCheck, require
-    from agentic_test.evals.judge import Judge, Verdict
-    from agentic_test.evals.report import EvalReport
-    from agentic_test.evals.run import AgentRun
+    from agentic_test.evals.execution.monitor import Budget
+    from agentic_test.evals.judging.judge import Judge, Verdict
+    from agentic_test.evals.results.report import EvalReport
     from agentic_test.evals.suite import EvalSuite
-    from agentic_test.evals.warden import Budget
     from agentic_test.fakes.chat import FakeChatModel, FakeReply
     from agentic_test.fakes.clock import FakeClock
-    from agentic_test.fakes.mocking import mock_nodes
+    from agentic_test.tools.mocking import mock_nodes
     from agentic_test.trace.capture import capture
     from agentic_test.trace.model import ModelCall, Trace
     from agentic_test.trace.tool_calls import NO_RESULT, ToolCall
 
 _HOMES = {
-    "cassette.block": ("use_cassette",),
-    "cassette.bound": ("cassette_of",),
+    "cassette.api.block": ("use_cassette",),
+    "cassette.api.bound": ("cassette_of",),
     "cassette.cassette": ("Cassette",),
-    "cassette.function": ("cassette_function",),
-    "cassette.model": ("cassette_model",),
+    "cassette.api.function": ("cassette_function",),
+    "cassette.api.model": ("cassette_model",),
     "cassette.modes": ("CassetteMode",),
-    "cassette.reading": ("load_trace",),
+    "cassette.api.reading": ("load_trace",),
     "dialects.conversation": ("Message", "Usage"),
     "errors": (
         "CassetteError",
@@ -67,18 +67,18 @@ _HOMES = {
         "FakeError",
         "NodeError",
     ),
-    "evals.agents": ("AgentResult",),
+    "evals.agents.adapters": ("AgentResult",),
     "evals.cases": ("EvalCase",),
     "evals.checks.base": ("Check",),
     "evals.checks.catalogue": ("EvalCheck", "require"),
-    "evals.judge": ("Judge", "Verdict"),
-    "evals.report": ("EvalReport",),
-    "evals.run": ("AgentRun",),
+    "evals.judging.judge": ("Judge", "Verdict"),
+    "evals.results.report": ("EvalReport",),
+    "evals.agent_run": ("AgentRun",),
     "evals.suite": ("EvalSuite",),
-    "evals.warden": ("Budget",),
+    "evals.execution.monitor": ("Budget",),
     "fakes.chat": ("FakeChatModel", "FakeReply"),
     "fakes.clock": ("FakeClock",),
-    "fakes.mocking": ("mock_nodes",),
+    "tools.mocking": ("mock_nodes",),
     "trace.capture": ("capture",),
     "trace.model": ("ModelCall", "Trace"),
     "trace.tool_calls": ("NO_RESULT", "ToolCall"),

@@ -68,8 +68,8 @@ class Project:
 def _checked(project: Project) -> "Settings":
     from pydantic import ValidationError
 
-    from agentic_test.problems import cause_of
     from agentic_test.settings_schema import Settings
+    from agentic_test.validation_messages import cause_of
 
     try:
         return Settings.model_validate(project.table)

@@ -2,13 +2,13 @@
 
 from typing import Any, Unpack
 
-from agentic_test.cassette import credentials
-from agentic_test.cassette.cleaning import Cleaner
-from agentic_test.cassette.exchange import Question
-from agentic_test.cassette.explain import Side, explain
-from agentic_test.cassette.matching import Matcher
+from agentic_test.cassette.interactions import Question
+from agentic_test.cassette.matching.keys import Matcher
+from agentic_test.cassette.mismatch.explanation import Side, explain
 from agentic_test.cassette.options import Arguments, resolve_options
-from agentic_test.cassette.vcr_reader import request_of
+from agentic_test.cassette.redaction import credentials
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.storage.vcr_reader import request_of
 from agentic_test.dialects.routing import route_of
 
 __all__ = ["register"]

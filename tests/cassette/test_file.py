@@ -11,8 +11,8 @@ from support.calls import CHAT, body, post, say, user
 from support.strategies import json_values, texts
 
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
-from agentic_test.cassette import file_format, references, storage
-from agentic_test.cassette.exchange import Contents, Exchange, Question
+from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.storage import cassette_file, file_format, references
 from agentic_test.wire.bodies import Body, read_answer
 from agentic_test.wire.messages import Response
 
@@ -229,7 +229,7 @@ def test_references_that_multiply_and_huge_files_are_refused(item, says, path, m
     )
     with pytest.raises(CassetteFormatError, match=says):
         load_trace(path)
-    monkeypatch.setattr(storage, "MAX_FILE_SIZE", 100)
+    monkeypatch.setattr(cassette_file, "MAX_FILE_SIZE", 100)
     with pytest.raises(CassetteFormatError, match="over the limit"):
         load_trace(path)
 

@@ -10,11 +10,11 @@ from support.loopback import as_json
 from support.strategies import json_values
 
 from agentic_test import CassetteError, CassetteMismatchError, masks, use_cassette
-from agentic_test.cassette.differences import changes
-from agentic_test.cassette.exchange import Exchange, Question
-from agentic_test.cassette.matching import Matcher
-from agentic_test.cassette.reading import PLAIN
-from agentic_test.cassette.recordings import Recordings
+from agentic_test.cassette.api.reading import PLAIN
+from agentic_test.cassette.interactions import Exchange, Question
+from agentic_test.cassette.matching.index import Recordings
+from agentic_test.cassette.matching.keys import Matcher
+from agentic_test.cassette.mismatch.differences import changes
 from agentic_test.dialects.routing import route_of
 from agentic_test.wire import messages
 from agentic_test.wire.bodies import Body

@@ -17,7 +17,7 @@ from agentic_test import (
     load_trace,
     use_cassette,
 )
-from agentic_test.cassette.deltas import rewrite
+from agentic_test.cassette.redaction.streamed_text import rewrite
 from agentic_test.dialects.conversation import Reply
 
 KEY, OTHER = "s3cr3t/0123456789+abc", "0ther/9876543210+xyz"

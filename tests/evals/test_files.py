@@ -12,13 +12,13 @@ from support.strategies import json_values
 
 from agentic_test import AgentRun, Trace
 from agentic_test.errors import InputError
+from agentic_test.evals.agent_run import Turn
 from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
+from agentic_test.evals.execution.scheduler import report_for, run_plan
 from agentic_test.evals.files.layouts import ShortTests, json_schema
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.run import Turn
-from agentic_test.evals.runner import report_for, run_plan
 from agentic_test.settings import find_project
 
 SETTINGS = """

@@ -1,7 +1,7 @@
 import pytest
 
-from agentic_test.evals.gate import Bounds, decide
-from agentic_test.evals.results import CaseResult, Trial
+from agentic_test.evals.results.gate import Bounds, decide
+from agentic_test.evals.results.records import CaseResult, Trial
 
 OUTCOMES = {"+": "passed", "-": "failed", "s": "stale", "e": "error"}
 

@@ -17,7 +17,7 @@ from support.scripted import support_model
 from support.stacks import STACKS
 
 from agentic_test import AgentResult, Budget, EvalCase, EvalCheck, EvalSuite, Judge, use_cassette
-from agentic_test.evals.statistics import wilson
+from agentic_test.evals.results.statistics import wilson
 
 OK = EvalCheck.succeeded()
 

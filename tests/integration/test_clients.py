@@ -7,7 +7,7 @@ from support.clients import CLIENTS, run, turns
 from support.environment import DUMMY_KEYS
 
 from agentic_test import CassetteMismatchError, load_trace, use_cassette
-from agentic_test.cassette.deck import Deck
+from agentic_test.cassette.recorder import Deck
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])

@@ -6,8 +6,8 @@ import pytest
 from scipy import stats
 
 from agentic_test import EvalReport
-from agentic_test.evals.results import CaseResult, Trial
-from agentic_test.evals.statistics import mean_interval, sign_flip_p
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.statistics import mean_interval, sign_flip_p
 from agentic_test.reports.comparison import UNDECIDED, compare
 
 TRIALS = {

@@ -4,12 +4,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from agentic_test.cassette import audit, file_format
-from agentic_test.cassette.cleaning import Cleaner
-from agentic_test.cassette.exchange import Contents, Exchange, Question
-from agentic_test.cassette.matching import Matcher
-from agentic_test.cassette.reading import PLAIN, read_file
-from agentic_test.dialects.endings import outage
+from agentic_test.cassette import audit
+from agentic_test.cassette.api.reading import PLAIN, read_file
+from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.matching.keys import Matcher
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.storage import file_format
+from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteFormatError, InputError
 from agentic_test.evals.files.loading import Loader
 from agentic_test.reports.cassettes import show

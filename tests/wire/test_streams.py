@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.strategies import json_values, texts
 
 from agentic_test.wire.bodies import Body, read_answer
-from agentic_test.wire.outcome import Outcome
+from agentic_test.wire.collector import Outcome
 from agentic_test.wire.scope import tick
 from agentic_test.wire.streams import MEDIA_TYPES
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from agentic_test.cassette import credentials, deltas, file_format
-from agentic_test.cassette.damage import damaged
-from agentic_test.cassette.exchange import Exchange
-from agentic_test.cassette.upkeep import read_existing
+from agentic_test.cassette.interactions import Exchange
+from agentic_test.cassette.redaction import credentials, streamed_text
+from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage.damage import damaged
+from agentic_test.cassette.storage.upkeep import read_existing
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown
 
@@ -54,7 +55,7 @@ def _all_texts(exchange: Exchange, seen: set[int]) -> Iterator[str]:
     else:
         yield from _texts(list(answer.value) if answer.streamed else answer.value, set())
     if answer.streamed:
-        for slots in deltas.find_texts(answer.payloads, question.route.dialect.deltas):
+        for slots in streamed_text.find_texts(answer.payloads, question.route.dialect.deltas):
             yield "".join(holder[key] for holder, key in slots)
 
 

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from agentic_test import ledger
-from agentic_test.cassette.deck import Deck, Play
-from agentic_test.cassette.exchange import Exchange
+from agentic_test import run_stats
+from agentic_test.cassette.interactions import Exchange
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.placeholders import FOR_BLOCKS
+from agentic_test.cassette.recorder import Deck, Play
 from agentic_test.cassette.saving import Saved, save
-from agentic_test.cassette.storage import Storage
+from agentic_test.cassette.storage.cassette_file import Storage
 from agentic_test.errors import CassetteError, CassetteNotExhaustedError, CassetteWarning
 from agentic_test.trace.model import Sighting, Trace
-from agentic_test.wire import hooks
+from agentic_test.wire import interception
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Response
 
@@ -38,7 +38,7 @@ class Cassette:
         self._deck = deck = Deck(Storage(self.path), options)
         self._seen: dict[Play, Sighting] = {}
         self._ambient = ambient
-        (hooks.attach if ambient else hooks.stand_by)(deck)
+        (interception.attach if ambient else interception.stand_by)(deck)
         if deck.replay_only:
             FOR_BLOCKS.hold(options.placeholder_env)
 
@@ -75,17 +75,17 @@ class Cassette:
             return
         self.closed = True
         deck, saved = self._deck, Saved()
-        (hooks.detach if self._ambient else hooks.stand_down)(deck)
+        (interception.detach if self._ambient else interception.stand_down)(deck)
         if deck.replay_only:
             FOR_BLOCKS.release()
-        if self in ledger.unclosed:
-            ledger.unclosed.remove(self)
+        if self in run_stats.unclosed:
+            run_stats.unclosed.remove(self)
         if not deck.replay_only and self.mode is not CassetteMode.LIVE:
             try:
                 saved = self._save(clean=clean and not deck.error)
             except RecursionError:
                 raise CassetteError(f"An answer is nested too deeply for {deck.name}.") from None
-        for listener in ledger.listeners:
+        for listener in run_stats.listeners:
             listener(lambda: self._tally(saved.recorded))
         if deck.error and not quiet:
             raise deck.error
@@ -106,12 +106,12 @@ class Cassette:
     def _sightings(self) -> list[Sighting]:
         return [self._sighting(play) for play in list(self._deck.plays) if not play.purpose]
 
-    def _tally(self, recorded: int) -> ledger.Tally:
+    def _tally(self, recorded: int) -> run_stats.Tally:
         sightings = [self._sighting(play) for play in list(self._deck.plays)]
         replayed = [sighting for sighting in sightings if sighting.replayed]
         miss = self._deck.error
         live = [sighting for sighting in sightings if sighting.response and not sighting.replayed]
-        return ledger.Tally(
+        return run_stats.Tally(
             str(self.path),
             len(replayed),
             recorded,
@@ -119,7 +119,7 @@ class Cassette:
             _tokens(replayed),
             _tokens(live),
             getattr(miss, "cause", ""),
-            ledger.first_difference(str(miss)),
+            run_stats.first_difference(str(miss)),
         )
 
     def __repr__(self) -> str:

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 def parse_mode(value: object, source: str) -> CassetteMode:
     if mode := _BY_NAME.get(str(value)):
         return mode
-    from agentic_test.problems import did_you_mean
+    from agentic_test.validation_messages import did_you_mean
 
     hint = did_you_mean(str(value), CassetteMode)
     raise SettingsError(f"{source}: {value!r} is no cassette mode.{hint}")

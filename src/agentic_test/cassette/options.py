@@ -77,7 +77,7 @@ def _json_path(path: str) -> "JSONPath | CompoundJSONPath":
 
 def resolve_options(arguments: Arguments, project: Project | None = None) -> Options:
     if unknown := arguments.keys() - Arguments.__annotations__.keys():
-        from agentic_test.problems import did_you_mean
+        from agentic_test.validation_messages import did_you_mean
 
         name = min(unknown)
         raise TypeError(

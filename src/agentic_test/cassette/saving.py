@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from agentic_test.cassette.cleaning import Cleaner
-from agentic_test.cassette.deck import Deck, Play
-from agentic_test.cassette.exchange import Contents, Exchange
-from agentic_test.cassette.matching import Key
-from agentic_test.cassette.ordering import Timed, in_stable_order
-from agentic_test.dialects.endings import response_of
+from agentic_test.cassette.interactions import Contents, Exchange
+from agentic_test.cassette.matching.keys import Key
+from agentic_test.cassette.recorder import Deck, Play
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.storage.ordering import Timed, in_stable_order
+from agentic_test.dialects.failures import response_of
 from agentic_test.files import shown
 from agentic_test.trace.model import Sighting
 from agentic_test.wire.scope import tick

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from agentic_test.cli import cassette, loop, project, run, runs, serving
+from agentic_test.cli.commands import authoring, cassette, project, run, saved_runs, serving
 from agentic_test.cli.output import USAGE, complain
 from agentic_test.errors import AgenticTestError
 
@@ -39,7 +39,9 @@ def main() -> None:
 
 
 for _command in (
-    *(project.init, project.validate, project.schema, run.run, runs.runs, runs.compare),
-    *(cassette.cassette, serving.exec_command, serving.serve, loop.generate, loop.improve),
+    *(project.init, project.validate, project.schema),
+    *(run.run, saved_runs.runs, saved_runs.compare),
+    *(cassette.cassette, serving.exec_command, serving.serve),
+    *(authoring.generate, authoring.improve),
 ):
     main.add_command(_command)

@@ -31,7 +31,7 @@ def complain(text: str) -> None:
 class Choice(click.Choice):  # type: ignore[type-arg]
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value not in self.choices:
-            from agentic_test.problems import did_you_mean
+            from agentic_test.validation_messages import did_you_mean
 
             self.fail(f"{value!r} is unknown.{did_you_mean(value, self.choices)}", param, ctx)
         return value

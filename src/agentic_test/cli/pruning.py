@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentic_test.cassette import upkeep
-from agentic_test.cassette.usage import Usage
+from agentic_test.cassette.storage import upkeep
+from agentic_test.cassette.storage.last_pytest_run import Usage
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import Loader
 from agentic_test.files import shown

@@ -10,12 +10,12 @@ from agentic_test.cli.output import INTERRUPTED, say
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.gate import Bounds
+from agentic_test.evals.results.gate import Bounds
 from agentic_test.files import save_text, shown
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.html import to_html
 from agentic_test.reports.junit import to_junit
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
 from agentic_test.reports.store import Store
 from agentic_test.settings import Project
 

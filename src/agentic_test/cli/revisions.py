@@ -5,9 +5,9 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agentic_test.cassette import file_format
-from agentic_test.cassette.exchange import Contents
-from agentic_test.cassette.storage import read_bytes
+from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.errors import InputError
 
 

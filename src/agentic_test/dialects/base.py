@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from agentic_test.dialects.conversation import Message, Reply
-from agentic_test.dialects.loose import Json, first, text
+from agentic_test.dialects.json_access import Json, first, text
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event

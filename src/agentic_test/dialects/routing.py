@@ -5,16 +5,16 @@ from contextvars import ContextVar
 from functools import lru_cache
 from urllib.parse import unquote
 
-from agentic_test.dialects.anthropic import Anthropic
+from agentic_test.dialects.anthropic.messages import Anthropic
 from agentic_test.dialects.base import Dialect, Route
-from agentic_test.dialects.bedrock_converse import BedrockConverse
-from agentic_test.dialects.bedrock_invoke import BedrockInvoke
-from agentic_test.dialects.cohere import Cohere
-from agentic_test.dialects.gemini import Gemini
-from agentic_test.dialects.ollama import Ollama
-from agentic_test.dialects.openai_chat import OpenAIChat
-from agentic_test.dialects.openai_other import OpenAIOther
-from agentic_test.dialects.openai_responses import OpenAIResponses
+from agentic_test.dialects.bedrock.converse import BedrockConverse
+from agentic_test.dialects.bedrock.invoke import BedrockInvoke
+from agentic_test.dialects.cohere.chat import Cohere
+from agentic_test.dialects.google.gemini import Gemini
+from agentic_test.dialects.ollama.chat import Ollama
+from agentic_test.dialects.openai.chat import OpenAIChat
+from agentic_test.dialects.openai.other import OpenAIOther
+from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.wire.messages import Request
 
 # The first whose shape fits wins.

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.checks.base import Check
-from agentic_test.evals.models import LanguageModel
-from agentic_test.evals.simulated import SimulatedUser
-from agentic_test.fakes.mock_schema import Mock
-from agentic_test.fakes.mocking import read_mocks
+from agentic_test.evals.judging.models import LanguageModel
+from agentic_test.tools.mock_schema import Mock
+from agentic_test.tools.mocking import read_mocks
 
 Step = str | SimulatedUser | Check
 
@@ -86,7 +86,7 @@ class EvalCase:
         `model` is a Judge, "provider:model" or a function (system, user) -> text. The default is
         the setting `model`, or else `judge`.
         """
-        from agentic_test.evals.configured import configured_model
+        from agentic_test.evals.judging.configured import configured_model
 
         if max_turns < 1 or not goal.strip():
             raise ValueError("A simulated user needs a goal and at least one turn.")

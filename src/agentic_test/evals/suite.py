@@ -9,16 +9,16 @@ from typing import Any, Unpack, cast
 
 from agentic_test.cassette.cassette import StrPath
 from agentic_test.cassette.options import Arguments, resolve_options
-from agentic_test.evals.agents import check_agent
+from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.progress import progress_bar
-from agentic_test.evals.report import EvalReport
-from agentic_test.evals.runner import Planned, report_for, result_for, run_plan
-from agentic_test.evals.stage import Stage, Subject
-from agentic_test.evals.warden import Budget
-from agentic_test.fakes.nodes import NodeSet
+from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.monitor import Budget
+from agentic_test.evals.execution.progress import progress_bar
+from agentic_test.evals.execution.scheduler import Planned, report_for, result_for, run_plan
+from agentic_test.evals.results.report import EvalReport
 from agentic_test.files import safe_name
 from agentic_test.settings import find_project
+from agentic_test.tools.nodes import NodeSet
 
 URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
 

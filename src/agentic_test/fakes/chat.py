@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 from agentic_test.cassette.placeholders import FOR_BLOCKS
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Ask, Message, Reply, Usage
-from agentic_test.dialects.loose import Json, text
+from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import FakeError
-from agentic_test.wire import hooks
+from agentic_test.wire import interception
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import Answer, Fault, Request, Response
@@ -120,7 +120,7 @@ class FakeChatModel(Handler):
 
     def __enter__(self) -> Self:
         self._exit.enter_context(FOR_BLOCKS.held())
-        self._exit.enter_context(hooks.attached(self))
+        self._exit.enter_context(interception.attached(self))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import Any, Self
 from unittest.mock import patch
 
-from agentic_test.wire import hooks, scope
+from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import Answer, Request
 
@@ -71,7 +71,7 @@ class FakeClock(scope.Handler):
         if find_spec("anyio"):
             import_module("anyio._backends._asyncio")
             modules.append(import_module("anyio"))
-        self._exit.enter_context(hooks.attached(self))
+        self._exit.enter_context(interception.attached(self))
         self._exit.enter_context(patch.object(time, "sleep", self._instead(time.sleep)))
         for module in modules:
             self._exit.enter_context(

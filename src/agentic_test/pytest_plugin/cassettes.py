@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test import ledger
+from agentic_test import run_stats
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _expected(error: BaseException) -> bool:
 
 
 def _of_test(test: _Test) -> list["Cassette"]:
-    bound = [cassette for cassette in ledger.unclosed if cassette not in test.before]
+    bound = [cassette for cassette in run_stats.unclosed if cassette not in test.before]
     return [*bound, test.cassette] if test.cassette and not test.cassette.closed else bound
 
 
@@ -129,7 +129,7 @@ class Cassettes(Plugin):
     def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:
         """Runs after wider fixtures and before the test's own, whose calls belong to the test."""
         item = request.node
-        test = item.stash[_TEST] = _Test(list(ledger.unclosed))
+        test = item.stash[_TEST] = _Test(list(run_stats.unclosed))
         if item.get_closest_marker("cassette"):
             _open(item)
         yield
@@ -144,7 +144,7 @@ class Cassettes(Plugin):
     ) -> Generator[None, Any, Any]:
         if fixturedef.scope == "function":
             return (yield)
-        before, failures = list(ledger.unclosed), request.session.testsfailed
+        before, failures = list(run_stats.unclosed), request.session.testsfailed
         made: list[Cassette] = []
 
         def close() -> None:
@@ -156,7 +156,7 @@ class Cassettes(Plugin):
         try:
             return (yield)
         finally:
-            made += [cassette for cassette in ledger.unclosed if cassette not in before]
+            made += [cassette for cassette in run_stats.unclosed if cassette not in before]
 
     def pytest_keyboard_interrupt(self) -> None:
         self._stopped = True
@@ -191,7 +191,7 @@ class Cassettes(Plugin):
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         """Models made while the tests were imported live until the last test has run."""
-        at_import, finished = list(ledger.unclosed), False
+        at_import, finished = list(run_stats.unclosed), False
         try:
             result = yield
             finished = True

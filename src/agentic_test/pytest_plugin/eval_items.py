@@ -8,10 +8,10 @@ from typing import Any
 import pytest
 
 from agentic_test.errors import AgenticTestError
+from agentic_test.evals.execution.scheduler import report_for, run_plan
 from agentic_test.evals.files.finding import eval_folders, is_eval_name, is_skipped_folder
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.planning import Planner
-from agentic_test.evals.runner import report_for, run_plan
 from agentic_test.settings import Project
 from agentic_test.text import for_terminal
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from agentic_test import ledger
+from agentic_test import run_stats
 from agentic_test.pytest_plugin.cassettes import Plugin
 from agentic_test.settings import find_project
 
@@ -20,19 +20,21 @@ _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 class Summary(Plugin):
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._started = config, time.time()
-        self._pending: list[Callable[[], ledger.Tally]] = []
-        self._tallies: list[ledger.Tally] = []
+        self._pending: list[Callable[[], run_stats.Tally]] = []
+        self._tallies: list[run_stats.Tally] = []
         self._misses: list[tuple[str, str, str]] = []
         self._failed: set[str] = set()
         self._just_opened: set[str] = set()
         self._opened: set[str] = set()
         self._doubt: str | None = None
-        ledger.listeners.append(self._pending.append)
-        ledger.opened.append(self._just_opened)
+        run_stats.listeners.append(self._pending.append)
+        run_stats.opened.append(self._just_opened)
 
     def pytest_unconfigure(self) -> None:
-        ledger.listeners.remove(self._pending.append)
-        ledger.opened[:] = [opened for opened in ledger.opened if opened is not self._just_opened]
+        run_stats.listeners.remove(self._pending.append)
+        run_stats.opened[:] = [
+            opened for opened in run_stats.opened if opened is not self._just_opened
+        ]
 
     def _drain(self) -> dict[str, list[Any]]:
         news: dict[str, list[Any]] = {
@@ -44,7 +46,7 @@ class Summary(Plugin):
         return news
 
     def _take(self, news: dict[str, list[Any]], test: str) -> None:
-        tallies = [ledger.Tally(**tally) for tally in news["tallies"]]
+        tallies = [run_stats.Tally(**tally) for tally in news["tallies"]]
         self._tallies += tallies
         self._misses += [(tally.cause, tally.difference, test) for tally in tallies if tally.cause]
         self._opened.update(news["opened"])
@@ -80,7 +82,7 @@ class Summary(Plugin):
         root = find_project(config.rootpath).root
         if not self._opened and not (root / ".agentic-test").exists():
             return
-        from agentic_test.cassette.usage import Usage
+        from agentic_test.cassette.storage.last_pytest_run import Usage
 
         if any(config.getoption(name, None) for name in _FILTERS) or "::" in "".join(config.args):
             self._doubt = "it was filtered"
@@ -100,7 +102,7 @@ class Summary(Plugin):
                 return shlex.join(["pytest", "--cassette-mode=update", *ids])
 
             terminalreporter.section("cassette misses, by cause")
-            for line in ledger.grouped_causes(misses, "test", command):
+            for line in run_stats.grouped_causes(misses, "test", command):
                 terminalreporter.write_line(for_terminal(line))
         if self._tallies:
-            terminalreporter.write_line(ledger.summary_line(self._tallies))
+            terminalreporter.write_line(run_stats.summary_line(self._tallies))

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from agentic_test.cassette.exchange import Contents, Exchange
-from agentic_test.cassette.reading import trace_of
+from agentic_test.cassette.api.reading import trace_of
+from agentic_test.cassette.interactions import Contents, Exchange
 from agentic_test.dialects.conversation import Ask, Message, Usage
 from agentic_test.text import for_markdown, printable
 

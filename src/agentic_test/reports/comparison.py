@@ -4,9 +4,9 @@ from fractions import Fraction
 from typing import Literal
 
 from agentic_test.errors import InputError
-from agentic_test.evals import statistics
-from agentic_test.evals.report import EvalReport
-from agentic_test.evals.results import CaseResult, Record, Trial, mean
+from agentic_test.evals.results import statistics
+from agentic_test.evals.results.records import CaseResult, Record, Trial, mean
+from agentic_test.evals.results.report import EvalReport
 from agentic_test.text import for_markdown, markdown_table
 
 SIGNIFICANCE = 0.05

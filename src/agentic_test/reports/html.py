@@ -12,10 +12,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from agentic_test.evals.markdown import verdict_of
+from agentic_test.evals.results.markdown import verdict_of
 from agentic_test.reports.comparison import HEADER
 from agentic_test.reports.journal import Summary
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
 from agentic_test.text import printable, two_places
 
 # The plot's drawing area, in the units of its viewBox.

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results import CaseResult, Record, Trial
+from agentic_test.evals.results.records import CaseResult, Record, Trial
 from agentic_test.files import save_text, shown, writing_to
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
 
 VERSION = 1
 JOURNAL = "run.jsonl"

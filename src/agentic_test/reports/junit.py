@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
 from agentic_test.text import printable
 
 

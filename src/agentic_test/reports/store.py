@@ -9,9 +9,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results import CaseResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.files import state_folder, writing_to
-from agentic_test.problems import did_you_mean
 from agentic_test.reports.journal import (
     JOURNAL,
     Journal,
@@ -19,7 +18,8 @@ from agentic_test.reports.journal import (
     is_running,
     read_run,
 )
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
+from agentic_test.validation_messages import did_you_mean
 
 _HISTORY = 20
 

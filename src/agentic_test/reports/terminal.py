@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from agentic_test import ledger
-from agentic_test.evals.markdown import verdict_of
-from agentic_test.evals.results import CaseResult, Trial, mean
+from agentic_test import run_stats
+from agentic_test.evals.results.markdown import verdict_of
+from agentic_test.evals.results.records import CaseResult, Trial, mean
 from agentic_test.reports.comparison import HEADER, Comparison
-from agentic_test.reports.run import Run
+from agentic_test.reports.run_report import Run
 from agentic_test.text import for_terminal, two_places
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow"}
@@ -77,7 +77,7 @@ def _counts(passed: Iterable[bool], skipped: int = 0) -> str:
 def _causes(run: Run) -> list[str]:
     files = {case.title: case.file or "" for case in run.cases}
     misses = [
-        (trial.cause, ledger.first_difference(trial.error or ""), case.title)
+        (trial.cause, run_stats.first_difference(trial.error or ""), case.title)
         for case in run.cases
         for trial in case.stale
         if trial.cause
@@ -88,7 +88,7 @@ def _causes(run: Run) -> list[str]:
             ["agentic-test", "run", "--mode", "update", *sorted({files[t] for t in titles})]
         )
 
-    lines = ledger.grouped_causes(misses, "case", command)
+    lines = run_stats.grouped_causes(misses, "case", command)
     return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
 
 

@@ -16,12 +16,12 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.problems import cause_of
 from agentic_test.reports.html import index_html, to_html
 from agentic_test.reports.store import Store
 from agentic_test.server.conversations import Conversations
 from agentic_test.server.schema import OPERATIONS, Operation, openapi
 from agentic_test.settings import Project
+from agentic_test.validation_messages import cause_of
 
 MAX_BODY = 2**20
 _HEADERS = {

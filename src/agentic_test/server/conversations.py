@@ -14,16 +14,16 @@ from starlette.exceptions import HTTPException
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.judged import Judged
+from agentic_test.evals.execution.trial import Attempt
 from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
 from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
-from agentic_test.evals.trial import Attempt
-from agentic_test.fakes.nodes import mock_problem
 from agentic_test.files import save_text
-from agentic_test.problems import did_you_mean
 from agentic_test.server.schema import Baseline, Cleared, Criteria, Ruling, Rulings, Said, Say
 from agentic_test.settings import Project
+from agentic_test.tools.nodes import mock_problem
+from agentic_test.validation_messages import did_you_mean
 
 MAX_CONVERSATIONS = 1000
 

@@ -9,8 +9,8 @@ from pydantic.json_schema import models_json_schema
 
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.files.expectations import MAX_CRITERIA
-from agentic_test.evals.results import Record
-from agentic_test.fakes.mock_schema import FileModel, Mock
+from agentic_test.evals.results.records import Record
+from agentic_test.tools.mock_schema import FileModel, Mock
 
 
 class Say(FileModel):

@@ -1,14 +1,14 @@
 """Watch model calls without touching them."""
 
 from agentic_test.dialects.base import Route
-from agentic_test.dialects.endings import response_of
+from agentic_test.dialects.failures import response_of
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.trace.model import Sighting, Trace
-from agentic_test.wire import hooks
+from agentic_test.wire import interception
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
+from agentic_test.wire.collector import Outcome
 from agentic_test.wire.messages import Answer, Request
-from agentic_test.wire.outcome import Outcome
 from agentic_test.wire.scope import Handler
 
 
@@ -46,17 +46,17 @@ class Capture(Handler):
         return None
 
     def __enter__(self) -> Trace:
-        hooks.attach(self)
+        interception.attach(self)
         return self.trace
 
     def __exit__(self, *_: object) -> None:
-        hooks.detach(self)
+        interception.detach(self)
 
     async def __aenter__(self) -> Trace:
         return self.__enter__()
 
     async def __aexit__(self, *_: object) -> None:
-        hooks.detach(self)
+        interception.detach(self)
 
 
 def capture() -> Capture:

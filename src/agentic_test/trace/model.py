@@ -7,8 +7,8 @@ from functools import cached_property
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, Usage
-from agentic_test.dialects.endings import outage
-from agentic_test.dialects.loose import Json, text, without_reasoning
+from agentic_test.dialects.failures import outage
+from agentic_test.dialects.json_access import Json, text, without_reasoning
 from agentic_test.trace.tool_calls import Pairing, ToolCall
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Response

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import cast
 
 from agentic_test.errors import AgenticTestError
+from agentic_test.wire.collector import Outcome
 from agentic_test.wire.messages import Answer, Request
-from agentic_test.wire.outcome import Outcome
 from agentic_test.wire.scope import Layer, Scope, owners, tick
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 from agentic_test.errors import CassetteError, ModelError
-from agentic_test.evals.results import CheckResult
-from agentic_test.evals.run import AgentRun
+from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.results.records import CheckResult
 from agentic_test.trace.model import ModelCall, sightings_of
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from agentic_test.cassette.credentials import Secrets
-from agentic_test.evals.agents import text_of
+from agentic_test.cassette.redaction.credentials import Secrets
+from agentic_test.evals.agent_run import AgentRun, Status, Turn
+from agentic_test.evals.agents.adapters import text_of
 from agentic_test.evals.checks import answer, judged, limits, tools
 from agentic_test.evals.checks.base import Check
-from agentic_test.evals.judge import Judge, JudgeFunction, as_judge
-from agentic_test.evals.run import AgentRun, Status, Turn
+from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.trace.model import Trace, sightings_of
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], Any] | None

@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, answer_of, finished, quoted
 from agentic_test.evals.checks.nodes import Address, as_text
-from agentic_test.evals.judge import ask_judge
-from agentic_test.evals.run import AgentRun
+from agentic_test.evals.judging.judge import ask_judge
 
 MAX_JUDGED = 20_000
 USUAL_MIN_SCORE = 7

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from agentic_test.errors import InputError
 from agentic_test.files import shown
-from agentic_test.problems import did_you_mean
 from agentic_test.settings import Project
+from agentic_test.validation_messages import did_you_mean
 
 SUFFIXES = (".json", ".yaml", ".yml")
 # Where `generate` leaves its proposals.

@@ -18,8 +18,8 @@ from agentic_test.evals.checks.nodes import (
 )
 from agentic_test.evals.files import expectations
 from agentic_test.evals.files.expectations import expected, one_or_more
-from agentic_test.fakes.mock_schema import FileModel, Mock
 from agentic_test.settings_schema import check_pattern
+from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10
 

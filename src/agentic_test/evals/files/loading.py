@@ -20,10 +20,10 @@ from agentic_test.evals.files.layouts import (
     WrappedMocks,
 )
 from agentic_test.evals.files.source import Source
-from agentic_test.fakes.nodes import mock_problem
 from agentic_test.files import safe_name
-from agentic_test.problems import did_you_mean
 from agentic_test.settings import Project
+from agentic_test.tools.nodes import mock_problem
+from agentic_test.validation_messages import did_you_mean
 
 Place = tuple[str | int, ...]
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.errors import SettingsError
-from agentic_test.evals.agents import check_agent
+from agentic_test.evals.agents.adapters import check_agent
+from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
-from agentic_test.evals.command_agent import COMMAND_NOTE, CommandAgent
-from agentic_test.evals.configured import configured_judge, configured_model
+from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.scheduler import Planned, result_for
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
 from agentic_test.evals.files.loading import FileCase
-from agentic_test.evals.runner import Planned, result_for
-from agentic_test.evals.simulated import SimulatedUser
-from agentic_test.evals.stage import Stage, Subject
+from agentic_test.evals.judging.configured import configured_judge, configured_model
 from agentic_test.evals.suite import URL_NOTE
-from agentic_test.fakes.nodes import NodeSet
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Agent
+from agentic_test.tools.nodes import NodeSet
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from agentic_test.evals.files.parsing import (
     parse,
 )
 from agentic_test.files import shown
-from agentic_test.problems import cause_of
 from agentic_test.text import printable
+from agentic_test.validation_messages import cause_of
 
 MAX_SIZE = 2**22
 

@@ -1,0 +1,1 @@
+"""The functions with which users open a cassette or read one."""

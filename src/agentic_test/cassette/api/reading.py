@@ -1,0 +1,34 @@
+"""Read a cassette without running anything."""
+
+from pathlib import Path
+
+from agentic_test.cassette.cassette import StrPath
+from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.modes import CassetteMode, Choice
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.storage.cassette_file import Storage
+from agentic_test.errors import CassetteMissingError
+from agentic_test.files import shown
+from agentic_test.trace.model import Trace
+
+PLAIN = Options(Choice(CassetteMode.REPLAY, "reading", may_spend=False))
+
+
+def trace_of(contents: Contents) -> Trace:
+    sightings = [exchange.sighting() for exchange in contents.exchanges if not exchange.purpose]
+    return Trace(lambda: sightings)
+
+
+def read_file(path: Path) -> Contents:
+    """This very file, even if it is vcrpy's and one of ours stands beside it."""
+    storage = Storage(path)
+    storage.source = storage.given if path.exists() else storage.source
+    if (contents := storage.load(PLAIN, Cleaner)) is None:
+        raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
+    return contents
+
+
+def load_trace(path: StrPath) -> Trace:
+    """The trace of the calls in a cassette, ours or vcrpy's."""
+    return trace_of(read_file(Path(path)))

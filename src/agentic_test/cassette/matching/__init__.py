@@ -1,0 +1,1 @@
+"""Find the recording that answers a request."""

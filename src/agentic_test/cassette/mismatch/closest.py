@@ -1,0 +1,52 @@
+"""Find the recording that a missed request was most likely meant to be."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from agentic_test.cassette.matching.keys import Key
+from agentic_test.cassette.mismatch.differences import likeness
+
+# Comparing texts is the slow part, so among equally close recordings it reads only so much.
+_TEXT_BUDGET = 4_000_000
+
+
+def _distance(recorded: Key, actual: Key, items: dict[str, Counter[str]]) -> int:
+    """How many fields and list items would have to change. Another operation is far away."""
+    distance = 1000 * (recorded.dialect != actual.dialect)
+    distance += 100 * (_verb(recorded) != _verb(actual))
+    distance += sum(a != b for a, b in zip(recorded[1:5], actual[1:5], strict=True))
+    fields = dict(actual.fields)
+    for name, value in recorded.fields:
+        other = fields.pop(name, None)
+        if value == other:
+            continue
+        if isinstance(value, tuple) and isinstance(other, tuple):
+            shared = sum((Counter(value) & items[name]).values())
+            distance += max(len(value), len(other)) - shared or 1
+        else:
+            distance += 1
+    return distance + len(fields) or int(recorded.ids != actual.ids)
+
+
+def _verb(key: Key) -> str:
+    return key.operation.lower().replace("stream", "").strip("-")
+
+
+def _parts(key: Key) -> dict[str, None]:
+    texts = (text for _, v in key.fields for text in (v if isinstance(v, tuple) else (v,)))
+    return dict.fromkeys((key.operation, key.model, key.query, *texts))
+
+
+def closest(actual: Key, recorded: Sequence[Key], used: Container[int]) -> int:
+    items = {name: Counter(value) for name, value in actual.fields if isinstance(value, tuple)}
+    ranks = [(_distance(key, actual, items), n in used) for n, key in enumerate(recorded)]
+    best = min(ranks)
+    tied = [number for number, rank in enumerate(ranks) if rank == best]
+    ours, limit = _parts(actual), _TEXT_BUDGET // len(tied)
+
+    def alike(number: int) -> float:
+        theirs = _parts(recorded[number])
+        only_ours = "".join(text[:limit] for text in ours if text not in theirs)
+        return likeness(only_ours, "".join(text[:limit] for text in theirs if text not in ours))
+
+    return max(tied, key=alike) if len(tied) > 1 else tied[0]

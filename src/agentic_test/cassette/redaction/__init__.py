@@ -1,0 +1,1 @@
+"""Remove credentials and private text before anything is stored or shown."""

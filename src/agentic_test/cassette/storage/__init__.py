@@ -1,0 +1,1 @@
+"""The cassette file: its format, and reading and writing it."""

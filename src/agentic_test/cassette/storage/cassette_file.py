@@ -1,0 +1,87 @@
+"""A cassette's place on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from agentic_test import run_stats
+from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.storage import file_format
+from agentic_test.errors import CassetteError, CassetteFormatError
+from agentic_test.files import save_text, shown
+
+MAX_FILE_SIZE = 2**28
+VCR_SUFFIXES = (".yaml", ".yml")
+
+
+def read_bytes(path: Path) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_SIZE:
+                raise CassetteFormatError(
+                    f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB for a "
+                    "cassette. Split the test, or send smaller files."
+                )
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise CassetteError(f"Cannot read the cassette {shown(path)}: {error.strerror}.") from None
+
+
+class Storage:
+    """We never write to a vcrpy file: recordings go to the `.json` beside it, which then wins."""
+
+    def __init__(self, path: Path) -> None:
+        self.given = self.source = self.target = path
+        if str(path).lower().endswith(VCR_SUFFIXES):
+            self.target = path.with_suffix(".json")
+            self.source = self.target if self.target.exists() else path
+        self._seen = self._stamp()
+        for opened in run_stats.opened:
+            opened.add(str(self.target.resolve()))
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        try:
+            status = os.stat(self.target)
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def load(self, options: Options, cleaner: Callable[[], Cleaner]) -> Contents | None:
+        if (data := read_bytes(self.source)) is None:
+            return None
+        if self.source is self.target:
+            return file_format.read(data, self.source)
+        from agentic_test.cassette.storage import vcr_reader
+
+        return vcr_reader.read(data, shown(self.source), options, cleaner())
+
+    def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
+        """`merge` is given what another process or thread saved since this one opened the file."""
+        from filelock import FileLock
+
+        # The lock lives elsewhere, so that none is left among the cassettes.
+        name = hashlib.sha256(bytes(self.target.resolve())).hexdigest()[:2]
+        lock = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
+        try:
+            with FileLock(lock):
+                if self._stamp() != self._seen and (data := read_bytes(self.target)):
+                    contents = merge(file_format.read(data, self.target))
+                text = file_format.write(contents)
+                if len(text) > MAX_FILE_SIZE:
+                    raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
+                save_text(self.target, text)
+        except OSError as error:
+            raise CassetteError(
+                f"Cannot save the cassette {shown(self.target)}: {error.strerror}. "
+                "Any earlier file is as it was."
+            ) from error
+
+
+def _user() -> str:
+    return hashlib.sha256(bytes(Path("~").expanduser())).hexdigest()[:8]

@@ -1,0 +1,56 @@
+"""Replay a stream straight from the bytes of its file.
+
+Turning thousands of events into Python objects and back would be most of a replay's cost.
+"""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+from agentic_test.cassette.storage.file_schema import EventLine
+from agentic_test.wire.streams import WRITERS, Event, WrittenEvents, read_payload
+
+_data, _name = attrgetter("data"), attrgetter("event")
+
+
+def _event(line: EventLine) -> Event:
+    event: Event = {} if line.event is None else {"event": line.event}
+    if line.text is not None:
+        event["text"] = line.text
+    return event | read_payload(str(line.data, "utf-8")) if line.data else event
+
+
+def _written(line: EventLine) -> bytes:
+    if line.text is not None or not line.data:
+        return WRITERS["sse"]([_event(line)])
+    name = b"" if line.event is None else b"event: %b\n" % line.event.encode()
+    return b"%bdata: %b\n\n" % (name, line.data)
+
+
+class EventLines(WrittenEvents):
+    def __init__(self, lines: list[EventLine]) -> None:
+        self._lines = lines
+
+    def to_bytes(self) -> bytes:
+        *lines, last = self._lines
+        payloads: list[Any] = list(map(_data, lines))
+        # An OpenAI stream, the longest kind, is made in one step.
+        if last.text == "[DONE]" and lines and all(payloads) and not any(map(_name, lines)):
+            payloads[0] = b"data: %b" % payloads[0]
+            wire = b"\n\ndata: ".join([*payloads, b"[DONE]\n\n"])
+            in_lines = last.event is None and wire.count(b"\n") == 2 * len(self._lines)
+        else:
+            wire = b"".join(map(_written, self._lines))
+            in_lines = b"\n" not in b"".join([*payloads, last.data])
+        # A formatter may have spread the events out.
+        return wire if in_lines and b"\r" not in wire else WRITERS["sse"](self[:])
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[Event]:
+        return map(_event, self._lines)
+
+    def __getitem__(self, index: Any) -> Any:
+        lines: Any = self._lines[index]
+        return list(map(_event, lines)) if isinstance(index, slice) else _event(lines)

@@ -1,0 +1,198 @@
+"""`agentic-test generate` and `agentic-test improve`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from agentic_test.cli.output import (
+    EXISTING_FILE,
+    FAILED,
+    FILE,
+    agent_option,
+    complain,
+    mode_option,
+    tell,
+)
+from agentic_test.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from agentic_test.authoring.improve import Proposal
+    from agentic_test.settings import Project
+
+_model_option = click.option(
+    "--model", help="provider:model or module:attribute; see the settings."
+)
+_cassette_option = click.option("--cassette", type=FILE, help="Record or replay the model's calls.")
+
+
+def _agent(project: "Project", asked: str | None) -> str:
+    from agentic_test.evals.files.loading import agent_name
+
+    try:
+        return agent_name(project, asked)
+    except ValueError as error:
+        raise InputError(f"--agent: {error}") from None
+
+
+@contextmanager
+def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
+    from agentic_test.cassette.api.block import use_cassette
+    from agentic_test.cassette.guard import LiveCalls
+    from agentic_test.cassette.modes import choose_mode, whole_run
+    from agentic_test.wire import interception
+
+    if mode == "replay" and not cassette:
+        raise InputError("--mode replay needs --cassette FILE.")
+    with whole_run(mode, project):
+        live = LiveCalls(choose_mode(None, project))
+        with use_cassette(cassette) if cassette else interception.attached(live):
+            yield
+
+
+@click.command()
+@agent_option
+@_model_option
+@click.option(
+    "--count", type=click.IntRange(1, 100), default=10, help="The most proposals, and calls."
+)
+@click.option(
+    "--learn-from", type=EXISTING_FILE, help="Learn the agent from a cassette, not a probe."
+)
+@click.option(
+    "--from", "recording", type=EXISTING_FILE, help="Turn a cassette into a case. No model."
+)
+@click.option("--accept", is_flag=True, help="Move the proposals NAME..., or all, into the evals.")
+@_cassette_option
+@mode_option
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+def generate(
+    agent: str | None,
+    model: str | None,
+    count: int,
+    learn_from: Path | None,
+    recording: Path | None,
+    accept: bool,
+    cassette: Path | None,
+    mode: str | None,
+    names: tuple[str, ...],
+) -> None:
+    """Propose eval files for what no case covers, in a review folder that `run` skips."""
+    from agentic_test.authoring.gaps import probe
+    from agentic_test.authoring.generate import Review
+    from agentic_test.cassette.api.reading import load_trace, read_file
+    from agentic_test.evals.judging.configured import configured_model
+    from agentic_test.files import shown
+    from agentic_test.settings import find_project
+
+    if accept != bool(names):
+        raise click.UsageError("--accept and the names of proposals go together. `all` names each.")
+    project = find_project()
+    review = Review(project, name := _agent(project, agent))
+    if accept or recording:
+        paths = (
+            [review.from_recording(read_file(recording), recording)]
+            if recording
+            else review.accept(names)
+        )
+        tell("\n".join(f"{'accepted' if accept else 'proposed'}  {shown(path)}" for path in paths))
+        return
+    writer = configured_model(project, model)
+    trace = load_trace(learn_from) if learn_from else probe(project, name)
+    if not trace.steps:
+        raise InputError(f"{learn_from} holds no model call to learn from.")
+    gaps, made = review.gaps(trace)[:count], 0
+    tell(f"{len(gaps)} gaps to cover: at most {len(gaps)} model calls.")
+    with _asking(project, cassette, mode):
+        for gap in gaps:
+            try:
+                author = model or project.settings.model or project.settings.judge or ""
+                tell(f"proposed  {shown(review.propose(gap, trace, writer, author))}")
+                made += 1
+            except (ModelError, InputError) as error:
+                complain(f"dropped   {gap.id}: {error}")
+    if made:
+        tell(
+            "They are model-written and advisory. After review: agentic-test generate --accept NAME"
+        )
+    raise SystemExit(FAILED if gaps and not made else 0)
+
+
+def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -> None:
+    from agentic_test.authoring.verify import fixed_and_broken, try_out
+
+    flags = ["--mode", mode] if mode else []
+    before = try_out(project, None, flags)
+    attempts = sum(case.repeats for case in before.cases)
+    for number, proposal in enumerate(proposals, 1):
+        tell(f"Verifying proposal {number} in a copy: at most {attempts} attempts go live.")
+        after = try_out(project, proposal, flags)
+        fixed, broken = fixed_and_broken(before, after)
+        tell(f"Proposal {number}: fixes {len(fixed)}, breaks {len(broken)}")
+        for word, titles in (("fixed", fixed), ("broken", broken)):
+            for title in titles:
+                tell(f"  {word}: {title}")
+        if lost := [trial for trial in after.trials if trial.outcome in ("error", "stale")]:
+            tell(f"  {len(lost)} attempts gave no result: {lost[0].error}")
+
+
+@click.command()
+@click.argument("run", default="latest")
+@agent_option
+@_model_option
+@click.option("--count", type=click.IntRange(1, 10), default=3, help="The most proposals.")
+@click.option("--verify", is_flag=True, help="Try each on the whole suite, in a temporary copy.")
+@click.option("--apply", "number", type=click.IntRange(1), metavar="N", help="Apply proposal N.")
+@_cassette_option
+@mode_option
+def improve(
+    run: str,
+    agent: str | None,
+    model: str | None,
+    count: int,
+    verify: bool,
+    number: int | None,
+    cassette: Path | None,
+    mode: str | None,
+) -> None:
+    """Propose edits to the agent's prompts from the failures of a saved RUN."""
+    from agentic_test.authoring import improve as work
+    from agentic_test.evals.judging.configured import configured_model
+    from agentic_test.reports.store import Store
+    from agentic_test.settings import find_project
+
+    project = find_project()
+    if number:
+        if verify:
+            raise click.UsageError("Verify first, then apply.")
+        tell(f"Changed {work.apply(project, number).file}. Next: agentic-test run --mode update")
+        return
+    saved = Store(project.root).load(run)
+    if not (failures := work.failures_of(saved)):
+        stale = " Its stale takes need: agentic-test run --mode update" * any(
+            c.stale for c in saved.cases
+        )
+        tell(f"The agent failed no case in run {saved.id}.{stale}")
+        return
+    name = _agent(project, agent or failures[0].agent)
+    failures = [case for case in failures if agent or case.agent in (None, name)]
+    work.editable(project, name)
+    writer = configured_model(project, model)
+    tell(f"{len(failures)} failed cases: at most 1 model call.")
+    try:
+        with _asking(project, cassette, mode):
+            proposals, dropped = work.propose(project, name, failures, writer, count)
+    except ModelError as error:
+        proposals, dropped = [], [f"The model failed: {error}"]
+    for reason in dropped:
+        complain(reason)
+    for position, proposal in enumerate(proposals, 1):
+        addressed = ", ".join(proposal.cases) or "(none named)"
+        tell(f"\nProposal {position}: {proposal.reason}\nAddresses: {addressed}\n{proposal.diff}")
+    if not proposals:
+        raise SystemExit(FAILED)
+    if verify:
+        _verify(project, proposals, mode)
+    tell("Apply one with: agentic-test improve --apply N")

@@ -1,0 +1,103 @@
+"""`agentic-test cassette`."""
+
+from pathlib import Path
+
+import click
+
+from agentic_test.cli.output import EXISTING, EXISTING_FILE, FAILED, USAGE, complain, tell
+from agentic_test.errors import CassetteError, InputError
+
+
+@click.group()
+def cassette() -> None:
+    """Read, compare and look after cassettes."""
+
+
+@cassette.command()
+@click.argument("file", type=EXISTING_FILE)
+def show(file: Path) -> None:
+    """Print the conversation, with its tool calls and tokens."""
+    from agentic_test.cassette.api.reading import read_file
+    from agentic_test.reports import cassettes
+
+    tell(cassettes.show(read_file(file)))
+
+
+@cassette.command()
+@click.argument("files", nargs=-1, type=click.Path(path_type=Path), metavar="A B | [PATH]...")
+@click.option("--git", "revision", metavar="REV", help="Compare the working tree with a revision.")
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
+def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
+    """Print what changed in behaviour: tools, arguments, steps, answer and tokens."""
+    from agentic_test.cassette.api.reading import read_file
+    from agentic_test.cli.revisions import changed_cassettes
+    from agentic_test.reports.cassettes import behaviour_changes, changes_text
+
+    if revision is not None:
+        pairs = list(changed_cassettes(revision, files))
+    elif len(files) == 2:
+        pairs = [(f"{files[0]} -> {files[1]}", read_file(files[0]), read_file(files[1]))]
+    else:
+        raise click.UsageError("Give two cassettes, or --git REV.")
+    texts = [
+        changes_text(name, behaviour_changes(old, new), markdown=markdown)
+        for name, old, new in pairs
+    ]
+    tell("\n\n".join(texts) or "No cassette changed.")
+
+
+@cassette.command()
+@click.argument("paths", nargs=-1, type=EXISTING)
+def check(paths: tuple[Path, ...]) -> None:
+    """Exit 1 unless every cassette parses, is complete and holds no credential."""
+    from agentic_test.cassette import audit
+    from agentic_test.cassette.storage import upkeep
+
+    files = list(upkeep.files_under(paths or [Path()], (".json",)))
+    if not paths:
+        files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
+    if not files:
+        raise InputError("No cassette was found.")
+    problems = [problem for file in files for problem in audit.check(file)]
+    tell("\n".join([*problems, f"{len(files)} cassettes checked, {len(problems)} problems."]))
+    raise SystemExit(FAILED if problems else 0)
+
+
+@cassette.command()
+@click.argument("paths", nargs=-1, type=EXISTING)
+@click.option("--yes", is_flag=True, help="Delete them.")
+def prune(paths: tuple[Path, ...], yes: bool) -> None:
+    """List the cassettes that neither the last pytest run nor an eval file owns."""
+    from agentic_test.cli.pruning import unowned
+    from agentic_test.files import shown
+    from agentic_test.settings import find_project
+
+    files, doubt = unowned(find_project(), paths)
+    for file in files:
+        if yes and not doubt:
+            file.unlink()
+        tell(f"{'deleted' if yes and not doubt else 'unowned'}  {shown(file)}")
+    if doubt:
+        complain(f"Nothing is deleted: {doubt}. Run the whole of pytest until it passes.")
+        raise SystemExit(FAILED if yes else 0)
+    tell("Every cassette has an owner." if not files else "Done." if yes else "--yes deletes them.")
+
+
+@cassette.command("import")
+@click.argument("paths", nargs=-1, required=True, type=EXISTING)
+def import_vcr(paths: tuple[Path, ...]) -> None:
+    """Convert vcrpy cassettes, each to a .json beside it, without headers or secrets."""
+    from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.storage import upkeep
+    from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
+
+    options, failed = resolve_options({}), False
+    if not (files := list(upkeep.files_under(paths, VCR_SUFFIXES))):
+        raise InputError("No .yaml file was found.")
+    for file in files:
+        try:
+            tell(upkeep.import_vcr(file, options))
+        except CassetteError as error:
+            complain(str(error))
+            failed = True
+    raise SystemExit(USAGE if failed else 0)

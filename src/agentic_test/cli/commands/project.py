@@ -1,0 +1,60 @@
+"""`agentic-test init`, `validate` and `schema`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from agentic_test.cli.output import EXISTING_FILE, Choice, agent_option, say, tell
+
+_STARTER = Path(__file__).parents[1] / "starter"
+_WORKFLOW = Path(".github/workflows/evals.yml")
+
+
+@click.command()
+@click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--github", is_flag=True, help="Also write a GitHub Actions workflow.")
+def init(folder: Path, github: bool) -> None:
+    """Write a working example: an agent, an eval file and its recording. Overwrites nothing."""
+    example = _STARTER / "example"
+    sources = {p.relative_to(example).with_suffix(""): p for p in sorted(example.rglob("*.in"))}
+    if github:
+        sources[_WORKFLOW] = _STARTER / "workflow.yml.in"
+    for name, source in sources.items():
+        target = folder / name
+        if target.exists() or target.is_symlink():
+            tell(f"kept   {target}")
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(source.read_bytes())
+        tell(f"wrote  {target}")
+    if b"tool.agentic-test" not in (folder / "pyproject.toml").read_bytes():
+        settings = sources[Path("pyproject.toml")].read_text("utf-8")
+        tell(f"\nAdd this to your pyproject.toml:\n\n{settings}")
+    tell("Next: agentic-test run")
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("-e", "globs", multiple=True, metavar="GLOB", help="The same as a PATH.")
+@agent_option
+@click.option("--mocks", type=EXISTING_FILE, help="The shared mocks.")
+def validate(
+    paths: tuple[str, ...], globs: tuple[str, ...], agent: str | None, mocks: Path | None
+) -> None:
+    """Check the settings and the eval files, without importing the agent."""
+    from agentic_test.evals.files.loading import Loader
+    from agentic_test.settings import find_project
+
+    cases = Loader(find_project(), agent, mocks).load_all((*paths, *globs))
+    tell(f"Valid: {len(cases)} cases in {len({case.file for case in cases})} files.")
+
+
+@click.command()
+@click.argument("of", type=Choice(["eval", "mocks", "settings"]), default="eval")
+def schema(of: str) -> None:
+    """Print the JSON Schema of eval files, mocks files or the settings."""
+    from agentic_test.evals.files.layouts import json_schema
+    from agentic_test.settings_schema import Settings
+
+    say(json.dumps(Settings.model_json_schema() if of == "settings" else json_schema(of), indent=1))

@@ -1,0 +1,199 @@
+"""`agentic-test runs` and `agentic-test compare`."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from agentic_test.cli.output import FAILED, FILE, ReportingCommand, reporting_options, say, tell
+from agentic_test.errors import InputError
+
+if TYPE_CHECKING:
+    from agentic_test.reports.run_report import Run
+    from agentic_test.reports.store import Store
+
+_POLL_SECONDS = 0.2
+
+
+def _store() -> "Store":
+    from agentic_test.reports.store import Store
+    from agentic_test.settings import find_project
+
+    return Store(find_project().root)
+
+
+@click.group()
+def runs() -> None:
+    """Saved runs. A RUN is an id or its start, latest, previous, or a JSON report."""
+
+
+@runs.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_runs(as_json: bool) -> None:
+    """List the saved runs, the newest first."""
+    from agentic_test.reports.terminal import table
+    from agentic_test.text import two_places
+
+    store = _store()
+    found = [store.summary(id) for id in reversed(store.ids())]
+    if as_json:
+        say(
+            json.dumps(
+                [run.model_dump(by_alias=True, exclude={"points"}) for run in found], indent=1
+            )
+        )
+        return
+    rows = [
+        [r.id, r.state, f"{r.passed}/{r.cases}", two_places(r.pass_rate), two_places(r.score)]
+        for r in found
+    ]
+    say(
+        table([["RUN", "STATE", "CASES", "PASS RATE", "SCORE"], *rows])
+        if rows
+        else "No saved runs."
+    )
+
+
+@runs.command()
+@click.argument("name", default="latest", metavar="[RUN | THREAD_ID]")
+def show(name: str) -> None:
+    """Print a run, or the conversation of one attempt."""
+    from agentic_test.reports import terminal
+
+    store = _store()
+    if name not in ("latest", "previous") and (found := store.find_thread(name)):
+        say(terminal.conversation(*found[1:]))
+        return
+    run = store.load(name)
+    rows = [
+        [t.thread_id, t.outcome, f"attempt {t.attempt}", c.title]
+        for c in run.cases
+        for t in c.attempts
+    ]
+    say(f"Run {run.id}: {run.state}\n{terminal.table(rows)}\n\n{terminal.whole(run)}")
+
+
+@runs.command()
+@click.argument("name", default="latest", metavar="[RUN]")
+def watch(name: str) -> None:
+    """Follow a run until it ends, and exit as its gate says."""
+    from agentic_test.reports import terminal
+    from agentic_test.reports.journal import read_run
+
+    path, printed = _store().find(name), set[int]()
+    while True:
+        run = read_run(path)
+        for number, case in enumerate(run.cases):
+            if case.finished and not case.advisory and number not in printed:
+                printed.add(number)
+                say(terminal.case_lines(case))
+        if not run.running:
+            say(terminal.closing_lines(run))
+            raise SystemExit(0 if run.gate.passed else FAILED)
+        time.sleep(_POLL_SECONDS + len(run.trials) / 2000)
+
+
+def _shards(store: "Store", names: tuple[str, ...]) -> list["Run"]:
+    from agentic_test.reports.journal import JOURNAL, read_run
+
+    if names:
+        paths = [store.find(name) for name in names]
+        files = [
+            f
+            for p in paths
+            for f in ([p] if p.is_file() else sorted(p.rglob(JOURNAL)) or sorted(p.rglob("*.json")))
+        ]
+        return [read_run(file) for file in files]
+    # The newest runs, as far back as they are different shards of one suite.
+    latest: dict[int, Run] = {}
+    for run in map(store.load, reversed(store.ids())):
+        suites = {(r.shard.suite, r.shard.count) for r in (run, *latest.values()) if r.shard}
+        if not run.shard or run.shard.index in latest or len(suites) > 1:
+            if run.shard or latest:
+                break
+        else:
+            latest[run.shard.index] = run
+    return list(latest.values())
+
+
+@runs.command(cls=ReportingCommand)
+@click.argument("names", nargs=-1, metavar="[RUN | FOLDER]...")
+@reporting_options
+def merge(names: tuple[str, ...], **flags: Any) -> None:
+    """Join the shards of a suite under one gate. A missing shard fails it."""
+    from agentic_test.cli.reporting import Reporting
+    from agentic_test.evals.results.gate import Bounds
+    from agentic_test.reports import terminal
+    from agentic_test.reports.run_report import merge as merged
+    from agentic_test.settings import find_project
+
+    reporting = Reporting(find_project(), **flags)
+    if problems := reporting.problems(list(map(Path, names))):
+        raise InputError("\n".join(problems))
+    run = merged(_shards(reporting.store, names))
+    if run.interrupted:
+        run.objections.append("a shard did not finish")
+    if reporting.bounds != Bounds():
+        run.bounds = reporting.bounds
+    reporting.compare(run)
+    with reporting.store.journal(run) as journal:
+        for case in run.cases:
+            for trial in case.attempts:
+                journal.add(case, trial)
+    reporting.say(terminal.whole(run, reporting.link(run)))
+    raise SystemExit(reporting.finish(run))
+
+
+@runs.command()
+@click.option("--keep", type=click.IntRange(0), default=0, help="How many of the newest to keep.")
+def clean(keep: int) -> None:
+    """Delete saved runs. One that is still running stays."""
+    tell(f"Deleted {_store().clean(keep)} runs.")
+
+
+@click.command()
+@click.argument("run_a")
+@click.argument("run_b")
+@click.option("--fail-on-regression", is_flag=True, help="Exit 1 if RUN_B is worse.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--markdown", type=FILE, help="Write Markdown.")
+@click.option("--html", type=FILE, help="Write RUN_B's page, with the comparison.")
+def compare(
+    run_a: str,
+    run_b: str,
+    fail_on_regression: bool,
+    as_json: bool,
+    markdown: Path | None,
+    html: Path | None,
+) -> None:
+    """Say whether RUN_B is better or worse than RUN_A, case by case and as a whole."""
+    from agentic_test.cli.reporting import check_targets
+    from agentic_test.files import save_text
+    from agentic_test.reports import comparison, terminal
+    from agentic_test.reports.html import to_html
+    from agentic_test.settings import find_project
+
+    targets = {flag: path for flag, path in (("--markdown", markdown), ("--html", html)) if path}
+    if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):
+        raise InputError("\n".join(problems))
+    store = _store()
+    after = store.load(run_b)
+    after.comparison = result = comparison.compare(store.load(run_a), after, run_a)
+    if markdown:
+        save_text(markdown, result.to_markdown())
+    if html:
+        save_text(html, to_html(after, store.history(after)))
+    say(
+        json.dumps(result.model_dump(by_alias=True), indent=1)
+        if as_json
+        else terminal.comparison_lines(result)
+    )
+    unknown = after.interrupted or any(case.stale and not case.advisory for case in after.cases)
+    if fail_on_regression and unknown:
+        tell(
+            f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",
+            err=True,
+        )
+    raise SystemExit(FAILED if fail_on_regression and (unknown or result.verdict == "worse") else 0)

@@ -1,0 +1,87 @@
+"""`agentic-test exec` and `agentic-test serve`: for agents and checks in any language."""
+
+import os
+from pathlib import Path
+
+import click
+
+from agentic_test.cli.output import FAILED, FILE, complain, mode_option, tell
+from agentic_test.errors import CassetteError, InputError
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("--cassette", "path", type=FILE, required=True, help="The cassette.")
+@mode_option
+@click.option("--allow-unused", is_flag=True, help="Pass although a recording went unused.")
+@click.argument("command", nargs=-1, required=True)
+def exec_command(
+    path: Path, mode: str | None, allow_unused: bool, command: tuple[str, ...]
+) -> None:
+    """Run COMMAND with its model calls on a cassette, through a loopback proxy."""
+    import shlex
+    import subprocess
+    import warnings
+
+    from agentic_test.cassette.cassette import Cassette
+    from agentic_test.cassette.modes import whole_run
+    from agentic_test.cassette.options import resolve_options
+    from agentic_test.proxy.server import proxied_environment
+    from agentic_test.settings import find_project
+
+    project, code = find_project(), None
+    remedy = shlex.join(
+        ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--", *command]
+    )
+    with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
+        cassette = Cassette(
+            path, resolve_options({}, project)._replace(remedy=remedy), ambient=True
+        )
+        try:
+            with proxied_environment(project, replaying=cassette._deck.replay_only) as environment:
+                code = subprocess.call(command, env=environment)
+        finally:
+            cassette._finish(clean=code == 0, quiet=True)
+    for warning in warned:
+        complain(str(warning.message))
+    try:
+        if cassette._deck.error or not (code or allow_unused):
+            cassette.verify_exhausted()
+    except CassetteError as error:
+        complain(str(error))
+        code = code or FAILED
+    raise SystemExit(128 - code if code < 0 else code)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 takes a free one.")
+@click.option(
+    "--token", envvar="AGENTIC_TEST_TOKEN", show_envvar=True, help="By default a new one."
+)
+@mode_option
+def serve(port: int, token: str | None, mode: str | None) -> None:
+    """Serve the saved runs and a JSON API for checks, on loopback."""
+    import secrets
+    import socket
+
+    from agentic_test.cassette.modes import whole_run
+    from agentic_test.settings import find_project
+
+    try:
+        import uvicorn
+
+        from agentic_test.server.app import create_app
+    except ModuleNotFoundError as error:
+        raise InputError(f'`serve` needs {error.name}. Install the extra "serve".') from None
+    project, secret = find_project(), token or secrets.token_urlsafe(24)
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(
+            f"Port {port}: {os.strerror(error.errno or 0)}. Choose another with --port."
+        ) from None
+    with listener, whole_run(mode, project):
+        port = listener.getsockname()[1]
+        app = create_app(project, secret, port)
+        tell(f"Serving on http://127.0.0.1:{port}/?token={'<your token>' if token else secret}")
+        # No access log: the link above has the token in it.
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])

@@ -1,0 +1,118 @@
+"""The work of `agentic-test run`."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+
+from agentic_test import run_stats
+from agentic_test.cassette.modes import choose_mode
+from agentic_test.cassette.placeholders import Placeholders
+from agentic_test.cli.reporting import Reporting
+from agentic_test.errors import InputError
+from agentic_test.evals.execution.progress import progress_bar
+from agentic_test.evals.execution.scheduler import report_for, run_plan
+from agentic_test.evals.files.loading import FileCase, Loader
+from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.reports import terminal
+from agentic_test.reports.run_report import Run, Shard
+from agentic_test.validation_messages import did_you_mean
+
+
+def choose(
+    reporting: Reporting,
+    patterns: Sequence[str],
+    agent: str | None,
+    mocks: Path | None,
+    wanted: str | None,
+    shard: tuple[int, int] | None,
+) -> tuple[list[FileCase], Shard | None]:
+    """The cases to run. Raises InputError with every problem of the files and the flags."""
+    loader = Loader(reporting.project, agent, mocks)
+    loader.problems += reporting.problems([*map(Path, patterns), *filter(None, [mocks])])
+    found = loader.load_all(patterns)
+    cases = [c for c in found if (wanted or "").casefold() in f"{c.file}\n{c.name}".casefold()]
+    if not cases:
+        hint = did_you_mean(wanted or "", [case.name for case in found])
+        raise InputError(
+            f'--filter: no case has "{wanted}" in its file or name.{hint if "?" in hint else ""}'
+        )
+    if not any(case.enabled for case in cases):
+        raise InputError(f"No enabled case was found: all {len(cases)} have enabled: false.")
+    if shard is None:
+        return cases, None
+    cases.sort(key=lambda case: (not case.enabled, case.file, case.name))
+    digest = hashlib.sha256(json.dumps([(c.file, c.name, c.enabled) for c in cases]).encode())
+    index, count = shard
+    return cases[index - 1 :: count], Shard(index=index, count=count, suite=digest.hexdigest()[:16])
+
+
+@contextmanager
+def _tallies() -> Iterator[list[run_stats.Tally]]:
+    tallies: list[run_stats.Tally] = []
+
+    def listener(tally: Callable[[], run_stats.Tally]) -> None:
+        tallies.append(tally())
+
+    run_stats.listeners.append(listener)
+    try:
+        yield tallies
+    finally:
+        run_stats.listeners.remove(listener)
+
+
+def _only_replays(planner: Planner, cases: Sequence[FileCase]) -> bool:
+    """Whether mode auto finds every take, so that a client made at import needs no key."""
+    return all(
+        (case.takes(planner.project) / f"take-{number + 1}.json").exists()
+        for case in cases
+        for number in range(planner.overrides.repeats or case.spec.repeats)
+        if case.enabled
+    )
+
+
+def execute(
+    planner: Planner,
+    cases: Sequence[FileCase],
+    shard: Shard | None,
+    reporting: Reporting,
+    concurrency: int,
+    *,
+    cleanup: bool,
+    trying_out: bool,
+) -> int:
+    project = planner.project
+    with ExitStack() as stack:
+        if reporting.prints_json:  # The agent's own prints must not get into the JSON.
+            stack.enter_context(redirect_stdout(sys.stderr))
+        choice = choose_mode(None, project)
+        if choice.mode == "auto" and not trying_out and _only_replays(planner, cases):
+            stack.enter_context(Placeholders().held(project.settings.placeholder_env))
+        plan = [planner.plan(case) for case in cases]
+        # As a mode in code, the update of `improve --verify` gives CI no leave to spend.
+        updates = trying_out and (choice.source == "CI" or choice.mode not in ("replay", "live"))
+        remedy = "agentic-test run --mode update"
+        stage = planner.stage({"mode": "update" if updates else None}, remedy)
+        run = Run(**dict(report_for(project.root.name, plan)))
+        run.bounds, run.shard, run.nodes = reporting.bounds, shard, list(project.settings.nodes)
+        link = None if cleanup and not reporting.html else reporting.link(run)
+        journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
+        tallies = stack.enter_context(_tallies())
+        with progress_bar(run.name, sum(case.repeats for case in run.cases)) as advance:
+
+            def finished(case: CaseResult, trial: Trial) -> None:
+                journal.add(case, trial)
+                advance()
+                if case.finished and not case.advisory:
+                    case.attempts.sort(key=lambda attempt: attempt.attempt)
+                    reporting.say(terminal.case_lines(case, link))
+
+            run_plan(plan, run, stage, concurrency, finished)
+        reporting.compare(run)
+    reporting.say(
+        terminal.closing_lines(run, link, run_stats.summary_line(tallies) if tallies else None)
+    )
+    return reporting.finish(run, keep_page=not cleanup)

@@ -1,0 +1,152 @@
+"""Anthropic messages, also as Vertex serves them."""
+
+import re
+
+from agentic_test.dialects.base import (
+    Dialect,
+    Normaliser,
+    drop_message_noise,
+    error_response,
+    named_events,
+)
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ERRORS = {
+    400: ("invalid_request_error", "prompt is too long: 200001 tokens > 200000 maximum"),
+    429: ("rate_limit_error", "This request would exceed your rate limit."),
+    500: ("api_error", "Internal server error."),
+    529: ("overloaded_error", "Overloaded."),
+}
+
+
+def _read_asks(blocks: list[Json]) -> tuple[Ask, ...]:
+    return tuple(
+        Ask.read(block.get("id"), block.get("name"), block.get("input"), kind != "tool_use")
+        for block in blocks
+        if (kind := text(block, "type")).endswith("tool_use")
+    )
+
+
+def _read_message(message: Json) -> Message:
+    blocks = objs(message, "content")
+    results = tuple(
+        Result.read(block.get("tool_use_id"), "", block.get("content"))
+        for block in blocks
+        if block.get("type") == "tool_result"
+    )
+    said = prose(message.get("content"))
+    role = "tool" if results and not said else text(message, "role")
+    return Message(role, said, _read_asks(blocks), results)
+
+
+class Anthropic(Dialect):
+    name = "anthropic"
+    shape = re.compile(
+        r"(?:/v1/|/publishers/anthropic/models/(?P<model>[^/]+):)"
+        r"(?P<operation>messages(?:/count_tokens)?|rawPredict|streamRawPredict)$"
+    )
+    evidence = ("model", "max_tokens", "anthropic_version")
+    generations = ("messages", "rawPredict", "streamRawPredict")
+    volatile = ("metadata",)
+    schemas = ("tools", "output_config", "output_format")
+    deltas = ("text", "thinking", "partial_json")
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        drop_message_noise(item)
+        for block in objs(item, "content"):
+            if text(block, "type").endswith("tool_use"):
+                mark.call_id(block, "id")
+            mark.result_id(block, "tool_use_id")
+
+    def ended(self, last: Event) -> bool:
+        return text(last, "data", "type") == "message_stop" or super().ended(last)
+
+    def messages(self, request: Json) -> list[Message]:
+        system = prose(request.get("system"))
+        opening = [Message("system", system)] if system else []
+        return opening + [_read_message(message) for message in objs(request, "messages")]
+
+    def tools(self, request: Json) -> list[Json]:
+        return [tool for tool in objs(request, "tools") if "name" in tool]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not isinstance(answer.get("content"), list):
+            return None
+        blocks, usage = objs(answer, "content"), obj(answer, "usage")
+        read = count(usage, "cache_read_input_tokens")
+        written = count(usage, "cache_creation_input_tokens")
+        sent = count(usage, "input_tokens") + read + written
+        return Reply(
+            prose(blocks),
+            _read_asks(blocks),
+            Usage(sent, count(usage, "output_tokens"), read, written) if usage else None,
+            text(answer, "stop_reason") or None,
+            text(answer, "model"),
+            text(answer, "id"),
+            refused=answer.get("stop_reason") == "refusal",
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        answer: Json = {}
+        blocks: dict[int, Json] = {}
+        for event in events:
+            kind, delta = event.get("type"), obj(event, "delta")
+            if kind == "message_start":
+                answer = dict(obj(event, "message"))
+            elif kind == "content_block_start":
+                blocks[count(event, "index")] = dict(obj(event, "content_block"))
+            elif kind == "content_block_delta":
+                block = blocks.setdefault(count(event, "index"), {})
+                if piece := text(delta, "text"):
+                    block["text"] = text(block, "text") + piece
+                if piece := text(delta, "partial_json"):
+                    block["input"] = text(block, "input") + piece
+            elif kind == "message_delta":  # Its counts are totals so far, not increments.
+                totals = {k: v for k, v in obj(event, "usage").items() if v is not None}
+                answer |= delta | {"usage": obj(answer, "usage") | totals}
+        return answer and answer | {"content": list(blocks.values())}
+
+    def write_answer(self, reply: Reply) -> Json:
+        content: list[Json] = [{"type": "text", "text": reply.text}] if reply.text else []
+        content += [
+            {"type": "tool_use", "id": ask.id, "name": ask.name, "input": ask.arguments}
+            for ask in reply.asks
+        ]
+        usage = reply.usage or Usage()
+        return {
+            "id": reply.id,
+            "type": "message",
+            "role": "assistant",
+            "model": reply.model,
+            "content": content,
+            "stop_reason": "refusal" if reply.refused else "tool_use" if reply.asks else "end_turn",
+            "stop_sequence": None,
+            "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
+        }
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        answer = self.write_answer(reply)
+        begun: Json = answer | {"content": [], "stop_reason": None}
+        events: list[Json] = [{"type": "message_start", "message": begun}]
+        asks = iter(reply.asks)
+        for index, block in enumerate(answer["content"]):
+            if block["type"] == "text":
+                empty = block | {"text": ""}
+                deltas = [{"type": "text_delta", "text": piece} for piece in pieces(reply.text)]
+            else:
+                empty, parts = block | {"input": {}}, pieces(next(asks).arguments_text)
+                deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in parts]
+            events.append({"type": "content_block_start", "index": index, "content_block": empty})
+            events += [{"type": "content_block_delta", "index": index, "delta": d} for d in deltas]
+            events.append({"type": "content_block_stop", "index": index})
+        stop = {"stop_reason": answer["stop_reason"], "stop_sequence": None}
+        events.append({"type": "message_delta", "delta": stop, "usage": answer["usage"]})
+        return named_events([*events, {"type": "message_stop"}])
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        kind, usual = _ERRORS.get(status, _ERRORS[500])
+        error = {"type": kind, "message": message or usual}
+        return error_response(status, {"type": "error", "error": error})

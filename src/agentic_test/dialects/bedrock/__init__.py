@@ -1,0 +1,1 @@
+"""Amazon Bedrock, and its Converse and InvokeModel APIs."""

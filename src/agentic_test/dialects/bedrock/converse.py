@@ -1,0 +1,158 @@
+"""Amazon Bedrock's Converse API."""
+
+import re
+
+from agentic_test.dialects.base import Dialect, Normaliser, error_response
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ERRORS = {
+    400: ("ValidationException", "Input is too long for requested model."),
+    429: ("ThrottlingException", "Too many requests, please wait before trying again."),
+    500: ("InternalServerException", "An internal server error occurred."),
+    503: ("ServiceUnavailableException", "Bedrock is unable to process your request."),
+}
+
+
+def _read_asks(blocks: list[Json]) -> tuple[Ask, ...]:
+    uses = [use for block in blocks for use in objs(block, "toolUse")]
+    return tuple(
+        Ask.read(
+            use.get("toolUseId"),
+            use.get("name"),
+            use.get("input"),
+            by_provider=use.get("type") == "server_tool_use",
+        )
+        for use in uses
+    )
+
+
+def _said(blocks: list[Json]) -> str:
+    return "".join(prose(objs(block, "citationsContent", "content") or block) for block in blocks)
+
+
+def _read_message(message: Json) -> Message:
+    blocks = objs(message, "content")
+    results = tuple(
+        Result.read(result.get("toolUseId"), "", result.get("content"))
+        for block in blocks
+        for result in objs(block, "toolResult")
+    )
+    said = _said(blocks)
+    role = "tool" if results and not said else text(message, "role")
+    return Message(role, said, _read_asks(blocks), results)
+
+
+class BedrockConverse(Dialect):
+    name = "bedrock-converse"
+    shape = re.compile(
+        r"/model/(?P<model>.+)/(?P<operation>converse|converse-stream|count-tokens)$"
+    )
+    generations = ("converse", "converse-stream")
+    volatile = ("requestMetadata",)
+    schemas = ("toolConfig", "outputConfig")
+    deltas = ("text", "input")
+    stream_type = ("aws_events", "application/vnd.amazon.eventstream")
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        for block in objs(item, "content"):
+            mark.call_id(obj(block, "toolUse"), "toolUseId")
+            mark.result_id(obj(block, "toolResult"), "toolUseId")
+
+    def ended(self, last: Event) -> bool:
+        return last.get("event") == "metadata"
+
+    def streams(self, operation: str, request: Json) -> bool:
+        return operation.endswith("stream")
+
+    def messages(self, request: Json) -> list[Message]:
+        system = prose(request.get("system"))
+        opening = [Message("system", system)] if system else []
+        return opening + [_read_message(message) for message in objs(request, "messages")]
+
+    def tools(self, request: Json) -> list[Json]:
+        specs = [obj(tool, "toolSpec") for tool in objs(request, "toolConfig", "tools")]
+        return [spec for spec in specs if "name" in spec]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not isinstance(answer.get("output"), dict):
+            return None
+        blocks, usage = objs(answer, "output", "message", "content"), obj(answer, "usage")
+        # Nova's own format, under InvokeModel, ends these names in Count.
+        read = count(usage, "cacheReadInputTokens") or count(usage, "cacheReadInputTokenCount")
+        put = count(usage, "cacheWriteInputTokens") or count(usage, "cacheWriteInputTokenCount")
+        tokens = Usage(
+            count(usage, "inputTokens") + read + put, count(usage, "outputTokens"), read, put
+        )
+        reason = text(answer, "stopReason")
+        return Reply(
+            _said(blocks),
+            _read_asks(blocks),
+            tokens if usage else None,
+            reason or None,
+            refused=reason in ("content_filtered", "guardrail_intervened"),
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        answer: Json = {}
+        blocks: dict[int, Json] = {}
+        for event in events:
+            if "contentBlockIndex" not in event:
+                answer |= event
+                continue
+            block = blocks.setdefault(count(event, "contentBlockIndex"), {})
+            if start := obj(event, "start", "toolUse"):
+                block["toolUse"] = dict(start)
+            if piece := text(event, "delta", "text"):
+                block["text"] = text(block, "text") + piece
+            if piece := text(event, "delta", "toolUse", "input"):
+                use = block.setdefault("toolUse", {})
+                use["input"] = text(use, "input") + piece
+        if not (blocks or "role" in answer):
+            return {}
+        return answer | {"output": {"message": {"content": list(blocks.values())}}}
+
+    def write_answer(self, reply: Reply) -> Json:
+        content: list[Json] = [{"text": reply.text}] if reply.text else []
+        content += [
+            {"toolUse": {"toolUseId": ask.id, "name": ask.name, "input": ask.arguments}}
+            for ask in reply.asks
+        ]
+        usage = reply.usage or Usage()
+        reason = "tool_use" if reply.asks else "end_turn"
+        return {
+            "output": {"message": {"role": "assistant", "content": content}},
+            "stopReason": "content_filtered" if reply.refused else reason,
+            "usage": {
+                "inputTokens": usage.input_tokens,
+                "outputTokens": usage.output_tokens,
+                "totalTokens": usage.total_tokens,
+            },
+            "metrics": {"latencyMs": 0},
+        }
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        answer = self.write_answer(reply)
+        blocks: list[list[tuple[str, Json]]] = []
+        if reply.text:
+            blocks.append([("Delta", {"delta": {"text": piece}}) for piece in pieces(reply.text)])
+        for ask in reply.asks:
+            start = {"start": {"toolUse": {"toolUseId": ask.id, "name": ask.name}}}
+            deltas = [{"delta": {"toolUse": {"input": p}}} for p in pieces(ask.arguments_text)]
+            blocks.append([("Start", start), *(("Delta", delta) for delta in deltas)])
+        return [
+            {"event": "messageStart", "data": {"role": "assistant"}},
+            *(
+                {"event": f"contentBlock{name}", "data": {"contentBlockIndex": index, **data}}
+                for index, block in enumerate(blocks)
+                for name, data in (*block, ("Stop", {}))
+            ),
+            {"event": "messageStop", "data": {"stopReason": answer["stopReason"]}},
+            {"event": "metadata", "data": {key: answer[key] for key in ("usage", "metrics")}},
+        ]
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        kind, usual = _ERRORS.get(status, _ERRORS[500])
+        return error_response(status, {"message": message or usual}, {"x-amzn-errortype": kind})

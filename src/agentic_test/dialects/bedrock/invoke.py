@@ -1,0 +1,102 @@
+"""Amazon Bedrock's InvokeModel, which carries each model maker's own format."""
+
+import re
+from dataclasses import replace
+
+from agentic_test.dialects.anthropic.messages import Anthropic
+from agentic_test.dialects.base import Dialect, Normaliser
+from agentic_test.dialects.bedrock.converse import BedrockConverse
+from agentic_test.dialects.conversation import Message, Reply, Usage
+from agentic_test.dialects.json_access import Json, first, obj, objs, text
+from agentic_test.dialects.openai.chat import OpenAIChat
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ANTHROPIC, _NOVA, _CHAT = Anthropic(), BedrockConverse(), OpenAIChat()
+_METRICS = "amazon-bedrock-invocationMetrics"
+_TOKEN_HEADERS = ("x-amzn-bedrock-input-token-count", "x-amzn-bedrock-output-token-count")
+_NOVA_EVENTS = {"messageStart", "messageStop", "metadata"} | {
+    f"contentBlock{part}" for part in ("Start", "Delta", "Stop")
+}
+
+
+def _inner(request: Json) -> Dialect:
+    if "anthropic_version" in request:
+        return _ANTHROPIC
+    block = first(first(request, "messages"), "content")
+    return _NOVA if block and "type" not in block else _CHAT
+
+
+def _completion(payload: Json) -> str | None:
+    """The text of Llama, Titan, Mistral, Command and the first Claude models."""
+    for holder in (payload, *map(first, map(payload.get, ("results", "outputs", "generations")))):
+        for key in ("generation", "outputText", "completion", "text"):
+            if isinstance(holder.get(key), str):
+                return text(holder, key)
+    return None
+
+
+def _read_any(response: Response) -> Reply | None:
+    payloads = response.body.payloads
+    nova = [obj(p, name) for p in payloads for name in _NOVA_EVENTS & p.keys()]
+    if response.body.streamed and nova:
+        return _NOVA.read_answer(_NOVA.join(nova))
+    if reply := _ANTHROPIC.read(response) or _NOVA.read(response) or _CHAT.read(response):
+        return reply
+    texts = [piece for piece in map(_completion, payloads) if piece is not None]
+    return Reply("".join(texts)) if texts else None
+
+
+class BedrockInvoke(Dialect):
+    name = "bedrock-invoke"
+    shape = re.compile(r"/model/(?P<model>.+)/(?P<operation>invoke|invoke-with-response-stream)$")
+    generations = ("invoke", "invoke-with-response-stream")
+    volatile = _ANTHROPIC.volatile
+    schemas = (*_ANTHROPIC.schemas, *_NOVA.schemas, *_CHAT.schemas)
+    deltas = (*_ANTHROPIC.deltas, *_CHAT.deltas, "generation", "outputText", "completion")
+    headers = (*Dialect.headers, *_TOKEN_HEADERS)
+    stream_type = _NOVA.stream_type
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        for dialect in (_ANTHROPIC, _NOVA, _CHAT):  # No two of them use the same field.
+            dialect.normalise(item, mark)
+
+    def ended(self, last: Event) -> bool:
+        return _METRICS in obj(last, "data") or _ANTHROPIC.ended(last)
+
+    def messages(self, request: Json) -> list[Message]:
+        if objs(request, "messages"):
+            return _inner(request).messages(request)
+        return [Message("user", text(request, "prompt") or text(request, "inputText"))]
+
+    def tools(self, request: Json) -> list[Json]:
+        return _inner(request).tools(request)
+
+    def read(self, response: Response) -> Reply | None:
+        reply = _read_any(response)
+        if reply is None or reply.usage:
+            return reply
+        metrics = obj(response.body.payloads[-1], _METRICS)
+        counts = [response.headers.get(name) for name in _TOKEN_HEADERS]
+        if metrics:
+            counts = [metrics.get("inputTokenCount"), metrics.get("outputTokenCount")]
+        if all(str(number).isdecimal() for number in counts):
+            return replace(reply, usage=Usage(*(int(str(number)) for number in counts)))
+        return reply
+
+    def write(self, reply: Reply, operation: str, request: Json) -> Response:
+        inner = _inner(request)
+        if operation == "invoke":
+            return inner.write(reply, operation, {})
+        chunks = [
+            {event["event"]: event["data"]} if inner is _NOVA else event["data"]
+            for event in inner.write_events(reply)
+            if "data" in event
+        ]
+        events = [{"event": "chunk", "data": chunk, "envelope": {}} for chunk in chunks]
+        kind, content_type = self.stream_type
+        return Response(200, {"content-type": content_type}, Body(kind, events))
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        return _NOVA.write_error(status, message)

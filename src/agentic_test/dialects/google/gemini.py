@@ -1,0 +1,162 @@
+"""Gemini, on the Gemini API and on Vertex. Requests spell fields in camelCase or snake_case."""
+
+import re
+
+from agentic_test.dialects.base import Dialect, Normaliser, error_response
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ERRORS = {
+    400: (
+        "INVALID_ARGUMENT",
+        "The input token count (1048577) exceeds the maximum number of tokens allowed (1048576).",
+    ),
+    429: ("RESOURCE_EXHAUSTED", "Resource has been exhausted."),
+    500: ("INTERNAL", "An internal error has occurred."),
+    503: ("UNAVAILABLE", "The model is overloaded."),
+}
+
+
+def _call(part: Json) -> Json:
+    return obj(part, "functionCall") or obj(part, "function_call")
+
+
+def _response(part: Json) -> Json:
+    return obj(part, "functionResponse") or obj(part, "function_response")
+
+
+def _read_asks(parts: list[Json]) -> tuple[Ask, ...]:
+    asks = []
+    for part in parts:
+        if call := _call(part):
+            asks.append(Ask.read(call.get("id"), call.get("name"), call.get("args")))
+        elif call := obj(part, "toolCall"):
+            asks.append(Ask.read(call.get("id"), call.get("toolType"), call.get("args"), True))
+        elif code := obj(part, "executableCode"):
+            asks.append(Ask(text(code, "id"), "code_execution", {"code": code.get("code")}, True))
+    return tuple(asks)
+
+
+def _read_content(content: Json) -> Message:
+    parts = objs(content, "parts")
+    results = tuple(
+        Result(text(result, "id"), text(result, "name"), result.get("response"))
+        for result in map(_response, parts)
+        if result
+    )
+    said = prose(parts)
+    role = "assistant" if content.get("role") == "model" else "user"
+    return Message("tool" if results and not said else role, said, _read_asks(parts), results)
+
+
+class Gemini(Dialect):
+    name = "gemini"
+    shape = re.compile(
+        r"/(?:models|tunedModels|endpoints)/(?P<model>[^:]+):(?P<operation>generateContent"
+        r"|streamGenerateContent|countTokens|computeTokens|embedContent|batchEmbedContents"
+        r"|predict|predictLongRunning)$"
+    )
+    generations = ("generateContent", "streamGenerateContent")
+    history = "contents"
+    volatile = ("labels",)
+    schemas = ("tools", "generationConfig", "generation_config")
+    deltas = ("text", "stringValue")
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        for part in objs(item, "parts"):
+            mark.call_id(_call(part), "id")
+            mark.result_id(_response(part), "id")
+
+    def ended(self, last: Event) -> bool:
+        return bool(first(last, "data", "candidates").get("finishReason"))
+
+    def streams(self, operation: str, request: Json) -> bool:
+        return operation == "streamGenerateContent"
+
+    def messages(self, request: Json) -> list[Message]:
+        system = obj(request, "systemInstruction") or obj(request, "system_instruction")
+        opening = [Message("system", prose(system.get("parts")))] if system else []
+        return opening + [_read_content(content) for content in objs(request, "contents")]
+
+    def tools(self, request: Json) -> list[Json]:
+        return [
+            declared
+            for tool in objs(request, "tools")
+            for declared in objs(tool, "functionDeclarations") + objs(tool, "function_declarations")
+            if "name" in declared
+        ]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not answer.keys() & {"candidates", "promptFeedback", "usageMetadata"}:
+            return None
+        candidate, usage = first(answer, "candidates"), obj(answer, "usageMetadata")
+        parts = objs(candidate, "content", "parts")
+        asks = _read_asks(parts)
+        queries = obj(candidate, "groundingMetadata").get("webSearchQueries")
+        if queries and not any(ask.by_provider for ask in asks):
+            asks += (Ask("", "google_search", {"queries": queries}, by_provider=True),)
+        tokens = Usage(
+            count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+            count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),
+            count(usage, "cachedContentTokenCount"),
+        )
+        blocked = text(answer, "promptFeedback", "blockReason")
+        reason = text(candidate, "finishReason") or blocked
+        return Reply(
+            prose(parts),
+            asks,
+            tokens if "promptTokenCount" in usage else None,
+            reason or None,
+            text(answer, "modelVersion"),
+            text(answer, "responseId"),
+            refused=bool(blocked) or reason == "SAFETY",
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        answer: Json = {}
+        candidate: Json = {}
+        parts = []
+        for event in events:
+            answer |= event
+            for piece in objs(event, "candidates"):
+                if not piece.get("index"):
+                    candidate |= piece
+                    parts += objs(piece, "content", "parts")
+        if candidate:
+            answer["candidates"] = [candidate | {"content": {"parts": parts}}]
+        return answer
+
+    def _chunk(self, reply: Reply, parts: list[Json], *, last: bool) -> Json:
+        candidate: Json = {"content": {"role": "model", "parts": parts}, "index": 0}
+        chunk: Json = {"candidates": [candidate], "modelVersion": reply.model}
+        if last:
+            usage = reply.usage or Usage()
+            candidate["finishReason"] = "SAFETY" if reply.refused else "STOP"
+            chunk["usageMetadata"] = {
+                "promptTokenCount": usage.input_tokens,
+                "candidatesTokenCount": usage.output_tokens,
+                "totalTokenCount": usage.total_tokens,
+            }
+        return chunk | {"responseId": reply.id}
+
+    def _parts(self, texts: list[str], reply: Reply) -> list[Json]:
+        parts: list[Json] = [{"text": piece} for piece in texts if piece]
+        parts += [{"functionCall": {"name": a.name, "args": a.arguments}} for a in reply.asks]
+        return parts or [{"text": ""}]
+
+    def write_answer(self, reply: Reply) -> Json:
+        return self._chunk(reply, self._parts([reply.text], reply), last=True)
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        parts = self._parts(pieces(reply.text), reply)
+        ending = max(len(reply.asks), 1)  # Parallel calls arrive together.
+        chunks = [self._chunk(reply, [part], last=False) for part in parts[:-ending]]
+        chunks.append(self._chunk(reply, parts[-ending:], last=True))
+        return [{"data": chunk} for chunk in chunks]
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        kind, usual = _ERRORS.get(status, _ERRORS[500])
+        error = {"code": status, "message": message or usual, "status": kind}
+        return error_response(status, {"error": error})

@@ -1,0 +1,1 @@
+"""Ollama, and its own API."""

@@ -1,0 +1,71 @@
+"""Ollama's own API. Its requests are close to OpenAI's; it streams one JSON object a line."""
+
+import re
+
+from agentic_test.dialects.base import error_response
+from agentic_test.dialects.conversation import Message, Reply, Usage
+from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, text
+from agentic_test.dialects.openai.chat import OpenAIChat, read_asks
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ERRORS = {400: "the input length exceeds the context length", 429: "too many requests"}
+
+
+class Ollama(OpenAIChat):
+    name = "ollama"
+    shape = re.compile(r"/api/(?P<operation>chat|generate|embed|embeddings)$")
+    evidence = ("model",)
+    generations = ("chat", "generate")
+    volatile = ("keep_alive",)
+    schemas = ("tools", "format")
+    deltas = ("content", "thinking", "response")
+    stream_type = ("ndjson", "application/x-ndjson")
+
+    def ended(self, last: Event) -> bool:
+        return bool(at(last, "data", "done"))
+
+    def streams(self, operation: str, request: Json) -> bool:
+        return request.get("stream") is not False
+
+    def messages(self, request: Json) -> list[Message]:
+        single = {"system": text(request, "system"), "user": text(request, "prompt")}
+        return [Message(*pair) for pair in single.items() if pair[1]] + super().messages(request)
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not answer.keys() & {"done", "message", "response"}:
+            return None
+        tokens = Usage(count(answer, "prompt_eval_count"), count(answer, "eval_count"))
+        return Reply(
+            text(answer, "message", "content") or text(answer, "response"),
+            read_asks(obj(answer, "message")),
+            tokens if "eval_count" in answer else None,
+            text(answer, "done_reason") or None,
+            text(answer, "model"),
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        said = "".join(text(e, "message", "content") or text(e, "response") for e in events)
+        calls = [call for event in events for call in objs(event, "message", "tool_calls")]
+        return events[-1] | {"message": {"content": said, "tool_calls": calls}}
+
+    def _line(self, reply: Reply, said: str) -> Json:
+        # Chat clients read `message` and generate clients `response`.
+        message = {"role": "assistant", "content": said}
+        return {"model": reply.model, "message": message, "response": said, "done": False}
+
+    def write_answer(self, reply: Reply) -> Json:
+        answer, usage = self._line(reply, reply.text), reply.usage or Usage()
+        if reply.asks:
+            calls = [{"function": {"name": a.name, "arguments": a.arguments}} for a in reply.asks]
+            answer["message"]["tool_calls"] = calls
+        counts = {"prompt_eval_count": usage.input_tokens, "eval_count": usage.output_tokens}
+        return answer | {"done": True, "done_reason": "stop", **counts}
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        last = self.write_answer(Reply("", reply.asks, reply.usage, model=reply.model))
+        lines = [self._line(reply, piece) for piece in pieces(reply.text)]
+        return [{"data": line} for line in (*lines, last)]
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        return error_response(status, {"error": message or _ERRORS.get(status, "server error")})

@@ -1,0 +1,1 @@
+"""OpenAI, the providers that copy its APIs, and those APIs."""

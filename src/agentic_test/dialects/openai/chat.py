@@ -1,0 +1,199 @@
+"""OpenAI chat completions, which Azure, Groq, Mistral, OpenRouter, DeepSeek and vLLM speak too."""
+
+import re
+from typing import Any
+
+from agentic_test.dialects.base import (
+    Dialect,
+    Names,
+    Normaliser,
+    drop_message_noise,
+    error_response,
+)
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ERRORS = {
+    400: (
+        "invalid_request_error",
+        "context_length_exceeded",
+        "This model's maximum context length is 128000 tokens.",
+    ),
+    429: ("requests", "rate_limit_exceeded", "Rate limit reached."),
+    500: ("server_error", None, "The server had an error."),
+}
+
+
+def read_asks(message: Json) -> tuple[Ask, ...]:
+    asks = []
+    for call in objs(message, "tool_calls"):
+        # A custom tool takes free text. Snowflake sends every variant, the unused ones blank.
+        if (custom := obj(call, "custom")).get("name"):
+            asks.append(Ask(text(call, "id"), text(custom, "name"), text(custom, "input")))
+        else:
+            function = obj(call, "function")
+            asks.append(Ask.read(call.get("id"), function.get("name"), function.get("arguments")))
+    if (function := obj(message, "function_call")).get("name"):
+        asks.append(Ask.read("", function.get("name"), function.get("arguments")))
+    for tool in objs(message, "executed_tools"):  # Groq ran these itself.
+        asks.append(Ask.read("", tool.get("type"), tool.get("arguments"), by_provider=True))
+    return tuple(asks)
+
+
+def write_ask(ask: Ask) -> Json:
+    function = {"name": ask.name, "arguments": ask.arguments_text}
+    return {"id": ask.id, "type": "function", "function": function}
+
+
+def _read_usage(usage: Json) -> Usage | None:
+    if "prompt_tokens" not in usage:
+        return None
+    sent = count(usage, "prompt_tokens")
+    # Gemini's and xAI's endpoints count reasoning in the total alone.
+    received = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - sent)
+    return Usage(sent, received, count(usage, "prompt_tokens_details", "cached_tokens"))
+
+
+def _extend_call(call: Json, delta: Json) -> None:
+    call["id"] = call.get("id") or delta.get("id")
+    for kind, field in (("function", "arguments"), ("custom", "input")):
+        if part := obj(delta, kind):
+            joined = call.setdefault(kind, {"name": "", field: ""})
+            if joined["name"] != text(part, "name"):  # Some servers repeat it in each delta.
+                joined["name"] += text(part, "name")
+            if isinstance(part.get(field), dict):
+                joined[field] = part[field]
+            elif isinstance(joined[field], str):
+                joined[field] += text(part, field)
+
+
+def _join_calls(deltas: list[Json]) -> list[Json]:
+    calls: list[Json] = []
+    latest: dict[int, Json] = {}
+    for delta in deltas:
+        index = count(delta, "index")
+        call = latest.get(index)
+        # Some servers give every call index 0; a new id with a name still starts a new call.
+        renamed = call and delta.get("id") not in (None, "", call["id"])
+        if call is None or (renamed and at(delta, "function", "name")):
+            call = latest[index] = {}
+            calls.append(call)
+        _extend_call(call, delta)
+    return calls
+
+
+class OpenAIChat(Dialect):
+    name = "openai-chat"
+    shape = re.compile(r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>chat/completions)$")
+    generations: Names = ("chat/completions",)
+    volatile: Names = ("metadata", "prompt_cache_key")
+    schemas: Names = ("tools", "functions", "response_format")
+    deltas: Names = (
+        *("content", "refusal", "arguments", "input", "text", "transcript"),
+        *("reasoning", "reasoning_content", "summary"),
+    )
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        drop_message_noise(item)
+        for call in objs(item, "tool_calls"):
+            mark.call_id(call, "id")
+            mark.arguments(obj(call, "function"), "arguments")
+        mark.arguments(obj(item, "function_call"), "arguments")
+        mark.result_id(item, "tool_call_id")
+
+    def messages(self, request: Json) -> list[Message]:
+        return [self._message(message) for message in objs(request, "messages")]
+
+    def _message(self, message: Json) -> Message:
+        role, content = text(message, "role"), message.get("content")
+        if role in ("tool", "function"):
+            name = message.get("name") or message.get("tool_name")
+            result = Result.read(message.get("tool_call_id"), name, content)
+            return Message("tool", results=(result,))
+        return Message(role.replace("developer", "system"), prose(content), read_asks(message))
+
+    def tools(self, request: Json) -> list[Json]:
+        tools = [obj(tool, "function") or obj(tool, "custom") for tool in objs(request, "tools")]
+        return [tool for tool in tools + objs(request, "functions") if "name" in tool]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not isinstance(answer.get("choices"), list):
+            return None
+        choice = first(answer, "choices")
+        message = obj(choice, "message")
+        return Reply(
+            prose(message.get("content")),
+            read_asks(message),
+            _read_usage(obj(answer, "usage")),
+            text(choice, "finish_reason") or None,
+            text(answer, "model"),
+            text(answer, "id"),
+            refused=bool(message.get("refusal")),
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        if not any("choices" in event for event in events):
+            return {}
+        answer: Json = {}
+        choices = []
+        for event in events:
+            answer |= {key: event[key] for key in ("id", "model") if event.get(key)}
+            if usage := event.get("usage") or at(event, "x_groq", "usage"):
+                answer["usage"] = usage
+            choices += [choice for choice in objs(event, "choices") if not choice.get("index")]
+        deltas = [obj(choice, "delta") for choice in choices]
+
+        def each(key: str) -> list[Json]:
+            return [part for delta in deltas if key in delta for part in objs(delta, key)]
+
+        legacy = _join_calls(
+            [{"function": part} for part in each("function_call") if any(part.values())]
+        )
+        message = {
+            "content": "".join(prose(delta.get("content")) for delta in deltas),
+            "refusal": "".join(text(delta, "refusal") for delta in deltas),
+            "tool_calls": _join_calls(each("tool_calls")) + legacy,
+            "executed_tools": list({count(t, "index"): t for t in each("executed_tools")}.values()),
+        }
+        reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
+        return answer | {"choices": [{"message": message, "finish_reason": (reasons or [""])[-1]}]}
+
+    def _envelope(self, reply: Reply, kind: str, choice: Json, *, last: bool) -> Json:
+        reason = ("tool_calls" if reply.asks else "stop") if last else None
+        choices = [{"index": 0, **choice, "finish_reason": reason}]
+        answer: Json = {"id": reply.id, "object": kind, "created": 1, "model": reply.model}
+        if last and reply.usage:
+            answer["usage"] = {
+                "prompt_tokens": reply.usage.input_tokens,
+                "completion_tokens": reply.usage.output_tokens,
+                "total_tokens": reply.usage.total_tokens,
+            }
+        return answer | {"choices": choices}
+
+    def write_answer(self, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": None}
+        if reply.text or not reply.asks:
+            message["refusal" if reply.refused else "content"] = reply.text
+        if reply.asks:
+            message["tool_calls"] = [write_ask(ask) for ask in reply.asks]
+        return self._envelope(reply, "chat.completion", {"message": message}, last=True)
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        deltas: list[Json] = [{"role": "assistant"}]
+        deltas += [{"refusal" if reply.refused else "content": p} for p in pieces(reply.text)]
+        for index, ask in enumerate(reply.asks):
+            opening = write_ask(Ask(ask.id, ask.name, ""))
+            parts = [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
+            deltas += [{"tool_calls": [{"index": index, **part}]} for part in (opening, *parts)]
+        chunks = [
+            self._envelope(reply, "chat.completion.chunk", {"delta": delta}, last=not delta)
+            for delta in [*deltas, dict[str, Any]()]
+        ]
+        return [*({"data": chunk} for chunk in chunks), {"text": "[DONE]"}]
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        kind, code, usual = _ERRORS.get(status, _ERRORS[500])
+        error = {"message": message or usual, "type": kind, "param": None, "code": code}
+        return error_response(status, {"error": error})

@@ -1,0 +1,30 @@
+"""OpenAI's calls that are no chat: embeddings, plain completions, audio, images, moderation."""
+
+import re
+
+from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.conversation import Reply, Usage
+from agentic_test.dialects.json_access import Json, count, first, obj, text
+
+
+class OpenAIOther(Dialect):
+    name = "openai"
+    shape = re.compile(
+        r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>embeddings|completions|moderations"
+        r"|audio/(?:speech|transcriptions|translations)|images/(?:generations|edits|variations))$"
+    )
+    evidence = ("model", "input", "prompt", "file", "image")
+    generations = ("completions",)
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        choice, usage = first(answer, "choices"), obj(answer, "usage")
+        if not choice:
+            return None
+        tokens = Usage(count(usage, "prompt_tokens"), count(usage, "completion_tokens"))
+        reason = text(choice, "finish_reason") or None
+        return Reply(text(choice, "text"), (), tokens if usage else None, reason)
+
+    def join(self, events: list[Json]) -> Json:
+        choices = [first(event, "choices") for event in events if event.get("choices")]
+        whole = "".join(text(choice, "text") for choice in choices if not choice.get("index"))
+        return events[-1] | {"choices": [choices[-1] | {"text": whole}] if choices else []}

@@ -1,0 +1,183 @@
+"""The OpenAI responses API."""
+
+import re
+from collections.abc import Iterator
+
+from agentic_test.dialects.base import Dialect, Normaliser, drop_message_noise, named_events
+from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.openai.chat import OpenAIChat
+from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import Event
+
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+# Built-in tools that the application has to run.
+_LOCAL_TOOLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
+# These items carry their whole content, so their id adds nothing. Other ids point at the server.
+_SELF_CONTAINED = ("", "message", "function_call", "function_call_output", "custom_tool_call")
+
+
+def _read_ask(item: Json) -> Ask | None:
+    kind = text(item, "type")
+    call_id = text(item, "call_id") or text(item, "id")
+    if kind == "custom_tool_call":
+        return Ask(call_id, text(item, "name"), text(item, "input"))
+    if not kind.endswith("_call"):
+        return None
+    local = kind in ("function_call", *_LOCAL_TOOLS) or item.get("execution") == "client"
+    arguments = item.get("arguments", item.get("action") or item.get("operation"))
+    if arguments is None:
+        arguments = {key: item[key] for key in ("code", "queries", "actions") if key in item}
+    return Ask.read(call_id, item.get("name") or kind.removesuffix("_call"), arguments, not local)
+
+
+def _read_item(item: Json) -> Message | None:
+    kind = text(item, "type")
+    if kind.endswith("_output"):
+        result = Result.read(item.get("call_id"), "", item.get("output", item.get("tools")))
+        return Message("tool", results=(result,))
+    if ask := _read_ask(item):
+        return Message("assistant", asks=(ask,))
+    if kind in ("", "message"):
+        role = text(item, "role").replace("developer", "system")
+        return Message(role, prose(item.get("content")))
+    return None
+
+
+def _item_events(item: Json, index: int) -> Iterator[Json]:
+    place = {"output_index": index, "item_id": item["id"]}
+    empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+    begun = item | empty | {"status": "in_progress"}
+    yield {"type": "response.output_item.added", "output_index": index, "item": begun}
+    if "arguments" in item:
+        for piece in pieces(item["arguments"]):
+            yield {"type": "response.function_call_arguments.delta", **place, "delta": piece}
+        done = {"name": item["name"], "arguments": item["arguments"]}
+        yield {"type": "response.function_call_arguments.done", **place, **done}
+    for part in item.get("content", ()):
+        field = "refusal" if part["type"] == "refusal" else "text"
+        spot = place | {"content_index": 0}
+        yield {"type": "response.content_part.added", **spot, "part": part | {field: ""}}
+        for piece in pieces(part[field]):
+            yield {"type": f"response.{part['type']}.delta", **spot, "delta": piece, "logprobs": []}
+        yield {"type": f"response.{part['type']}.done", **spot, field: part[field], "logprobs": []}
+        yield {"type": "response.content_part.done", **spot, "part": part}
+    yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+
+class OpenAIResponses(Dialect):
+    name = "openai-responses"
+    shape = re.compile(r"/(?P<operation>responses(?:/compact|/input_tokens)?)$")
+    evidence = ("model", "input", "prompt", "previous_response_id")
+    generations = ("responses",)
+    history = "input"
+    volatile = ("metadata", "prompt_cache_key")
+    schemas = ("tools", "text")
+    deltas = ("delta",)
+
+    def normalise(self, item: Json, mark: Normaliser) -> None:
+        kind = text(item, "type")
+        if kind in _SELF_CONTAINED and item.keys() - {"id", "type"}:
+            drop_message_noise(item)
+        if kind.endswith("_output"):
+            mark.result_id(item, "call_id")
+        else:
+            mark.call_id(item, "call_id")
+            mark.arguments(item, "arguments")
+
+    def ended(self, last: Event) -> bool:
+        return text(last, "data", "type") in _ENDINGS or super().ended(last)
+
+    def continues(self, request: Json) -> str:
+        return text(request, "previous_response_id")
+
+    def messages(self, request: Json) -> list[Message]:
+        opening = {"system": text(request, "instructions"), "user": text(request, "input")}
+        messages = [Message(role, said) for role, said in opening.items() if said]
+        return messages + [m for m in map(_read_item, objs(request, "input")) if m]
+
+    def tools(self, request: Json) -> list[Json]:
+        offered = [t for tool in objs(request, "tools") for t in objs(tool, "tools") or [tool]]
+        return [tool for tool in offered if "name" in tool]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        if not isinstance(answer.get("output"), list):
+            return None
+        output, usage = objs(answer, "output"), obj(answer, "usage")
+        messages = [item for item in output if item.get("type") == "message"]
+        parts = [part for message in messages for part in objs(message, "content")]
+        tokens = Usage(
+            count(usage, "input_tokens"),
+            count(usage, "output_tokens"),
+            count(usage, "input_tokens_details", "cached_tokens"),
+        )
+        return Reply(
+            prose(parts),
+            tuple(ask for ask in map(_read_ask, output) if ask),
+            tokens if usage else None,
+            text(answer, "incomplete_details", "reason") or text(answer, "status") or None,
+            text(answer, "model"),
+            text(answer, "id"),
+            refused=any("refusal" in part for part in parts),
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        answer: Json = {}
+        items: dict[int, Json] = {}
+        for event in events:
+            kind, index = text(event, "type"), count(event, "output_index")
+            answer = obj(event, "response") or answer
+            if kind.startswith("response.output_item."):
+                items[index] = dict(obj(event, "item"))
+            elif kind == "response.output_text.delta":
+                item = items.setdefault(index, {"type": "message"})
+                item["content"] = [{"text": prose(item.get("content")) + text(event, "delta")}]
+            elif kind == "response.function_call_arguments.delta" and index in items:
+                items[index]["arguments"] = text(items[index], "arguments") + text(event, "delta")
+        if answer.get("output") or not (answer or items):
+            return answer
+        return answer | {"output": list(items.values())}
+
+    def write_answer(self, reply: Reply) -> Json:
+        output: list[Json] = []
+        if reply.text or not reply.asks:
+            part: Json = {"type": "output_text", "text": reply.text, "annotations": []}
+            content = [{"type": "refusal", "refusal": reply.text} if reply.refused else part]
+            message = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant"}
+            output.append(message | {"status": "completed", "content": content})
+        for ask in reply.asks:
+            call = {"type": "function_call", "id": f"fc_{ask.id}", "status": "completed"}
+            output.append(
+                call | {"call_id": ask.id, "name": ask.name, "arguments": ask.arguments_text}
+            )
+        usage = reply.usage or Usage()
+        return {
+            "id": reply.id,
+            "object": "response",
+            "created_at": 1,
+            "model": reply.model,
+            "status": "completed",
+            "output": output,
+            "parallel_tool_calls": True,
+            "tool_choice": "auto",
+            "tools": [],
+            "usage": {
+                "input_tokens": usage.input_tokens,
+                "input_tokens_details": {"cached_tokens": 0},
+                "output_tokens": usage.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": usage.total_tokens,
+            },
+        }
+
+    def write_events(self, reply: Reply) -> list[Event]:
+        answer = self.write_answer(reply)
+        begun: Json = answer | {"status": "in_progress", "output": [], "usage": None}
+        events: list[Json] = [{"type": "response.created", "response": begun}]
+        for index, item in enumerate(answer["output"]):
+            events += _item_events(item, index)
+        events.append({"type": "response.completed", "response": answer})
+        return named_events([e | {"sequence_number": n} for n, e in enumerate(events)])
+
+    def write_error(self, status: int, message: str | None = None) -> Response:
+        return OpenAIChat().write_error(status, message)

@@ -1,0 +1,1 @@
+"""The two sides of a conversation: the agent under test, and a simulated user."""

@@ -1,0 +1,201 @@
+"""Hold one conversation with an agent, whatever it is built on."""
+
+import inspect
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, get_args
+
+from agentic_test.dialects.json_access import prose
+from agentic_test.errors import ModelError
+from agentic_test.evals.agent_run import AgentRun, Status
+from agentic_test.trace.nodes import plain
+from agentic_test.wire.client import http_client
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse
+
+# Sends one message. The result may have to be awaited.
+Send = Callable[[str], Any]
+
+_REPLY_KEYS = ("reply", "answer", "response", "message", "text", "content", "output")
+
+
+@dataclass(frozen=True, slots=True)
+class AgentResult:
+    """For an agent that wants to say how its turn ended: replied, handed_off or no_reply."""
+
+    reply: Any = None
+    status: Status | None = None
+
+    def __post_init__(self) -> None:
+        if self.status not in (None, *get_args(Status)):
+            raise ValueError(f"status is one of {', '.join(get_args(Status))}, not {self.status!r}")
+
+
+class Conversational:
+    """An agent of our own making that needs to see the trial."""
+
+    def converse(self, run: AgentRun) -> Send:
+        raise NotImplementedError
+
+
+def history_of(run: AgentRun) -> list[dict[str, str]]:
+    return [
+        {"role": role, "content": said}
+        for turn in run.turns
+        for role, said in (("user", turn.message), ("assistant", turn.reply))
+        if said is not None
+    ]
+
+
+def text_of(output: Any) -> str | None:
+    """A reply as text. Blank text is silence, and a structured reply is its JSON."""
+    if output is not None and not isinstance(output, str):
+        output = compact(plain(output))
+    return output if output and not output.isspace() else None
+
+
+def result_from_json(value: Any) -> AgentResult:
+    """The reply of an agent in another process."""
+    if not isinstance(value, dict):
+        return AgentResult(value)
+    status = value.get("status") if value.get("status") in get_args(Status) else None
+    if isinstance(value.get("replies"), list):
+        return AgentResult("\n".join(map(str, value["replies"])), status)
+    key = next((key for key in _REPLY_KEYS if key in value), None)
+    return AgentResult(value[key] if key else None if status else value, status)
+
+
+@dataclass(frozen=True)
+class HttpAgent(Conversational):
+    """Its model calls are out of our sight, so the take holds its replies."""
+
+    url: str
+
+    def converse(self, run: AgentRun) -> Send:
+        conversation = str(uuid.uuid4())
+
+        def post(sent: dict[str, Any]) -> dict[str, Any]:
+            response = http_client().post(self.url, json=sent | {"conversationId": conversation})
+            if response.status_code in (401, 403, 408, 429, 502, 503, 504):
+                raise ModelError(f"the agent's URL answered with status {response.status_code}")
+            value = (
+                parse(response.content)
+                if "json" in response.headers.get("content-type", "")
+                else NOT_JSON
+            )
+            return {
+                "status": response.status_code,
+                "body": response.text if value is NOT_JSON else value,
+            }
+
+        def send(message: str) -> AgentResult:
+            sent = {"message": message, "history": history_of(run)}
+            answer = run._remembered("agent", sent, lambda: post(sent))
+            if answer["status"] >= 300:
+                raise RuntimeError(f"status {answer['status']}: {str(answer['body'])[:200]}")
+            return result_from_json(answer["body"])
+
+        return send
+
+
+def _pydantic_ai(agent: Any) -> Send:
+    history: list[Any] = []
+
+    async def send(message: str) -> Any:
+        result = await agent.run(message, message_history=list(history))
+        history[:] = result.all_messages()
+        return result.output
+
+    return send
+
+
+def _langgraph(graph: Any) -> Send:
+    history: list[Any] = []
+    config = {"configurable": {"thread_id": str(uuid.uuid4())}}
+
+    async def send(message: str) -> Any:
+        earlier = [] if graph.checkpointer else history
+        state = await graph.ainvoke(
+            {"messages": [*earlier, {"role": "user", "content": message}]}, config
+        )
+        history[:] = state["messages"]
+        if state.get("structured_response") is not None:
+            return state["structured_response"]
+        last = history[-1] if isinstance(history[-1], dict) else vars(history[-1])
+        spoke = last.get("type") == "ai" or last.get("role") == "assistant"
+        return prose(last.get("content")) if spoke else None
+
+    return send
+
+
+def _openai_agents(agent: Any) -> Send:
+    runner = __import__("agents").Runner
+    state = {"agent": agent, "items": []}
+
+    async def send(message: str) -> Any:
+        result = await runner.run(
+            state["agent"], [*state["items"], {"role": "user", "content": message}]
+        )
+        state.update(agent=result.last_agent, items=result.to_input_list())
+        return result.final_output
+
+    return send
+
+
+# By the package and name of a base class, so that no framework has to be imported.
+_FRAMEWORKS: dict[tuple[str, str], Callable[[Any], Send]] = {
+    ("pydantic_ai", "AbstractAgent"): _pydantic_ai,
+    ("pydantic_ai", "Agent"): _pydantic_ai,
+    ("langgraph", "Pregel"): _langgraph,
+    ("agents", "Agent"): _openai_agents,
+}
+
+
+def _framework_of(agent: Any) -> Callable[[Any], Send] | None:
+    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(agent).__mro__)
+    return next(filter(None, map(_FRAMEWORKS.get, names)), None)
+
+
+async def _joined(pieces: AsyncIterator[Any]) -> str:
+    return "".join([piece async for piece in pieces])
+
+
+@lru_cache(maxsize=8)
+def _takes_history(agent: Callable[..., Any]) -> bool:
+    try:
+        return "history" in inspect.signature(agent).parameters
+    except ValueError:  # Some built-ins have none.
+        return False
+
+
+def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
+    # Each trial asks, and a signature is slow to read.
+    remembers = (_takes_history if inspect.isfunction(agent) else _takes_history.__wrapped__)(agent)
+
+    def send(message: str) -> Any:
+        result = agent(message, history=history_of(run)) if remembers else agent(message)
+        if inspect.isasyncgen(result):
+            return _joined(result)
+        return "".join(map(str, result)) if inspect.isgenerator(result) else result
+
+    return send
+
+
+def check_agent(agent: Any) -> None:
+    is_url = isinstance(agent, str) and agent.startswith(("http://", "https://"))
+    if not (is_url or callable(agent) or isinstance(agent, Conversational) or _framework_of(agent)):
+        raise TypeError(
+            "An agent is a function from a message to a reply, a pydantic-ai agent, a compiled "
+            f"LangGraph graph, an openai-agents agent or an HTTP URL, not {agent!r:.80}."
+        )
+
+
+def converse(agent: Any, run: AgentRun) -> Send:
+    check_agent(agent)
+    if isinstance(agent, str):
+        agent = HttpAgent(agent)
+    if isinstance(agent, Conversational):
+        return agent.converse(run)
+    framework = _framework_of(agent)
+    return framework(agent) if framework else _plain_function(agent, run)

@@ -1,0 +1,59 @@
+"""An agent that is a program: the message on its standard input, the reply on its output."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.agents.adapters import (
+    AgentResult,
+    Conversational,
+    Send,
+    history_of,
+    result_from_json,
+)
+from agentic_test.settings import Project
+from agentic_test.wire.jsontext import parse
+
+COMMAND_NOTE = "Its agent runs in another process, where no node is watched, mocked or refused."
+
+
+@dataclass(frozen=True)
+class CommandAgent(Conversational):
+    """It is started once for each turn, and finds the earlier turns in AGENTIC_HISTORY_FILE."""
+
+    command: Sequence[str]
+    project: Project
+
+    def converse(self, run: AgentRun) -> Send:
+        return lambda message: self._turn(message, run)
+
+    def _turn(self, message: str, run: AgentRun) -> AgentResult:
+        from agentic_test.proxy.server import proxied_environment
+
+        replaying = run._take is not None and run._take.replaying
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            proxied_environment(self.project, replaying=replaying) as environment,
+        ):
+            history = Path(folder, "history.json")
+            history.write_text(json.dumps(history_of(run)))
+            done = subprocess.run(
+                self.command,
+                input=message,
+                cwd=self.project.root,
+                env=environment | {"AGENTIC_HISTORY_FILE": str(history)},
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=self.project.settings.timeout,
+            )
+        if done.returncode:
+            last_lines = "\n".join(done.stderr.strip().splitlines()[-5:])
+            raise RuntimeError(f"{self.command[0]} exited with {done.returncode}: {last_lines}")
+        value = parse(done.stdout)
+        structured = isinstance(value, dict) and "reply" in value
+        return result_from_json(value) if structured else AgentResult(done.stdout.strip())

@@ -1,0 +1,32 @@
+"""What the trials of a run are given: the agent, and the conditions that they share."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentic_test.cassette.options import Options
+from agentic_test.evals.execution.monitor import Budget
+from agentic_test.tools.nodes import NodeSet
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The agent under test. `make` gives it, or a fresh one, for each trial."""
+
+    make: Callable[[], Any]
+    handoff_tools: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the trials of one run share."""
+
+    options: Options
+    nodes: NodeSet
+    budget: Budget = field(default_factory=Budget)
+    timeout: float | None = None
+    priced: bool = False
+    loop: asyncio.AbstractEventLoop | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)

@@ -1,0 +1,119 @@
+"""Watches one trial's agent, and stops it at its next call once its time or budget is spent."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from agentic_test.cassette.redaction import credentials
+from agentic_test.dialects.failures import outage
+from agentic_test.dialects.routing import route_of
+from agentic_test.errors import CassetteError, TrialStoppedError
+from agentic_test.fakes.clock import Stopwatch
+from agentic_test.trace.capture import Capture
+from agentic_test.wire.calls import Call
+from agentic_test.wire.messages import Answer
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """The most that one trial's agent may use before it is refused another model call."""
+
+    steps: int | None = None
+    tokens: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if any(
+            limit is not None and limit < 0 for limit in (self.steps, self.tokens, self.seconds)
+        ):
+            raise ValueError("A budget cannot be negative.")
+
+
+class Warden(Capture, Stopwatch):
+    encloses = True
+
+    def __init__(
+        self,
+        budget: Budget,
+        timeout: float | None,
+        secrets: credentials.Secrets,
+        cancelled: Callable[[], bool],
+    ) -> None:
+        super().__init__()
+        self.stopped: str | None = None
+        self.timed_out = False
+        self._budget, self._timeout = budget, timeout
+        self._secrets, self._cancelled = secrets, cancelled
+        self._spent = 0.0
+        self._since: float | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def elapsed(self) -> float:
+        """The agent's own time, without that of checks and judges."""
+        return self._spent + (0 if self._since is None else time.perf_counter() - self._since)
+
+    def time_left(self) -> float:
+        return (self._timeout or 0) - self.elapsed
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self._since = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._spent, self._since = self.elapsed, None
+
+    def time_out(self) -> None:
+        self.timed_out = True
+        self.stopped = self.stopped or f"it timed out after {self._timeout:g} seconds"
+
+    def skip(self, seconds: float) -> None:
+        if self._since is not None:
+            self._spent += seconds
+            if self._timeout is not None and self.time_left() < 0:
+                self.time_out()
+                raise TrialStoppedError(self.stopped)
+
+    def handle(self, call: Call) -> Answer | None:
+        with self._lock:
+            self._secrets.learn(credentials.in_request(call.request))
+            if self._cancelled():
+                raise TrialStoppedError("the run was interrupted")
+            route = None if call.purpose else route_of(call.request)
+            if route and route.generates:
+                self.stopped = self.stopped or self._overspent()
+            if self.stopped and (route or self.timed_out):
+                raise TrialStoppedError(self.stopped)
+            return super().handle(call)
+
+    def _overspent(self) -> str | None:
+        budget = self._budget
+        if budget.steps is not None:
+            # A call under way counts. One that failed does not, so a retry is free.
+            begun = [w for w in self.watched if w.route.generates]
+            if sum(not w.outcome.ending or w.sighting().answered for w in begun) >= budget.steps:
+                return f"its budget of {budget.steps} steps is spent"
+        if budget.tokens is not None:
+            replies = [s.reply for s in self.sightings() if s.reply]
+            if any(reply.usage is None for reply in replies):
+                return "its token budget cannot be kept: a model call reported no token usage"
+            if sum(reply.usage.total_tokens for reply in replies if reply.usage) >= budget.tokens:
+                return f"its budget of {budget.tokens} tokens is spent"
+        if budget.seconds is not None and self.elapsed >= budget.seconds:
+            return f"its budget of {budget.seconds:g} seconds is spent"
+        return None
+
+    def cassette_error(self) -> CassetteError | None:
+        """From any cassette, also one around the suite or inside the agent."""
+        refusals = (watched.outcome.refusal for watched in self.watched)
+        return next((error for error in refusals if isinstance(error, CassetteError)), None)
+
+    def last_outage(self) -> str | None:
+        if not self.watched or self.watched[-1].outcome.refusal:
+            return None
+        last = self.watched[-1]
+        response = last.sighting().response
+        return outage(response) if response else last.outcome.error or None

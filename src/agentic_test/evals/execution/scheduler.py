@@ -1,0 +1,107 @@
+"""Run the trials of many cases side by side."""
+
+import contextvars
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentic_test.errors import FakeError
+from agentic_test.evals.cases import EvalCase
+from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.trial import run_trial
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.report import EvalReport
+from agentic_test.tools.nodes import mock_problem
+from agentic_test.wire import interception, scope
+
+Listener = Callable[[CaseResult, Trial], None]
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A case with its agent, the folder of its takes, and the result that its trials fill."""
+
+    case: EvalCase
+    subject: Subject
+    takes: Path | None
+    result: CaseResult
+
+
+def result_for(case: EvalCase, repeats: int) -> CaseResult:
+    return CaseResult(
+        name=case.name,
+        file=case.file,
+        advisory=case.advisory,
+        repeats=repeats if case.enabled else 0,
+        min_pass_rate=case.min_pass_rate,
+    )
+
+
+def report_for(name: str, plan: Sequence[Planned]) -> EvalReport:
+    return EvalReport(
+        name=name,
+        cases=[planned.result for planned in plan if planned.case.enabled],
+        skipped=[planned.result for planned in plan if not planned.case.enabled],
+    )
+
+
+def run_plan(
+    plan: Sequence[Planned], report: EvalReport, stage: Stage, concurrency: int, listener: Listener
+) -> None:
+    """Fill the report. After Ctrl-C it holds the trials that had finished, and says so.
+
+    Each trial runs in a thread and a context of its own, and the listener is called in this one.
+    """
+    for planned in plan:
+        for name, mock in planned.case.mocks.items():
+            if problem := mock_problem(name, mock, stage.nodes.nodes):
+                raise FakeError(f'In the case "{planned.case.name}", {problem}')
+    jobs = deque((p, number + 1) for p in plan for number in range(p.result.repeats))
+    waiting, began = len(jobs), time.perf_counter()
+    finished: queue.SimpleQueue[tuple[CaseResult, Trial] | BaseException] = queue.SimpleQueue()
+    handlers, certain = scope.owners()
+    with scope.using(handlers if certain else scope.inherited()):
+        origin = contextvars.copy_context()
+
+    def work() -> None:
+        while not stage.cancelled.is_set():
+            try:
+                planned, number = jobs.popleft()
+            except IndexError:
+                return
+            take = planned.takes and planned.takes / f"take-{number}.json"
+            try:
+                trial = origin.copy().run(
+                    run_trial, planned.case, planned.subject, stage, take, number
+                )
+            except BaseException as error:
+                finished.put(error)
+                return
+            finished.put((planned.result, trial))
+
+    with interception.installed(), stage.nodes.in_place():
+        try:
+            for _ in range(min(concurrency, waiting)):
+                threading.Thread(target=work, name="agentic-test trial", daemon=True).start()
+            while waiting and not stage.cancelled.is_set():
+                try:
+                    item = finished.get(timeout=0.1)  # An endless wait ignores Ctrl-C on Windows.
+                except queue.Empty:
+                    continue
+                if isinstance(item, BaseException):
+                    raise item
+                item[0].attempts.append(item[1])
+                waiting -= 1
+                listener(*item)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            if waiting:
+                stage.cancelled.set()
+    for case in report.cases:
+        case.attempts.sort(key=lambda trial: trial.attempt)
+    report.interrupted, report.duration_ms = waiting > 0, (time.perf_counter() - began) * 1000

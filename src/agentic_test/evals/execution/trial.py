@@ -1,0 +1,228 @@
+"""One attempt at one case, from a fresh context to its record."""
+
+import asyncio
+import fnmatch
+import os
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from agentic_test.cassette.guard import LiveCalls
+from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.take import Take
+from agentic_test.errors import CassetteError, CassetteMissingError, ModelError
+from agentic_test.evals.agent_run import AgentRun, Status, Turn
+from agentic_test.evals.agents.adapters import AgentResult, Send, converse, text_of
+from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.cases import EvalCase
+from agentic_test.evals.checks.base import Check, NoEvidence
+from agentic_test.evals.checks.limits import cost_of
+from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.monitor import Warden
+from agentic_test.evals.execution.transcript import Transcript
+from agentic_test.evals.executor import Caller, OutOfTime
+from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord
+from agentic_test.tools.nodes import Nodes
+from agentic_test.trace.model import Trace, sightings_of
+from agentic_test.wire import interception, scope
+
+_CAUSES = {
+    "CassetteMissingError": "there is no take",
+    "CassetteNotExhaustedError": "fewer calls were made than were recorded",
+}
+
+
+class Attempt:
+    """Use it inside one context, from `with` to `record`."""
+
+    def __init__(self, case: EvalCase, subject: Subject, stage: Stage, take: Path | None) -> None:
+        self._subject, self._stage, self._take_path = subject, stage, take
+        self._began = time.perf_counter()
+        self._cleaner = Cleaner(stage.options.redact)
+        self._warden = Warden(
+            stage.budget, stage.timeout, self._cleaner.secrets, stage.cancelled.is_set
+        )
+        self._nodes = Nodes(stage.nodes, case.mocks, strict=case.strict_mocks)
+        time_left = None if stage.timeout is None else self._warden.time_left
+        self._caller = Caller(stage.loop, time_left)
+        self.run = AgentRun(self._warden.trace, _nodes=self._nodes, _caller=Caller(stage.loop))
+        self.checks: list[CheckResult] = []
+        self._send: Send | None = None
+        self._stale: CassetteError | None = None
+        self._lost: str | None = None
+        self._transcript = Transcript(self.run, self._cleaner)
+        self.clean = self._transcript.clean
+        self._standing = ExitStack()
+
+    def __enter__(self) -> "Attempt":
+        self._standing.enter_context(interception.standing_by(self._nodes))
+        self._standing.enter_context(self._stage.nodes.in_place())
+        self._standing.enter_context(interception.standing_by(self._warden))
+        around = scope.inherited()
+        covered = self._take_path or any(h.layer is scope.Layer.CASSETTE for h in around)
+        guard = () if covered else (LiveCalls(self._stage.options.choice),)
+        for handler in guard:
+            self._standing.enter_context(interception.standing_by(handler))
+        self._scope = scope.using((*around, *guard, self._nodes))
+        self._scope.__enter__()
+        scope.enter(self._warden)
+        if self._take_path:
+            try:
+                self.run._take = Take(self._take_path, self._stage.options)
+            except CassetteError as error:
+                self._stale = error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if take := self.run._take:
+            if self._warden.timed_out:
+                take.mark_timed_out()
+            take.end(keep=not (error or self._stale or self._stage.cancelled.is_set()))
+        scope.retire(self._warden)
+        self._scope.__exit__(None, None, None)
+        # An agent that timed out may still be running. It keeps its mocks and gets no model.
+        self._caller.close(self._standing.close)
+
+    @property
+    def _problem(self) -> CassetteError | None:
+        take = self.run._take
+        return self._stale or (take.problem if take else self._warden.cassette_error())
+
+    def play(self, step: str | SimulatedUser | Check) -> None:
+        if self._problem:
+            return
+        try:
+            if isinstance(step, Check):
+                self.checks.append(step.result(self.run))
+            elif not self.run.error:
+                self._say(step) if isinstance(step, str) else self._simulate(step)
+        except CassetteError as error:
+            self._stale = error
+
+    def _simulate(self, user: SimulatedUser) -> None:
+        passed, reason = False, f"the goal was not met in {user.max_turns} turns: {user.goal}"
+        try:
+            for turn in range(user.max_turns + 1):
+                if (message := user.next_message(self.run)) is None:
+                    passed, reason = True, f"it was met after {turn} turns"
+                if message is None or turn == user.max_turns:
+                    break
+                self._say(message)
+                if self.run.error or self._problem:
+                    break
+        except ModelError as error:
+            reason = f"the simulated user failed: {error}"
+        description = f"the simulated user's goal is met: {user.goal}"
+        self.checks.append(CheckResult(description=description, passed=passed, reason=reason))
+
+    def _say(self, message: str) -> None:
+        run, warden, take = self.run, self._warden, self.run._take
+        self._transcript.begin_turn(message)
+        output = None
+        try:
+            with warden.timing():
+                if self._send is None:
+                    self._send = converse(self._caller.call(self._subject.make), run)
+                output = self._caller.call(self._send, message)
+        except KeyboardInterrupt:
+            raise
+        except OutOfTime:
+            warden.time_out()
+        except BaseException as error:
+            cancelled = isinstance(error, asyncio.CancelledError)
+            run.error = (
+                "it was cancelled" if cancelled else f"it raised {type(error).__name__}: {error}"
+            )
+            self._lost = warden.last_outage()
+            if isinstance(error, CassetteError) and not (take and take.problem):
+                self._stale = error
+        if self._stage.timeout is not None and warden.time_left() < 0:
+            warden.time_out()
+        if take and take.replays_a_timeout():
+            warden.timed_out, warden.stopped = True, "it timed out when this take was recorded"
+        refused = self._nodes.refused
+        run.error, run.duration = (
+            warden.stopped or (refused and str(refused)) or run.error,
+            warden.elapsed,
+        )
+        if not run.error:
+            run.turns.append(self._turn(message, output))
+
+    def _turn(self, message: str, output: Any) -> Turn:
+        result = output if isinstance(output, AgentResult) else AgentResult(output)
+        reply = text_of(result.reply)
+        status: Status = result.status or ("replied" if reply else "no_reply")
+        if globs := self._subject.handoff_tools:
+            used = self._transcript.used_this_turn()
+            if any(fnmatch.filter(used, glob) for glob in globs):
+                status = "handed_off"
+        return Turn(message, reply, status, result.reply)
+
+    def turn_records(self) -> list[TurnRecord]:
+        return self._transcript.records()
+
+    def _outcome(self) -> tuple[Literal["passed", "failed", "error", "stale"], str | None]:
+        take, error = self.run._take, self.run.error
+        if problem := self._problem:
+            return "stale", str(problem)
+        if lost := (take.outage if take else self._lost):
+            kept = " No take was saved." if take else ""
+            return (
+                "error",
+                f"a call ended in {lost}, so this trial says nothing of the agent.{kept}",
+            )
+        if error:
+            return "failed", f"the agent did not finish: {error}"
+        return "passed" if all(check.passed for check in self.checks) else "failed", None
+
+    def error(self) -> str | None:
+        """Why the attempt cannot go on, fit to be shown."""
+        error = self._outcome()[1]
+        return error and self.clean(error)
+
+    def _source(self) -> Any:
+        if take := self.run._take:
+            return take.source
+        replayed = [watched.outcome.replayed for watched in self._warden.watched]
+        return "replayed" if self._take_path or (replayed and all(replayed)) else "live"
+
+    def record(self, number: int) -> Trial:
+        run, problem = self.run, self._problem
+        outcome, error = self._outcome()
+        if isinstance(problem, CassetteMissingError) and self._take_path:
+            error = f"Too few takes: there is none for attempt {number}. {error}"
+        cost = None
+        if self._stage.priced and run.steps:
+            with suppress(NoEvidence):
+                cost = cost_of(run.calls)
+        usage, turns = run.usage, self.turn_records()
+        for check in self.checks:
+            check.description, check.reason = map(self.clean, (check.description, check.reason))
+        return Trial(
+            attempt=number,
+            outcome=outcome,
+            source=self._source(),
+            thread_id=os.urandom(6).hex(),
+            error=error and self.clean(error),
+            cause=getattr(problem, "cause", None) or _CAUSES.get(type(problem).__name__),
+            duration_ms=(time.perf_counter() - self._began) * 1000,
+            steps=run.steps,
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cost=cost,
+            checks=self.checks,
+            turns=turns,
+            tools_offered=run.tools_offered,
+            trace=Trace(partial(tuple, sightings_of(run.trace))),  # It keeps no handler alive.
+        )
+
+
+def run_trial(
+    case: EvalCase, subject: Subject, stage: Stage, take: Path | None, number: int
+) -> Trial:
+    with Attempt(case, subject, stage, take) as attempt:
+        for step in case.steps:
+            attempt.play(step)
+    return attempt.record(number)

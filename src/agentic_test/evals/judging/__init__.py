@@ -1,0 +1,1 @@
+"""The models that we ask ourselves, above all the judge."""

@@ -1,0 +1,44 @@
+"""The judge and the helper model that the settings name."""
+
+from typing import Any
+
+from agentic_test.dialects.providers import PROVIDERS
+from agentic_test.errors import SettingsError
+from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
+from agentic_test.evals.judging.models import LanguageModel
+from agentic_test.settings import Project, find_project
+from agentic_test.validation_messages import did_you_mean
+
+
+def _named(project: Project, name: str, key: str) -> Any:
+    provider = name.partition(":")[0]
+    if provider in PROVIDERS:
+        return Judge(name)
+    try:
+        return project.load(name)
+    except SettingsError as error:
+        hint = did_you_mean(provider, PROVIDERS)
+        raise SettingsError(
+            f'{project.place(key)}: {error}\nNor is "{provider}" a provider.{hint}'
+        ) from None
+
+
+def configured_judge(project: Project) -> Judge | JudgeFunction:
+    if not (name := project.settings.judge):
+        raise SettingsError('No judge is set. Add judge = "provider:model" to [tool.agentic-test].')
+    try:
+        return as_judge(_named(project, name, "judge"))
+    except TypeError as error:
+        raise SettingsError(f'{project.place("judge")}: "{name}" is no judge. {error}') from None
+
+
+def configured_model(project: Project | None = None, name: str | None = None) -> LanguageModel:
+    """A function is a model only where it is named as one: a judge's takes other arguments."""
+    project = project or find_project()
+    if name := name or project.settings.model:
+        model = _named(project, name, "model")
+        if isinstance(model, LanguageModel) or callable(model):
+            return model if isinstance(model, LanguageModel) else LanguageModel(model)
+    elif project.settings.judge and isinstance(judge := configured_judge(project), Judge):
+        return judge
+    raise SettingsError('No model is set. Add model = "provider:model" to [tool.agentic-test].')

@@ -1,0 +1,1 @@
+"""The results of checks, trials, cases and suites, and the gate that reads them."""

@@ -1,0 +1,60 @@
+"""Whether a run lets a change through."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from agentic_test.evals.results.records import CaseResult, Record
+
+
+class Bounds(Record):
+    """Given neither, every gated case must pass."""
+
+    suite_min_pass_rate: float | None = None
+    max_failures: int | None = None
+
+
+class Gate(Record):
+    """`gated` counts the cases that are not advisory; the rate is of those cases."""
+
+    passed: bool
+    gated: int
+    gated_failures: int
+    gated_pass_rate: float | None
+    advisory_failures: int
+    violations: list[str] = Field(default_factory=list)
+
+
+def _rate_violation(rate: float, least: float) -> str:
+    digits = next((n for n in range(2, 9) if round(rate, n) < least), 9)
+    return f"suite pass rate {rate:.{digits}f} < required {least:g}"
+
+
+def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = False) -> Gate:
+    gated = [case for case in cases if not case.advisory]
+    failures = sum(not case.passed for case in gated)
+    rate = (len(gated) - failures) / len(gated) if gated else None
+    least, most = bounds.suite_min_pass_rate, bounds.max_failures
+    violations = []
+    if interrupted:
+        violations.append("the run was interrupted")
+    if stale := sum(bool(case.stale) for case in gated):
+        violations.append(f"{stale} of {len(gated)} gated cases have a stale or missing take")
+    if least is None and most is None:
+        if failures:
+            violations.append(f"{failures} of {len(gated)} gated cases failed")
+    elif rate is None:
+        violations.append("a bound was asked for, and no case is gated")
+    else:
+        if least is not None and rate < least:
+            violations.append(_rate_violation(rate, least))
+        if most is not None and failures > most:
+            violations.append(f"{failures} failed cases > allowed {most}")
+    return Gate(
+        passed=not violations,
+        gated=len(gated),
+        gated_failures=failures,
+        gated_pass_rate=rate,
+        advisory_failures=sum(case.advisory and not case.passed for case in cases),
+        violations=violations,
+    )

@@ -1,0 +1,74 @@
+"""A report as Markdown, for a pull request or a job summary."""
+
+from typing import TYPE_CHECKING
+
+from agentic_test.evals.results.records import CaseResult
+from agentic_test.text import for_markdown, markdown_table, two_places
+
+if TYPE_CHECKING:
+    from agentic_test.evals.results.report import EvalReport
+
+_HEADER = ["Result", "Case", "Pass rate", "pass@k", "pass^k", "Score", "Tokens", "Trials"]
+
+
+def verdict_of(case: CaseResult) -> str:
+    return "PASS" if case.passed else "STALE" if case.stale else "FAIL"
+
+
+def _row(case: CaseResult) -> list[str]:
+    total = len(case.attempts)
+    sources = [trial.source for trial in case.attempts]
+    k = min(total, 3)
+    return [
+        verdict_of(case),
+        case.title,
+        f"{case.pass_rate:.2f} ({case.passes}/{total})",
+        f"{case.pass_at(k):.2f} (k={k})" if total else "-",
+        f"{case.pass_hat(k):.2f} (k={k})" if total else "-",
+        two_places(case.score),
+        f"{sum(trial.tokens for trial in case.attempts):,}",
+        ", ".join(f"{sources.count(source)} {source}" for source in dict.fromkeys(sources)),
+    ]
+
+
+def _failures(case: CaseResult) -> list[str]:
+    attempts: dict[tuple[str, str], list[str]] = {}
+    for trial in case.attempts:
+        for reason in trial.reasons:
+            attempts.setdefault((trial.outcome, reason), []).append(str(trial.attempt))
+    return [
+        f"- {outcome} in attempt {', '.join(numbers)}: {for_markdown(reason)}"
+        for (outcome, reason), numbers in attempts.items()
+    ]
+
+
+def to_markdown(report: "EvalReport") -> str:
+    low, high = report.interval
+    passes = sum(case.passes for case in report.cases)
+    lines = [
+        f"## Evals: {for_markdown(report.name)}",
+        "",
+        f"Pass rate **{report.pass_rate:.2f}** ({passes}/{len(report.trials)} trials, 95% interval "
+        f"{low:.2f} to {high:.2f}), {report.usage.total_tokens:,} tokens."
+        + (" The run was **interrupted**." if report.interrupted else ""),
+    ]
+    for heading, advisory in (([], False), (["", "### Advisory (not gated)"], True)):
+        if rows := [_row(case) for case in report.cases if case.advisory == advisory]:
+            lines += [*heading, "", *markdown_table(_HEADER, rows)]
+    if report.skipped:
+        lines += ["", f"Skipped: {for_markdown(', '.join(case.title for case in report.skipped))}"]
+    for case in report.cases:
+        if failures := _failures(case):
+            lines += ["", f"### Failures of {for_markdown(case.title)}", "", *failures]
+    rates = [[c.title, check, f"{rate:.2f}"] for c in report.cases for check, rate in c.check_rates]
+    if rates:
+        table = markdown_table(["Case", "Check", "Rate"], rates)
+        lines += [
+            "",
+            "<details><summary>The rate of each check</summary>",
+            "",
+            *table,
+            "",
+            "</details>",
+        ]
+    return "\n".join(lines) + "\n"

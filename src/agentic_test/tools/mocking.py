@@ -1,0 +1,57 @@
+"""`mock_nodes`: mocks for a block, written in Python."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentic_test.errors import FakeError
+from agentic_test.settings import find_project
+from agentic_test.settings_schema import Node
+from agentic_test.tools.mock_schema import Mock
+from agentic_test.tools.nodes import Nodes, NodeSet, mock_problem
+from agentic_test.validation_messages import cause_of
+from agentic_test.wire import interception
+
+
+def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
+    """From Python an answer alone stands for a static mock, and a list for a sequence."""
+    read = {}
+    for name, given in mocks.items():
+        if isinstance(given, list):
+            given = {"responses": given}
+        elif isinstance(given, dict) and given.keys().isdisjoint(Mock.model_fields):
+            given = {"response": given}
+        try:
+            read[name] = Mock.model_validate(given)
+        except ValidationError as error:
+            cause = cause_of(error.errors()[0], Mock.model_json_schema())
+            raise FakeError(f'The mock of "{name}" is wrong: {cause}') from None
+    return read
+
+
+@contextmanager
+def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[Nodes]:
+    """Mock nodes for a block. `runs`, on what it yields, lists every node that ran.
+
+    A key is a node of the settings, a `module:function` or a URL pattern. `strict` refuses the
+    webhooks that have no mock.
+    """
+    project, read = find_project(), read_mocks(mocks)
+    nodes = dict(project.settings.nodes) if project.table else {}
+    for name, mock in list(read.items()):
+        same = (known for known, node in nodes.items() if name in (node.target, node.url))
+        if name not in nodes and (known := next(same, None)):
+            read[name := known] = read.pop(nodes[known].target or nodes[known].url or "")
+        elif name not in nodes and "/" in name:
+            nodes[name] = Node(type="webhook", url=name)
+        elif name not in nodes and ":" in name:
+            nodes[name] = Node(type=mock.type or "function", target=name)
+        if problem := mock_problem(name, mock, nodes):
+            raise FakeError(problem)
+    handler = Nodes(NodeSet(project, nodes), read, strict=strict)
+    with handler.named.in_place(), interception.attached(handler):
+        yield handler
+    if handler.refused:
+        raise handler.refused

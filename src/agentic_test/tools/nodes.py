@@ -1,0 +1,202 @@
+"""Watch the nodes named in the settings, and answer for those that have a mock."""
+
+import copy
+import inspect
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+
+from agentic_test.cassette.options import url_matches
+from agentic_test.errors import FakeError, NodeError
+from agentic_test.settings import Project
+from agentic_test.settings_schema import Node
+from agentic_test.tools.mock_schema import Mock, MockAnswer
+from agentic_test.tools.takeover import functions_in, swapped
+from agentic_test.trace.nodes import NodeRun, plain
+from agentic_test.validation_messages import did_you_mean
+from agentic_test.wire import scope
+from agentic_test.wire.bodies import Body
+from agentic_test.wire.calls import Call
+from agentic_test.wire.collector import Outcome
+from agentic_test.wire.messages import Answer, Fault, Request, Response
+
+
+def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
+    if name not in nodes:
+        hint = did_you_mean(name, nodes) or " Name it under [tool.agentic-test.nodes]."
+        return f'"{name}" is no node in the settings, so it cannot be mocked.{hint}'
+    misfit = mock.misfit(nodes[name].type)
+    return misfit and f'the mock of "{name}" does not fit: {misfit}'
+
+
+class NodeSet:
+    """The nodes of a project, with their functions imported."""
+
+    def __init__(self, project: Project, nodes: Mapping[str, Node] | None = None) -> None:
+        if nodes is None:
+            nodes = project.settings.nodes if project.table else {}
+        self.nodes = nodes
+        self.urls = {name: node.url for name, node in nodes.items() if node.url}
+        self.functions: dict[FunctionType, str] = {}
+        self._caches: list[Any] = []
+        for name, node in nodes.items():
+            if node.target:
+                target = project.load(node.target)
+                self._add(name, node.target, functions_in(target))
+                self._caches += [target] if hasattr(target, "cache_clear") else []
+
+    def _add(self, name: str, target: str, functions: list[FunctionType]) -> None:
+        yields = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        if not functions or any(test(function) for test in yields for function in functions):
+            raise FakeError(
+                f'The node "{name}" cannot be put in place: {target} is no Python function that '
+                "returns a value, nor a tool that holds one. Name such a function around it."
+            )
+        if taken := [self.functions[f] for f in functions if f in self.functions]:
+            raise FakeError(f'The nodes "{taken[0]}" and "{name}" both name {target}. Keep one.')
+        self.functions |= dict.fromkeys(functions, name)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for cached in self._caches:  # Neither a real nor a mocked result may outlive its block.
+                cached.cache_clear()
+                stack.callback(cached.cache_clear)
+            for function in self.functions:
+                stack.enter_context(swapped(function, _intercept))
+            yield
+
+
+def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    handlers, certain = scope.owners()
+    watchers = [h for h in handlers if isinstance(h, Nodes) and function in h.named.functions]
+    if not watchers:
+        return real()
+    if not certain:
+        raise FakeError(
+            f"Cannot tell which attempt called {function.__qualname__}: its thread began outside "
+            "all of them. Start the thread inside the agent, or run with a concurrency of 1."
+        )
+    mocking = [w for w in watchers if w.named.functions[function] in w.mocks]
+    return (mocking or watchers)[-1].call(function, real, arguments)
+
+
+def _webhook_output(answer: MockAnswer) -> dict[str, Any]:
+    body = "" if answer.body is None else copy.deepcopy(answer.body)
+    return {"status": answer.status or 0, "body": body}
+
+
+class Nodes(scope.Handler):
+    """The nodes of one attempt: `runs` lists what ran, and each sequence starts from its first."""
+
+    layer = scope.Layer.MOCK
+
+    def __init__(self, named: NodeSet, mocks: Mapping[str, Mock], *, strict: bool = False) -> None:
+        self.named, self.mocks = named, mocks
+        # The first webhook that was refused. The agent may swallow the error.
+        self.refused: FakeError | None = None
+        self._strict = strict
+        self._runs: list[NodeRun] = []
+        self._under_way: list[tuple[NodeRun, Outcome, float]] = []
+        self._served: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @property
+    def runs(self) -> list[NodeRun]:
+        for run, outcome, began in self._under_way:
+            if run.status == "pending" and outcome.ending:
+                response = outcome.response
+                body = response.body.value if response else None
+                status = response.status if response else 0
+                run.output = {"status": status, "body": "" if body is None else body}
+                run.status = "ok" if 0 < status < 400 else "error"
+                run.error = outcome.error or None
+                run.duration_ms = (outcome.ended_at - began) * 1000
+        return list(self._runs)
+
+    def _begin(self, name: str, given: Any) -> tuple[NodeRun, MockAnswer | None]:
+        run, answer = NodeRun(name, self.named.nodes[name].type, given), None
+        with self._lock:
+            self._runs.append(run)
+            if mock := self.mocks.get(name):
+                answer = mock.answers[min(self._served[name], len(mock.answers) - 1)]
+                self._served[name] += 1
+        if answer:
+            run.mocked, run.duration_ms, run.error = True, 0.0, answer.error
+            run.output = _webhook_output(answer) if run.type == "webhook" else answer.output
+            failed = answer.no_response or answer.error is not None or (answer.status or 0) >= 400
+            run.status = "error" if failed else "ok"
+        elif self._strict and run.type == "webhook":
+            run.status, run.error = "error", "refused: it has no mock"
+            error = FakeError(f'The webhook "{name}" has no mock and may not run for real here.')
+            self.refused = self.refused or error
+            raise error
+        return run, answer
+
+    def wants(self, request: Request) -> bool:
+        return self._webhook(request) is not None
+
+    def _webhook(self, request: Request) -> str | None:
+        fitting = [name for name, glob in self.named.urls.items() if url_matches(request, glob)]
+        return max(fitting, key=lambda name: len(self.named.urls[name]), default=None)
+
+    def handle(self, call: Call) -> Answer | None:
+        if (name := self._webhook(call.request)) is None:
+            return None
+        run, answer = self._begin(name, call.request.body.value)
+        if answer is None:
+            self._under_way.append((run, call.watch(), time.perf_counter()))
+            return None
+        if answer.status is None:
+            raise Fault("connect", answer.error or "Connection refused")
+        if answer.body is None:
+            return Answer(Response(answer.status, {}, Body()))
+        kind = "text" if isinstance(answer.body, str) else "json"
+        headers = {
+            "content-type": "text/plain; charset=utf-8" if kind == "text" else "application/json"
+        }
+        return Answer(Response(answer.status, headers, Body(kind, plain(answer.body))))
+
+    def call(
+        self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]
+    ) -> Any:
+        given = {name: value for name, value in arguments.items() if name not in ("self", "cls")}
+        run, answer = self._begin(self.named.functions[function], plain(given))
+
+        def mocked() -> Any:
+            if run.type != "webhook" and run.error is not None:
+                raise NodeError(run.error)
+            return copy.deepcopy(run.output)
+
+        async def awaiting() -> Any:
+            if answer:
+                return mocked()
+            with _timed(run) as keep:
+                return keep(await real())
+
+        if inspect.iscoroutinefunction(function):
+            return awaiting()
+        if answer:
+            return mocked()
+        with _timed(run) as keep:
+            return keep(real())
+
+
+@contextmanager
+def _timed(run: NodeRun) -> Iterator[Callable[[Any], Any]]:
+    def keep(result: Any) -> Any:
+        run.output, run.status = plain(result), "ok"
+        return result
+
+    began = time.perf_counter()
+    try:
+        yield keep
+    except Exception as error:
+        run.status, run.error = "error", f"{type(error).__name__}: {error}"
+        raise
+    finally:
+        run.duration_ms = (time.perf_counter() - began) * 1000

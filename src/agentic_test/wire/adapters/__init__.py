@@ -1,0 +1,1 @@
+"""One module for each HTTP library. Each turns that library's calls into ours."""

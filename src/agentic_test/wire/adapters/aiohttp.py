@@ -1,0 +1,150 @@
+"""aiohttp, as the innermost client middleware of every request."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from http.client import responses
+from types import ModuleType, SimpleNamespace
+from typing import Any, cast
+
+import aiohttp
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from agentic_test.errors import CassetteError
+from agentic_test.wire.calls import start_call
+from agentic_test.wire.collector import Outcome
+from agentic_test.wire.interception import Patch
+from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+
+_FAULTS: dict[str, Callable[[str], Exception]] = {
+    "connect": aiohttp.ClientConnectionError,
+    "timeout": aiohttp.ServerTimeoutError,
+    "broken": aiohttp.ClientPayloadError,
+}
+_TAKES_WRITER = "stream_writer" in inspect.signature(aiohttp.ClientResponse.__init__).parameters
+_NO_CONNECTION = SimpleNamespace(
+    _reading_paused=False,
+    pause_reading=lambda: None,
+    resume_reading=lambda **_: None,
+)
+
+
+class _Reader(aiohttp.StreamReader):
+    """Fetches its next chunk when it runs dry, where the base class waits for a socket."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(cast(Any, _NO_CONNECTION), limit, loop=asyncio.get_running_loop())
+
+
+class _Served(_Reader):
+    def __init__(self, data: bytes, then: Callable[[], Exception] | None) -> None:
+        super().__init__(max(len(data), 2**16))
+        self._then = then
+        self.feed_data(data)
+        if then is None:
+            self.feed_eof()
+
+    async def _wait(self, func_name: str) -> None:
+        assert self._then
+        raise _own(self._then())
+
+
+class _Copied(_Reader):
+    def __init__(self, source: aiohttp.StreamReader, outcome: Outcome) -> None:
+        super().__init__(getattr(source, "_low_water", 2**16))
+        self._source, self._outcome = source, outcome
+
+    async def _wait(self, func_name: str) -> None:
+        try:
+            chunk = await self._source.readany()
+        except Exception as error:
+            self._outcome.fail(error)
+            raise
+        self._outcome.feed(chunk)
+        self.feed_data(chunk)
+        if self._source.at_eof():
+            self._outcome.end("whole")
+            self.feed_eof()
+
+    def set_exception(self, exc: Any, *args: Any) -> None:
+        # This is how a response tells its reader that it was closed.
+        self._outcome.end("abandoned")
+        self._source.set_exception(exc, *args)
+        super().set_exception(exc, *args)
+
+
+def _own(error: Exception) -> Exception:
+    return _FAULTS[error.kind](str(error)) if isinstance(error, Fault) else error
+
+
+def _response(request: Any, answer: Answer) -> Any:
+    headers, data = answer.to_wire()
+    response = request.response_class(
+        request.method,
+        request.original_url,
+        writer=None,
+        continue100=None,
+        timer=None,
+        request_info=request.request_info,
+        traces=[],
+        loop=asyncio.get_running_loop(),
+        session=request.session,
+        **({"stream_writer": SimpleNamespace(output_size=0)} if _TAKES_WRITER else {}),
+    )
+    response.version = aiohttp.HttpVersion11
+    response.status = answer.response.status
+    response.reason = responses.get(response.status, "")
+    response._headers = CIMultiDictProxy(CIMultiDict(headers))
+    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in headers.items())
+    response.content = _Served(data, answer.then)
+    return response
+
+
+def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
+    async def intercept(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+        headers = lowered(request.headers.items())
+        if request.compress:  # It is compressed later than we read it.
+            headers.pop("content-encoding", None)
+        if (call := start_call(Request(request.method, str(request.url), headers))) is None:
+            return await send(request)
+        if call.needs_body and isinstance(request.body, aiohttp.Payload):
+            call.request.data = await request.body.as_bytes()
+        try:
+            answer = call.dispatch()
+        except Fault as fault:
+            raise _own(fault) from None
+        if answer:
+            return _response(request, answer)
+        with call.sending():
+            response = await send(request)
+        if call.outcome:
+            seen = response.headers.items()
+            if decompresses and "content-encoding" in response.headers:
+                seen = without_transit(seen)
+            call.outcome.begin(response.status, lowered(seen))
+            response.content = _Copied(response.content, call.outcome)
+        return response
+
+    return intercept
+
+
+def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    async def wrapper(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
+        def option(name: str) -> Any:
+            return getattr(session, f"_{name}") if options.get(name) is None else options[name]
+
+        if hasattr(aiohttp.Payload, "as_bytes"):  # It came just after middlewares did.
+            ours = _middleware(option("auto_decompress"))
+            options["middlewares"] = (*(option("middlewares") or ()), ours)
+        elif (call := start_call(Request(method, str(str_or_url), {}))) and call.needs_body:
+            raise CassetteError(
+                f"aiohttp {aiohttp.__version__} cannot be intercepted, so the call to "
+                f"{call.request.host} was refused. Install aiohttp 3.12.1 or later."
+            )
+        return await send(session, method, str_or_url, **options)
+
+    return wrapper
+
+
+def patches(_: ModuleType) -> list[Patch]:
+    return [(aiohttp.ClientSession, "_request", _wrap)]

@@ -1,0 +1,143 @@
+"""urllib3, and so requests."""
+
+import inspect
+import io
+from collections.abc import Callable, Generator, Iterator
+from http.client import responses
+from types import ModuleType
+from typing import Any
+
+from urllib3 import HTTPConnectionPool, HTTPResponse
+from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
+
+from agentic_test.wire.bodies import read_body
+from agentic_test.wire.calls import start_call
+from agentic_test.wire.collector import Outcome
+from agentic_test.wire.interception import Patch
+from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+
+_CHUNK = 2**16
+
+
+class _Chunks(io.RawIOBase):
+    """A file that hands over each chunk as soon as it has one."""
+
+    def __init__(self, chunks: Iterator[bytes], on_close: Callable[[], None] | None = None):
+        self._chunks, self._on_close = chunks, on_close
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            self._rest = memoryview(next(filter(None, self._chunks), b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def close(self) -> None:
+        if self._on_close and not self.closed:
+            self._on_close()
+        super().close()
+
+
+class _Response(HTTPResponse):
+    def __init__(self, chunks: _Chunks, **options: Any) -> None:
+        self._reader = io.BufferedReader(chunks)
+        super().__init__(self._reader, **options)
+
+    def stream(
+        self, amt: int | None = _CHUNK, decode_content: bool | None = None
+    ) -> Generator[bytes, None, None]:
+        # The base class waits until it has `amt` bytes, which would hold events back.
+        while not self._reader.closed and (chunk := self._reader.read1(amt or _CHUNK)):
+            yield chunk
+
+
+def served(answer: Answer, *, preload: bool = False) -> HTTPResponse:
+    headers, data = answer.to_wire()
+
+    def chunks() -> Iterator[bytes]:
+        yield data
+        if answer.then:
+            error = answer.then()
+            raise ProtocolError(str(error)) if isinstance(error, Fault) else error
+
+    status = answer.response.status
+    return _Response(
+        _Chunks(chunks()),
+        status=status,
+        reason=responses.get(status, ""),
+        headers=headers,
+        preload_content=preload,
+    )
+
+
+def copied(real: Any, outcome: Outcome, *, preload: bool = False) -> HTTPResponse:
+    """A response that reads from `real`, decompressed, and feeds the outcome on the way."""
+    headers = real.headers.items()
+    if "content-encoding" in real.headers:
+        headers = without_transit(headers)
+    headers = [(name, value) for name, value in headers if name.lower() != "transfer-encoding"]
+    outcome.begin(real.status, lowered(headers))
+
+    def chunks() -> Iterator[bytes]:
+        source = real.stream(_CHUNK, decode_content=True)
+        if not real.chunked and hasattr(real, "read1"):  # From urllib3 2.2.
+            source = iter(lambda: real.read1(_CHUNK, decode_content=True), b"")
+        with outcome.reading():
+            for chunk in source:
+                outcome.feed(chunk)
+                yield chunk
+
+    def close() -> None:
+        outcome.end("abandoned")
+        real.close()
+        real.release_conn()
+
+    return _Response(
+        _Chunks(chunks(), close),
+        status=real.status,
+        reason=real.reason,
+        headers=headers,
+        preload_content=preload,
+        retries=real.retries,
+        request_method=None if real.length_remaining != 0 else "HEAD",
+        original_response=real._original_response,  # requests reads cookies from it.
+    )
+
+
+def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(pool: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
+        if args:
+            names = list(inspect.signature(urlopen).parameters)[3:]
+            options |= dict(zip(names, args, strict=False))
+        host = f"[{pool.host}]" if ":" in pool.host else pool.host
+        port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
+        address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
+        headers = lowered((options.get("headers") or pool.headers).items())
+        if (call := start_call(Request(method, address, headers))) is None:
+            return urlopen(pool, method, url, **options)
+        if call.needs_body and options.get("body") is not None:
+            options["body"] = call.request.data = read_body(options["body"])
+        preload = options.get("preload_content", True)
+        try:
+            answer = call.dispatch()
+        except Fault as fault:
+            if fault.kind == "timeout":
+                raise ReadTimeoutError(pool, url, str(fault)) from None
+            raise MaxRetryError(pool, url, NewConnectionError(pool, str(fault))) from None
+        if answer:
+            return served(answer, preload=preload)
+        with call.sending():
+            if call.outcome is None:
+                return urlopen(pool, method, url, **options)
+            real = urlopen(pool, method, url, **options | {"preload_content": False})
+        return copied(real, call.outcome, preload=preload)
+
+    return wrapper
+
+
+def patches(_: ModuleType) -> list[Patch]:
+    return [(HTTPConnectionPool, "urlopen", _wrap)]
