@@ -17,7 +17,7 @@ import atheris
 with atheris.instrument_imports(include=["agentic_test"]):
     from support.fuzz_targets import ROUTES, TARGETS, TYPES
 
-    from agentic_test.dialects.conversation import Ask, Reply, Usage
+    from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
     from agentic_test.dialects.routing import route_of_path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,7 +35,7 @@ ODD += ["x" * 300, "//[", json.loads("[" * 600 + "]" * 600)]
 
 
 def answers():
-    reply = Reply("Hello there", (Ask("1", "tool", {"a": 1}),), Usage(1, 2))
+    reply = Reply("Hello there", (ToolRequest("1", "tool", {"a": 1}),), Usage(1, 2))
     for number, (dialect, url) in enumerate(ROUTES):
         route = route_of_path("POST", url, dialect)
         for stream in (False, True):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 _VALUE_LINES = ("  recorded: ", "  actual:   ")
 
 
-class Tally(NamedTuple):
+class CassetteStats(NamedTuple):
     """What one cassette did between opening and closing."""
 
     path: str
@@ -25,16 +25,16 @@ class Tally(NamedTuple):
 
 
 # Each is told of a cassette as it closes, and asks for the tally when it needs it.
-listeners: list[Callable[[Callable[[], Tally]], None]] = []
+listeners: list[Callable[[Callable[[], CassetteStats]], None]] = []
 # Cassettes of `cassette_model` and `cassette_function`, which no block closes.
 unclosed: list["Cassette"] = []
 # Every file that was opened, while someone keeps the list.
 opened: list[set[str]] = []
 
 
-def summary_line(tallies: Sequence[Tally]) -> str:
+def summary_line(all_stats: Sequence[CassetteStats]) -> str:
     def total(figure: str) -> int:
-        return sum(getattr(tally, figure) for tally in tallies)
+        return sum(getattr(stats, figure) for stats in all_stats)
 
     line = f"cassettes: {total('replayed')} replayed, {total('recorded')} recorded"
     if unsaved := total("live") - total("recorded"):

@@ -2,12 +2,12 @@
 
 from typing import Any, Unpack
 
-from agentic_test.cassette.interactions import Question
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.mismatch.explanation import Side, explain
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.redaction import credentials
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.vcr_reader import request_of
 from agentic_test.dialects.routing import route_of
 
@@ -24,14 +24,14 @@ def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
     options = resolve_options(arguments)
 
     def agentic_test(actual: Any, recorded: Any) -> None:
-        cleaner, matcher = Cleaner(options.redact), Matcher(options)
+        redactor, matcher = Redactor(options.redact), Matcher(options)
         requests = [request_of(recorded), request_of(actual)]
         routes = [route_of(request) for request in requests]
         if not any(routes):
             return
         for request in requests:
-            cleaner.secrets.learn(credentials.in_request(request))
-        questions = map(cleaner.request, map(Question.of, requests, routes))
+            redactor.secrets.learn(credentials.in_request(request))
+        questions = map(redactor.request, map(RecordedRequest.of, requests, routes))
         old, new = (Side(question, matcher.key(question)) for question in questions)
         if old.key != new.key:  # vcrpy shows the message of a matcher's AssertionError.
             raise AssertionError(str(explain(matcher, old, new, name="this recording", notes=())))

@@ -11,7 +11,7 @@ from support.calls import CHAT, body, post, say, user
 from support.strategies import json_values, texts
 
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
-from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.storage import cassette_file, file_format, references
 from agentic_test.wire.bodies import Body, read_answer
 from agentic_test.wire.messages import Response
@@ -92,8 +92,10 @@ like_openai = st.lists(st.fixed_dictionaries({"data": json_values})).map(
 
 @given(st.lists(st.lists(events, max_size=4) | like_openai, max_size=3))
 def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
-    question = Question("openai-chat", "POST", CHAT, Body("json", {"sse": [{"data": "x" * 99}]}))
-    exchanges = [Exchange(question, Response(200, {}, Body("sse", some))) for some in streams]
+    question = RecordedRequest(
+        "openai-chat", "POST", CHAT, Body("json", {"sse": [{"data": "x" * 99}]})
+    )
+    exchanges = [HttpExchange(question, Response(200, {}, Body("sse", some))) for some in streams]
     data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
     for layout in (data, json.dumps(json.loads(data), indent=1).encode()):
         bodies = [exchange.response.body for exchange in file_format.read(layout, "f").exchanges]
@@ -118,8 +120,8 @@ def related_exchanges(draw):
     part = st.sampled_from(pool)
     value = part | st.dictionaries(texts, part | st.lists(part, max_size=5), max_size=3)
     return [
-        Exchange(
-            Question("openai-chat", "POST", CHAT, Body("json", request)),
+        HttpExchange(
+            RecordedRequest("openai-chat", "POST", CHAT, Body("json", request)),
             Response(200, {}, Body("json", answer)),
         )
         for request, answer in draw(st.lists(st.tuples(value, value), max_size=5))
@@ -189,11 +191,11 @@ def test_a_removed_exchange_is_noticed(recorded, path):
 
 @given(st.data())
 def test_any_damage_is_a_format_error_or_harmless(data):
-    question = Question(
+    question = RecordedRequest(
         "openai-chat", "POST", CHAT, Body("json", body("a" * 300, tools=[{"a": 1}]))
     )
     stream = Response(200, {"a": "b"}, Body("sse", [{"event": "a", "data": {}}]))
-    top = json.loads(file_format.write(Contents([Exchange(question, stream)] * 2)))
+    top = json.loads(file_format.write(Contents([HttpExchange(question, stream)] * 2)))
     holder = top
     while True:
         key = data.draw(

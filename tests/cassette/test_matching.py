@@ -11,8 +11,8 @@ from support.strategies import json_values
 
 from agentic_test import CassetteError, CassetteMismatchError, masks, use_cassette
 from agentic_test.cassette.api.reading import PLAIN
-from agentic_test.cassette.interactions import Exchange, Question
-from agentic_test.cassette.matching.index import Recordings
+from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.mismatch.differences import changes
 from agentic_test.dialects.routing import route_of
@@ -275,7 +275,10 @@ def test_requests_match_exactly_when_they_are_the_same_json(one, other, copied):
     other = json.loads(json.dumps(one)) if copied else other
     matcher = Matcher(PLAIN)
     for wrap in (lambda value: value, lambda value: body({"content": value})):
-        sides = [Question("openai-chat", "POST", CHAT, Body("json", wrap(v))) for v in (one, other)]
+        sides = [
+            RecordedRequest("openai-chat", "POST", CHAT, Body("json", wrap(v)))
+            for v in (one, other)
+        ]
         assert (matcher.key(sides[0]) == matcher.key(sides[1])) == same(one, other)
         assert any(changes(*map(matcher.normal_form, sides))) != same(one, other)
 
@@ -293,14 +296,16 @@ requests = st.builds(
 @given(st.lists(requests, min_size=1, max_size=6), st.data())
 def test_the_short_cuts_of_replay_choose_what_the_key_would(recorded, data):
     def question(request):
-        return Question.of(request, route_of(request))
+        return RecordedRequest.of(request, route_of(request))
 
     def request(text):
         return Request("POST", f"http://127.0.0.1{CHAT}", {}, text.encode())
 
-    exchanges = [Exchange(question(request(text)), Response(200, {}, Body())) for text in recorded]
+    exchanges = [
+        HttpExchange(question(request(text)), Response(200, {}, Body())) for text in recorded
+    ]
     matcher = Matcher(PLAIN)
-    quick, by_key = Recordings(exchanges, matcher), Recordings(exchanges, matcher)
+    quick, by_key = RecordingIndex(exchanges, matcher), RecordingIndex(exchanges, matcher)
     for text in data.draw(st.lists(st.sampled_from(recorded) | requests, max_size=8)):
         sent = request(text)
         likely = quick.recognise(sent)
@@ -341,12 +346,12 @@ def test_a_schema_outside_a_list_has_an_unordered_required_list_too(miss):
 def test_the_dialect_and_the_kind_of_body_count():
     matcher, message = Matcher(PLAIN), {"id": "1"}
     questions = [
-        Question("provider", "POST", "/a", Body(kind, value))
+        RecordedRequest("provider", "POST", "/a", Body(kind, value))
         for kind, value in [("json", "a"), ("text", "a"), ("json", {"": "a"}), ("form", {"": "a"})]
     ]
     assert len({matcher.key(question) for question in questions}) == 4
     sent = Body("json", {"messages": [message], "other": [message]})
-    key = matcher.key(Question("openai-chat", "POST", CHAT, sent))
+    key = matcher.key(RecordedRequest("openai-chat", "POST", CHAT, sent))
     assert (key.dialect, dict(key.fields)) == (
         "openai-chat",
         {"messages": ("{}",), "other": ('{"id":"1"}',)},

@@ -6,9 +6,9 @@ import pytest
 from support.calls import CHAT
 
 from agentic_test import CassetteError
-from agentic_test.cassette.interactions import Question
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.redaction.credentials import in_request
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Request, Response
 
@@ -22,15 +22,15 @@ def hide(text):
 
 def request(value, url=CHAT, redact=hide):
     return (
-        Cleaner(redact)
-        .request(Question("openai-chat", "POST", url, Body("json", value)))
+        Redactor(redact)
+        .request(RecordedRequest("openai-chat", "POST", url, Body("json", value)))
         .body.value
     )
 
 
 def answer(body, dialect="openai-chat", url=CHAT, redact=hide):
-    question = Question(dialect, "POST", url, Body())
-    return Cleaner(redact).response(Response(200, {}, body), question).body.value
+    question = RecordedRequest(dialect, "POST", url, Body())
+    return Redactor(redact).response(Response(200, {}, body), question).body.value
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_piece_is_not_redacted_apart_from_its_text():
 
 
 def url(text):
-    return Cleaner(hide).request(Question("provider", "GET", text, Body())).url
+    return Redactor(hide).request(RecordedRequest("provider", "GET", text, Body())).url
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,8 @@ def test_only_the_headers_that_an_sdk_needs_are_kept(status, kept):
     address = "https://me:pw@tool.invalid/ann?token=1"
     headers = {"content-type": "a/b", "x-should-retry": "false", "set-cookie": "a"}
     headers |= {"location": address, "x-goog-upload-url": address}
-    question = Question("provider", "GET", "https://tool.invalid/", Body())
-    stored = Cleaner(hide).response(Response(status, headers, Body()), question).headers
+    question = RecordedRequest("provider", "GET", "https://tool.invalid/", Body())
+    stored = Redactor(hide).response(Response(status, headers, Body()), question).headers
     assert stored == {
         name: headers[name].replace(address, "https://tool.invalid/***")
         for name in ("content-type", "x-goog-upload-url", *kept)
@@ -204,9 +204,11 @@ def test_a_list_is_a_stream_only_from_a_model():
 
 
 def test_a_list_and_its_only_item_are_cleaned_apart():
-    cleaner = Cleaner(hide)
+    redactor = Redactor(hide)
     bodies = [Body("json", {"id": value}) for value in ("ann", ["ann"])]
-    cleaned = [cleaner.request(Question("openai-chat", "POST", CHAT, b)).body for b in bodies]
+    cleaned = [
+        redactor.request(RecordedRequest("openai-chat", "POST", CHAT, b)).body for b in bodies
+    ]
     assert [body.value for body in cleaned] == [{"id": "ann"}, {"id": ["***"]}]
 
 
@@ -227,9 +229,9 @@ def test_a_named_servers_headers_are_credentials():
 
 
 def scrubbed(text, address="http://127.0.0.1/", **headers):
-    cleaner = Cleaner()
-    cleaner.secrets.learn(in_request(Request("GET", address, headers)))
-    return cleaner.text(text)
+    redactor = Redactor()
+    redactor.secrets.learn(in_request(Request("GET", address, headers)))
+    return redactor.text(text)
 
 
 def test_a_credential_is_found_in_a_url_and_in_each_of_its_spellings():
@@ -257,10 +259,10 @@ def test_what_a_header_gives_away(header, value, secrets):
 
 
 def test_a_credential_of_just_twelve_characters_is_scrubbed_and_stays_known():
-    cleaner = Cleaner()
-    cleaner.secrets.learn(["twelve-chars"])
-    cleaner.secrets.learn(["another-credential"])
-    assert cleaner.text("twelve-chars") == "[REDACTED]"
+    redactor = Redactor()
+    redactor.secrets.learn(["twelve-chars"])
+    redactor.secrets.learn(["another-credential"])
+    assert redactor.text("twelve-chars") == "[REDACTED]"
 
 
 @pytest.mark.parametrize("value", [[{"id": "ann"}], {"id": "ann"}, {"one": {"id": "ann"}}])
@@ -269,6 +271,6 @@ def test_any_body_of_an_included_url_is_the_users_data(value):
 
 
 def test_a_credential_that_holds_another_is_scrubbed_whole():
-    cleaner = Cleaner()
-    cleaner.secrets.learn([SECRET, f"{SECRET}-tail"])
-    assert cleaner.text(f"{SECRET}-tail") == "[REDACTED]"
+    redactor = Redactor()
+    redactor.secrets.learn([SECRET, f"{SECRET}-tail"])
+    assert redactor.text(f"{SECRET}-tail") == "[REDACTED]"

@@ -6,7 +6,7 @@ from support.calls import body, post
 from support.loopback import as_json, ask
 
 from agentic_test import EvalCheck, Trace, Usage, capture, require
-from agentic_test.dialects.conversation import Ask, Reply
+from agentic_test.dialects.conversation import Reply, ToolRequest
 
 
 class Order(BaseModel):
@@ -109,9 +109,13 @@ def test_a_failure_says_what_happened_instead(check, says, trace):
         ([Reply("a", usage=Usage(1, 1), model="unheard")], EvalCheck.max_cost(1), "no price"),
         ([ask("get")], EvalCheck.answer_contains("a"), "no answer"),
         (["a"], EvalCheck.max_duration(9), "not timed"),
-        ([Ask("a", "get", "{oops")], EvalCheck.called_tool("get", where={}), "not valid JSON"),
         (
-            [Ask("a", "get", "{oops")],
+            [ToolRequest("a", "get", "{oops")],
+            EvalCheck.called_tool("get", where={}),
+            "not valid JSON",
+        ),
+        (
+            [ToolRequest("a", "get", "{oops")],
             EvalCheck.did_not_call_tool("get", {"a": 1}),
             "not valid JSON",
         ),

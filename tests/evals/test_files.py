@@ -184,7 +184,7 @@ def checked(step, message="2"):
     planner = Planner(find_project())
     plan = [planner.plan(case)]
     report = report_for("s", plan)
-    run_plan(plan, report, planner.stage({"mode": "live"}), 1, lambda *_: None)
+    run_plan(plan, report, planner.config({"mode": "live"}), 1, lambda *_: None)
     return report.trials[0].checks[0]
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from agentic_test.cassette import audit
 from agentic_test.cassette.api.reading import PLAIN, read_file
-from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteFormatError, InputError
@@ -51,11 +51,11 @@ def answer(data):
     dialect, url = ROUTES[sum(data[1:2]) % len(ROUTES)]
     read_answer(data[2:], content_type, whole=False)
     body = read_answer(data[2:], content_type)
-    question, response = Question(dialect, "POST", url, Body()), Response(200, {}, body)
+    question, response = RecordedRequest(dialect, "POST", url, Body()), Response(200, {}, body)
     outage(response)
     with suppress(RecursionError):  # Closing a cassette reports it.
-        Cleaner(str.lower).response(response, question)
-        stored = file_format.read(_saved(Contents([Exchange(question, response)])), "f")
+        Redactor(str.lower).response(response, question)
+        stored = file_format.read(_saved(Contents([HttpExchange(question, response)])), "f")
         show(stored)
         replayed = read_answer(stored.exchanges[0].response.body.to_bytes(), content_type)
         assert (replayed.kind, _value(replayed)) == (body.kind, _value(body))

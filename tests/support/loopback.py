@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from agentic_test.dialects.conversation import Ask, Reply, Usage
+from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
 from agentic_test.dialects.routing import route_of
 from agentic_test.wire.messages import Request, lowered
 
@@ -27,14 +27,20 @@ def as_json(value, status=200, **headers):
 
 
 def ask(name, id="call_1", **arguments):
-    return Ask(id, name, arguments)
+    return ToolRequest(id, name, arguments)
 
 
 def in_dialect(request, said):
     """`said` is text, an Ask, a list of them, or a whole Reply."""
     route = route_of(request)
     if not isinstance(said, Reply):
-        asks = () if isinstance(said, str) else (said,) if isinstance(said, Ask) else tuple(said)
+        asks = (
+            ()
+            if isinstance(said, str)
+            else (said,)
+            if isinstance(said, ToolRequest)
+            else tuple(said)
+        )
         model = route.model or request.body.fields.get("model", "")
         said = Reply("" if asks else said, asks, Usage(10, 5), model=model, id="reply_1")
     response = route.dialect.write(said, route.operation, request.body.fields)

@@ -9,7 +9,7 @@ from support.loopback import as_json, ask
 from support.strategies import json_values, texts
 
 from agentic_test import NO_RESULT, Usage, capture, load_trace, use_cassette
-from agentic_test.dialects.conversation import Ask, Reply
+from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.routing import DIALECTS, route_of_path
 from agentic_test.wire.bodies import Body, read_answer
 from agentic_test.wire.messages import Response
@@ -30,7 +30,7 @@ INVOKED = [{"anthropic_version": "v"}, {"messages": [{"content": [{"text": "a"}]
 )
 def test_what_a_dialect_writes_it_reads_back(url, said, arguments, stream, request):
     route = route_of_path("POST", url)
-    asks = tuple(Ask(f"id{n}", "tool", given) for n, given in enumerate(arguments))
+    asks = tuple(ToolRequest(f"id{n}", "tool", given) for n, given in enumerate(arguments))
     written = route.dialect.write(
         Reply(said, asks, Usage(7, 3)), route.operation, request | {"stream": stream}
     )
@@ -110,7 +110,7 @@ def test_a_chain_on_the_server_is_joined(server):
 
 
 def test_broken_arguments_stay_text_and_failures_are_no_steps(server):
-    script(server, as_json({}, 500), as_json({}, 400), Ask("a", "get", '{"order": '))
+    script(server, as_json({}, 500), as_json({}, 400), ToolRequest("a", "get", '{"order": '))
     with capture() as trace:
         for _ in range(3):
             post(server, body(user("q"), stream=True))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from support.strategies import json_values, texts
 
 from agentic_test.wire.bodies import Body, read_answer
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.scope import tick
 from agentic_test.wire.streams import MEDIA_TYPES
 
@@ -29,12 +29,12 @@ def test_any_chunking_gives_the_same_events(kind, data):
     events = data.draw(events_of(kind))
     wire = Body(kind, events).to_bytes()
     cuts = sorted(data.draw(st.lists(st.integers(0, len(wire)))))
-    outcome = Outcome(tick)
-    outcome.begin(200, {"content-type": TYPES[kind]})
+    collector = ResponseCollector(tick)
+    collector.begin(200, {"content-type": TYPES[kind]})
     for start, end in zip([0, *cuts], [*cuts, len(wire)], strict=True):
-        outcome.feed(wire[start:end])
-    outcome.end("whole")
-    assert exact(outcome.response.body.value) == exact(events)
+        collector.feed(wire[start:end])
+    collector.end("whole")
+    assert exact(collector.response.body.value) == exact(events)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -34,7 +34,7 @@ def probe(project: Project, agent: str) -> Trace:
     with FakeChatModel(["Hello."] * _PROBE_CALLS):
         planner = Planner(project)
         case = EvalCase("probe", ("Hello", Succeeded()), strict_mocks=True)
-        trial = run_trial(case, planner.subject(agent), planner.stage(), None, 1)
+        trial = run_trial(case, planner.agent_spec(agent), planner.config(), None, 1)
     if not (trial.trace and trial.trace.steps):
         why = f" ({trial.error})" if trial.error else ""
         raise InputError(f"The agent made no model call that we could see{why}. Use --learn-from.")

@@ -14,7 +14,7 @@ from agentic_test.authoring.gaps import Gap, all_gaps, covered_by
 from agentic_test.cassette.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.finding import REVIEW, eval_folders, find_files
@@ -54,7 +54,7 @@ class Review:
     def __init__(self, project: Project, agent: str) -> None:
         self._project, self._agent = project, agent
         self.folder = eval_folders(project)[0] / REVIEW
-        self._cleaner = Cleaner(resolve_options({}, project).redact)
+        self._redactor = Redactor(resolve_options({}, project).redact)
         loader = Loader(project, agent)
         paths = find_files(project, (), []) + find_files(project, [str(self.folder)], [])
         self._cases = [case for path in paths for case in loader.load(path)]
@@ -104,7 +104,7 @@ class Review:
         reply = model.ask(_SYSTEM.format(tag=tag), f"{data}\n\n{gap.task}", purpose="generate")
         said = next((value for value in objects_in(reply) if "message" in value), {})
         message, criterion = (
-            self._cleaner.text(text(said, key).strip()) for key in ("message", "criterion")
+            self._redactor.text(text(said, key).strip()) for key in ("message", "criterion")
         )
         expect = gap.expect | (
             {"judge": [criterion]} if criterion and self._project.settings.judge else {}

@@ -16,7 +16,7 @@ from agentic_test.evals.files.planning import agent_settings
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.evals.results.records import CaseResult, Record
 from agentic_test.files import save_text, state_folder
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.terminal import conversation
 from agentic_test.settings import Project
 
@@ -125,7 +125,7 @@ def _proposal(
     )
 
 
-def failures_of(run: Run) -> list[CaseResult]:
+def failures_of(run: RunReport) -> list[CaseResult]:
     """The cases that the agent failed. A stale take or an outage is not the prompt's fault."""
     return [c for c in run.cases if not c.passed and any(t.outcome == "failed" for t in c.attempts)]
 

@@ -12,7 +12,7 @@ from agentic_test.authoring.improve import Proposal
 from agentic_test.errors import InputError
 from agentic_test.files import save_text
 from agentic_test.reports.journal import read_run
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.settings import Project
 
 _NOT_COPIED = (".git", ".agentic-test", "__pycache__", ".mypy_cache", ".pytest_cache", ".tox")
@@ -33,7 +33,7 @@ def _copy(root: Path, target: Path) -> None:
         (target / path.relative_to(root)).symlink_to(path)
 
 
-def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -> Run:
+def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -> RunReport:
     """The whole suite in a temporary copy of the project, with the proposal applied."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, project.root.name or "project")
@@ -72,7 +72,7 @@ def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -
         return read_run(report)
 
 
-def fixed_and_broken(before: Run, after: Run) -> tuple[list[str], list[str]]:
+def fixed_and_broken(before: RunReport, after: RunReport) -> tuple[list[str], list[str]]:
     passed = {case.title: case.passed for case in before.cases}
     changed = [case for case in after.cases if case.passed != passed.get(case.title, case.passed)]
     return [c.title for c in changed if c.passed], [c.title for c in changed if not c.passed]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from agentic_test.cassette.interactions import Exchange
+from agentic_test.cassette.interactions import HttpExchange
 from agentic_test.cassette.redaction import credentials, streamed_text
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
@@ -43,7 +43,7 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
             yield from _texts(item, seen)
 
 
-def _all_texts(exchange: Exchange, seen: set[int]) -> Iterator[str]:
+def _all_texts(exchange: HttpExchange, seen: set[int]) -> Iterator[str]:
     question, answer = exchange.request, exchange.response.body
     yield from (
         question.url,
@@ -55,7 +55,7 @@ def _all_texts(exchange: Exchange, seen: set[int]) -> Iterator[str]:
     else:
         yield from _texts(list(answer.value) if answer.streamed else answer.value, set())
     if answer.streamed:
-        for slots in streamed_text.find_texts(answer.payloads, question.route.dialect.deltas):
+        for slots in streamed_text.find_texts(answer.payloads, question.route.dialect.delta_fields):
             yield "".join(holder[key] for holder, key in slots)
 
 

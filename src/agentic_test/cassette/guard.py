@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from agentic_test.cassette.modes import Choice
+from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.cassette.placeholders import placeholder_in
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.messages import Request, StubResponse
 from agentic_test.wire.scope import Handler, Layer
 
 
@@ -19,9 +19,9 @@ def refuse_placeholder(request: Request) -> None:
         )
 
 
-def refuse_spending(request: Request, choice: Choice) -> None:
-    if not (choice.may_spend or request.loopback):
-        mode = "live" if choice.mode == "replay" else choice.mode
+def refuse_spending(request: Request, resolved_mode: ResolvedMode) -> None:
+    if not (resolved_mode.may_spend or request.loopback):
+        mode = "live" if resolved_mode.mode == "replay" else resolved_mode.mode
         raise CassetteError(
             f"A live call to {request.host} was refused: CI is set, and neither a flag nor a "
             f"variable asked for live calls. To allow it, start the run with AGENTIC_MODE={mode}."
@@ -34,16 +34,18 @@ class LiveCalls(Handler):
     layer = Layer.CASSETTE
     active = True
 
-    def __init__(self, choice: Choice, seen: Callable[[Request], None] | None = None) -> None:
-        self._choice, self._seen = choice, seen
+    def __init__(
+        self, resolved_mode: ResolvedMode, seen: Callable[[Request], None] | None = None
+    ) -> None:
+        self._resolved_mode, self._seen = resolved_mode, seen
 
     def wants(self, request: Request) -> bool:
         return may_be_model_call(request)
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         if self._seen:
             self._seen(call.request)
         if route_of(call.request):
-            refuse_spending(call.request, self._choice)
+            refuse_spending(call.request, self._resolved_mode)
             refuse_placeholder(call.request)
         return None

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.routing import route_of_path
-from agentic_test.trace.model import Sighting
+from agentic_test.trace.model import ObservedCall
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.messages import Request, Response
 
@@ -12,7 +12,7 @@ from agentic_test.wire.messages import Request, Response
 FUNCTION_CALL = "CALL"
 
 
-class Question(Struct, frozen=True):
+class RecordedRequest(Struct, frozen=True):
     """`url` is a path and query. It has a host only for `include=`, where the host counts."""
 
     dialect: str
@@ -21,7 +21,7 @@ class Question(Struct, frozen=True):
     body: Body
 
     @classmethod
-    def of(cls, request: Request, route: Route | None) -> "Question":
+    def of(cls, request: Request, route: Route | None) -> "RecordedRequest":
         """Not yet clean. `route` is None for a request that `include=` added."""
         url = request.parts.path if route else request.plain_url
         if query := request.parts.query:
@@ -38,17 +38,17 @@ class Question(Struct, frozen=True):
         return self.method == FUNCTION_CALL or not self.url.startswith("/")
 
 
-class Exchange(Struct, frozen=True, eq=False):
+class HttpExchange(Struct, frozen=True, eq=False):
     """`purpose` is empty for the agent's own calls; see `wire.calls.purpose`."""
 
-    request: Question
+    request: RecordedRequest
     response: Response
     purpose: str = ""
 
-    def sighting(self, *, replayed: bool = True) -> Sighting:
-        return Sighting(self.request.route, self.request.body, self.response, replayed)
+    def observed(self, *, replayed: bool = True) -> ObservedCall:
+        return ObservedCall(self.request.route, self.request.body, self.response, replayed)
 
 
 class Contents(Struct, frozen=True):
-    exchanges: list[Exchange]
+    exchanges: list[HttpExchange]
     incomplete: bool = False

@@ -27,7 +27,7 @@ _BY_NAME = {mode.value: mode for mode in CassetteMode}
 flags: list[CassetteMode | None] = [None]
 
 
-class Choice(NamedTuple):
+class ResolvedMode(NamedTuple):
     mode: CassetteMode
     source: str
     # False in CI, unless whoever started the run asked for live calls.
@@ -56,19 +56,21 @@ def _from_outside() -> tuple[CassetteMode, str] | None:
     return (variable, "AGENTIC_MODE") if variable else None
 
 
-def choose_mode(in_code: CassetteMode | str | None, project: Project) -> Choice:
+def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
     outside = _from_outside()
     in_ci = os.environ.get("CI", "").strip().lower() not in _FALSE
     may_spend = not in_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
     if in_code is not None:
-        return Choice(parse_mode(in_code, "mode="), "mode=", may_spend)
+        return ResolvedMode(parse_mode(in_code, "mode="), "mode=", may_spend)
     if outside:
-        return Choice(*outside, may_spend)
+        return ResolvedMode(*outside, may_spend)
     if in_ci:
-        return Choice(CassetteMode.REPLAY, "CI", may_spend)
+        return ResolvedMode(CassetteMode.REPLAY, "CI", may_spend)
     if "mode" in project.table:
-        return Choice(parse_mode(project.table["mode"], project.place("mode")), "settings", True)
-    return Choice(CassetteMode.AUTO, "default", True)
+        return ResolvedMode(
+            parse_mode(project.table["mode"], project.place("mode")), "settings", True
+        )
+    return ResolvedMode(CassetteMode.AUTO, "default", True)
 
 
 @contextmanager
@@ -77,7 +79,7 @@ def whole_run(flag: str | None, project: Project) -> Iterator[None]:
     flags.append(CassetteMode(flag) if flag else None)
     try:
         with ExitStack() as stack:
-            if choose_mode(None, project).mode is CassetteMode.REPLAY:
+            if resolve_mode(None, project).mode is CassetteMode.REPLAY:
                 more = (
                     project.settings.placeholder_env if "placeholder_env" in project.table else []
                 )

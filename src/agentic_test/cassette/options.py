@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-from agentic_test.cassette.modes import CassetteMode, Choice, choose_mode
+from agentic_test.cassette.modes import CassetteMode, ResolvedMode, resolve_mode
 from agentic_test.errors import SettingsError
 from agentic_test.settings import Project, find_project
 from agentic_test.wire.messages import Request
@@ -13,21 +13,21 @@ from agentic_test.wire.messages import Request
 if TYPE_CHECKING:
     from jsonpath import CompoundJSONPath, JSONPath
 
-Redactor = Callable[[str], str]
+RedactFunction = Callable[[str], str]
 Mask = str | re.Pattern[str]
 
 
 class Arguments(TypedDict, total=False):
     mode: CassetteMode | str | None
-    redact: Redactor | None
+    redact: RedactFunction | None
     mask: Mask | Iterable[Mask] | None
     ignore: str | Iterable[str] | None
     include: str | Iterable[str] | None
 
 
 class Options(NamedTuple):
-    choice: Choice
-    redact: Redactor | None = None
+    resolved_mode: ResolvedMode
+    redact: RedactFunction | None = None
     masks: tuple[re.Pattern[str], ...] = ()
     ignore: "tuple[JSONPath | CompoundJSONPath, ...]" = ()
     include: tuple[str, ...] = ()
@@ -84,9 +84,9 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
             f"unexpected argument {name!r}.{did_you_mean(name, Arguments.__annotations__)}"
         )
     project = project or find_project()
-    choice = choose_mode(arguments.get("mode"), project)
+    resolved_mode = resolve_mode(arguments.get("mode"), project)
     if not project.table and arguments.keys() <= {"mode"}:
-        return Options(choice)
+        return Options(resolved_mode)
     values: dict[str, Any] = {}
     if project.table:
         settings = project.settings
@@ -98,7 +98,7 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
     if redact is not None and not callable(redact):
         raise SettingsError(f"redact must be a function from text to text, not {redact!r}.")
     return Options(
-        choice,
+        resolved_mode,
         redact,
         tuple(map(_mask, _several(values.get("mask")))),
         tuple(map(_json_path, _several(values.get("ignore")))),

@@ -6,82 +6,83 @@ from typing import Any
 from msgspec import Struct
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.interactions import FUNCTION_CALL, Exchange, Question
-from agentic_test.cassette.matching.index import Recordings
+from agentic_test.cassette.interactions import FUNCTION_CALL, HttpExchange, RecordedRequest
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import MAX_DEPTH, Matcher
 from agentic_test.cassette.modes import CassetteMode
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction import credentials
-from agentic_test.cassette.redaction.redactor import Cleaner
-from agentic_test.cassette.storage.cassette_file import Storage
-from agentic_test.cassette.storage.ordering import Strands, Timing
+from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.cassette.storage.cassette_file import CassetteFile
+from agentic_test.cassette.storage.ordering import ConcurrencyTracker, Timing
 from agentic_test.dialects.failures import outage, response_of
 from agentic_test.dialects.routing import is_telemetry, may_be_model_call, route_of
 from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMissingError
 from agentic_test.files import shown
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.collector import Outcome
-from agentic_test.wire.messages import Answer, GivenHeaders, Request, Response
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import GivenHeaders, Request, Response, StubResponse
 from agentic_test.wire.scope import Handler, Layer, tick
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 # What a cassette that only replays needs to know of timing.
 _UNTIMED = Timing(0, True)
-_DROPPED = Answer(Response(204, {}, Body()))
+_DROPPED = StubResponse(Response(204, {}, Body()))
 
 
-class Play(Struct, eq=False):
+class CallRecord(Struct, eq=False):
     """One call of this run. `number` is that of the recording that answered it."""
 
-    question: Question
+    question: RecordedRequest
     purpose: str
     timing: Timing
-    outcome: Outcome
+    collector: ResponseCollector
     number: int | None
-    exchange: Exchange | None = None
+    exchange: HttpExchange | None = None
 
 
-class Deck(Handler):
+class Recorder(Handler):
     layer = Layer.CASSETTE
 
-    def __init__(self, storage: Storage, options: Options) -> None:
+    def __init__(self, storage: CassetteFile, options: Options) -> None:
         self.storage, self.options = storage, options
         self.matcher = Matcher(options)
-        self._cleaner: Cleaner | None = None
+        self._redactor: Redactor | None = None
         self._unlearned: list[tuple[str, str, GivenHeaders]] = []
-        self.plays: list[Play] = []
+        self.plays: list[CallRecord] = []
         self.passed_by: dict[str, None] = {}
         # The first refusal. It is raised again on closing, in case the agent swallowed it.
         self.error: CassetteError | None = None
         self.phase = ""
         self._lock = threading.RLock()
-        mode = options.choice.mode
+        mode = options.resolved_mode.mode
         reads = mode not in (CassetteMode.RECORD, CassetteMode.LIVE)
-        self.stored = storage.load(options, lambda: self.cleaner) if reads else None
-        self.recordings = Recordings(self.stored.exchanges if self.stored else (), self.matcher)
+        self.stored = storage.load(options, lambda: self.redactor) if reads else None
+        self.recordings = RecordingIndex(self.stored.exchanges if self.stored else (), self.matcher)
         if self.stored is None and mode is CassetteMode.REPLAY:
             raise CassetteMissingError(
                 f"There is no cassette at {self.name}, and the mode is replay (set by "
-                f"{options.choice.source}). Record it and commit the file: {self.how_to_record()}"
+                f"{options.resolved_mode.source}). Record it and commit the file: "
+                f"{self.how_to_record()}"
             )
         whole = self.stored is not None and not self.stored.incomplete
         self.replay_only = mode is CassetteMode.REPLAY or (mode is CassetteMode.AUTO and whole)
-        self._strands = None if self.replay_only else Strands()
+        self._strands = None if self.replay_only else ConcurrencyTracker()
         # Whether a request may be taken for a recording as it is, without being cleaned.
         self._trusting = self.replay_only and not options.redact
         if not self._trusting:
-            self._cleaner = self.cleaner  # It learns the keys that are set now.
+            self._redactor = self.redactor  # It learns the keys that are set now.
 
     @property
-    def cleaner(self) -> Cleaner:
+    def redactor(self) -> Redactor:
         """It has seen every request so far. A replay that goes to plan never needs one."""
         with self._lock:
-            cleaner = self._cleaner = self._cleaner or Cleaner(self.options.redact)
+            redactor = self._redactor = self._redactor or Redactor(self.options.redact)
             while self._unlearned:
-                cleaner.secrets.learn(credentials.in_request(Request(*self._unlearned.pop())))
-            return cleaner
+                redactor.secrets.learn(credentials.in_request(Request(*self._unlearned.pop())))
+            return redactor
 
     @property
     def name(self) -> str:
@@ -90,7 +91,7 @@ class Deck(Handler):
     def how_to_record(self) -> str:
         from agentic_test.cassette.mismatch.explanation import rerun
 
-        command = self.options.remedy or rerun(self.options.choice)
+        command = self.options.remedy or rerun(self.options.resolved_mode)
         if self.storage.source != self.storage.target:
             return f"{command} (this writes {shown(self.storage.target)}; the vcrpy file stays)"
         return command
@@ -98,7 +99,7 @@ class Deck(Handler):
     def wants(self, request: Request) -> bool:
         return may_be_model_call(request) or self.options.includes(request)
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         request = call.request
         with self._lock:
             self.learn_from(request)
@@ -107,7 +108,7 @@ class Deck(Handler):
                 route = route_of(request)
                 if not (route or self.options.includes(request)):
                     return self._pass_by(request)
-                question = Question.of(request, route)
+                question = RecordedRequest.of(request, route)
                 return self._play(question, call.watch(), call.purpose, request, likely)
             except CassetteError as error:
                 raise self.note(error) from error.__cause__
@@ -115,7 +116,7 @@ class Deck(Handler):
                 problem = f"A request with over {MAX_DEPTH} levels of JSON cannot be recorded."
                 raise self.note(CassetteError(problem)) from None
 
-    def handle_unowned(self, call: Call) -> Answer | None:
+    def handle_unowned(self, call: Call) -> StubResponse | None:
         if is_telemetry(call.request):  # Exporters send it from a thread of their own.
             return _DROPPED if self.replay_only else None
         if self.replay_only and self.options.blocks(call.request) and not self.wants(call.request):
@@ -125,14 +126,14 @@ class Deck(Handler):
     def learn_from(self, request: Request) -> None:
         self._unlearned.append(request.head())
 
-    def play_function(self, name: str, given: Any, purpose: str) -> Outcome:
+    def play_function(self, name: str, given: Any, purpose: str) -> ResponseCollector:
         """A call that is no HTTP. Unless it was replayed, the caller makes it and settles it."""
-        question = Question("provider", FUNCTION_CALL, name, Body("json", given))
-        outcome = Outcome(tick)
+        question = RecordedRequest("provider", FUNCTION_CALL, name, Body("json", given))
+        collector = ResponseCollector(tick)
         with self._lock:
-            if answer := self._play(question, outcome, purpose):
-                outcome.settle(answer.response)
-        return outcome
+            if answer := self._play(question, collector, purpose):
+                collector.settle(answer.response)
+        return collector
 
     def note(self, error: CassetteError) -> CassetteError:
         self.error = self.error or error
@@ -140,55 +141,57 @@ class Deck(Handler):
 
     def _play(
         self,
-        question: Question,
-        outcome: Outcome,
+        question: RecordedRequest,
+        collector: ResponseCollector,
         purpose: str,
         request: Request | None = None,
         likely: int | None = None,
-    ) -> Answer | None:
+    ) -> StubResponse | None:
         """The recorded answer, or None if the caller is to ask the model."""
         recordings, purpose = self.recordings, purpose or self.phase
         number = recordings.take_same(question, likely) if self._trusting else None
         if number is None:
-            question = self.cleaner.request(question)
+            question = self.redactor.request(question)
             number = recordings.take(self.matcher.key(question))
         elif likely is None:
             question = recordings.exchanges[number].request  # It shares its history with others.
         if number is None and self.replay_only:
             raise self.note(self._miss(question))
         if number is None and request:
-            guard.refuse_spending(request, self.options.choice)
+            guard.refuse_spending(request, self.options.resolved_mode)
             guard.refuse_placeholder(request)
         timing = self._strands.timing() if self._strands else _UNTIMED
-        self.plays.append(Play(question, purpose, timing, outcome, number))
+        self.plays.append(CallRecord(question, purpose, timing, collector, number))
         if number is None:
             return None
-        outcome.replayed = True
+        collector.replayed = True
         response = self.recordings.exchanges[number].response
-        return Answer(response, (lambda: self._past_the_cut(number)) if response.cut else None)
+        return StubResponse(
+            response, (lambda: self._past_the_cut(number)) if response.cut else None
+        )
 
-    def exchange_of(self, play: Play) -> Exchange | str:
+    def exchange_of(self, play: CallRecord) -> HttpExchange | str:
         """The call as it would be stored, or why it cannot be."""
         if play.exchange:
             return play.exchange
         if play.number is not None:
             response = self.recordings.exchanges[play.number].response
-            play.exchange = Exchange(play.question, response, play.purpose)
+            play.exchange = HttpExchange(play.question, response, play.purpose)
             return play.exchange
-        over = play.outcome.ending is not None
-        live = response_of(play.outcome, play.question.route.dialect)
+        over = play.collector.ending is not None
+        live = response_of(play.collector, play.question.route.dialect)
         if live is None:
-            return play.outcome.error or "no answer before the caller left"
+            return play.collector.error or "no answer before the caller left"
         if failure := outage(live, foreign=play.question.foreign):
             return failure
         with self._lock:
-            exchange = Exchange(
-                play.question, self.cleaner.response(live, play.question), play.purpose
+            exchange = HttpExchange(
+                play.question, self.redactor.response(live, play.question), play.purpose
             )
         play.exchange = exchange if over else None
         return exchange
 
-    def _pass_by(self, request: Request) -> Answer | None:
+    def _pass_by(self, request: Request) -> StubResponse | None:
         if self.replay_only and is_telemetry(request):
             return _DROPPED
         if self.replay_only and self.options.blocks(request):
@@ -214,7 +217,7 @@ class Deck(Handler):
             )
         )
 
-    def _miss(self, question: Question) -> CassetteMismatchError:
+    def _miss(self, question: RecordedRequest) -> CassetteMismatchError:
         from agentic_test.cassette.mismatch.closest import closest
         from agentic_test.cassette.mismatch.explanation import Side, explain
 
@@ -223,7 +226,7 @@ class Deck(Handler):
             notes.append("Every recording is used: this run makes more calls than were recorded.")
         if self.stored and self.stored.incomplete:
             notes.append("The cassette is incomplete: the run that recorded it did not finish.")
-        if self.cleaner.unstable:
+        if self.redactor.unstable:
             notes.append("redact= changes its own output; redacting twice must equal once.")
         notes.append(
             f"If the change is intended, record the cassette again: {self.how_to_record()}"
@@ -233,7 +236,7 @@ class Deck(Handler):
             return CassetteMismatchError("\n".join([opening, notes[-1]]), cause="a new model call")
         number = closest(key, recordings.keys, recordings.used)
         # A file made by hand or before a key was known may hold what must not be printed.
-        recorded = Cleaner(secrets=self.cleaner.secrets).request(
+        recorded = Redactor(secrets=self.redactor.secrets).request(
             recordings.exchanges[number].request
         )
         sides = Side(recorded, recordings.keys[number]), Side(question, key)

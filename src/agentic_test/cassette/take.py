@@ -24,45 +24,49 @@ class Take(Cassette):
 
     @property
     def problem(self) -> CassetteError | None:
-        return self._deck.error
+        return self._recorder.error
 
     @property
     def replaying(self) -> bool:
-        return self._deck.replay_only
+        return self._recorder.replay_only
 
     @property
     def source(self) -> str:
         """Where the answers came from: "live", "replayed" or, in an update, "mixed"."""
-        deck = self._deck
-        replayed = {play.number is not None for play in deck.plays} or {deck.replay_only}
+        recorder = self._recorder
+        replayed = {play.number is not None for play in recorder.plays} or {recorder.replay_only}
         return "mixed" if len(replayed) == 2 else "replayed" if True in replayed else "live"
 
     def remembered(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
         """The JSON value that `work` gave when the take was recorded."""
-        outcome = self._deck.play_function(name, given, name)
-        if recorded := outcome.response:
+        collector = self._recorder.play_function(name, given, name)
+        if recorded := collector.response:
             return recorded.body.value
-        with outcome.noting_failure():
+        with collector.noting_failure():
             value = work()
-        outcome.settle(Response(200, {}, Body("json", value)))
+        collector.settle(Response(200, {}, Body("json", value)))
         return value
 
     def mark_timed_out(self) -> None:
         """Replay is too quick to time out, so the take has to say that it did."""
-        deck = self._deck
-        if not deck.replay_only:
+        recorder = self._recorder
+        if not recorder.replay_only:
             # Only the calls that were under way go. A stream that its reader had left stays.
-            over = [play for play in deck.plays if play.outcome.ending]
-            deck.plays[:] = [p for p in over if p.outcome.response or p.outcome.ending == "failed"]
+            over = [play for play in recorder.plays if play.collector.ending]
+            recorder.plays[:] = [
+                p for p in over if p.collector.response or p.collector.ending == "failed"
+            ]
             self.remembered(_TIMEOUT, {}, lambda: True)
 
     def replays_a_timeout(self) -> bool:
         """Whether the agent has got as far as it had when its time ran out."""
-        deck = self._deck
-        left = [deck.recordings.exchanges[number].purpose for number in deck.recordings.unused()]
-        if not (deck.replay_only and left == [_TIMEOUT]):
+        recorder = self._recorder
+        left = [
+            recorder.recordings.exchanges[number].purpose for number in recorder.recordings.unused()
+        ]
+        if not (recorder.replay_only and left == [_TIMEOUT]):
             return False
-        deck.error = None  # It is the call that was under way.
+        recorder.error = None  # It is the call that was under way.
         return bool(self.remembered(_TIMEOUT, {}, lambda: True))
 
     def end(self, *, keep: bool) -> None:
@@ -73,10 +77,10 @@ class Take(Cassette):
             if keep and not self.problem:
                 self._verify_used()
         except CassetteError as error:
-            self._deck.note(error)
+            self._recorder.note(error)
 
     def _save(self, *, clean: bool) -> Saved:
-        self.outage = next(iter(lost_calls(self._deck)), None)
+        self.outage = next(iter(lost_calls(self._recorder)), None)
         if self.outage or not (clean and self._keep):
             return Saved()
-        return save(self._deck, clean=True, even_empty=True)
+        return save(self._recorder, clean=True, even_empty=True)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from agentic_test.cli.commands import authoring, cassette, project, run, saved_runs, serving
-from agentic_test.cli.output import USAGE, complain
+from agentic_test.cli.output import USAGE, echo_error
 from agentic_test.errors import AgenticTestError
 
 
@@ -16,11 +16,11 @@ class _Main(click.Group):
         try:
             return super().invoke(ctx)
         except AgenticTestError as error:
-            complain(str(error))
+            echo_error(str(error))
         except BrokenPipeError:
             raise
         except OSError as error:
-            complain(
+            echo_error(
                 f"{error.filename or 'A file'}: {error.strerror}. What was there is unchanged."
             )
         ctx.exit(USAGE)

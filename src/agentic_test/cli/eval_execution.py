@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 from agentic_test import run_stats
-from agentic_test.cassette.modes import choose_mode
+from agentic_test.cassette.modes import resolve_mode
 from agentic_test.cassette.placeholders import Placeholders
 from agentic_test.cli.reporting import Reporting
 from agentic_test.errors import InputError
@@ -18,7 +18,7 @@ from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.reports import terminal
-from agentic_test.reports.run_report import Run, Shard
+from agentic_test.reports.run_report import RunReport, Shard
 from agentic_test.validation_messages import did_you_mean
 
 
@@ -51,15 +51,15 @@ def choose(
 
 
 @contextmanager
-def _tallies() -> Iterator[list[run_stats.Tally]]:
-    tallies: list[run_stats.Tally] = []
+def _all_stats() -> Iterator[list[run_stats.CassetteStats]]:
+    all_stats: list[run_stats.CassetteStats] = []
 
-    def listener(tally: Callable[[], run_stats.Tally]) -> None:
-        tallies.append(tally())
+    def listener(stats: Callable[[], run_stats.CassetteStats]) -> None:
+        all_stats.append(stats())
 
     run_stats.listeners.append(listener)
     try:
-        yield tallies
+        yield all_stats
     finally:
         run_stats.listeners.remove(listener)
 
@@ -88,19 +88,21 @@ def execute(
     with ExitStack() as stack:
         if reporting.prints_json:  # The agent's own prints must not get into the JSON.
             stack.enter_context(redirect_stdout(sys.stderr))
-        choice = choose_mode(None, project)
-        if choice.mode == "auto" and not trying_out and _only_replays(planner, cases):
+        resolved_mode = resolve_mode(None, project)
+        if resolved_mode.mode == "auto" and not trying_out and _only_replays(planner, cases):
             stack.enter_context(Placeholders().held(project.settings.placeholder_env))
         plan = [planner.plan(case) for case in cases]
         # As a mode in code, the update of `improve --verify` gives CI no leave to spend.
-        updates = trying_out and (choice.source == "CI" or choice.mode not in ("replay", "live"))
+        updates = trying_out and (
+            resolved_mode.source == "CI" or resolved_mode.mode not in ("replay", "live")
+        )
         remedy = "agentic-test run --mode update"
-        stage = planner.stage({"mode": "update" if updates else None}, remedy)
-        run = Run(**dict(report_for(project.root.name, plan)))
+        config = planner.config({"mode": "update" if updates else None}, remedy)
+        run = RunReport(**dict(report_for(project.root.name, plan)))
         run.bounds, run.shard, run.nodes = reporting.bounds, shard, list(project.settings.nodes)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
-        tallies = stack.enter_context(_tallies())
+        all_stats = stack.enter_context(_all_stats())
         with progress_bar(run.name, sum(case.repeats for case in run.cases)) as advance:
 
             def finished(case: CaseResult, trial: Trial) -> None:
@@ -108,11 +110,11 @@ def execute(
                 advance()
                 if case.finished and not case.advisory:
                     case.attempts.sort(key=lambda attempt: attempt.attempt)
-                    reporting.say(terminal.case_lines(case, link))
+                    reporting.echo_raw(terminal.case_lines(case, link))
 
-            run_plan(plan, run, stage, concurrency, finished)
+            run_plan(plan, run, config, concurrency, finished)
         reporting.compare(run)
-    reporting.say(
-        terminal.closing_lines(run, link, run_stats.summary_line(tallies) if tallies else None)
+    reporting.echo_raw(
+        terminal.closing_lines(run, link, run_stats.summary_line(all_stats) if all_stats else None)
     )
     return reporting.finish(run, keep_page=not cleanup)

@@ -15,17 +15,17 @@ FAILED, USAGE, INTERRUPTED = 1, 2, 130
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def say(text: str, *, err: bool = False) -> None:
+def echo_raw(text: str, *, err: bool = False) -> None:
     """For text that is already safe to print, and may have colours of ours."""
     click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
 
 
-def tell(text: str, *, err: bool = False) -> None:
-    say(for_terminal(text), err=err)
+def echo(text: str, *, err: bool = False) -> None:
+    echo_raw(for_terminal(text), err=err)
 
 
-def complain(text: str) -> None:
-    tell(text, err=True)
+def echo_error(text: str) -> None:
+    echo(text, err=True)
 
 
 class Choice(click.Choice):  # type: ignore[type-arg]

@@ -5,37 +5,37 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentic_test.cassette.storage import upkeep
-from agentic_test.cassette.storage.last_pytest_run import Usage
+from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import Loader
 from agentic_test.files import shown
 from agentic_test.settings import Project
 
 
-def _doubt(usage: Usage | None, sources: list[Path]) -> str | None:
+def _doubt(last_run: LastPytestRun | None, sources: list[Path]) -> str | None:
     tests = [path for path in sources if re.fullmatch(r"test_.*|.*_test", path.stem)]
-    if usage is None:
+    if last_run is None:
         return "no pytest run is on record" if tests else None
-    if usage.doubt:
-        return f"the last pytest run proves nothing, since {usage.doubt}"
-    if missed := [test for test in tests if not any(map(test.is_relative_to, usage.given))]:
+    if last_run.doubt:
+        return f"the last pytest run proves nothing, since {last_run.doubt}"
+    if missed := [test for test in tests if not any(map(test.is_relative_to, last_run.given))]:
         return f"the last pytest run was partial: it left out {shown(missed[0])}"
-    if newer := [path for path in sources if path.stat().st_mtime > usage.started]:
+    if newer := [path for path in sources if path.stat().st_mtime > last_run.started]:
         return f"{shown(newer[0])} has changed since the last pytest run"
     return None
 
 
 def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | None]:
     """The files, and the reason not to trust the list if there is one."""
-    root, usage = project.root.resolve(), Usage.load(project.root)
+    root, last_run = project.root.resolve(), LastPytestRun.load(project.root)
     loader = Loader(project, agent="any:agent")
     cases = [case for path in find_files(project, (), []) for case in loader.load(path)]
     loader.raise_problems()
     takes = {case.takes(project).resolve() for case in cases}
-    doubt = _doubt(usage, list(upkeep.files_under([root], (".py",))))
-    if usage is None and not cases:
+    doubt = _doubt(last_run, list(upkeep.files_under([root], (".py",))))
+    if last_run is None and not cases:
         doubt = "no pytest run is on record"
-    opened = set(map(Path, usage.opened if usage else ()))
+    opened = set(map(Path, last_run.opened if last_run else ()))
 
     def is_ours(path: Path) -> bool:
         """A project inside this one has runs of its own."""
@@ -54,8 +54,8 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
         and upkeep.is_cassette(path)
         # Without a pytest run only takes can be judged, and one recorded since may have an owner.
         and (
-            path.stat().st_mtime <= usage.started
-            if usage
+            path.stat().st_mtime <= last_run.started
+            if last_run
             else path.name.startswith("take-") or doubt
         )
     ], doubt

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_test.cli.output import INTERRUPTED, say
+from agentic_test.cli.output import INTERRUPTED, echo_raw
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
@@ -15,7 +15,7 @@ from agentic_test.files import save_text, shown
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.html import to_html
 from agentic_test.reports.junit import to_junit
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import Store
 from agentic_test.settings import Project
 
@@ -75,7 +75,7 @@ class Reporting:
         )
         piped = self.form is None and not sys.stdout.isatty()
         self.prints_json = piped or self.form == "json" or self.json_to == "-"
-        self._before: Run | None = None
+        self._before: RunReport | None = None
 
     @property
     def _targets(self) -> dict[str, Path]:
@@ -101,19 +101,19 @@ class Reporting:
             problems.append(f"--baseline: {error}")
         return problems
 
-    def say(self, text: str) -> None:
-        say(text, err=self.prints_json)
+    def echo_raw(self, text: str) -> None:
+        echo_raw(text, err=self.prints_json)
 
-    def link(self, run: Run) -> str:
+    def link(self, run: RunReport) -> str:
         return (self.html or self.store.folder / run.id / "report.html").resolve().as_uri()
 
-    def compare(self, run: Run) -> None:
+    def compare(self, run: RunReport) -> None:
         if self._before is None:
             return
         try:
             run.comparison = compare(self._before, run, self.baseline or "")
         except InputError as error:
-            self.say(str(error))
+            self.echo_raw(str(error))
         if self.fail_on_regression and (
             run.comparison is None or run.comparison.verdict == "worse"
         ):
@@ -123,7 +123,7 @@ class Reporting:
                 else "nothing could be compared with the baseline"
             )
 
-    def finish(self, run: Run, *, keep_page: bool = True) -> int:
+    def finish(self, run: RunReport, *, keep_page: bool = True) -> int:
         """Write the reports, and give the exit code."""
         page = to_html(run, self.store.history(run)) if keep_page or self.html else ""
         if keep_page:
@@ -140,7 +140,7 @@ class Reporting:
             with open(summary, "a", encoding="utf-8") as file:
                 file.write(f"\n{run.to_markdown()}")
         if self.prints_json:
-            say(run.to_json())
+            echo_raw(run.to_json())
         return (
             0
             if run.gate.passed

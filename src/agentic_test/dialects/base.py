@@ -32,17 +32,17 @@ class Normaliser(Protocol):
 class Dialect:
     name: ClassVar[str] = "provider"
     # Searched in the URL's path. The groups are `operation` and, if the path has it, `model`.
-    shape: ClassVar[re.Pattern[str] | None] = None
+    url_pattern: ClassVar[re.Pattern[str] | None] = None
     # Where ordinary web services share the shape, the body must have one of these fields.
-    evidence: Names = ()
+    body_fields: Names = ()
     # The operations that are a step of an agent.
     generations: Names = ()
-    history: ClassVar[str] = "messages"
-    volatile: Names = ()
+    history_field: ClassVar[str] = "messages"
+    volatile_fields: Names = ()
     # The top-level fields that hold JSON Schemas.
-    schemas: Names = ()
+    schema_fields: Names = ()
     # The fields of stream events that each hold a piece of a longer text.
-    deltas: Names = ("content", "text", "delta", "arguments")
+    delta_fields: Names = ("content", "text", "delta", "arguments")
     # The headers of an answer that are stored beside its content type: SDKs cannot do without them.
     headers: Names = (
         *("x-amzn-errortype", "x-goog-upload-status", "x-amz-bedrock-agent-session-id"),

@@ -29,7 +29,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class ToolRequest:
     """A model's request to run a tool. `arguments` is text where it was no JSON object."""
 
     id: str
@@ -38,7 +38,7 @@ class Ask:
     by_provider: bool = False
 
     @classmethod
-    def read(cls, id: Any, name: Any, arguments: Any, by_provider: bool = False) -> "Ask":
+    def read(cls, id: Any, name: Any, arguments: Any, by_provider: bool = False) -> "ToolRequest":
         value = parse(arguments) if isinstance(arguments, str) else arguments
         if arguments in (None, "") or value is None:  # How providers call a tool with no inputs.
             value = {}
@@ -52,7 +52,7 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ToolResult:
     """What a tool returned. Text that holds a JSON object, array or null is read as that."""
 
     id: str
@@ -60,7 +60,7 @@ class Result:
     value: Any
 
     @classmethod
-    def read(cls, id: Any, name: Any, value: Any) -> "Result":
+    def read(cls, id: Any, name: Any, value: Any) -> "ToolResult":
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
             value = value[0].get("text", value[0].get("json", value))
         if isinstance(value, str) and value.lstrip().startswith(("{", "[", "null")):
@@ -74,14 +74,14 @@ class Message:
 
     role: str
     text: str = ""
-    asks: tuple[Ask, ...] = ()
-    results: tuple[Result, ...] = ()
+    asks: tuple[ToolRequest, ...] = ()
+    results: tuple[ToolResult, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     text: str = ""
-    asks: tuple[Ask, ...] = ()
+    asks: tuple[ToolRequest, ...] = ()
     usage: Usage | None = None
     finish_reason: str | None = None
     model: str = ""

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from agentic_test.dialects.base import Dialect, is_done
 from agentic_test.dialects.json_access import Json, first, obj, text
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -53,9 +53,9 @@ def _error_in(event: Event) -> Json:
     return {"type": _UNNAMED} if "error" in signs or text(data, "error") else {}
 
 
-def response_of(outcome: Outcome, dialect: Dialect) -> Response | None:
+def response_of(collector: ResponseCollector, dialect: Dialect) -> Response | None:
     """The answer so far. A reader who left after the closing event has had all of it."""
-    response = outcome.response
+    response = collector.response
     if response and response.cut and response.body.streamed and response.body.value:
         tail = response.body.value[-_TAIL:]
         if dialect.ended(tail[-1]) or _error_in(tail[-1]) or any(map(is_done, tail)):

@@ -61,7 +61,11 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     """The route by the URL's shape. A recording names its dialect."""
     bare = unquote(path).rstrip("/")
     for candidate in _SHAPED if dialect is None else (DIALECTS[dialect],):
-        if method == "POST" and candidate.shape and (found := candidate.shape.search(bare)):
+        if (
+            method == "POST"
+            and candidate.url_pattern
+            and (found := candidate.url_pattern.search(bare))
+        ):
             return Route(candidate, found["operation"], found.groupdict().get("model") or "")
     return Route(UNREAD, f"{method} {path}")
 
@@ -83,8 +87,8 @@ def route_of(request: Request) -> Route | None:
     route = route_of_path(request.method, request.parts.path)
     if route.dialect is UNREAD:
         return route if may_be_model_call(request) else None
-    evidence = route.dialect.evidence
-    if not evidence or not request.body.fields.keys().isdisjoint(evidence):
+    body_fields = route.dialect.body_fields
+    if not body_fields or not request.body.fields.keys().isdisjoint(body_fields):
         return route
     # A body that we cannot look into may be a model call, and must not slip through.
     return route if _to_provider(request) or request.body.kind == "binary" else None

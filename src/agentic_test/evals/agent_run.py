@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from agentic_test.cassette.take import Take
 from agentic_test.dialects.conversation import Usage
-from agentic_test.evals.executor import Caller
+from agentic_test.evals.executor import TrialExecutor
 from agentic_test.settings_schema import Node
-from agentic_test.tools.nodes import Nodes
+from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.trace.tool_calls import ToolCall
@@ -34,9 +34,9 @@ class AgentRun:
     turns: list[Turn] = field(default_factory=list)
     error: str | None = None
     duration: float | None = None
-    _nodes: Nodes | None = None
+    _nodes: NodeWatcher | None = None
     _take: Take | None = None
-    _caller: Caller = field(default_factory=Caller)
+    _executor: TrialExecutor = field(default_factory=TrialExecutor)
 
     @property
     def answer(self) -> str | None:

@@ -36,7 +36,7 @@ def shared_loop() -> asyncio.AbstractEventLoop:
 Ending = tuple[Any, BaseException | None]
 
 
-class Caller:
+class TrialExecutor:
     """Runs one trial's code. All of it shares context variables, and its sync part one thread."""
 
     def __init__(

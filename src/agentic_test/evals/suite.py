@@ -11,10 +11,10 @@ from agentic_test.cassette.cassette import StrPath
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.progress import progress_bar
-from agentic_test.evals.execution.scheduler import Planned, report_for, result_for, run_plan
+from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.files import safe_name
 from agentic_test.settings import find_project
@@ -54,15 +54,15 @@ class EvalSuite:
 
     async def arun(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
         """As `run`, with async agents and judges on the running event loop."""
-        stage, start = self._prepare(agent, options, asyncio.get_running_loop())
+        config, start = self._prepare(agent, options, asyncio.get_running_loop())
         try:
             return await asyncio.to_thread(start)
         finally:
-            stage.cancelled.set()
+            config.cancelled.set()
 
     def _prepare(
         self, agent: Any, options: RunOptions, loop: asyncio.AbstractEventLoop | None
-    ) -> tuple[Stage, Callable[[], EvalReport]]:
+    ) -> tuple[RunConfig, Callable[[], EvalReport]]:
         factory, repeat = options.get("factory"), options.get("repeat")
         concurrency, timeout = options.get("concurrency", 1), options.get("timeout")
         if (agent is None) == (factory is None):
@@ -78,21 +78,21 @@ class EvalSuite:
         resolved = resolve_options(
             cast(Arguments, {k: v for k, v in options.items() if k not in ours}), project
         )
-        stage = Stage(resolved, NodeSet(project), timeout=timeout, loop=loop)
-        stage = replace(stage, budget=options.get("budget") or stage.budget)
-        subject = Subject(factory or (lambda: agent), options.get("handoff_tools", ()))
+        config = RunConfig(resolved, NodeSet(project), timeout=timeout, loop=loop)
+        config = replace(config, budget=options.get("budget") or config.budget)
+        agent_spec = AgentSpec(factory or (lambda: agent), options.get("handoff_tools", ()))
         folder = options.get("cassettes")
         plan = []
         for case in self.cases:
             result = result_for(case, repeat or case.repeats or 1)
             result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
             takes = Path(folder).absolute() / safe_name(case.name) if folder else None
-            plan.append(Planned(case, subject, takes, result))
+            plan.append(PlannedCase(case, agent_spec, takes, result))
 
         def start() -> EvalReport:
             report = report_for(self.name, plan)
             with progress_bar(self.name, sum(case.repeats for case in report.cases)) as advance:
-                run_plan(plan, report, stage, concurrency, lambda *_: advance())
+                run_plan(plan, report, config, concurrency, lambda *_: advance())
             return report
 
-        return stage, start
+        return config, start

@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 
 from agentic_test.cassette.placeholders import FOR_BLOCKS
 from agentic_test.dialects.base import Route
-from agentic_test.dialects.conversation import Ask, Message, Reply, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import FakeError
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Fault, Request, Response
+from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
 from agentic_test.wire.scope import Handler, Layer
 
 
@@ -42,7 +42,8 @@ class FakeReply:
     @classmethod
     def tool_calls(cls, *calls: tuple[str, Mapping[str, Any] | str], text: str = "") -> Self:
         asks = (
-            Ask("", name, given if isinstance(given, str) else dict(given)) for name, given in calls
+            ToolRequest("", name, given if isinstance(given, str) else dict(given))
+            for name, given in calls
         )
         return cls(Reply(text, tuple(asks)))
 
@@ -83,7 +84,7 @@ class FakeRequest:
     body: Json
 
 
-def _broken(route: Route, reply: Reply, body: Json) -> Answer:
+def _broken(route: Route, reply: Reply, body: Json) -> StubResponse:
     # The events end where they part from those of a longer answer.
     response, longer = (
         route.dialect.write(replace(reply, text=reply.text + more), route.operation, body)
@@ -96,8 +97,8 @@ def _broken(route: Route, reply: Reply, body: Json) -> Answer:
     else:
         data = response.body.to_bytes()
         part = Body("text", data[: len(data) // 2].decode(errors="ignore"))
-    dropped = Fault("broken", "peer closed connection without sending complete message body")
-    return Answer(Response(200, response.headers, part, cut=True), lambda: dropped)
+    dropped = NetworkFault("broken", "peer closed connection without sending complete message body")
+    return StubResponse(Response(200, response.headers, part, cut=True), lambda: dropped)
 
 
 class FakeChatModel(Handler):
@@ -138,7 +139,7 @@ class FakeChatModel(Handler):
     def wants(self, request: Request) -> bool:
         return may_be_model_call(request)
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         route = route_of(call.request)
         if route is None:
             return None
@@ -166,13 +167,15 @@ class FakeChatModel(Handler):
         self._error = self._error or error
         return error
 
-    def _answer(self, entry: FakeReply, number: int, route: Route, asked: FakeRequest) -> Answer:
+    def _answer(
+        self, entry: FakeReply, number: int, route: Route, asked: FakeRequest
+    ) -> StubResponse:
         if entry._fault == "timeout":
-            raise Fault("timeout", "The read operation timed out")
+            raise NetworkFault("timeout", "The read operation timed out")
         if entry._status != 200:
             error = route.dialect.write_error(entry._status, entry._message)
             wait = {} if entry._retry_after is None else {"retry-after": f"{entry._retry_after:g}"}
-            return Answer(Response(error.status, {**error.headers, **wait}, error.body))
+            return StubResponse(Response(error.status, {**error.headers, **wait}, error.body))
         reply = entry._reply
         asks = tuple(replace(ask, id=f"call_{number}_{n}") for n, ask in enumerate(reply.asks))
         sent = sum(len(message.text) for message in asked.messages)
@@ -181,4 +184,4 @@ class FakeChatModel(Handler):
         reply = replace(reply, asks=asks, usage=usage, model=asked.model, id=f"fake_{number}")
         if entry._fault:
             return _broken(route, reply, asked.body)
-        return Answer(route.dialect.write(reply, route.operation, asked.body))
+        return StubResponse(route.dialect.write(reply, route.operation, asked.body))

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.messages import Request, StubResponse
 
 
 class Stopwatch(scope.Handler):
@@ -85,5 +85,5 @@ class FakeClock(scope.Handler):
     def wants(self, request: Request) -> bool:
         return False
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         return None

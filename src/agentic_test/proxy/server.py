@@ -26,7 +26,7 @@ from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
 from agentic_test.wire.adapters.httpx import CUT
 from agentic_test.wire.client import http_client
-from agentic_test.wire.messages import Fault, without_transit
+from agentic_test.wire.messages import NetworkFault, without_transit
 
 MAX_REQUEST = 2**28
 _HOP_HEADERS = ("host", "connection", "keep-alive", "accept-encoding", "expect", "upgrade", "te")
@@ -112,7 +112,7 @@ class _Forwarder(BaseHTTPRequestHandler):
                 response = http_client().send(request, stream=True)
             except AgenticTestError as error:  # No SDK retries status 400.
                 return self._refuse(400, str(error))
-            except (httpx.HTTPError, Fault) as error:
+            except (httpx.HTTPError, NetworkFault) as error:
                 return self._refuse(
                     502, f"The provider could not be reached: {type(error).__name__}"
                 )

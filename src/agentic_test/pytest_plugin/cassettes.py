@@ -89,10 +89,10 @@ def _of_test(test: _Test) -> list["Cassette"]:
 def _raise_first_miss(test: _Test, failure: BaseException | None) -> None:
     misses = []
     for cassette in [*test.before, *_of_test(test)]:
-        if (error := cassette._deck.error) and not cassette.closed:
+        if (error := cassette._recorder.error) and not cassette.closed:
             misses.append(error)
             if cassette in test.before:  # It outlives this test; the next is not to blame.
-                cassette._deck.error = None
+                cassette._recorder.error = None
     test.settled += misses
     for error in misses:
         if error is failure:
@@ -104,7 +104,7 @@ def _raise_first_miss(test: _Test, failure: BaseException | None) -> None:
 def _close(cassettes: list["Cassette"], *, clean: bool, settled: list[BaseException]) -> None:
     with ExitStack() as stack:  # Each is saved even if another raises.
         for cassette in cassettes:
-            stack.callback(cassette._finish, clean=clean, quiet=cassette._deck.error in settled)
+            stack.callback(cassette._finish, clean=clean, quiet=cassette._recorder.error in settled)
 
 
 class Plugin:
@@ -173,7 +173,7 @@ class Cassettes(Plugin):
             raise
         finally:
             if test.cassette:
-                test.cassette._deck.phase = _TEARDOWN
+                test.cassette._recorder.phase = _TEARDOWN
         _raise_first_miss(test, None)
         if test.cassette and not (test.allow_unused or test.settled):
             test.cassette._verify_used(but=_TEARDOWN)

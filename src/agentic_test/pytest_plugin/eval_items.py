@@ -56,7 +56,7 @@ class EvalItem(pytest.Item):
         planner = _planner(self._project)
         plan = [planner.plan(self._case)]
         report = report_for(self.name, plan)
-        run_plan(plan, report, planner.stage(), 1, lambda *_: None)
+        run_plan(plan, report, planner.config(), 1, lambda *_: None)
         if report.interrupted:
             raise KeyboardInterrupt
         (case,) = report.cases

@@ -20,8 +20,8 @@ _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 class Summary(Plugin):
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._started = config, time.time()
-        self._pending: list[Callable[[], run_stats.Tally]] = []
-        self._tallies: list[run_stats.Tally] = []
+        self._pending: list[Callable[[], run_stats.CassetteStats]] = []
+        self._all_stats: list[run_stats.CassetteStats] = []
         self._misses: list[tuple[str, str, str]] = []
         self._failed: set[str] = set()
         self._just_opened: set[str] = set()
@@ -38,7 +38,7 @@ class Summary(Plugin):
 
     def _drain(self) -> dict[str, list[Any]]:
         news: dict[str, list[Any]] = {
-            "tallies": [tally()._asdict() for tally in self._pending],
+            "tallies": [stats()._asdict() for stats in self._pending],
             "opened": list(self._just_opened),
         }
         self._pending.clear()
@@ -46,9 +46,11 @@ class Summary(Plugin):
         return news
 
     def _take(self, news: dict[str, list[Any]], test: str) -> None:
-        tallies = [run_stats.Tally(**tally) for tally in news["tallies"]]
-        self._tallies += tallies
-        self._misses += [(tally.cause, tally.difference, test) for tally in tallies if tally.cause]
+        all_stats = [run_stats.CassetteStats(**stats) for stats in news["tallies"]]
+        self._all_stats += all_stats
+        self._misses += [
+            (stats.cause, stats.difference, test) for stats in all_stats if stats.cause
+        ]
         self._opened.update(news["opened"])
 
     @pytest.hookimpl(wrapper=True)
@@ -82,14 +84,14 @@ class Summary(Plugin):
         root = find_project(config.rootpath).root
         if not self._opened and not (root / ".agentic-test").exists():
             return
-        from agentic_test.cassette.storage.last_pytest_run import Usage
+        from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
 
         if any(config.getoption(name, None) for name in _FILTERS) or "::" in "".join(config.args):
             self._doubt = "it was filtered"
         given = [str((config.invocation_params.dir / path).resolve()) for path in config.args]
         doubt = "it failed or was interrupted" if exitstatus else self._doubt
         with suppress(OSError):  # A read-only checkout can still run its tests.
-            Usage(sorted(self._opened), given, self._started, doubt).save(root)
+            LastPytestRun(sorted(self._opened), given, self._started, doubt).save(root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if len(misses := [miss for miss in self._misses if miss[2] in self._failed]) > 1:
@@ -104,5 +106,5 @@ class Summary(Plugin):
             terminalreporter.section("cassette misses, by cause")
             for line in run_stats.grouped_causes(misses, "test", command):
                 terminalreporter.write_line(for_terminal(line))
-        if self._tallies:
-            terminalreporter.write_line(run_stats.summary_line(self._tallies))
+        if self._all_stats:
+            terminalreporter.write_line(run_stats.summary_line(self._all_stats))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentic_test.cassette.api.reading import trace_of
-from agentic_test.cassette.interactions import Contents, Exchange
-from agentic_test.dialects.conversation import Ask, Message, Usage
+from agentic_test.cassette.interactions import Contents, HttpExchange
+from agentic_test.dialects.conversation import Message, ToolRequest, Usage
 from agentic_test.text import for_markdown, printable
 
 
@@ -20,7 +20,7 @@ def _said(who: str, text: str) -> list[str]:
     return [f"  {who}: {first}", *(f"    {line}" for line in more)]
 
 
-def _asked(ask: Ask) -> str:
+def _asked(ask: ToolRequest) -> str:
     return f"  {'provider ran' if ask.by_provider else 'call'}: {ask.name}({_json(ask.arguments)})"
 
 
@@ -34,9 +34,11 @@ def _message_lines(message: Message, names: dict[str, str]) -> list[str]:
     return lines + [_asked(ask) for ask in message.asks]
 
 
-def _exchange_lines(exchange: Exchange, before: list[str], names: dict[str, str]) -> Iterator[str]:
+def _exchange_lines(
+    exchange: HttpExchange, before: list[str], names: dict[str, str]
+) -> Iterator[str]:
     """`before` is the conversation so far, which is not repeated. It is brought up to date."""
-    question, response, reply = exchange.request, exchange.response, exchange.sighting().reply
+    question, response, reply = exchange.request, exchange.response, exchange.observed().reply
     messages = question.route.dialect.messages(question.body.fields)
     sent = [line for message in messages for line in _message_lines(message, names)]
     pairs = enumerate(zip(before, sent, strict=False))

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from agentic_test.evals.results.markdown import verdict_of
 from agentic_test.reports.comparison import HEADER
 from agentic_test.reports.journal import Summary
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.text import printable, two_places
 
 # The plot's drawing area, in the units of its viewBox.
@@ -75,7 +75,7 @@ def _environment() -> Environment:
     return environment
 
 
-def to_html(run: Run, history: Sequence[Summary] = ()) -> str:
+def to_html(run: RunReport, history: Sequence[Summary] = ()) -> str:
     cases = sorted(run.cases, key=lambda case: case.passed)
     return _environment().get_template("run.html").render(run=run, cases=cases, history=history)
 

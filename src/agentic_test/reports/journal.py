@@ -14,7 +14,7 @@ from pydantic import Field
 from agentic_test.errors import InputError
 from agentic_test.evals.results.records import CaseResult, Record, Trial
 from agentic_test.files import save_text, shown, writing_to
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 
 VERSION = 1
 JOURNAL = "run.jsonl"
@@ -38,7 +38,7 @@ class Summary(Record):
     points: dict[str, Point] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: Run) -> "Summary":
+    def of(cls, run: RunReport) -> "Summary":
         return cls(
             id=run.id,
             state=run.state,
@@ -60,7 +60,7 @@ def _without_conversation(trial: Trial) -> Trial:
 
 
 class Journal:
-    def __init__(self, folder: Path, run: Run, *, conversations: bool) -> None:
+    def __init__(self, folder: Path, run: RunReport, *, conversations: bool) -> None:
         self.folder, self._run, self._conversations = folder, run, conversations
         self._numbers = {id(case): number for number, case in enumerate(run.cases)}
         head = run.model_dump(by_alias=True, exclude={"cases": {"__all__": {"attempts", "reason"}}})
@@ -106,7 +106,7 @@ def _checked(entry: Any, path: Path) -> Any:
     return entry
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> RunReport:
     """From a run's folder, its journal, or a JSON report."""
     path = path / JOURNAL if path.is_dir() else path
     running, line = is_running(path.parent), 1  # Asked first: it may end while we read.
@@ -115,7 +115,7 @@ def read_run(path: Path) -> Run:
             raise InputError(f"{shown(path)}:1: it is over the limit of {MAX_SIZE // 2**20} MB.")
         data = path.read_bytes()
         if path.suffix != ".jsonl":
-            return Run.model_validate(_checked(json.loads(data), path))
+            return RunReport.model_validate(_checked(json.loads(data), path))
         head, *entries = data.split(b"\n")[:-1]  # What follows the last line end is half written.
         top = _checked(json.loads(head), path)["run"] | {
             "interrupted": not running,
@@ -127,7 +127,7 @@ def read_run(path: Path) -> Run:
                 top |= value["end"] | {"running": False}
             else:
                 attempts.append((value["case"], Trial.model_validate(value["trial"])))
-        run = Run.model_validate(top)
+        run = RunReport.model_validate(top)
         for number, trial in sorted(attempts, key=lambda pair: pair[1].attempt):
             run.cases[number].attempts.append(trial)
         return run

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.text import printable
 
 
@@ -13,7 +13,7 @@ def _add(suite: Element, file: str, name: str, seconds: float, mark: str | None,
         SubElement(case, mark, message=printable(why.partition("\n")[0])).text = printable(why)
 
 
-def to_junit(run: Run) -> str:
+def to_junit(run: RunReport) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=printable(run.name))
     for case in run.cases:

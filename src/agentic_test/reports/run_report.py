@@ -29,7 +29,7 @@ def _new_id() -> str:
     return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03}{os.urandom(2).hex()}"
 
 
-class Run(EvalReport):
+class RunReport(EvalReport):
     id: str = Field(default_factory=_new_id, pattern=r"^[\w-]+$")
     shard: Shard | None = None
     nodes: list[str] = Field(default_factory=list)
@@ -102,7 +102,7 @@ class Run(EvalReport):
         return f"{text}\n{self.comparison.to_markdown()}" if self.comparison else text
 
 
-def merge(runs: Sequence[Run]) -> Run:
+def merge(runs: Sequence[RunReport]) -> RunReport:
     """One run from the shards of a suite. A missing shard fails its gate."""
     shards = [run.shard for run in runs if run.shard]
     if not shards or len(shards) < len(runs):
@@ -113,7 +113,7 @@ def merge(runs: Sequence[Run]) -> Run:
     if twice := [index for index, count in counts.items() if count > 1]:
         raise InputError(f"Shard {twice[0]}/{total} is given more than once.")
     missing = [f"shard {n}/{total} is missing" for n in range(1, total + 1) if n not in counts]
-    return Run(
+    return RunReport(
         name=runs[0].name,
         cases=sorted((case for run in runs for case in run.cases), key=lambda case: case.title),
         skipped=[case for run in runs for case in run.skipped],

@@ -18,7 +18,7 @@ from agentic_test.reports.journal import (
     is_running,
     read_run,
 )
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.validation_messages import did_you_mean
 
 _HISTORY = 20
@@ -30,7 +30,7 @@ class Store:
         self.folder = root / ".agentic-test" / "runs"
 
     @contextmanager
-    def journal(self, run: Run, *, conversations: bool = True) -> Iterator[Journal]:
+    def journal(self, run: RunReport, *, conversations: bool = True) -> Iterator[Journal]:
         folder = state_folder(self._root) / "runs" / run.id
         with writing_to(folder):
             folder.mkdir(parents=True)
@@ -59,7 +59,7 @@ class Store:
         hint = did_you_mean(name, [*by_age, *ids[-5:]]) or " `agentic-test run` saves one."
         raise InputError(f'No saved run or report is named "{name}".{hint}')
 
-    def load(self, name: str = "latest") -> Run:
+    def load(self, name: str = "latest") -> RunReport:
         return read_run(self.find(name))
 
     def summary(self, id: str) -> Summary:
@@ -72,12 +72,12 @@ class Store:
         except InputError:
             return Summary(id=id, state="unreadable", cases=0, passed=0, pass_rate=0, score=None)
 
-    def history(self, run: Run) -> list[Summary]:
+    def history(self, run: RunReport) -> list[Summary]:
         """The runs up to this one, for a plot."""
         earlier = [id for id in self.ids() if id < run.id][-(_HISTORY - 1) :]
         return [*map(self.summary, earlier), Summary.of(run)]
 
-    def find_thread(self, thread: str) -> tuple[Run, CaseResult, Trial] | None:
+    def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:
         for id in reversed(self.ids()):
             if json.dumps(thread).encode() in (self.folder / id / JOURNAL).read_bytes():
                 run = read_run(self.folder / id)

@@ -12,7 +12,7 @@ from agentic_test import run_stats
 from agentic_test.evals.results.markdown import verdict_of
 from agentic_test.evals.results.records import CaseResult, Trial, mean
 from agentic_test.reports.comparison import HEADER, Comparison
-from agentic_test.reports.run_report import Run
+from agentic_test.reports.run_report import RunReport
 from agentic_test.text import for_terminal, two_places
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow"}
@@ -74,7 +74,7 @@ def _counts(passed: Iterable[bool], skipped: int = 0) -> str:
     )
 
 
-def _causes(run: Run) -> list[str]:
+def _causes(run: RunReport) -> list[str]:
     files = {case.title: case.file or "" for case in run.cases}
     misses = [
         (trial.cause, run_stats.first_difference(trial.error or ""), case.title)
@@ -97,7 +97,7 @@ def comparison_lines(comparison: Comparison) -> str:
     return "\n".join([rows, *map(for_terminal, (*comparison.remarks, comparison.sentence))])
 
 
-def closing_lines(run: Run, link: str | None = None, cassettes: str | None = None) -> str:
+def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None = None) -> str:
     """All that follows the lines of the gated cases."""
     gated = [case for case in run.cases if not case.advisory]
     advisory = [case for case in run.cases if case.advisory]
@@ -125,7 +125,7 @@ def closing_lines(run: Run, link: str | None = None, cassettes: str | None = Non
     return "\n".join(lines + [f"- {violation}" for violation in gate.violations])
 
 
-def whole(run: Run, link: str | None = None) -> str:
+def whole(run: RunReport, link: str | None = None) -> str:
     cases = [case_lines(case, link) for case in run.cases if not case.advisory]
     return "\n".join([*cases, closing_lines(run, link)])
 

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.judged import Judged
-from agentic_test.evals.execution.trial import Attempt
+from agentic_test.evals.execution.trial import TrialRunner
 from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
 from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
@@ -31,7 +31,7 @@ MAX_CONVERSATIONS = 1000
 @dataclass
 class _Conversation:
     agent: str
-    attempt: Attempt
+    attempt: TrialRunner
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -69,7 +69,7 @@ class Conversations:
         case = EvalCase(
             "api", (message, Succeeded()), mocks=self._shared_mocks(), strict_mocks=True
         )
-        attempt = Attempt(case, self._planner.subject(agent), self._planner.stage(), None)
+        attempt = TrialRunner(case, self._planner.agent_spec(agent), self._planner.config(), None)
         conversation = _Conversation(agent, attempt)
         conversation.context.run(attempt.__enter__)
         self._open[id := str(uuid.uuid4())] = conversation

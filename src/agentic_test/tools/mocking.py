@@ -10,7 +10,7 @@ from agentic_test.errors import FakeError
 from agentic_test.settings import find_project
 from agentic_test.settings_schema import Node
 from agentic_test.tools.mock_schema import Mock
-from agentic_test.tools.nodes import Nodes, NodeSet, mock_problem
+from agentic_test.tools.nodes import NodeSet, NodeWatcher, mock_problem
 from agentic_test.validation_messages import cause_of
 from agentic_test.wire import interception
 
@@ -32,7 +32,7 @@ def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
 
 
 @contextmanager
-def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[Nodes]:
+def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[NodeWatcher]:
     """Mock nodes for a block. `runs`, on what it yields, lists every node that ran.
 
     A key is a node of the settings, a `module:function` or a URL pattern. `strict` refuses the
@@ -50,7 +50,7 @@ def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[No
             nodes[name] = Node(type=mock.type or "function", target=name)
         if problem := mock_problem(name, mock, nodes):
             raise FakeError(problem)
-    handler = Nodes(NodeSet(project, nodes), read, strict=strict)
+    handler = NodeWatcher(NodeSet(project, nodes), read, strict=strict)
     with handler.named.in_place(), interception.attached(handler):
         yield handler
     if handler.refused:

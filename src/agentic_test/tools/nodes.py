@@ -21,8 +21,8 @@ from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import Call
-from agentic_test.wire.collector import Outcome
-from agentic_test.wire.messages import Answer, Fault, Request, Response
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
 
 
 def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
@@ -73,7 +73,7 @@ class NodeSet:
 
 def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     handlers, certain = scope.owners()
-    watchers = [h for h in handlers if isinstance(h, Nodes) and function in h.named.functions]
+    watchers = [h for h in handlers if isinstance(h, NodeWatcher) and function in h.named.functions]
     if not watchers:
         return real()
     if not certain:
@@ -90,7 +90,7 @@ def _webhook_output(answer: MockAnswer) -> dict[str, Any]:
     return {"status": answer.status or 0, "body": body}
 
 
-class Nodes(scope.Handler):
+class NodeWatcher(scope.Handler):
     """The nodes of one attempt: `runs` lists what ran, and each sequence starts from its first."""
 
     layer = scope.Layer.MOCK
@@ -101,21 +101,21 @@ class Nodes(scope.Handler):
         self.refused: FakeError | None = None
         self._strict = strict
         self._runs: list[NodeRun] = []
-        self._under_way: list[tuple[NodeRun, Outcome, float]] = []
+        self._under_way: list[tuple[NodeRun, ResponseCollector, float]] = []
         self._served: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     @property
     def runs(self) -> list[NodeRun]:
-        for run, outcome, began in self._under_way:
-            if run.status == "pending" and outcome.ending:
-                response = outcome.response
+        for run, collector, began in self._under_way:
+            if run.status == "pending" and collector.ending:
+                response = collector.response
                 body = response.body.value if response else None
                 status = response.status if response else 0
                 run.output = {"status": status, "body": "" if body is None else body}
                 run.status = "ok" if 0 < status < 400 else "error"
-                run.error = outcome.error or None
-                run.duration_ms = (outcome.ended_at - began) * 1000
+                run.error = collector.error or None
+                run.duration_ms = (collector.ended_at - began) * 1000
         return list(self._runs)
 
     def _begin(self, name: str, given: Any) -> tuple[NodeRun, MockAnswer | None]:
@@ -144,7 +144,7 @@ class Nodes(scope.Handler):
         fitting = [name for name, glob in self.named.urls.items() if url_matches(request, glob)]
         return max(fitting, key=lambda name: len(self.named.urls[name]), default=None)
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         if (name := self._webhook(call.request)) is None:
             return None
         run, answer = self._begin(name, call.request.body.value)
@@ -152,14 +152,14 @@ class Nodes(scope.Handler):
             self._under_way.append((run, call.watch(), time.perf_counter()))
             return None
         if answer.status is None:
-            raise Fault("connect", answer.error or "Connection refused")
+            raise NetworkFault("connect", answer.error or "Connection refused")
         if answer.body is None:
-            return Answer(Response(answer.status, {}, Body()))
+            return StubResponse(Response(answer.status, {}, Body()))
         kind = "text" if isinstance(answer.body, str) else "json"
         headers = {
             "content-type": "text/plain; charset=utf-8" if kind == "text" else "application/json"
         }
-        return Answer(Response(answer.status, headers, Body(kind, plain(answer.body))))
+        return StubResponse(Response(answer.status, headers, Body(kind, plain(answer.body))))
 
     def call(
         self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]

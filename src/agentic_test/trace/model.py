@@ -15,7 +15,7 @@ from agentic_test.wire.messages import Response
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class ObservedCall:
     """One request with what came back, if anything did."""
 
     route: Route
@@ -51,18 +51,18 @@ class ModelCall:
     provider_tool_calls: list[ToolCall]
     usage: Usage | None
     finish_reason: str | None
-    _sighting: Sighting = field(repr=False)
+    _observed: ObservedCall = field(repr=False)
     _previous: "ModelCall | None" = field(repr=False)
 
     @cached_property
     def _sent(self) -> list[Message]:
-        return self._sighting.route.dialect.messages(self._sighting.request.fields)
+        return self._observed.route.dialect.messages(self._observed.request.fields)
 
     @property
     def messages(self) -> list[Message]:
         """What the model was given, including the turns that the server kept for it."""
         parts, call = [self._sent], self._previous
-        while call and (reply := call._sighting.reply):
+        while call and (reply := call._observed.reply):
             # Instructions are not carried over from an earlier response.
             kept = [message for message in call._sent if message.role != "system"]
             parts.append([*kept, Message("assistant", reply.text, reply.asks)])
@@ -72,16 +72,16 @@ class ModelCall:
     @property
     def tools(self) -> list[Json]:
         """The tools on offer, as the request described them."""
-        return self._sighting.route.dialect.tools(self._sighting.request.fields)
+        return self._observed.route.dialect.tools(self._observed.request.fields)
 
 
-def _read_calls(sightings: Sequence[Sighting]) -> list[ModelCall]:
+def _read_calls(observed_calls: Sequence[ObservedCall]) -> list[ModelCall]:
     calls: list[ModelCall] = []
     by_id: dict[str, ModelCall] = {}
     pairing = Pairing()
-    for sighting in sightings:
-        dialect, request = sighting.route.dialect, sighting.request.fields
-        reply = sighting.reply
+    for observed in observed_calls:
+        dialect, request = observed.route.dialect, observed.request.fields
+        reply = observed.reply
         # A request that failed still shows that the tools ran; its retry shows them again.
         if pairing.open:
             pairing.collect(dialect.messages(request))
@@ -94,13 +94,13 @@ def _read_calls(sightings: Sequence[Sighting]) -> list[ModelCall]:
         for tool_call in asked:
             pairing.expect(tool_call)
         call = ModelCall(
-            reply.model or sighting.route.model or text(request, "model"),
+            reply.model or observed.route.model or text(request, "model"),
             reply.text,
             asked,
             provider_ran,
             reply.usage,
             reply.finish_reason,
-            sighting,
+            observed,
             by_id.get(dialect.continues(request)),
         )
         calls.append(call)
@@ -112,15 +112,15 @@ def _read_calls(sightings: Sequence[Sighting]) -> list[ModelCall]:
 class Trace:
     """The model calls of a run, read when first asked for. It grows while the run goes on."""
 
-    def __init__(self, source: Callable[[], Sequence[Sighting]] = tuple) -> None:
+    def __init__(self, source: Callable[[], Sequence[ObservedCall]] = tuple) -> None:
         self._source = source
-        self._read: tuple[list[Sighting], list[ModelCall]] = [], []
+        self._read: tuple[list[ObservedCall], list[ModelCall]] = [], []
 
     @property
     def calls(self) -> list[ModelCall]:
-        sightings = list(self._source())
-        if sightings != self._read[0]:
-            self._read = sightings, _read_calls(sightings)
+        observed_calls = list(self._source())
+        if observed_calls != self._read[0]:
+            self._read = observed_calls, _read_calls(observed_calls)
         return list(self._read[1])
 
     @property
@@ -152,6 +152,6 @@ class Trace:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"
 
 
-def sightings_of(trace: Trace) -> Sequence[Sighting]:
+def observed_calls_of(trace: Trace) -> Sequence[ObservedCall]:
     """All that was seen, with the calls that failed or could not be read."""
     return trace._source()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from agentic_test.dialects.conversation import Ask, Message, Result
+from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 
 
 class _Absent(Enum):
@@ -38,10 +38,10 @@ class ToolCall:
         return self.result is not NO_RESULT
 
 
-def _rounds(messages: list[Message]) -> Iterator[tuple[list[Ask], list[Result]]]:
+def _rounds(messages: list[Message]) -> Iterator[tuple[list[ToolRequest], list[ToolResult]]]:
     """Each round of calls in a history with the results that follow it, the latest first."""
-    asks: list[Ask] = []
-    results: list[Result] = []
+    asks: list[ToolRequest] = []
+    results: list[ToolResult] = []
     for message in reversed(messages):
         if asks and message.role != "assistant":
             yield asks, results
@@ -51,7 +51,7 @@ def _rounds(messages: list[Message]) -> Iterator[tuple[list[Ask], list[Result]]]
     yield asks, results
 
 
-def _take_ask(asks: list[Ask], result: Result) -> Ask | None:
+def _take_request(asks: list[ToolRequest], result: ToolResult) -> ToolRequest | None:
     for ask in asks:
         if ask.id == result.id if result.id else result.name in ("", ask.name):
             asks.remove(ask)
@@ -76,10 +76,10 @@ class Pairing:
             for result in results:
                 # An older round counts only by an id that no later one uses: servers repeat ids.
                 if not age or (result.id not in later and f"id {result.id}" in self._waiting):
-                    self._settle(result, _take_ask(asks, result))
+                    self._settle(result, _take_request(asks, result))
             later.update(result.id for result in results)
 
-    def _settle(self, result: Result, ask: Ask | None) -> None:
+    def _settle(self, result: ToolResult, ask: ToolRequest | None) -> None:
         # Frameworks make up an id where the model gave none.
         by_id = f"id {result.id}" in self._waiting
         key = f"id {result.id}" if by_id else f"name {ask.name if ask else result.name}"

@@ -9,8 +9,8 @@ from operator import attrgetter
 from typing import cast
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.wire.collector import Outcome
-from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import Request, StubResponse
 from agentic_test.wire.scope import Layer, Scope, owners, tick
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -25,7 +25,7 @@ class Call:
     def __init__(self, request: Request, scope: Scope, owned: bool) -> None:
         self.request = request
         self.purpose = purpose.get()
-        self.outcome: Outcome | None = None
+        self.collector: ResponseCollector | None = None
         self._owned = owned
         innermost_first = scope[::-1]
         self._handlers = sorted(innermost_first, key=_layer)
@@ -37,26 +37,26 @@ class Call:
     def reaches(self, layer: Layer) -> bool:
         return any(handler.layer is layer for handler in self._handlers)
 
-    def watch(self) -> Outcome:
+    def watch(self) -> ResponseCollector:
         """Ask the adapter to copy the answer into the returned outcome as it passes."""
-        if self.outcome is None:
-            self.outcome = Outcome(tick)
-        return self.outcome
+        if self.collector is None:
+            self.collector = ResponseCollector(tick)
+        return self.collector
 
-    def dispatch(self) -> Answer | None:
+    def dispatch(self) -> StubResponse | None:
         try:
             answer = self._ask_handlers()
         except Exception as error:
-            if self.outcome:
-                self.outcome.fail(error)
+            if self.collector:
+                self.collector.fail(error)
             if isinstance(error, AgenticTestError) and _from_anthropic(self.request):
                 raise _unretried(error) from None
             raise
-        if answer and self.outcome:
-            self.outcome.settle(answer.response)
+        if answer and self.collector:
+            self.collector.settle(answer.response)
         return answer
 
-    def _ask_handlers(self) -> Answer | None:
+    def _ask_handlers(self) -> StubResponse | None:
         for handler in self._handlers:
             answer = handler.handle(self) if self._owned else handler.handle_unowned(self)
             if answer or (self._owned and handler.layer is Layer.CASSETTE):
@@ -70,8 +70,8 @@ class Call:
         try:
             yield
         except BaseException as error:
-            if self.outcome:
-                self.outcome.fail(error)
+            if self.collector:
+                self.collector.fail(error)
             raise
         finally:
             _sending.reset(token)

@@ -7,10 +7,10 @@ from typing import Literal
 
 from agentic_test.errors import AgenticTestError
 from agentic_test.wire.bodies import read_answer
-from agentic_test.wire.messages import Fault, Response, decompress
+from agentic_test.wire.messages import NetworkFault, Response, decompress
 
 
-class Outcome:
+class ResponseCollector:
     """What has come back for one request so far. Adapters fill it as the bytes pass."""
 
     def __init__(self, clock: Callable[[], int]) -> None:
@@ -47,7 +47,7 @@ class Outcome:
         if not isinstance(error, Exception):  # Cancelled: the caller left, nothing broke.
             self.end("abandoned")
         elif self.ending is None:
-            self.error = error.kind if isinstance(error, Fault) else type(error).__name__
+            self.error = error.kind if isinstance(error, NetworkFault) else type(error).__name__
             self.refusal = error if isinstance(error, AgenticTestError) else None
             self.end("failed")
 

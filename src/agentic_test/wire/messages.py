@@ -105,7 +105,7 @@ class Response(Struct, frozen=True):
     cut: bool = False
 
 
-class Fault(Exception):
+class NetworkFault(Exception):
     """A failure of the network, which each adapter raises as its own stack's error."""
 
     def __init__(self, kind: Literal["connect", "timeout", "broken"], message: str) -> None:
@@ -113,7 +113,7 @@ class Fault(Exception):
         self.kind = kind
 
 
-class Answer(Struct, frozen=True):
+class StubResponse(Struct, frozen=True):
     """A handler's response. A caller who reads past its body gets the error from `then`."""
 
     response: Response

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from agentic_test.errors import CassetteError
-from agentic_test.wire.messages import Answer, Request
+from agentic_test.wire.messages import Request, StubResponse
 
 if TYPE_CHECKING:
     from agentic_test.wire.calls import Call
@@ -42,11 +42,11 @@ class Handler:
         """Whether it needs the body. Other uploads are left to stream."""
         raise NotImplementedError
 
-    def handle(self, call: "Call") -> Answer | None:
+    def handle(self, call: "Call") -> StubResponse | None:
         """Answer the call, refuse it by raising, or return None to pass it on."""
         raise NotImplementedError
 
-    def handle_unowned(self, call: "Call") -> Answer | None:
+    def handle_unowned(self, call: "Call") -> StubResponse | None:
         """Deal with a call that may as well belong to another open block."""
         if self.wants(call.request):
             raise CassetteError(

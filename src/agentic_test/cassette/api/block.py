@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def _end(cassette: Cassette, error: BaseException | None) -> None:
     # The first miss replaces whatever it caused, but never a request to stop.
     stopping = type(error).__name__ in ("KeyboardInterrupt", "SystemExit", "CancelledError")
-    cassette._finish(clean=error is None, quiet=stopping or error is cassette._deck.error)
+    cassette._finish(clean=error is None, quiet=stopping or error is cassette._recorder.error)
 
 
 class CassetteBlock:

@@ -20,8 +20,8 @@ def open_bound(path: StrPath, arguments: Arguments) -> Cassette:
 
 def closed_error(cassette: Cassette) -> CassetteError:
     return CassetteError(
-        f"The cassette {cassette._deck.name} is closed, so its model cannot be called. Make the "
-        "model inside the test that uses it, or in a fixture that lives as long."
+        f"The cassette {cassette._recorder.name} is closed, so its model cannot be called. "
+        "Make the model inside the test that uses it, or in a fixture that lives as long."
     )
 
 

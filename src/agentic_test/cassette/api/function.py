@@ -15,7 +15,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import Body
 from agentic_test.wire.calls import purpose
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import Response
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +30,7 @@ async def _ready(value: Any) -> Any:
 
 class _Function:
     def __init__(self, cassette: Cassette, live: Callable[[], Callable[..., Any]]) -> None:
-        self._cassette, self._deck, self._live = cassette, cassette._deck, live
+        self._cassette, self._recorder, self._live = cassette, cassette._recorder, live
         self._model: Callable[..., Any] | None = None
         self._lock = threading.Lock()
         setattr(self, ATTRIBUTE, lambda: cassette)
@@ -41,26 +41,26 @@ class _Function:
         with self._noting():
             given = {str(position): value for position, value in enumerate(args)}
             arguments = to_json(given | kwargs, typed=False)
-            outcome = self._deck.play_function("function", arguments, purpose.get())
-            if recorded := outcome.response:
+            collector = self._recorder.play_function("function", arguments, purpose.get())
+            if recorded := collector.response:
                 value = from_json(recorded.body.value)
                 awaited = recorded.headers.get("content-type") == _AWAITED
                 return _ready(value) if awaited else value
-        with self._running(outcome):
+        with self._running(collector):
             with self._lock:
                 model = self._model = self._live() if self._model is None else self._model
             result = model(*args, **kwargs)
             if inspect.isawaitable(result):
-                return self._await(result, outcome)
-            return self._keep(result, outcome, "application/json")
+                return self._await(result, collector)
+            return self._keep(result, collector, "application/json")
 
-    async def _await(self, result: Awaitable[Any], outcome: Outcome) -> Any:
-        with self._running(outcome):
-            return self._keep(await result, outcome, _AWAITED)
+    async def _await(self, result: Awaitable[Any], collector: ResponseCollector) -> Any:
+        with self._running(collector):
+            return self._keep(await result, collector, _AWAITED)
 
-    def _keep(self, result: Any, outcome: Outcome, content_type: str) -> Any:
+    def _keep(self, result: Any, collector: ResponseCollector, content_type: str) -> Any:
         body = Body("json", to_json(result, typed=True))
-        outcome.settle(Response(200, {"content-type": content_type}, body))
+        collector.settle(Response(200, {"content-type": content_type}, body))
         return result
 
     @contextmanager
@@ -68,14 +68,14 @@ class _Function:
         try:
             yield
         except CassetteError as error:
-            self._deck.note(error)
+            self._recorder.note(error)
             raise
 
     @contextmanager
-    def _running(self, outcome: Outcome) -> Iterator[None]:
+    def _running(self, collector: ResponseCollector) -> Iterator[None]:
         # Replay will not make the function's own HTTP calls, so nobody is to record them.
-        inside = guard.LiveCalls(self._deck.options.choice, self._deck.learn_from)
-        with outcome.noting_failure(), self._noting(), scope.using((*scope.inherited(), inside)):
+        inside = guard.LiveCalls(self._recorder.options.resolved_mode, self._recorder.learn_from)
+        with collector.noting_failure(), self._noting(), scope.using((*scope.inherited(), inside)):
             yield
 
 

@@ -93,7 +93,7 @@ def _kept_under(result: Any, under: Under) -> Any:
 def _sending(method: Callable[..., Any], cassette: Cassette) -> Callable[..., Any]:
     def under() -> AbstractContextManager[None]:
         if not cassette.closed:
-            return scope.using((*scope.inherited(), cassette._deck))
+            return scope.using((*scope.inherited(), cassette._recorder))
         if any(handler.layer >= scope.Layer.FAKE for handler in scope.owners()[0]):
             return nullcontext()
         raise closed_error(cassette)
@@ -145,7 +145,7 @@ def _bind(holder: object, cassette: Cassette) -> None:
     earlier = vars(type(holder)).get(ATTRIBUTE)
     if earlier and not earlier().closed and earlier() is not cassette:
         raise CassetteError(
-            f"This {type(holder).__name__} already belongs to {earlier()._deck.name}. "
+            f"This {type(holder).__name__} already belongs to {earlier()._recorder.name}. "
             "Have live= make a new client each time."
         )
     kind = _original_class(holder)

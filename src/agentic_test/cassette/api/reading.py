@@ -4,27 +4,29 @@ from pathlib import Path
 
 from agentic_test.cassette.cassette import StrPath
 from agentic_test.cassette.interactions import Contents
-from agentic_test.cassette.modes import CassetteMode, Choice
+from agentic_test.cassette.modes import CassetteMode, ResolvedMode
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Cleaner
-from agentic_test.cassette.storage.cassette_file import Storage
+from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import shown
 from agentic_test.trace.model import Trace
 
-PLAIN = Options(Choice(CassetteMode.REPLAY, "reading", may_spend=False))
+PLAIN = Options(ResolvedMode(CassetteMode.REPLAY, "reading", may_spend=False))
 
 
 def trace_of(contents: Contents) -> Trace:
-    sightings = [exchange.sighting() for exchange in contents.exchanges if not exchange.purpose]
-    return Trace(lambda: sightings)
+    observed_calls = [
+        exchange.observed() for exchange in contents.exchanges if not exchange.purpose
+    ]
+    return Trace(lambda: observed_calls)
 
 
 def read_file(path: Path) -> Contents:
     """This very file, even if it is vcrpy's and one of ours stands beside it."""
-    storage = Storage(path)
+    storage = CassetteFile(path)
     storage.source = storage.given if path.exists() else storage.source
-    if (contents := storage.load(PLAIN, Cleaner)) is None:
+    if (contents := storage.load(PLAIN, Redactor)) is None:
         raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
     return contents
 

@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 
-from agentic_test.cassette.interactions import Exchange, Question
+from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.messages import Request
 
 
-class Recordings:
-    def __init__(self, exchanges: Sequence[Exchange], matcher: Matcher) -> None:
+class RecordingIndex:
+    def __init__(self, exchanges: Sequence[HttpExchange], matcher: Matcher) -> None:
         self.exchanges, self._matcher = exchanges, matcher
         self.used: set[int] = set()
         self._first_unused = 0
@@ -57,7 +57,7 @@ class Recordings:
             number = self._by_bytes.get(hash(request.data), number)
         return number if request.recognise(self.exchanges[number].request.body) else None
 
-    def take_same(self, question: Question, likely: int | None) -> int | None:
+    def take_same(self, question: RecordedRequest, likely: int | None) -> int | None:
         """What `take` would give, if the likely recording, or the next, is this very question."""
         number = self._first_unused if likely is None else likely
         if number == len(self.exchanges) or not _same(self.exchanges[number].request, question):
@@ -69,7 +69,7 @@ class Recordings:
         return [number for number in range(len(self.exchanges)) if number not in self.used]
 
 
-def _same(one: Question, other: Question) -> bool:
+def _same(one: RecordedRequest, other: RecordedRequest) -> bool:
     # Unlike ==, the bytes tell true from 1.
     return one == other and (
         one.body is other.body

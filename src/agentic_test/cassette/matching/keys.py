@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import Question
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.json_access import Json
@@ -102,7 +102,7 @@ class Matcher:
         # By the identity of a part, which requests share. Holding the part keeps its id unique.
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
 
-    def key(self, question: Question) -> Key:
+    def key(self, question: RecordedRequest) -> Key:
         route = question.route
         dialect = route.dialect
         fields: list[tuple[str, str | tuple[str, ...]]] = []
@@ -119,7 +119,7 @@ class Matcher:
         kind = question.body.kind + ("" if question.body.fields else " value")
         return Key(dialect.name, operation, route.model, query, kind, tuple(fields), _renamed(ids))
 
-    def normal_form(self, question: Question, ids: Iterable[str] = ()) -> Any:
+    def normal_form(self, question: RecordedRequest, ids: Iterable[str] = ()) -> Any:
         """The body as it is compared. It keeps the shape in which it was sent."""
         dialect, marks = question.route.dialect, _Marks([], iter(ids))
         fields = {
@@ -130,7 +130,7 @@ class Matcher:
         }
         return fields if isinstance(question.body.value, dict) else fields[""]
 
-    def _counted(self, question: Question) -> Json:
+    def _counted(self, question: RecordedRequest) -> Json:
         value = question.body.value
         for path in self._ignore:
             if isinstance(value, dict | list):
@@ -138,7 +138,7 @@ class Matcher:
                     value = _without(value, parts)
         if not isinstance(value, dict):
             return {"": value}
-        volatile = question.route.dialect.volatile
+        volatile = question.route.dialect.volatile_fields
         return {name: inner for name, inner in value.items() if name not in volatile}
 
     def _texts(
@@ -158,9 +158,9 @@ class Matcher:
 
     def _normal(self, dialect: Dialect, name: str, value: Any, marks: _Marks | None) -> Any:
         value = _copy(value)
-        if marks and name == dialect.history and isinstance(value, dict):
+        if marks and name == dialect.history_field and isinstance(value, dict):
             dialect.normalise(value, marks)
-        elif name in dialect.schemas:
+        elif name in dialect.schema_fields:
             _sort_required(value)
         return self._masked(value) if self._masks else value
 

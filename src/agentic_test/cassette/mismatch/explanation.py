@@ -11,11 +11,11 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
-from agentic_test.cassette.interactions import Question
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.mismatch.causes import hint_for, in_own_terms
 from agentic_test.cassette.mismatch.differences import Change, changes, json_path, value_at
-from agentic_test.cassette.modes import Choice
+from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
 
@@ -25,14 +25,16 @@ _CONTEXT = 40
 
 @dataclass(frozen=True, slots=True)
 class Side:
-    question: Question
+    question: RecordedRequest
     key: Key
 
 
-def rerun(choice: Choice) -> str:
+def rerun(resolved_mode: ResolvedMode) -> str:
     """How to record again whatever is running now."""
-    if choice.source == "mode=":
-        return f'{_command("AGENTIC_RECORD=1")} (first remove mode="{choice.mode}", which wins)'
+    if resolved_mode.source == "mode=":
+        return (
+            f'{_command("AGENTIC_RECORD=1")} (first remove mode="{resolved_mode.mode}", which wins)'
+        )
     return _command("AGENTIC_RECORD=1")
 
 
@@ -70,7 +72,7 @@ def describe(difference: Difference) -> list[str]:
     ]
 
 
-def _difference(change: Change, recorded: Question, actual: Question) -> Difference:
+def _difference(change: Change, recorded: RecordedRequest, actual: RecordedRequest) -> Difference:
     return Difference(
         json_path(change.steps),
         None if change.kind == "added" else value_at(recorded.body.value, change.old),
@@ -96,7 +98,7 @@ def _url_differences(recorded: Key, actual: Key) -> list[Difference]:
     ]
 
 
-def _messages(question: Question) -> list[Message]:
+def _messages(question: RecordedRequest) -> list[Message]:
     return question.route.dialect.messages(question.body.fields)
 
 

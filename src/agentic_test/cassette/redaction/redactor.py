@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from msgspec.structs import replace
 
-from agentic_test.cassette.interactions import Question
-from agentic_test.cassette.options import Redactor
+from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.options import RedactFunction
 from agentic_test.cassette.redaction import credentials, streamed_text
 from agentic_test.cassette.redaction.credentials import REDACTED, Secrets
 from agentic_test.cassette.redaction.protocol_fields import (
@@ -31,8 +31,10 @@ _STRING_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.FIELD_WORDS, "headers"))
 
 
-class Cleaner:
-    def __init__(self, redact: Redactor | None = None, secrets: Secrets | None = None) -> None:
+class Redactor:
+    def __init__(
+        self, redact: RedactFunction | None = None, secrets: Secrets | None = None
+    ) -> None:
         self.secrets = secrets or Secrets()
         self.redact = redact
         # An example of what the redactor made of its own output, if that was something new.
@@ -43,15 +45,15 @@ class Cleaner:
         self._secret_bytes: list[bytes] = []
         self._joined: set[tuple[int, str]] = set()
 
-    def request(self, question: Question) -> Question:
+    def request(self, question: RecordedRequest) -> RecordedRequest:
         body, known = question.body, None
         while known is not self.secrets.spellings:  # One part may reveal a secret in another.
             known = self.secrets.spellings
             value = self._body(body.value, question.foreign)
         url = self._url(question.url, question.foreign)
-        return Question(question.dialect, question.method, url, Body(body.kind, value))
+        return RecordedRequest(question.dialect, question.method, url, Body(body.kind, value))
 
-    def response(self, response: Response, question: Question) -> Response:
+    def response(self, response: Response, question: RecordedRequest) -> Response:
         names = ["content-type", *question.route.dialect.headers]
         addresses = ["x-goog-upload-url"]
         if response.status == 409:  # SDKs retry it, unless they are told not to.
@@ -130,7 +132,7 @@ class Cleaner:
             map(raw.lower().__contains__, _SUSPECT_WORDS)
         )
 
-    def _answer(self, body: Body, question: Question) -> Body:
+    def _answer(self, body: Body, question: RecordedRequest) -> Body:
         if body.kind == "base64":
             data = body.to_bytes()
             for secret in self.secrets.spellings:
@@ -141,7 +143,7 @@ class Cleaner:
         copy = Body(body.kind, marshal.loads(marshal.dumps(body.value, 2)))
         texts = []
         if body.streamed or (isinstance(body.value, list) and not question.foreign):
-            texts = streamed_text.find_texts(copy.payloads, question.route.dialect.deltas)
+            texts = streamed_text.find_texts(copy.payloads, question.route.dialect.delta_fields)
         for slots in texts:
             streamed_text.rewrite(slots, self.text)
         self._joined = {(id(holder), key) for slots in texts for holder, key in slots}

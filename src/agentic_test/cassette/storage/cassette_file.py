@@ -9,7 +9,7 @@ from pathlib import Path
 from agentic_test import run_stats
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import save_text, shown
@@ -33,7 +33,7 @@ def read_bytes(path: Path) -> bytes | None:
         raise CassetteError(f"Cannot read the cassette {shown(path)}: {error.strerror}.") from None
 
 
-class Storage:
+class CassetteFile:
     """We never write to a vcrpy file: recordings go to the `.json` beside it, which then wins."""
 
     def __init__(self, path: Path) -> None:
@@ -52,14 +52,14 @@ class Storage:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def load(self, options: Options, cleaner: Callable[[], Cleaner]) -> Contents | None:
+    def load(self, options: Options, redactor: Callable[[], Redactor]) -> Contents | None:
         if (data := read_bytes(self.source)) is None:
             return None
         if self.source is self.target:
             return file_format.read(data, self.source)
         from agentic_test.cassette.storage import vcr_reader
 
-        return vcr_reader.read(data, shown(self.source), options, cleaner())
+        return vcr_reader.read(data, shown(self.source), options, redactor())
 
     def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
         """`merge` is given what another process or thread saved since this one opened the file."""

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import UNSET, convert
 from msgspec.json import Decoder
 
-from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.storage.damage import (
     damaged,
     in_our_words,
@@ -44,7 +44,7 @@ def _write_body(body: Body) -> Json:
     return {body.kind: OnePerLine(body.value) if body.streamed else body.value}
 
 
-def _write_exchange(exchange: Exchange) -> Json:
+def _write_exchange(exchange: HttpExchange) -> Json:
     question, response = exchange.request, exchange.response
     request = {"dialect": question.dialect, "method": question.method, "url": question.url}
     answer = {"status": response.status, "headers": dict(response.headers)}
@@ -91,7 +91,7 @@ def _read_answer(response: object) -> Body:
     return body
 
 
-def _read_exchange(stored: StoredExchange[Any], unpacker: Unpacker | None) -> Exchange:
+def _read_exchange(stored: StoredExchange[Any], unpacker: Unpacker | None) -> HttpExchange:
     request, response = stored.request, stored.response
     if request.dialect not in DIALECTS:
         raise ValueError(f'the dialect "{request.dialect}" is unknown to this version')
@@ -99,8 +99,10 @@ def _read_exchange(stored: StoredExchange[Any], unpacker: Unpacker | None) -> Ex
         raise ValueError(f"{request.method!r} is no HTTP method")
     if unpacker:
         request.json = unpacker.unpack(request.json, response.json)
-    return Exchange(
-        Question(request.dialect, request.method, request.url, _read_body(request, REQUEST_KINDS)),
+    return HttpExchange(
+        RecordedRequest(
+            request.dialect, request.method, request.url, _read_body(request, REQUEST_KINDS)
+        ),
         Response(response.status, response.headers, _read_answer(response), response.cut),
         stored.purpose,
     )
@@ -144,7 +146,7 @@ def read(data: bytes, name: str | Path) -> Contents:
     except (ValueError, RecursionError):
         top = _read_slowly(data, name)
     unpacker = Unpacker() if b"$" in data else None
-    exchanges: list[Exchange] = []
+    exchanges: list[HttpExchange] = []
     try:
         for stored in top.exchanges:
             if not isinstance(stored, StoredExchange):

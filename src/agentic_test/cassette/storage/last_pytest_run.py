@@ -10,7 +10,7 @@ _NAME = "last-pytest-run"
 
 
 @dataclass(frozen=True)
-class Usage:
+class LastPytestRun:
     """`doubt` says why the run proves nothing of the cassettes that it did not open."""
 
     opened: list[str]
@@ -24,7 +24,7 @@ class Usage:
             save_text(state_folder(root) / _NAME, json.dumps(asdict(self)))
 
     @classmethod
-    def load(cls, root: Path) -> "Usage | None":
+    def load(cls, root: Path) -> "LastPytestRun | None":
         try:
             return cls(**json.loads((root / ".agentic-test" / _NAME).read_bytes()))
         except (OSError, ValueError, TypeError):

@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.cassette.interactions import Exchange
+from agentic_test.cassette.interactions import HttpExchange
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.wire.scope import current_job, tick
 
@@ -28,7 +28,7 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Timed:
-    exchange: Exchange
+    exchange: HttpExchange
     key: Key
     timing: Timing
     started: int
@@ -40,7 +40,7 @@ def _task() -> Any:
     return asyncio and asyncio._get_running_loop() and asyncio.current_task()
 
 
-class Strands:
+class ConcurrencyTracker:
     """Notes when each task and thread came to be. Two that lived together ran side by side."""
 
     def __init__(self) -> None:
@@ -81,10 +81,10 @@ def _by_content(calls: list[Timed]) -> list[Timed]:
     for call in calls:
         question = call.exchange.request
         dialect = question.route.dialect
-        history = dict(call.key.fields).get(dialect.history, ())
+        history = dict(call.key.fields).get(dialect.history_field, ())
         before = by_answer.get(dialect.continues(question.body.fields), ())
         rank = ranks[id(call)] = before + (history if isinstance(history, tuple) else (history,))
-        if reply := call.exchange.sighting().reply:
+        if reply := call.exchange.observed().reply:
             by_answer[reply.id or "?"] = rank
 
     def content(call: Timed) -> tuple[Any, ...]:
@@ -94,7 +94,7 @@ def _by_content(calls: list[Timed]) -> list[Timed]:
     return sorted(calls, key=content)
 
 
-def in_stable_order(calls: Sequence[Timed]) -> list[Exchange]:
+def in_stable_order(calls: Sequence[Timed]) -> list[HttpExchange]:
     """`calls` are in the order in which they started."""
     ordered: list[Timed] = []
     for stretch in _stretches(calls) if calls else ():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format, vcr_reader
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.dialects.failures import outage
@@ -46,7 +46,7 @@ def import_vcr(path: Path, options: Options) -> str:
     target = path.with_suffix(".json" if from_yaml else ".cassette.json")
     if target.exists():
         return f"{shown(path)}: skipped, {shown(target)} exists"
-    contents = vcr_reader.read(read_existing(path), shown(path), options, Cleaner(options.redact))
+    contents = vcr_reader.read(read_existing(path), shown(path), options, Redactor(options.redact))
     kept = [e for e in contents.exchanges if not outage(e.response, foreign=e.request.foreign)]
     if not kept:
         return f"{shown(path)}: skipped, it holds no answered model call"

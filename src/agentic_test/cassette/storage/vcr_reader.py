@@ -8,11 +8,11 @@ import yaml
 from vcr.serialize import deserialize
 from vcr.serializers import jsonserializer, yamlserializer
 
-from agentic_test.cassette.interactions import Contents, Exchange, Question
+from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction import credentials
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import route_of
@@ -126,10 +126,10 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
         raise damaged(name, 1, f"vcrpy cannot read this as a cassette ({detail})") from None
 
 
-def read(data: bytes, name: str, options: Options, cleaner: Cleaner) -> Contents:
+def read(data: bytes, name: str, options: Options, redactor: Redactor) -> Contents:
     interactions = _interactions(data, name)
     for request, _ in interactions:
-        cleaner.secrets.learn(credentials.in_request(request))
+        redactor.secrets.learn(credentials.in_request(request))
     # An outage that a retry got past would only make the replay sleep.
     answered = {(q.url, q.data) for q, response in interactions if not outage(response)}
     exchanges = []
@@ -137,6 +137,6 @@ def read(data: bytes, name: str, options: Options, cleaner: Cleaner) -> Contents
         route = route_of(request)
         retried = outage(response, foreign=not route) and (request.url, request.data) in answered
         if (route or options.includes(request)) and not retried:
-            question = cleaner.request(Question.of(request, route))
-            exchanges.append(Exchange(question, cleaner.response(response, question)))
+            question = redactor.request(RecordedRequest.of(request, route))
+            exchanges.append(HttpExchange(question, redactor.response(response, question)))
     return Contents(exchanges)

@@ -12,9 +12,9 @@ from agentic_test.cli.output import (
     FAILED,
     FILE,
     agent_option,
-    complain,
+    echo,
+    echo_error,
     mode_option,
-    tell,
 )
 from agentic_test.errors import InputError, ModelError
 
@@ -41,13 +41,13 @@ def _agent(project: "Project", asked: str | None) -> str:
 def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
     from agentic_test.cassette.api.block import use_cassette
     from agentic_test.cassette.guard import LiveCalls
-    from agentic_test.cassette.modes import choose_mode, whole_run
+    from agentic_test.cassette.modes import resolve_mode, whole_run
     from agentic_test.wire import interception
 
     if mode == "replay" and not cassette:
         raise InputError("--mode replay needs --cassette FILE.")
     with whole_run(mode, project):
-        live = LiveCalls(choose_mode(None, project))
+        live = LiveCalls(resolve_mode(None, project))
         with use_cassette(cassette) if cassette else interception.attached(live):
             yield
 
@@ -97,24 +97,24 @@ def generate(
             if recording
             else review.accept(names)
         )
-        tell("\n".join(f"{'accepted' if accept else 'proposed'}  {shown(path)}" for path in paths))
+        echo("\n".join(f"{'accepted' if accept else 'proposed'}  {shown(path)}" for path in paths))
         return
     writer = configured_model(project, model)
     trace = load_trace(learn_from) if learn_from else probe(project, name)
     if not trace.steps:
         raise InputError(f"{learn_from} holds no model call to learn from.")
     gaps, made = review.gaps(trace)[:count], 0
-    tell(f"{len(gaps)} gaps to cover: at most {len(gaps)} model calls.")
+    echo(f"{len(gaps)} gaps to cover: at most {len(gaps)} model calls.")
     with _asking(project, cassette, mode):
         for gap in gaps:
             try:
                 author = model or project.settings.model or project.settings.judge or ""
-                tell(f"proposed  {shown(review.propose(gap, trace, writer, author))}")
+                echo(f"proposed  {shown(review.propose(gap, trace, writer, author))}")
                 made += 1
             except (ModelError, InputError) as error:
-                complain(f"dropped   {gap.id}: {error}")
+                echo_error(f"dropped   {gap.id}: {error}")
     if made:
-        tell(
+        echo(
             "They are model-written and advisory. After review: agentic-test generate --accept NAME"
         )
     raise SystemExit(FAILED if gaps and not made else 0)
@@ -127,15 +127,15 @@ def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -
     before = try_out(project, None, flags)
     attempts = sum(case.repeats for case in before.cases)
     for number, proposal in enumerate(proposals, 1):
-        tell(f"Verifying proposal {number} in a copy: at most {attempts} attempts go live.")
+        echo(f"Verifying proposal {number} in a copy: at most {attempts} attempts go live.")
         after = try_out(project, proposal, flags)
         fixed, broken = fixed_and_broken(before, after)
-        tell(f"Proposal {number}: fixes {len(fixed)}, breaks {len(broken)}")
+        echo(f"Proposal {number}: fixes {len(fixed)}, breaks {len(broken)}")
         for word, titles in (("fixed", fixed), ("broken", broken)):
             for title in titles:
-                tell(f"  {word}: {title}")
+                echo(f"  {word}: {title}")
         if lost := [trial for trial in after.trials if trial.outcome in ("error", "stale")]:
-            tell(f"  {len(lost)} attempts gave no result: {lost[0].error}")
+            echo(f"  {len(lost)} attempts gave no result: {lost[0].error}")
 
 
 @click.command()
@@ -167,32 +167,32 @@ def improve(
     if number:
         if verify:
             raise click.UsageError("Verify first, then apply.")
-        tell(f"Changed {work.apply(project, number).file}. Next: agentic-test run --mode update")
+        echo(f"Changed {work.apply(project, number).file}. Next: agentic-test run --mode update")
         return
     saved = Store(project.root).load(run)
     if not (failures := work.failures_of(saved)):
         stale = " Its stale takes need: agentic-test run --mode update" * any(
             c.stale for c in saved.cases
         )
-        tell(f"The agent failed no case in run {saved.id}.{stale}")
+        echo(f"The agent failed no case in run {saved.id}.{stale}")
         return
     name = _agent(project, agent or failures[0].agent)
     failures = [case for case in failures if agent or case.agent in (None, name)]
     work.editable(project, name)
     writer = configured_model(project, model)
-    tell(f"{len(failures)} failed cases: at most 1 model call.")
+    echo(f"{len(failures)} failed cases: at most 1 model call.")
     try:
         with _asking(project, cassette, mode):
             proposals, dropped = work.propose(project, name, failures, writer, count)
     except ModelError as error:
         proposals, dropped = [], [f"The model failed: {error}"]
     for reason in dropped:
-        complain(reason)
+        echo_error(reason)
     for position, proposal in enumerate(proposals, 1):
         addressed = ", ".join(proposal.cases) or "(none named)"
-        tell(f"\nProposal {position}: {proposal.reason}\nAddresses: {addressed}\n{proposal.diff}")
+        echo(f"\nProposal {position}: {proposal.reason}\nAddresses: {addressed}\n{proposal.diff}")
     if not proposals:
         raise SystemExit(FAILED)
     if verify:
         _verify(project, proposals, mode)
-    tell("Apply one with: agentic-test improve --apply N")
+    echo("Apply one with: agentic-test improve --apply N")

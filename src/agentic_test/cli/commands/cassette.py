@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import EXISTING, EXISTING_FILE, FAILED, USAGE, complain, tell
+from agentic_test.cli.output import EXISTING, EXISTING_FILE, FAILED, USAGE, echo, echo_error
 from agentic_test.errors import CassetteError, InputError
 
 
@@ -20,7 +20,7 @@ def show(file: Path) -> None:
     from agentic_test.cassette.api.reading import read_file
     from agentic_test.reports import cassettes
 
-    tell(cassettes.show(read_file(file)))
+    echo(cassettes.show(read_file(file)))
 
 
 @cassette.command()
@@ -43,7 +43,7 @@ def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
         changes_text(name, behaviour_changes(old, new), markdown=markdown)
         for name, old, new in pairs
     ]
-    tell("\n\n".join(texts) or "No cassette changed.")
+    echo("\n\n".join(texts) or "No cassette changed.")
 
 
 @cassette.command()
@@ -59,7 +59,7 @@ def check(paths: tuple[Path, ...]) -> None:
     if not files:
         raise InputError("No cassette was found.")
     problems = [problem for file in files for problem in audit.check(file)]
-    tell("\n".join([*problems, f"{len(files)} cassettes checked, {len(problems)} problems."]))
+    echo("\n".join([*problems, f"{len(files)} cassettes checked, {len(problems)} problems."]))
     raise SystemExit(FAILED if problems else 0)
 
 
@@ -76,11 +76,11 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
     for file in files:
         if yes and not doubt:
             file.unlink()
-        tell(f"{'deleted' if yes and not doubt else 'unowned'}  {shown(file)}")
+        echo(f"{'deleted' if yes and not doubt else 'unowned'}  {shown(file)}")
     if doubt:
-        complain(f"Nothing is deleted: {doubt}. Run the whole of pytest until it passes.")
+        echo_error(f"Nothing is deleted: {doubt}. Run the whole of pytest until it passes.")
         raise SystemExit(FAILED if yes else 0)
-    tell("Every cassette has an owner." if not files else "Done." if yes else "--yes deletes them.")
+    echo("Every cassette has an owner." if not files else "Done." if yes else "--yes deletes them.")
 
 
 @cassette.command("import")
@@ -96,8 +96,8 @@ def import_vcr(paths: tuple[Path, ...]) -> None:
         raise InputError("No .yaml file was found.")
     for file in files:
         try:
-            tell(upkeep.import_vcr(file, options))
+            echo(upkeep.import_vcr(file, options))
         except CassetteError as error:
-            complain(str(error))
+            echo_error(str(error))
             failed = True
     raise SystemExit(USAGE if failed else 0)

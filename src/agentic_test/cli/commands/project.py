@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import EXISTING_FILE, Choice, agent_option, say, tell
+from agentic_test.cli.output import EXISTING_FILE, Choice, agent_option, echo, echo_raw
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _WORKFLOW = Path(".github/workflows/evals.yml")
@@ -23,15 +23,15 @@ def init(folder: Path, github: bool) -> None:
     for name, source in sources.items():
         target = folder / name
         if target.exists() or target.is_symlink():
-            tell(f"kept   {target}")
+            echo(f"kept   {target}")
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(source.read_bytes())
-        tell(f"wrote  {target}")
+        echo(f"wrote  {target}")
     if b"tool.agentic-test" not in (folder / "pyproject.toml").read_bytes():
         settings = sources[Path("pyproject.toml")].read_text("utf-8")
-        tell(f"\nAdd this to your pyproject.toml:\n\n{settings}")
-    tell("Next: agentic-test run")
+        echo(f"\nAdd this to your pyproject.toml:\n\n{settings}")
+    echo("Next: agentic-test run")
 
 
 @click.command()
@@ -47,7 +47,7 @@ def validate(
     from agentic_test.settings import find_project
 
     cases = Loader(find_project(), agent, mocks).load_all((*paths, *globs))
-    tell(f"Valid: {len(cases)} cases in {len({case.file for case in cases})} files.")
+    echo(f"Valid: {len(cases)} cases in {len({case.file for case in cases})} files.")
 
 
 @click.command()
@@ -57,4 +57,6 @@ def schema(of: str) -> None:
     from agentic_test.evals.files.layouts import json_schema
     from agentic_test.settings_schema import Settings
 
-    say(json.dumps(Settings.model_json_schema() if of == "settings" else json_schema(of), indent=1))
+    echo_raw(
+        json.dumps(Settings.model_json_schema() if of == "settings" else json_schema(of), indent=1)
+    )

@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from agentic_test.cli.output import FAILED, FILE, ReportingCommand, reporting_options, say, tell
+from agentic_test.cli.output import (
+    FAILED,
+    FILE,
+    ReportingCommand,
+    echo,
+    echo_raw,
+    reporting_options,
+)
 from agentic_test.errors import InputError
 
 if TYPE_CHECKING:
-    from agentic_test.reports.run_report import Run
+    from agentic_test.reports.run_report import RunReport
     from agentic_test.reports.store import Store
 
 _POLL_SECONDS = 0.2
@@ -39,7 +46,7 @@ def list_runs(as_json: bool) -> None:
     store = _store()
     found = [store.summary(id) for id in reversed(store.ids())]
     if as_json:
-        say(
+        echo_raw(
             json.dumps(
                 [run.model_dump(by_alias=True, exclude={"points"}) for run in found], indent=1
             )
@@ -49,7 +56,7 @@ def list_runs(as_json: bool) -> None:
         [r.id, r.state, f"{r.passed}/{r.cases}", two_places(r.pass_rate), two_places(r.score)]
         for r in found
     ]
-    say(
+    echo_raw(
         table([["RUN", "STATE", "CASES", "PASS RATE", "SCORE"], *rows])
         if rows
         else "No saved runs."
@@ -64,7 +71,7 @@ def show(name: str) -> None:
 
     store = _store()
     if name not in ("latest", "previous") and (found := store.find_thread(name)):
-        say(terminal.conversation(*found[1:]))
+        echo_raw(terminal.conversation(*found[1:]))
         return
     run = store.load(name)
     rows = [
@@ -72,7 +79,7 @@ def show(name: str) -> None:
         for c in run.cases
         for t in c.attempts
     ]
-    say(f"Run {run.id}: {run.state}\n{terminal.table(rows)}\n\n{terminal.whole(run)}")
+    echo_raw(f"Run {run.id}: {run.state}\n{terminal.table(rows)}\n\n{terminal.whole(run)}")
 
 
 @runs.command()
@@ -88,14 +95,14 @@ def watch(name: str) -> None:
         for number, case in enumerate(run.cases):
             if case.finished and not case.advisory and number not in printed:
                 printed.add(number)
-                say(terminal.case_lines(case))
+                echo_raw(terminal.case_lines(case))
         if not run.running:
-            say(terminal.closing_lines(run))
+            echo_raw(terminal.closing_lines(run))
             raise SystemExit(0 if run.gate.passed else FAILED)
         time.sleep(_POLL_SECONDS + len(run.trials) / 2000)
 
 
-def _shards(store: "Store", names: tuple[str, ...]) -> list["Run"]:
+def _shards(store: "Store", names: tuple[str, ...]) -> list["RunReport"]:
     from agentic_test.reports.journal import JOURNAL, read_run
 
     if names:
@@ -107,7 +114,7 @@ def _shards(store: "Store", names: tuple[str, ...]) -> list["Run"]:
         ]
         return [read_run(file) for file in files]
     # The newest runs, as far back as they are different shards of one suite.
-    latest: dict[int, Run] = {}
+    latest: dict[int, RunReport] = {}
     for run in map(store.load, reversed(store.ids())):
         suites = {(r.shard.suite, r.shard.count) for r in (run, *latest.values()) if r.shard}
         if not run.shard or run.shard.index in latest or len(suites) > 1:
@@ -142,7 +149,7 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
         for case in run.cases:
             for trial in case.attempts:
                 journal.add(case, trial)
-    reporting.say(terminal.whole(run, reporting.link(run)))
+    reporting.echo_raw(terminal.whole(run, reporting.link(run)))
     raise SystemExit(reporting.finish(run))
 
 
@@ -150,7 +157,7 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
 @click.option("--keep", type=click.IntRange(0), default=0, help="How many of the newest to keep.")
 def clean(keep: int) -> None:
     """Delete saved runs. One that is still running stays."""
-    tell(f"Deleted {_store().clean(keep)} runs.")
+    echo(f"Deleted {_store().clean(keep)} runs.")
 
 
 @click.command()
@@ -185,14 +192,14 @@ def compare(
         save_text(markdown, result.to_markdown())
     if html:
         save_text(html, to_html(after, store.history(after)))
-    say(
+    echo_raw(
         json.dumps(result.model_dump(by_alias=True), indent=1)
         if as_json
         else terminal.comparison_lines(result)
     )
     unknown = after.interrupted or any(case.stale and not case.advisory for case in after.cases)
     if fail_on_regression and unknown:
-        tell(
+        echo(
             f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",
             err=True,
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import FAILED, FILE, complain, mode_option, tell
+from agentic_test.cli.output import FAILED, FILE, echo, echo_error, mode_option
 from agentic_test.errors import CassetteError, InputError
 
 
@@ -37,17 +37,19 @@ def exec_command(
             path, resolve_options({}, project)._replace(remedy=remedy), ambient=True
         )
         try:
-            with proxied_environment(project, replaying=cassette._deck.replay_only) as environment:
+            with proxied_environment(
+                project, replaying=cassette._recorder.replay_only
+            ) as environment:
                 code = subprocess.call(command, env=environment)
         finally:
             cassette._finish(clean=code == 0, quiet=True)
     for warning in warned:
-        complain(str(warning.message))
+        echo_error(str(warning.message))
     try:
-        if cassette._deck.error or not (code or allow_unused):
+        if cassette._recorder.error or not (code or allow_unused):
             cassette.verify_exhausted()
     except CassetteError as error:
-        complain(str(error))
+        echo_error(str(error))
         code = code or FAILED
     raise SystemExit(128 - code if code < 0 else code)
 
@@ -82,6 +84,6 @@ def serve(port: int, token: str | None, mode: str | None) -> None:
     with listener, whole_run(mode, project):
         port = listener.getsockname()[1]
         app = create_app(project, secret, port)
-        tell(f"Serving on http://127.0.0.1:{port}/?token={'<your token>' if token else secret}")
+        echo(f"Serving on http://127.0.0.1:{port}/?token={'<your token>' if token else secret}")
         # No access log: the link above has the token in it.
         uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])

@@ -9,7 +9,7 @@ from agentic_test.dialects.base import (
     error_response,
     named_events,
 )
-from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -22,9 +22,9 @@ _ERRORS = {
 }
 
 
-def _read_asks(blocks: list[Json]) -> tuple[Ask, ...]:
+def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
     return tuple(
-        Ask.read(block.get("id"), block.get("name"), block.get("input"), kind != "tool_use")
+        ToolRequest.read(block.get("id"), block.get("name"), block.get("input"), kind != "tool_use")
         for block in blocks
         if (kind := text(block, "type")).endswith("tool_use")
     )
@@ -33,26 +33,26 @@ def _read_asks(blocks: list[Json]) -> tuple[Ask, ...]:
 def _read_message(message: Json) -> Message:
     blocks = objs(message, "content")
     results = tuple(
-        Result.read(block.get("tool_use_id"), "", block.get("content"))
+        ToolResult.read(block.get("tool_use_id"), "", block.get("content"))
         for block in blocks
         if block.get("type") == "tool_result"
     )
     said = prose(message.get("content"))
     role = "tool" if results and not said else text(message, "role")
-    return Message(role, said, _read_asks(blocks), results)
+    return Message(role, said, _read_tool_requests(blocks), results)
 
 
 class Anthropic(Dialect):
     name = "anthropic"
-    shape = re.compile(
+    url_pattern = re.compile(
         r"(?:/v1/|/publishers/anthropic/models/(?P<model>[^/]+):)"
         r"(?P<operation>messages(?:/count_tokens)?|rawPredict|streamRawPredict)$"
     )
-    evidence = ("model", "max_tokens", "anthropic_version")
+    body_fields = ("model", "max_tokens", "anthropic_version")
     generations = ("messages", "rawPredict", "streamRawPredict")
-    volatile = ("metadata",)
-    schemas = ("tools", "output_config", "output_format")
-    deltas = ("text", "thinking", "partial_json")
+    volatile_fields = ("metadata",)
+    schema_fields = ("tools", "output_config", "output_format")
+    delta_fields = ("text", "thinking", "partial_json")
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         drop_message_noise(item)
@@ -81,7 +81,7 @@ class Anthropic(Dialect):
         sent = count(usage, "input_tokens") + read + written
         return Reply(
             prose(blocks),
-            _read_asks(blocks),
+            _read_tool_requests(blocks),
             Usage(sent, count(usage, "output_tokens"), read, written) if usage else None,
             text(answer, "stop_reason") or None,
             text(answer, "model"),

@@ -3,7 +3,7 @@
 import re
 
 from agentic_test.dialects.base import Dialect, Normaliser, error_response
-from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -16,10 +16,10 @@ _ERRORS = {
 }
 
 
-def _read_asks(blocks: list[Json]) -> tuple[Ask, ...]:
+def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
     uses = [use for block in blocks for use in objs(block, "toolUse")]
     return tuple(
-        Ask.read(
+        ToolRequest.read(
             use.get("toolUseId"),
             use.get("name"),
             use.get("input"),
@@ -36,24 +36,24 @@ def _said(blocks: list[Json]) -> str:
 def _read_message(message: Json) -> Message:
     blocks = objs(message, "content")
     results = tuple(
-        Result.read(result.get("toolUseId"), "", result.get("content"))
+        ToolResult.read(result.get("toolUseId"), "", result.get("content"))
         for block in blocks
         for result in objs(block, "toolResult")
     )
     said = _said(blocks)
     role = "tool" if results and not said else text(message, "role")
-    return Message(role, said, _read_asks(blocks), results)
+    return Message(role, said, _read_tool_requests(blocks), results)
 
 
 class BedrockConverse(Dialect):
     name = "bedrock-converse"
-    shape = re.compile(
+    url_pattern = re.compile(
         r"/model/(?P<model>.+)/(?P<operation>converse|converse-stream|count-tokens)$"
     )
     generations = ("converse", "converse-stream")
-    volatile = ("requestMetadata",)
-    schemas = ("toolConfig", "outputConfig")
-    deltas = ("text", "input")
+    volatile_fields = ("requestMetadata",)
+    schema_fields = ("toolConfig", "outputConfig")
+    delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
@@ -89,7 +89,7 @@ class BedrockConverse(Dialect):
         reason = text(answer, "stopReason")
         return Reply(
             _said(blocks),
-            _read_asks(blocks),
+            _read_tool_requests(blocks),
             tokens if usage else None,
             reason or None,
             refused=reason in ("content_filtered", "guardrail_intervened"),

@@ -50,11 +50,19 @@ def _read_any(response: Response) -> Reply | None:
 
 class BedrockInvoke(Dialect):
     name = "bedrock-invoke"
-    shape = re.compile(r"/model/(?P<model>.+)/(?P<operation>invoke|invoke-with-response-stream)$")
+    url_pattern = re.compile(
+        r"/model/(?P<model>.+)/(?P<operation>invoke|invoke-with-response-stream)$"
+    )
     generations = ("invoke", "invoke-with-response-stream")
-    volatile = _ANTHROPIC.volatile
-    schemas = (*_ANTHROPIC.schemas, *_NOVA.schemas, *_CHAT.schemas)
-    deltas = (*_ANTHROPIC.deltas, *_CHAT.deltas, "generation", "outputText", "completion")
+    volatile_fields = _ANTHROPIC.volatile_fields
+    schema_fields = (*_ANTHROPIC.schema_fields, *_NOVA.schema_fields, *_CHAT.schema_fields)
+    delta_fields = (
+        *_ANTHROPIC.delta_fields,
+        *_CHAT.delta_fields,
+        "generation",
+        "outputText",
+        "completion",
+    )
     headers = (*Dialect.headers, *_TOKEN_HEADERS)
     stream_type = _NOVA.stream_type
 

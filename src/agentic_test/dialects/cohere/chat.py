@@ -3,9 +3,9 @@
 import re
 
 from agentic_test.dialects.base import error_response, named_events
-from agentic_test.dialects.conversation import Ask, Reply, Usage
+from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
 from agentic_test.dialects.json_access import Json, count, obj, pieces, prose, text
-from agentic_test.dialects.openai.chat import OpenAIChat, read_asks, write_ask
+from agentic_test.dialects.openai.chat import OpenAIChat, read_tool_requests, write_tool_request
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -14,11 +14,11 @@ _ERRORS = {400: "too many tokens", 429: "too many requests"}
 
 class Cohere(OpenAIChat):
     name = "cohere"
-    shape = re.compile(r"/v2/(?P<operation>chat|embed|rerank)$")
-    evidence = ("model",)
+    url_pattern = re.compile(r"/v2/(?P<operation>chat|embed|rerank)$")
+    body_fields = ("model",)
     generations = ("chat",)
-    volatile = ()
-    deltas = ("text", "thinking", "tool_plan", "arguments")
+    volatile_fields = ()
+    delta_fields = ("text", "thinking", "tool_plan", "arguments")
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message-end" or super().ended(last)
@@ -31,7 +31,7 @@ class Cohere(OpenAIChat):
         tokens = Usage(count(usage, "input_tokens"), count(usage, "output_tokens"), cached)
         return Reply(
             prose(message.get("content")),
-            read_asks(message),
+            read_tool_requests(message),
             tokens if usage else None,
             text(answer, "finish_reason") or None,
             id=text(answer, "id"),
@@ -64,7 +64,7 @@ class Cohere(OpenAIChat):
     def write_answer(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": [{"type": "text", "text": reply.text}]}
         if reply.asks:
-            message["tool_calls"] = [write_ask(ask) for ask in reply.asks]
+            message["tool_calls"] = [write_tool_request(ask) for ask in reply.asks]
         usage = reply.usage or Usage()
         tokens = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         return {
@@ -90,7 +90,7 @@ class Cohere(OpenAIChat):
             events += block("content", 0, "content", {"type": "text", "text": ""}, texts)
         for index, ask in enumerate(reply.asks):
             parts = [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
-            start = write_ask(Ask(ask.id, ask.name, ""))
+            start = write_tool_request(ToolRequest(ask.id, ask.name, ""))
             events += block("tool-call", index, "tool_calls", start, parts)
         answer = self.write_answer(reply)
         ending = {key: answer[key] for key in ("finish_reason", "usage")}

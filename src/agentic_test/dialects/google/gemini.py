@@ -3,7 +3,7 @@
 import re
 
 from agentic_test.dialects.base import Dialect, Normaliser, error_response
-from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -27,42 +27,48 @@ def _response(part: Json) -> Json:
     return obj(part, "functionResponse") or obj(part, "function_response")
 
 
-def _read_asks(parts: list[Json]) -> tuple[Ask, ...]:
+def _read_tool_requests(parts: list[Json]) -> tuple[ToolRequest, ...]:
     asks = []
     for part in parts:
         if call := _call(part):
-            asks.append(Ask.read(call.get("id"), call.get("name"), call.get("args")))
+            asks.append(ToolRequest.read(call.get("id"), call.get("name"), call.get("args")))
         elif call := obj(part, "toolCall"):
-            asks.append(Ask.read(call.get("id"), call.get("toolType"), call.get("args"), True))
+            asks.append(
+                ToolRequest.read(call.get("id"), call.get("toolType"), call.get("args"), True)
+            )
         elif code := obj(part, "executableCode"):
-            asks.append(Ask(text(code, "id"), "code_execution", {"code": code.get("code")}, True))
+            asks.append(
+                ToolRequest(text(code, "id"), "code_execution", {"code": code.get("code")}, True)
+            )
     return tuple(asks)
 
 
 def _read_content(content: Json) -> Message:
     parts = objs(content, "parts")
     results = tuple(
-        Result(text(result, "id"), text(result, "name"), result.get("response"))
+        ToolResult(text(result, "id"), text(result, "name"), result.get("response"))
         for result in map(_response, parts)
         if result
     )
     said = prose(parts)
     role = "assistant" if content.get("role") == "model" else "user"
-    return Message("tool" if results and not said else role, said, _read_asks(parts), results)
+    return Message(
+        "tool" if results and not said else role, said, _read_tool_requests(parts), results
+    )
 
 
 class Gemini(Dialect):
     name = "gemini"
-    shape = re.compile(
+    url_pattern = re.compile(
         r"/(?:models|tunedModels|endpoints)/(?P<model>[^:]+):(?P<operation>generateContent"
         r"|streamGenerateContent|countTokens|computeTokens|embedContent|batchEmbedContents"
         r"|predict|predictLongRunning)$"
     )
     generations = ("generateContent", "streamGenerateContent")
-    history = "contents"
-    volatile = ("labels",)
-    schemas = ("tools", "generationConfig", "generation_config")
-    deltas = ("text", "stringValue")
+    history_field = "contents"
+    volatile_fields = ("labels",)
+    schema_fields = ("tools", "generationConfig", "generation_config")
+    delta_fields = ("text", "stringValue")
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         for part in objs(item, "parts"):
@@ -93,10 +99,10 @@ class Gemini(Dialect):
             return None
         candidate, usage = first(answer, "candidates"), obj(answer, "usageMetadata")
         parts = objs(candidate, "content", "parts")
-        asks = _read_asks(parts)
+        asks = _read_tool_requests(parts)
         queries = obj(candidate, "groundingMetadata").get("webSearchQueries")
         if queries and not any(ask.by_provider for ask in asks):
-            asks += (Ask("", "google_search", {"queries": queries}, by_provider=True),)
+            asks += (ToolRequest("", "google_search", {"queries": queries}, by_provider=True),)
         tokens = Usage(
             count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
             count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),

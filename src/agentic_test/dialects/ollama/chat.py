@@ -5,7 +5,7 @@ import re
 from agentic_test.dialects.base import error_response
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, text
-from agentic_test.dialects.openai.chat import OpenAIChat, read_asks
+from agentic_test.dialects.openai.chat import OpenAIChat, read_tool_requests
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -14,12 +14,12 @@ _ERRORS = {400: "the input length exceeds the context length", 429: "too many re
 
 class Ollama(OpenAIChat):
     name = "ollama"
-    shape = re.compile(r"/api/(?P<operation>chat|generate|embed|embeddings)$")
-    evidence = ("model",)
+    url_pattern = re.compile(r"/api/(?P<operation>chat|generate|embed|embeddings)$")
+    body_fields = ("model",)
     generations = ("chat", "generate")
-    volatile = ("keep_alive",)
-    schemas = ("tools", "format")
-    deltas = ("content", "thinking", "response")
+    volatile_fields = ("keep_alive",)
+    schema_fields = ("tools", "format")
+    delta_fields = ("content", "thinking", "response")
     stream_type = ("ndjson", "application/x-ndjson")
 
     def ended(self, last: Event) -> bool:
@@ -38,7 +38,7 @@ class Ollama(OpenAIChat):
         tokens = Usage(count(answer, "prompt_eval_count"), count(answer, "eval_count"))
         return Reply(
             text(answer, "message", "content") or text(answer, "response"),
-            read_asks(obj(answer, "message")),
+            read_tool_requests(obj(answer, "message")),
             tokens if "eval_count" in answer else None,
             text(answer, "done_reason") or None,
             text(answer, "model"),

@@ -10,7 +10,7 @@ from agentic_test.dialects.base import (
     drop_message_noise,
     error_response,
 )
-from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -26,23 +26,25 @@ _ERRORS = {
 }
 
 
-def read_asks(message: Json) -> tuple[Ask, ...]:
+def read_tool_requests(message: Json) -> tuple[ToolRequest, ...]:
     asks = []
     for call in objs(message, "tool_calls"):
         # A custom tool takes free text. Snowflake sends every variant, the unused ones blank.
         if (custom := obj(call, "custom")).get("name"):
-            asks.append(Ask(text(call, "id"), text(custom, "name"), text(custom, "input")))
+            asks.append(ToolRequest(text(call, "id"), text(custom, "name"), text(custom, "input")))
         else:
             function = obj(call, "function")
-            asks.append(Ask.read(call.get("id"), function.get("name"), function.get("arguments")))
+            asks.append(
+                ToolRequest.read(call.get("id"), function.get("name"), function.get("arguments"))
+            )
     if (function := obj(message, "function_call")).get("name"):
-        asks.append(Ask.read("", function.get("name"), function.get("arguments")))
+        asks.append(ToolRequest.read("", function.get("name"), function.get("arguments")))
     for tool in objs(message, "executed_tools"):  # Groq ran these itself.
-        asks.append(Ask.read("", tool.get("type"), tool.get("arguments"), by_provider=True))
+        asks.append(ToolRequest.read("", tool.get("type"), tool.get("arguments"), by_provider=True))
     return tuple(asks)
 
 
-def write_ask(ask: Ask) -> Json:
+def write_tool_request(ask: ToolRequest) -> Json:
     function = {"name": ask.name, "arguments": ask.arguments_text}
     return {"id": ask.id, "type": "function", "function": function}
 
@@ -86,11 +88,11 @@ def _join_calls(deltas: list[Json]) -> list[Json]:
 
 class OpenAIChat(Dialect):
     name = "openai-chat"
-    shape = re.compile(r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>chat/completions)$")
+    url_pattern = re.compile(r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>chat/completions)$")
     generations: Names = ("chat/completions",)
-    volatile: Names = ("metadata", "prompt_cache_key")
-    schemas: Names = ("tools", "functions", "response_format")
-    deltas: Names = (
+    volatile_fields: Names = ("metadata", "prompt_cache_key")
+    schema_fields: Names = ("tools", "functions", "response_format")
+    delta_fields: Names = (
         *("content", "refusal", "arguments", "input", "text", "transcript"),
         *("reasoning", "reasoning_content", "summary"),
     )
@@ -110,9 +112,11 @@ class OpenAIChat(Dialect):
         role, content = text(message, "role"), message.get("content")
         if role in ("tool", "function"):
             name = message.get("name") or message.get("tool_name")
-            result = Result.read(message.get("tool_call_id"), name, content)
+            result = ToolResult.read(message.get("tool_call_id"), name, content)
             return Message("tool", results=(result,))
-        return Message(role.replace("developer", "system"), prose(content), read_asks(message))
+        return Message(
+            role.replace("developer", "system"), prose(content), read_tool_requests(message)
+        )
 
     def tools(self, request: Json) -> list[Json]:
         tools = [obj(tool, "function") or obj(tool, "custom") for tool in objs(request, "tools")]
@@ -125,7 +129,7 @@ class OpenAIChat(Dialect):
         message = obj(choice, "message")
         return Reply(
             prose(message.get("content")),
-            read_asks(message),
+            read_tool_requests(message),
             _read_usage(obj(answer, "usage")),
             text(choice, "finish_reason") or None,
             text(answer, "model"),
@@ -177,14 +181,14 @@ class OpenAIChat(Dialect):
         if reply.text or not reply.asks:
             message["refusal" if reply.refused else "content"] = reply.text
         if reply.asks:
-            message["tool_calls"] = [write_ask(ask) for ask in reply.asks]
+            message["tool_calls"] = [write_tool_request(ask) for ask in reply.asks]
         return self._envelope(reply, "chat.completion", {"message": message}, last=True)
 
     def write_events(self, reply: Reply) -> list[Event]:
         deltas: list[Json] = [{"role": "assistant"}]
         deltas += [{"refusal" if reply.refused else "content": p} for p in pieces(reply.text)]
         for index, ask in enumerate(reply.asks):
-            opening = write_ask(Ask(ask.id, ask.name, ""))
+            opening = write_tool_request(ToolRequest(ask.id, ask.name, ""))
             parts = [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
             deltas += [{"tool_calls": [{"index": index, **part}]} for part in (opening, *parts)]
         chunks = [

@@ -9,11 +9,11 @@ from agentic_test.dialects.json_access import Json, count, first, obj, text
 
 class OpenAIOther(Dialect):
     name = "openai"
-    shape = re.compile(
+    url_pattern = re.compile(
         r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>embeddings|completions|moderations"
         r"|audio/(?:speech|transcriptions|translations)|images/(?:generations|edits|variations))$"
     )
-    evidence = ("model", "input", "prompt", "file", "image")
+    body_fields = ("model", "input", "prompt", "file", "image")
     generations = ("completions",)
 
     def read_answer(self, answer: Json) -> Reply | None:

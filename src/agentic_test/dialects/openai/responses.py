@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from agentic_test.dialects.base import Dialect, Normaliser, drop_message_noise, named_events
-from agentic_test.dialects.conversation import Ask, Message, Reply, Result, Usage
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.wire.messages import Response
@@ -17,26 +17,28 @@ _LOCAL_TOOLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_
 _SELF_CONTAINED = ("", "message", "function_call", "function_call_output", "custom_tool_call")
 
 
-def _read_ask(item: Json) -> Ask | None:
+def _read_tool_request(item: Json) -> ToolRequest | None:
     kind = text(item, "type")
     call_id = text(item, "call_id") or text(item, "id")
     if kind == "custom_tool_call":
-        return Ask(call_id, text(item, "name"), text(item, "input"))
+        return ToolRequest(call_id, text(item, "name"), text(item, "input"))
     if not kind.endswith("_call"):
         return None
     local = kind in ("function_call", *_LOCAL_TOOLS) or item.get("execution") == "client"
     arguments = item.get("arguments", item.get("action") or item.get("operation"))
     if arguments is None:
         arguments = {key: item[key] for key in ("code", "queries", "actions") if key in item}
-    return Ask.read(call_id, item.get("name") or kind.removesuffix("_call"), arguments, not local)
+    return ToolRequest.read(
+        call_id, item.get("name") or kind.removesuffix("_call"), arguments, not local
+    )
 
 
 def _read_item(item: Json) -> Message | None:
     kind = text(item, "type")
     if kind.endswith("_output"):
-        result = Result.read(item.get("call_id"), "", item.get("output", item.get("tools")))
+        result = ToolResult.read(item.get("call_id"), "", item.get("output", item.get("tools")))
         return Message("tool", results=(result,))
-    if ask := _read_ask(item):
+    if ask := _read_tool_request(item):
         return Message("assistant", asks=(ask,))
     if kind in ("", "message"):
         role = text(item, "role").replace("developer", "system")
@@ -67,13 +69,13 @@ def _item_events(item: Json, index: int) -> Iterator[Json]:
 
 class OpenAIResponses(Dialect):
     name = "openai-responses"
-    shape = re.compile(r"/(?P<operation>responses(?:/compact|/input_tokens)?)$")
-    evidence = ("model", "input", "prompt", "previous_response_id")
+    url_pattern = re.compile(r"/(?P<operation>responses(?:/compact|/input_tokens)?)$")
+    body_fields = ("model", "input", "prompt", "previous_response_id")
     generations = ("responses",)
-    history = "input"
-    volatile = ("metadata", "prompt_cache_key")
-    schemas = ("tools", "text")
-    deltas = ("delta",)
+    history_field = "input"
+    volatile_fields = ("metadata", "prompt_cache_key")
+    schema_fields = ("tools", "text")
+    delta_fields = ("delta",)
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         kind = text(item, "type")
@@ -113,7 +115,7 @@ class OpenAIResponses(Dialect):
         )
         return Reply(
             prose(parts),
-            tuple(ask for ask in map(_read_ask, output) if ask),
+            tuple(ask for ask in map(_read_tool_request, output) if ask),
             tokens if usage else None,
             text(answer, "incomplete_details", "reason") or text(answer, "status") or None,
             text(answer, "model"),

@@ -29,7 +29,7 @@ class SimulatedUser:
         """None once the goal is met."""
         tag, data = delimited("conversation_so_far", run.transcript() or "(nothing yet: you begin)")
         system = _SYSTEM.format(persona=self.persona or "a customer", goal=self.goal, tag=tag)
-        reply = self.model.ask(system, data, purpose="user", caller=run._caller)
+        reply = self.model.ask(system, data, purpose="user", caller=run._executor)
         quoted = list(objects_in(data))
         said = next((value for value in objects_in(reply) if value not in quoted), {})
         if said.get("done") is True and run.turns:

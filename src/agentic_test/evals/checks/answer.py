@@ -194,7 +194,7 @@ class Custom(Check):
         return self.statement
 
     def examine(self, run: AgentRun) -> Finding:
-        reason = run._caller.call(self.function, run)
+        reason = run._executor.call(self.function, run)
         if isinstance(reason, bool):
             raise NoEvidence(f"its function returned {reason}; return None to pass, or the reason")
         return Finding(reason is None, "it held" if reason is None else str(reason))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.results.records import CheckResult
-from agentic_test.trace.model import ModelCall, sightings_of
+from agentic_test.trace.model import ModelCall, observed_calls_of
 
 
 class NoEvidence(Exception):
@@ -109,7 +109,7 @@ def answer_of(run: AgentRun) -> str:
 
 def all_calls(run: AgentRun) -> list[ModelCall]:
     """The model calls, if we can be sure that there were these and no others."""
-    if any(sighting.unreadable for sighting in sightings_of(run.trace)):
+    if any(observed.unreadable for observed in observed_calls_of(run.trace)):
         raise NoEvidence("a model's answer was in a format that no dialect reads")
     if not (calls := run.calls):
         raise NoEvidence("no model call was seen")

@@ -10,7 +10,7 @@ from agentic_test.evals.agents.adapters import text_of
 from agentic_test.evals.checks import answer, judged, limits, tools
 from agentic_test.evals.checks.base import Check
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
-from agentic_test.trace.model import Trace, sightings_of
+from agentic_test.trace.model import Trace, observed_calls_of
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], Any] | None
 
@@ -106,8 +106,8 @@ def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
     __tracebackhide__ = True
     if not checks:
         raise ValueError("require needs at least one check.")
-    run, calls, sightings = AgentRun(trace), trace.calls, sightings_of(trace)
-    if answer is _LAST_REPLY and sightings and not sightings[-1].answered:
+    run, calls, observed_calls = AgentRun(trace), trace.calls, observed_calls_of(trace)
+    if answer is _LAST_REPLY and observed_calls and not observed_calls[-1].answered:
         run.error = "its last model call failed"
     elif calls or answer is not _LAST_REPLY:
         output = trace.answer if answer is _LAST_REPLY else answer

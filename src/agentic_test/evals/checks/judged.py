@@ -44,7 +44,7 @@ class Judged(Check):
         text, scored = self._text(run), self.min_score is not None
         asked = run.turns[-1].message if self.about == "answer" else ""
         verdict = ask_judge(
-            self.judge, self.rubric, text, scored=scored, asked=asked, caller=run._caller
+            self.judge, self.rubric, text, scored=scored, asked=asked, caller=run._executor
         )
         score = 10.0 * bool(verdict.passed) if scored and verdict.score is None else verdict.score
         if score is None or (not scored and verdict.passed is not None):

@@ -39,7 +39,7 @@ def cost_of(calls: Sequence[ModelCall]) -> float:
             cache_read_tokens=call.usage.cache_read_tokens,
             cache_write_tokens=call.usage.cache_write_tokens,
         )
-        provider = "aws" if call._sighting.route.dialect.name.startswith("bedrock") else None
+        provider = "aws" if call._observed.route.dialect.name.startswith("bedrock") else None
         try:
             total += float(calc_price(usage, call.model, provider_id=provider).total_price)
         except (LookupError, ValueError):

@@ -12,7 +12,7 @@ from agentic_test.tools.nodes import NodeSet
 
 
 @dataclass(frozen=True)
-class Subject:
+class AgentSpec:
     """The agent under test. `make` gives it, or a fresh one, for each trial."""
 
     make: Callable[[], Any]
@@ -20,7 +20,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Stage:
+class RunConfig:
     """What the trials of one run share."""
 
     options: Options

@@ -13,7 +13,7 @@ from agentic_test.errors import CassetteError, TrialStoppedError
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.trace.capture import Capture
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Answer
+from agentic_test.wire.messages import StubResponse
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Budget:
             raise ValueError("A budget cannot be negative.")
 
 
-class Warden(Capture, Stopwatch):
+class TrialMonitor(Capture, Stopwatch):
     encloses = True
 
     def __init__(
@@ -77,7 +77,7 @@ class Warden(Capture, Stopwatch):
                 self.time_out()
                 raise TrialStoppedError(self.stopped)
 
-    def handle(self, call: Call) -> Answer | None:
+    def handle(self, call: Call) -> StubResponse | None:
         with self._lock:
             self._secrets.learn(credentials.in_request(call.request))
             if self._cancelled():
@@ -93,11 +93,11 @@ class Warden(Capture, Stopwatch):
         budget = self._budget
         if budget.steps is not None:
             # A call under way counts. One that failed does not, so a retry is free.
-            begun = [w for w in self.watched if w.route.generates]
-            if sum(not w.outcome.ending or w.sighting().answered for w in begun) >= budget.steps:
+            begun = [w for w in self.pending if w.route.generates]
+            if sum(not w.collector.ending or w.observed().answered for w in begun) >= budget.steps:
                 return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
-            replies = [s.reply for s in self.sightings() if s.reply]
+            replies = [s.reply for s in self.observed_calls() if s.reply]
             if any(reply.usage is None for reply in replies):
                 return "its token budget cannot be kept: a model call reported no token usage"
             if sum(reply.usage.total_tokens for reply in replies if reply.usage) >= budget.tokens:
@@ -108,12 +108,12 @@ class Warden(Capture, Stopwatch):
 
     def cassette_error(self) -> CassetteError | None:
         """From any cassette, also one around the suite or inside the agent."""
-        refusals = (watched.outcome.refusal for watched in self.watched)
+        refusals = (pending.collector.refusal for pending in self.pending)
         return next((error for error in refusals if isinstance(error, CassetteError)), None)
 
     def last_outage(self) -> str | None:
-        if not self.watched or self.watched[-1].outcome.refusal:
+        if not self.pending or self.pending[-1].collector.refusal:
             return None
-        last = self.watched[-1]
-        response = last.sighting().response
-        return outage(response) if response else last.outcome.error or None
+        last = self.pending[-1]
+        response = last.observed().response
+        return outage(response) if response else last.collector.error or None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from agentic_test.errors import FakeError
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.execution.config import Stage, Subject
+from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.trial import run_trial
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
@@ -22,11 +22,11 @@ Listener = Callable[[CaseResult, Trial], None]
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedCase:
     """A case with its agent, the folder of its takes, and the result that its trials fill."""
 
     case: EvalCase
-    subject: Subject
+    agent_spec: AgentSpec
     takes: Path | None
     result: CaseResult
 
@@ -41,7 +41,7 @@ def result_for(case: EvalCase, repeats: int) -> CaseResult:
     )
 
 
-def report_for(name: str, plan: Sequence[Planned]) -> EvalReport:
+def report_for(name: str, plan: Sequence[PlannedCase]) -> EvalReport:
     return EvalReport(
         name=name,
         cases=[planned.result for planned in plan if planned.case.enabled],
@@ -50,7 +50,11 @@ def report_for(name: str, plan: Sequence[Planned]) -> EvalReport:
 
 
 def run_plan(
-    plan: Sequence[Planned], report: EvalReport, stage: Stage, concurrency: int, listener: Listener
+    plan: Sequence[PlannedCase],
+    report: EvalReport,
+    config: RunConfig,
+    concurrency: int,
+    listener: Listener,
 ) -> None:
     """Fill the report. After Ctrl-C it holds the trials that had finished, and says so.
 
@@ -58,7 +62,7 @@ def run_plan(
     """
     for planned in plan:
         for name, mock in planned.case.mocks.items():
-            if problem := mock_problem(name, mock, stage.nodes.nodes):
+            if problem := mock_problem(name, mock, config.nodes.nodes):
                 raise FakeError(f'In the case "{planned.case.name}", {problem}')
     jobs = deque((p, number + 1) for p in plan for number in range(p.result.repeats))
     waiting, began = len(jobs), time.perf_counter()
@@ -68,7 +72,7 @@ def run_plan(
         origin = contextvars.copy_context()
 
     def work() -> None:
-        while not stage.cancelled.is_set():
+        while not config.cancelled.is_set():
             try:
                 planned, number = jobs.popleft()
             except IndexError:
@@ -76,18 +80,18 @@ def run_plan(
             take = planned.takes and planned.takes / f"take-{number}.json"
             try:
                 trial = origin.copy().run(
-                    run_trial, planned.case, planned.subject, stage, take, number
+                    run_trial, planned.case, planned.agent_spec, config, take, number
                 )
             except BaseException as error:
                 finished.put(error)
                 return
             finished.put((planned.result, trial))
 
-    with interception.installed(), stage.nodes.in_place():
+    with interception.installed(), config.nodes.in_place():
         try:
             for _ in range(min(concurrency, waiting)):
                 threading.Thread(target=work, name="agentic-test trial", daemon=True).start()
-            while waiting and not stage.cancelled.is_set():
+            while waiting and not config.cancelled.is_set():
                 try:
                     item = finished.get(timeout=0.1)  # An endless wait ignores Ctrl-C on Windows.
                 except queue.Empty:
@@ -101,7 +105,7 @@ def run_plan(
             pass
         finally:
             if waiting:
-                stage.cancelled.set()
+                config.cancelled.set()
     for case in report.cases:
         case.attempts.sort(key=lambda trial: trial.attempt)
     report.interrupted, report.duration_ms = waiting > 0, (time.perf_counter() - began) * 1000

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.results.records import NodeRecord, TurnRecord
@@ -10,8 +10,8 @@ from agentic_test.trace.nodes import NodeRun, plain
 
 
 class Transcript:
-    def __init__(self, run: AgentRun, cleaner: Cleaner) -> None:
-        self._run, self._cleaner = run, cleaner
+    def __init__(self, run: AgentRun, redactor: Redactor) -> None:
+        self._run, self._redactor = run, redactor
         # Each message, with how many tool calls and node runs there were before it.
         self._sent: list[tuple[str, int, int]] = []
 
@@ -25,7 +25,7 @@ class Transcript:
 
     def clean(self, text: str) -> str:
         try:
-            return self._cleaner.text(text)
+            return self._redactor.text(text)
         except CassetteError as error:
             return f"({error})"
 
@@ -33,7 +33,7 @@ class Transcript:
         record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
         record.duration_ms, record.error = node.duration_ms, node.error and self.clean(node.error)
         with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
-            record.input, record.output = self._cleaner.data(plain([node.input, node.output]))
+            record.input, record.output = self._redactor.data(plain([node.input, node.output]))
         return record
 
     def records(self) -> list[TurnRecord]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentic_test.cassette.guard import LiveCalls
-from agentic_test.cassette.redaction.redactor import Cleaner
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.take import Take
 from agentic_test.errors import CassetteError, CassetteMissingError, ModelError
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
@@ -19,13 +19,13 @@ from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.base import Check, NoEvidence
 from agentic_test.evals.checks.limits import cost_of
-from agentic_test.evals.execution.config import Stage, Subject
-from agentic_test.evals.execution.monitor import Warden
+from agentic_test.evals.execution.config import AgentSpec, RunConfig
+from agentic_test.evals.execution.monitor import TrialMonitor
 from agentic_test.evals.execution.transcript import Transcript
-from agentic_test.evals.executor import Caller, OutOfTime
+from agentic_test.evals.executor import OutOfTime, TrialExecutor
 from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord
-from agentic_test.tools.nodes import Nodes
-from agentic_test.trace.model import Trace, sightings_of
+from agentic_test.tools.nodes import NodeWatcher
+from agentic_test.trace.model import Trace, observed_calls_of
 from agentic_test.wire import interception, scope
 
 _CAUSES = {
@@ -34,61 +34,65 @@ _CAUSES = {
 }
 
 
-class Attempt:
+class TrialRunner:
     """Use it inside one context, from `with` to `record`."""
 
-    def __init__(self, case: EvalCase, subject: Subject, stage: Stage, take: Path | None) -> None:
-        self._subject, self._stage, self._take_path = subject, stage, take
+    def __init__(
+        self, case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None
+    ) -> None:
+        self._agent_spec, self._config, self._take_path = agent_spec, config, take
         self._began = time.perf_counter()
-        self._cleaner = Cleaner(stage.options.redact)
-        self._warden = Warden(
-            stage.budget, stage.timeout, self._cleaner.secrets, stage.cancelled.is_set
+        self._redactor = Redactor(config.options.redact)
+        self._monitor = TrialMonitor(
+            config.budget, config.timeout, self._redactor.secrets, config.cancelled.is_set
         )
-        self._nodes = Nodes(stage.nodes, case.mocks, strict=case.strict_mocks)
-        time_left = None if stage.timeout is None else self._warden.time_left
-        self._caller = Caller(stage.loop, time_left)
-        self.run = AgentRun(self._warden.trace, _nodes=self._nodes, _caller=Caller(stage.loop))
+        self._nodes = NodeWatcher(config.nodes, case.mocks, strict=case.strict_mocks)
+        time_left = None if config.timeout is None else self._monitor.time_left
+        self._executor = TrialExecutor(config.loop, time_left)
+        self.run = AgentRun(
+            self._monitor.trace, _nodes=self._nodes, _executor=TrialExecutor(config.loop)
+        )
         self.checks: list[CheckResult] = []
         self._send: Send | None = None
         self._stale: CassetteError | None = None
         self._lost: str | None = None
-        self._transcript = Transcript(self.run, self._cleaner)
+        self._transcript = Transcript(self.run, self._redactor)
         self.clean = self._transcript.clean
         self._standing = ExitStack()
 
-    def __enter__(self) -> "Attempt":
+    def __enter__(self) -> "TrialRunner":
         self._standing.enter_context(interception.standing_by(self._nodes))
-        self._standing.enter_context(self._stage.nodes.in_place())
-        self._standing.enter_context(interception.standing_by(self._warden))
+        self._standing.enter_context(self._config.nodes.in_place())
+        self._standing.enter_context(interception.standing_by(self._monitor))
         around = scope.inherited()
         covered = self._take_path or any(h.layer is scope.Layer.CASSETTE for h in around)
-        guard = () if covered else (LiveCalls(self._stage.options.choice),)
+        guard = () if covered else (LiveCalls(self._config.options.resolved_mode),)
         for handler in guard:
             self._standing.enter_context(interception.standing_by(handler))
         self._scope = scope.using((*around, *guard, self._nodes))
         self._scope.__enter__()
-        scope.enter(self._warden)
+        scope.enter(self._monitor)
         if self._take_path:
             try:
-                self.run._take = Take(self._take_path, self._stage.options)
+                self.run._take = Take(self._take_path, self._config.options)
             except CassetteError as error:
                 self._stale = error
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if take := self.run._take:
-            if self._warden.timed_out:
+            if self._monitor.timed_out:
                 take.mark_timed_out()
-            take.end(keep=not (error or self._stale or self._stage.cancelled.is_set()))
-        scope.retire(self._warden)
+            take.end(keep=not (error or self._stale or self._config.cancelled.is_set()))
+        scope.retire(self._monitor)
         self._scope.__exit__(None, None, None)
         # An agent that timed out may still be running. It keeps its mocks and gets no model.
-        self._caller.close(self._standing.close)
+        self._executor.close(self._standing.close)
 
     @property
     def _problem(self) -> CassetteError | None:
         take = self.run._take
-        return self._stale or (take.problem if take else self._warden.cassette_error())
+        return self._stale or (take.problem if take else self._monitor.cassette_error())
 
     def play(self, step: str | SimulatedUser | Check) -> None:
         if self._problem:
@@ -118,34 +122,34 @@ class Attempt:
         self.checks.append(CheckResult(description=description, passed=passed, reason=reason))
 
     def _say(self, message: str) -> None:
-        run, warden, take = self.run, self._warden, self.run._take
+        run, monitor, take = self.run, self._monitor, self.run._take
         self._transcript.begin_turn(message)
         output = None
         try:
-            with warden.timing():
+            with monitor.timing():
                 if self._send is None:
-                    self._send = converse(self._caller.call(self._subject.make), run)
-                output = self._caller.call(self._send, message)
+                    self._send = converse(self._executor.call(self._agent_spec.make), run)
+                output = self._executor.call(self._send, message)
         except KeyboardInterrupt:
             raise
         except OutOfTime:
-            warden.time_out()
+            monitor.time_out()
         except BaseException as error:
             cancelled = isinstance(error, asyncio.CancelledError)
             run.error = (
                 "it was cancelled" if cancelled else f"it raised {type(error).__name__}: {error}"
             )
-            self._lost = warden.last_outage()
+            self._lost = monitor.last_outage()
             if isinstance(error, CassetteError) and not (take and take.problem):
                 self._stale = error
-        if self._stage.timeout is not None and warden.time_left() < 0:
-            warden.time_out()
+        if self._config.timeout is not None and monitor.time_left() < 0:
+            monitor.time_out()
         if take and take.replays_a_timeout():
-            warden.timed_out, warden.stopped = True, "it timed out when this take was recorded"
+            monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
         refused = self._nodes.refused
         run.error, run.duration = (
-            warden.stopped or (refused and str(refused)) or run.error,
-            warden.elapsed,
+            monitor.stopped or (refused and str(refused)) or run.error,
+            monitor.elapsed,
         )
         if not run.error:
             run.turns.append(self._turn(message, output))
@@ -154,7 +158,7 @@ class Attempt:
         result = output if isinstance(output, AgentResult) else AgentResult(output)
         reply = text_of(result.reply)
         status: Status = result.status or ("replied" if reply else "no_reply")
-        if globs := self._subject.handoff_tools:
+        if globs := self._agent_spec.handoff_tools:
             used = self._transcript.used_this_turn()
             if any(fnmatch.filter(used, glob) for glob in globs):
                 status = "handed_off"
@@ -185,7 +189,7 @@ class Attempt:
     def _source(self) -> Any:
         if take := self.run._take:
             return take.source
-        replayed = [watched.outcome.replayed for watched in self._warden.watched]
+        replayed = [pending.collector.replayed for pending in self._monitor.pending]
         return "replayed" if self._take_path or (replayed and all(replayed)) else "live"
 
     def record(self, number: int) -> Trial:
@@ -194,7 +198,7 @@ class Attempt:
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         cost = None
-        if self._stage.priced and run.steps:
+        if self._config.priced and run.steps:
             with suppress(NoEvidence):
                 cost = cost_of(run.calls)
         usage, turns = run.usage, self.turn_records()
@@ -215,14 +219,14 @@ class Attempt:
             checks=self.checks,
             turns=turns,
             tools_offered=run.tools_offered,
-            trace=Trace(partial(tuple, sightings_of(run.trace))),  # It keeps no handler alive.
+            trace=Trace(partial(tuple, observed_calls_of(run.trace))),  # It keeps no handler alive.
         )
 
 
 def run_trial(
-    case: EvalCase, subject: Subject, stage: Stage, take: Path | None, number: int
+    case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None, number: int
 ) -> Trial:
-    with Attempt(case, subject, stage, take) as attempt:
+    with TrialRunner(case, agent_spec, config, take) as attempt:
         for step in case.steps:
             attempt.play(step)
     return attempt.record(number)

@@ -11,8 +11,8 @@ from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
-from agentic_test.evals.execution.config import Stage, Subject
-from agentic_test.evals.execution.scheduler import Planned, result_for
+from agentic_test.evals.execution.config import AgentSpec, RunConfig
+from agentic_test.evals.execution.scheduler import PlannedCase, result_for
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
 from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.judging.configured import configured_judge, configured_model
@@ -41,23 +41,23 @@ def agent_settings(project: Project, name: str) -> Agent:
 class Planner:
     def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
         self.project, self.overrides = project, overrides or Overrides()
-        self._subjects: dict[str, Subject] = {}
+        self._agent_specs: dict[str, AgentSpec] = {}
 
-    def stage(self, arguments: Arguments | None = None, remedy: str | None = None) -> Stage:
+    def config(self, arguments: Arguments | None = None, remedy: str | None = None) -> RunConfig:
         options = resolve_options(arguments or {}, self.project)._replace(remedy=remedy)
         timeout = self.project.settings.timeout
-        return Stage(options, NodeSet(self.project), timeout=timeout, priced=True)
+        return RunConfig(options, NodeSet(self.project), timeout=timeout, priced=True)
 
     @cached_property
     def judge(self) -> Any:
         return configured_judge(self.project)
 
-    def subject(self, name: str) -> Subject:
-        if name not in self._subjects:
-            self._subjects[name] = self._load(agent_settings(self.project, name))
-        return self._subjects[name]
+    def agent_spec(self, name: str) -> AgentSpec:
+        if name not in self._agent_specs:
+            self._agent_specs[name] = self._load(agent_settings(self.project, name))
+        return self._agent_specs[name]
 
-    def _load(self, settings: Agent) -> Subject:
+    def _load(self, settings: Agent) -> AgentSpec:
         agent: Any = settings.url
         if settings.command:
             agent = CommandAgent(settings.command, self.project)
@@ -67,7 +67,7 @@ class Planner:
                 check_agent(agent)
             except TypeError as error:
                 raise SettingsError(f'"{path}" is no agent. {error}') from None
-        return Subject(agent if settings.factory else lambda: agent, settings.handoff_tools)
+        return AgentSpec(agent if settings.factory else lambda: agent, settings.handoff_tools)
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
         judge = self.judge if case.enabled and case.needs_judge else None
@@ -82,7 +82,7 @@ class Planner:
             else:
                 yield step.text if isinstance(step, UserStep) else step.check(judge)
 
-    def plan(self, case: FileCase) -> Planned:
+    def plan(self, case: FileCase) -> PlannedCase:
         spec, overrides = case.spec, self.overrides
         least = spec.min_pass_rate if overrides.min_pass_rate is None else overrides.min_pass_rate
         built = EvalCase(
@@ -101,5 +101,5 @@ class Planner:
         result.notes += [URL_NOTE] if agent.url else []
         if (agent.url or agent.command) and self.project.settings.nodes:
             result.notes.append(COMMAND_NOTE)
-        subject = self.subject(case.agent) if case.enabled else Subject(lambda: None)
-        return Planned(built, subject, case.takes(self.project), result)
+        agent_spec = self.agent_spec(case.agent) if case.enabled else AgentSpec(lambda: None)
+        return PlannedCase(built, agent_spec, case.takes(self.project), result)

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import ModelError
-from agentic_test.evals.executor import Caller
+from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.judging.models import LanguageModel, aside, delimited, objects_in
 
 _SYSTEM = """\
@@ -39,7 +39,13 @@ class Judge(LanguageModel):
     """`Judge(OpenAI(), "gpt-5-mini")` over an SDK client, or `Judge("openai:gpt-5-mini")`."""
 
     def verdict(
-        self, rubric: str, text: str, *, scored: bool, asked: str = "", caller: Caller | None = None
+        self,
+        rubric: str,
+        text: str,
+        *,
+        scored: bool,
+        asked: str = "",
+        caller: TrialExecutor | None = None,
     ) -> Verdict:
         """`asked` is the message that the text answers."""
         tag, data = delimited("judged_text", text)
@@ -89,7 +95,7 @@ def ask_judge(
     *,
     scored: bool,
     asked: str,
-    caller: Caller,
+    caller: TrialExecutor,
 ) -> Verdict:
     """Raises ModelError for whatever is no verdict."""
     if isinstance(judge, Judge):

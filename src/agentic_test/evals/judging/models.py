@@ -12,7 +12,7 @@ from agentic_test.dialects.json_access import Json, at, prose, text, without_rea
 from agentic_test.dialects.providers import PROVIDERS, Provider
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
-from agentic_test.evals.executor import Caller
+from agentic_test.evals.executor import TrialExecutor
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import calls
 from agentic_test.wire.client import http_client
@@ -72,10 +72,10 @@ def _over_http(provider: Provider, model: str, system: str, user: str) -> str:
     return reply.text
 
 
-Ask = Callable[[str, str, Caller], Any]
+AskFunction = Callable[[str, str, TrialExecutor], Any]
 
 
-def _over_sdk(client: Any, model: str) -> Ask:
+def _over_sdk(client: Any, model: str) -> AskFunction:
     if hasattr(getattr(client, "chat", None), "completions"):
         return lambda system, user, caller: (
             caller.call(client.chat.completions.create, model=model, messages=_turns(system, user))
@@ -99,7 +99,7 @@ def _over_sdk(client: Any, model: str) -> Ask:
         )
     if hasattr(client, "converse"):
 
-        def converse(system: str, user: str, caller: Caller) -> str:
+        def converse(system: str, user: str, caller: TrialExecutor) -> str:
             messages = [{"role": "user", "content": [{"text": user}]}]
             answer = caller.call(
                 client.converse, modelId=model, system=[{"text": system}], messages=messages
@@ -116,7 +116,7 @@ class LanguageModel:
     """An SDK client and a model's name, "provider:model", or a function (system, user) -> text."""
 
     def __init__(self, client: Any, model: str | None = None) -> None:
-        self._ask: Ask
+        self._ask: AskFunction
         if isinstance(client, str):
             name, _, named = client.partition(":")
             if name not in PROVIDERS or not named:
@@ -133,8 +133,10 @@ class LanguageModel:
                 f"Give the model's name with the client: ({type(client).__name__}(), name)."
             )
 
-    def ask(self, system: str, user: str, *, purpose: str, caller: Caller | None = None) -> str:
-        reply = aside(purpose, lambda: self._ask(system, user, caller or Caller()))
+    def ask(
+        self, system: str, user: str, *, purpose: str, caller: TrialExecutor | None = None
+    ) -> str:
+        reply = aside(purpose, lambda: self._ask(system, user, caller or TrialExecutor()))
         if not isinstance(reply, str | None):
             raise ModelError(f"it returned a {type(reply).__name__} where text was expected")
         return without_reasoning(reply or "").strip()

@@ -12,9 +12,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.calls import start_call
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowered, without_transit
 
 _FAULTS: dict[str, Callable[[str], Exception]] = {
     "connect": aiohttp.ClientConnectionError,
@@ -50,34 +50,34 @@ class _Served(_Reader):
 
 
 class _Copied(_Reader):
-    def __init__(self, source: aiohttp.StreamReader, outcome: Outcome) -> None:
+    def __init__(self, source: aiohttp.StreamReader, collector: ResponseCollector) -> None:
         super().__init__(getattr(source, "_low_water", 2**16))
-        self._source, self._outcome = source, outcome
+        self._source, self._collector = source, collector
 
     async def _wait(self, func_name: str) -> None:
         try:
             chunk = await self._source.readany()
         except Exception as error:
-            self._outcome.fail(error)
+            self._collector.fail(error)
             raise
-        self._outcome.feed(chunk)
+        self._collector.feed(chunk)
         self.feed_data(chunk)
         if self._source.at_eof():
-            self._outcome.end("whole")
+            self._collector.end("whole")
             self.feed_eof()
 
     def set_exception(self, exc: Any, *args: Any) -> None:
         # This is how a response tells its reader that it was closed.
-        self._outcome.end("abandoned")
+        self._collector.end("abandoned")
         self._source.set_exception(exc, *args)
         super().set_exception(exc, *args)
 
 
 def _own(error: Exception) -> Exception:
-    return _FAULTS[error.kind](str(error)) if isinstance(error, Fault) else error
+    return _FAULTS[error.kind](str(error)) if isinstance(error, NetworkFault) else error
 
 
-def _response(request: Any, answer: Answer) -> Any:
+def _response(request: Any, answer: StubResponse) -> Any:
     headers, data = answer.to_wire()
     response = request.response_class(
         request.method,
@@ -111,18 +111,18 @@ def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
             call.request.data = await request.body.as_bytes()
         try:
             answer = call.dispatch()
-        except Fault as fault:
+        except NetworkFault as fault:
             raise _own(fault) from None
         if answer:
             return _response(request, answer)
         with call.sending():
             response = await send(request)
-        if call.outcome:
+        if call.collector:
             seen = response.headers.items()
             if decompresses and "content-encoding" in response.headers:
                 seen = without_transit(seen)
-            call.outcome.begin(response.status, lowered(seen))
-            response.content = _Copied(response.content, call.outcome)
+            call.collector.begin(response.status, lowered(seen))
+            response.content = _Copied(response.content, call.collector)
         return response
 
     return intercept

@@ -12,7 +12,7 @@ from agentic_test.wire.adapters.urllib3 import copied, served
 from agentic_test.wire.bodies import read_body
 from agentic_test.wire.calls import start_call
 from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import Fault, Request, lowered
+from agentic_test.wire.messages import NetworkFault, Request, lowered
 
 
 def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -24,7 +24,7 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             request.body = call.request.data = read_body(request.body)
         try:
             answer = call.dispatch()
-        except Fault as fault:
+        except NetworkFault as fault:
             error = ReadTimeoutError if fault.kind == "timeout" else EndpointConnectionError
             raise error(endpoint_url=request.url, error=fault) from None
         if answer:
@@ -32,12 +32,12 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             return AWSResponse(request.url, raw.status, raw.headers, raw)
         with call.sending():
             response = send(session, request)
-        if call.outcome and request.stream_output:
-            response.raw = copied(response.raw, call.outcome)
-        elif call.outcome:
-            call.outcome.begin(response.status_code, lowered(response.headers.items()))
-            call.outcome.feed(response.content)
-            call.outcome.end("whole")
+        if call.collector and request.stream_output:
+            response.raw = copied(response.raw, call.collector)
+        elif call.collector:
+            call.collector.begin(response.status_code, lowered(response.headers.items()))
+            call.collector.feed(response.content)
+            call.collector.end("whole")
         return response
 
     return wrapper

@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from agentic_test.wire.calls import Call, start_call
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import Answer, Fault, Request
+from agentic_test.wire.messages import NetworkFault, Request, StubResponse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -38,14 +38,14 @@ class _Served:
 
 
 class _Copied:
-    def __init__(self, stream: Any, outcome: Outcome) -> None:
-        self._stream, self._outcome = stream, outcome
+    def __init__(self, stream: Any, collector: ResponseCollector) -> None:
+        self._stream, self._collector = stream, collector
         self._begun = False
 
     def __iter__(self) -> Iterator[bytes]:
-        with self._outcome.reading():
+        with self._collector.reading():
             for chunk in self._stream:
-                self._outcome.feed(chunk)
+                self._collector.feed(chunk)
                 yield chunk
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -54,17 +54,17 @@ class _Copied:
         return aiter(self._stream) if begun else self._copying()
 
     async def _copying(self) -> AsyncIterator[bytes]:
-        with self._outcome.reading():
+        with self._collector.reading():
             async for chunk in self._stream:
-                self._outcome.feed(chunk)
+                self._collector.feed(chunk)
                 yield chunk
 
     def close(self) -> None:
-        self._outcome.end("abandoned")
+        self._collector.end("abandoned")
         self._stream.close()
 
     async def aclose(self) -> None:
-        self._outcome.end("abandoned")
+        self._collector.end("abandoned")
         await self._stream.aclose()
 
 
@@ -78,7 +78,7 @@ class _Library:
         self._copied = type("Copied", (_Copied, *streams), {})
 
     def _own(self, error: Exception) -> Exception:
-        if isinstance(error, Fault):
+        if isinstance(error, NetworkFault):
             error = getattr(self._module, _FAULTS[error.kind])(str(error))
         return error
 
@@ -89,11 +89,11 @@ class _Library:
     def answer(self, call: Call) -> Any:
         try:
             answer = call.dispatch()
-        except Fault as fault:
+        except NetworkFault as fault:
             raise self._own(fault) from None
         return answer and self._response(answer)
 
-    def _response(self, answer: Answer) -> Any:
+    def _response(self, answer: StubResponse) -> Any:
         headers, data = answer.to_wire()
         if then := answer.then:
             stream = self._served(data, lambda: self._own(then()))
@@ -104,17 +104,17 @@ class _Library:
             response.extensions[CUT] = True
         return response
 
-    def copy(self, response: Any, outcome: Outcome | None) -> Any:
-        if outcome is None:
+    def copy(self, response: Any, collector: ResponseCollector | None) -> Any:
+        if collector is None:
             return response
         headers = dict(response.headers.items())
         if response.is_stream_consumed:  # A transport may hand over a response already read.
-            outcome.begin(response.status_code, headers, lambda data, _: data)
-            outcome.feed(response.content)
-            outcome.end("whole")
+            collector.begin(response.status_code, headers, lambda data, _: data)
+            collector.feed(response.content)
+            collector.end("whole")
         else:
-            outcome.begin(response.status_code, headers, self._decode)
-            response.stream = self._copied(response.stream, outcome)
+            collector.begin(response.status_code, headers, self._decode)
+            response.stream = self._copied(response.stream, collector)
         return response
 
 
@@ -138,7 +138,7 @@ class _Transport:
         if response := self.library.answer(call):
             return response
         with call.sending():
-            return self.library.copy(self.real.handle_request(request), call.outcome)
+            return self.library.copy(self.real.handle_request(request), call.collector)
 
     async def handle_async_request(self, request: Any) -> Any:
         if (call := _start(request)) is None:
@@ -148,7 +148,7 @@ class _Transport:
         if response := self.library.answer(call):
             return response
         with call.sending():
-            return self.library.copy(await self.real.handle_async_request(request), call.outcome)
+            return self.library.copy(await self.real.handle_async_request(request), call.collector)
 
 
 def patches(module: ModuleType) -> list[Patch]:

@@ -12,9 +12,9 @@ from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError,
 
 from agentic_test.wire.bodies import read_body
 from agentic_test.wire.calls import start_call
-from agentic_test.wire.collector import Outcome
+from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import Answer, Fault, Request, lowered, without_transit
+from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowered, without_transit
 
 _CHUNK = 2**16
 
@@ -55,14 +55,14 @@ class _Response(HTTPResponse):
             yield chunk
 
 
-def served(answer: Answer, *, preload: bool = False) -> HTTPResponse:
+def served(answer: StubResponse, *, preload: bool = False) -> HTTPResponse:
     headers, data = answer.to_wire()
 
     def chunks() -> Iterator[bytes]:
         yield data
         if answer.then:
             error = answer.then()
-            raise ProtocolError(str(error)) if isinstance(error, Fault) else error
+            raise ProtocolError(str(error)) if isinstance(error, NetworkFault) else error
 
     status = answer.response.status
     return _Response(
@@ -74,25 +74,25 @@ def served(answer: Answer, *, preload: bool = False) -> HTTPResponse:
     )
 
 
-def copied(real: Any, outcome: Outcome, *, preload: bool = False) -> HTTPResponse:
+def copied(real: Any, collector: ResponseCollector, *, preload: bool = False) -> HTTPResponse:
     """A response that reads from `real`, decompressed, and feeds the outcome on the way."""
     headers = real.headers.items()
     if "content-encoding" in real.headers:
         headers = without_transit(headers)
     headers = [(name, value) for name, value in headers if name.lower() != "transfer-encoding"]
-    outcome.begin(real.status, lowered(headers))
+    collector.begin(real.status, lowered(headers))
 
     def chunks() -> Iterator[bytes]:
         source = real.stream(_CHUNK, decode_content=True)
         if not real.chunked and hasattr(real, "read1"):  # From urllib3 2.2.
             source = iter(lambda: real.read1(_CHUNK, decode_content=True), b"")
-        with outcome.reading():
+        with collector.reading():
             for chunk in source:
-                outcome.feed(chunk)
+                collector.feed(chunk)
                 yield chunk
 
     def close() -> None:
-        outcome.end("abandoned")
+        collector.end("abandoned")
         real.close()
         real.release_conn()
 
@@ -124,17 +124,17 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
         preload = options.get("preload_content", True)
         try:
             answer = call.dispatch()
-        except Fault as fault:
+        except NetworkFault as fault:
             if fault.kind == "timeout":
                 raise ReadTimeoutError(pool, url, str(fault)) from None
             raise MaxRetryError(pool, url, NewConnectionError(pool, str(fault))) from None
         if answer:
             return served(answer, preload=preload)
         with call.sending():
-            if call.outcome is None:
+            if call.collector is None:
                 return urlopen(pool, method, url, **options)
             real = urlopen(pool, method, url, **options | {"preload_content": False})
-        return copied(real, call.outcome, preload=preload)
+        return copied(real, call.collector, preload=preload)
 
     return wrapper
 
