@@ -6,13 +6,14 @@ from support.environment import DUMMY_KEYS, base_urls
 from support.loopback import Loopback
 
 from agentic_test.cassette import modes
-from agentic_test.cassette.placeholders import KEY_VARIABLES
+from agentic_test.dialects.providers import known_providers
 
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
     """No mode and no key from outside, an empty folder to work in, and no host but this one."""
-    for name in ("CI", "AGENTIC_MODE", "AGENTIC_RECORD", "GITHUB_STEP_SUMMARY", *KEY_VARIABLES):
+    keys = known_providers().key_variables
+    for name in ("CI", "AGENTIC_MODE", "AGENTIC_RECORD", "GITHUB_STEP_SUMMARY", *keys):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
     monkeypatch.setattr(modes, "flags", [None])

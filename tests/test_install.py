@@ -38,7 +38,7 @@ def test_it_installs_records_and_replays_outside_the_checkout(source, server):
     elif (ROOT / ".git").exists():
         package = f"git+{ROOT.as_uri()}"
     else:
-        pytest.skip("this is no git checkout")
+        pytest.skip("this is not a git checkout")
     run(sys.executable, "-m", "venv", "fresh")
     run("fresh/bin/pip", "install", "--quiet", package)
     assert [run("fresh/bin/python", "-c", SCRIPT) for _ in range(2)] == ["You said: a\n"] * 2

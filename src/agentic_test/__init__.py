@@ -1,21 +1,25 @@
 """Make LLM agents testable: cassettes, traces and evals.
 
-The names load on first use, because pytest imports this package in every run.
+Each name is imported on first use. pytest imports this package in every run, and a test that only
+uses a cassette should not wait for pydantic.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentic_test import masks
-    from agentic_test.cassette.api.block import use_cassette
+    from agentic_test import masks, responses
+    from agentic_test.cassette.api.block import CassetteBlock, use_cassette
     from agentic_test.cassette.api.bound import cassette_of
     from agentic_test.cassette.api.function import cassette_function
     from agentic_test.cassette.api.model import cassette_model
     from agentic_test.cassette.api.reading import load_trace
     from agentic_test.cassette.cassette import Cassette
-    from agentic_test.cassette.modes import CassetteMode
-    from agentic_test.dialects.conversation import Message, Usage
+    from agentic_test.dialects.base import Caller, ChatRequest, Dialect, Normaliser
+    from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
+    from agentic_test.dialects.openai.chat import OpenAIChat
+    from agentic_test.dialects.provider import Provider, SendingMethods
+    from agentic_test.dialects.registration import register_dialect
     from agentic_test.errors import (
         AgenticTestError,
         CassetteError,
@@ -26,35 +30,58 @@ if TYPE_CHECKING:
         CassetteWarning,
         Difference,
         FakeError,
+        InputError,
+        ModelError,
         NodeError,
         SettingsError,
+        TrialStoppedError,
     )
-    from agentic_test.evals.agent_run import AgentRun
+    from agentic_test.evals.agent_run import AgentRun, Turn
     from agentic_test.evals.agents.adapters import AgentResult
     from agentic_test.evals.cases import EvalCase
-    from agentic_test.evals.checks.base import Check
+    from agentic_test.evals.checks.base import Check, Finding, NoEvidence
     from agentic_test.evals.checks.catalogue import EvalCheck, require
     from agentic_test.evals.execution.monitor import Budget
     from agentic_test.evals.judging.judge import Judge, Verdict
+    from agentic_test.evals.results.gate import Bounds, Gate
+    from agentic_test.evals.results.records import (
+        CaseResult,
+        CheckResult,
+        NodeRecord,
+        Trial,
+        TurnRecord,
+    )
     from agentic_test.evals.results.report import EvalReport
     from agentic_test.evals.suite import EvalSuite
-    from agentic_test.fakes.chat import FakeChatModel, FakeReply
+    from agentic_test.fakes.chat import FakeChatModel, FakeReply, FakeRequest
     from agentic_test.fakes.clock import FakeClock
+    from agentic_test.mode_names import CassetteMode
+    from agentic_test.reports.comparison import CaseChange, Comparison, Figures
+    from agentic_test.reports.reporters import register_reporter
+    from agentic_test.reports.run_report import RunReport, Shard
+    from agentic_test.settings_schema import Node
     from agentic_test.tools.mocking import mock_nodes
-    from agentic_test.trace.capture import capture
+    from agentic_test.tools.nodes import NodeWatcher
+    from agentic_test.trace.capture import Capture, capture
     from agentic_test.trace.model import ModelCall, Trace
+    from agentic_test.trace.nodes import NodeRun
     from agentic_test.trace.tool_calls import NO_RESULT, ToolCall
 
-_HOMES = {
-    "cassette.api.block": ("use_cassette",),
+_SUBMODULES = ("masks", "responses")
+_NAMES_BY_MODULE = {
+    "cassette.api.block": ("use_cassette", "CassetteBlock"),
     "cassette.api.bound": ("cassette_of",),
-    "cassette.cassette": ("Cassette",),
     "cassette.api.function": ("cassette_function",),
     "cassette.api.model": ("cassette_model",),
-    "cassette.modes": ("CassetteMode",),
     "cassette.api.reading": ("load_trace",),
-    "dialects.conversation": ("Message", "Usage"),
+    "cassette.cassette": ("Cassette",),
+    "dialects.base": ("Caller", "ChatRequest", "Dialect", "Normaliser"),
+    "dialects.conversation": ("Message", "Reply", "ToolRequest", "ToolResult", "Usage"),
+    "dialects.openai.chat": ("OpenAIChat",),
+    "dialects.provider": ("Provider", "SendingMethods"),
+    "dialects.registration": ("register_dialect",),
     "errors": (
+        "AgenticTestError",
         "CassetteError",
         "CassetteFormatError",
         "CassetteMismatchError",
@@ -62,25 +89,36 @@ _HOMES = {
         "CassetteNotExhaustedError",
         "CassetteWarning",
         "Difference",
-        "SettingsError",
-        "AgenticTestError",
         "FakeError",
+        "InputError",
+        "ModelError",
         "NodeError",
+        "SettingsError",
+        "TrialStoppedError",
     ),
+    "evals.agent_run": ("AgentRun", "Turn"),
     "evals.agents.adapters": ("AgentResult",),
     "evals.cases": ("EvalCase",),
-    "evals.checks.base": ("Check",),
+    "evals.checks.base": ("Check", "Finding", "NoEvidence"),
     "evals.checks.catalogue": ("EvalCheck", "require"),
-    "evals.judging.judge": ("Judge", "Verdict"),
-    "evals.results.report": ("EvalReport",),
-    "evals.agent_run": ("AgentRun",),
-    "evals.suite": ("EvalSuite",),
     "evals.execution.monitor": ("Budget",),
-    "fakes.chat": ("FakeChatModel", "FakeReply"),
+    "evals.judging.judge": ("Judge", "Verdict"),
+    "evals.results.gate": ("Bounds", "Gate"),
+    "evals.results.records": ("CaseResult", "CheckResult", "NodeRecord", "Trial", "TurnRecord"),
+    "evals.results.report": ("EvalReport",),
+    "evals.suite": ("EvalSuite",),
+    "fakes.chat": ("FakeChatModel", "FakeReply", "FakeRequest"),
     "fakes.clock": ("FakeClock",),
+    "mode_names": ("CassetteMode",),
+    "reports.comparison": ("CaseChange", "Comparison", "Figures"),
+    "reports.reporters": ("register_reporter",),
+    "reports.run_report": ("RunReport", "Shard"),
+    "settings_schema": ("Node",),
     "tools.mocking": ("mock_nodes",),
-    "trace.capture": ("capture",),
+    "tools.nodes": ("NodeWatcher",),
+    "trace.capture": ("Capture", "capture"),
     "trace.model": ("ModelCall", "Trace"),
+    "trace.nodes": ("NodeRun",),
     "trace.tool_calls": ("NO_RESULT", "ToolCall"),
 }
 __all__ = [
@@ -88,8 +126,14 @@ __all__ = [
     "AgentResult",
     "AgentRun",
     "AgenticTestError",
+    "Bounds",
     "Budget",
+    "Caller",
+    "Capture",
+    "CaseChange",
+    "CaseResult",
     "Cassette",
+    "CassetteBlock",
     "CassetteError",
     "CassetteFormatError",
     "CassetteMismatchError",
@@ -97,7 +141,11 @@ __all__ = [
     "CassetteMode",
     "CassetteNotExhaustedError",
     "CassetteWarning",
+    "ChatRequest",
     "Check",
+    "CheckResult",
+    "Comparison",
+    "Dialect",
     "Difference",
     "EvalCase",
     "EvalCheck",
@@ -107,13 +155,37 @@ __all__ = [
     "FakeClock",
     "FakeError",
     "FakeReply",
+    "FakeRequest",
+    "Figures",
+    "Finding",
+    "Gate",
+    "InputError",
     "Judge",
     "Message",
     "ModelCall",
+    "ModelError",
+    "NoEvidence",
+    "Node",
     "NodeError",
+    "NodeRecord",
+    "NodeRun",
+    "NodeWatcher",
+    "Normaliser",
+    "OpenAIChat",
+    "Provider",
+    "Reply",
+    "RunReport",
+    "SendingMethods",
     "SettingsError",
+    "Shard",
     "ToolCall",
+    "ToolRequest",
+    "ToolResult",
     "Trace",
+    "Trial",
+    "TrialStoppedError",
+    "Turn",
+    "TurnRecord",
     "Usage",
     "Verdict",
     "capture",
@@ -123,15 +195,18 @@ __all__ = [
     "load_trace",
     "masks",
     "mock_nodes",
+    "register_dialect",
+    "register_reporter",
     "require",
+    "responses",
     "use_cassette",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "masks":
-        return importlib.import_module("agentic_test.masks")
-    for module, names in _HOMES.items():
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
             return value

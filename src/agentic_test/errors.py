@@ -12,7 +12,7 @@ RuntimeError
     TrialStoppedError             raised in an agent whose time or budget is spent
     ModelError                    a judge or another helper model gave no usable reply
     InputError                    an eval file, a saved run or a flag is wrong
-  NodeError                       what a node mocked with an error raises in the agent
+  NodeError                       raised in the agent by a node that is mocked with an error
 UserWarning
   CassetteWarning
 """
@@ -22,10 +22,12 @@ from typing import Any, Literal, NamedTuple
 
 
 class AgenticTestError(RuntimeError):
-    """It is no AssertionError, because LangGraph retries those."""
+    """The base of our errors. It is not an AssertionError, because LangGraph retries those."""
 
     # litellm retries whatever does not look like a client error.
     status_code = 400
+    # Some SDKs retry any error that is not their own, so they are given a copy that is. It is here.
+    raised_as: "AgenticTestError | None" = None
 
 
 class CassetteError(AgenticTestError):
@@ -33,7 +35,7 @@ class CassetteError(AgenticTestError):
 
 
 class Difference(NamedTuple):
-    """One place where a request differs from a recording. The absent side is None."""
+    """One place where a request differs from a recording. A side that is absent is None."""
 
     path: str
     recorded: Any
@@ -42,9 +44,11 @@ class Difference(NamedTuple):
 
 
 class CassetteMismatchError(CassetteError):
-    """No recording matches. `path`, `recorded` and `actual` are of the first difference.
+    """No recording matches a request.
 
-    `cause` says it in a few words, which are the same for tests that miss for the same reason.
+    `differences` lists how it differs from the closest recording. `path`, `recorded` and `actual`
+    describe the first difference. `cause` gives the reason in a few words, which are the same for
+    all tests that miss for that reason.
     """
 
     def __init__(
@@ -88,11 +92,11 @@ class ModelError(AgenticTestError):
 
 
 class InputError(AgenticTestError):
-    """A file or flag is wrong. Each line of the message is one problem."""
+    """A file or a flag is wrong. Each line of the message is one problem."""
 
 
 class NodeError(RuntimeError):
-    """A failure that a mock was told to have."""
+    """The failure that a mock was told to simulate."""
 
 
 class CassetteWarning(UserWarning):

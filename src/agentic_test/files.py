@@ -1,6 +1,7 @@
-"""Name and save files safely."""
+"""Read, name and save files safely."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -11,8 +12,13 @@ from pathlib import Path
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """The text of a JSON or YAML file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def safe_name(text: str) -> str:
-    """A short file name that no other text gets, even where the file system ignores case."""
+    """A short file name that is unique to this text, even where the file system ignores case."""
     if _PLAIN_NAME.fullmatch(text):
         return text
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:10]
@@ -23,7 +29,7 @@ def safe_name(text: str) -> str:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Have an OSError name this file. A failed write names none, and a failed draft the draft."""
+    """Make an OSError name this file. Otherwise it would name no file, or the temporary one."""
     try:
         yield
     except OSError as error:
@@ -32,7 +38,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 
 def save_text(path: Path, text: str) -> None:
-    """Replace the file in one step: a reader or a crash sees the old text or the new."""
+    """Replace the file in one step, so that a reader or a crash sees the old text or the new."""
     with writing_to(path):
         _replace(path.resolve(), text)
 
@@ -60,7 +66,7 @@ def shown(path: Path) -> str:
 
 
 def state_folder(root: Path) -> Path:
-    """`.agentic-test/`, which git ignores without being told to."""
+    """The project's `.agentic-test/` folder. It holds a `.gitignore` that excludes it."""
     folder = root / ".agentic-test"
     if not (folder / ".gitignore").exists():
         save_text(folder / ".gitignore", "*\n")

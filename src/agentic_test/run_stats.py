@@ -1,11 +1,7 @@
-"""What the pytest plugin and the command need to know, without importing any cassette code."""
+"""Collect what cassettes did during a run, for the summary of pytest or of the command."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from agentic_test.cassette.cassette import Cassette
-
+from typing import NamedTuple
 
 _VALUE_LINES = ("  recorded: ", "  actual:   ")
 
@@ -19,20 +15,20 @@ class CassetteStats(NamedTuple):
     live: int
     tokens_saved: int
     tokens_spent: int
-    # The first miss, as a cause that others may share and as its first difference.
+    # The cause of the first miss, and the lines that show its first difference.
     cause: str = ""
     difference: str = ""
 
 
-# Each is told of a cassette as it closes, and asks for the tally when it needs it.
+# Each listener is called when a cassette closes, with a function that returns the cassette's stats.
 listeners: list[Callable[[Callable[[], CassetteStats]], None]] = []
-# Cassettes of `cassette_model` and `cassette_function`, which no block closes.
-unclosed: list["Cassette"] = []
-# Every file that was opened, while someone keeps the list.
+# The path of every cassette that is opened is added to each of these sets.
 opened: list[set[str]] = []
 
 
 def summary_line(all_stats: Sequence[CassetteStats]) -> str:
+    """One line with the calls and tokens of all cassettes."""
+
     def total(figure: str) -> int:
         return sum(getattr(stats, figure) for stats in all_stats)
 
@@ -44,14 +40,17 @@ def summary_line(all_stats: Sequence[CassetteStats]) -> str:
 
 
 def first_difference(message: str) -> str:
-    """The lines of a miss that show its two values."""
+    """The lines of a miss's message that show the recorded and the actual value."""
     return "\n".join(line for line in message.splitlines() if line.startswith(_VALUE_LINES))
 
 
 def grouped_causes(
     misses: Iterable[tuple[str, str, str]], noun: str, command: Callable[[list[str]], str]
 ) -> list[str]:
-    """Each cause once. A miss is its cause, its difference and the name of who had it."""
+    """Lines that show each cause once, with the command that updates its tests.
+
+    Each miss is given as its cause, its first difference, and the name of the test that had it.
+    """
     groups: dict[str, dict[str, str]] = {}
     for cause, difference, owner in misses:
         groups.setdefault(cause, {})[owner] = difference

@@ -1,11 +1,12 @@
 """The keys of `[tool.agentic-test]`."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from agentic_test import masks
+from agentic_test.mode_names import CassetteMode
 
 
 def _listed(value: Any) -> Any:
@@ -14,13 +15,19 @@ def _listed(value: Any) -> Any:
 
 def _import_path(value: str) -> str:
     if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
-        raise ValueError(f'"{value}" is no import path; write it as "package.module:name".')
+        raise ValueError(f'"{value}" is not an import path; write it as "package.module:name".')
+    return value
+
+
+def _module_name(value: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*", value) or value.endswith(".py"):
+        raise ValueError(f'"{value}" is not the name of a module; write it as "package.module".')
     return value
 
 
 def _url(value: str) -> str:
     if not re.match(r"https?://[^/\s]", value):
-        raise ValueError(f'"{value}" is no URL; it must start with http:// or https://.')
+        raise ValueError(f'"{value}" is not a URL; it must start with http:// or https://.')
     return value
 
 
@@ -32,15 +39,16 @@ def _model(value: str) -> str:
 
 def _variables(names: list[str]) -> list[str]:
     if wrong := [name for name in names if not re.fullmatch(r"[^=\0]+", name)]:
-        raise ValueError(f'"{wrong[0]}" is no name of a variable. Give the name alone.')
+        raise ValueError(f'"{wrong[0]}" is not the name of a variable. Give the name alone.')
     return names
 
 
 def check_pattern(value: str) -> str:
+    """Return the value if it is a valid regular expression, and raise ValueError if not."""
     try:
         re.compile(value)
     except re.error as error:
-        raise ValueError(f'"{value}" is no regular expression: {error}.') from None
+        raise ValueError(f'"{value}" is not a regular expression: {error}.') from None
     return value
 
 
@@ -49,10 +57,14 @@ ImportPath = Annotated[str, AfterValidator(_import_path)]
 
 
 class Table(BaseModel):
+    """A table of the settings: types must be exact, and an unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
 class Node(Table):
+    """A function or a webhook that evals can watch and mock."""
+
     type: str
     url: str | None = None
     target: ImportPath | None = None
@@ -68,6 +80,8 @@ class Node(Table):
 
 
 class Agent(Table):
+    """An agent under test, and how to reach it."""
+
     target: ImportPath | None = None
     factory: ImportPath | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
@@ -83,7 +97,9 @@ class Agent(Table):
 
 
 class Settings(Table):
-    mode: Literal["auto", "replay", "record", "update", "live"] | None = None
+    """The table `[tool.agentic-test]`."""
+
+    mode: Annotated[CassetteMode, Field(strict=False)] | None = None
     redact: ImportPath | None = None
     mask: Annotated[
         list[Annotated[str, AfterValidator(check_pattern)]], BeforeValidator(_listed)
@@ -101,9 +117,12 @@ class Settings(Table):
     evals: Texts = ["evals"]
     cassettes: str = "cassettes"
     timeout: Annotated[float, Field(gt=0)] = 300
+    plugins: Annotated[
+        list[Annotated[str, AfterValidator(_module_name)]], BeforeValidator(_listed)
+    ] = []
     upstreams: dict[str, Annotated[str, AfterValidator(_url)]] = {}
 
     @property
     def mask_patterns(self) -> list[str | re.Pattern[str]]:
-        """A file cannot import the ready masks, so it gives their names."""
+        """The masks, with names such as DATES replaced by the patterns in `agentic_test.masks`."""
         return [getattr(masks, mask) if mask in masks.__all__ else mask for mask in self.mask]

@@ -1,4 +1,4 @@
-"""Keep a user's or a model's text as text, wherever we write it."""
+"""Escape users' and models' text, so that it stays text wherever we write it."""
 
 import re
 
@@ -12,27 +12,30 @@ _WORKFLOW_COMMAND = re.compile(r"^(\s*:)(?=:)|(#)(?=#\[)", re.M)
 
 
 def printable(text: str) -> str:
-    """What a terminal would obey, or XML would refuse, is spelled out as an escape."""
+    """Escape the characters that a terminal would obey or that XML would refuse."""
     text = text.replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def for_terminal(text: str) -> str:
+    """Text that neither a terminal nor GitHub's runner takes as a command."""
     return _WORKFLOW_COMMAND.sub(lambda found: f"{found[0]}\\", printable(text))
 
 
 def for_markdown(text: str) -> str:
-    """One line that renders as this text, in a table cell too."""
+    """One line of Markdown that renders as this text, also in a table cell."""
     escaped = _MARKDOWN.sub(lambda found: f"\\{found[0]}", printable(text))
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return escaped.replace("\n", "<br>")
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
+    """The lines of a Markdown table, with every cell escaped."""
     cells = [[for_markdown(cell) for cell in row] for row in (header, *rows)]
     cells.insert(1, ["---"] * len(header))
     return [f"| {' | '.join(row)} |" for row in cells]
 
 
 def two_places(number: float | None) -> str:
+    """A number with two decimal places, or "-" for None."""
     return "-" if number is None else f"{number:.2f}"

@@ -1,4 +1,4 @@
-"""Word what pydantic found wrong in a user's file."""
+"""Turn pydantic's errors about a user's file into plain sentences."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that starts with a space, or nothing if there is nothing to choose from."""
+    """A sentence that suggests the closest known name, or lists them. It starts with a space."""
     names = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower(), names, 1):
         return f' Did you mean "{names[close[0]]}"?'
@@ -41,9 +41,9 @@ def _schemas_at(root: Mapping[str, Any], place: Iterable[str | int]) -> list[Map
 def cause_of(
     error: Mapping[str, Any], schema: Mapping[str, Any], written: Sequence[str | int] = ()
 ) -> str:
-    """One of a ValidationError's `errors()` as a sentence; `schema` is the model's JSON Schema.
+    """One of a ValidationError's `errors()` as a sentence. `schema` is the model's JSON Schema.
 
-    `written` is its place by the keys that the user wrote, where the model has more levels.
+    `written` is the error's place in the keys that the user wrote, if the model has more levels.
     """
     kind, place, given = error["type"], error["loc"], error["input"]
     keys = place if kind in ("missing", "extra_forbidden") else written or place

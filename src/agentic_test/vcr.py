@@ -1,4 +1,4 @@
-"""Our matching and its explanation, for those who stay on vcrpy."""
+"""Our matching and its explanations, for projects that stay on vcrpy."""
 
 from typing import Any, Unpack
 
@@ -6,7 +6,6 @@ from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.mismatch.explanation import Side, explain
 from agentic_test.cassette.options import Arguments, resolve_options
-from agentic_test.cassette.redaction import credentials
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.vcr_reader import request_of
 from agentic_test.dialects.routing import route_of
@@ -19,7 +18,7 @@ NAME = "agentic_test"
 def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
     """Add the matcher "agentic_test" to a `vcr.VCR`, and to its `match_on`.
 
-    It takes `mask=` and `ignore=`. Requests that are no model calls are left to the other matchers.
+    It takes `mask=` and `ignore=`. It leaves requests that are not model calls to other matchers.
     """
     options = resolve_options(arguments)
 
@@ -30,9 +29,9 @@ def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
         if not any(routes):
             return
         for request in requests:
-            redactor.secrets.learn(credentials.in_request(request))
-        questions = map(redactor.request, map(RecordedRequest.of, requests, routes))
-        old, new = (Side(question, matcher.key(question)) for question in questions)
+            redactor.secrets.learn_from(request)
+        redacted = [one.redacted(redactor) for one in map(RecordedRequest.of, requests, routes)]
+        old, new = (Side(request, matcher.key(request)) for request in redacted)
         if old.key != new.key:  # vcrpy shows the message of a matcher's AssertionError.
             raise AssertionError(str(explain(matcher, old, new, name="this recording", notes=())))
 

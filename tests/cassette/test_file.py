@@ -13,7 +13,8 @@ from support.strategies import json_values, texts
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.storage import cassette_file, file_format, references
-from agentic_test.wire.bodies import Body, read_answer
+from agentic_test.wire.bodies import JsonBody, StreamBody
+from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Response
 
 
@@ -92,16 +93,16 @@ like_openai = st.lists(st.fixed_dictionaries({"data": json_values})).map(
 
 @given(st.lists(st.lists(events, max_size=4) | like_openai, max_size=3))
 def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
-    question = RecordedRequest(
-        "openai-chat", "POST", CHAT, Body("json", {"sse": [{"data": "x" * 99}]})
-    )
-    exchanges = [HttpExchange(question, Response(200, {}, Body("sse", some))) for some in streams]
+    question = RecordedRequest("openai-chat", "POST", CHAT, JsonBody({"sse": [{"data": "x" * 99}]}))
+    exchanges = [
+        HttpExchange(question, Response(200, {}, StreamBody("sse", some))) for some in streams
+    ]
     data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
     for layout in (data, json.dumps(json.loads(data), indent=1).encode()):
         bodies = [exchange.response.body for exchange in file_format.read(layout, "f").exchanges]
         assert [list(body.value) for body in bodies] == streams
         assert [
-            read_answer(body.to_bytes(), "text/event-stream").value for body in bodies
+            parse_response_body(body.to_bytes(), "text/event-stream").value for body in bodies
         ] == streams
 
 
@@ -121,8 +122,8 @@ def related_exchanges(draw):
     value = part | st.dictionaries(texts, part | st.lists(part, max_size=5), max_size=3)
     return [
         HttpExchange(
-            RecordedRequest("openai-chat", "POST", CHAT, Body("json", request)),
-            Response(200, {}, Body("json", answer)),
+            RecordedRequest("openai-chat", "POST", CHAT, JsonBody(request)),
+            Response(200, {}, JsonBody(answer)),
         )
         for request, answer in draw(st.lists(st.tuples(value, value), max_size=5))
     ]
@@ -159,8 +160,8 @@ def replace(old, new):
         (replace(b'"status": 200,', b'"status": 200'), b'"headers"', "not valid JSON"),
         (replace(b'"status"', b'"state"'), b"  {", 'unknown key "state"'),
         (lambda data: data[:-3] + b",}", None, "not valid JSON"),
-        (replace(b'"POST"', b'"post"'), b"  {", "no HTTP method"),
-        (lambda data: b'{"a": 1}', b"", "no agentic-test cassette"),
+        (replace(b'"POST"', b'"post"'), b"  {", "not an HTTP method"),
+        (lambda data: b'{"a": 1}', b"", "not an agentic-test cassette"),
         (lambda data: b"[" * 10**5, b"", "nested too deeply"),
     ],
 )
@@ -192,9 +193,9 @@ def test_a_removed_exchange_is_noticed(recorded, path):
 @given(st.data())
 def test_any_damage_is_a_format_error_or_harmless(data):
     question = RecordedRequest(
-        "openai-chat", "POST", CHAT, Body("json", body("a" * 300, tools=[{"a": 1}]))
+        "openai-chat", "POST", CHAT, JsonBody(body("a" * 300, tools=[{"a": 1}]))
     )
-    stream = Response(200, {"a": "b"}, Body("sse", [{"event": "a", "data": {}}]))
+    stream = Response(200, {"a": "b"}, StreamBody("sse", [{"event": "a", "data": {}}]))
     top = json.loads(file_format.write(Contents([HttpExchange(question, stream)] * 2)))
     holder = top
     while True:

@@ -1,24 +1,19 @@
 import functools
 import json
 
-import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.calls import CHAT, NO_CERTIFICATES, body, post, say, user
+from support.calls import CHAT, body, post, say, user
 from support.loopback import as_json
 from support.strategies import json_values
 
 from agentic_test import CassetteError, CassetteMismatchError, masks, use_cassette
 from agentic_test.cassette.api.reading import PLAIN
-from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
-from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.mismatch.differences import changes
-from agentic_test.dialects.routing import route_of
-from agentic_test.wire import messages
-from agentic_test.wire.bodies import Body
-from agentic_test.wire.messages import Request, Response
+from agentic_test.wire.bodies import FormBody, JsonBody, TextBody
 
 RESPONSES, ANTHROPIC = "/v1/responses", "/v1/messages"
 GEMINI, BEDROCK = "/v1beta/models/m:generateContent", "/model/m/converse"
@@ -276,43 +271,10 @@ def test_requests_match_exactly_when_they_are_the_same_json(one, other, copied):
     matcher = Matcher(PLAIN)
     for wrap in (lambda value: value, lambda value: body({"content": value})):
         sides = [
-            RecordedRequest("openai-chat", "POST", CHAT, Body("json", wrap(v)))
-            for v in (one, other)
+            RecordedRequest("openai-chat", "POST", CHAT, JsonBody(wrap(v))) for v in (one, other)
         ]
         assert (matcher.key(sides[0]) == matcher.key(sides[1])) == same(one, other)
         assert any(changes(*map(matcher.normal_form, sides))) != same(one, other)
-
-
-requests = st.builds(
-    lambda n, run, spaced: json.dumps(
-        body("a", n=n, metadata=run), separators=None if spaced else (",", ":")
-    ),
-    st.sampled_from([1, 1.0, True, 2]),
-    st.integers(0, 1),
-    st.booleans(),
-)
-
-
-@given(st.lists(requests, min_size=1, max_size=6), st.data())
-def test_the_short_cuts_of_replay_choose_what_the_key_would(recorded, data):
-    def question(request):
-        return RecordedRequest.of(request, route_of(request))
-
-    def request(text):
-        return Request("POST", f"http://127.0.0.1{CHAT}", {}, text.encode())
-
-    exchanges = [
-        HttpExchange(question(request(text)), Response(200, {}, Body())) for text in recorded
-    ]
-    matcher = Matcher(PLAIN)
-    quick, by_key = RecordingIndex(exchanges, matcher), RecordingIndex(exchanges, matcher)
-    for text in data.draw(st.lists(st.sampled_from(recorded) | requests, max_size=8)):
-        sent = request(text)
-        likely = quick.recognise(sent)
-        assert json.dumps(sent.body.value) == json.dumps(json.loads(text))
-        taken = quick.take_same(question(sent), likely)
-        key = matcher.key(question(request(text)))
-        assert (quick.take(key) if taken is None else taken) == by_key.take(key)
 
 
 def test_a_required_list_of_any_values_is_sorted_and_a_property_may_have_any_name(miss):
@@ -346,11 +308,16 @@ def test_a_schema_outside_a_list_has_an_unordered_required_list_too(miss):
 def test_the_dialect_and_the_kind_of_body_count():
     matcher, message = Matcher(PLAIN), {"id": "1"}
     questions = [
-        RecordedRequest("provider", "POST", "/a", Body(kind, value))
-        for kind, value in [("json", "a"), ("text", "a"), ("json", {"": "a"}), ("form", {"": "a"})]
+        RecordedRequest("provider", "POST", "/a", kind(value))
+        for kind, value in [
+            (JsonBody, "a"),
+            (TextBody, "a"),
+            (JsonBody, {"": "a"}),
+            (FormBody, {"": "a"}),
+        ]
     ]
     assert len({matcher.key(question) for question in questions}) == 4
-    sent = Body("json", {"messages": [message], "other": [message]})
+    sent = JsonBody({"messages": [message], "other": [message]})
     key = matcher.key(RecordedRequest("openai-chat", "POST", CHAT, sent))
     assert (key.dialect, dict(key.fields)) == (
         "openai-chat",
@@ -366,17 +333,3 @@ def test_two_hundred_levels_are_recorded_and_far_more_are_refused(wrap, miss):
     assert miss(nested(200), nested(200)) is None
     with pytest.raises(CassetteError, match="over 200 levels"):
         miss(nested(205), {})
-
-
-@pytest.mark.parametrize("order", ["abcd", "dcba"])
-def test_a_request_with_the_recorded_bytes_is_not_parsed(order, server, path, monkeypatch):
-    with httpx2.Client(verify=NO_CERTIFICATES) as client:
-        with use_cassette(path):
-            for text in "abcd":
-                client.post(server.url + CHAT, json=body(text))
-        parsed, read = [], messages.read_request
-        monkeypatch.setattr(messages, "read_request", lambda *a: parsed.append(a) or read(*a))
-        with use_cassette(path):
-            for text in order:
-                assert f"You said: {text}" in client.post(server.url + CHAT, json=body(text)).text
-    assert len(parsed) == (order != "abcd"), "only the first call out of order is"

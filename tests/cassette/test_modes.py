@@ -90,9 +90,9 @@ def test_an_unknown_mode_or_setting_is_an_error_with_its_place(server, path, mon
             r'pyproject.toml:3: unknown key "ignor". Did you mean "ignore"',
         ),
         ('mode = "once"', r"pyproject.toml:2: .*'once'"),
-        ('mask = ["("]', r"pyproject.toml:2: .*no regular expression"),
+        ('mask = ["("]', r"pyproject.toml:2: .*not a regular expression"),
         ('placeholder_env = "KEY=1"', "pyproject.toml:2: .*no name of a variable"),
-        ('ignore = ["$["]', "no JSONPath"),
+        ('ignore = ["$["]', "not a JSONPath"),
         ('redact = "nowhere:f"', "Cannot import"),
         ("mode = ", "not valid UTF-8 TOML.*line 2"),
     ]:

@@ -6,10 +6,10 @@ import pytest
 from support.calls import CHAT
 
 from agentic_test import CassetteError
-from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
 from agentic_test.cassette.redaction.credentials import in_request
 from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import EmptyBody, JsonBody, StreamBody
 from agentic_test.wire.messages import Request, Response
 
 BLOB = "QUJDann0" * 4
@@ -21,16 +21,17 @@ def hide(text):
 
 
 def request(value, url=CHAT, redact=hide):
-    return (
-        Redactor(redact)
-        .request(RecordedRequest("openai-chat", "POST", url, Body("json", value)))
-        .body.value
-    )
+    sent = RecordedRequest("openai-chat", "POST", url, JsonBody(value))
+    return sent.redacted(Redactor(redact)).body.value
+
+
+def stored_response(redact, response, sent):
+    return HttpExchange(sent, response).with_redacted_result(Redactor(redact)).response
 
 
 def answer(body, dialect="openai-chat", url=CHAT, redact=hide):
-    question = RecordedRequest(dialect, "POST", url, Body())
-    return Redactor(redact).response(Response(200, {}, body), question).body.value
+    question = RecordedRequest(dialect, "POST", url, EmptyBody())
+    return stored_response(redact, Response(200, {}, body), question).body.value
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_an_included_url_has_no_protocol_to_spare():
     url, part = "https://tool.invalid/", {"id": "ann"}
     assert request({"parts": [part]}, url) == {"parts": [{"id": "***"}]}
     events = [{"data": part}, {"text": "ann"}, {"raw": "ann"}]
-    assert "ann" not in json.dumps(answer(Body("sse", events), "provider", url))
+    assert "ann" not in json.dumps(answer(StreamBody("sse", events), "provider", url))
 
 
 def test_equal_values_under_different_keys_are_cleaned_apart():
@@ -109,7 +110,7 @@ def test_a_redactor_must_return_text():
 
 def test_token_lists_are_emptied_in_their_own_shape():
     said = {"text": "ann", "logprobs": [{"token": "an"}], "logprobsResult": {"token": "n"}}
-    assert answer(Body("json", said)) == {"text": "***", "logprobs": [], "logprobsResult": None}
+    assert answer(JsonBody(said)) == {"text": "***", "logprobs": [], "logprobsResult": None}
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,9 @@ def test_texts_that_take_turns_are_each_seen_whole_and_only_the_change_moves(dia
     def shorten(text):
         return text.replace("ann", "*").replace("DONE", "")
 
-    cleaned = answer(Body("sse", stream(["to ", "a", "nn", " now", "."])), dialect, redact=shorten)
+    cleaned = answer(
+        StreamBody("sse", stream(["to ", "a", "nn", " now", "."])), dialect, redact=shorten
+    )
     assert cleaned == stream(["to ", "*", "", " now", "."])
 
 
@@ -145,18 +148,21 @@ def test_a_text_may_begin_in_the_event_that_opens_its_block():
         {"delta": {"type": "text_delta", "text": "nn"}},
     ]
     first, second = answer(
-        Body("sse", [{"data": event} for event in events]), "anthropic", "/v1/messages"
+        StreamBody("sse", [{"data": event} for event in events]), "anthropic", "/v1/messages"
     )
     assert first["data"]["content_block"]["text"] + second["data"]["delta"]["text"] == "***"
 
 
 def test_a_piece_is_not_redacted_apart_from_its_text():
     events = [{"data": {"content": piece}} for piece in ("ann", "ual")]
-    assert answer(Body("sse", events), redact=lambda text: "*" if text == "ann" else text) == events
+    assert (
+        answer(StreamBody("sse", events), redact=lambda text: "*" if text == "ann" else text)
+        == events
+    )
 
 
 def url(text):
-    return Redactor(hide).request(RecordedRequest("provider", "GET", text, Body())).url
+    return RecordedRequest("provider", "GET", text, EmptyBody()).redacted(Redactor(hide)).url
 
 
 @pytest.mark.parametrize(
@@ -181,8 +187,8 @@ def test_only_the_headers_that_an_sdk_needs_are_kept(status, kept):
     address = "https://me:pw@tool.invalid/ann?token=1"
     headers = {"content-type": "a/b", "x-should-retry": "false", "set-cookie": "a"}
     headers |= {"location": address, "x-goog-upload-url": address}
-    question = RecordedRequest("provider", "GET", "https://tool.invalid/", Body())
-    stored = Redactor(hide).response(Response(status, headers, Body()), question).headers
+    question = RecordedRequest("provider", "GET", "https://tool.invalid/", EmptyBody())
+    stored = stored_response(hide, Response(status, headers, EmptyBody()), question).headers
     assert stored == {
         name: headers[name].replace(address, "https://tool.invalid/***")
         for name in ("content-type", "x-goog-upload-url", *kept)
@@ -196,25 +202,25 @@ def test_a_speakers_name_is_redacted(role):
 
 def test_a_list_is_a_stream_only_from_a_model():
     pieces = [{"text": "a"}, {"text": "nn", "id": "ann"}]
-    from_model = answer(Body("json", pieces), "gemini", "/models/m:streamGenerateContent")
+    from_model = answer(JsonBody(pieces), "gemini", "/models/m:streamGenerateContent")
     assert from_model == [{"text": "***"}, {"text": "", "id": "ann"}]
-    from_tool = answer(Body("json", pieces), "provider", "https://tool.invalid/")
+    from_tool = answer(JsonBody(pieces), "provider", "https://tool.invalid/")
     assert from_tool == [{"text": "a"}, {"text": "nn", "id": "***"}]
-    assert answer(Body("json", {"parts": pieces})) == {"parts": pieces}
+    assert answer(JsonBody({"parts": pieces})) == {"parts": pieces}
 
 
 def test_a_list_and_its_only_item_are_cleaned_apart():
     redactor = Redactor(hide)
-    bodies = [Body("json", {"id": value}) for value in ("ann", ["ann"])]
+    bodies = [JsonBody({"id": value}) for value in ("ann", ["ann"])]
     cleaned = [
-        redactor.request(RecordedRequest("openai-chat", "POST", CHAT, b)).body for b in bodies
+        RecordedRequest("openai-chat", "POST", CHAT, b).redacted(redactor).body for b in bodies
     ]
     assert [body.value for body in cleaned] == [{"id": "ann"}, {"id": ["***"]}]
 
 
 def test_a_functions_model_class_keeps_its_name_but_no_credential():
     value = {"$model": f"annex:{SECRET}", "api_key": SECRET}
-    stored = answer(Body("json", value), "provider", "function", lambda t: hide(t).lstrip("$"))
+    stored = answer(JsonBody(value), "provider", "function", lambda t: hide(t).lstrip("$"))
     assert stored == {"$model": "annex:[REDACTED]", "api_key": "[REDACTED]"}
 
 

@@ -81,7 +81,13 @@ def test_each_wrong_request_gets_a_clear_4xx(api, server):
             "/test-conversations/x/judge",
             {"json": {"criteria": ["a"] * 11}},
         ),
-        (422, "no node", "PUT", BASELINE, {"json": {"mocks": {"x": {"response": {"output": 1}}}}}),
+        (
+            422,
+            "not a node",
+            "PUT",
+            BASELINE,
+            {"json": {"mocks": {"x": {"response": {"output": 1}}}}},
+        ),
         (404, "", "GET", "/runs/..%2F..%2Fpyproject.toml", {}),
         (404, "no such run", "GET", "/runs/latest", {}),
     ]:

@@ -71,7 +71,7 @@ def test_a_check_that_holds_passes_and_its_negation_fails(check, trace):
 @pytest.mark.parametrize(
     ("check", "says"),
     [
-        (EvalCheck.status("no_reply"), "it is replied"),
+        (EvalCheck.status("no_reply"), "got status: replied"),
         (EvalCheck.answer_contains("NUMBER"), "the answer is"),
         (EvalCheck.answer_is(list[int]), "valid array"),
         (EvalCheck.answer_is({"properties": {"number": {"type": "string"}}}), "at $.number"),

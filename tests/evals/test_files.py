@@ -15,7 +15,7 @@ from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import Turn
 from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
 from agentic_test.evals.execution.scheduler import report_for, run_plan
-from agentic_test.evals.files.layouts import ShortTests, json_schema
+from agentic_test.evals.files.layouts import json_schema, short_tests_layout
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
@@ -64,12 +64,16 @@ def node(**fields):
     return {"type": "nodeAssertion", "nodeId": "work"} | fields
 
 
+def first_check(case):
+    return next(case.spec.checks(None))
+
+
 def test_what_is_typed_where_text_is_needed_is_that_text():
     (case,) = load("a.yaml", TEST + "      contains: [1042, no, 1.10, True, 007, 2031-05-17, null]")
-    texts = [check.text for check in case.spec.expect.contains]
+    texts = [check.text for check in case.spec.checks(None)]
     assert texts == ["1042", "no", "1.10", "True", "007", "2031-05-17", "null"]
     (case,) = load("a.json", '{"tests":[{"name":7,"message":1.50,"expect":{"contains":1.10}}]}')
-    assert (case.name, case.spec.said, case.spec.expect.contains[0].text) == ("7", ["1.50"], "1.10")
+    assert (case.name, case.spec.said, first_check(case).text) == ("7", ["1.50"], "1.10")
 
 
 def test_a_number_may_have_a_point_or_quotes():
@@ -87,7 +91,7 @@ def test_a_pasted_space_hides_no_text():
 def test_boms_line_ends_tabs_and_anchors_are_read(encoding):
     text = "tests:\n- &a {name: é, message: b, expect: {max_steps: 4}}\n- {<<: *a, name: c}\n---\n"
     cases = load("a.yaml", text.replace("\n", "\r\n").encode(encoding))
-    assert [(case.name, case.spec.expect.max_steps.limit) for case in cases] == [("é", 4), ("c", 4)]
+    assert [(case.name, first_check(case).limit) for case in cases] == [("é", 4), ("c", 4)]
     tabbed = scenario(node(count=1)).replace("\n ", "\r\n\t")
     assert load("a.json", tabbed.encode(encoding))[0].name == "a"
 
@@ -100,8 +104,8 @@ YAML_FAULTS = [
     (TEST + "      contains: []", 2, "checks nothing"),
     (TEST + '      contains: ""', 5, "at least 1 character"),
     (TEST + "      contains:", 5, "it is empty"),
-    (TEST + "      contains: a\n      contains: b", 6, "stands twice"),
-    (TEST + "      answer_matches: (", 5, "no regular expression"),
+    (TEST + "      contains: a\n      contains: b", 6, "occurs twice"),
+    (TEST + "      answer_matches: (", 5, "not a regular expression"),
     (TEST + "      max_steps: true", 5, "valid integer"),
     (TEST + f"      judge: {list('abcdefghijk')}", 5, "at most 10"),
     (TEST + "      contains: Total: 5", 5, "in quotes"),
@@ -128,14 +132,14 @@ YAML_FAULTS = [
 JSON_FAULTS = [
     ('{\n"tests": [],\n}', 2, "no comma before"),
     ('{\n// why\n"tests": []}', 2, "no comments"),
-    ('{"name": "a",\n"name": "b"}', 2, "stands twice"),
+    ('{"name": "a",\n"name": "b"}', 2, "occurs twice"),
     (scenario(), 3, "checks nothing"),
     (scenario({"type": "nodeAsertion"}), 9, 'Did you mean "nodeAssertion"?'),
     (scenario(node(count=1, nodeID="a")), 13, 'Did you mean "nodeId"?'),
     (scenario(node()), 9, 'either "count" or "value"'),
     (scenario(node(count=1, path="a")), 9, "has no address"),
     (scenario(node(value="a", operator="gt")), 9, "needs a number"),
-    (scenario(node(value=1, path="a[")), 13, "is no path"),
+    (scenario(node(value=1, path="a[")), 13, "is not a path"),
     (scenario({"type": "smartAssertion"}), 9, "evaluationCriteria"),
     (scenario(node(count=1), minPassRate=67), 15, "less than or equal to 1"),
 ]
@@ -209,7 +213,7 @@ def test_each_operator_compares_counts_and_values(how, true_of, false_of):
         (node(path="items[0]", value={"sold": 3}), False, "Tea"),
         (node(path="text", operator="contains", value="y"), False, 'it is "xx"'),
         (node(path="text", operator="matches", value="^x+$"), True, ""),
-        (node(path="text", operator="lt", value=1), False, "is no number"),
+        (node(path="text", operator="lt", value=1), False, "is not a number"),
         (node(path="items[0].sold", operator="exists"), True, ""),
         (node(path="items[1]", operator="exists", value=False), True, ""),
         (node(path="items[0].name", operator="neq", value=1), False, "with the keys title, sold"),
@@ -244,4 +248,4 @@ def test_a_node_that_is_unknown_fails_negated_too():
 def test_a_wrong_value_is_named_by_the_key_that_the_user_wrote():
     Path("a.yaml").write_text("tests:\n- {name: a, message: b, expect: {max_steps: many}}\n")
     with pytest.raises(InputError, match=r'a\.yaml:2: "max_steps": input should be'):
-        Source.read(Path("a.yaml")).validated(ShortTests)
+        Source.read(Path("a.yaml")).validated(short_tests_layout())

@@ -349,7 +349,7 @@ def test_what_could_not_fail_is_refused():
         suite(prompts="aa")
     with pytest.raises(ValueError, match="over 0"):
         suite().run(str, repeat=0)
-    with pytest.raises(TypeError, match="is no check"):
+    with pytest.raises(TypeError, match="is not a check"):
         EvalCase.text("a", "a", [EvalCheck.succeeded])
     with pytest.raises(TypeError, match="repeats"):
         suite().run(str, repeats=2)

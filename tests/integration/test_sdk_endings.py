@@ -27,7 +27,7 @@ from agentic_test import (
 )
 from agentic_test.dialects.conversation import Reply
 from agentic_test.dialects.routing import route_of
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import EmptyBody, StreamBody
 
 SDKS = [
     *("openai_chat", "openai_chat_async", "openai_responses", "anthropic_messages", "genai"),
@@ -53,7 +53,11 @@ def cut_down(request, events):
     """The answer with only so many events, or with no body, ended in good order."""
     route = route_of(request)
     whole = route.dialect.write(Reply("a b c d e"), route.operation, request.body.fields)
-    part = Body(whole.body.kind, whole.body.value[:events]) if whole.body.streamed else Body()
+    part = (
+        StreamBody(whole.body.kind, whole.body.events[:events])
+        if isinstance(whole.body, StreamBody)
+        else EmptyBody()
+    )
     return Raw(part.to_bytes(), whole.headers["content-type"])
 
 
@@ -92,7 +96,7 @@ def events(kind, *some):
         "ndjson": "application/x-ndjson",
         "aws_events": "application/vnd.amazon.eventstream",
     }
-    return Raw([Body(kind, list(some)).to_bytes()], media_type[kind])
+    return Raw([StreamBody(kind, list(some)).to_bytes()], media_type[kind])
 
 
 def aws_error(status, kind):

@@ -24,8 +24,8 @@ def test_a_journal_cut_at_any_moment_keeps_its_whole_attempts():
     ("data", "message"),
     [
         (JOURNAL.replace(b'"version": 1', b'"version": 2'), ":1: .*newer"),
-        (JOURNAL.replace(b'"trial"', b'"trail"'), ":2: this is no whole run"),
-        (b"", ":1: this is no whole run"),
+        (JOURNAL.replace(b'"trial"', b'"trail"'), ":2: this run is damaged or incomplete"),
+        (b"", ":1: this run is damaged or incomplete"),
     ],
     ids=["newer", "damaged", "empty"],
 )

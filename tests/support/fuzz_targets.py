@@ -18,7 +18,8 @@ from agentic_test.reports.html import to_html
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.junit import to_junit
 from agentic_test.settings import Project
-from agentic_test.wire.bodies import Body, read_answer
+from agentic_test.wire.bodies import EmptyBody
+from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import MEDIA_TYPES
 
@@ -42,22 +43,22 @@ def _saved(contents):
 
 
 def _value(body):
-    return json.dumps(list(body.value) if body.streamed else body.value, sort_keys=True)
+    return json.dumps(body.value, sort_keys=True)
 
 
 def answer(data):
     """The first two bytes choose the content type and the dialect."""
     content_type = TYPES[sum(data[:1]) % len(TYPES)]
     dialect, url = ROUTES[sum(data[1:2]) % len(ROUTES)]
-    read_answer(data[2:], content_type, whole=False)
-    body = read_answer(data[2:], content_type)
-    question, response = RecordedRequest(dialect, "POST", url, Body()), Response(200, {}, body)
+    parse_response_body(data[2:], content_type, whole=False)
+    body = parse_response_body(data[2:], content_type)
+    question, response = RecordedRequest(dialect, "POST", url, EmptyBody()), Response(200, {}, body)
     outage(response)
     with suppress(RecursionError):  # Closing a cassette reports it.
-        Redactor(str.lower).response(response, question)
+        HttpExchange(question, response).with_redacted_result(Redactor(str.lower))
         stored = file_format.read(_saved(Contents([HttpExchange(question, response)])), "f")
         show(stored)
-        replayed = read_answer(stored.exchanges[0].response.body.to_bytes(), content_type)
+        replayed = parse_response_body(stored.exchanges[0].response.body.to_bytes(), content_type)
         assert (replayed.kind, _value(replayed)) == (body.kind, _value(body))
 
 

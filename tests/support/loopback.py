@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
 from agentic_test.dialects.routing import route_of
-from agentic_test.wire.messages import Request, lowered
+from agentic_test.wire.bodies import StreamBody
+from agentic_test.wire.messages import Request, lowercase_headers
 
 
 @dataclass
@@ -45,7 +46,9 @@ def in_dialect(request, said):
         said = Reply("" if asks else said, asks, Usage(10, 5), model=model, id="reply_1")
     response = route.dialect.write(said, route.operation, request.body.fields)
     data = response.body.to_bytes()
-    return Raw([data] if response.body.streamed else data, response.headers["content-type"])
+    return Raw(
+        [data] if isinstance(response.body, StreamBody) else data, response.headers["content-type"]
+    )
 
 
 def messages_of(request):
@@ -77,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         url = self.server.url + self.path
-        request = Request(self.command, url, lowered(self.headers.items()), self._body())
+        request = Request(self.command, url, lowercase_headers(self.headers.items()), self._body())
         self.server.requests.append(request)
         answer = self.server.answer(request)
         raw = answer if isinstance(answer, Raw) else in_dialect(request, answer)

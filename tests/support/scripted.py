@@ -1,4 +1,4 @@
-"""The scripted model behind the examples' cassettes. It follows rules and is no language model."""
+"""The scripted model behind the examples' cassettes. It only follows fixed rules."""
 
 import json
 import re

@@ -11,7 +11,8 @@ from support.strategies import json_values, texts
 from agentic_test import NO_RESULT, Usage, capture, load_trace, use_cassette
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.routing import DIALECTS, route_of_path
-from agentic_test.wire.bodies import Body, read_answer
+from agentic_test.wire.bodies import JsonBody, StreamBody
+from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Response
 
 GEMINI = "/v1beta/models/m:generateContent"
@@ -34,7 +35,7 @@ def test_what_a_dialect_writes_it_reads_back(url, said, arguments, stream, reque
     written = route.dialect.write(
         Reply(said, asks, Usage(7, 3)), route.operation, request | {"stream": stream}
     )
-    wire = read_answer(written.body.to_bytes(), written.headers["content-type"])
+    wire = parse_response_body(written.body.to_bytes(), written.headers["content-type"])
     read = route.dialect.read(Response(200, {}, wire))
     assert (read.text, [a.arguments for a in read.asks], read.usage) == (
         said,
@@ -57,7 +58,7 @@ shapes = st.recursive(
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS.split()), shapes), min_size=1, max_size=3))
 def test_no_shape_of_json_breaks_a_reader(name, payloads):
     dialect = DIALECTS[name]
-    for answer in (Body("json", payloads[0]), Body("sse", [{"data": p} for p in payloads])):
+    for answer in (JsonBody(payloads[0]), StreamBody("sse", [{"data": p} for p in payloads])):
         assert isinstance(dialect.read(Response(200, {}, answer)), Reply | None)
     assert all(isinstance(message.text, str) for message in dialect.messages(payloads[0]))
 

@@ -1,1 +1,1 @@
-"""From a failing eval to the next improvement: propose cases, and propose fixes to prompts."""
+"""Propose new eval cases, and propose fixes to prompts."""

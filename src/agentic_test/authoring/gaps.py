@@ -1,4 +1,4 @@
-"""What an agent can do, or should survive, that no case covers."""
+"""Find what an agent can do, or should survive, that no eval case covers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ _PROBE_CALLS = 5
 
 @dataclass(frozen=True)
 class Gap:
+    """Something that no case covers. `task` tells the model what message to write for it."""
+
     id: str
     task: str
     expect: Json = field(default_factory=dict)
@@ -30,7 +32,7 @@ class Gap:
 
 
 def probe(project: Project, agent: str) -> Trace:
-    """Say one thing to the agent. A fake answers, so nothing is spent and no tool is asked for."""
+    """Send the agent one message, to learn its prompt and tools. A fake model answers it."""
     with FakeChatModel(["Hello."] * _PROBE_CALLS):
         planner = Planner(project)
         case = EvalCase("probe", ("Hello", Succeeded()), strict_mocks=True)
@@ -42,6 +44,7 @@ def probe(project: Project, agent: str) -> Trace:
 
 
 def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:
+    """The ids of the gaps that a case covers."""
     yield case.covers or ""
     for name, mock in case.mocks.items():
         for answer in mock.answers:
@@ -65,6 +68,7 @@ def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:
 
 
 def all_gaps(project: Project, agent: str, tools: Sequence[str]) -> Iterator[Gap]:
+    """Everything that a suite for this agent should cover."""
     for name in tools:
         yield Gap(f"tool:{name}", f"The message must need the tool {name}.", {"called_tool": name})
     failures = {

@@ -40,8 +40,8 @@ def _messages(case: FileCase) -> list[str]:
     return [step.text for step in case.spec.steps if isinstance(step, UserStep)]
 
 
-def _words(said: str) -> list[str]:
-    return re.findall(r"\w+", said.casefold())
+def _words(message: str) -> list[str]:
+    return re.findall(r"\w+", message.casefold())
 
 
 def _key(messages: Sequence[str], mocks: Any) -> str:
@@ -71,6 +71,7 @@ class Review:
         }
 
     def gaps(self, trace: Trace) -> list[Gap]:
+        """The gaps that no enabled case or waiting proposal covers."""
         tools = list({str(tool["name"]): None for call in trace.calls for tool in call.tools})
         covered = {gap for case in self._cases if case.enabled for gap in covered_by(case, tools)}
         return [gap for gap in all_gaps(self._project, self._agent, tools) if gap.id not in covered]
@@ -95,16 +96,18 @@ class Review:
         return self.folder / free
 
     def propose(self, gap: Gap, trace: Trace, model: LanguageModel, author: str) -> Path:
-        """Makes one model call. Raises ModelError or InputError where nothing came of it."""
+        """Write a case for a gap, with one model call. Raises ModelError or InputError if it
+        cannot.
+        """
         call = max(trace.calls, key=lambda call: len(call.tools))
         prompt = "\n".join(message.text for message in call.messages if message.role == "system")
         tag, data = delimited(
             "agent_description", f"Its prompt: {prompt}\nIts tools: {json.dumps(call.tools)}"
         )
         reply = model.ask(_SYSTEM.format(tag=tag), f"{data}\n\n{gap.task}", purpose="generate")
-        said = next((value for value in objects_in(reply) if "message" in value), {})
+        answer = next((value for value in objects_in(reply) if "message" in value), {})
         message, criterion = (
-            self._redactor.text(text(said, key).strip()) for key in ("message", "criterion")
+            self._redactor.text(text(answer, key).strip()) for key in ("message", "criterion")
         )
         expect = gap.expect | (
             {"judge": [criterion]} if criterion and self._project.settings.judge else {}
@@ -124,7 +127,7 @@ class Review:
         )
 
     def from_recording(self, contents: Contents, source: Path) -> Path:
-        """A case that passes while the agent does what it did in this recording."""
+        """Write a case that passes as long as the agent does what it did in this recording."""
         trace = trace_of(contents)
         conversation = _opening_conversation(trace.calls)
         messages = [m.text for m in conversation if m.role == "user" and m.text]
@@ -144,6 +147,7 @@ class Review:
         )
 
     def accept(self, names: Sequence[str]) -> list[Path]:
+        """Move proposals into the evals folder. The name "all" means every one."""
         waiting = {path.stem: path for path in self.folder.glob("*.json")}
         chosen = list(waiting) if list(names) == ["all"] else [Path(name).stem for name in names]
         for name in chosen or ["all"]:

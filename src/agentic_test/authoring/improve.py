@@ -34,9 +34,11 @@ at the end>", "replace": "<the new text>", "reason": "<why>", "cases": ["<a test
 
 
 class Proposal(Record):
+    """One edit to one prompt file."""
+
     agent: str
     file: str
-    # Of the file as the proposal found it.
+    # The hash of the file when the proposal was made.
     sha256: str
     new_text: str
     diff: str
@@ -54,17 +56,17 @@ def _is_protected(project: Project, path: Path) -> bool:
         return True
     in_evals = any(path.is_relative_to(folder.resolve()) for folder in eval_folders(project))
     data = path.read_bytes()
-    looks_so = b"evalSpec" in data or (b"tests" in data and b"expect" in data)
-    return path.suffix.lower() in SUFFIXES and (in_evals or looks_so)
+    looks_like_eval = b"evalSpec" in data or (b"tests" in data and b"expect" in data)
+    return path.suffix.lower() in SUFFIXES and (in_evals or looks_like_eval)
 
 
 def editable(project: Project, agent: str) -> dict[str, Path]:
-    """The agent's `prompts`. An eval, a cassette or the settings are refused even when listed."""
+    """The agent's `prompts` files by name. An eval, a cassette or the settings may not be one."""
     files = {}
     for name in agent_settings(project, agent).prompts:
         path, place = (project.root / name).resolve(), project.place("agents", agent, "prompts")
         if not path.is_file() or path.stat().st_size > MAX_PROMPT:
-            raise InputError(f'{place}: "{name}" is no file of at most {MAX_PROMPT:,} bytes.')
+            raise InputError(f'{place}: "{name}" is not a file of at most {MAX_PROMPT:,} bytes.')
         if _is_protected(project, path):
             raise InputError(
                 f'{place}: "{name}" is an eval, a cassette, the settings or outside the project.'
@@ -105,7 +107,7 @@ def _proposal(
         text(edit, key).replace("\r\n", "\n").replace("\n", end) for key in ("find", "replace")
     )
     if find and old.count(find) != 1:
-        raise ModelError(f"the text that it replaces stands {old.count(find)} times in {file}")
+        raise ModelError(f"the text that it replaces occurs {old.count(find)} times in {file}")
     new = (
         old.replace(find, replace)
         if find
@@ -133,15 +135,15 @@ def failures_of(run: RunReport) -> list[CaseResult]:
 def propose(
     project: Project, agent: str, failures: Sequence[CaseResult], model: LanguageModel, count: int
 ) -> tuple[list[Proposal], list[str]]:
-    """Makes one model call. Gives the proposals, and why each other edit was dropped."""
+    """Ask the model once for edits. Returns the proposals, and why each other edit was dropped."""
     files = editable(project, agent)
     parts = [
         f"File {name}:\n{delimited('prompt_file', _read(path))[1]}" for name, path in files.items()
     ]
     for case in failures[:MAX_FAILURES]:
         trial = next(trial for trial in case.attempts if trial.outcome == "failed")
-        told = conversation(case, trial, source=False)[:MAX_CONVERSATION]
-        parts.append(f"Test {case.name}:\n{delimited('failed_test', told)[1]}")
+        transcript = conversation(case, trial, source=False)[:MAX_CONVERSATION]
+        parts.append(f"Test {case.name}:\n{delimited('failed_test', transcript)[1]}")
     reply = model.ask(_SYSTEM.format(count=count), "\n\n".join(parts), purpose="improve")
     edits = [edit for value in objects_in(reply) for edit in objs(value, "edits") or [value]]
     proposals: dict[tuple[str, str], Proposal] = {}
@@ -159,6 +161,7 @@ def propose(
 
 
 def apply(project: Project, number: int) -> Proposal:
+    """Write a saved proposal to its file, unless that file has changed since."""
     try:
         saved = json.loads((project.root / ".agentic-test" / _SAVED).read_bytes())
         proposals = TypeAdapter(list[Proposal]).validate_python(saved["proposals"])

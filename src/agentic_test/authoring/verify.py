@@ -34,7 +34,7 @@ def _copy(root: Path, target: Path) -> None:
 
 
 def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -> RunReport:
-    """The whole suite in a temporary copy of the project, with the proposal applied."""
+    """Run the whole suite in a temporary copy of the project, with the proposal applied."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, project.root.name or "project")
         _copy(project.root, copy)
@@ -73,6 +73,7 @@ def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -
 
 
 def fixed_and_broken(before: RunReport, after: RunReport) -> tuple[list[str], list[str]]:
+    """The titles of the cases that now pass, and of those that now fail."""
     passed = {case.title: case.passed for case in before.cases}
     changed = [case for case in after.cases if case.passed != passed.get(case.title, case.passed)]
     return [c.title for c in changed if c.passed], [c.title for c in changed if not c.passed]

@@ -1,1 +1,1 @@
-"""Record model calls and replay them."""
+"""Record model calls into a file and replay them. `recorder` shows a cassette's whole life."""

@@ -5,26 +5,30 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from agentic_test.cassette.interactions import HttpExchange
+from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.redaction import credentials, streamed_text
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.cassette.storage.upkeep import read_existing
+from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown
+from agentic_test.wire.bodies import BytesBody, StreamBody
 
-_KEY_SHAPES = {
-    "an API key": r"(?:sk|gsk|xai|pplx|csk)[-_](?=[\w-]*\d)[\w-]{20,}|AIza[\w-]{35}",
+# Providers list the patterns of their own keys.
+_TOKEN_PATTERNS = {
     "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
     "an access token": r"(?:gh[pousr]|github_pat|hf)_\w{30,}|(?:xox[abprs]-|ya29\.)[\w-]{20,}",
     "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{20,}",
     "a JSON web token": r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
     "a private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----",
 }
-# Not in the middle of a word, where base64 has any shape by chance.
-_KEY_PATTERNS = {
-    name: re.compile(rf"(?<![\w+-])(?:{shape})") for name, shape in _KEY_SHAPES.items()
-}
+
+
+def _credential_patterns() -> dict[str, re.Pattern[str]]:
+    patterns = {"an API key": known_providers().key_pattern.pattern, **_TOKEN_PATTERNS}
+    # A match must not start inside a word: base64 can look like any key by chance.
+    return {name: re.compile(rf"(?<![\w+-])(?:{pattern})") for name, pattern in patterns.items()}
 
 
 def _texts(value: Any, seen: set[int]) -> Iterator[str]:
@@ -43,31 +47,33 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
             yield from _texts(item, seen)
 
 
-def _all_texts(exchange: HttpExchange, seen: set[int]) -> Iterator[str]:
-    question, answer = exchange.request, exchange.response.body
-    yield from (
-        question.url,
-        *exchange.response.headers.values(),
-        *_texts(question.body.value, seen),
-    )
-    if answer.kind == "base64":
-        yield answer.to_bytes().decode("latin-1")
+def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
+    yield from _texts(interaction.request.body.value, seen)
+    if not isinstance(interaction, HttpExchange):
+        yield from (interaction.request.name, *_texts(interaction.result, set()))
+        return
+    request, body = interaction.request, interaction.response.body
+    yield from (request.url, *interaction.response.headers.values())
+    if isinstance(body, BytesBody):
+        yield body.data.decode("latin-1")
     else:
-        yield from _texts(list(answer.value) if answer.streamed else answer.value, set())
-    if answer.streamed:
-        for slots in streamed_text.find_texts(answer.payloads, question.route.dialect.delta_fields):
+        yield from _texts(body.value, set())
+    if isinstance(body, StreamBody):
+        for slots in streamed_text.find_texts(body.payloads, request.route.dialect.delta_fields):
             yield "".join(holder[key] for holder, key in slots)
 
 
-def _suspects(text: str, known: Iterable[str]) -> Iterator[tuple[str, str]]:
+def _suspects(
+    text: str, known: Iterable[str], patterns: dict[str, re.Pattern[str]]
+) -> Iterator[tuple[str, str]]:
     yield from (("a key from this environment", key) for key in known if key in text)
-    for name, pattern in _KEY_PATTERNS.items():
-        yield from ((name, found) for found in pattern.findall(text))
+    for name, pattern in patterns.items():
+        yield from ((name, found[0]) for found in pattern.finditer(text))
     yield from (("a credential field", found) for found in credentials.in_text(text))
 
 
 def check(path: Path) -> list[str]:
-    """The problems of one cassette. None of them repeats the credential that it is about."""
+    """The problems of one cassette. No message repeats the credential that it is about."""
     try:
         return _problems(read_existing(path), shown(path))
     except CassetteError as error:
@@ -81,11 +87,12 @@ def _problems(data: bytes, name: str) -> list[str]:
     if contents.incomplete:
         problems.append(f"{name}: it is incomplete. Run its test until that passes.")
     known, seen = credentials.Secrets().spellings, set[int]()
+    patterns = _credential_patterns()
     found: dict[str, tuple[str, int]] = {}
-    for number, exchange in enumerate(contents.exchanges):
-        for text in _all_texts(exchange, seen):
+    for number, interaction in enumerate(contents.interactions):
+        for text in _all_texts(interaction, seen):
             if len(text) >= credentials.MIN_LENGTH:
-                for kind, secret in _suspects(text, known):
+                for kind, secret in _suspects(text, known, patterns):
                     found.setdefault(secret, (kind, number))
     for secret, (kind, number) in found.items():
         before, whole, _ = data.partition(secret.encode(errors="replace"))

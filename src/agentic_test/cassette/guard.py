@@ -1,25 +1,28 @@
-"""The live calls that must not happen."""
+"""Refuse the live calls that must not happen."""
 
 from collections.abc import Callable
 
 from agentic_test.cassette.modes import ResolvedMode
+from agentic_test.cassette.options import Options
 from agentic_test.cassette.placeholders import placeholder_in
-from agentic_test.dialects.routing import may_be_model_call, route_of
+from agentic_test.dialects.handler import ModelCallHandler
+from agentic_test.dialects.routing import route_of
 from agentic_test.errors import CassetteError
-from agentic_test.wire.calls import Call
+from agentic_test.wire.calls import Call, Layer
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.scope import Handler, Layer
 
 
 def refuse_placeholder(request: Request) -> None:
+    """Raise if a live request carries one of our placeholder keys."""
     if variable := placeholder_in([request.url, *request.headers.values()]):
         raise CassetteError(
-            f"A live call to {request.host} was refused: it carries the placeholder that stood in "
-            f"{variable} during replay. Set {variable}, or give the client a key of its own."
+            f"A live call to {request.host} was refused: it carries the placeholder that replay "
+            f"put in {variable}. Set {variable}, or give the client a key of its own."
         )
 
 
 def refuse_spending(request: Request, resolved_mode: ResolvedMode) -> None:
+    """Raise if a live model call would be made in CI although nobody asked for live calls."""
     if not (resolved_mode.may_spend or request.loopback):
         mode = "live" if resolved_mode.mode == "replay" else resolved_mode.mode
         raise CassetteError(
@@ -28,23 +31,30 @@ def refuse_spending(request: Request, resolved_mode: ResolvedMode) -> None:
         )
 
 
-class LiveCalls(Handler):
-    """Stands in a cassette's place where calls go live unrecorded, and keeps to the same rules."""
+def refuse_blocked(request: Request, options: Options) -> None:
+    """Raise if the setting `block_network` forbids this request."""
+    if options.blocks(request):
+        raise CassetteError(
+            f"block_network refused a call to {request.host} during replay. Add the host to "
+            "allow_hosts, record the call with include=, or mock the tool."
+        )
+
+
+class LiveCallGuard(ModelCallHandler):
+    """Takes a cassette's place where calls go live unrecorded, and applies the same refusals."""
 
     layer = Layer.CASSETTE
     active = True
 
     def __init__(
-        self, resolved_mode: ResolvedMode, seen: Callable[[Request], None] | None = None
+        self, resolved_mode: ResolvedMode, on_request: Callable[[Request], None] | None = None
     ) -> None:
-        self._resolved_mode, self._seen = resolved_mode, seen
-
-    def wants(self, request: Request) -> bool:
-        return may_be_model_call(request)
+        self._resolved_mode, self._on_request = resolved_mode, on_request
 
     def handle(self, call: Call) -> StubResponse | None:
-        if self._seen:
-            self._seen(call.request)
+        """Refuse the call, or let it go live."""
+        if self._on_request:
+            self._on_request(call.request)
         if route_of(call.request):
             refuse_spending(call.request, self._resolved_mode)
             refuse_placeholder(call.request)

@@ -1,54 +1,150 @@
-"""A request and its answer as a cassette holds them: clean, and without the headers."""
+"""What a cassette holds: HTTP exchanges, function calls and notes.
+
+An interaction has a `request`, by which it is matched, and a result. To add a kind of interaction,
+write a class with the same members, add it to `Interaction`, and give it a stored form in
+`storage.file_format`. mypy then shows the other places that need to know about it.
+"""
+
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
-from agentic_test.dialects.routing import route_of_path
+from agentic_test.dialects.routing import UNREAD, route_of_path, unread_route
 from agentic_test.trace.model import ObservedCall
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import JsonBody, RequestBody
 from agentic_test.wire.messages import Request, Response
 
-# The method under which `cassette_function` files a call.
-FUNCTION_CALL = "CALL"
+if TYPE_CHECKING:
+    from agentic_test.cassette.redaction.redactor import Redactor
 
 
 class RecordedRequest(Struct, frozen=True):
-    """`url` is a path and query. It has a host only for `include=`, where the host counts."""
+    """An HTTP request as a cassette holds it, without its headers.
+
+    `url` is a path and a query. It has a host only if `include=` added the request, because only
+    then does the host count in matching.
+    """
 
     dialect: str
     method: str
     url: str
-    body: Body
+    body: RequestBody
 
     @classmethod
-    def of(cls, request: Request, route: Route | None) -> "RecordedRequest":
-        """Not yet clean. `route` is None for a request that `include=` added."""
+    def of(cls, request: Request, route: Route | None) -> Self:
+        """The request, not yet redacted. `route` is None for a request that `include=` added."""
         url = request.parts.path if route else request.plain_url
         if query := request.parts.query:
             url = f"{url}?{query}"
-        return cls(route.dialect.name if route else "provider", request.method, url, request.body)
+        return cls(route.dialect.name if route else UNREAD.name, request.method, url, request.body)
 
     @property
     def route(self) -> Route:
+        """Its dialect, operation and model."""
         return route_of_path(self.method, self.url.partition("?")[0], self.dialect)
 
     @property
+    def query(self) -> str:
+        """The query of its URL."""
+        return self.url.partition("?")[2]
+
+    @property
     def foreign(self) -> bool:
-        """It follows no provider's protocol, so every field is the user's data."""
-        return self.method == FUNCTION_CALL or not self.url.startswith("/")
+        """Whether it goes to a service that is not a provider, so that every field is user data."""
+        return not self.url.startswith("/")
+
+    def redacted(self, redactor: "Redactor") -> Self:
+        """A copy without credentials and without the text that `redact=` removes."""
+        body = redactor.request_body(self.body, foreign=self.foreign)
+        return replace(self, url=redactor.url(self.url, foreign=self.foreign), body=body)
+
+
+class Invocation(Struct, frozen=True):
+    """A request that is not HTTP: a name, and arguments in JSON."""
+
+    name: str
+    body: JsonBody
+
+    @property
+    def route(self) -> Route:
+        """The route by which it is matched. No dialect reads it."""
+        return unread_route("CALL", self.name)
+
+    @property
+    def query(self) -> str:
+        """Always empty."""
+        return ""
+
+    def redacted(self, redactor: "Redactor") -> Self:
+        """A copy without credentials and without the text that `redact=` removes."""
+        body = redactor.request_body(self.body, foreign=True)
+        return replace(self, name=redactor.text(self.name), body=body)
 
 
 class HttpExchange(Struct, frozen=True, eq=False):
-    """`purpose` is empty for the agent's own calls; see `wire.calls.purpose`."""
+    """An HTTP request and its response.
+
+    `purpose` is empty for the agent's own calls. Otherwise it says who called, such as "judge".
+    """
 
     request: RecordedRequest
     response: Response
     purpose: str = ""
 
-    def observed(self, *, replayed: bool = True) -> ObservedCall:
-        return ObservedCall(self.request.route, self.request.body, self.response, replayed)
+    def with_redacted_result(self, redactor: "Redactor") -> Self:
+        """A copy with the response redacted and with only the headers that are stored."""
+        dialect, foreign = self.request.route.dialect, self.request.foreign
+        return replace(self, response=redactor.response(self.response, dialect, foreign=foreign))
+
+    def observed(self) -> ObservedCall:
+        """The exchange as a trace sees it."""
+        return ObservedCall(self.request.route, self.request.body, self.response, replayed=True)
+
+
+class FunctionCall(Struct, frozen=True, eq=False):
+    """A call of a `cassette_function`, with its result in JSON."""
+
+    request: Invocation
+    result: Any
+    # Replay never sees the function, so the recording says whether the result must be awaited.
+    awaited: bool = False
+    purpose: str = ""
+
+    def with_redacted_result(self, redactor: "Redactor") -> Self:
+        """A copy with the result redacted."""
+        return replace(self, result=redactor.result(self.result))
+
+
+class Note(Struct, frozen=True, eq=False):
+    """A fact about the live run that replay cannot find out again, such as that it timed out."""
+
+    request: Invocation
+    result: Any
+    purpose: str = ""
+
+    def with_redacted_result(self, redactor: "Redactor") -> Self:
+        """A copy with the result redacted."""
+        return replace(self, result=redactor.result(self.result))
+
+
+AnyRequest = RecordedRequest | Invocation
+Interaction = HttpExchange | FunctionCall | Note
+
+
+def with_redacted_request(interaction: Interaction, redactor: "Redactor") -> Interaction:
+    """A copy of an interaction with its request redacted."""
+    return replace(interaction, request=interaction.request.redacted(redactor))
 
 
 class Contents(Struct, frozen=True):
-    exchanges: list[HttpExchange]
+    """All that a cassette file holds. It is `incomplete` if its run did not finish."""
+
+    interactions: list[Interaction]
     incomplete: bool = False
+
+    @property
+    def exchanges(self) -> list[HttpExchange]:
+        """The interactions that are HTTP."""
+        return [item for item in self.interactions if isinstance(item, HttpExchange)]

@@ -1,33 +1,26 @@
-"""The five modes, and which source of a mode wins."""
+"""Decide which cassette mode applies: the one in code, a flag, a variable or a setting."""
 
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from enum import StrEnum
 from typing import NamedTuple
 
-from agentic_test.cassette.placeholders import Placeholders
+from agentic_test.cassette.placeholders import placeholders_for_run
 from agentic_test.errors import SettingsError
+from agentic_test.mode_names import CassetteMode
 from agentic_test.settings import Project
+from agentic_test.validation_messages import did_you_mean
 
 _FALSE = ("", "0", "false", "no", "off")
 _TRUE = ("1", "true", "yes", "on")
 
-
-class CassetteMode(StrEnum):
-    AUTO = "auto"
-    REPLAY = "replay"
-    RECORD = "record"
-    UPDATE = "update"
-    LIVE = "live"
-
-
-_BY_NAME = {mode.value: mode for mode in CassetteMode}
-# What `--cassette-mode` or `--mode` said. The last is in force; runs may nest in one process.
+# The values of `--cassette-mode` or `--mode`. Runs can nest in one process, so the last one counts.
 flags: list[CassetteMode | None] = [None]
 
 
 class ResolvedMode(NamedTuple):
+    """The mode that applies, and what set it."""
+
     mode: CassetteMode
     source: str
     # False in CI, unless whoever started the run asked for live calls.
@@ -35,15 +28,15 @@ class ResolvedMode(NamedTuple):
 
 
 def parse_mode(value: object, source: str) -> CassetteMode:
-    if mode := _BY_NAME.get(str(value)):
-        return mode
-    from agentic_test.validation_messages import did_you_mean
+    """The mode with this name. `source` says where the name came from, for the error."""
+    try:
+        return CassetteMode(str(value))
+    except ValueError:
+        hint = did_you_mean(str(value), CassetteMode)
+        raise SettingsError(f"{source}: {value!r} is not a cassette mode.{hint}") from None
 
-    hint = did_you_mean(str(value), CassetteMode)
-    raise SettingsError(f"{source}: {value!r} is no cassette mode.{hint}")
 
-
-def _from_outside() -> tuple[CassetteMode, str] | None:
+def _from_flag_or_variable() -> tuple[CassetteMode, str] | None:
     record = os.environ.get("AGENTIC_RECORD", "").strip().lower()
     if record not in _TRUE + _FALSE:
         raise SettingsError(f"AGENTIC_RECORD is {record!r}. Set it to 1 to record, or unset it.")
@@ -57,7 +50,8 @@ def _from_outside() -> tuple[CassetteMode, str] | None:
 
 
 def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
-    outside = _from_outside()
+    """The first of: `mode=`, a flag, a variable, replay in CI, the setting, and auto."""
+    outside = _from_flag_or_variable()
     in_ci = os.environ.get("CI", "").strip().lower() not in _FALSE
     may_spend = not in_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
     if in_code is not None:
@@ -67,23 +61,24 @@ def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> Resolv
     if in_ci:
         return ResolvedMode(CassetteMode.REPLAY, "CI", may_spend)
     if "mode" in project.table:
-        return ResolvedMode(
-            parse_mode(project.table["mode"], project.place("mode")), "settings", True
-        )
-    return ResolvedMode(CassetteMode.AUTO, "default", True)
+        mode = parse_mode(project.table["mode"], project.place("mode"))
+        return ResolvedMode(mode, "settings", may_spend)
+    return ResolvedMode(CassetteMode.AUTO, "default", may_spend)
 
 
 @contextmanager
 def whole_run(flag: str | None, project: Project) -> Iterator[None]:
-    """Apply a run's flag. A run that only replays has its keys before any import needs them."""
-    flags.append(CassetteMode(flag) if flag else None)
-    try:
-        with ExitStack() as stack:
-            if resolve_mode(None, project).mode is CassetteMode.REPLAY:
-                more = (
-                    project.settings.placeholder_env if "placeholder_env" in project.table else []
-                )
-                stack.enter_context(Placeholders().held(more))
-            yield
-    finally:
-        flags.pop()
+    """Set up a run of pytest or of the command: apply its mode flag and load the plugins.
+
+    A run that only replays gets its placeholder keys now, before any import needs them.
+    """
+    with ExitStack() as stack:
+        flags.append(CassetteMode(flag) if flag else None)
+        stack.callback(flags.pop)
+        replaying = resolve_mode(None, project).mode is CassetteMode.REPLAY
+        if replaying:
+            more = project.settings.placeholder_env if "placeholder_env" in project.table else []
+            stack.enter_context(placeholders_for_run(more))
+        if project.load_plugins() and replaying:
+            stack.enter_context(placeholders_for_run())  # A plugin may have added a provider.
+        yield

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-from agentic_test.cassette.modes import CassetteMode, ResolvedMode, resolve_mode
+from agentic_test.cassette.modes import ResolvedMode, resolve_mode
 from agentic_test.errors import SettingsError
+from agentic_test.mode_names import CassetteMode
 from agentic_test.settings import Project, find_project
+from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ Mask = str | re.Pattern[str]
 
 
 class Arguments(TypedDict, total=False):
+    """The keyword arguments that every way of opening a cassette takes."""
+
     mode: CassetteMode | str | None
     redact: RedactFunction | None
     mask: Mask | Iterable[Mask] | None
@@ -26,6 +30,8 @@ class Arguments(TypedDict, total=False):
 
 
 class Options(NamedTuple):
+    """All that a recorder needs to know besides its path."""
+
     resolved_mode: ResolvedMode
     redact: RedactFunction | None = None
     masks: tuple[re.Pattern[str], ...] = ()
@@ -34,25 +40,27 @@ class Options(NamedTuple):
     placeholder_env: tuple[str, ...] = ()
     block_network: bool = False
     allow_hosts: tuple[str, ...] = ()
-    # The command that records again, where it is not that of the running test or script.
+    # The command that records the cassette again. By default it is the running test or script.
     remedy: str | None = None
 
     def includes(self, request: Request) -> bool:
+        """Whether `include=` asks for this request to be recorded."""
         return any(url_matches(request, glob) for glob in self.include)
 
     def blocks(self, request: Request) -> bool:
+        """Whether `block_network` forbids this request during replay."""
         if not self.block_network or request.loopback:
             return False
         return not any(fnmatch.fnmatchcase(request.host, glob.lower()) for glob in self.allow_hosts)
 
 
 def url_matches(request: Request, glob: str) -> bool:
-    """A glob need not mention the query."""
+    """Whether a glob matches the request's URL, with or without its query."""
     urls = request.plain_url, f"{request.plain_url}?{request.parts.query}"
     return any(fnmatch.fnmatchcase(url, glob) for url in urls)
 
 
-def _several(value: Any) -> tuple[Any, ...]:
+def _as_tuple(value: Any) -> tuple[Any, ...]:
     return (value,) if isinstance(value, str | re.Pattern) else tuple(value or ())
 
 
@@ -60,7 +68,7 @@ def _mask(mask: Mask) -> re.Pattern[str]:
     try:
         return re.compile(mask)
     except (re.error, TypeError) as error:
-        raise SettingsError(f"mask: {mask!r} is no regular expression: {error}") from None
+        raise SettingsError(f"mask: {mask!r} is not a regular expression: {error}") from None
 
 
 def _json_path(path: str) -> "JSONPath | CompoundJSONPath":
@@ -69,24 +77,24 @@ def _json_path(path: str) -> "JSONPath | CompoundJSONPath":
     try:
         compiled = jsonpath.compile(path)
     except jsonpath.JSONPathError as error:
-        raise SettingsError(f"ignore: {path!r} is no JSONPath, such as $.user: {error}") from None
+        raise SettingsError(
+            f"ignore: {path!r} is not a JSONPath, such as $.user: {error}"
+        ) from None
     if path.strip() in ("", "$"):
         raise SettingsError(f"ignore: {path!r} is the whole request. Name a field, as in $.user.")
     return compiled
 
 
 def resolve_options(arguments: Arguments, project: Project | None = None) -> Options:
+    """Check a cassette's arguments, and fill in from the settings those that were not given."""
     if unknown := arguments.keys() - Arguments.__annotations__.keys():
-        from agentic_test.validation_messages import did_you_mean
-
         name = min(unknown)
         raise TypeError(
             f"unexpected argument {name!r}.{did_you_mean(name, Arguments.__annotations__)}"
         )
     project = project or find_project()
+    project.load_plugins()
     resolved_mode = resolve_mode(arguments.get("mode"), project)
-    if not project.table and arguments.keys() <= {"mode"}:
-        return Options(resolved_mode)
     values: dict[str, Any] = {}
     if project.table:
         settings = project.settings
@@ -100,10 +108,10 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
     return Options(
         resolved_mode,
         redact,
-        tuple(map(_mask, _several(values.get("mask")))),
-        tuple(map(_json_path, _several(values.get("ignore")))),
-        _several(values.get("include")),
-        _several(values.get("placeholder_env")),
+        tuple(map(_mask, _as_tuple(values.get("mask")))),
+        tuple(map(_json_path, _as_tuple(values.get("ignore")))),
+        _as_tuple(values.get("include")),
+        _as_tuple(values.get("placeholder_env")),
         bool(values.get("block_network")),
-        _several(values.get("allow_hosts")),
+        _as_tuple(values.get("allow_hosts")),
     )

@@ -1,245 +1,422 @@
-"""Decide, for each call, whether it is replayed, goes live or is refused."""
+"""`Recorder`: a cassette's whole life. It opens the file, answers calls, finishes and saves.
+
+Explaining a miss, redacting and saving are imported when they are first needed. A replay that
+matches needs none of them, and every test process would otherwise pay for their import.
+"""
 
 import threading
-from typing import Any
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
-from msgspec import Struct
-
+from agentic_test import run_stats
 from agentic_test.cassette import guard
-from agentic_test.cassette.interactions import FUNCTION_CALL, HttpExchange, RecordedRequest
+from agentic_test.cassette.call_record import CallRecord, Lost
+from agentic_test.cassette.interactions import (
+    AnyRequest,
+    Contents,
+    HttpExchange,
+    Interaction,
+    Invocation,
+    RecordedRequest,
+)
 from agentic_test.cassette.matching.index import RecordingIndex
-from agentic_test.cassette.matching.keys import MAX_DEPTH, Matcher
-from agentic_test.cassette.modes import CassetteMode
+from agentic_test.cassette.matching.keys import MAX_DEPTH, Key, Matcher
+from agentic_test.cassette.matching.shortcut import Shortcut
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction import credentials
-from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.cassette.placeholders import placeholders_for_block
 from agentic_test.cassette.storage.cassette_file import CassetteFile
-from agentic_test.cassette.storage.ordering import ConcurrencyTracker, Timing
-from agentic_test.dialects.failures import outage, response_of
-from agentic_test.dialects.routing import is_telemetry, may_be_model_call, route_of
-from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMissingError
+from agentic_test.cassette.timing import ConcurrencyTracker, Timing
+from agentic_test.dialects.handler import ModelCallHandler
+from agentic_test.dialects.routing import is_telemetry, route_of
+from agentic_test.errors import (
+    CassetteError,
+    CassetteMismatchError,
+    CassetteMissingError,
+    CassetteNotExhaustedError,
+    CassetteWarning,
+)
 from agentic_test.files import shown
-from agentic_test.wire.bodies import Body
-from agentic_test.wire.calls import Call
-from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.messages import GivenHeaders, Request, Response, StubResponse
-from agentic_test.wire.scope import Handler, Layer, tick
+from agentic_test.mode_names import CassetteMode
+from agentic_test.trace.model import ObservedCall
+from agentic_test.wire import interception
+from agentic_test.wire.bodies import EmptyBody
+from agentic_test.wire.calls import Call, Layer
+from agentic_test.wire.messages import Request, Response, StubResponse
+from agentic_test.wire.progress import CallProgress
+
+if TYPE_CHECKING:
+    from agentic_test.cassette.redaction.redactor import Redactor
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
-# What a cassette that only replays needs to know of timing.
-_UNTIMED = Timing(0, True)
-_DROPPED = StubResponse(Response(204, {}, Body()))
+# A cassette that only replays never sorts its calls, so it does not time them.
+_UNTIMED = Timing(0, by_opener=True)
+_DROPPED_TELEMETRY = StubResponse(Response(204, {}, EmptyBody()))
+_MAX_IGNORED_URLS = 20
 
 
-class CallRecord(Struct, eq=False):
-    """One call of this run. `number` is that of the recording that answered it."""
+class Recorder(ModelCallHandler):
+    """Replays calls from one cassette file, and records those that go live.
 
-    question: RecordedRequest
-    purpose: str
-    timing: Timing
-    collector: ResponseCollector
-    number: int | None
-    exchange: HttpExchange | None = None
+    1. Open: `Recorder(path, options).open()` reads the file and starts intercepting.
+    2. Answer: `handle` gets each HTTP call, and `begin` each other call.
+    3. Finish: `finish` stops intercepting, and raises the first error.
+    4. Save: `finish` writes the file, if the mode allows it and the run may replace it.
 
+    With `all_or_nothing`, a run that is not whole leaves no file, and a whole run leaves one even
+    if it made no call. Eval takes are saved this way.
+    """
 
-class Recorder(Handler):
     layer = Layer.CASSETTE
 
-    def __init__(self, storage: CassetteFile, options: Options) -> None:
-        self.storage, self.options = storage, options
-        self.matcher = Matcher(options)
-        self._redactor: Redactor | None = None
-        self._unlearned: list[tuple[str, str, GivenHeaders]] = []
-        self.plays: list[CallRecord] = []
-        self.passed_by: dict[str, None] = {}
-        # The first refusal. It is raised again on closing, in case the agent swallowed it.
+    # Open.
+
+    def __init__(self, path: Path, options: Options, *, all_or_nothing: bool = False) -> None:
+        self.path = path.absolute()
+        self.options = options
+        self.mode = options.resolved_mode.mode
+        self.closed = False
+        # The first error. `finish` raises it again, in case the agent swallowed it.
         self.error: CassetteError | None = None
-        self.phase = ""
+        # The purpose of the calls that have none of their own, such as "teardown".
+        self.default_purpose = ""
+        self._all_or_nothing = all_or_nothing
         self._lock = threading.RLock()
-        mode = options.resolved_mode.mode
-        reads = mode not in (CassetteMode.RECORD, CassetteMode.LIVE)
-        self.stored = storage.load(options, lambda: self.redactor) if reads else None
-        self.recordings = RecordingIndex(self.stored.exchanges if self.stored else (), self.matcher)
-        if self.stored is None and mode is CassetteMode.REPLAY:
+        self._while_open = ExitStack()
+        self._calls: list[CallRecord] = []
+        self._finished_calls: dict[CallRecord, Interaction] = {}
+        self._observed: dict[CallRecord, ObservedCall] = {}
+        self._ignored_urls: dict[str, None] = {}
+        self._redactor: Redactor | None = None
+        self._unread_headers: list[Request] = []
+
+        self._file = CassetteFile(self.path)
+        self._stored = self._load()
+        self._matcher = Matcher(options)
+        self._index = RecordingIndex(
+            self._stored.interactions if self._stored else (), self._matcher
+        )
+        complete = self._stored is not None and not self._stored.incomplete
+        # If true, no call may go live.
+        self.replay_only = self.mode is CassetteMode.REPLAY or (
+            self.mode is CassetteMode.AUTO and complete
+        )
+        self._tracker = None if self.replay_only else ConcurrencyTracker()
+        # The short cut compares requests before redaction, so `redact=` rules it out.
+        self._shortcut = Shortcut(self._index) if self.replay_only and not options.redact else None
+        if not self._shortcut:
+            self._get_redactor()  # It learns the keys that are in the environment now.
+
+    def _load(self) -> Contents | None:
+        if self.mode in (CassetteMode.RECORD, CassetteMode.LIVE):
+            return None
+        stored = self._file.load(self.options, self._get_redactor)
+        if stored is None and self.mode is CassetteMode.REPLAY:
             raise CassetteMissingError(
                 f"There is no cassette at {self.name}, and the mode is replay (set by "
-                f"{options.resolved_mode.source}). Record it and commit the file: "
-                f"{self.how_to_record()}"
+                f"{self.options.resolved_mode.source}). Record it and commit the file: "
+                f"{self._record_command()}"
             )
-        whole = self.stored is not None and not self.stored.incomplete
-        self.replay_only = mode is CassetteMode.REPLAY or (mode is CassetteMode.AUTO and whole)
-        self._strands = None if self.replay_only else ConcurrencyTracker()
-        # Whether a request may be taken for a recording as it is, without being cleaned.
-        self._trusting = self.replay_only and not options.redact
-        if not self._trusting:
-            self._redactor = self.redactor  # It learns the keys that are set now.
+        return stored
 
-    @property
-    def redactor(self) -> Redactor:
-        """It has seen every request so far. A replay that goes to plan never needs one."""
-        with self._lock:
-            redactor = self._redactor = self._redactor or Redactor(self.options.redact)
-            while self._unlearned:
-                redactor.secrets.learn(credentials.in_request(Request(*self._unlearned.pop())))
-            return redactor
+    def open(self, *, ambient: bool = True) -> Self:
+        """Start intercepting.
+
+        An ambient recorder gets every call made from here on. Any other gets only the calls made
+        under `scope.using`.
+        """
+        with ExitStack() as stack:
+            intercept = interception.attached if ambient else interception.activated
+            stack.enter_context(intercept(self))
+            if self.replay_only:
+                stack.enter_context(placeholders_for_block(self.options.placeholder_env))
+            self._while_open = stack.pop_all()
+        return self
 
     @property
     def name(self) -> str:
-        return shown(self.storage.source)
+        """The file's path, as messages show it."""
+        return shown(self._file.source)
 
-    def how_to_record(self) -> str:
-        from agentic_test.cassette.mismatch.explanation import rerun
-
-        command = self.options.remedy or rerun(self.options.resolved_mode)
-        if self.storage.source != self.storage.target:
-            return f"{command} (this writes {shown(self.storage.target)}; the vcrpy file stays)"
-        return command
+    # Answer.
 
     def wants(self, request: Request) -> bool:
-        return may_be_model_call(request) or self.options.includes(request)
+        """Whether the request could be a model call, or `include=` names it."""
+        return super().wants(request) or self.options.includes(request)
 
     def handle(self, call: Call) -> StubResponse | None:
-        request = call.request
+        """Replay an HTTP call, refuse it, or let it go live and watch its response."""
         with self._lock:
-            self.learn_from(request)
+            self.learn_credentials(call.request)
             try:
-                likely = self.recordings.recognise(request) if self._trusting else None
-                route = route_of(request)
-                if not (route or self.options.includes(request)):
-                    return self._pass_by(request)
-                question = RecordedRequest.of(request, route)
-                return self._play(question, call.watch(), call.purpose, request, likely)
+                return self._answer(call)
             except CassetteError as error:
-                raise self.note(error) from error.__cause__
+                raise self.fail(error) from error.__cause__
             except RecursionError:
                 problem = f"A request with over {MAX_DEPTH} levels of JSON cannot be recorded."
-                raise self.note(CassetteError(problem)) from None
+                raise self.fail(CassetteError(problem)) from None
 
     def handle_unowned(self, call: Call) -> StubResponse | None:
+        """Apply the rules for other traffic, and refuse a model call whose owner is uncertain."""
         if is_telemetry(call.request):  # Exporters send it from a thread of their own.
-            return _DROPPED if self.replay_only else None
-        if self.replay_only and self.options.blocks(call.request) and not self.wants(call.request):
-            raise self._blocked(call.request)
+            return _DROPPED_TELEMETRY if self.replay_only else None
+        if self.replay_only and not self.wants(call.request):
+            guard.refuse_blocked(call.request, self.options)
         return super().handle_unowned(call)
 
-    def learn_from(self, request: Request) -> None:
-        self._unlearned.append(request.head())
+    def begin(self, request: Invocation, purpose: str) -> CallRecord:
+        """Begin a call that is not HTTP.
 
-    def play_function(self, name: str, given: Any, purpose: str) -> ResponseCollector:
-        """A call that is no HTTP. Unless it was replayed, the caller makes it and settles it."""
-        question = RecordedRequest("provider", FUNCTION_CALL, name, Body("json", given))
-        collector = ResponseCollector(tick)
+        If the returned record has no `recording`, make the call and pass its result to `complete`.
+        """
+        progress = CallProgress()
         with self._lock:
-            if answer := self._play(question, collector, purpose):
-                collector.settle(answer.response)
-        return collector
+            matched, number = self._find(request)
+            if number is not None:
+                progress.end("whole")
+            return self._add_call(matched, purpose, progress, number)
 
-    def note(self, error: CassetteError) -> CassetteError:
+    def _answer(self, call: Call) -> StubResponse | None:
+        request = call.request
+        guess = self._shortcut.guess(request) if self._shortcut else None
+        route = route_of(request)
+        if not (route or self.options.includes(request)):
+            return self._answer_other_traffic(request)
+        collector = call.watch()
+        matched, number = self._find(RecordedRequest.of(request, route), guess)
+        if number is None:
+            guard.refuse_spending(request, self.options.resolved_mode)
+            guard.refuse_placeholder(request)
+        recording = self._add_call(matched, call.purpose, collector, number).recording
+        if number is None or not isinstance(recording, HttpExchange):
+            return None
+        collector.replayed = True
+        if recording.response.cut:
+            return StubResponse(recording.response, lambda: self._read_too_far(number))
+        return StubResponse(recording.response)
+
+    def _answer_other_traffic(self, request: Request) -> StubResponse | None:
+        if not is_telemetry(request):
+            if self.replay_only:
+                guard.refuse_blocked(request, self.options)
+            guard.refuse_placeholder(request)
+        elif self.replay_only:
+            return _DROPPED_TELEMETRY
+        if len(self._ignored_urls) < _MAX_IGNORED_URLS:
+            self._ignored_urls[f"{request.method} {request.plain_url}"] = None
+        return None
+
+    def _find(self, request: AnyRequest, guess: int | None = None) -> tuple[AnyRequest, int | None]:
+        """The request as it is stored, and the number of the recording that answers it."""
+        if self._shortcut and (found := self._shortcut.take(request, guess)):
+            return found
+        request = request.redacted(self._get_redactor())
+        number = self._index.take(self._matcher.key(request))
+        if number is None and self.replay_only:
+            raise self.fail(self._miss(request))
+        return request, number
+
+    def _add_call(
+        self, request: AnyRequest, purpose: str, progress: CallProgress, number: int | None
+    ) -> CallRecord:
+        timing = self._tracker.timing() if self._tracker else _UNTIMED
+        recording = None if number is None else self._index.recordings[number]
+        call = CallRecord(request, purpose or self.default_purpose, timing, progress, recording)
+        self._calls.append(call)
+        return call
+
+    def learn_credentials(self, request: Request) -> None:
+        """Keep this request's credentials out of everything that is stored or shown."""
+        self._unread_headers.append(request.without_body())
+
+    def _get_redactor(self) -> "Redactor":
+        """The redactor, which knows the credentials of every request so far."""
+        with self._lock:
+            if self._redactor is None:
+                from agentic_test.cassette.redaction.redactor import Redactor
+
+                self._redactor = Redactor(self.options.redact)
+            while self._unread_headers:
+                self._redactor.secrets.learn_from(self._unread_headers.pop())
+            return self._redactor
+
+    def fail(self, error: CassetteError) -> CassetteError:
+        """Remember an error for `finish` to raise, unless there was an earlier one. Returns it."""
         self.error = self.error or error
         return error
 
-    def _play(
-        self,
-        question: RecordedRequest,
-        collector: ResponseCollector,
-        purpose: str,
-        request: Request | None = None,
-        likely: int | None = None,
-    ) -> StubResponse | None:
-        """The recorded answer, or None if the caller is to ask the model."""
-        recordings, purpose = self.recordings, purpose or self.phase
-        number = recordings.take_same(question, likely) if self._trusting else None
-        if number is None:
-            question = self.redactor.request(question)
-            number = recordings.take(self.matcher.key(question))
-        elif likely is None:
-            question = recordings.exchanges[number].request  # It shares its history with others.
-        if number is None and self.replay_only:
-            raise self.note(self._miss(question))
-        if number is None and request:
-            guard.refuse_spending(request, self.options.resolved_mode)
-            guard.refuse_placeholder(request)
-        timing = self._strands.timing() if self._strands else _UNTIMED
-        self.plays.append(CallRecord(question, purpose, timing, collector, number))
-        if number is None:
-            return None
-        collector.replayed = True
-        response = self.recordings.exchanges[number].response
-        return StubResponse(
-            response, (lambda: self._past_the_cut(number)) if response.cut else None
+    def forgive(self) -> None:
+        """Forget the first error, because the caller has dealt with it."""
+        self.error = None
+
+    def _record_command(self) -> str:
+        from agentic_test.cassette.mismatch.remedies import record_command
+
+        command = self.options.remedy or record_command(self.options.resolved_mode)
+        if self._file.source != self._file.target:
+            return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
+        return command
+
+    def _miss(self, request: AnyRequest) -> CassetteMismatchError:
+        from agentic_test.cassette.mismatch.explanation import explain_miss
+
+        incomplete = bool(self._stored and self._stored.incomplete)
+        return explain_miss(
+            request,
+            self._index,
+            self._get_redactor(),
+            name=self.name,
+            incomplete=incomplete,
+            command=self._record_command(),
         )
 
-    def exchange_of(self, play: CallRecord) -> HttpExchange | str:
-        """The call as it would be stored, or why it cannot be."""
-        if play.exchange:
-            return play.exchange
-        if play.number is not None:
-            response = self.recordings.exchanges[play.number].response
-            play.exchange = HttpExchange(play.question, response, play.purpose)
-            return play.exchange
-        over = play.collector.ending is not None
-        live = response_of(play.collector, play.question.route.dialect)
-        if live is None:
-            return play.collector.error or "no answer before the caller left"
-        if failure := outage(live, foreign=play.question.foreign):
-            return failure
-        with self._lock:
-            exchange = HttpExchange(
-                play.question, self.redactor.response(live, play.question), play.purpose
-            )
-        play.exchange = exchange if over else None
-        return exchange
-
-    def _pass_by(self, request: Request) -> StubResponse | None:
-        if self.replay_only and is_telemetry(request):
-            return _DROPPED
-        if self.replay_only and self.options.blocks(request):
-            raise self._blocked(request)
-        if not is_telemetry(request):
-            guard.refuse_placeholder(request)
-        if len(self.passed_by) < 20:
-            self.passed_by[f"{request.method} {request.plain_url}"] = None
-        return None
-
-    def _blocked(self, request: Request) -> CassetteError:
-        return CassetteError(
-            f"block_network refused a call to {request.host} during replay. Add the host to "
-            "allow_hosts, record the call with include=, or mock the tool."
-        )
-
-    def _past_the_cut(self, number: int) -> CassetteError:
-        return self.note(
+    def _read_too_far(self, number: int) -> CassetteError:
+        return self.fail(
             CassetteMismatchError(
-                f"Recording #{number} of {self.name} is of an answer that its reader abandoned, "
-                f"and this run read further. Record the cassette again: {self.how_to_record()}",
+                f"Recording #{number} of {self.name} holds a stream that its reader abandoned, "
+                f"and this run read further. Record the cassette again: {self._record_command()}",
                 cause="a stream was read further than when it was recorded",
             )
         )
 
-    def _miss(self, question: RecordedRequest) -> CassetteMismatchError:
-        from agentic_test.cassette.mismatch.closest import closest
-        from agentic_test.cassette.mismatch.explanation import Side, explain
+    # Look at the run so far.
 
-        recordings, key, notes = self.recordings, self.matcher.key(question), []
-        if not recordings.unused():
-            notes.append("Every recording is used: this run makes more calls than were recorded.")
-        if self.stored and self.stored.incomplete:
-            notes.append("The cassette is incomplete: the run that recorded it did not finish.")
-        if self.redactor.unstable:
-            notes.append("redact= changes its own output; redacting twice must equal once.")
-        notes.append(
-            f"If the change is intended, record the cassette again: {self.how_to_record()}"
-        )
-        if not recordings.exchanges:
-            opening = f"No recorded exchange matches this request: {self.name} holds no call."
-            return CassetteMismatchError("\n".join([opening, notes[-1]]), cause="a new model call")
-        number = closest(key, recordings.keys, recordings.used)
-        # A file made by hand or before a key was known may hold what must not be printed.
-        recorded = Redactor(secrets=self.redactor.secrets).request(
-            recordings.exchanges[number].request
-        )
-        sides = Side(recorded, recordings.keys[number]), Side(question, key)
-        return explain(
-            self.matcher, *sides, name=f"recording #{number} of {self.name}", notes=notes
-        )
+    @property
+    def calls(self) -> list[CallRecord]:
+        """The calls of this run, in the order in which they began."""
+        return list(self._calls)
+
+    def unused_recordings(self) -> dict[int, Interaction]:
+        """The recordings that have not answered a call, by their number in the file."""
+        return self._index.unused()
+
+    def observed_calls(self) -> list[ObservedCall]:
+        """The agent's own HTTP calls, redacted, for a trace."""
+        observed = (self._observe(call) for call in self.calls if not call.purpose)
+        return [call for call in observed if call]
+
+    def lost_calls(self) -> list[Lost]:
+        """The live calls that ended without a result, except those that a retry made good."""
+        lost: dict[Key, Lost] = {}
+        for call in self.calls:
+            key, outcome = self._matcher.key(call.request), self._outcome(call)
+            if isinstance(outcome, Lost):
+                lost[key] = outcome
+            else:
+                lost.pop(key, None)
+        return list(lost.values())
+
+    def drop_unfinished_calls(self) -> None:
+        """Forget the calls that are under way or were cancelled before any response arrived."""
+        with self._lock:
+            self._calls = [call for call in self._calls if call.has_ended]
+
+    def _outcome(self, call: CallRecord) -> Interaction | Lost:
+        """The call as it would be stored, or the reason why it cannot be."""
+        if call in self._finished_calls:
+            return self._finished_calls[call]
+        ended = call.progress.ending is not None  # Read this first: the response may be arriving.
+        outcome = call.outcome()
+        if isinstance(outcome, Lost):
+            return outcome
+        if not call.replayed:
+            with self._lock:
+                outcome = outcome.with_redacted_result(self._get_redactor())
+        return self._finished_calls.setdefault(call, outcome) if ended else outcome
+
+    def _observe(self, call: CallRecord) -> ObservedCall | None:
+        if call in self._observed or not isinstance(call.request, RecordedRequest):
+            return self._observed.get(call)
+        ended = call.progress.ending is not None
+        outcome = self._outcome(call)
+        response = outcome.response if isinstance(outcome, HttpExchange) else None
+        observed = ObservedCall(call.request.route, call.request.body, response, call.replayed)
+        return self._observed.setdefault(call, observed) if ended else observed
+
+    # Finish.
+
+    @property
+    def can_save(self) -> bool:
+        """Whether the mode lets this run write the file."""
+        return not self.replay_only and self.mode is not CassetteMode.LIVE
+
+    def finish(self, *, succeeded: bool, raise_error: bool = True) -> None:
+        """Stop intercepting, save, and raise the first error. A second call does nothing.
+
+        `succeeded` says that the code under test ran to its end. Set `raise_error` to false if the
+        caller deals with `error` itself.
+        """
+        if self.closed:
+            return
+        self.closed = True
+        self._while_open.close()
+        recorded, problems = 0, list[str]()
+        if self.can_save:
+            try:
+                recorded, problems = self._save(succeeded=succeeded and not self.error)
+            except RecursionError:
+                raise CassetteError(f"A response is nested too deeply for {self.name}.") from None
+        for listener in run_stats.listeners:
+            listener(lambda: self._stats(recorded))
+        if self.error and raise_error:
+            raise self.error
+        for problem in problems:
+            warnings.warn(problem, CassetteWarning, stacklevel=3)
+
+    def verify_used(self, *, except_purpose: str | None = None) -> None:
+        """Raise if this run only replays and has left a recording unused."""
+        unused = {n: r for n, r in self.unused_recordings().items() if r.purpose != except_purpose}
+        if unused and self.replay_only:
+            from agentic_test.cassette.mismatch.explanation import explain_unused
+
+            total = len(self._index.recordings)
+            message = explain_unused(unused, total, name=self.name, command=self._record_command())
+            raise CassetteNotExhaustedError(self._get_redactor().secrets.scrub(message))
+
+    def _stats(self, recorded: int) -> run_stats.CassetteStats:
+        from agentic_test.cassette.stats import stats_of
+
+        answered = [(call, self._outcome(call)) for call in self.calls]
+        return stats_of(self.path, answered, recorded, self.error)
+
+    # Save.
+
+    def _save(self, *, succeeded: bool) -> tuple[int, list[str]]:
+        """Write the file if this run may replace it. Returns the number of new calls, and warnings.
+
+        A run is whole if it succeeded and lost no call. Only a whole run replaces a complete file.
+        """
+        from agentic_test.cassette import saving
+
+        lost = self.lost_calls()
+        whole = succeeded and not lost
+        if self._all_or_nothing and not whole:
+            return 0, []
+        if not self._calls and not self._all_or_nothing:
+            if not succeeded:
+                return 0, []
+            urls = [self._get_redactor().text(url) for url in self._ignored_urls]
+            return 0, [saving.no_call_warning(self._file, urls)]
+
+        outcomes = [(call, self._outcome(call)) for call in self.calls]
+        answered = [(call, result) for call, result in outcomes if not isinstance(result, Lost)]
+        new = [(call, result) for call, result in answered if not call.replayed]
+        unused = list(self.unused_recordings().values())
+        resuming = self._stored is not None and self._stored.incomplete
+        keep_file = not whole and not resuming and self._file.source.exists()
+        changed = bool(new) or (whole and (self._stored is None or resuming or bool(unused)))
+        problems = []
+        if lost and succeeded:
+            problems.append(
+                saving.lost_call_warning(self._file, lost[0], keep_file, bool(answered))
+            )
+        if keep_file or not changed:
+            return 0, problems
+
+        redactor = self._get_redactor()
+        kept = [] if whole else unused
+        contents = Contents(saving.to_store(answered, kept, self._matcher, redactor), not whole)
+        self._file.save(contents, lambda theirs: saving.merge(contents, theirs, self._index))
+        return len(new), [*problems, *saving.warnings_after_save(self._file, new, redactor)]

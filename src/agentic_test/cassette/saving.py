@@ -1,142 +1,113 @@
-"""What a run leaves on disk, and what its author should be told about it."""
+"""The parts of saving a cassette: what to store, how to merge, and what to warn about.
+
+`Recorder` decides whether to save.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
-from agentic_test.cassette.interactions import Contents, HttpExchange
-from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.recorder import CallRecord, Recorder
+from agentic_test.cassette.call_record import CallRecord, Lost
+from agentic_test.cassette.interactions import (
+    Contents,
+    HttpExchange,
+    Interaction,
+    with_redacted_request,
+)
+from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.cassette.storage.ordering import Timed, in_stable_order
-from agentic_test.dialects.failures import response_of
+from agentic_test.cassette.storage.cassette_file import CassetteFile
+from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
 from agentic_test.files import shown
-from agentic_test.trace.model import ObservedCall
-from agentic_test.wire.scope import tick
+from agentic_test.wire.progress import tick
+
+# Calls, each with the redacted interaction that is stored for it.
+AnsweredCalls = Sequence[tuple[CallRecord, Interaction]]
 
 
-@dataclass(slots=True)
-class Saved:
-    recorded: int = 0
-    warnings: list[str] = field(default_factory=list)
-
-
-def lost_calls(recorder: Recorder) -> list[str]:
-    """Why each call failed that no retry made good."""
-    lost: dict[Key, str] = {}
-    for play in list(recorder.plays):
-        if play.number is None and isinstance(failure := recorder.exchange_of(play), str):
-            lost[recorder.matcher.key(play.question)] = failure
-        else:
-            lost.pop(recorder.matcher.key(play.question), None)
-    return list(lost.values())
-
-
-def _redacted_arguments(
-    recorder: Recorder, play: CallRecord, exchange: HttpExchange
-) -> Iterator[str]:
-    route = play.question.route
-    live = response_of(play.collector, route.dialect)
-    if live and live.body != exchange.response.body:
-        before, after = (
-            ObservedCall(route, play.question.body, live).reply,
-            exchange.observed().reply,
-        )
-        if before and after:
-            yield from (a.name for a, b in zip(before.asks, after.asks, strict=False) if a != b)
-
-
-def _redaction_warnings(
-    recorder: Recorder, new: list[tuple[CallRecord, HttpExchange]]
-) -> Iterator[str]:
-    if recorder.redactor.unstable:
-        yield (
-            f"redact= is not idempotent in {recorder.name}: redacting twice must equal redacting "
-            "once, because replayed answers come back as history and would no longer match."
-        )
-    if tools := sorted({n for pair in new for n in _redacted_arguments(recorder, *pair)}):
-        yield (
-            f"Redaction changed the arguments of a call to {', '.join(tools)} in {recorder.name}. "
-            "On replay the tool gets the redacted arguments."
-        )
-
-
-def _scrubbed_again(recorder: Recorder, exchanges: list[HttpExchange]) -> list[HttpExchange]:
-    """A credential may first be seen after a call that mentions it."""
-    redactor = Redactor(secrets=recorder.redactor.secrets)
-    responses = [redactor.response(e.response, e.request) for e in exchanges]
-    return [
-        HttpExchange(redactor.request(exchange.request), response, exchange.purpose)
-        for exchange, response in zip(exchanges, responses, strict=True)
-    ]
-
-
-def _merged(recorder: Recorder, ours: Contents, theirs: Contents) -> Contents:
-    have = Counter(recorder.matcher.key(exchange.request) for exchange in ours.exchanges)
-    have |= Counter(recorder.recordings.keys)  # What this run dropped stays dropped.
-    extra = []
-    for exchange in theirs.exchanges:
-        have[key := recorder.matcher.key(exchange.request)] -= 1
-        if have[key] < 0:
-            extra.append(exchange)
-    return Contents(extra + ours.exchanges, ours.incomplete or theirs.incomplete)
-
-
-def save(recorder: Recorder, *, clean: bool, even_empty: bool = False) -> Saved:
-    """`clean` says that the run got to its end."""
-    storage, stored, saved = recorder.storage, recorder.stored, Saved()
-    target = shown(storage.target)
-    if not recorder.plays and not even_empty:
-        if clean:
-            seen = [recorder.redactor.text(url) for url in recorder.passed_by]
-            others = f"These passed by: {', '.join(seen)}. Add any with include=." if seen else ""
-            problem = f"No model call was seen, so {target} was not written. {others}"
-            saved.warnings.append(problem.strip())
-        return saved
-    lost = lost_calls(recorder)
-    whole = clean and not lost
-    pairs = [
-        (p, e)
-        for p in list(recorder.plays)
-        if isinstance(e := recorder.exchange_of(p), HttpExchange)
-    ]
-    new = [(play, exchange) for play, exchange in pairs if play.number is None]
-    unused = [recorder.recordings.exchanges[number] for number in recorder.recordings.unused()]
-    resumes = stored is not None and stored.incomplete
-    keeps_earlier = not whole and not resumes and storage.source.exists()
-    if lost and clean:
-        collector = (
-            "was left as it was"
-            if keeps_earlier
-            else "is incomplete"
-            if pairs
-            else "was not written"
-        )
-        saved.warnings.append(
-            f"A call ended in {lost[0]}, which is never recorded: {target} {collector}."
-        )
-    changed = bool(new) or (whole and (stored is None or resumes or bool(unused)))
-    if keeps_earlier or not changed:
-        return saved
+def to_store(
+    calls: AnsweredCalls, kept: list[Interaction], matcher: Matcher, redactor: Redactor
+) -> list[Interaction]:
+    """This run's calls in a stable order, followed by the earlier recordings that are `kept`."""
     now = tick()
     timed = [
-        Timed(
-            exchange,
-            recorder.matcher.key(play.question),
-            play.timing,
-            play.collector.started,
-            play.collector.ended or now,
+        TimedCall(
+            interaction,
+            matcher.key(call.request),
+            call.timing,
+            call.progress.started,
+            call.progress.ended or now,
         )
-        for play, exchange in pairs
+        for call, interaction in calls
     ]
-    exchanges = _scrubbed_again(recorder, in_stable_order(timed) + ([] if whole else unused))
-    contents = Contents(exchanges, incomplete=not whole)
-    storage.save(contents, lambda theirs: _merged(recorder, contents, theirs))
-    saved.recorded = len(new)
-    saved.warnings += _redaction_warnings(recorder, new)
-    if storage.source != storage.target:
-        saved.warnings.append(
-            f"Recorded to {target}, which is used from now on. {shown(storage.given)} is vcrpy's "
-            "and was left as it was."
+    # Remove credentials once more: one may first have been seen after a call that mentions it.
+    credentials_only = Redactor(secrets=redactor.secrets)
+    interactions = in_stable_order(timed) + kept
+    results = [interaction.with_redacted_result(credentials_only) for interaction in interactions]
+    return [with_redacted_request(interaction, credentials_only) for interaction in results]
+
+
+def merge(ours: Contents, theirs: Contents, opened: RecordingIndex) -> Contents:
+    """Our contents, plus what another process or thread has saved since we `opened` the file."""
+    key_of = opened.matcher.key
+    have = Counter(key_of(interaction.request) for interaction in ours.interactions)
+    have |= Counter(opened.keys)  # What this run dropped stays dropped.
+    extra = []
+    for interaction in theirs.interactions:
+        have[key := key_of(interaction.request)] -= 1
+        if have[key] < 0:
+            extra.append(interaction)
+    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete)
+
+
+def no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
+    """The warning for a run that made no model call."""
+    warning = f"No model call was seen, so {shown(file.target)} was not written."
+    if ignored_urls:
+        warning += f" These passed by: {', '.join(ignored_urls)}. Add any with include=."
+    return warning
+
+
+def lost_call_warning(file: CassetteFile, lost: Lost, file_kept: bool, any_answered: bool) -> str:
+    """The warning for a run that succeeded although a call was lost."""
+    if file_kept:
+        state = "was left as it was"
+    elif any_answered:
+        state = "is incomplete"
+    else:
+        state = "was not written"
+    return f"A call ended in {lost.reason}, which is never recorded: {shown(file.target)} {state}."
+
+
+def warnings_after_save(
+    file: CassetteFile, new: AnsweredCalls, redactor: Redactor
+) -> Iterator[str]:
+    """Warnings about a file that was saved and may not replay as its author expects."""
+    name = shown(file.source)
+    if redactor.unstable:
+        yield (
+            f"redact= is not idempotent in {name}: redacting twice must equal redacting "
+            "once, because replayed answers come back as history and would no longer match."
         )
-    return saved
+    if tools := sorted({tool for pair in new for tool in _tools_with_redacted_arguments(*pair)}):
+        yield (
+            f"Redaction changed the arguments of a call to {', '.join(tools)} in {name}. "
+            "On replay the tool gets the redacted arguments."
+        )
+    if file.source != file.target:
+        yield (
+            f"Recorded to {shown(file.target)}, which is used from now on. {shown(file.given)} is "
+            "vcrpy's and was left as it was."
+        )
+
+
+def _tools_with_redacted_arguments(call: CallRecord, stored: Interaction) -> list[str]:
+    live = call.outcome()
+    if not (isinstance(live, HttpExchange) and isinstance(stored, HttpExchange)):
+        return []
+    if live.response.body == stored.response.body:
+        return []
+    before, after = live.observed().reply, stored.observed().reply
+    if not (before and after):
+        return []
+    return [old.name for old, new in zip(before.asks, after.asks, strict=False) if old != new]

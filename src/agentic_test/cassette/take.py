@@ -1,86 +1,80 @@
-"""A take: the cassette of one attempt at one eval case."""
+"""`Take`: the cassette of one attempt at one eval case."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from agentic_test.cassette.cassette import Cassette
+from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.saving import Saved, lost_calls, save
+from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
-from agentic_test.wire.bodies import Body
-from agentic_test.wire.messages import Response
+from agentic_test.wire.bodies import JsonBody
 
 _TIMEOUT = "timeout"
 
 
-class Take(Cassette):
-    """Unlike a test's cassette, it is saved whatever the verdict, even with no call in it."""
+class Take:
+    """Records or replays one trial, from its creation until `end`.
+
+    Unlike a test's cassette, a take is saved whatever the verdict, and even with no call in it.
+    """
 
     def __init__(self, path: Path, options: Options) -> None:
-        super().__init__(path, options, ambient=True)
+        self._recorder = Recorder(path, options, all_or_nothing=True).open()
+        # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
-        self._keep = False
 
     @property
     def problem(self) -> CassetteError | None:
+        """The error that makes the take stale, if there is one."""
         return self._recorder.error
 
     @property
     def replaying(self) -> bool:
+        """Whether no call may go live."""
         return self._recorder.replay_only
 
     @property
-    def source(self) -> str:
-        """Where the answers came from: "live", "replayed" or, in an update, "mixed"."""
-        recorder = self._recorder
-        replayed = {play.number is not None for play in recorder.plays} or {recorder.replay_only}
-        return "mixed" if len(replayed) == 2 else "replayed" if True in replayed else "live"
+    def source(self) -> Literal["live", "replayed", "mixed"]:
+        """Where the answers came from. An update can mix the two."""
+        replayed = [call.replayed for call in self._recorder.calls] or [self.replaying]
+        if all(replayed):
+            return "replayed"
+        return "mixed" if any(replayed) else "live"
 
-    def remembered(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
-        """The JSON value that `work` gave when the take was recorded."""
-        collector = self._recorder.play_function(name, given, name)
-        if recorded := collector.response:
-            return recorded.body.value
-        with collector.noting_failure():
-            value = work()
-        collector.settle(Response(200, {}, Body("json", value)))
-        return value
+    def remember(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
+        """The JSON value that `work` returned when the take was recorded. It is kept as a note."""
+        request = Invocation(name, JsonBody(given))
+        call = self._recorder.begin(request, purpose=name)
+        if isinstance(call.recording, Note | FunctionCall):
+            return call.recording.result
+        with call.progress.noting_failure():
+            result = work()
+        call.complete(Note(request, result))
+        return result
 
     def mark_timed_out(self) -> None:
-        """Replay is too quick to time out, so the take has to say that it did."""
-        recorder = self._recorder
-        if not recorder.replay_only:
-            # Only the calls that were under way go. A stream that its reader had left stays.
-            over = [play for play in recorder.plays if play.collector.ending]
-            recorder.plays[:] = [
-                p for p in over if p.collector.response or p.collector.ending == "failed"
-            ]
-            self.remembered(_TIMEOUT, {}, lambda: True)
+        """Note that the agent timed out. A replay is too quick to time out by itself."""
+        if not self.replaying:
+            self._recorder.drop_unfinished_calls()
+            self.remember(_TIMEOUT, {}, lambda: True)
 
     def replays_a_timeout(self) -> bool:
-        """Whether the agent has got as far as it had when its time ran out."""
-        recorder = self._recorder
-        left = [
-            recorder.recordings.exchanges[number].purpose for number in recorder.recordings.unused()
-        ]
-        if not (recorder.replay_only and left == [_TIMEOUT]):
+        """Whether the agent has reached the point at which its time ran out in the recording."""
+        left = [recording.purpose for recording in self._recorder.unused_recordings().values()]
+        if not (self.replaying and left == [_TIMEOUT]):
             return False
-        recorder.error = None  # It is the call that was under way.
-        return bool(self.remembered(_TIMEOUT, {}, lambda: True))
+        self._recorder.forgive()  # The miss is the call that was under way at the timeout.
+        return bool(self.remember(_TIMEOUT, {}, lambda: True))
 
     def end(self, *, keep: bool) -> None:
-        """Afterwards `problem` says whether the take is stale, and `outage` whether it is lost."""
-        self._keep = keep
+        """Stop, and save the take if `keep` is true. Read `problem` and `outage` afterwards."""
+        recorder = self._recorder
         try:
-            self._finish(clean=True, quiet=True)
+            recorder.finish(succeeded=keep, raise_error=False)
+            if recorder.can_save and (lost := recorder.lost_calls()):
+                self.outage = lost[0].reason
             if keep and not self.problem:
-                self._verify_used()
+                recorder.verify_used()
         except CassetteError as error:
-            self._recorder.note(error)
-
-    def _save(self, *, clean: bool) -> Saved:
-        self.outage = next(iter(lost_calls(self._recorder)), None)
-        if self.outage or not (clean and self._keep):
-            return Saved()
-        return save(self._recorder, clean=True, even_empty=True)
+            recorder.fail(error)

@@ -12,6 +12,8 @@ from agentic_test.errors import AgenticTestError
 
 
 class _Main(click.Group):
+    """Prints our errors without a traceback, and exits with code 2."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -32,9 +34,8 @@ class _Main(click.Group):
 @click.version_option(package_name="agentic-cassette")
 def main() -> None:
     """Record an agent's model calls, replay them offline, and gate CI on its behaviour."""
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A console may not have a model's every character.
+    # A console's encoding may lack some of the characters that a model writes.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 

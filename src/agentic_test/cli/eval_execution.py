@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agentic_test import run_stats
 from agentic_test.cassette.modes import resolve_mode
-from agentic_test.cassette.placeholders import Placeholders
+from agentic_test.cassette.placeholders import placeholders_for_run
 from agentic_test.cli.reporting import Reporting
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.progress import progress_bar
@@ -30,7 +30,7 @@ def choose(
     wanted: str | None,
     shard: tuple[int, int] | None,
 ) -> tuple[list[FileCase], Shard | None]:
-    """The cases to run. Raises InputError with every problem of the files and the flags."""
+    """The cases to run. Raises InputError with every problem in the files and the flags."""
     loader = Loader(reporting.project, agent, mocks)
     loader.problems += reporting.problems([*map(Path, patterns), *filter(None, [mocks])])
     found = loader.load_all(patterns)
@@ -84,15 +84,16 @@ def execute(
     cleanup: bool,
     trying_out: bool,
 ) -> int:
+    """Run the cases, print and save their results, and return the exit code."""
     project = planner.project
     with ExitStack() as stack:
         if reporting.prints_json:  # The agent's own prints must not get into the JSON.
             stack.enter_context(redirect_stdout(sys.stderr))
         resolved_mode = resolve_mode(None, project)
         if resolved_mode.mode == "auto" and not trying_out and _only_replays(planner, cases):
-            stack.enter_context(Placeholders().held(project.settings.placeholder_env))
+            stack.enter_context(placeholders_for_run(project.settings.placeholder_env))
         plan = [planner.plan(case) for case in cases]
-        # As a mode in code, the update of `improve --verify` gives CI no leave to spend.
+        # `improve --verify` sets its mode as code would, which does not allow live calls in CI.
         updates = trying_out and (
             resolved_mode.source == "CI" or resolved_mode.mode not in ("replay", "live")
         )

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from agentic_test.mode_names import MODE_NAMES
 from agentic_test.text import for_terminal
+from agentic_test.validation_messages import did_you_mean
 
 FAILED, USAGE, INTERRUPTED = 1, 2, 130
 
@@ -16,32 +18,38 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def echo_raw(text: str, *, err: bool = False) -> None:
-    """For text that is already safe to print, and may have colours of ours."""
+    """Print text that is already escaped. It may have our colours."""
     click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
 
 
 def echo(text: str, *, err: bool = False) -> None:
+    """Print any text, escaped so that a terminal does not obey it."""
     echo_raw(for_terminal(text), err=err)
 
 
 def echo_error(text: str) -> None:
+    """Like `echo`, to standard error."""
     echo(text, err=True)
 
 
 class Choice(click.Choice):  # type: ignore[type-arg]
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if value not in self.choices:
-            from agentic_test.validation_messages import did_you_mean
+    """A choice whose error suggests the closest value."""
 
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Check the value."""
+        if value not in self.choices:
             self.fail(f"{value!r} is unknown.{did_you_mean(value, self.choices)}", param, ctx)
         return value
 
 
 class Rate(click.FloatRange):
+    """A number from 0 to 1."""
+
     def __init__(self) -> None:
         super().__init__(0, 1)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Check the value. click's own range lets NaN through."""
         if math.isnan(rate := super().convert(value, param, ctx)):
             self.fail("a rate is a number from 0 to 1.", param, ctx)
         return rate
@@ -53,7 +61,7 @@ EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 mode_option = click.option(
     "--mode",
-    type=Choice(["auto", "replay", "record", "update", "live"]),
+    type=Choice(MODE_NAMES),
     help="The cassette mode. The default is auto, and replay in CI.",
 )
 agent_option = click.option(
@@ -65,6 +73,15 @@ def _exit_code(ctx: click.Context, param: click.Parameter, value: int) -> int:
     if value == USAGE:
         raise click.BadParameter("2 already means that nothing ran.")
     return value
+
+
+def _named_files(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> list[tuple[str, Path]]:
+    pairs = [value.partition("=") for value in values]
+    if not all(name and file for name, _, file in pairs):
+        raise click.BadParameter("write it as NAME=FILE, such as csv=results.csv.")
+    return [(name, Path(file)) for name, _, file in pairs]
 
 
 _REPORTING = (
@@ -81,6 +98,14 @@ _REPORTING = (
     click.option("--markdown", type=FILE, help="Write Markdown."),
     click.option("--html", type=FILE, help="Write the HTML page."),
     click.option(
+        "--report",
+        "reports",
+        metavar="NAME=FILE",
+        multiple=True,
+        callback=_named_files,
+        help="Write a report that a plugin has registered.",
+    ),
+    click.option(
         "--format", "form", type=Choice(["text", "json"]), help="By default a pipe gets JSON."
     ),
     click.option(
@@ -94,15 +119,17 @@ _REPORTING = (
 
 
 def reporting_options(command: F) -> F:
+    """Add the flags for the gate and the reports to a command."""
     for option in reversed(_REPORTING):
         command = option(command)
     return command
 
 
 class ReportingCommand(click.Command):
-    """`--json` takes the next argument only if that ends in .json."""
+    """A command whose `--json` takes the next argument only if that ends in .json."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Rewrite a `--json` without a file as `--json=-`."""
         following = [*args[1:], ""]
         bare = [
             a == "--json" and not b.lower().endswith(".json")

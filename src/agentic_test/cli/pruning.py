@@ -1,4 +1,4 @@
-"""Which cassettes nobody owns, and whether we can be sure."""
+"""Find the cassettes that no test or eval case uses."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def _doubt(last_run: LastPytestRun | None, sources: list[Path]) -> str | None:
 
 
 def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | None]:
-    """The files, and the reason not to trust the list if there is one."""
+    """The unused cassettes, and the reason why the list cannot be trusted, if there is one."""
     root, last_run = project.root.resolve(), LastPytestRun.load(project.root)
     loader = Loader(project, agent="any:agent")
     cases = [case for path in find_files(project, (), []) for case in loader.load(path)]

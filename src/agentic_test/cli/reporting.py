@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_test.cli.output import INTERRUPTED, echo_raw
+from agentic_test.cassette.redaction.credentials import Secrets
+from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error, echo_raw
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
@@ -15,9 +17,11 @@ from agentic_test.files import save_text, shown
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.html import to_html
 from agentic_test.reports.junit import to_junit
+from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import Store
 from agentic_test.settings import Project
+from agentic_test.validation_messages import did_you_mean
 
 
 def _is_input(project: Project, path: Path) -> bool:
@@ -38,6 +42,7 @@ def _is_input(project: Project, path: Path) -> bool:
 
 
 def check_targets(project: Project, targets: dict[str, Path], inputs: list[Path]) -> list[str]:
+    """The problems with writing reports to these paths, which are given by flag."""
     problems = []
     resolved = [path.resolve() for path in targets.values()]
     for flag, path in targets.items():
@@ -56,6 +61,8 @@ def check_targets(project: Project, targets: dict[str, Path], inputs: list[Path]
 
 @dataclass
 class Reporting:
+    """The flags for the gate and the reports, and the work that they ask for."""
+
     project: Project
     suite_min_pass_rate: float | None
     max_failures: int | None
@@ -65,6 +72,7 @@ class Reporting:
     junit: Path | None
     markdown: Path | None
     html: Path | None
+    reports: list[tuple[str, Path]]
     form: str | None
     fail_exit_code: int
 
@@ -89,8 +97,11 @@ class Reporting:
         return {flag: path for flag, path in paths.items() if path}
 
     def problems(self, inputs: list[Path]) -> list[str]:
-        """All that can be known to be wrong before anything runs."""
-        problems = check_targets(self.project, self._targets, inputs)
+        """The problems with these flags that can be found before anything runs."""
+        self.project.load_plugins()
+        named = {f"--report {name}={shown(path)}": path for name, path in self.reports}
+        problems = check_targets(self.project, self._targets | named, inputs)
+        problems += self._unknown_reporters()
         if self.json_to not in (None, "-") and not str(self.json_to).lower().endswith(".json"):
             problems.append("--json: the file's name must end in .json.")
         if self.fail_on_regression and not self.baseline:
@@ -101,13 +112,25 @@ class Reporting:
             problems.append(f"--baseline: {error}")
         return problems
 
+    def _unknown_reporters(self) -> Iterator[str]:
+        known = registered_reporters()
+        for name, path in self.reports:
+            if name in BUILT_IN_FORMATS:
+                yield f"--report: {name} has its own flag. Write --{name} {shown(path)}."
+            elif name not in known:
+                hint = did_you_mean(name, known) or " Add its module to the setting plugins."
+                yield f'--report: no reporter is named "{name}".{hint}'
+
     def echo_raw(self, text: str) -> None:
+        """Print for a person: to standard error if standard output is taken by JSON."""
         echo_raw(text, err=self.prints_json)
 
     def link(self, run: RunReport) -> str:
+        """The address of the run's HTML page."""
         return (self.html or self.store.folder / run.id / "report.html").resolve().as_uri()
 
     def compare(self, run: RunReport) -> None:
+        """Add the comparison with `--baseline` to the run, and fail its gate if asked to."""
         if self._before is None:
             return
         try:
@@ -124,27 +147,42 @@ class Reporting:
             )
 
     def finish(self, run: RunReport, *, keep_page: bool = True) -> int:
-        """Write the reports, and give the exit code."""
+        """Write the reports, and return the exit code."""
         page = to_html(run, self.store.history(run)) if keep_page or self.html else ""
         if keep_page:
             save_text(self.store.folder / run.id / "report.html", page)
-        writers = {
+        writers: dict[str, Callable[[], str]] = {
             "--json": lambda: run.to_json() + "\n",
             "--junit": lambda: to_junit(run),
             "--markdown": run.to_markdown,
             "--html": lambda: page,
         }
         for flag, path in self._targets.items():
-            save_text(path, writers[flag]())  # type: ignore[no-untyped-call]
+            save_text(path, writers[flag]())
         if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
             with open(summary, "a", encoding="utf-8") as file:
                 file.write(f"\n{run.to_markdown()}")
         if self.prints_json:
             echo_raw(run.to_json())
-        return (
-            0
-            if run.gate.passed
-            else INTERRUPTED
-            if run.interrupted and not run.objections
-            else self.fail_exit_code
-        )
+        code = self._exit_code(run)
+        all_written = self._write_plugin_reports(run)
+        return code if code or all_written else USAGE
+
+    def _exit_code(self, run: RunReport) -> int:
+        if run.gate.passed:
+            return 0
+        return INTERRUPTED if run.interrupted and not run.objections else self.fail_exit_code
+
+    def _write_plugin_reports(self, run: RunReport) -> bool:
+        """Write every report that can be written. False if a reporter failed."""
+        all_written = True
+        for name, path in self.reports:
+            try:
+                save_text(path, render(name, run))
+            except (Exception, SystemExit) as error:  # A reporter must not decide the exit code.
+                cause = Secrets().scrub(f"{type(error).__name__}: {error}")
+                echo_error(
+                    f'The reporter "{name}" failed, so {shown(path)} was not written. {cause}'
+                )
+                all_written = False
+        return all_written

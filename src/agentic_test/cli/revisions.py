@@ -1,4 +1,4 @@
-"""Cassettes as git has them."""
+"""Read cassettes from a git revision."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ def _names(*arguments: str) -> set[str]:
 def changed_cassettes(
     revision: str, paths: Sequence[Path]
 ) -> Iterator[tuple[str, Contents | None, Contents | None]]:
-    """Each with its name, its contents at the revision, and its contents now."""
+    """Each changed cassette's name, its contents at the revision, and its contents now."""
     commit = (
         _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
     )
@@ -41,8 +41,8 @@ def changed_cassettes(
         )
         if any(data and file_format.is_ours(data) for data in sides):
             old, new = (None if data is None else file_format.read(data, name) for data in sides)
-            yield (
-                name + (" (new)" if old is None else " (deleted)" if new is None else ""),
-                old,
-                new,
-            )
+            if old is None:
+                name += " (new)"
+            elif new is None:
+                name += " (deleted)"
+            yield name, old, new

@@ -1,132 +1,214 @@
-"""What a dialect must know. The defaults fit a call that no dialect can read."""
+"""`Dialect`: how to recognise, match, read and write one model API."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from agentic_test.dialects.conversation import Message, Reply
-from agentic_test.dialects.json_access import Json, first, text
-from agentic_test.wire.bodies import Body
+from agentic_test.dialects.json_access import Json, first
+from agentic_test.dialects.provider import Names
+from agentic_test.wire.bodies import JsonBody, StreamBody
 from agentic_test.wire.messages import Response
-from agentic_test.wire.streams import Event
-
-Names = tuple[str, ...]
+from agentic_test.wire.streams import Event, Framing, is_done
 
 JSON_HEADERS = {"content-type": "application/json"}
 
 
 class Normaliser(Protocol):
-    """Marks, in place, the parts of a history item that matching treats specially."""
+    """Marks the parts of a history item that matching treats specially, in place."""
 
     def call_id(self, holder: Json, key: str) -> None:
-        """`holder[key]` gives a tool call its id."""
+        """`holder[key]` is the id that a tool call is given. Any id matches."""
 
     def result_id(self, holder: Json, key: str) -> None:
-        """`holder[key]` refers to a tool call."""
+        """`holder[key]` refers to a tool call by its id. It must refer to the same call."""
 
     def arguments(self, holder: Json, key: str) -> None:
-        """`holder[key]` is JSON written as text."""
+        """`holder[key]` is JSON written as text. Its spacing and key order do not count."""
+
+
+class Caller(Protocol):
+    """Calls a sync or async function and waits for its result. An `AgentRun` is one."""
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The function's result, awaited if it is awaitable."""
+
+
+# Takes the system prompt, the user's message and a caller, and returns the model's text.
+AskFunction = Callable[[str, str, Caller], Any]
+
+
+class ChatRequest(NamedTuple):
+    """A request that we send ourselves. `path` is added to the provider's base URL."""
+
+    path: str
+    headers: dict[str, str]
+    body: Json
 
 
 class Dialect:
+    """One model API. Subclass it, and pass the subclass to `register_dialect`.
+
+    With only `name` and `url_pattern`, its calls are recorded and replayed. Add `messages` and
+    `read_answer` for traces and checks, `join` for streams, `write_answer` for `FakeChatModel`
+    and `write_request` for a judge. For example:
+
+        class Acme(Dialect):
+            name = "acme"
+            url_pattern = re.compile(r"/v1/(?P<operation>generate)$")
+
+            def messages(self, request):
+                return [Message("user", request.get("prompt", ""))]
+
+            def read_answer(self, answer):
+                return Reply(answer["text"]) if "text" in answer else None
+
+    The methods get JSON of any shape, and should return None or an empty result for what they do
+    not understand. The base class itself stands for the calls that no dialect can read.
+    """
+
+    # Cassettes store the name, so it must never change.
     name: ClassVar[str] = "provider"
-    # Searched in the URL's path. The groups are `operation` and, if the path has it, `model`.
+    # It is searched for in the path of a POST request. It needs a group named `operation`, and may
+    # have one named `model`.
     url_pattern: ClassVar[re.Pattern[str] | None] = None
-    # Where ordinary web services share the shape, the body must have one of these fields.
+    # If ordinary web services have such URLs too: the body must have one of these fields.
     body_fields: Names = ()
-    # The operations that are a step of an agent.
-    generations: Names = ()
+    # The operations that are a step of an agent. None means all of them.
+    generations: Names | None = None
+
+    # The top-level field of a request that holds the conversation.
     history_field: ClassVar[str] = "messages"
+    # The top-level fields that offer tools to the model.
+    tool_fields: Names = ("tools",)
+    # The top-level fields that matching ignores.
     volatile_fields: Names = ()
-    # The top-level fields that hold JSON Schemas.
+    # The top-level fields that hold JSON Schemas, where the order of `required` does not count.
     schema_fields: Names = ()
-    # The fields of stream events that each hold a piece of a longer text.
+
+    # The fields of stream events that each hold a piece of a longer text. Redaction joins them.
     delta_fields: Names = ("content", "text", "delta", "arguments")
-    # The headers of an answer that are stored beside its content type: SDKs cannot do without them.
-    headers: Names = (
-        *("x-amzn-errortype", "x-goog-upload-status", "x-amz-bedrock-agent-session-id"),
-        *("x-amzn-bedrock-agent-content-type", "x-amzn-bedrock-knowledge-base-session-id"),
-    )
-    stream_type: ClassVar[tuple[str, str]] = ("sse", "text/event-stream")
+    # The framing and the content type of the streams that `write` makes.
+    stream_type: ClassVar[tuple[Framing, str]] = ("sse", "text/event-stream")
+    # The response headers that `read` needs, besides those that providers list.
+    stored_headers: Names = ()
+    # The provider's id in genai-prices, if the model's name alone does not lead to its price.
+    price_provider: ClassVar[str | None] = None
+
+    # Matching.
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
-        """Drop the noise from one item of the history, in place."""
+        """Remove or mark what must not count in matching, in one item of the history."""
 
-    def ended(self, last: Event) -> bool:
-        """Whether this event closes the stream. SDKs stop reading there."""
-        return is_done(last)
-
-    def continues(self, request: Json) -> str:
-        """The id of the answer that the server is to continue from."""
-        return ""
-
-    def streams(self, operation: str, request: Json) -> bool:
-        return bool(request.get("stream"))
+    # Reading.
 
     def messages(self, request: Json) -> list[Message]:
+        """The conversation that a request sends, starting with its system prompt."""
         return []
 
     def tools(self, request: Json) -> list[Json]:
-        """The tools on offer, each with at least a `name`."""
+        """The tools that a request offers. Each has at least a `name`."""
         return []
 
+    def continues(self, request: Json) -> str:
+        """The id of the earlier reply that the server is asked to continue from, or ""."""
+        return ""
+
     def read(self, response: Response) -> Reply | None:
-        """None if the answer is not in this dialect."""
+        """The reply in a response, streamed or not. None if it is not in this dialect."""
         body = response.body
-        if body.streamed or isinstance(body.value, list):
-            return self.read_answer(self.join(body.payloads)) if body.payloads else None
+        if isinstance(body, StreamBody) or isinstance(body.value, list):
+            payloads = body.payloads
+            return self.read_answer(self.join(payloads)) if payloads else None
         return self.read_answer(first(body.value))
 
     def read_answer(self, answer: Json) -> Reply | None:
+        """The reply in the JSON of a response that is not streamed. None if it holds none."""
         return None
 
     def join(self, events: list[Json]) -> Json:
-        """The plain answer that these events add up to."""
+        """Put the payloads of a stream together into the JSON that `read_answer` takes."""
         return {}
 
+    def ended(self, last: Event) -> bool:
+        """Whether this event closes the stream, so that an SDK may stop reading after it."""
+        return is_done(last)
+
+    # Writing responses, for FakeChatModel.
+
+    @property
+    def can_write(self) -> bool:
+        """Whether a subclass has said how to write a reply."""
+        kind = type(self)
+        return kind.write is not Dialect.write or kind.write_answer is not Dialect.write_answer
+
+    def streams(self, operation: str, request: Json) -> bool:
+        """Whether the request asks for a streamed response."""
+        return bool(request.get("stream"))
+
     def write(self, reply: Reply, operation: str, request: Json) -> Response:
+        """The response that gives this reply to this request."""
         if not self.streams(operation, request):
-            return Response(200, JSON_HEADERS, Body("json", self.write_answer(reply)))
-        kind, content_type = self.stream_type
-        return Response(200, {"content-type": content_type}, Body(kind, self.write_events(reply)))
+            return Response(200, JSON_HEADERS, JsonBody(self.write_answer(reply)))
+        framing, content_type = self.stream_type
+        body = StreamBody(framing, self.write_events(reply))
+        return Response(200, {"content-type": content_type}, body)
 
     def write_answer(self, reply: Reply) -> Json:
-        raise NotImplementedError
+        """The JSON of a response that is not streamed."""
+        raise self._missing("write_answer")
 
     def write_events(self, reply: Reply) -> list[Event]:
-        raise NotImplementedError
+        """The events of a streamed response, each as `{"data": payload}`."""
+        raise self._missing("write_events")
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        """An error as the provider words it. Status 400 is a context overflow."""
-        raise NotImplementedError
+        """An error response in the provider's words. Status 400 means a context overflow."""
+        return error_response(status, {"error": {"message": message or f"status {status}"}})
+
+    # Asking a model ourselves, for a judge or a simulated user. Users' takes store these requests,
+    # so a change of one byte makes every take stale.
+
+    def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
+        """The request that asks `model` one question. `key` is empty if no key is set."""
+        raise self._missing("write_request")
+
+    def ask_through(self, client: Any, model: str) -> AskFunction | None:
+        """A function that asks `model` through an SDK client. None if it is not this API's."""
+        return None
+
+    def _missing(self, method: str) -> NotImplementedError:
+        return NotImplementedError(f'the dialect "{self.name}" has no {method} method')
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     """What a request asks for, whichever host or gateway it is sent to."""
 
     dialect: Dialect
     operation: str
+    # It is empty unless the URL names the model.
     model: str = ""
 
     @property
     def generates(self) -> bool:
-        return self.operation in self.dialect.generations
-
-
-def is_done(event: Event) -> bool:
-    return text(event, "text").startswith("[DONE]")
+        """Whether the call is a step of an agent, unlike an embedding or a token count."""
+        dialect = self.dialect
+        if dialect.generations is None:
+            return dialect.url_pattern is not None
+        return self.operation in dialect.generations
 
 
 def drop_message_noise(message: Json) -> None:
+    """Remove the fields that frameworks add to a message, and that differ on every run."""
     for key in ("id", "timestamp", "metadata"):
         message.pop(key, None)
 
 
 def named_events(payloads: list[Json]) -> list[Event]:
+    """Events that are named after the `type` of their payload."""
     return [{"event": payload["type"], "data": payload} for payload in payloads]
 
 
-def error_response(status: int, body: Any, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(status, {**JSON_HEADERS, **(headers or {})}, Body("json", body))
+def error_response(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Response:
+    """An error response with a JSON body."""
+    return Response(status, {**JSON_HEADERS, **(headers or {})}, JsonBody(body))

@@ -1,4 +1,4 @@
-"""What every dialect reads from the wire and writes to it."""
+"""The parts of a conversation, in a form that is the same for every dialect."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,9 @@ from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Input includes the tokens read from and written to a cache; output includes reasoning."""
+    """Token counts. Input includes the tokens read from and written to a cache, and output includes
+    reasoning.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -17,6 +19,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Input and output together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -30,7 +33,11 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ToolRequest:
-    """A model's request to run a tool. `arguments` is text where it was no JSON object."""
+    """A model's request to run a tool.
+
+    `arguments` is the model's text if that was not a JSON object. `by_provider` is true for a tool
+    that the provider ran itself, such as a web search.
+    """
 
     id: str
     name: str
@@ -39,6 +46,7 @@ class ToolRequest:
 
     @classmethod
     def read(cls, id: Any, name: Any, arguments: Any, by_provider: bool = False) -> "ToolRequest":
+        """Make one from the values on the wire, where the arguments may be JSON text or absent."""
         value = parse(arguments) if isinstance(arguments, str) else arguments
         if arguments in (None, "") or value is None:  # How providers call a tool with no inputs.
             value = {}
@@ -48,12 +56,13 @@ class ToolRequest:
 
     @property
     def arguments_text(self) -> str:
+        """The arguments as JSON text."""
         return self.arguments if isinstance(self.arguments, str) else compact(self.arguments)
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """What a tool returned. Text that holds a JSON object, array or null is read as that."""
+    """What a tool returned. `id` is that of the `ToolRequest`."""
 
     id: str
     name: str
@@ -61,6 +70,7 @@ class ToolResult:
 
     @classmethod
     def read(cls, id: Any, name: Any, value: Any) -> "ToolResult":
+        """Make one from the values on the wire. Text that holds JSON is parsed."""
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
             value = value[0].get("text", value[0].get("json", value))
         if isinstance(value, str) and value.lstrip().startswith(("{", "[", "null")):
@@ -70,7 +80,11 @@ class ToolResult:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """`role` is system, user, assistant or tool."""
+    """One message of a conversation.
+
+    `role` is system, user, assistant or tool. `asks` holds the tool calls that the message asks
+    for, and `results` the tool results that it carries.
+    """
 
     role: str
     text: str = ""
@@ -80,6 +94,8 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What a model answered. `asks` holds its tool calls. `usage` is None if none was reported."""
+
     text: str = ""
     asks: tuple[ToolRequest, ...] = ()
     usage: Usage | None = None

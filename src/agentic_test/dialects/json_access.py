@@ -1,4 +1,4 @@
-"""Read JSON that may have any shape: what is absent or of another type reads as empty."""
+"""Read JSON that may have any shape. A value that is absent or of another type reads as empty."""
 
 import re
 from typing import Any
@@ -7,39 +7,44 @@ Json = dict[str, Any]
 
 
 def at(value: Any, *path: str) -> Any:
+    """The value at a path of keys, or None."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def obj(value: Any, *path: str) -> Json:
+    """The object at a path, or an empty one."""
     value = at(value, *path)
     return value if isinstance(value, dict) else {}
 
 
 def objs(value: Any, *path: str) -> list[Json]:
-    """The objects of a list. One object stands for a list of one."""
+    """The objects of the list at a path. A single object counts as a list of one."""
     value = at(value, *path)
     values = value if isinstance(value, list) else [value]
     return [item for item in values if isinstance(item, dict)]
 
 
 def first(value: Any, *path: str) -> Json:
+    """The first object of the list at a path, or an empty one."""
     return next(iter(objs(value, *path)), {})
 
 
 def text(value: Any, *path: str) -> str:
+    """The string at a path, or an empty one."""
     value = at(value, *path)
     return value if isinstance(value, str) else ""
 
 
 def count(value: Any, *path: str) -> int:
+    """The number at a path as an integer, or 0."""
     value = at(value, *path)
     return int(value) if isinstance(value, int | float) and abs(value) < 1e18 else 0
 
 
 def prose(content: Any) -> str:
-    """The text of a string or of content blocks, less the blocks that hold reasoning."""
+    """The text of a string or of content blocks, without the blocks that hold reasoning."""
     if isinstance(content, str):
         return content
     return "".join(
@@ -49,11 +54,11 @@ def prose(content: Any) -> str:
     )
 
 
-def without_reasoning(said: str) -> str:
-    """Some open models put their reasoning at the start of the text itself."""
-    return re.sub(r"\A\s*<think>.*?</think>\s*", "", said, flags=re.DOTALL)
+def without_reasoning(reply: str) -> str:
+    """Remove the `<think>` block that some open models put at the start of their text."""
+    return re.sub(r"\A\s*<think>.*?</think>\s*", "", reply, flags=re.DOTALL)
 
 
 def pieces(whole: str) -> list[str]:
-    """Split text as a model streams it."""
+    """Split text into short pieces, as a model streams it."""
     return re.findall(r"\s*\S{1,16}|\s+", whole)

@@ -1,43 +1,89 @@
-"""The providers that can be named, with the variables that their SDKs read."""
+"""The table of providers, which answers questions about all of them at once."""
 
-import os
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
 
+from agentic_test.dialects.anthropic.provider import ANTHROPIC
+from agentic_test.dialects.bedrock.provider import BEDROCK
+from agentic_test.dialects.cohere.provider import COHERE
+from agentic_test.dialects.google.provider import GOOGLE
+from agentic_test.dialects.ollama.provider import OLLAMA
+from agentic_test.dialects.openai.provider import OPENAI, OPENAI_COMPATIBLE
+from agentic_test.dialects.provider import Names, Provider
 
-@dataclass(frozen=True, slots=True)
-class Provider:
-    """`base_variable` is what its SDK reads for another base URL."""
-
-    dialect: str
-    base_url: str
-    base_variable: str
-    key_variables: tuple[str, ...]
-
-    def current_url(self) -> str:
-        url = os.environ.get(self.base_variable) or self.base_url
-        return (url if "://" in url else f"http://{url}").rstrip("/")
+BUILT_IN_PROVIDERS = (OPENAI, ANTHROPIC, GOOGLE, BEDROCK, COHERE, OLLAMA, *OPENAI_COMPATIBLE)
 
 
-_GOOGLE = Provider(
-    "gemini",
-    "https://generativelanguage.googleapis.com",
-    "GOOGLE_GEMINI_BASE_URL",
-    ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
-)
-PROVIDERS = {
-    "anthropic": Provider(
-        "anthropic", "https://api.anthropic.com", "ANTHROPIC_BASE_URL", ("ANTHROPIC_API_KEY",)
-    ),
-    "google": _GOOGLE,
-    "gemini": _GOOGLE,
-    "ollama": Provider("ollama", "http://localhost:11434", "OLLAMA_HOST", ()),
-} | {
-    name: Provider("openai-chat", url, f"{name.upper()}_BASE_URL", (f"{name.upper()}_API_KEY",))
-    for name, url in {
-        "openai": "https://api.openai.com/v1",
-        "groq": "https://api.groq.com/openai/v1",
-        "mistral": "https://api.mistral.ai/v1",
-        "deepseek": "https://api.deepseek.com",
-        "openrouter": "https://openrouter.ai/api/v1",
-    }.items()
-}
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns if pattern))
+
+
+class ProviderTable:
+    """Some providers, and the union of their facts. `Provider` says what each field means."""
+
+    def __init__(self, providers: Iterable[Provider]) -> None:
+        self.all = tuple(providers)
+        # The providers that "provider:model" can name.
+        self.by_model_prefix = {
+            name: provider
+            for provider in self.all
+            for name in (provider.name, *provider.aliases)
+            if provider.dialect
+        }
+        self.key_variables = self._union(lambda p: p.key_variables)
+        self.token_variables = self._union(lambda p: p.token_variables)
+        self.telemetry_paths = self._union(lambda p: p.telemetry_paths)
+        self.outage_codes = self._union(lambda p: p.outage_codes)
+        self.outage_messages = self._union(lambda p: p.outage_messages)
+        self.stored_headers = self._union(lambda p: p.stored_headers)
+        self.stored_url_headers = self._union(lambda p: p.stored_url_headers)
+        self.user_data_fields = self._union(lambda p: p.user_data_fields)
+        self.user_data_lists = self._union(lambda p: p.user_data_lists)
+        self.binary_fields = self._union(lambda p: p.binary_fields)
+        self.token_list_fields = self._union(lambda p: p.token_list_fields)
+        self.stream_index_fields = self._union(lambda p: p.stream_index_fields)
+        self.stream_block_fields = self._union(lambda p: p.stream_block_fields)
+        self.stream_whole_fields = self._union(lambda p: p.stream_whole_fields)
+
+    def _union(self, names_of: Callable[[Provider], Names]) -> Names:
+        return tuple({name: None for provider in self.all for name in names_of(provider)})
+
+    @cached_property
+    def host_pattern(self) -> re.Pattern[str]:
+        """Matches the host of any provider."""
+        return _any_of(provider.host_pattern for provider in self.all)
+
+    @cached_property
+    def user_agent_pattern(self) -> re.Pattern[str]:
+        """Matches the User-Agent of any provider's SDK."""
+        return _any_of(provider.user_agent_pattern for provider in self.all)
+
+    @cached_property
+    def path_pattern(self) -> re.Pattern[str]:
+        """Matches a path that only a provider has."""
+        return _any_of(provider.path_pattern for provider in self.all)
+
+    @cached_property
+    def key_pattern(self) -> re.Pattern[str]:
+        """Matches the key of any provider."""
+        return _any_of(provider.key_pattern for provider in self.all)
+
+    @cached_property
+    def protocol_field_pattern(self) -> re.Pattern[str]:
+        """Matches the name of any provider's protocol field."""
+        return _any_of(self._union(lambda p: p.protocol_fields))
+
+
+_table = ProviderTable(BUILT_IN_PROVIDERS)
+
+
+def known_providers() -> ProviderTable:
+    """The built-in providers and those that plugins have added."""
+    return _table
+
+
+def add_provider(provider: Provider) -> None:
+    """Add a provider, in place of any that has its name. `register_dialect` checks it first."""
+    global _table
+    _table = ProviderTable([*(p for p in _table.all if p.name != provider.name), provider])

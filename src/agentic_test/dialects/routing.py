@@ -1,8 +1,7 @@
 """Tell a model call from other traffic, and find its dialect."""
 
-import re
+from collections.abc import Iterator
 from contextvars import ContextVar
-from functools import lru_cache
 from urllib.parse import unquote
 
 from agentic_test.dialects.anthropic.messages import Anthropic
@@ -15,10 +14,12 @@ from agentic_test.dialects.ollama.chat import Ollama
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.openai.other import OpenAIOther
 from agentic_test.dialects.openai.responses import OpenAIResponses
+from agentic_test.dialects.providers import known_providers
+from agentic_test.wire.bodies import DigestBody
 from agentic_test.wire.messages import Request
 
-# The first whose shape fits wins.
-_SHAPED = (
+# The first one whose URL pattern matches is used.
+BUILT_IN_DIALECTS = (
     OpenAIChat(),
     OpenAIResponses(),
     Anthropic(),
@@ -29,66 +30,90 @@ _SHAPED = (
     Ollama(),
     OpenAIOther(),
 )
+# The dialect of a call that no other dialect can read.
 UNREAD = Dialect()
-DIALECTS = {dialect.name: dialect for dialect in (*_SHAPED, UNREAD)}
+# Every dialect, by the name that cassettes store.
+DIALECTS = {dialect.name: dialect for dialect in (*BUILT_IN_DIALECTS, UNREAD)}
+_from_plugins: dict[str, Dialect] = {}
 
-_PROVIDER_HOST = re.compile(
-    r"(.+\.)?api\.(openai\.com|anthropic\.com|groq\.com|mistral\.ai|deepseek\.com|cohere\.(com|ai)"
-    r"|x\.ai|together\.(xyz|ai)|fireworks\.ai|cerebras\.ai|perplexity\.ai|voyageai\.com|z\.ai"
-    r"|moonshot\.(ai|cn)|sambanova\.ai|deepinfra\.com)"
-    r"|openrouter\.ai|router\.huggingface\.co|codestral\.mistral\.ai"
-    r"|generativelanguage\.googleapis\.com|(.+-)?aiplatform\.(.+\.)?googleapis\.com"
-    r"|.+\.(openai|services\.ai|models\.ai)\.azure\.com"
-    r"|bedrock-(agent-)?runtime(-fips)?\..+\.amazonaws\.com|bedrock-mantle\..+\.api\.aws"
-)
-# A provider's own SDK talks to nobody else, wherever its base URL points.
-_PROVIDER_SDK = re.compile(
-    r"(Async)?(Azure)?(OpenAI|Anthropic\w*|Groq)/|Agents/Python|google-genai-sdk/"
-)
-# google-genai sends a file's bytes without its user agent.
-_GEMINI_UPLOAD = re.compile(r"/upload/v1(alpha|beta)/(files$|fileSearchStores/)")
-
-# Set while the proxy forwards a request, which it does to providers only.
+# True while the proxy forwards a request. The proxy forwards only to providers.
 proxied = ContextVar("agentic_test_proxied", default=False)
 
 
+def add_dialect(dialect: Dialect) -> None:
+    """Add a dialect, in place of any that has its name. `register_dialect` checks it first."""
+    DIALECTS[dialect.name] = _from_plugins[dialect.name] = dialect
+
+
 def is_telemetry(request: Request) -> bool:
-    return request.parts.path.endswith("/v1/traces/ingest")
+    """Whether the request sends an SDK's telemetry."""
+    return request.parts.path.endswith(known_providers().telemetry_paths)
 
 
-@lru_cache(maxsize=512)
-def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
-    """The route by the URL's shape. A recording names its dialect."""
-    bare = unquote(path).rstrip("/")
-    for candidate in _SHAPED if dialect is None else (DIALECTS[dialect],):
-        if (
-            method == "POST"
-            and candidate.url_pattern
-            and (found := candidate.url_pattern.search(bare))
-        ):
-            return Route(candidate, found["operation"], found.groupdict().get("model") or "")
+def unread_route(method: str, path: str) -> Route:
+    """The route of a call that no dialect reads."""
     return Route(UNREAD, f"{method} {path}")
 
 
-def _to_provider(request: Request) -> bool:
-    agent = request.headers.get("user-agent", "")
-    known = _PROVIDER_SDK.match(agent) or _PROVIDER_HOST.fullmatch(request.host)
-    return bool(known or _GEMINI_UPLOAD.search(request.parts.path)) or proxied.get()
+def _match(dialect: Dialect, bare_path: str) -> Route | None:
+    if dialect.url_pattern and (found := dialect.url_pattern.search(bare_path)):
+        return Route(dialect, found["operation"], found.groupdict().get("model") or "")
+    return None
+
+
+def _routes_by_url(method: str, path: str) -> Iterator[Route]:
+    """The routes whose URL pattern matches: any from plugins, then the first built-in one."""
+    if method != "POST":
+        return
+    bare_path = unquote(path).rstrip("/")
+    for dialect in tuple(_from_plugins.values()):
+        if route := _match(dialect, bare_path):
+            yield route
+    for dialect in BUILT_IN_DIALECTS:
+        if route := _match(dialect, bare_path):
+            yield route
+            return
+
+
+def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
+    """The route by the URL alone. Give the name of the dialect if a recording has stored it."""
+    route = None
+    if dialect is None:
+        route = next(_routes_by_url(method, path), None)
+    elif method == "POST":
+        route = _match(DIALECTS[dialect], unquote(path).rstrip("/"))
+    return route or unread_route(method, path)
+
+
+def _goes_to_provider(request: Request) -> bool:
+    providers = known_providers()
+    # A provider's own SDK talks to nobody else, wherever its base URL points.
+    return bool(
+        providers.user_agent_pattern.match(request.headers.get("user-agent", ""))
+        or providers.host_pattern.fullmatch(request.host)
+        or providers.path_pattern.search(request.parts.path)
+        or proxied.get()
+    )
 
 
 def may_be_model_call(request: Request) -> bool:
-    """As far as can be told without the body."""
-    shaped = route_of_path(request.method, request.parts.path).dialect is not UNREAD
-    return shaped or (_to_provider(request) and not is_telemetry(request))
+    """Whether it could be a model call, as far as we can tell without reading the body."""
+    if any(_routes_by_url(request.method, request.parts.path)):
+        return True
+    return _goes_to_provider(request) and not is_telemetry(request)
 
 
 def route_of(request: Request) -> Route | None:
-    """None for a request that is no model call."""
-    route = route_of_path(request.method, request.parts.path)
-    if route.dialect is UNREAD:
-        return route if may_be_model_call(request) else None
-    body_fields = route.dialect.body_fields
-    if not body_fields or not request.body.fields.keys().isdisjoint(body_fields):
-        return route
-    # A body that we cannot look into may be a model call, and must not slip through.
-    return route if _to_provider(request) or request.body.kind == "binary" else None
+    """What the request asks a model for, or None if it is not a model call."""
+    route = None
+    for route in _routes_by_url(request.method, request.parts.path):
+        body_fields = route.dialect.body_fields
+        if not body_fields or not request.body.fields.keys().isdisjoint(body_fields):
+            return route
+    if route:
+        # The URL fits and the body does not. A body that we cannot read may still be a model call.
+        unreadable = isinstance(request.body, DigestBody)
+        return route if unreadable or _goes_to_provider(request) else None
+    if _goes_to_provider(request) and not is_telemetry(request):
+        return unread_route(request.method, request.parts.path)
+    return None

@@ -14,6 +14,8 @@ Step = str | SimulatedUser | Check
 
 
 class CaseOptions(TypedDict, total=False):
+    """The keyword arguments that every constructor of `EvalCase` takes."""
+
     repeats: int | None
     min_pass_rate: float
     advisory: bool
@@ -24,7 +26,11 @@ class CaseOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class EvalCase:
-    """Steps run in order: a text is sent to the agent, and a check sees the conversation so far."""
+    """One test of an agent.
+
+    Its steps run in order. A text is sent to the agent, and a check examines the conversation so
+    far.
+    """
 
     name: str
     steps: Sequence[Step]
@@ -41,7 +47,7 @@ class EvalCase:
             raise ValueError("A case needs a name: it names the case's takes.")
         if wrong := [step for step in self.steps if not isinstance(step, Step)]:
             raise TypeError(
-                f'The case "{self.name}" holds {wrong[0]!r}, which is no text or check.'
+                f'The case "{self.name}" holds {wrong[0]!r}, which is neither text nor a check.'
             )
         if not self.steps or isinstance(self.steps[0], Check):
             raise ValueError(f'The case "{self.name}" must start with a message.')
@@ -55,6 +61,7 @@ class EvalCase:
     def text(
         cls, name: str, prompt: str, checks: Iterable[Check], **options: Unpack[CaseOptions]
     ) -> Self:
+        """A case with one message, followed by checks."""
         return cls(name, (prompt, *_only_checks(checks)), **options)
 
     @classmethod
@@ -65,7 +72,7 @@ class EvalCase:
         checks: Iterable[Check] = (),
         **options: Unpack[CaseOptions],
     ) -> Self:
-        """Several messages in one conversation. Checks may also stand between them."""
+        """A case with several messages in one conversation. Checks may also come between them."""
         said = [messages] if isinstance(messages, str) else messages
         return cls(name, (*said, *_only_checks(checks)), **options)
 
@@ -99,5 +106,5 @@ class EvalCase:
 def _only_checks(checks: Iterable[Check]) -> list[Check]:
     listed = [checks] if isinstance(checks, Check) else list(checks)
     if wrong := [check for check in listed if not isinstance(check, Check)]:
-        raise TypeError(f"{wrong[0]!r} is no check. Make one with EvalCheck, and call the method.")
+        raise TypeError(f"{wrong[0]!r} is not a check. Make one by calling a method of EvalCheck.")
     return listed

@@ -28,7 +28,7 @@ _loop_lock = threading.Lock()
 
 
 def shared_loop() -> asyncio.AbstractEventLoop:
-    """One for the process: an async client made at import cannot move from loop to loop."""
+    """The one event loop for async agents. A client made at import cannot change loops."""
     with _loop_lock:
         return _start_loop()
 
@@ -37,7 +37,7 @@ Ending = tuple[Any, BaseException | None]
 
 
 class TrialExecutor:
-    """Runs one trial's code. All of it shares context variables, and its sync part one thread."""
+    """Runs one trial's code. It all shares context variables, and the sync part shares a thread."""
 
     def __init__(
         self,
@@ -50,8 +50,8 @@ class TrialExecutor:
         self._running = 0
         self._when_idle: Callable[[], None] | None = None
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The function's result, awaited if it has to be."""
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the function, and await its result if needed. Raises OutOfTime at the timeout."""
         if self._time_left is None or inspect.iscoroutinefunction(function):
             result = function(*args, **kwargs)
         else:
@@ -59,7 +59,7 @@ class TrialExecutor:
         return self._on_loop(result) if inspect.isawaitable(result) else result
 
     def close(self, then: Callable[[], None]) -> None:
-        """`then` runs once no call that we gave up on is running any more."""
+        """Stop the thread. `then` runs once every call that timed out has really ended."""
         if self._jobs:
             self._jobs.put(None)
         with self._lock:

@@ -1,4 +1,4 @@
-"""EvalSuite: cases, run against an agent."""
+"""`EvalSuite`: run cases against an agent."""
 
 import asyncio
 from collections import Counter
@@ -24,6 +24,8 @@ URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live test
 
 
 class RunOptions(Arguments, total=False):
+    """The keyword arguments of `EvalSuite.run`."""
+
     factory: Callable[[], Any] | None
     repeat: int | None
     concurrency: int
@@ -34,6 +36,8 @@ class RunOptions(Arguments, total=False):
 
 
 class EvalSuite:
+    """A named set of eval cases."""
+
     def __init__(self, name: str, cases: Iterable[EvalCase]) -> None:
         self.name, self.cases = name, list(cases)
         if not self.cases:
@@ -53,7 +57,7 @@ class EvalSuite:
         return start()
 
     async def arun(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
-        """As `run`, with async agents and judges on the running event loop."""
+        """Like `run`, but async agents and judges use the running event loop."""
         config, start = self._prepare(agent, options, asyncio.get_running_loop())
         try:
             return await asyncio.to_thread(start)

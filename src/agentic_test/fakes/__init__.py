@@ -1,1 +1,1 @@
-"""Stand-ins for what a cassette cannot hold: failures, time and side effects."""
+"""Fakes for what a cassette cannot hold: a provider's failures, and the passing of time."""

@@ -1,4 +1,4 @@
-"""FakeChatModel: one script that answers every SDK in its own dialect."""
+"""`FakeChatModel`: answer any SDK's model calls from a script, each in its own dialect."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -6,22 +6,35 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from agentic_test.cassette.placeholders import FOR_BLOCKS
+from msgspec import structs
+
+from agentic_test.cassette.placeholders import placeholders_for_block
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
+from agentic_test.dialects.handler import ModelCallHandler
 from agentic_test.dialects.json_access import Json, text
-from agentic_test.dialects.routing import may_be_model_call, route_of
+from agentic_test.dialects.routing import route_of
 from agentic_test.errors import FakeError
+from agentic_test.settings import find_project
 from agentic_test.wire import interception
-from agentic_test.wire.bodies import Body
-from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
-from agentic_test.wire.scope import Handler, Layer
+from agentic_test.wire.bodies import ResponseBody, StreamBody, TextBody
+from agentic_test.wire.calls import Call, Layer
+from agentic_test.wire.messages import NetworkFault, StubResponse
+
+
+@dataclass(frozen=True, slots=True)
+class FakeRequest:
+    """A request that a `FakeChatModel` was sent. `body` is its JSON."""
+
+    dialect: str
+    model: str
+    messages: list[Message]
+    body: Json
 
 
 @dataclass(frozen=True, slots=True)
 class FakeReply:
-    """One entry of a script. Make it with a class method; a plain string is `FakeReply.text`."""
+    """One entry of a script, made with a class method. A plain string means `FakeReply.text`."""
 
     _reply: Reply = Reply()  # noqa: RUF009
     _status: int = 200
@@ -31,16 +44,19 @@ class FakeReply:
 
     @classmethod
     def text(cls, text: str, *, usage: Usage | None = None) -> Self:
-        """Without `usage`, four characters count as one token."""
+        """A reply with this text. Without `usage`, four characters count as one token."""
         return cls(Reply(text, usage=usage))
 
     @classmethod
     def tool_call(cls, name: str, arguments: Mapping[str, Any] | str | None = None) -> Self:
-        """Text is sent as it is, so that it can be broken JSON."""
+        """A call of one tool. Arguments given as text are sent as they are, so they can be invalid
+        JSON.
+        """
         return cls.tool_calls((name, arguments or {}))
 
     @classmethod
     def tool_calls(cls, *calls: tuple[str, Mapping[str, Any] | str], text: str = "") -> Self:
+        """Several tool calls in one reply, each given as a name and arguments."""
         asks = (
             ToolRequest("", name, given if isinstance(given, str) else dict(given))
             for name, given in calls
@@ -49,62 +65,78 @@ class FakeReply:
 
     @classmethod
     def refusal(cls, text: str = "I cannot help with that.") -> Self:
+        """The model refuses to answer."""
         return cls(Reply(text, refused=True))
 
     @classmethod
     def rate_limit(cls, retry_after: float | None = 1) -> Self:
+        """Status 429, with a Retry-After header unless `retry_after` is None."""
         return cls(_status=429, _retry_after=retry_after)
 
     @classmethod
     def server_error(cls, status: int = 500, message: str | None = None) -> Self:
+        """An error on the provider's side."""
         if not 500 <= status < 600:
             raise ValueError(f"A server error has a status from 500 to 599, not {status}.")
         return cls(_status=status, _message=message)
 
     @classmethod
     def context_overflow(cls) -> Self:
+        """The provider's error for a prompt that is too long."""
         return cls(_status=400)
 
     @classmethod
     def timeout(cls) -> Self:
-        """The client's read times out, at once."""
+        """The client raises its read timeout, without waiting."""
         return cls(_fault="timeout")
 
     @classmethod
     def broken_stream(cls, text: str = "This answer never") -> Self:
-        """The connection drops after `text`. A plain call gets half of its body."""
+        """The connection drops after `text`. A call that is not streamed gets half of its body."""
         return cls(Reply(text), _fault="broken")
 
+    def respond(self, route: Route, request: FakeRequest, number: int) -> StubResponse:
+        """This entry as the answer to call `number`. `FakeChatModel` calls it; tests need not."""
+        if self._fault == "timeout":
+            raise NetworkFault("timeout", "The read operation timed out")
+        if self._status != 200:
+            error = route.dialect.write_error(self._status, self._message)
+            wait = {} if self._retry_after is None else {"retry-after": f"{self._retry_after:g}"}
+            return StubResponse(structs.replace(error, headers={**error.headers, **wait}))
+        reply = self._reply
+        asks = tuple(replace(ask, id=f"call_{number}_{n}") for n, ask in enumerate(reply.asks))
+        sent = sum(len(message.text) for message in request.messages)
+        received = len(reply.text) + sum(len(ask.arguments_text) for ask in asks)
+        usage = reply.usage or Usage(sent // 4 + 1, received // 4 + 1)
+        reply = replace(reply, asks=asks, usage=usage, model=request.model, id=f"fake_{number}")
+        if self._fault == "broken":
+            return _broken_response(route, reply, request.body)
+        return StubResponse(route.dialect.write(reply, route.operation, request.body))
 
-@dataclass(frozen=True, slots=True)
-class FakeRequest:
-    dialect: str
-    model: str
-    messages: list[Message]
-    body: Json
 
-
-def _broken(route: Route, reply: Reply, body: Json) -> StubResponse:
-    # The events end where they part from those of a longer answer.
-    response, longer = (
-        route.dialect.write(replace(reply, text=reply.text + more), route.operation, body)
+def _broken_response(route: Route, reply: Reply, request: Json) -> StubResponse:
+    # To find where the reply's text ends in any dialect, write two longer replies and keep the
+    # events that they share.
+    one, other = (
+        route.dialect.write(replace(reply, text=reply.text + more), route.operation, request)
         for more in (" a", " b")
     )
-    if response.body.streamed:
-        pairs = zip(response.body.value, longer.body.value, strict=True)
-        shared = next(n for n, (one, other) in enumerate(pairs) if one != other)
-        part = Body(response.body.kind, response.body.value[:shared])
+    part: ResponseBody
+    if isinstance(one.body, StreamBody) and isinstance(other.body, StreamBody):
+        pairs = zip(one.body.events, other.body.events, strict=True)
+        shared = next(n for n, (first, second) in enumerate(pairs) if first != second)
+        part = structs.replace(one.body, events=one.body.events[:shared])
     else:
-        data = response.body.to_bytes()
-        part = Body("text", data[: len(data) // 2].decode(errors="ignore"))
+        data = one.body.to_bytes()
+        part = TextBody(data[: len(data) // 2].decode(errors="ignore"))
     dropped = NetworkFault("broken", "peer closed connection without sending complete message body")
-    return StubResponse(Response(200, response.headers, part, cut=True), lambda: dropped)
+    return StubResponse(structs.replace(one, body=part, cut=True), lambda: dropped)
 
 
-class FakeChatModel(Handler):
-    """Answers each model call in a `with` block from the script, in order. No key is needed.
+class FakeChatModel(ModelCallHandler):
+    """Answers the model calls in a `with` block from a script, in order. It needs no key.
 
-    An SDK's own retries take entries too. `requests` holds what was asked.
+    An SDK's own retries use up entries too. `requests` lists what was sent.
     """
 
     layer = Layer.FAKE
@@ -116,16 +148,17 @@ class FakeChatModel(Handler):
         self._script = [FakeReply.text(e) if isinstance(e, str) else e for e in entries]
         self._lock = threading.Lock()
         self._error: FakeError | None = None
-        self._exit = ExitStack()
+        self._while_open = ExitStack()
         self.requests: list[FakeRequest] = []
 
     def __enter__(self) -> Self:
-        self._exit.enter_context(FOR_BLOCKS.held())
-        self._exit.enter_context(interception.attached(self))
+        find_project().load_plugins()
+        self._while_open.enter_context(placeholders_for_block())
+        self._while_open.enter_context(interception.attached(self))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._exit.close()
+        self._while_open.close()
         ours, self._error = self._error, None
         if ours and ours is not error and isinstance(error, Exception | None):
             raise ours  # The agent may have swallowed it.
@@ -136,14 +169,12 @@ class FakeChatModel(Handler):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
-    def wants(self, request: Request) -> bool:
-        return may_be_model_call(request)
-
     def handle(self, call: Call) -> StubResponse | None:
+        """Answer a chat call with the next entry of the script."""
         route = route_of(call.request)
         if route is None:
             return None
-        if not route.generates or route.dialect.name == "openai":
+        if not (route.generates and route.dialect.can_write):
             if call.reaches(Layer.CASSETTE):
                 return None
             raise self._fail(
@@ -160,28 +191,19 @@ class FakeChatModel(Handler):
                 f"The script is exhausted: it has {len(self._script)} entries, and this is call "
                 f"{number}. An SDK's retries count as calls. Add an entry, or set max_retries=0."
             )
-        return self._answer(self._script[number - 1], number, route, self.requests[number - 1])
+        return self._answer(number, route)
 
     def _fail(self, message: str) -> FakeError:
         error = FakeError(message)
         self._error = self._error or error
         return error
 
-    def _answer(
-        self, entry: FakeReply, number: int, route: Route, asked: FakeRequest
-    ) -> StubResponse:
-        if entry._fault == "timeout":
-            raise NetworkFault("timeout", "The read operation timed out")
-        if entry._status != 200:
-            error = route.dialect.write_error(entry._status, entry._message)
-            wait = {} if entry._retry_after is None else {"retry-after": f"{entry._retry_after:g}"}
-            return StubResponse(Response(error.status, {**error.headers, **wait}, error.body))
-        reply = entry._reply
-        asks = tuple(replace(ask, id=f"call_{number}_{n}") for n, ask in enumerate(reply.asks))
-        sent = sum(len(message.text) for message in asked.messages)
-        said = len(reply.text) + sum(len(ask.arguments_text) for ask in asks)
-        usage = reply.usage or Usage(sent // 4 + 1, said // 4 + 1)
-        reply = replace(reply, asks=asks, usage=usage, model=asked.model, id=f"fake_{number}")
-        if entry._fault:
-            return _broken(route, reply, asked.body)
-        return StubResponse(route.dialect.write(reply, route.operation, asked.body))
+    def _answer(self, number: int, route: Route) -> StubResponse:
+        entry, request = self._script[number - 1], self.requests[number - 1]
+        try:
+            return entry.respond(route, request, number)
+        except NotImplementedError as error:
+            raise self._fail(
+                f"FakeChatModel cannot answer {route.operation}: {error}. Add that method to the "
+                "dialect, or use a cassette instead."
+            ) from None

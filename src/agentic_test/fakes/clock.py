@@ -1,46 +1,45 @@
-"""FakeClock: sleeping takes no time, and still counts.
+"""`FakeClock`: sleeping takes no real time, and still counts toward time limits.
 
-time-machine does not fit: it moves the date, and leaves sleeping and the monotonic clock alone.
+time-machine cannot do this. It moves the date, and leaves `sleep` and the monotonic clock alone.
 """
 
-import asyncio
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from importlib import import_module
-from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, Self
-from unittest.mock import patch
 
+from agentic_test.patching import AttributePatch, Patch, Patcher
 from agentic_test.wire import interception, scope
-from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import Request, StubResponse
+from agentic_test.wire.calls import Handler
 
 
-class Stopwatch(scope.Handler):
-    """A handler that times something, and wants to hear of the time that was skipped."""
+class Stopwatch(Handler):
+    """A handler that measures time, and so must be told about time that a FakeClock skips."""
 
     def skip(self, seconds: float) -> None:
+        """Count these seconds as if they had passed."""
         raise NotImplementedError
 
 
-class FakeClock(scope.Handler):
-    """In its block `time.sleep`, `asyncio.sleep` and `anyio.sleep` return at once.
+class FakeClock(Handler):
+    """Inside its `with` block, `time.sleep`, `asyncio.sleep` and `anyio.sleep` return at once.
 
-    `now` is the seconds that have passed so, and `sleeps` lists them. An eval's `timeout`, `Budget`
-    and `max_duration` count them. Threads that began outside the block sleep as usual.
+    `now` is the number of seconds skipped so far, and `sleeps` lists each sleep. An eval's
+    `timeout`, `Budget` and `max_duration` count the skipped time. Threads that began outside the
+    block sleep as usual.
     """
 
     def __init__(self) -> None:
         self.now = 0.0
         self.sleeps: list[float] = []
         self._lock = threading.Lock()
-        self._exit = ExitStack()
+        self._while_open = ExitStack()
 
     def advance(self, seconds: float) -> None:
-        """Let time pass, for the trial that this is called in."""
+        """Let time pass on this clock, and in the trial that calls this."""
         if seconds < 0:
             raise ValueError("Time cannot go back.")
         with self._lock:
@@ -49,41 +48,44 @@ class FakeClock(scope.Handler):
             if isinstance(handler, Stopwatch):
                 handler.skip(seconds)
 
-    def _skipped(self, seconds: float) -> bool:
-        if not 0 < seconds <= sys.float_info.max or self not in scope.inherited():
-            return False
-        self.sleeps.append(seconds)
-        self.advance(seconds)
-        return True
-
-    def _instead(self, sleep: Callable[[float], None]) -> Callable[[float], None]:
-        return lambda seconds: sleep(0 if self._skipped(seconds) else seconds)
-
-    def _instead_async(self, sleep: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-        async def skipping(delay: float, *args: Any, **kwargs: Any) -> Any:
-            return await sleep(0 if self._skipped(delay) else delay, *args, **kwargs)
-
-        return skipping
-
     def __enter__(self) -> Self:
-        # A module that is first imported inside the block would keep our function for good.
-        modules = [asyncio]
-        if find_spec("anyio"):
-            import_module("anyio._backends._asyncio")
-            modules.append(import_module("anyio"))
-        self._exit.enter_context(interception.attached(self))
-        self._exit.enter_context(patch.object(time, "sleep", self._instead(time.sleep)))
-        for module in modules:
-            self._exit.enter_context(
-                patch.object(module, "sleep", self._instead_async(module.sleep))
-            )
+        self._while_open.enter_context(_PATCHER.held())
+        self._while_open.enter_context(interception.attached(self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._exit.close()
+        self._while_open.close()
 
-    def wants(self, request: Request) -> bool:
-        return False
 
-    def handle(self, call: Call) -> StubResponse | None:
-        return None
+def _real_seconds(seconds: float) -> float:
+    """How long to really sleep: 0 if the innermost clock in scope takes the time instead."""
+    clocks = [handler for handler in scope.inherited() if isinstance(handler, FakeClock)]
+    if not clocks or not 0 < seconds <= sys.float_info.max:
+        return seconds
+    clocks[-1].sleeps.append(seconds)
+    clocks[-1].advance(seconds)
+    return 0
+
+
+def _wrap_sleep(sleep: Callable[[float], None]) -> Callable[[float], None]:
+    def wrapper(seconds: float) -> None:
+        sleep(_real_seconds(seconds))
+
+    return wrapper
+
+
+def _wrap_async_sleep(sleep: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    async def wrapper(delay: float, *args: Any, **kwargs: Any) -> Any:
+        return await sleep(_real_seconds(delay), *args, **kwargs)
+
+    return wrapper
+
+
+def _async_sleep_patches(module: ModuleType) -> list[Patch]:
+    return [AttributePatch(module, "sleep", _wrap_async_sleep)]
+
+
+_PATCHER = Patcher(
+    AttributePatch(time, "sleep", _wrap_sleep),
+    on_import={"asyncio": _async_sleep_patches, "anyio": _async_sleep_patches},
+)

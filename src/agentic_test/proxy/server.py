@@ -1,7 +1,7 @@
-"""A loopback proxy, through which another process's model calls meet our handlers.
+"""A loopback proxy that passes another process's model calls to our handlers.
 
-It sends each request on with our own client, under the handlers of whoever started it. So modes,
-matching, streaming and the file are those of a call made in this process.
+It forwards each request with our own client, under the handlers of the code that started it. So
+modes, matching, streaming and the file work just as for a call made in this process.
 """
 
 import json
@@ -15,10 +15,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import unquote
 
+import h11
 import httpx
 
-from agentic_test.cassette.placeholders import placeholders_for
-from agentic_test.dialects.providers import PROVIDERS, Provider
+from agentic_test.cassette.placeholders import placeholder_values
+from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import proxied
 from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.settings import Project
@@ -26,58 +27,54 @@ from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
 from agentic_test.wire.adapters.httpx import CUT
 from agentic_test.wire.client import http_client
-from agentic_test.wire.messages import NetworkFault, without_transit
+from agentic_test.wire.messages import NetworkFault, without_transit_headers
 
 MAX_REQUEST = 2**28
 _HOP_HEADERS = ("host", "connection", "keep-alive", "accept-encoding", "expect", "upgrade", "te")
 # How long a client may take to hang up on a stream that was abandoned when it was recorded.
 _HANG_UP_SECONDS = 5
-# Credentials that a client would prefer to a placeholder key.
-_OTHER_CREDENTIALS = ("ANTHROPIC_AUTH_TOKEN", "AWS_SESSION_TOKEN", "AWS_BEARER_TOKEN_BEDROCK")
-
-
-def _providers() -> dict[str, Provider]:
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-    url = f"https://bedrock-runtime.{region}.amazonaws.com"
-    bedrock = Provider("bedrock-converse", url, "AWS_ENDPOINT_URL_BEDROCK_RUNTIME", ())
-    cohere = Provider("cohere", "https://api.cohere.com", "CO_API_URL", ())
-    named = {name: provider for name, provider in PROVIDERS.items() if name != "gemini"}
-    return named | {"bedrock": bedrock, "cohere": cohere}
+_CHUNKED_REQUEST_HEAD = b"POST / HTTP/1.1\r\nHost: proxy\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 def _upstreams(project: Project) -> dict[str, str]:
-    """For each variable that the command is given, the URL that it stands for."""
-    providers = _providers()
-    urls = {provider.base_variable: provider.current_url() for provider in providers.values()}
+    """For each base URL variable that the command is given, the real URL behind it."""
+    providers = {p.name: p for p in known_providers().all if p.base_url_variable}
+    urls = {provider.base_url_variable: provider.current_url() for provider in providers.values()}
     for name, url in project.settings.upstreams.items():
         if name not in providers and not name.isupper():
             raise SettingsError(
-                f'{project.place("upstreams", name)}: "{name}" is no provider, nor a variable '
-                f"in capitals.{did_you_mean(name, providers)}"
+                f'{project.place("upstreams", name)}: "{name}" is neither a provider nor '
+                f"a variable in capitals.{did_you_mean(name, providers)}"
             )
-        urls[providers[name].base_variable if name in providers else name] = url.rstrip("/")
+        urls[providers[name].base_url_variable if name in providers else name] = url.rstrip("/")
     return urls
 
 
 class _Forwarder(BaseHTTPRequestHandler):
+    """Forwards the requests of one connection."""
+
     server: "_Server"
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def log_message(self, format: str, *args: Any) -> None:
-        """URLs may hold keys."""
+        """Log nothing, because a URL may hold a key."""
 
     def _body(self) -> bytes:
         if "chunked" not in self.headers.get("transfer-encoding", ""):
             if not 0 <= (size := int(self.headers.get("content-length", 0))) <= MAX_REQUEST:
                 raise ValueError
             return self.rfile.read(size)
-        data = bytearray()
-        while size := int(self.rfile.readline(99).partition(b";")[0], 16):
-            if not 0 < size <= MAX_REQUEST - len(data):
+        # http.server does not read chunked bodies, so h11 is given this one to read.
+        parser, data = h11.Connection(h11.SERVER), bytearray()
+        parser.receive_data(_CHUNKED_REQUEST_HEAD)
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                parser.receive_data(self.rfile.read1(2**16))
+            elif isinstance(event, h11.Data):
+                data += event.data
+            if len(data) > MAX_REQUEST:
                 raise ValueError
-            data += self.rfile.read(size + 2)[:size]
-        self.rfile.readline(99)
         return bytes(data)
 
     def _refuse(self, status: int, message: str) -> None:
@@ -99,7 +96,7 @@ class _Forwarder(BaseHTTPRequestHandler):
     def _serve(self) -> None:
         try:
             url, data = self._url(), self._body()
-        except ValueError:
+        except (ValueError, h11.RemoteProtocolError):
             return self._refuse(413, f"The request is malformed or over {MAX_REQUEST} bytes.")
         if url is None:
             return self._refuse(404, "This proxy forwards only to the providers that it was given.")
@@ -116,14 +113,14 @@ class _Forwarder(BaseHTTPRequestHandler):
                 return self._refuse(
                     502, f"The provider could not be reached: {type(error).__name__}"
                 )
-            self.close_connection = True  # Unless the answer gets through whole.
+            self.close_connection = True  # `_relay` resets this if the whole response gets through.
             with suppress(OSError, httpx.HTTPError, AgenticTestError):
                 self._relay(response)
             response.close()
 
     def _relay(self, response: httpx.Response) -> None:
         self.send_response_only(response.status_code)
-        for name, value in without_transit(response.headers.multi_items()):
+        for name, value in without_transit_headers(response.headers.multi_items()):
             if name not in _HOP_HEADERS:
                 self.send_header(name, value)
         empty = response.status_code in (204, 304)
@@ -133,7 +130,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
             wait = _HANG_UP_SECONDS if response.extensions.get(CUT) else 0
             if select.select([self.connection], [], [], wait)[0]:
-                return  # A client that is waiting for its answer sends nothing but its goodbye.
+                return  # The client has hung up: it sends nothing else while it waits.
         self.wfile.write(b"" if empty else b"0\r\n\r\n")
         self.close_connection = False
 
@@ -141,29 +138,32 @@ class _Forwarder(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
+    """`routes` maps the start of a path to the URL that it is forwarded to."""
+
     request_queue_size = 256
 
     def __init__(self, routes: Mapping[str, str]) -> None:
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.routes, self.handlers = routes, scope.inherited()
-        self._under_way = 0
+        self._in_progress = 0
         self._changed = threading.Condition()
 
     @contextmanager
     def busy(self) -> Iterator[None]:
+        """Count a request as in progress during a block."""
         with self._changed:
-            self._under_way += 1
+            self._in_progress += 1
         try:
             yield
         finally:
             with self._changed:
-                self._under_way -= 1
+                self._in_progress -= 1
                 self._changed.notify_all()
 
     def drain(self) -> None:
-        """The command may exit on its last event, a moment before we have seen the stream end."""
+        """Wait for requests in progress. A command may exit just before we see its stream end."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._under_way, timeout=1)
+            self._changed.wait_for(lambda: not self._in_progress, timeout=1)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         with suppress(ConnectionError):  # The command has exited.
@@ -172,8 +172,8 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def proxied_environment(project: Project, *, replaying: bool) -> Iterator[dict[str, str]]:
-    """The environment for a command whose model calls are to pass through the active handlers."""
-    # Other users of the machine cannot guess the way in.
+    """Run the proxy during a block. Yields the environment for a command that is to use it."""
+    # A secret in the path keeps other users of this machine out.
     secret = secrets.token_hex(8)
     upstreams = _upstreams(project)
     server = _Server({f"/{secret}/{variable}": url for variable, url in upstreams.items()})
@@ -182,8 +182,8 @@ def proxied_environment(project: Project, *, replaying: bool) -> Iterator[dict[s
     for name in ("NO_PROXY", "no_proxy"):
         environment[name] = ",".join(filter(None, (environment.get(name), "127.0.0.1")))
     if replaying:  # Real keys are replaced too: a client that ignores the proxy spends nothing.
-        others = [name for name in _OTHER_CREDENTIALS if name in environment]
-        environment |= placeholders_for([*project.settings.placeholder_env, *others])
+        others = [name for name in known_providers().token_variables if name in environment]
+        environment |= placeholder_values([*project.settings.placeholder_env, *others])
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield environment

@@ -1,46 +1,66 @@
-"""The marker and the fixture, and closing each cassette with the test that it belongs to."""
+"""The `cassette` marker and fixture, and finishing each cassette with the test that owns it."""
 
 import ast
 import linecache
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test import run_stats
+from agentic_test.cassette.api.unclosed import unclosed_recorders
+from agentic_test.errors import AgenticTestError
+from agentic_test.files import safe_name
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
     from agentic_test.cassette.cassette import Cassette
+    from agentic_test.cassette.recorder import Recorder
 
 _TEARDOWN = "teardown"
 
 
-class _Test:
-    def __init__(self, before: list["Cassette"]) -> None:
-        self.before = before
+class _TestState:
+    """The cassettes of one test, and how the test went."""
+
+    def __init__(self) -> None:
+        # The recorders of wider fixtures and of imports, which outlive this test.
+        self.inherited = unclosed_recorders()
+        # The test's own cassette, from the marker or the fixture.
+        self.recorder: Recorder | None = None
         self.cassette: Cassette | None = None
-        self.allow_unused = self.passed = False
-        # Misses that the test has already failed of, or that it expected.
-        self.settled: list[BaseException] = []
+        self.allow_unused = False
+        self.passed = False
+        # Misses that have already failed the test, or that the test expected.
+        self.reported: list[BaseException] = []
+
+    def own_recorders(self) -> list["Recorder"]:
+        """The open recorders that must be finished when this test ends."""
+        bound = [recorder for recorder in unclosed_recorders() if recorder not in self.inherited]
+        return [*bound, self.recorder] if self.recorder and not self.recorder.closed else bound
+
+    def verify_used(self, *, except_purpose: str | None = None) -> None:
+        """Raise if the test's own cassette has an unused recording that nothing explains."""
+        if self.recorder and not (self.allow_unused or self.reported):
+            self.recorder.verify_used(except_purpose=except_purpose)
 
 
-_TEST = pytest.StashKey[_Test]()
+_TEST = pytest.StashKey[_TestState]()
 
 
 def cassette_path(item: pytest.Item) -> Path:
-    from agentic_test.files import safe_name
-
+    """The default path of a test's cassette."""
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     name = safe_name(".".join([*classes, item.name]))
     return item.path.parent / "cassettes" / safe_name(item.path.stem) / f"{name}.json"
 
 
 def _open(item: pytest.Item) -> "Cassette":
+    """The test's own cassette, which is opened on first use."""
     from agentic_test.cassette.cassette import Cassette
     from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.recorder import Recorder
 
     test = item.stash[_TEST]
     if test.cassette is None:
@@ -50,12 +70,16 @@ def _open(item: pytest.Item) -> "Cassette":
         test.allow_unused = arguments.pop("allow_unused", False)
         path = item.config.rootpath / arguments.pop("path", cassette_path(item))
         options = resolve_options(arguments, find_project(item.path.parent))
-        test.cassette = Cassette(path, options, ambient=True)
+        test.recorder = Recorder(path, options).open()
+        test.cassette = Cassette(test.recorder)
     return test.cassette
 
 
 def _asked_for(item: pytest.Item) -> bool:
-    """cassetter's fixture of the same name is autouse, so every test seems to ask for ours."""
+    """Whether the test really asks for our fixture.
+
+    cassetter has an autouse fixture with the same name, which makes every test seem to.
+    """
     info = getattr(item, "_fixtureinfo", None)
     if info is None or not item.config.pluginmanager.has_plugin("cassetter"):
         return True
@@ -65,9 +89,9 @@ def _asked_for(item: pytest.Item) -> bool:
     return "cassette" in asked or item.get_closest_marker("cassette") is not None
 
 
-def _expected(error: BaseException) -> bool:
-    """Whether `with pytest.raises(Cassette...Error)` caught it, and so no agent swallowed it."""
-    caught = getattr(error, "twin", error).__traceback__
+def _expected(error: AgenticTestError) -> bool:
+    """Whether `with pytest.raises(Cassette...Error)` caught the error, and not the agent."""
+    caught = (error.raised_as or error).__traceback__
     if caught is None:
         return False
     source = "".join(linecache.getlines(caught.tb_frame.f_code.co_filename))
@@ -81,19 +105,15 @@ def _expected(error: BaseException) -> bool:
     )
 
 
-def _of_test(test: _Test) -> list["Cassette"]:
-    bound = [cassette for cassette in run_stats.unclosed if cassette not in test.before]
-    return [*bound, test.cassette] if test.cassette and not test.cassette.closed else bound
-
-
-def _raise_first_miss(test: _Test, failure: BaseException | None) -> None:
+def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
+    """Fail the test with its first miss, unless that is its `failure` or the test expected it."""
     misses = []
-    for cassette in [*test.before, *_of_test(test)]:
-        if (error := cassette._recorder.error) and not cassette.closed:
-            misses.append(error)
-            if cassette in test.before:  # It outlives this test; the next is not to blame.
-                cassette._recorder.error = None
-    test.settled += misses
+    for recorder in [*test.inherited, *test.own_recorders()]:
+        if recorder.error and not recorder.closed:
+            misses.append(recorder.error)
+            if recorder in test.inherited:  # It outlives this test, and the next is not at fault.
+                recorder.forgive()
+    test.reported += misses
     for error in misses:
         if error is failure:
             return
@@ -101,19 +121,18 @@ def _raise_first_miss(test: _Test, failure: BaseException | None) -> None:
             raise error
 
 
-def _close(cassettes: list["Cassette"], *, clean: bool, settled: list[BaseException]) -> None:
-    with ExitStack() as stack:  # Each is saved even if another raises.
-        for cassette in cassettes:
-            stack.callback(cassette._finish, clean=clean, quiet=cassette._recorder.error in settled)
+def _finish(
+    recorders: list["Recorder"], *, succeeded: bool, reported: Container[BaseException | None] = ()
+) -> None:
+    with ExitStack() as stack:  # Each one is saved even if another raises.
+        for recorder in recorders:
+            raise_error = recorder.error not in reported
+            stack.callback(recorder.finish, succeeded=succeeded, raise_error=raise_error)
 
 
-class Plugin:
-    def __dir__(self) -> list[str]:
-        """pytest inspects every name for hooks and fixtures, which takes a while."""
-        return [name for name in vars(type(self)) if not name.startswith("__")]
+class Cassettes:
+    """The fixtures and hooks that open each cassette and finish it with its test or fixture."""
 
-
-class Cassettes(Plugin):
     def __init__(self) -> None:
         self._stopped = False
 
@@ -127,42 +146,47 @@ class Cassettes(Plugin):
 
     @pytest.fixture(autouse=True)
     def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:
-        """Runs after wider fixtures and before the test's own, whose calls belong to the test."""
+        """Runs after wider fixtures and before the test's own, so that their calls belong to the
+        test.
+        """
         item = request.node
-        test = item.stash[_TEST] = _Test(list(run_stats.unclosed))
+        test = item.stash[_TEST] = _TestState()
         if item.get_closest_marker("cassette"):
             _open(item)
         yield
         del item.stash[_TEST]
-        _close(_of_test(test), clean=test.passed, settled=test.settled)
-        if test.cassette and test.passed and not (test.allow_unused or test.settled):
-            test.cassette._verify_used()
+        _finish(test.own_recorders(), succeeded=test.passed, reported=test.reported)
+        if test.passed:
+            test.verify_used()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, Any, Any]:
+        """Finish the cassettes that a wider fixture made when that fixture is torn down."""
         if fixturedef.scope == "function":
             return (yield)
-        before, failures = list(run_stats.unclosed), request.session.testsfailed
-        made: list[Cassette] = []
+        before, failures = unclosed_recorders(), request.session.testsfailed
+        made: list[Recorder] = []
 
         def close() -> None:
             session = request.session
-            clean = session.testsfailed == failures and not (session.shouldstop or self._stopped)
-            _close(made, clean=clean, settled=[])
+            stopped = session.shouldstop or self._stopped
+            _finish(made, succeeded=session.testsfailed == failures and not stopped)
 
-        fixturedef.addfinalizer(close)  # Before the fixture adds its own, so that it runs after.
+        fixturedef.addfinalizer(close)  # Added before the fixture's own, so it runs after them.
         try:
             return (yield)
         finally:
-            made += [cassette for cassette in run_stats.unclosed if cassette not in before]
+            made += [recorder for recorder in unclosed_recorders() if recorder not in before]
 
     def pytest_keyboard_interrupt(self) -> None:
+        """Note the interrupt, so that no cassette is saved as complete."""
         self._stopped = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Fail a test that swallowed a miss or left a recording unused."""
         test = item.stash.get(_TEST, None)
         if test is None:
             return (yield)
@@ -172,29 +196,28 @@ class Cassettes(Plugin):
             _raise_first_miss(test, failure)
             raise
         finally:
-            if test.cassette:
-                test.cassette._recorder.phase = _TEARDOWN
+            if test.recorder:
+                test.recorder.default_purpose = _TEARDOWN
         _raise_first_miss(test, None)
-        if test.cassette and not (test.allow_unused or test.settled):
-            test.cassette._verify_used(but=_TEARDOWN)
+        test.verify_used(except_purpose=_TEARDOWN)
         test.passed = True
         return result
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Notice a failure that was reported without being raised, as unittest cases do."""
         report = yield
-        # unittest cases report a failure without raising it.
         if report.when == "call" and not report.passed and (test := item.stash.get(_TEST, None)):
             test.passed = False
         return report
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
-        """Models made while the tests were imported live until the last test has run."""
-        at_import, finished = list(run_stats.unclosed), False
+        """Finish the cassettes that were made during collection after the last test."""
+        at_import, finished = unclosed_recorders(), False
         try:
             result = yield
             finished = True
             return result
         finally:
-            _close(at_import, clean=finished and not session.testsfailed, settled=[])
+            _finish(at_import, succeeded=finished and not session.testsfailed)

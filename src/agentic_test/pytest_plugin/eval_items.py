@@ -1,4 +1,4 @@
-"""Eval files as pytest items: one for each case."""
+"""Run eval files as pytest items, one for each case."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -17,6 +17,7 @@ from agentic_test.text import for_terminal
 
 
 def is_eval_file(project: Project, path: Path) -> bool:
+    """Whether `agentic-test run` would find this file."""
     return is_eval_name(path) and any(
         path.is_relative_to(folder)
         and not any(map(is_skipped_folder, path.relative_to(folder).parts))
@@ -30,11 +31,14 @@ def _planner(project: Project) -> Planner:
 
 
 class EvalFile(pytest.File):
+    """Collects the cases of one eval file."""
+
     def __init__(self, *, project: Project, **options: Any) -> None:
         super().__init__(**options)
         self._project = project
 
     def collect(self) -> Iterator["EvalItem"]:
+        """One item for each case."""
         try:
             cases = Loader(self._project).load_all([str(self.path)])
         except AgenticTestError as error:
@@ -48,11 +52,14 @@ class EvalFile(pytest.File):
 
 
 class EvalItem(pytest.Item):
+    """One case. It fails if too few of its attempts pass."""
+
     def __init__(self, *, case: FileCase, project: Project, **options: Any) -> None:
         super().__init__(**options)
         self._case, self._project = case, project
 
     def runtest(self) -> None:
+        """Run the case's attempts."""
         planner = _planner(self._project)
         plan = [planner.plan(self._case)]
         report = report_for(self.name, plan)
@@ -67,4 +74,5 @@ class EvalItem(pytest.Item):
             pytest.fail(reason, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
+        """Where pytest says the case is."""
         return self.path, 0, self.name

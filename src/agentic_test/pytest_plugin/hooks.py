@@ -1,27 +1,27 @@
-"""The hooks that every run has: the flag, the marker, and finding eval files."""
+"""The hooks that every pytest run has: the flag, the marker and collecting eval files."""
 
-import os
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-import agentic_test
+from agentic_test.cassette.modes import whole_run
+from agentic_test.errors import SettingsError
+from agentic_test.mode_names import MODE_NAMES
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.summary import Summary
 from agentic_test.settings import find_project
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add `--cassette-mode`."""
     parser.getgroup("agentic-test").addoption(
         "--cassette-mode",
-        choices=["auto", "replay", "record", "update", "live"],
+        choices=MODE_NAMES,
         help="how cassettes behave; the default is auto, and replay in CI",
     )
 
 
-_MODE_VARIABLES = ("CI", "AGENTIC_MODE", "AGENTIC_RECORD")
 _STARTED = pytest.StashKey[bool]()
 
 
@@ -29,44 +29,40 @@ def _start(config: pytest.Config, flag: str | None) -> None:
     if config.stash.get(_STARTED, False):
         return
     config.stash[_STARTED] = True
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
     try:
-        project = find_project()
-        # With no mode from anywhere there is nothing to set, unless this run is inside another.
-        nested = "agentic_test.cassette.modes" in sys.modules
-        if flag or project.table or nested or any(map(os.environ.get, _MODE_VARIABLES)):
-            from agentic_test.cassette.modes import whole_run
-
-            stack = ExitStack()
-            config.add_cleanup(stack.close)
-            stack.enter_context(whole_run(flag, project))
-    except agentic_test.SettingsError as error:
+        stack.enter_context(whole_run(flag, find_project()))
+    except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    # A conftest may import the application, which may make its client at import.
+    """Set up the run before a conftest imports the application, which may make a client."""
     _start(early_config, early_config.known_args_namespace.cassette_mode)
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker, the fixtures and the summary."""
     _start(config, config.getoption("cassette_mode"))
     config.addinivalue_line(
         "markers",
         "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=): "
         "record this test's model calls once and replay them from then on",
     )
-    # Registered this late, our `cassette` fixture is in front of cassetter's.
+    # Because it is registered this late, our `cassette` fixture overrides cassetter's.
     config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
     config.pluginmanager.register(Summary(config), "agentic_test_summary")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    """Collect an eval file, if the project has an agent."""
     if file_path.suffix.lower() not in (".json", ".yaml", ".yml"):
         return None
     try:
         project = find_project(file_path.parent)
-    except agentic_test.SettingsError:
+    except SettingsError:
         return None  # It is another tool's fixture. Our own settings were read at the start.
     if project.table.keys().isdisjoint(("agent", "agents")):
         return None

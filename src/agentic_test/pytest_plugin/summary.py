@@ -1,4 +1,4 @@
-"""The closing lines of a run. Figures travel on the reports, which xdist workers send home."""
+"""The summary of cassettes at the end of a pytest run."""
 
 import os
 import shlex
@@ -10,14 +10,19 @@ from typing import Any
 import pytest
 
 from agentic_test import run_stats
-from agentic_test.pytest_plugin.cassettes import Plugin
 from agentic_test.settings import find_project
+from agentic_test.text import for_terminal
 
 _FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 
 
-class Summary(Plugin):
+class Summary:
+    """Collects each cassette's figures, prints them, and notes which cassettes were opened.
+
+    The figures are attached to test reports, because xdist workers send those to the controller.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._started = config, time.time()
         self._pending: list[Callable[[], run_stats.CassetteStats]] = []
@@ -31,52 +36,58 @@ class Summary(Plugin):
         run_stats.opened.append(self._just_opened)
 
     def pytest_unconfigure(self) -> None:
+        """Stop listening."""
         run_stats.listeners.remove(self._pending.append)
         run_stats.opened[:] = [
             opened for opened in run_stats.opened if opened is not self._just_opened
         ]
 
-    def _drain(self) -> dict[str, list[Any]]:
-        news: dict[str, list[Any]] = {
-            "tallies": [stats()._asdict() for stats in self._pending],
+    def _take_update(self) -> dict[str, list[Any]]:
+        update: dict[str, list[Any]] = {
+            "stats": [stats()._asdict() for stats in self._pending],
             "opened": list(self._just_opened),
         }
         self._pending.clear()
         self._just_opened.clear()
-        return news
+        return update
 
-    def _take(self, news: dict[str, list[Any]], test: str) -> None:
-        all_stats = [run_stats.CassetteStats(**stats) for stats in news["tallies"]]
+    def _add_update(self, update: dict[str, list[Any]], test: str) -> None:
+        all_stats = [run_stats.CassetteStats(**stats) for stats in update["stats"]]
         self._all_stats += all_stats
         self._misses += [
             (stats.cause, stats.difference, test) for stats in all_stats if stats.cause
         ]
-        self._opened.update(news["opened"])
+        self._opened.update(update["opened"])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        """Attach the figures since the last report to this one."""
         report = yield
         if self._pending or self._just_opened:
-            report.agentic_test = self._drain()
+            report.agentic_test = self._take_update()
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if news := getattr(report, "agentic_test", None):
-            self._take(news, report.nodeid)
+        """Read the figures from a report."""
+        if update := getattr(report, "agentic_test", None):
+            self._add_update(update, report.nodeid)
         if report.failed:
             self._failed.add(report.nodeid)
         self.pytest_collectreport(report)
 
     def pytest_collectreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        """Note a skip: the cassettes of skipped tests only look unused."""
         if report.skipped:
             self._doubt = f"it skipped {report.nodeid}"
 
     def pytest_deselected(self) -> None:
+        """Note that not all tests ran."""
         self._doubt = "it was filtered"
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:
+        """Save which cassettes were opened, for `cassette prune`."""
         config = self._config
-        self._take(self._drain(), "")
+        self._add_update(self._take_update(), "")
         if hasattr(config, "workerinput") or any(
             config.getoption(name, None) for name in _DRY_RUNS
         ):
@@ -94,8 +105,8 @@ class Summary(Plugin):
             LastPytestRun(sorted(self._opened), given, self._started, doubt).save(root)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Print the misses grouped by cause, and the totals."""
         if len(misses := [miss for miss in self._misses if miss[2] in self._failed]) > 1:
-            from agentic_test.text import for_terminal
 
             def command(tests: list[str]) -> str:
                 root, here = self._config.rootpath, self._config.invocation_params.dir

@@ -1,1 +1,1 @@
-"""A run as people and tools read it, and runs on disk."""
+"""Format a run for people and tools, and keep runs on disk."""

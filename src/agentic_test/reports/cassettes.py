@@ -1,4 +1,4 @@
-"""A cassette as a person reads it, and what changed in behaviour between two."""
+"""Show a cassette as a conversation, and show how the behaviour in two cassettes differs."""
 
 import difflib
 import json
@@ -6,68 +6,85 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentic_test.cassette.api.reading import trace_of
-from agentic_test.cassette.interactions import Contents, HttpExchange
+from agentic_test.cassette.interactions import Contents, FunctionCall, HttpExchange, Note
 from agentic_test.dialects.conversation import Message, ToolRequest, Usage
 from agentic_test.text import for_markdown, printable
+from agentic_test.wire.bodies import JsonBody
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
-def _said(who: str, text: str) -> list[str]:
+def _speech_lines(who: str, text: str) -> list[str]:
     first, *more = text.splitlines() or [""]
     return [f"  {who}: {first}", *(f"    {line}" for line in more)]
 
 
-def _asked(ask: ToolRequest) -> str:
+def _tool_call_line(ask: ToolRequest) -> str:
     return f"  {'provider ran' if ask.by_provider else 'call'}: {ask.name}({_json(ask.arguments)})"
 
 
 def _message_lines(message: Message, names: dict[str, str]) -> list[str]:
     names |= {ask.id: ask.name for ask in message.asks}
-    lines = _said(message.role, message.text) if message.text else []
+    lines = _speech_lines(message.role, message.text) if message.text else []
     lines += [
         f"  result of {r.name or names.get(r.id, 'a tool')}: {_json(r.value)}"
         for r in message.results
     ]
-    return lines + [_asked(ask) for ask in message.asks]
+    return lines + [_tool_call_line(ask) for ask in message.asks]
 
 
 def _exchange_lines(
     exchange: HttpExchange, before: list[str], names: dict[str, str]
 ) -> Iterator[str]:
-    """`before` is the conversation so far, which is not repeated. It is brought up to date."""
-    question, response, reply = exchange.request, exchange.response, exchange.observed().reply
-    messages = question.route.dialect.messages(question.body.fields)
+    """One exchange's lines. `before` is the conversation already shown, and is updated."""
+    request, response, reply = exchange.request, exchange.response, exchange.observed().reply
+    messages = request.route.dialect.messages(request.body.fields)
     sent = [line for message in messages for line in _message_lines(message, names)]
     pairs = enumerate(zip(before, sent, strict=False))
     shared = next((n for n, (old, new) in pairs if old != new), min(len(before), len(sent)))
     yield from sent[shared if shared == len(before) else 0 :]
-    said = _message_lines(Message("assistant", reply.text, reply.asks), names) if reply else []
+    reply_lines = (
+        _message_lines(Message("assistant", reply.text, reply.asks), names) if reply else []
+    )
     if reply is None:
         body = response.body
-        gist = _json(body.value)[:300] if body.kind == "json" else body.kind
-        yield f"  status {response.status}: {gist}"
-    yield from said
+        summary = _json(body.value)[:300] if isinstance(body, JsonBody) else body.kind
+        yield f"  status {response.status}: {summary}"
+    yield from reply_lines
     if response.cut:
         yield "  (the reader stopped here)"
     if reply and reply.usage:
         yield f"  tokens: {reply.usage.input_tokens} in, {reply.usage.output_tokens} out"
-    before[:] = sent + said
+    before[:] = sent + reply_lines
+
+
+def _invocation_lines(interaction: FunctionCall | Note) -> list[str]:
+    request, purpose = interaction.request, interaction.purpose
+    if isinstance(interaction, Note):
+        title = f"note: {request.name}"
+    else:
+        title = f"function call ({purpose})" if purpose else "function call"
+    given = [f"  given: {_json(request.body.value)[:300]}"] if request.body.value else []
+    return [title, *given, f"  result: {_json(interaction.result)[:300]}"]
 
 
 def show(contents: Contents) -> str:
-    """Without ids or numbering, so that a diff of two of these shows only what matters."""
+    """The cassette as text. It has no ids or numbering, so a diff shows only what matters."""
     lines = ["(incomplete: the run that recorded it did not finish)"] if contents.incomplete else []
     before: list[str] = []
     names: dict[str, str] = {}
-    for exchange in contents.exchanges:
-        question = exchange.request
-        model = question.route.model or question.body.fields.get("model", "")
-        purpose = f" ({exchange.purpose})" if exchange.purpose else ""
-        lines.append(f"{question.route.operation} {model}".strip() + purpose)
-        lines += [*_exchange_lines(exchange, before, names), ""]
+    for interaction in contents.interactions:
+        if isinstance(interaction, HttpExchange):
+            request, purpose = interaction.request, interaction.purpose
+            model = request.route.model or request.body.fields.get("model", "")
+            title = f"{request.route.operation} {model}".strip()
+            lines.append(f"{title} ({purpose})" if purpose else title)
+            lines += _exchange_lines(interaction, before, names)
+        else:
+            lines += _invocation_lines(interaction)
+        lines.append("")
     trace = trace_of(contents)
     tools, tokens = len(trace.tool_calls), trace.usage.total_tokens
     return "\n".join([*lines, f"{trace.steps} steps, {tools} tool calls, {tokens} tokens"])
@@ -107,6 +124,7 @@ def behaviour_changes(old: Contents | None, new: Contents | None) -> dict[str, l
 
 
 def changes_text(name: str, changes: dict[str, list[str]], *, markdown: bool) -> str:
+    """The result of `behaviour_changes` as text or Markdown."""
     lines = [f"### {for_markdown(name)}", ""] if markdown else [name]
     if not changes:
         return "\n".join([*lines, "No change in behaviour."])

@@ -1,7 +1,7 @@
 """Tell a real change between two runs from noise."""
 
 from fractions import Fraction
-from typing import Literal
+from typing import Final, Literal
 
 from agentic_test.errors import InputError
 from agentic_test.evals.results import statistics
@@ -10,12 +10,13 @@ from agentic_test.evals.results.report import EvalReport
 from agentic_test.text import for_markdown, markdown_table
 
 SIGNIFICANCE = 0.05
-UNDECIDED = "cannot tell with this many repeats"
+UNDECIDED: Final = "cannot tell with this many repeats"
+Direction = Literal["better", "worse", "cannot tell with this many repeats"]
 HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)"]
 
 
 class Figures(Record):
-    """Means over a case's attempts."""
+    """The means over one case's attempts."""
 
     pass_rate: float | None
     score: float | None
@@ -25,6 +26,8 @@ class Figures(Record):
 
 
 class CaseChange(Record):
+    """One case's figures in both runs."""
+
     title: str
     advisory: bool
     before: Figures
@@ -32,6 +35,7 @@ class CaseChange(Record):
 
     @property
     def cells(self) -> list[str]:
+        """Its row in the table of a comparison."""
         forms = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
         pairs = [
             (getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()
@@ -45,10 +49,10 @@ def _change(before: float | None, after: float | None, form: str) -> str:
 
 
 class Comparison(Record):
-    """`change` is the mean over the gated cases of the change in pass rate."""
+    """A run compared with a baseline. `change` is the gated cases' mean change in pass rate."""
 
     baseline: str
-    verdict: Literal["better", "worse", "cannot tell with this many repeats"]
+    verdict: Direction
     change: float
     interval: tuple[float, float] | None
     p_value: float
@@ -58,6 +62,7 @@ class Comparison(Record):
 
     @property
     def sentence(self) -> str:
+        """The verdict with its figures, in one sentence."""
         span = (
             f", 95% interval {self.interval[0]:+.2f} to {self.interval[1]:+.2f}"
             if self.interval
@@ -70,6 +75,7 @@ class Comparison(Record):
 
     @property
     def remarks(self) -> list[str]:
+        """What limits the comparison."""
         remarks = [f"Not compared: {', '.join(self.left_out)}"] if self.left_out else []
         changed = sum(c.before.pass_rate != c.after.pass_rate for c in self.cases if not c.advisory)
         if self.verdict == UNDECIDED and 0 < changed < 6:
@@ -77,18 +83,19 @@ class Comparison(Record):
         return remarks
 
     def to_markdown(self) -> str:
+        """The comparison as Markdown."""
         lines = ["### Comparison", "", for_markdown(self.sentence), ""]
         lines += markdown_table(HEADER, [case.cells for case in self.cases])
         return "\n".join(lines + [f"\n{for_markdown(remark)}" for remark in self.remarks]) + "\n"
 
 
-def _telling(case: CaseResult) -> list[Trial]:
-    """A stale take or an outage says nothing of the agent."""
+def _decided_trials(case: CaseResult) -> list[Trial]:
+    """The attempts that say something about the agent, unlike a stale take or an outage."""
     return [trial for trial in case.attempts if trial.outcome in ("passed", "failed")]
 
 
 def _figures(case: CaseResult) -> Figures:
-    trials = _telling(case)
+    trials = _decided_trials(case)
     names = {
         "pass_rate": "passed",
         "score": "score",
@@ -100,14 +107,22 @@ def _figures(case: CaseResult) -> Figures:
 
 
 def _rate(case: CaseResult) -> Fraction:
-    return Fraction(case.passes, len(_telling(case)))
+    return Fraction(case.passes, len(_decided_trials(case)))
+
+
+def _verdict(change: float, p_value: float) -> Direction:
+    if p_value >= SIGNIFICANCE:
+        return UNDECIDED
+    return "better" if change > 0 else "worse"
 
 
 def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
-    """The case is the unit: attempts at one case are not independent of each other."""
-    old = {case.title: case for case in before.cases if _telling(case)}
+    """Compare two runs case by case, because attempts at one case are not independent."""
+    old = {case.title: case for case in before.cases if _decided_trials(case)}
     pairs = [
-        (old[case.title], case) for case in after.cases if case.title in old and _telling(case)
+        (old[case.title], case)
+        for case in after.cases
+        if case.title in old and _decided_trials(case)
     ]
     if not pairs:
         raise InputError(f"The run has no case with a result in common with {baseline}.")
@@ -117,7 +132,7 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     titles = dict.fromkeys(case.title for case in (*before.cases, *after.cases))
     return Comparison(
         baseline=baseline,
-        verdict=("better" if change > 0 else "worse") if p_value < SIGNIFICANCE else UNDECIDED,  # type: ignore[arg-type]
+        verdict=_verdict(change, p_value),
         change=change,
         interval=statistics.mean_interval(list(map(float, differences))),
         p_value=p_value,

@@ -24,6 +24,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 28, 272, 8, 68
 
 @dataclass(frozen=True, slots=True)
 class Dot:
+    """One point of a plot."""
+
     x: float
     y: float
     label: str
@@ -76,9 +78,11 @@ def _environment() -> Environment:
 
 
 def to_html(run: RunReport, history: Sequence[Summary] = ()) -> str:
+    """The page of one run. `history` is for its plots."""
     cases = sorted(run.cases, key=lambda case: case.passed)
     return _environment().get_template("run.html").render(run=run, cases=cases, history=history)
 
 
 def index_html(summaries: Sequence[Summary]) -> str:
+    """The page that lists the saved runs."""
     return _environment().get_template("index.html").render(runs=summaries)

@@ -1,7 +1,7 @@
 """The files of one saved run. docs/formats.md describes them.
 
-A run is a journal of JSON lines, each written whole as its attempt finishes. Its process holds a
-lock meanwhile, so a journal with no last line and no lock is of a run that was killed.
+A run is a journal of JSON lines, with one line for each finished attempt. The running process holds
+a lock. So a journal with no last line and no lock belongs to a run that was killed.
 """
 
 import json
@@ -22,6 +22,8 @@ MAX_SIZE = 2**30
 
 
 class Point(Record):
+    """One case's result in one run, for a plot."""
+
     pass_rate: float
     score: float | None
 
@@ -39,6 +41,7 @@ class Summary(Record):
 
     @classmethod
     def of(cls, run: RunReport) -> "Summary":
+        """The summary of a run."""
         return cls(
             id=run.id,
             state=run.state,
@@ -60,6 +63,8 @@ def _without_conversation(trial: Trial) -> Trial:
 
 
 class Journal:
+    """Writes a run to its folder while it goes on."""
+
     def __init__(self, folder: Path, run: RunReport, *, conversations: bool) -> None:
         self.folder, self._run, self._conversations = folder, run, conversations
         self._numbers = {id(case): number for number, case in enumerate(run.cases)}
@@ -72,16 +77,19 @@ class Journal:
             file.write(json.dumps(entry) + "\n")
 
     def add(self, case: CaseResult, trial: Trial) -> None:
+        """Save one finished attempt."""
         kept = trial if self._conversations else _without_conversation(trial)
         self._append({"case": self._numbers[id(case)], "trial": kept.model_dump(by_alias=True)})
 
     def end(self) -> None:
+        """Mark the run as ended, and save its summary."""
         late = {"interrupted", "duration_ms", "objections", "comparison"}
         self._append({"end": self._run.model_dump(by_alias=True, include=late)})
         save_text(self.folder / "summary.json", json.dumps(Summary.of(self._run).model_dump()))
 
 
 def is_running(folder: Path) -> bool:
+    """Whether a process is still writing the run in this folder."""
     if not (folder / "lock").exists():
         return False
     try:
@@ -97,26 +105,24 @@ def _checked(entry: Any, path: Path) -> Any:
     version = entry.get("version") if isinstance(entry, dict) else None
     if version != VERSION:
         newer = isinstance(version, int) and version > VERSION
-        cause = (
-            f"its format version {version} is newer. Upgrade agentic-test"
-            if newer
-            else "this is no run"
-        )
+        cause = "this is not a saved run"
+        if newer:
+            cause = f"its format version {version} is newer. Upgrade agentic-test"
         raise InputError(f"{shown(path)}:1: {cause}.")
     return entry
 
 
 def read_run(path: Path) -> RunReport:
-    """From a run's folder, its journal, or a JSON report."""
+    """Read a run from its folder, its journal or a JSON report. Raises InputError."""
     path = path / JOURNAL if path.is_dir() else path
-    running, line = is_running(path.parent), 1  # Asked first: it may end while we read.
+    running, line = is_running(path.parent), 1  # Ask first: it may end while we read.
     try:
         if path.stat().st_size > MAX_SIZE:
             raise InputError(f"{shown(path)}:1: it is over the limit of {MAX_SIZE // 2**20} MB.")
         data = path.read_bytes()
         if path.suffix != ".jsonl":
             return RunReport.model_validate(_checked(json.loads(data), path))
-        head, *entries = data.split(b"\n")[:-1]  # What follows the last line end is half written.
+        head, *entries = data.split(b"\n")[:-1]  # A last line with no line end is half written.
         top = _checked(json.loads(head), path)["run"] | {
             "interrupted": not running,
             "running": running,
@@ -136,5 +142,5 @@ def read_run(path: Path) -> RunReport:
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         line = max(line, getattr(error, "lineno", 1))
         raise InputError(
-            f"{shown(path)}:{line}: this is no whole run. Run the evals again."
+            f"{shown(path)}:{line}: this run is damaged or incomplete. Run the evals again."
         ) from None

@@ -14,10 +14,13 @@ def _add(suite: Element, file: str, name: str, seconds: float, mark: str | None,
 
 
 def to_junit(run: RunReport) -> str:
+    """The run as JUnit XML, with one test for each case."""
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=printable(run.name))
     for case in run.cases:
-        mark = "skipped" if case.advisory else "error" if case.stale else "failure"
+        mark = "error" if case.stale else "failure"
+        if case.advisory:
+            mark = "skipped"
         why = "advisory failure: " * case.advisory + (case.reason or "")
         _add(
             suite,

@@ -1,4 +1,4 @@
-"""A run of the command: a report, with what it takes to save, merge and compare it."""
+"""`RunReport`: the results of `agentic-test run`, as they are saved, merged and compared."""
 
 import os
 from collections import Counter
@@ -17,7 +17,7 @@ from agentic_test.text import for_markdown
 
 
 class Shard(Record):
-    """`suite` is a digest of all the cases that were shared out."""
+    """One part of a suite that was split. `suite` is a hash of all the suite's cases."""
 
     index: int
     count: int
@@ -30,6 +30,8 @@ def _new_id() -> str:
 
 
 class RunReport(EvalReport):
+    """An `EvalReport` of a run of the command, with its id and any comparison with a baseline."""
+
     id: str = Field(default_factory=_new_id, pattern=r"^[\w-]+$")
     shard: Shard | None = None
     nodes: list[str] = Field(default_factory=list)
@@ -40,22 +42,28 @@ class RunReport(EvalReport):
 
     @property
     def gate(self) -> Gate:
+        """The gate, which `objections` also fail."""
         gate = super().gate
         violations = gate.violations + self.objections
         return gate.model_copy(update={"violations": violations, "passed": not violations})
 
     @property
     def state(self) -> str:
-        if self.running or self.interrupted:
-            return "running" if self.running else "interrupted"
+        """One of running, interrupted, passed and failed."""
+        if self.running:
+            return "running"
+        if self.interrupted:
+            return "interrupted"
         return "passed" if self.gate.passed else "failed"
 
     @property
     def score(self) -> float | None:
+        """The mean of the cases' scores, if any has one."""
         return mean(case.score for case in self.cases)
 
     @property
     def gate_line(self) -> str:
+        """The gate's verdict, as a line of text."""
         gate = self.gate
         nothing = "" if gate.gated else " (nothing was gated)"
         return f"Gate: {'PASS' if gate.passed else 'FAIL'}{nothing}"
@@ -65,6 +73,7 @@ class RunReport(EvalReport):
 
     @property
     def coverage(self) -> dict[str, list[str]]:
+        """The tools and nodes that no case used, and the webhooks that ran without a mock."""
         runs = self._node_runs()
         offered = {tool for trial in self.trials for tool in trial.tools_offered}
         ran = {node.id for node in runs}
@@ -80,6 +89,7 @@ class RunReport(EvalReport):
 
     @property
     def remarks(self) -> list[str]:
+        """The coverage and the cases' notes, as lines of text."""
         labels = {
             "webhooksRunForReal": "Webhooks that ran for real",
             "toolsNotExercised": "Tools that no case exercised",
@@ -93,9 +103,11 @@ class RunReport(EvalReport):
         return lines + [f"Note on {count} of the cases: {note}" for note, count in notes.items()]
 
     def to_dict(self) -> dict[str, Any]:
+        """The data of the JSON report, with the score and the coverage."""
         return super().to_dict() | {"score": self.score, "coverage": self.coverage}
 
     def to_markdown(self) -> str:
+        """The report as Markdown, with the gate first and any comparison last."""
         title, _, rest = super().to_markdown().partition("\n")
         points = [f"- {for_markdown(line)}" for line in (*self.gate.violations, *self.remarks)]
         text = "\n".join([title, "", f"**{self.gate_line}**", "", *points, rest])

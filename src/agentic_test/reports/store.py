@@ -25,12 +25,15 @@ _HISTORY = 20
 
 
 class Store:
+    """The saved runs of one project."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self.folder = root / ".agentic-test" / "runs"
 
     @contextmanager
     def journal(self, run: RunReport, *, conversations: bool = True) -> Iterator[Journal]:
+        """Save a new run while it goes on."""
         folder = state_folder(self._root) / "runs" / run.id
         with writing_to(folder):
             folder.mkdir(parents=True)
@@ -40,11 +43,11 @@ class Store:
             journal.end()
 
     def ids(self) -> list[str]:
-        """The oldest first."""
+        """The ids of the saved runs, oldest first."""
         return sorted(path.parent.name for path in self.folder.glob(f"*/{JOURNAL}"))
 
     def find(self, name: str = "latest") -> Path:
-        """A run by its id or the start of it, `latest`, `previous`, or a path."""
+        """The path of a run, given its id or the start of it, `latest`, `previous` or a path."""
         ids = self.ids()
         by_age = dict(zip(("latest", "previous"), reversed(ids), strict=False))
         fitting = (
@@ -60,9 +63,11 @@ class Store:
         raise InputError(f'No saved run or report is named "{name}".{hint}')
 
     def load(self, name: str = "latest") -> RunReport:
+        """Read the run that `find` finds."""
         return read_run(self.find(name))
 
     def summary(self, id: str) -> Summary:
+        """A run's summary, without reading its conversations if possible."""
         with suppress(OSError, ValueError):
             return Summary.model_validate(
                 json.loads((self.folder / id / "summary.json").read_bytes())
@@ -78,6 +83,7 @@ class Store:
         return [*map(self.summary, earlier), Summary.of(run)]
 
     def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:
+        """The attempt with this thread id, with its run and its case."""
         for id in reversed(self.ids()):
             if json.dumps(thread).encode() in (self.folder / id / JOURNAL).read_bytes():
                 run = read_run(self.folder / id)
@@ -88,6 +94,7 @@ class Store:
         return None
 
     def clean(self, keep: int) -> int:
+        """Delete all but the newest `keep` runs and those still running. Returns how many went."""
         ids = self.ids()
         old = [id for id in ids[: max(len(ids) - keep, 0)] if not is_running(self.folder / id)]
         for id in old:

@@ -1,4 +1,4 @@
-"""A run as text."""
+"""A run as text for a terminal."""
 
 import json
 import shlex
@@ -32,19 +32,20 @@ def _word(word: str) -> str:
 
 
 def table(rows: list[list[str]]) -> str:
+    """Rows as aligned columns."""
     cells = [[_one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _shown_attempt(case: CaseResult) -> list[Trial]:
-    """The attempt whose assertions stand for the case."""
+    """The attempt whose assertions are shown for the case."""
     telling = [trial for trial in case.attempts if trial.passed] if case.passed else [case.worst]
     return [trial for trial in telling if trial][:1] or case.attempts[:1]
 
 
 def case_lines(case: CaseResult, link: str | None = None) -> str:
-    """`link` is the address of the HTML page."""
+    """One case's verdict, and its reason if it failed. `link` is the address of the HTML page."""
     checks = [check for trial in _shown_attempt(case) for check in trial.checks]
     facts = [
         _word("PASS" if case.passed else "FAIL"),
@@ -93,12 +94,13 @@ def _causes(run: RunReport) -> list[str]:
 
 
 def comparison_lines(comparison: Comparison) -> str:
+    """A comparison's table and verdict."""
     rows = table([HEADER, *(case.cells for case in comparison.cases)])
     return "\n".join([rows, *map(for_terminal, (*comparison.remarks, comparison.sentence))])
 
 
 def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None = None) -> str:
-    """All that follows the lines of the gated cases."""
+    """Everything after the gated cases: the other cases, the totals and the gate."""
     gated = [case for case in run.cases if not case.advisory]
     advisory = [case for case in run.cases if case.advisory]
     lines = [f"{_word('SKIP')}  {_one_line(case.label)}  not enabled" for case in run.skipped]
@@ -126,15 +128,18 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
 
 
 def whole(run: RunReport, link: str | None = None) -> str:
+    """The whole run."""
     cases = [case_lines(case, link) for case in run.cases if not case.advisory]
     return "\n".join([*cases, closing_lines(run, link)])
 
 
 def as_json(value: Any) -> str:
+    """A value as one line of JSON."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def conversation(case: CaseResult, trial: Trial, *, source: bool = True) -> str:
+    """One attempt's messages, tool calls and checks."""
     origin = f" ({trial.source})" if source else ""
     lines = [f"{case.title}, attempt {trial.attempt}: {trial.outcome}{origin}", ""]
     for turn in trial.turns:

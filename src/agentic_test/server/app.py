@@ -1,4 +1,4 @@
-"""The routes, and who may use them."""
+"""The server's routes, and the checks on who may use them."""
 
 import json
 import secrets
@@ -45,12 +45,12 @@ def _guard(token: str, port: int) -> Callable[[Request, Endpoint], Awaitable[Res
         return secrets.compare_digest(given.encode(errors="replace"), token.encode())
 
     async def guard(request: Request, call_next: Endpoint) -> Response:
-        # A page elsewhere may point a name of its own at loopback, or post to us.
+        # Another site may point its own host name at loopback, or post to us.
         origins = [None, *(f"http://{host}" for host in hosts)]
         if request.headers.get("host") not in hosts or request.headers.get("origin") not in origins:
             return _json({"error": f"The Host and any Origin must be {hosts[0]}."}, 403)
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        # A browser cannot send the header, so for pages alone the printed link sets a cookie.
+        # A browser cannot send the header, so the printed link sets a cookie that opens pages.
         path = request.scope["path"]
         is_page = request.method == "GET" and (path == "/" or path.startswith("/runs/"))
         if path == "/" and is_page and is_token(request.query_params.get("token", "")):
@@ -94,6 +94,7 @@ def _route(operation: Operation, conversations: Conversations) -> Route:
 
 
 def create_app(project: Project, token: str, port: int) -> Starlette:
+    """The ASGI application. Every request needs the token and a loopback Host."""
     store, conversations = Store(project.root), Conversations(project)
 
     def index(_: Request) -> Response:

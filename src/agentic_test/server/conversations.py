@@ -1,4 +1,4 @@
-"""The work behind the API. Each conversation is an attempt that stays open."""
+"""The work behind the API. Each conversation is a trial that stays open."""
 
 import contextvars
 import io
@@ -30,6 +30,8 @@ MAX_CONVERSATIONS = 1000
 
 @dataclass
 class _Conversation:
+    """An open trial, with the context in which all of its steps must run."""
+
     agent: str
     attempt: TrialRunner
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
@@ -37,6 +39,8 @@ class _Conversation:
 
 
 class Conversations:
+    """The open conversations. Each public method serves one operation of the API."""
+
     def __init__(self, project: Project) -> None:
         self._project, self._planner = project, Planner(project)
         self._agents = project.settings.agents
@@ -76,6 +80,7 @@ class Conversations:
         return id
 
     def say(self, agent: str, body: Say) -> Said:
+        """Send a message, in a new conversation or an open one."""
         self._check_agent(agent)
         id = (
             self._start(agent, body.message)
@@ -98,6 +103,7 @@ class Conversations:
         )
 
     def judge(self, id: str, body: Criteria) -> Rulings:
+        """Have the judge decide each criterion for a conversation."""
         conversation, results = self._find(id), []
         with conversation.lock:
             for criterion in body.criteria:
@@ -108,10 +114,12 @@ class Conversations:
         return Rulings(conversation_id=id, passed=all(r.passed for r in results), results=results)
 
     def read_mocks(self, agent: str) -> Baseline:
+        """The shared mocks."""
         self._check_agent(agent)
         return Baseline(mocks=self._shared_mocks())
 
     def save_mocks(self, agent: str, body: Baseline) -> Baseline:
+        """Replace the shared mocks file."""
         self._check_agent(agent)
         nodes = self._project.settings.nodes
         if problems := [
@@ -128,6 +136,7 @@ class Conversations:
         return body
 
     def clear(self) -> Cleared:
+        """End every conversation."""
         conversations, self._open = self._open, {}
         for conversation in conversations.values():
             with conversation.lock:

@@ -14,12 +14,14 @@ from agentic_test.tools.mock_schema import FileModel, Mock
 
 
 class Say(FileModel):
+    """A message to an agent. Without `conversationId`, it starts a conversation."""
+
     message: Text
     conversation_id: str | None = None
 
 
 class Said(Record):
-    """`replies` and `toolsUsed` are of this turn. `error` says why the status is error."""
+    """The agent's turn. `error` is set if the status is error."""
 
     conversation_id: str
     status: Literal["replied", "handed_off", "no_reply", "error"]
@@ -29,34 +31,48 @@ class Said(Record):
 
 
 class Criteria(FileModel):
+    """What the judge is to decide about a conversation."""
+
     criteria: Annotated[list[Text], Field(min_length=1, max_length=MAX_CRITERIA)]
 
 
 class Ruling(Record):
+    """The judge's decision on one criterion."""
+
     criterion: str
     passed: bool
     reason: str
 
 
 class Rulings(Record):
+    """The judge's decisions. `passed` is true if all of them passed."""
+
     conversation_id: str
     passed: bool
     results: list[Ruling]
 
 
 class Baseline(FileModel):
+    """The shared mocks, by node."""
+
     mocks: dict[str, Mock]
 
 
 class Cleared(Record):
+    """How many conversations were ended."""
+
     deleted: int
 
 
 class Problem(Record):
+    """Why a request was refused."""
+
     error: str
 
 
 class Operation(NamedTuple):
+    """One route. `name` is the method of `Conversations` that serves it."""
+
     method: str
     path: str
     name: str
@@ -85,6 +101,7 @@ OPERATIONS = (
 
 
 def openapi() -> dict[str, Any]:
+    """The API's OpenAPI document."""
     models: set[type[BaseModel]] = {
         Problem,
         *(m for operation in OPERATIONS for m in (operation.takes, operation.gives) if m),

@@ -1,4 +1,4 @@
-"""What a mock says, in an eval file, a mocks file or Python."""
+"""The form of a mock, in an eval file, a mocks file or Python."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -7,12 +7,14 @@ from pydantic.alias_generators import to_camel
 
 
 class FileModel(BaseModel):
-    """A part of a user's file: camelCase keys, exact types, and no key that we do not know."""
+    """A part of a user's file. Keys are camelCase, types are exact, and no key is unknown."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, alias_generator=to_camel)
 
 
 class MockAnswer(FileModel):
+    """What a mocked node answers on one call."""
+
     status: Annotated[int, Field(ge=100, le=599)] | None = None
     body: Any = None
     no_response: bool = False
@@ -20,7 +22,7 @@ class MockAnswer(FileModel):
     error: str | None = None
 
     def misfit(self, node_type: str) -> str | None:
-        """Why a node of this type cannot answer so."""
+        """Why a node of this type cannot give this answer, or None if it can."""
         given = self.model_fields_set - (set() if self.no_response else {"no_response"})
         if node_type != "webhook":
             fits = given == {"output"} or (given == {"error"} and self.error is not None)
@@ -32,6 +34,8 @@ class MockAnswer(FileModel):
 
 
 class Mock(FileModel):
+    """The mock of one node: one answer for every call, or a sequence of answers."""
+
     type: str | None = None
     mode: Literal["staticResponse", "sequence"] | None = None
     response: MockAnswer | None = None
@@ -49,9 +53,11 @@ class Mock(FileModel):
 
     @property
     def answers(self) -> list[MockAnswer]:
+        """The answers in order. The last one repeats."""
         return [self.response] if self.response else self.responses or []
 
     def misfit(self, node_type: str) -> str | None:
+        """Why a node of this type cannot have this mock, or None if it can."""
         if self.type not in (None, node_type):
             return f'its type is "{node_type}" in the settings, not "{self.type}".'
         return next(filter(None, (answer.misfit(node_type) for answer in self.answers)), None)

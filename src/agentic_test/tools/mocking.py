@@ -1,4 +1,4 @@
-"""`mock_nodes`: mocks for a block, written in Python."""
+"""`mock_nodes`: mock nodes for a block of Python."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from agentic_test.wire import interception
 
 
 def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
-    """From Python an answer alone stands for a static mock, and a list for a sequence."""
+    """Check mocks given in Python, where one answer is a static mock and a list is a sequence."""
     read = {}
     for name, given in mocks.items():
         if isinstance(given, list):
@@ -33,10 +33,10 @@ def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
 
 @contextmanager
 def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[NodeWatcher]:
-    """Mock nodes for a block. `runs`, on what it yields, lists every node that ran.
+    """Mock nodes during a block. It yields an object whose `runs` lists every node that ran.
 
-    A key is a node of the settings, a `module:function` or a URL pattern. `strict` refuses the
-    webhooks that have no mock.
+    A key is a node from the settings, a `module:function` or a URL pattern. With `strict`, a
+    webhook that has no mock is refused.
     """
     project, read = find_project(), read_mocks(mocks)
     nodes = dict(project.settings.nodes) if project.table else {}

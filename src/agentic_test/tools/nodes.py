@@ -1,4 +1,4 @@
-"""Watch the nodes named in the settings, and answer for those that have a mock."""
+"""Watch the nodes that the settings name, and answer for those that have a mock."""
 
 import copy
 import inspect
@@ -19,16 +19,17 @@ from agentic_test.tools.takeover import functions_in, swapped
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
-from agentic_test.wire.bodies import Body
-from agentic_test.wire.calls import Call
+from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody
+from agentic_test.wire.calls import Call, Handler, Layer
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
 
 
 def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
+    """Why this mock cannot be used with these nodes, or None if it can."""
     if name not in nodes:
         hint = did_you_mean(name, nodes) or " Name it under [tool.agentic-test.nodes]."
-        return f'"{name}" is no node in the settings, so it cannot be mocked.{hint}'
+        return f'"{name}" is not a node in the settings, so it cannot be mocked.{hint}'
     misfit = mock.misfit(nodes[name].type)
     return misfit and f'the mock of "{name}" does not fit: {misfit}'
 
@@ -53,8 +54,8 @@ class NodeSet:
         yields = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         if not functions or any(test(function) for test in yields for function in functions):
             raise FakeError(
-                f'The node "{name}" cannot be put in place: {target} is no Python function that '
-                "returns a value, nor a tool that holds one. Name such a function around it."
+                f'The node "{name}" cannot be put in place: {target} is neither a Python '
+                "function that returns a value nor a tool that holds one. Wrap it in a function."
             )
         if taken := [self.functions[f] for f in functions if f in self.functions]:
             raise FakeError(f'The nodes "{taken[0]}" and "{name}" both name {target}. Keep one.')
@@ -62,6 +63,7 @@ class NodeSet:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Take over the nodes' functions during a block, so that a `NodeWatcher` sees them run."""
         with ExitStack() as stack:
             for cached in self._caches:  # Neither a real nor a mocked result may outlive its block.
                 cached.cache_clear()
@@ -90,10 +92,21 @@ def _webhook_output(answer: MockAnswer) -> dict[str, Any]:
     return {"status": answer.status or 0, "body": body}
 
 
-class NodeWatcher(scope.Handler):
-    """The nodes of one attempt: `runs` lists what ran, and each sequence starts from its first."""
+def _webhook_response(status: int, body: Any) -> Response:
+    if body is None:
+        return Response(status, {}, EmptyBody())
+    if isinstance(body, str):
+        return Response(status, {"content-type": "text/plain; charset=utf-8"}, TextBody(body))
+    return Response(status, {"content-type": "application/json"}, JsonBody(plain(body)))
 
-    layer = scope.Layer.MOCK
+
+class NodeWatcher(Handler):
+    """Watches and mocks nodes for one trial or one `mock_nodes` block. `runs` lists what ran.
+
+    Each watcher plays a mock's sequence from its start.
+    """
+
+    layer = Layer.MOCK
 
     def __init__(self, named: NodeSet, mocks: Mapping[str, Mock], *, strict: bool = False) -> None:
         self.named, self.mocks = named, mocks
@@ -107,6 +120,7 @@ class NodeWatcher(scope.Handler):
 
     @property
     def runs(self) -> list[NodeRun]:
+        """Every run of a node so far, in order."""
         for run, collector, began in self._under_way:
             if run.status == "pending" and collector.ending:
                 response = collector.response
@@ -138,6 +152,7 @@ class NodeWatcher(scope.Handler):
         return run, answer
 
     def wants(self, request: Request) -> bool:
+        """Whether the request goes to a webhook node."""
         return self._webhook(request) is not None
 
     def _webhook(self, request: Request) -> str | None:
@@ -145,6 +160,7 @@ class NodeWatcher(scope.Handler):
         return max(fitting, key=lambda name: len(self.named.urls[name]), default=None)
 
     def handle(self, call: Call) -> StubResponse | None:
+        """Answer a webhook's request from its mock, or watch it if it has none."""
         if (name := self._webhook(call.request)) is None:
             return None
         run, answer = self._begin(name, call.request.body.value)
@@ -153,17 +169,12 @@ class NodeWatcher(scope.Handler):
             return None
         if answer.status is None:
             raise NetworkFault("connect", answer.error or "Connection refused")
-        if answer.body is None:
-            return StubResponse(Response(answer.status, {}, Body()))
-        kind = "text" if isinstance(answer.body, str) else "json"
-        headers = {
-            "content-type": "text/plain; charset=utf-8" if kind == "text" else "application/json"
-        }
-        return StubResponse(Response(answer.status, headers, Body(kind, plain(answer.body))))
+        return StubResponse(_webhook_response(answer.status, answer.body))
 
     def call(
         self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]
     ) -> Any:
+        """Answer a function's call from its mock, or run `real` and note the result."""
         given = {name: value for name, value in arguments.items() if name not in ("self", "cls")}
         run, answer = self._begin(self.named.functions[function], plain(given))
 

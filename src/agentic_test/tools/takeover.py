@@ -1,7 +1,7 @@
-"""Take over a function wherever it is already known.
+"""Take over a function everywhere that it is already referenced.
 
 `mock.patch` misses a function that was imported by name or registered as a framework's tool, and
-the real one runs. Every holder shares the function object, so we replace the code inside it.
+then the real one runs. All those references share one function object, so we replace its code.
 """
 
 import inspect
@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
-# Gets the function, a call of its real code, and its arguments by name.
+from agentic_test.patching import AttributePatch, Patcher
+
+# It is given the function, a callable that runs the real code, and the arguments by name.
 Interceptor = Callable[[FunctionType, Callable[[], Any], dict[str, Any]], Any]
 
 # Where LangChain, pydantic-ai, openai-agents, functools and methods keep the function.
 _HOLDERS = ("func", "coroutine", "function", "fn", "__wrapped__", "__func__")
-_MARK = "<the way back>"
+# The compiled code holds this constant, which is then replaced with the `_Swap` that it calls.
+_MARK = "<swap>"
 _lock = threading.Lock()
 
 
@@ -31,19 +35,19 @@ def functions_in(target: Any, depth: int = 0) -> list[FunctionType]:
 
 
 class _Swap:
-    def __init__(self, function: FunctionType, interceptor: Interceptor) -> None:
-        self.users = 0
-        self.code = code = function.__code__
+    """Makes the code that stands in for a function's own, and receives its calls."""
+
+    def __init__(self, function: FunctionType, code: CodeType, interceptor: Interceptor) -> None:
+        self._code = code
         self._function, self._interceptor = function, interceptor
         self._real = FunctionType(
             code, function.__globals__, code.co_name, None, function.__closure__
         )
         self._signature = inspect.signature(self._real)
-        self.stand_in = self._compile()
 
-    def _compile(self) -> CodeType:
+    def compile(self) -> CodeType:
         """Code with the same parameters, closure and kind, which calls `enter`."""
-        code = self.code
+        code = self._code
         values = ", ".join(f"{name!r}: {name}" for name in self._signature.parameters)
         waits = inspect.iscoroutinefunction(self._real)
         source = (
@@ -69,21 +73,21 @@ class _Swap:
         )
 
 
-_swaps: dict[FunctionType, _Swap] = {}
+# A function has a patcher only while some block holds it.
+_patchers: WeakValueDictionary[FunctionType, Patcher] = WeakValueDictionary()
 
 
 @contextmanager
 def swapped(function: FunctionType, interceptor: Interceptor) -> Iterator[None]:
-    """Blocks may overlap. For an async function, the interceptor returns an awaitable."""
+    """Send the function's calls to the interceptor during a block.
+
+    Blocks may overlap, and must then give the same interceptor. For an async function, the
+    interceptor returns an awaitable.
+    """
+    patch = AttributePatch(
+        function, "__code__", lambda code: _Swap(function, code, interceptor).compile()
+    )
     with _lock:
-        if function not in _swaps:
-            _swaps[function] = _Swap(function, interceptor)
-            function.__code__ = _swaps[function].stand_in
-        _swaps[function].users += 1
-    try:
+        patcher = _patchers.setdefault(function, Patcher(patch))
+    with patcher.held():
         yield
-    finally:
-        with _lock:
-            _swaps[function].users -= 1
-            if not _swaps[function].users:
-                function.__code__ = _swaps.pop(function).code

@@ -1,1 +1,1 @@
-"""Model traffic read as what an agent did."""
+"""Read model traffic as what an agent did: steps, tool calls and tokens."""

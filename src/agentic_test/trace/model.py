@@ -1,49 +1,53 @@
-"""Trace and ModelCall."""
+"""`Trace` and `ModelCall`: model traffic, read as the steps of an agent."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.json_access import Json, text, without_reasoning
 from agentic_test.trace.tool_calls import Pairing, ToolCall
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.messages import Response
 
 
-@dataclass(frozen=True, eq=False)
 class ObservedCall:
-    """One request with what came back, if anything did."""
+    """One request to a provider, with its response if there was one."""
 
-    route: Route
-    request: Body
-    response: Response | None
-    replayed: bool = False
+    def __init__(
+        self, route: Route, request: RequestBody, response: Response | None, replayed: bool = False
+    ) -> None:
+        self.route = route
+        self.request = request
+        self.response = response
+        self.replayed = replayed
 
     @property
     def answered(self) -> bool:
+        """Whether the provider answered without an error."""
         response = self.response
         return response is not None and response.status < 300 and not outage(response)
 
     @cached_property
     def reply(self) -> Reply | None:
+        """What the model said, if this is an answered generation that its dialect can read."""
         if self.response is None or not (self.route.generates and self.answered):
             return None
         return self.route.dialect.read(self.response)
 
     @property
     def unreadable(self) -> bool:
-        """A model answered, and what it said is unknown."""
+        """Whether a model answered, and we cannot tell what it said."""
         embedding = re.search("embed|rerank", self.route.model)
         return self.route.generates and self.answered and not self.reply and not embedding
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """One answered generation call. `usage` is None where the provider reported none."""
+    """One answered generation. `usage` is None if the provider reported none."""
 
     model: str
     text: str
@@ -58,20 +62,29 @@ class ModelCall:
     def _sent(self) -> list[Message]:
         return self._observed.route.dialect.messages(self._observed.request.fields)
 
+    def _as_history(self) -> tuple[list[Message], "ModelCall | None"]:
+        """What the server keeps of this call for the next one, and the call before this one."""
+        kept = [message for message in self._sent if message.role != "system"]
+        reply = self._observed.reply or Reply()
+        return [*kept, Message("assistant", reply.text, reply.asks)], self._previous
+
     @property
     def messages(self) -> list[Message]:
         """What the model was given, including the turns that the server kept for it."""
         parts, call = [self._sent], self._previous
-        while call and (reply := call._observed.reply):
-            # Instructions are not carried over from an earlier response.
-            kept = [message for message in call._sent if message.role != "system"]
-            parts.append([*kept, Message("assistant", reply.text, reply.asks)])
-            call = call._previous
+        while call:
+            history, call = ModelCall._as_history(call)
+            parts.append(history)
         return [message for part in reversed(parts) for message in part]
 
     @property
+    def dialect(self) -> str:
+        """The name of the call's API, such as "openai-chat"."""
+        return self._observed.route.dialect.name
+
+    @property
     def tools(self) -> list[Json]:
-        """The tools on offer, as the request described them."""
+        """The tools that the request offered, as it described them."""
         return self._observed.route.dialect.tools(self._observed.request.fields)
 
 
@@ -110,7 +123,7 @@ def _read_calls(observed_calls: Sequence[ObservedCall]) -> list[ModelCall]:
 
 
 class Trace:
-    """The model calls of a run, read when first asked for. It grows while the run goes on."""
+    """The model calls of a run. It grows while the run goes on, and is read on first use."""
 
     def __init__(self, source: Callable[[], Sequence[ObservedCall]] = tuple) -> None:
         self._source = source
@@ -118,6 +131,7 @@ class Trace:
 
     @property
     def calls(self) -> list[ModelCall]:
+        """The answered generations, in order."""
         observed_calls = list(self._source())
         if observed_calls != self._read[0]:
             self._read = observed_calls, _read_calls(observed_calls)
@@ -125,7 +139,7 @@ class Trace:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """Each call that a model asked the application to run, once."""
+        """The tool calls that a model asked the application to run, each once."""
         return [tool_call for call in self.calls for tool_call in call.tool_calls]
 
     @property
@@ -135,11 +149,12 @@ class Trace:
 
     @property
     def steps(self) -> int:
+        """The number of answered generations."""
         return len(self.calls)
 
     @property
     def usage(self) -> Usage:
-        """The sum over the calls that reported any."""
+        """The tokens of all calls that reported any."""
         return sum((call.usage for call in self.calls if call.usage), Usage())
 
     @property
@@ -148,10 +163,22 @@ class Trace:
         calls = self.calls
         return without_reasoning(calls[-1].text) if calls else None
 
+    @property
+    def unreadable_calls(self) -> int:
+        """How many generations were answered in a form that their dialect cannot read.
+
+        These are not in `calls`. A check that needs every call cannot decide if there is one.
+        """
+        return sum(observed.unreadable for observed in self._source())
+
+    @property
+    def last_call_failed(self) -> bool:
+        """Whether the last request got no response, or an error."""
+        return any(not observed.answered for observed in self._source()[-1:])
+
+    def snapshot(self) -> "Trace":
+        """A copy that no longer grows, and that keeps no cassette or handler in memory."""
+        return Trace(partial(tuple, list(self._source())))
+
     def __repr__(self) -> str:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"
-
-
-def observed_calls_of(trace: Trace) -> Sequence[ObservedCall]:
-    """All that was seen, with the calls that failed or could not be read."""
-    return trace._source()

@@ -1,4 +1,4 @@
-"""Nodes: whatever in a run can be counted, inspected or mocked."""
+"""Nodes: the tools, functions and webhooks of a run, which can be counted, inspected or mocked."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +23,14 @@ class NodeRun:
 
     @classmethod
     def of_tool(cls, call: ToolCall) -> "NodeRun":
+        """A tool call from a trace, as a run of a node of the type "tool"."""
         if call.has_result:
             return cls(call.name, "tool", call.arguments, call.result, "ok")
         return cls(call.name, "tool", call.arguments)
 
 
 def plain(value: Any) -> Any:
-    """A snapshot of any value as JSON."""
+    """A copy of any value as JSON. What JSON cannot hold becomes its `repr`."""
     try:
         return to_jsonable_python(
             _without_iterators(value), fallback=repr, bytes_mode="base64", inf_nan_mode="strings"
@@ -39,7 +40,9 @@ def plain(value: Any) -> Any:
 
 
 def _without_iterators(value: Any) -> Any:
-    """Serialising an iterator would use it up before the agent reads it."""
+    """Replace iterators with their `repr`. Serialising one would use it up before the agent reads
+    it.
+    """
     if hasattr(type(value), "__next__"):
         return repr(value)
     if type(value) is dict:

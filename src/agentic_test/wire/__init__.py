@@ -1,1 +1,1 @@
-"""Catch HTTP calls. Nothing here knows of modes or providers."""
+"""Intercept HTTP calls and pass them to handlers. Nothing here knows about modes or providers."""

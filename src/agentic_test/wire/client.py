@@ -1,4 +1,4 @@
-"""The client for our own calls: a judge by name, an HTTP agent, the proxy."""
+"""The HTTP client for our own calls: to a judge, to an agent's URL, and from the proxy."""
 
 from functools import cache
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @cache
 def http_client() -> Any:
-    """One for the process: making a client loads the system's certificates."""
+    """The one client of this process. Making a client is slow: it loads all certificates."""
     import httpx
 
     return httpx.Client(timeout=600, limits=httpx.Limits(max_connections=None))

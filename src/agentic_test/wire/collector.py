@@ -1,78 +1,50 @@
-"""An answer as it arrives."""
+"""Collect an HTTP response while it arrives."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal
 
-from agentic_test.errors import AgenticTestError
-from agentic_test.wire.bodies import read_answer
-from agentic_test.wire.messages import NetworkFault, Response, decompress
+from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.messages import Response, decompress
+from agentic_test.wire.progress import CallProgress
+
+# Takes a body and its Content-Encoding, and returns the body uncompressed.
+Decode = Callable[[bytes, str], bytes]
 
 
-class ResponseCollector:
-    """What has come back for one request so far. Adapters fill it as the bytes pass."""
+class ResponseCollector(CallProgress):
+    """What has come back for one request so far. An adapter fills it as the bytes pass."""
 
-    def __init__(self, clock: Callable[[], int]) -> None:
-        self._clock = clock
-        self.started = clock()
-        self.ended: int | None = None
-        self.ended_at = 0.0
-        self.ending: Literal["whole", "abandoned", "failed"] | None = None
-        self.error = ""
-        self.refusal: AgenticTestError | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        # True if a cassette answered the request.
         self.replayed = False
-        self._head: tuple[int, Mapping[str, str], Callable[[bytes, str], bytes]] | None = None
+        self._head: tuple[int, Mapping[str, str], Decode] | None = None
         self._chunks: list[bytes] = []
         self._response: Response | None = None
 
-    def begin(
-        self,
-        status: int,
-        headers: Mapping[str, str],
-        decode: Callable[[bytes, str], bytes] = decompress,
-    ) -> None:
+    def begin(self, status: int, headers: Mapping[str, str], decode: Decode = decompress) -> None:
+        """Take the status and the headers, whose names must be in lower case."""
         self._head = status, headers, decode
 
     def feed(self, chunk: bytes) -> None:
+        """Take the next piece of the body."""
         self._chunks.append(chunk)
-
-    def end(self, ending: Literal["whole", "abandoned", "failed"]) -> None:
-        """The first ending counts: closing a stream that was read to its end changes nothing."""
-        if self.ending is None:
-            self.ended, self.ended_at = self._clock(), time.perf_counter()
-            self.ending = ending
-
-    def fail(self, error: BaseException) -> None:
-        if not isinstance(error, Exception):  # Cancelled: the caller left, nothing broke.
-            self.end("abandoned")
-        elif self.ending is None:
-            self.error = error.kind if isinstance(error, NetworkFault) else type(error).__name__
-            self.refusal = error if isinstance(error, AgenticTestError) else None
-            self.end("failed")
-
-    @contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.fail(error)
-            raise
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Surrounds the loop that feeds the body, to note how that ends."""
+        """Wrap the loop that feeds the body, to note how the loop ends."""
         with self.noting_failure():
             yield
         self.end("whole")
 
-    def settle(self, response: Response) -> None:
+    def complete(self, response: Response) -> None:
+        """Take a whole response at once, as a handler gives it."""
         self._response = response
         self.end("whole")
 
     @property
     def response(self) -> Response | None:
-        """None until the headers arrive, and after a failure."""
+        """The response so far. It is None until the headers arrive, and after a failure."""
         if self.ending == "failed":
             return None
         if self._response is not None or self._head is None:
@@ -82,10 +54,10 @@ class ResponseCollector:
         whole = ending == "whole" or headers.get("content-length") == str(len(data))
         try:
             data = decode(data, headers.get("content-encoding", ""))
-        except Exception as error:  # Each stack has a decoding error of its own.
+        except Exception as error:  # Each HTTP library has its own decoding error.
             self.ending, self.error = "failed", type(error).__name__
             return None
-        body = read_answer(data, headers.get("content-type", ""), whole=whole)
+        body = parse_response_body(data, headers.get("content-type", ""), whole=whole)
         response = Response(status, headers, body, cut=not whole)
         if ending:
             self._response, self._chunks = response, []

@@ -1,118 +1,62 @@
-"""Put the adapters in place while anyone needs them, and take them out again."""
+"""Switch interception on for a block of code.
+
+Use `attached` to give a handler the calls of a block. Use `activated` for a handler that gets
+only the calls made under `scope.using` or `scope.receiving`.
+"""
 
 import importlib
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, wraps
-from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
 
+from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
 from agentic_test.wire import scope
-
-# A class, the name of its method, and what wraps that method.
-Patch = tuple[type, str, Callable[[Any], Any]]
-
-# An installed package, and the module here whose `patches(package)` adapts it.
-_ADAPTERS = {
-    "httpx2": "httpx",
-    "httpx": "httpx",
-    "urllib3": "urllib3",
-    "botocore": "botocore",
-    "aiohttp": "aiohttp",
-    "aiobotocore": "aiobotocore",
-}
-
-_lock = threading.RLock()
-_users = 0
+from agentic_test.wire.calls import Handler
 
 
-@cache
-def _patches() -> list[Patch]:
-    patches: list[Patch] = [
-        (threading.Thread, "start", scope.inheriting_start),
-        (ThreadPoolExecutor, "submit", scope.inheriting_submit),
-    ]
-    for package, adapter in _ADAPTERS.items():
-        if find_spec(package):
-            module = importlib.import_module(f"{__package__}.adapters.{adapter}")
-            patches += module.patches(importlib.import_module(package))
+def _adapter(name: str) -> PatchFactory:
+    """The `patches` function of a module in `adapters`, which is imported when it is needed."""
+
+    def patches(library: ModuleType) -> list[Patch]:
+        return list(importlib.import_module(f"{__package__}.adapters.{name}").patches(library))
+
     return patches
 
 
-_originals: list[tuple[type, str, Any]] = []
+def _thread_pool_patches(module: ModuleType) -> list[Patch]:
+    return [AttributePatch(module.ThreadPoolExecutor, "submit", scope.wrap_pool_submit)]
 
 
-@lru_cache(maxsize=64)
-def _wrapped(wrap: Callable[[Any], Any], original: Any) -> Any:
-    return wraps(original)(wrap(original))
-
-
-def hold() -> None:
-    global _users
-    patches = _patches()
-    with _lock:
-        if not _users:
-            for owner, name, wrap in patches:
-                original = vars(owner)[name]
-                _originals.append((owner, name, original))
-                setattr(owner, name, _wrapped(wrap, original))
-        _users += 1
-
-
-def release() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        while _originals and not _users:
-            setattr(*_originals.pop())
-
-
-def attach(handler: scope.Handler) -> None:
-    hold()
-    scope.enter(handler)
-
-
-def detach(handler: scope.Handler) -> None:
-    scope.leave(handler)
-    release()
+_PATCHER = Patcher(
+    AttributePatch(threading.Thread, "start", scope.wrap_thread_start),
+    on_import={
+        "concurrent.futures.thread": _thread_pool_patches,
+        "httpx": _adapter("httpx"),
+        "httpx2": _adapter("httpx"),
+        "urllib3": _adapter("urllib3"),
+        "aiohttp": _adapter("aiohttp"),
+        "botocore.httpsession": _adapter("botocore"),
+        "aiobotocore.httpsession": _adapter("aiobotocore"),
+    },
+)
 
 
 @contextmanager
-def attached(handler: scope.Handler) -> Iterator[None]:
-    attach(handler)
-    try:
-        yield
-    finally:
-        detach(handler)
+def activated(*handlers: Handler) -> Iterator[None]:
+    """Keep the HTTP libraries patched and these handlers active, without changing the scope."""
+    with _PATCHER.held():
+        for handler in handlers:
+            handler.active = True
+        try:
+            yield
+        finally:
+            for handler in handlers:
+                handler.active = False
 
 
 @contextmanager
-def installed() -> Iterator[None]:
-    """Keep the adapters in place across many short blocks."""
-    hold()
-    try:
+def attached(handler: Handler) -> Iterator[None]:
+    """Give a handler the calls of a block, and of the tasks and threads that the block starts."""
+    with activated(handler), scope.receiving(handler):
         yield
-    finally:
-        release()
-
-
-def stand_by(handler: scope.Handler) -> None:
-    """Keep a handler ready for `scope.using`, without giving it the calls made here."""
-    hold()
-    handler.active = True
-
-
-def stand_down(handler: scope.Handler) -> None:
-    handler.active = False
-    release()
-
-
-@contextmanager
-def standing_by(handler: scope.Handler) -> Iterator[None]:
-    stand_by(handler)
-    try:
-        yield
-    finally:
-        stand_down(handler)

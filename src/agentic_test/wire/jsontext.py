@@ -1,7 +1,7 @@
-"""JSON as it travels on the wire.
+"""Read and write JSON as it travels on the wire.
 
-msgspec reads and writes it several times faster than the standard library. It refuses lone
-surrogates, which models do produce, so the standard library has the last word.
+msgspec is several times faster than the standard library. But it refuses lone surrogates, which
+models do produce, so the standard library handles whatever msgspec refuses.
 """
 
 import json
@@ -13,10 +13,10 @@ import msgspec.json
 NOT_JSON: Final = object()
 
 
-def _finite(spelled: str) -> float:
-    """A float that has no spelling in JSON could not be written back."""
-    if not math.isfinite(number := float(spelled)):
-        raise ValueError(f"{spelled} is out of range")
+def _finite(text: str) -> float:
+    """Parse a float, and refuse infinity and NaN because JSON cannot store them."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is out of range")
     return number
 
 
@@ -37,6 +37,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def encode(value: Any) -> bytes:
+    """A value as compact JSON in UTF-8."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:

@@ -1,86 +1,45 @@
-"""Which handlers own the code that is running now."""
+"""Decide which handlers own the code that is running now.
+
+A scope is a tuple of handlers, outermost first. Tasks inherit it through a context variable, and
+threads through the two wrappers at the end of this module.
+"""
 
 import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from enum import IntEnum
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.errors import CassetteError
-from agentic_test.wire.messages import Request, StubResponse
-
-if TYPE_CHECKING:
-    from agentic_test.wire.calls import Call
-
-# Orders events without reading the time, which a test may have frozen.
-tick = itertools.count().__next__
-
-
-class Layer(IntEnum):
-    """Handlers see a call in this order, until one answers."""
-
-    TRACE = 0
-    MOCK = 1
-    FAKE = 2
-    CASSETTE = 3
-
-
-class Handler:
-    """Watches or answers HTTP calls. It does no I/O, so sync and async code share it."""
-
-    layer = Layer.TRACE
-    active = False
-    # Whether the code under it has been given all of its handlers, and is to look for no other.
-    encloses = False
-
-    def wants(self, request: Request) -> bool:
-        """Whether it needs the body. Other uploads are left to stream."""
-        raise NotImplementedError
-
-    def handle(self, call: "Call") -> StubResponse | None:
-        """Answer the call, refuse it by raising, or return None to pass it on."""
-        raise NotImplementedError
-
-    def handle_unowned(self, call: "Call") -> StubResponse | None:
-        """Deal with a call that may as well belong to another open block."""
-        if self.wants(call.request):
-            raise CassetteError(
-                f"Cannot tell who owns the call to {call.request.host}: several cassettes, fakes "
-                f"or traces are open, and thread {threading.current_thread().name!r} or its task "
-                "began outside all of them. Start the worker inside the block that it serves, or "
-                "hand it each job with contextvars.copy_context().run."
-            )
-        return None
-
+from agentic_test.wire.calls import Call, Handler, Layer, is_sending
+from agentic_test.wire.messages import Request
+from agentic_test.wire.progress import tick
 
 Scope = tuple[Handler, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Job:
-    """A thread, or one piece of work in a pool, with the scope that started it."""
+    """A thread, or one piece of work in a thread pool, with the scope that started it."""
 
-    scope: Scope
-    born: int = field(default_factory=tick)
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.created = tick()
 
 
 _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None)
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
-# The scope that each open block made, by layer, for callers that inherited none.
+# The scope that each open block made, by layer. Code that inherited no scope may borrow one.
 _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
-_active, _encloses = attrgetter("active"), attrgetter("encloses")
 
 
 def current_job() -> Job | None:
+    """The job that this thread is running, if it was started while a block was open."""
     return _jobs.get(threading.current_thread())
 
 
 def _given() -> Scope:
+    """This task's or thread's scope, including the handlers whose block has ended."""
     scope = _scope.get()
     if scope is None:
         return job.scope if (job := current_job()) else ()
@@ -89,27 +48,25 @@ def _given() -> Scope:
 
 def inherited() -> Scope:
     """The active handlers of this task or thread, outermost first."""
-    return tuple(filter(_active, _given()))
+    return tuple([handler for handler in _given() if handler.active])
 
 
 def owners() -> tuple[Scope, bool]:
     """The handlers for a call made here, and whether it is certain that they own it.
 
-    A worker that began before a block opened inherits nothing from it. While one block is open,
-    the worker can only be serving that one.
+    A worker that began before a block opened inherits nothing from that block. If only one block
+    is open, the worker must be serving it. If several are, the owner is uncertain.
     """
     own = inherited()
-    # Usually no other block is open.
-    if any(map(_encloses, own)) or set(own).issuperset(itertools.chain(*_open.values())):
+    no_other_block = set(own).issuperset(itertools.chain(*_open.values()))
+    if no_other_block or any(handler.encloses for handler in own):
         return own, True
-    layers = {handler.layer for handler in own}
-    stray = not own or len(own) < len(_given())  # It began outside, or outlived its block.
-    lacking = [Layer.TRACE] if stray else []
-    if Layer.MOCK not in layers:
-        lacking.append(Layer.MOCK)
-    if layers.isdisjoint((Layer.FAKE, Layer.CASSETTE)):
-        lacking += Layer.FAKE, Layer.CASSETTE
-    scopes = [s for layer in lacking for s in list(_open[layer].values()) if s[-1] not in own]
+    scopes = [
+        scope
+        for layer in _layers_to_borrow(own)
+        for scope in list(_open[layer].values())
+        if scope[-1] not in own
+    ]
     if not scopes:
         return own, True
     innermost = max(scopes, key=len)
@@ -118,28 +75,44 @@ def owners() -> tuple[Scope, bool]:
     return tuple({h: None for scope in scopes for h in scope if h.active}), False
 
 
-def enter(handler: Handler) -> None:
-    handler.active = True
+def _layers_to_borrow(own: Scope) -> list[Layer]:
+    """The layers in which code with these handlers may use those of another open block."""
+    present = {handler.layer for handler in own}
+    layers = []
+    if not own or len(own) < len(_given()):  # It began outside all blocks, or outlived its own.
+        layers.append(Layer.TRACE)
+    if Layer.MOCK not in present:
+        layers.append(Layer.MOCK)
+    if present.isdisjoint((Layer.FAKE, Layer.CASSETTE)):
+        layers += Layer.FAKE, Layer.CASSETTE
+    return layers
+
+
+def start_call(request: Request) -> Call | None:
+    """Begin an intercepted call. None means that no handler applies, so just send it."""
+    if is_sending.get():
+        return None
+    scope, owned = owners()
+    return Call(request, scope, owned) if scope else None
+
+
+@contextmanager
+def receiving(handler: Handler) -> Iterator[None]:
+    """Add a handler to the current scope, and offer it to workers that inherited no scope."""
     scope = (*inherited(), handler)
     _scope.set(scope)
     _open[handler.layer][handler] = scope
-
-
-def retire(handler: Handler) -> None:
-    """From now on it gets only the calls of those who inherited it."""
-    _open[handler.layer].pop(handler, None)
-
-
-def leave(handler: Handler) -> None:
-    # No token is reset: a fixture may be torn down in another context than it was set up in.
-    handler.active = False
-    retire(handler)
-    _scope.set(inherited())
+    try:
+        yield
+    finally:
+        _open[handler.layer].pop(handler, None)
+        # No token is reset: a fixture may be torn down in another context than it was set up in.
+        _scope.set(tuple([other for other in inherited() if other is not handler]))
 
 
 @contextmanager
 def using(scope: Scope) -> Iterator[None]:
-    """Run a block that does not yield under exactly these handlers."""
+    """Run a block under exactly these handlers. It must end in the context where it began."""
     token = _scope.set(scope)
     try:
         yield
@@ -147,8 +120,8 @@ def using(scope: Scope) -> Iterator[None]:
         _scope.reset(token)
 
 
-def inheriting_start(start: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `Thread.start`. A ContextVar alone does not reach a new thread."""
+def wrap_thread_start(start: Callable[..., None]) -> Callable[..., None]:
+    """Make a new thread inherit the scope. A context variable alone does not reach it."""
 
     def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
         _jobs[thread] = Job(inherited())
@@ -157,8 +130,8 @@ def inheriting_start(start: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def inheriting_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `ThreadPoolExecutor.submit`: work belongs to who sent it, whoever made the pool."""
+def wrap_pool_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make work in a thread pool belong to the code that submitted it, whoever made the pool."""
 
     def wrapper(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         job = Job(inherited())
@@ -170,7 +143,7 @@ def inheriting_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
                 with using(job.scope):
                     return function(*args, **kwargs)
             finally:
-                del _jobs[thread]
+                _jobs.pop(thread, None)
 
         return submit(pool, work)
 

@@ -1,11 +1,11 @@
-"""The three framings of a streamed answer, as lists of events.
+"""Read and write the three framings of a streamed response, as lists of events.
 
 An event is a dict, in memory as in a cassette:
 
     event          its name, if it has one
-    data | text    its payload, as a JSON value or as the text that is none
+    data | text    its payload, as a JSON value, or as text if it is not JSON
     id, retry      the other fields of a server-sent event
-    raw            lines in an event stream that are no field; Gemini sends errors so
+    raw            lines of an event stream that are not fields; some servers send errors this way
     unterminated   the stream ended without the line end that closes this event
     headers        an AWS frame's headers, where they are not those of a JSON event
     envelope       what surrounded `data` in an AWS frame that holds it as base64
@@ -17,25 +17,37 @@ import struct
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from agentic_test.wire.jsontext import NOT_JSON, encode, parse, to_bytes
 
 Event = dict[str, Any]
+Framing = Literal["sse", "ndjson", "aws_events"]
+
+# Many servers end an event stream with this text in place of a JSON payload.
+DONE = "[DONE]"
 
 
-class WrittenEvents(Sequence[Event]):
-    """Events that already know their bytes."""
+class SerializedEvents(Sequence[Event]):
+    """Events that can give their bytes without being written one by one."""
 
     @abstractmethod
-    def to_bytes(self) -> bytes: ...
+    def to_bytes(self) -> bytes:
+        """The whole stream as it is sent."""
 
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _AWS_STRING = 7
 
 
+def is_done(event: Event) -> bool:
+    """Whether this event is the `[DONE]` marker."""
+    text = event.get("text")
+    return isinstance(text, str) and text.strip() == DONE
+
+
 def read_payload(text: str) -> Event:
+    """An event with this payload: under `data` if it is JSON, and otherwise under `text`."""
     value = parse(text)
     return {"text": text} if value is NOT_JSON else {"data": value}
 
@@ -52,7 +64,7 @@ def _sse_block(lines: list[str]) -> Iterator[Event]:
         value = value.removeprefix(" ")
         if field == "data":
             data.append(value)
-            event["data"] = None  # Holds its place: the fields keep their order.
+            event["data"] = None  # Reserve the position, so that the fields keep their order.
         elif field in ("event", "id", "retry"):
             event[field] = value
         elif field:  # Comments are keep-alives: their number depends on timing.
@@ -93,7 +105,7 @@ def _write_sse_event(event: Event) -> bytes:
     return b"\n".join(lines) + (b"\n" if event.get("unterminated") else b"\n\n")
 
 
-def _write_sse(events: list[Event]) -> bytes:
+def _write_sse(events: Sequence[Event]) -> bytes:
     return b"".join(
         [
             b"data: %b\n\n" % encode(event["data"])
@@ -111,7 +123,7 @@ def _read_lines(body: bytes, whole: bool) -> list[Event]:
     ]
 
 
-def _write_lines(events: list[Event]) -> bytes:
+def _write_lines(events: Sequence[Event]) -> bytes:
     return b"".join(_payload_bytes(event) + b"\n" for event in events)
 
 
@@ -125,7 +137,7 @@ def _read_aws_headers(block: bytes) -> dict[str, str]:
         name_end = 1 + block[0]
         kind, size = struct.unpack_from(">BH", block, name_end)
         if kind != _AWS_STRING:
-            raise ValueError("an event header is no string")
+            raise ValueError("an event header is not a string")
         start = name_end + 3
         headers[block[1:name_end].decode()] = block[start : start + size].decode()
         block = block[start + size :]
@@ -175,23 +187,23 @@ def _write_aws_frame(event: Event) -> bytes:
     return frame + zlib.crc32(frame).to_bytes(4)
 
 
-def _write_aws(events: list[Event]) -> bytes:
+def _write_aws(events: Sequence[Event]) -> bytes:
     return b"".join(map(_write_aws_frame, events))
 
 
-MEDIA_TYPES = {
+MEDIA_TYPES: dict[str, Framing] = {
     "text/event-stream": "sse",
     "application/x-ndjson": "ndjson",
     "application/stream+json": "ndjson",
     "application/vnd.amazon.eventstream": "aws_events",
 }
-# A reader told that the body is not whole leaves out the event that was cut.
-READERS: dict[str, Callable[[bytes, bool], list[Event]]] = {
+# A reader takes the body and whether it is whole. If it is not, the unfinished event is left out.
+READERS: dict[Framing, Callable[[bytes, bool], list[Event]]] = {
     "sse": _read_sse,
     "ndjson": _read_lines,
     "aws_events": _read_aws,
 }
-WRITERS: dict[str, Callable[[list[Event]], bytes]] = {
+WRITERS: dict[Framing, Callable[[Sequence[Event]], bytes]] = {
     "sse": _write_sse,
     "ndjson": _write_lines,
     "aws_events": _write_aws,

@@ -1,38 +1,41 @@
-"""`use_cassette`: every model call of a block or a function."""
+"""`use_cassette`: record every model call of a block or a function."""
 
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.cassette.cassette import Cassette, StrPath
 from agentic_test.cassette.modes import parse_mode
 from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.recorder import Recorder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _end(cassette: Cassette, error: BaseException | None) -> None:
-    # The first miss replaces whatever it caused, but never a request to stop.
-    stopping = type(error).__name__ in ("KeyboardInterrupt", "SystemExit", "CancelledError")
-    cassette._finish(clean=error is None, quiet=stopping or error is cassette._recorder.error)
-
-
 class CassetteBlock:
-    """A context manager, sync or async, and a decorator. Each use opens the file afresh."""
+    """What `use_cassette` returns: a sync or async context manager, and a decorator.
+
+    Each use opens the file again.
+    """
 
     def __init__(self, path: StrPath, arguments: Arguments) -> None:
         self._path, self._arguments = path, arguments
-        self._open: list[Cassette] = []
+        self._open: list[Recorder] = []
 
     def __enter__(self) -> Cassette:
-        cassette = Cassette(self._path, resolve_options(self._arguments), ambient=True)
-        self._open.append(cassette)
-        return cassette
+        recorder = Recorder(Path(self._path), resolve_options(self._arguments)).open()
+        self._open.append(recorder)
+        return Cassette(recorder)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _end(self._open.pop(), error)
+        recorder = self._open.pop()
+        # The first miss replaces any error that it caused, but never a request to stop.
+        stopping = type(error).__name__ in ("KeyboardInterrupt", "SystemExit", "CancelledError")
+        already_raised = error is recorder.error
+        recorder.finish(succeeded=error is None, raise_error=not (stopping or already_raised))
 
     async def __aenter__(self) -> Cassette:
         return self.__enter__()
@@ -80,5 +83,5 @@ def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock
     Takes `mode=`, `redact=`, `mask=`, `ignore=` and `include=`.
     """
     if (mode := arguments.get("mode")) is not None:
-        parse_mode(mode, "mode=")  # A decorator's would otherwise fail only when its function runs.
+        parse_mode(mode, "mode=")  # Check it now, and not when a decorated function runs.
     return CassetteBlock(path, arguments)

@@ -1,45 +1,50 @@
-"""Cassettes that belong to one object and that no block closes."""
+"""Cassettes that are bound to one model or function, and that no block closes."""
 
 import atexit
 import sys
+from pathlib import Path
 
-from agentic_test import run_stats
+from agentic_test.cassette.api.unclosed import add_unclosed, unclosed_recorders
 from agentic_test.cassette.cassette import Cassette, StrPath
 from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
 
-# Where a model's class, or a function, keeps the function that gives its cassette.
-ATTRIBUTE = "_agentic_test_cassette"
+# The attribute, on a model's class or on a function, whose call returns its `Binding`.
+BINDING_ATTRIBUTE = "_agentic_test_binding"
 
 
-def open_bound(path: StrPath, arguments: Arguments) -> Cassette:
-    cassette = Cassette(path, resolve_options(arguments), ambient=False)
-    run_stats.unclosed.append(cassette)
-    return cassette
+class Binding:
+    """An open recorder that gets only the calls of one model or function."""
 
+    def __init__(self, path: StrPath, arguments: Arguments) -> None:
+        self.recorder = Recorder(Path(path), resolve_options(arguments)).open(ambient=False)
+        self.cassette = Cassette(self.recorder)
+        add_unclosed(self.recorder)
 
-def closed_error(cassette: Cassette) -> CassetteError:
-    return CassetteError(
-        f"The cassette {cassette._recorder.name} is closed, so its model cannot be called. "
-        "Make the model inside the test that uses it, or in a fixture that lives as long."
-    )
+    def closed_error(self) -> CassetteError:
+        """The error for a call that is made after the cassette has closed."""
+        return CassetteError(
+            f"The cassette {self.recorder.name} is closed, so its model cannot be called. "
+            "Make the model inside the test that uses it, or in a fixture that lives as long."
+        )
 
 
 def cassette_of(model: object) -> Cassette:
-    """The cassette behind what `cassette_model` or `cassette_function` returned."""
-    cassette = getattr(model, ATTRIBUTE, lambda: None)()
-    if not isinstance(cassette, Cassette):
+    """The cassette of an object that `cassette_model` or `cassette_function` returned."""
+    binding = getattr(model, BINDING_ATTRIBUTE, lambda: None)()
+    if not isinstance(binding, Binding):
         raise CassetteError(
             f"This {type(model).__name__} did not come from cassette_model or cassette_function."
         )
-    return cassette
+    return binding.cassette
 
 
 @atexit.register
 def _close_at_exit() -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for cassette in list(run_stats.unclosed):
+    for recorder in unclosed_recorders():
         try:
-            cassette._finish(clean=not crashed, quiet=crashed)
+            recorder.finish(succeeded=not crashed, raise_error=not crashed)
         except CassetteError as error:  # An exit handler cannot change the exit status.
             print(f"{type(error).__name__}: {error}", file=sys.stderr)

@@ -4,18 +4,21 @@ from pathlib import Path
 
 from agentic_test.cassette.cassette import StrPath
 from agentic_test.cassette.interactions import Contents
-from agentic_test.cassette.modes import CassetteMode, ResolvedMode
+from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import shown
+from agentic_test.mode_names import CassetteMode
+from agentic_test.settings import find_project
 from agentic_test.trace.model import Trace
 
 PLAIN = Options(ResolvedMode(CassetteMode.REPLAY, "reading", may_spend=False))
 
 
 def trace_of(contents: Contents) -> Trace:
+    """The trace of the agent's own calls in a cassette."""
     observed_calls = [
         exchange.observed() for exchange in contents.exchanges if not exchange.purpose
     ]
@@ -23,14 +26,16 @@ def trace_of(contents: Contents) -> Trace:
 
 
 def read_file(path: Path) -> Contents:
-    """This very file, even if it is vcrpy's and one of ours stands beside it."""
-    storage = CassetteFile(path)
-    storage.source = storage.given if path.exists() else storage.source
-    if (contents := storage.load(PLAIN, Redactor)) is None:
+    """Read exactly this file, even if it is vcrpy's and one of ours lies beside it."""
+    find_project().load_plugins()
+    file = CassetteFile(path)
+    if path.exists():
+        file.source = file.given
+    if (contents := file.load(PLAIN, Redactor)) is None:
         raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
     return contents
 
 
 def load_trace(path: StrPath) -> Trace:
-    """The trace of the calls in a cassette, ours or vcrpy's."""
+    """The trace of the calls in a cassette, which may be ours or vcrpy's."""
     return trace_of(read_file(Path(path)))

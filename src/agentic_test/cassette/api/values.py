@@ -1,4 +1,4 @@
-"""The arguments and results of an in-process model, as JSON."""
+"""Convert the arguments and results of a `cassette_function` to JSON and back."""
 
 import math
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def _name(kind: type) -> str:
 
 
 def to_json(value: Any, *, typed: bool) -> Any:
-    """`typed` keeps what is needed to build the value again. Arguments are only compared."""
+    """A value as JSON. With `typed`, `from_json` can rebuild tuples and pydantic models."""
     if isinstance(value, BaseModel):
         fields = value.model_dump(mode="json", by_alias=True, round_trip=True)
         return {"$model": _name(type(value)), "fields": fields} if typed else fields
@@ -60,6 +60,7 @@ def _model(name: str, fields: Any) -> BaseModel:
 
 
 def from_json(value: Any) -> Any:
+    """The value that `to_json` stored."""
     if isinstance(value, list):
         return [from_json(item) for item in value]
     if not isinstance(value, dict):

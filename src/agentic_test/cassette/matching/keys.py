@@ -1,11 +1,10 @@
-"""Reduce a request to what counts, so that equal requests have equal keys."""
+"""Reduce a request to the parts that count in matching, so that equal requests have equal keys."""
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.json_access import Json
@@ -14,7 +13,7 @@ from agentic_test.wire.jsontext import NOT_JSON, parse
 MAX_DEPTH = 200
 MASKED = "<masked>"
 _IGNORED = "<ignored>"
-# In a JSON Schema these hold data, where a `required` list is a list like any other.
+# In a JSON Schema these keys hold data, where the order of a `required` list does count.
 _SCHEMA_DATA = ("default", "const", "enum", "examples")
 
 canonical = json.JSONEncoder(
@@ -23,7 +22,11 @@ canonical = json.JSONEncoder(
 
 
 class Key(NamedTuple):
-    """Each field of the body is canonical JSON; a list has one text for each item."""
+    """What two requests must share to match.
+
+    Each field of the body is canonical JSON text. A field that is a list has one text for each
+    item.
+    """
 
     dialect: str
     operation: str
@@ -31,22 +34,24 @@ class Key(NamedTuple):
     query: str
     kind: str
     fields: tuple[tuple[str, str | tuple[str, ...]], ...]
-    # The history's tool-call ids, which its texts leave blank, by order of appearance.
+    # The history's tool-call ids in order of appearance. They are left blank in `fields`.
     ids: tuple[str, ...]
 
 
-def _copy(value: Any, depth: int = 0) -> Any:
+def _plain_copy(value: Any, depth: int = 0) -> Any:
+    """A deep copy in which 1.0 becomes 1. Raises RecursionError past MAX_DEPTH."""
     kind = type(value)
     if kind is dict or kind is list:
         if depth > MAX_DEPTH:
             raise RecursionError
         if kind is dict:
-            return {k: v if type(v) is str else _copy(v, depth + 1) for k, v in value.items()}
-        return [_copy(item, depth + 1) for item in value]
+            return {k: v if type(v) is str else _plain_copy(v, depth + 1) for k, v in value.items()}
+        return [_plain_copy(item, depth + 1) for item in value]
     return int(value) if kind is float and value.is_integer() else value
 
 
 def _sort_required(schema: Any, *, names: bool = False) -> None:
+    """Sort a JSON Schema's `required` lists in place. With `names`, keys are property names."""
     if isinstance(schema, list):
         for item in schema:
             _sort_required(item)
@@ -59,7 +64,7 @@ def _sort_required(schema: Any, *, names: bool = False) -> None:
 
 
 def _without(value: Any, path: tuple[str | int, ...]) -> Any:
-    """A copy that shares all but the way to `path`. A list keeps its length."""
+    """A copy without the value at `path`. Lists keep their length, and the rest is shared."""
     step, rest = path[0], path[1:]
     if isinstance(value, list) and isinstance(step, int):
         value = list(value)
@@ -73,17 +78,20 @@ def _without(value: Any, path: tuple[str | int, ...]) -> Any:
     return value
 
 
-@dataclass(slots=True)
 class _Marks:
-    """The Normaliser that dialects talk to. It collects the ids and leaves `names` in place."""
+    """The `Normaliser` that dialects are given. It collects the ids, and puts `names` in their
+    place.
+    """
 
-    ids: list[tuple[bool, str]]
-    names: Iterable[str] = ()
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        # Each id, and whether it defines a tool call or refers to one.
+        self.ids: list[tuple[bool, str]] = []
+        self._names = iter(names)
 
     def _take(self, holder: Json, key: str, *, defines: bool) -> None:
         if isinstance(holder.get(key), str):
             self.ids.append((defines, holder[key]))
-            holder[key] = next(iter(self.names), "")
+            holder[key] = next(self._names, "")
 
     def call_id(self, holder: Json, key: str) -> None:
         self._take(holder, key, defines=True)
@@ -93,52 +101,58 @@ class _Marks:
 
     def arguments(self, holder: Json, key: str) -> None:
         if isinstance(holder.get(key), str) and (value := parse(holder[key])) is not NOT_JSON:
-            holder[key] = canonical(_copy(value))
+            holder[key] = canonical(_plain_copy(value))
 
 
 class Matcher:
+    """Makes keys, with a cassette's masks and ignored paths."""
+
     def __init__(self, options: Options) -> None:
         self._masks, self._ignore = options.masks, options.ignore
-        # By the identity of a part, which requests share. Holding the part keeps its id unique.
+        # Requests share the items of their history, so each item is normalised once and found again
+        # by its id(). The entry holds the item, which keeps that id unique.
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
 
-    def key(self, question: RecordedRequest) -> Key:
-        route = question.route
+    def key(self, request: AnyRequest) -> Key:
+        """The key of a redacted request."""
+        route = request.route
         dialect = route.dialect
         fields: list[tuple[str, str | tuple[str, ...]]] = []
         ids: list[tuple[bool, str]] = []
-        for name, value in self._counted(question).items():
+        for name, value in self._compared_fields(request).items():
             if isinstance(value, list):
                 fields.append((name, self._texts(dialect, name, value, ids)))
             else:
-                fields.append((name, canonical(self._normal(dialect, name, value, None))))
+                fields.append((name, canonical(self._normalised(dialect, name, value, None))))
         fields.sort()
-        operation, query = route.operation, question.url.partition("?")[2]
+        operation, query = route.operation, request.query
         if self._masks:
             operation, query = self._masked(operation), self._masked(query)
-        kind = question.body.kind + ("" if question.body.fields else " value")
-        return Key(dialect.name, operation, route.model, query, kind, tuple(fields), _renamed(ids))
+        kind = request.body.kind + ("" if request.body.fields else " value")
+        return Key(
+            dialect.name, operation, route.model, query, kind, tuple(fields), _numbered_ids(ids)
+        )
 
-    def normal_form(self, question: RecordedRequest, ids: Iterable[str] = ()) -> Any:
-        """The body as it is compared. It keeps the shape in which it was sent."""
-        dialect, marks = question.route.dialect, _Marks([], iter(ids))
+    def normal_form(self, request: AnyRequest, ids: Iterable[str] = ()) -> Any:
+        """The body as it is compared, in its original shape. `ids` replace its tool-call ids."""
+        dialect, marks = request.route.dialect, _Marks(ids)
         fields = {
-            name: [self._normal(dialect, name, item, marks) for item in value]
+            name: [self._normalised(dialect, name, item, marks) for item in value]
             if isinstance(value, list)
-            else self._normal(dialect, name, value, None)
-            for name, value in self._counted(question).items()
+            else self._normalised(dialect, name, value, None)
+            for name, value in self._compared_fields(request).items()
         }
-        return fields if isinstance(question.body.value, dict) else fields[""]
+        return fields if isinstance(request.body.value, dict) else fields[""]
 
-    def _counted(self, question: RecordedRequest) -> Json:
-        value = question.body.value
+    def _compared_fields(self, request: AnyRequest) -> Json:
+        value = request.body.value
         for path in self._ignore:
             if isinstance(value, dict | list):
                 for parts in [match.parts for match in path.finditer(value)]:
                     value = _without(value, parts)
         if not isinstance(value, dict):
             return {"": value}
-        volatile = question.route.dialect.volatile_fields
+        volatile = request.route.dialect.volatile_fields
         return {name: inner for name, inner in value.items() if name not in volatile}
 
     def _texts(
@@ -149,15 +163,15 @@ class Matcher:
         for item in items:
             entry = known.get(id(item))
             if entry is None:
-                marks = _Marks([])
-                text = canonical(self._normal(dialect, name, item, marks))
+                marks = _Marks()
+                text = canonical(self._normalised(dialect, name, item, marks))
                 entry = known[id(item)] = text, marks.ids, item
             texts.append(entry[0])
             ids += entry[1]
         return tuple(texts)
 
-    def _normal(self, dialect: Dialect, name: str, value: Any, marks: _Marks | None) -> Any:
-        value = _copy(value)
+    def _normalised(self, dialect: Dialect, name: str, value: Any, marks: _Marks | None) -> Any:
+        value = _plain_copy(value)
         if marks and name == dialect.history_field and isinstance(value, dict):
             dialect.normalise(value, marks)
         elif name in dialect.schema_fields:
@@ -174,8 +188,11 @@ class Matcher:
         return [self._masked(item) for item in value] if isinstance(value, list) else value
 
 
-def _renamed(ids: list[tuple[bool, str]]) -> tuple[str, ...]:
-    """An id that no call in the request defines refers to the server's state, and stays."""
+def _numbered_ids(ids: list[tuple[bool, str]]) -> tuple[str, ...]:
+    """Replace each id with the position of the call that defines it.
+
+    An id that no call in the request defines refers to state on the server, so it stays.
+    """
     names: dict[str, str] = {}
     renamed = []
     for position, (defines, value) in enumerate(ids):

@@ -1,4 +1,4 @@
-"""Name a miss's cause as a person would, and the remedy where it is a familiar one."""
+"""Describe the cause of a miss in a few words, and suggest a remedy for the common causes."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from agentic_test import masks
 from agentic_test.cassette.matching.keys import canonical
 from agentic_test.cassette.mismatch.differences import changes, json_path
+from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import Difference
 from agentic_test.wire.jsontext import NOT_JSON, parse
@@ -20,6 +21,7 @@ _SUBJECTS = {
 
 
 def _unordered(value: Any) -> Any:
+    """A form of the value that ignores the order of its items."""
     if isinstance(value, str):
         if (parsed := parse(value)) is not NOT_JSON and isinstance(parsed, dict | list):
             return _unordered(parsed)
@@ -32,6 +34,7 @@ def _unordered(value: Any) -> Any:
 def hint_for(
     differences: Sequence[Difference], old: list[Message], new: list[Message]
 ) -> str | None:
+    """A remedy, if only dates, ids, temporary paths or the order inside a tool result changed."""
     pairs = [(canonical(d.recorded), canonical(d.actual)) for d in differences]
     needed = []
     for name in _MASKS:
@@ -57,29 +60,28 @@ def _spans_differ(mask: re.Pattern[str], one: str, other: str) -> bool:
     ]
 
 
-def in_own_terms(first: Difference, old: list[Message], new: list[Message]) -> str:
-    """What changed, as a person would say it. It is the same for tests that miss alike."""
+def describe_cause(
+    first: Difference, old: list[Message], new: list[Message], dialect: Dialect
+) -> str:
+    """What changed, in a few words. Tests that miss for the same reason get the same words."""
     where = f"at {first.path}"
-    if first.path.startswith(("$.tools", "$.toolConfig", "$.functions")):
+    if first.path.startswith(tuple(f"$.{field}" for field in dialect.tool_fields)):
         return f"the tools changed {where}"
-    names = {ask.id: ask.name for message in new for ask in message.asks}
-    if len(old) != len(new) or len(new) == 0:
-        return f"the request changed {where}" if len(old) == len(new) else _counted(old, new, where)
+    names = {call.id: call.name for message in new for call in message.asks}
+    if len(old) != len(new):
+        return f"a message was {'added' if len(new) > len(old) else 'removed'} {where}"
     for before, after in zip(old, new, strict=True):
         for was, now in zip(before.results, after.results, strict=False):
-            if change := next(changes(was.value, now.value), None):
+            if change := next(iter(changes(was.value, now.value)), None):
                 inside = f"at {json_path(change.steps)}" if change.steps else where
                 name = now.name or names.get(now.id)
                 return f"the result of {f'`{name}`' if name else 'a tool'} changed {inside}"
-        if before.text != after.text and _stands_in(first, before.text, after.text):
+        if before.text != after.text and _lies_within(first, before.text, after.text):
             return f"{_SUBJECTS.get(after.role, 'a message')} changed {where}"
     return f"the request changed {where}"
 
 
-def _stands_in(difference: Difference, before: str, after: str) -> bool:
+def _lies_within(difference: Difference, before: str, after: str) -> bool:
+    """Whether the difference could be in these two texts."""
     texts = difference.recorded, difference.actual
     return not all(isinstance(t, str) for t in texts) or (texts[0] in before and texts[1] in after)
-
-
-def _counted(old: list[Message], new: list[Message], where: str) -> str:
-    return f"a message was {'added' if len(new) > len(old) else 'removed'} {where}"

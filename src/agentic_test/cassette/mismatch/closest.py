@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.mismatch.differences import likeness
+from agentic_test.cassette.mismatch.alignment import likeness
 
-# Comparing texts is the slow part, so among equally close recordings it reads only so much.
+# Comparing texts is slow, so choosing among equally close recordings reads at most this much.
 _TEXT_BUDGET = 4_000_000
 
 
@@ -38,6 +38,7 @@ def _parts(key: Key) -> dict[str, None]:
 
 
 def closest(actual: Key, recorded: Sequence[Key], used: Container[int]) -> int:
+    """The number of the recording that is most like the request. Unused ones are preferred."""
     items = {name: Counter(value) for name, value in actual.fields if isinstance(value, tuple)}
     ranks = [(_distance(key, actual, items), n in used) for n, key in enumerate(recorded)]
     best = min(ranks)

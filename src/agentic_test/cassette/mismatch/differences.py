@@ -1,34 +1,40 @@
-"""Where two JSON values differ. Lists are aligned first, so one insertion reads as one."""
+"""Find where two JSON values differ.
+
+deepdiff compares the values. It compares lists position by position, which would report every item
+after an insertion, so it stops at each pair of lists and goes on with their aligned items.
+"""
 
 import json
-import string
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from difflib import SequenceMatcher
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from deepdiff import DeepDiff
 
 from agentic_test.cassette.matching.keys import canonical
+from agentic_test.cassette.mismatch.alignment import IndexPair, align
 
 Steps = tuple[str | int, ...]
+Kind = Literal["changed", "added", "removed"]
 
-_PUNCTUATION = string.punctuation.replace("_", "").encode()
-_AS_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
+_KINDS: dict[str, Kind] = {"dictionary_item_added": "added", "dictionary_item_removed": "removed"}
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """The way to a difference on each side: an insertion shifts the items after it."""
+class Change(NamedTuple):
+    """One difference, with its path on each side. An insertion shifts the items after it."""
 
-    kind: Literal["changed", "added", "removed"]
+    kind: Kind
     old: Steps
     new: Steps
 
     @property
     def steps(self) -> Steps:
+        """The path to show: the one in the new value, unless a list item was removed."""
         return self.old if self.kind == "removed" and isinstance(self.old[-1], int) else self.new
 
 
 def json_path(steps: Steps) -> str:
+    """A path as JSONPath, such as `$.messages[0].content`."""
+
     def written(step: str | int) -> str:
         if isinstance(step, str) and step.isascii() and step.isidentifier():
             return f".{step}"
@@ -37,76 +43,96 @@ def json_path(steps: Steps) -> str:
     return "$" + "".join(map(written, steps))
 
 
-def _words(text: str) -> set[bytes]:
-    return set(text.encode(errors="replace").translate(_AS_SPACES).split())
-
-
-def likeness(one: str, other: str) -> float:
-    """From 0 to 1: shared words, with a shared beginning and end to settle ties."""
-    words, other_words = _words(one), _words(other)
-    shared = len(words & other_words) / (len(words | other_words) or 1)
-    ends = sum(one[:size] == other[:size] for size in (16, 32, 64, 128, 512))
-    ends += sum(one[-size:] == other[-size:] for size in (4, 8, 16, 32, 64))
-    return 0.99 * shared + 0.001 * ends
-
-
-def _pair_up(old: list[str], new: list[str]) -> Iterator[tuple[int | None, int | None]]:
-    """Pair the items of a stretch that differs throughout; the least alike are left over."""
-    if len(old) > len(new):
-        yield from ((i, j) for j, i in _pair_up(new, old))
-        return
-    start = 0
-    for index, text in enumerate(old):
-        spare = (len(new) - start) - (len(old) - index)
-        best = max(range(start, start + min(spare, 8) + 1), key=lambda j: likeness(text, new[j]))
-        yield from ((None, skipped) for skipped in range(start, best))
-        yield index, best
-        start = best + 1
-    yield from ((None, rest) for rest in range(start, len(new)))
-
-
-def _aligned(old: list[str], new: list[str]) -> Iterator[tuple[int | None, int | None]]:
-    head = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
-    head = min(len(old), len(new)) if head is None else head
-    old, new = old[head:], new[head:]
-    while old and new and old[-1] == new[-1]:
-        del old[-1], new[-1]
-    for tag, i1, i2, j1, j2 in SequenceMatcher(None, old, new).get_opcodes():
-        if tag != "equal":
-            for i, j in _pair_up(old[i1:i2], new[j1:j2]):
-                yield None if i is None else head + i1 + i, None if j is None else head + j1 + j
-
-
-def changes(
-    old: Any, new: Any, at_old: Steps = (), at_new: Steps = (), *, same_shape: bool = False
-) -> Iterator[Change]:
-    """`same_shape` promises that only texts differ, so that no list needs aligning."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in new | old:
-            if key in old and key in new:
-                yield from changes(
-                    old[key], new[key], (*at_old, key), (*at_new, key), same_shape=same_shape
-                )
-            else:
-                yield Change("added" if key in new else "removed", (*at_old, key), (*at_new, key))
-    elif isinstance(old, list) and isinstance(new, list):
-        pairs: Iterable[tuple[int | None, int | None]] = enumerate(range(len(old)))
-        if not same_shape:
-            pairs = _aligned(list(map(canonical, old)), list(map(canonical, new)))
-        for i, j in pairs:
-            if i is not None and j is not None:
-                yield from changes(
-                    old[i], new[j], (*at_old, i), (*at_new, j), same_shape=same_shape
-                )
-            elif j is not None:
-                yield Change("added", at_old, (*at_new, j))
-            elif i is not None:
-                yield Change("removed", (*at_old, i), at_new)
-    elif old != new or isinstance(old, bool) != isinstance(new, bool):
-        yield Change("changed", at_old, at_new)
-
-
 def value_at(value: Any, steps: Steps) -> Any:
+    """The part of a value that a path leads to."""
     for step in steps:
         value = value[step]
     return value
+
+
+def changes(old: Any, new: Any, *, same_shape: bool = False) -> list[Change]:
+    """The differences between two JSON values, in document order.
+
+    Set `same_shape` if only texts can differ. List items are then paired by their position.
+    """
+    return list(_changes_in_pairs([old], [new], [(0, 0)], None, same_shape))
+
+
+def _changes_in_pairs(
+    old: list[Any],
+    new: list[Any],
+    pairs: list[IndexPair],
+    parent: Change | None,
+    same_shape: bool,
+) -> Iterator[Change]:
+    """The differences in the paired items of two lists. `parent` says where the lists are."""
+    old_items = {number: old[i] for number, (i, _) in enumerate(pairs) if i is not None}
+    new_items = {number: new[j] for number, (_, j) in enumerate(pairs) if j is not None}
+    for kind, (number, *keys), old_value, new_value in _compare(old_items, new_items):
+        change = Change(kind, tuple(keys), tuple(keys))
+        if parent:
+            i, j = pairs[number]
+            change = Change(
+                kind,
+                parent.old if i is None else (*parent.old, i, *keys),
+                parent.new if j is None else (*parent.new, j, *keys),
+            )
+        if isinstance(old_value, list) and isinstance(new_value, list):
+            if inner_pairs := _pairs(old_value, new_value, same_shape):
+                yield from _changes_in_pairs(old_value, new_value, inner_pairs, change, same_shape)
+        elif not _same_number(old_value, new_value):
+            yield change
+
+
+def _pairs(old: list[Any], new: list[Any], same_shape: bool) -> list[IndexPair]:
+    if same_shape:
+        return [(index, index) for index in range(len(old))]
+    return list(align(list(map(canonical, old)), list(map(canonical, new))))
+
+
+def _same_number(old: Any, new: Any) -> bool:
+    return {type(old), type(new)} == {int, float} and old == new
+
+
+class _StopAtListsAndTexts:
+    """A deepdiff operator. We align lists ourselves, and have no use for a diff of two texts."""
+
+    def __init__(self) -> None:
+        self.levels: list[Any] = []
+
+    def match(self, level: Any) -> bool:
+        return type(level.t1) is type(level.t2) and isinstance(level.t1, list | str)
+
+    def give_up_diffing(self, level: Any, diff_instance: DeepDiff) -> bool:
+        if isinstance(level.t1, list) or level.t1 != level.t2:
+            self.levels.append(level)
+        return True
+
+
+def _compare(old: dict[int, Any], new: dict[int, Any]) -> list[tuple[Kind, list[Any], Any, Any]]:
+    """Each difference with its path and its two values. Every pair of lists counts as one."""
+    stopped = _StopAtListsAndTexts()
+    options: dict[str, Any] = {
+        "custom_operators": [stopped],
+        "ignore_private_variables": False,  # Or it would skip keys that start with "__".
+        "threshold_to_diff_deeper": 0,  # Or it would report very different objects as a whole.
+    }
+    reports = [*DeepDiff(old, new, view="tree", **options).items(), ("", stopped.levels)]
+    found = [
+        (_KINDS.get(report, "changed"), level.path(output_format="list"), level.t1, level.t2)
+        for report, levels in reports
+        for level in levels
+    ]
+    positions: dict[tuple[int, int], dict[Any, int]] = {}
+
+    def document_position(path: list[Any]) -> list[int]:
+        position, old_holder, new_holder = [path[0]], old.get(path[0]), new.get(path[0])
+        for key in path[1:]:
+            assert isinstance(old_holder, dict) and isinstance(new_holder, dict)
+            if (holders := (id(old_holder), id(new_holder))) not in positions:
+                positions[holders] = {name: n for n, name in enumerate(new_holder | old_holder)}
+            position.append(positions[holders][key])
+            old_holder, new_holder = old_holder.get(key), new_holder.get(key)
+        return position
+
+    return sorted(found, key=lambda difference: document_position(difference[1]))

@@ -1,47 +1,32 @@
 """Say why a request missed, and what to do about it."""
 
 import json
-import os
 import re
-import shlex
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.interactions import AnyRequest, HttpExchange, Interaction
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.mismatch.causes import hint_for, in_own_terms
+from agentic_test.cassette.mismatch.causes import describe_cause, hint_for
+from agentic_test.cassette.mismatch.closest import closest
 from agentic_test.cassette.mismatch.differences import Change, changes, json_path, value_at
-from agentic_test.cassette.modes import ResolvedMode
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
 
 _WIDTH = 160
 _CONTEXT = 40
+_UNUSED_SHOWN = 5
 
 
-@dataclass(frozen=True, slots=True)
-class Side:
-    question: RecordedRequest
+class Side(NamedTuple):
+    """One of the two requests that are compared, with its key."""
+
+    request: AnyRequest
     key: Key
-
-
-def rerun(resolved_mode: ResolvedMode) -> str:
-    """How to record again whatever is running now."""
-    if resolved_mode.source == "mode=":
-        return (
-            f'{_command("AGENTIC_RECORD=1")} (first remove mode="{resolved_mode.mode}", which wins)'
-        )
-    return _command("AGENTIC_RECORD=1")
-
-
-def _command(variable: str) -> str:
-    if test := os.environ.get("PYTEST_CURRENT_TEST"):
-        return f"{variable} pytest {shlex.quote(test.rpartition(' (')[0])}"
-    return f"{variable} python {shlex.quote(sys.argv[0])}"
 
 
 def _quoted(value: Any) -> str:
@@ -51,7 +36,7 @@ def _quoted(value: Any) -> str:
 
 
 def _windows(old: Any, new: Any) -> tuple[str, str]:
-    """Both values, cut down to the stretch around where they part."""
+    """Both values, shortened to the part around their first difference."""
     one, other = _quoted(old), _quoted(new)
     start = 0
     if max(len(one), len(other)) > _WIDTH:
@@ -64,7 +49,7 @@ def _windows(old: Any, new: Any) -> tuple[str, str]:
     return window(one), window(other)
 
 
-def describe(difference: Difference) -> list[str]:
+def _value_lines(difference: Difference) -> list[str]:
     old, new = _windows(difference.recorded, difference.actual)
     return [
         f"  recorded: {'(absent)' if difference.kind == 'added' else old}",
@@ -72,7 +57,7 @@ def describe(difference: Difference) -> list[str]:
     ]
 
 
-def _difference(change: Change, recorded: RecordedRequest, actual: RecordedRequest) -> Difference:
+def _difference(change: Change, recorded: AnyRequest, actual: AnyRequest) -> Difference:
     return Difference(
         json_path(change.steps),
         None if change.kind == "added" else value_at(recorded.body.value, change.old),
@@ -83,11 +68,11 @@ def _difference(change: Change, recorded: RecordedRequest, actual: RecordedReque
 
 def _changes(matcher: Matcher, recorded: Side, actual: Side) -> list[Change]:
     # Ids are numbered by position, so they are compared only when nothing else has moved.
-    found = list(changes(*(matcher.normal_form(side.question) for side in (recorded, actual))))
+    found = changes(*(matcher.normal_form(side.request) for side in (recorded, actual)))
     if found or recorded.key.ids == actual.key.ids:
         return found
-    old, new = (matcher.normal_form(side.question, side.key.ids) for side in (recorded, actual))
-    return list(changes(old, new, same_shape=True))
+    old, new = (matcher.normal_form(side.request, side.key.ids) for side in (recorded, actual))
+    return changes(old, new, same_shape=True)
 
 
 def _url_differences(recorded: Key, actual: Key) -> list[Difference]:
@@ -98,40 +83,96 @@ def _url_differences(recorded: Key, actual: Key) -> list[Difference]:
     ]
 
 
-def _messages(question: RecordedRequest) -> list[Message]:
-    return question.route.dialect.messages(question.body.fields)
+def _messages(request: AnyRequest) -> list[Message]:
+    return request.route.dialect.messages(request.body.fields)
 
 
 def explain(
     matcher: Matcher, recorded: Side, actual: Side, *, name: str, notes: Sequence[str]
 ) -> CassetteMismatchError:
-    """`name` says which recording this is, and `notes` are the closing lines."""
+    """The error that compares two requests. `name` names the recording, and `notes` end the
+    message.
+    """
     differences = _url_differences(recorded.key, actual.key)
     differences += [
-        _difference(change, recorded.question, actual.question)
+        _difference(change, recorded.request, actual.request)
         for change in _changes(matcher, recorded, actual)
     ]
     if not differences and recorded.key != actual.key:
-        kinds = recorded.question.body.kind, actual.question.body.kind
+        kinds = recorded.request.body.kind, actual.request.body.kind
         differences = [Difference("$", *kinds)]
     if not differences:
         cause = "a request was made more often than it was recorded"
         lines = [f"This request equals {name}, but each recording answers once and it is used up."]
         return CassetteMismatchError("\n".join([*lines, *notes]), cause=cause)
     first, others = differences[0], differences[1:]
-    old, new = _messages(recorded.question), _messages(actual.question)
+    old, new = _messages(recorded.request), _messages(actual.request)
     lines = [
         f"No recorded exchange matches this request. Compared with {name}:",
         f"First difference at {first.path}:",
-        *describe(first),
+        *_value_lines(first),
     ]
     if others:
         more = f" and {len(others) - 3} more places" if len(others) > 3 else ""
         lines.append(f"Also at {', '.join(other.path for other in others[:3])}{more}.")
-    cause = in_own_terms(first, old, new)
+    cause = describe_cause(first, old, new, actual.request.route.dialect)
     if new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
     if hint := hint_for(differences, old, new):
         lines.append(hint)
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
+
+
+def explain_miss(
+    request: AnyRequest,
+    index: RecordingIndex,
+    redactor: Redactor,
+    *,
+    name: str,
+    incomplete: bool,
+    command: str,
+) -> CassetteMismatchError:
+    """The error for a redacted request that matches no recording of the cassette `name`."""
+    remedy = f"If the change is intended, record the cassette again: {command}"
+    if not index.recordings:
+        opening = f"No recorded exchange matches this request: {name} holds no call."
+        return CassetteMismatchError(f"{opening}\n{remedy}", cause="a new model call")
+    notes = []
+    if not index.unused():
+        notes.append("Every recording is used: this run makes more calls than were recorded.")
+    if incomplete:
+        notes.append("The cassette is incomplete: the run that recorded it did not finish.")
+    if redactor.unstable:
+        notes.append("redact= changes its own output; redacting twice must equal once.")
+    key = index.matcher.key(request)
+    number = closest(key, index.keys, index.used)
+    # A file that was written by hand, or before a key was known, may hold a credential.
+    recorded = index.recordings[number].request.redacted(Redactor(secrets=redactor.secrets))
+    sides = Side(recorded, index.keys[number]), Side(request, key)
+    title = f"recording #{number} of {name}"
+    return explain(index.matcher, *sides, name=title, notes=[*notes, remedy])
+
+
+def explain_unused(
+    unused: Mapping[int, Interaction], total: int, *, name: str, command: str
+) -> str:
+    """The message for a run that left some of a cassette's `total` recordings unused."""
+    lines = [
+        f"{len(unused)} of the {total} recordings in {name} went unused: this run made fewer "
+        "calls than were recorded.",
+        *(f"  #{number}: {_summary(unused[number])}" for number in list(unused)[:_UNUSED_SHOWN]),
+        f"If the change is intended, record the cassette again: {command}",
+    ]
+    return "\n".join(lines)
+
+
+def _summary(interaction: Interaction) -> str:
+    if not isinstance(interaction, HttpExchange):
+        return interaction.request.route.operation
+    request = interaction.request
+    summary = f"{request.method} {request.url}"
+    for last in _messages(request)[-1:]:
+        if text := last.text or (last.results and str(last.results[-1].value)):
+            summary += f", after {text[:80]!r}"
+    return summary

@@ -4,39 +4,55 @@ import re
 from typing import Any
 
 from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.providers import known_providers
 
-# The protocol's own words, ids and signatures. Redacting them would break the next request.
-_PROTOCOL = re.compile(
+# The words, ids and signatures that most APIs have. Redacting them would break the next request.
+# Each provider lists its own in addition.
+_COMMON_PROTOCOL_FIELD = re.compile(
     r"(?:\w+_)?(?:id|type|signature|reason|fingerprint)|[a-z]\w*(?:Id|Type|Signature|Reason)"
-    r"|role|model|modelVersion|object|status|format|event|encrypted_\w+|redactedContent"
-    r"|anthropic_version|service_tier|createTime|created_at|obfuscation|sha256"
+    r"|role|model|object|status|format|event|sha256"
 )
 _USER_IDS = ("user_id", "userId")
-# Beneath these keys, an object is the user's data, and its `id` or `type` is like any field.
-USER_DATA = (
-    *("args", "arguments", "input", "json", "metadata", "labels", "requestMetadata"),
-    *("documents", "variables"),
-)
-BINARY_KEYS = ("data", "bytes", "b64_json", "embedding", "file_data", "images", "result")
 _BASE64 = re.compile(r"(?=.{24})(?:[\w+/-]+=*)", re.ASCII)
 
 
 def is_protocol(holder: Json, key: str) -> bool:
-    if key == "name":  # A tool's name, unless it is that of a person who speaks.
+    """Whether `holder[key]` belongs to the protocol."""
+    if key == "name":  # It is a tool's name, unless it names the speaker of a message.
         return holder.get("role") not in ("user", "system", "assistant", "developer")
-    return key not in _USER_IDS and bool(_PROTOCOL.fullmatch(key))
+    patterns = _COMMON_PROTOCOL_FIELD, known_providers().protocol_field_pattern
+    return key not in _USER_IDS and any(pattern.fullmatch(key) for pattern in patterns)
+
+
+def holds_user_data(holder: Json, key: str) -> bool:
+    """Whether `holder[key]` is the user's data, in which no field belongs to the protocol."""
+    providers = known_providers()
+    return key in providers.user_data_fields or any(
+        provider.holds_user_data(holder, key) for provider in providers.all
+    )
+
+
+def list_holds_user_data(key: str) -> bool:
+    """Whether the items of the list under this key are the user's data."""
+    return key in known_providers().user_data_lists
+
+
+def may_be_binary(key: str) -> bool:
+    """Whether a field with this name can hold base64."""
+    return key in known_providers().binary_fields
 
 
 def is_binary(holder: Json, key: str, value: str) -> bool:
-    return key in BINARY_KEYS and holder.get("type") != "text" and bool(_BASE64.fullmatch(value))
+    """Whether `holder[key]` is binary data in base64."""
+    return may_be_binary(key) and holder.get("type") != "text" and bool(_BASE64.fullmatch(value))
 
 
 def drop_token_lists(value: Any) -> None:
-    """Log probabilities spell the text out again, token by token."""
+    """Empty the lists of log probabilities in place. They repeat the text token by token."""
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict):
             for key, inner in item.items():
-                if key in ("logprobs", "logprobsResult"):
+                if key in known_providers().token_list_fields:
                     item[key] = [] if isinstance(inner, list) else None
                 elif isinstance(inner, dict | list):
                     drop_token_lists(inner)

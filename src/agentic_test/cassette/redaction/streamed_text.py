@@ -1,4 +1,4 @@
-"""See the texts of a stream whole, so that nothing hides between two deltas."""
+"""Redact the texts of a stream as a whole, so that no secret survives split over two events."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container
@@ -6,21 +6,16 @@ from os.path import commonprefix
 from typing import Any
 
 from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.providers import known_providers
 
-# These tell the texts of one stream apart.
-_CHANNEL_KEYS = (
-    *("index", "item_id", "output_index", "content_index", "summary_index"),
-    *("contentBlockIndex", "thought"),
-)
-# Whole values that a tool takes or gives. Their fields are no deltas, whatever their names.
-_WHOLE = ("args", "arguments", "input", "json", "response", "logprobs")
-
+# An object, and the key in it that holds one piece of a text.
 Slot = tuple[Json, str]
 
 
 def find_texts(events: list[Json], fields: Container[str]) -> list[list[Slot]]:
-    """For each text, the places that hold its pieces, in order."""
+    """For each text in a stream, the places that hold its pieces, in order."""
     texts: dict[tuple[str, ...], list[Slot]] = defaultdict(list)
+    providers = known_providers()
 
     def visit(value: Any, channel: tuple[str, ...]) -> None:
         if isinstance(value, list):
@@ -28,15 +23,17 @@ def find_texts(events: list[Json], fields: Container[str]) -> list[list[Slot]]:
                 visit(item, channel)
         elif isinstance(value, dict):
             # An index of 0 is often left out.
-            channel += tuple(f"{key}={value[key]}" for key in _CHANNEL_KEYS if value.get(key))
+            indexes = (key for key in providers.stream_index_fields if value.get(key))
+            channel += tuple(f"{key}={value[key]}" for key in indexes)
             for key, inner in value.items():
                 if isinstance(inner, str):
                     if key in fields:
                         kind = str(value.get("type")) if key == "delta" else ""
                         texts[(*channel, key, kind)].append((value, key))
-                elif key not in _WHOLE:
+                elif key not in providers.stream_whole_fields:
                     # The event that opens a block may hold the start of its text.
-                    visit(inner, channel if key in ("delta", "content_block") else (*channel, key))
+                    same_text = key in providers.stream_block_fields
+                    visit(inner, channel if same_text else (*channel, key))
 
     visit(events, ())
     return list(texts.values())
@@ -54,9 +51,9 @@ def rewrite(slots: list[Slot], change: Callable[[str], str]) -> None:
     def moved(position: int) -> int:
         if position == len(old):
             return len(new)
-        return (
-            position if position <= head else max(position, len(old) - tail) + len(new) - len(old)
-        )
+        if position <= head:
+            return position
+        return max(position, len(old) - tail) + len(new) - len(old)
 
     start = end = 0
     for holder, key in slots:

@@ -1,24 +1,28 @@
-"""A cassette's place on disk."""
+"""Load and save one cassette file."""
 
 import hashlib
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agentic_test import run_stats
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import save_text, shown
+
+if TYPE_CHECKING:
+    from agentic_test.cassette.redaction.redactor import Redactor
 
 MAX_FILE_SIZE = 2**28
 VCR_SUFFIXES = (".yaml", ".yml")
 
 
 def read_bytes(path: Path) -> bytes | None:
+    """The file's bytes, or None if it does not exist."""
     try:
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_SIZE:
@@ -34,25 +38,31 @@ def read_bytes(path: Path) -> bytes | None:
 
 
 class CassetteFile:
-    """We never write to a vcrpy file: recordings go to the `.json` beside it, which then wins."""
+    """A cassette's place on disk. It is read from `source` and written to `target`.
+
+    The two differ only if the `given` path is a vcrpy file. We never write to such a file:
+    recordings go to the `.json` beside it, which is read from then on.
+    """
 
     def __init__(self, path: Path) -> None:
         self.given = self.source = self.target = path
         if str(path).lower().endswith(VCR_SUFFIXES):
             self.target = path.with_suffix(".json")
             self.source = self.target if self.target.exists() else path
-        self._seen = self._stamp()
+        self._stamp_when_opened = self._stamp()
         for opened in run_stats.opened:
             opened.add(str(self.target.resolve()))
 
     def _stamp(self) -> tuple[int, int, int] | None:
+        """A value that changes whenever the target is replaced."""
         try:
             status = os.stat(self.target)
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def load(self, options: Options, redactor: Callable[[], Redactor]) -> Contents | None:
+    def load(self, options: Options, redactor: Callable[[], "Redactor"]) -> Contents | None:
+        """The file's contents, or None if it does not exist. A vcrpy file is redacted now."""
         if (data := read_bytes(self.source)) is None:
             return None
         if self.source is self.target:
@@ -62,15 +72,15 @@ class CassetteFile:
         return vcr_reader.read(data, shown(self.source), options, redactor())
 
     def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
-        """`merge` is given what another process or thread saved since this one opened the file."""
+        """Replace the file. If someone else saved it since it was opened, save `merge(theirs)`."""
         from filelock import FileLock
 
-        # The lock lives elsewhere, so that none is left among the cassettes.
+        # The lock file is in the temporary folder, so that none is left among the cassettes.
         name = hashlib.sha256(bytes(self.target.resolve())).hexdigest()[:2]
         lock = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
         try:
             with FileLock(lock):
-                if self._stamp() != self._seen and (data := read_bytes(self.target)):
+                if self._stamp() != self._stamp_when_opened and (data := read_bytes(self.target)):
                     contents = merge(file_format.read(data, self.target))
                 text = file_format.write(contents)
                 if len(text) > MAX_FILE_SIZE:

@@ -6,37 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from agentic_test.errors import CassetteFormatError
-from agentic_test.files import shown
+from agentic_test.files import decode_text, shown
 
 _RESTORE = "Restore it from version control, or record it again with AGENTIC_RECORD=1."
 _CONFLICT = rb"^(?:<{7}|>{7}|={7})(?: |\r?$)"
 
 
 def damaged(name: str | Path, line: int, cause: str, remedy: str = _RESTORE) -> CassetteFormatError:
+    """The error for a damaged file."""
     return CassetteFormatError(f"{shown(Path(name))}, line {line}: {cause}. {remedy}")
 
 
 def line_of(data: bytes, pattern: bytes) -> int:
+    """The number of the first line that matches a pattern, or 1."""
     found = re.search(pattern, data, re.M)
     return data.count(b"\n", 0, found.start()) + 1 if found else 1
 
 
 def line_of_exchange(data: bytes, number: int) -> int:
-    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    """The line on which an item of `exchanges` begins, or a line near it."""
+    text = decode_text(data, "surrogatepass")
     opening = re.search(r'"exchanges"\s*:\s*\[\s*', text)
     position = opening.end() if opening else 0
     gap = re.compile(r"\s*,?\s*")
     for _ in range(number if opening else 0):
         try:
             end = json.JSONDecoder().raw_decode(text, position)[1]
-        except (ValueError, RecursionError):  # The key stands twice, or an exchange is very deep.
+        except (ValueError, RecursionError):  # The key occurs twice, or an exchange is very deep.
             break
         position = found.end() if (found := gap.match(text, end)) else end
     return text.count("\n", 0, position) + 1
 
 
-def in_our_words(error: Exception) -> str:
-    """What msgspec, or one of our own checks, found wrong."""
+def describe_error(error: Exception) -> str:
+    """Reword an error from msgspec, or from one of our own checks, for a user."""
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
     cause, _, place = str(error).partition(" - at `$")
@@ -45,8 +48,8 @@ def in_our_words(error: Exception) -> str:
     return cause[:1].lower() + cause[1:] + (f" at {place.strip('.`')}" if place else "")
 
 
-def json_in(data: bytes, name: str | Path) -> Any:
-    """The file's value. The standard library also reads a BOM and UTF-16, and places an error."""
+def parse_json_file(data: bytes, name: str | Path) -> Any:
+    """The JSON value in a file, which may have a BOM or be UTF-16. Raises CassetteFormatError."""
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from agentic_test.cassette.storage.file_schema import EventLine
-from agentic_test.wire.streams import WRITERS, Event, WrittenEvents, read_payload
+from agentic_test.wire.streams import DONE, WRITERS, Event, SerializedEvents, read_payload
 
 _data, _name = attrgetter("data"), attrgetter("event")
 
@@ -27,23 +27,26 @@ def _written(line: EventLine) -> bytes:
     return b"%bdata: %b\n\n" % (name, line.data)
 
 
-class EventLines(WrittenEvents):
+class EventLines(SerializedEvents):
+    """Server-sent events whose payloads are still the bytes from the file."""
+
     def __init__(self, lines: list[EventLine]) -> None:
         self._lines = lines
 
     def to_bytes(self) -> bytes:
+        """The whole stream as it is sent."""
         *lines, last = self._lines
         payloads: list[Any] = list(map(_data, lines))
-        # An OpenAI stream, the longest kind, is made in one step.
-        if last.text == "[DONE]" and lines and all(payloads) and not any(map(_name, lines)):
+        # Streams of unnamed events are the longest kind, so they are joined in one step.
+        if last.text == DONE and lines and all(payloads) and not any(map(_name, lines)):
             payloads[0] = b"data: %b" % payloads[0]
-            wire = b"\n\ndata: ".join([*payloads, b"[DONE]\n\n"])
-            in_lines = last.event is None and wire.count(b"\n") == 2 * len(self._lines)
+            wire = b"\n\ndata: ".join([*payloads, f"{DONE}\n\n".encode()])
+            one_line_each = last.event is None and wire.count(b"\n") == 2 * len(self._lines)
         else:
             wire = b"".join(map(_written, self._lines))
-            in_lines = b"\n" not in b"".join([*payloads, last.data])
-        # A formatter may have spread the events out.
-        return wire if in_lines and b"\r" not in wire else WRITERS["sse"](self[:])
+            one_line_each = b"\n" not in b"".join([*payloads, last.data])
+        # A JSON formatter may have spread an event over several lines, which the wire forbids.
+        return wire if one_line_each and b"\r" not in wire else WRITERS["sse"](self[:])
 
     def __len__(self) -> int:
         return len(self._lines)

@@ -1,20 +1,29 @@
-"""Write and read the cassette file."""
+"""Write and read the cassette file. docs/formats.md describes the format."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 from msgspec import UNSET, convert
 from msgspec.json import Decoder
 
-from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
+from agentic_test.cassette.interactions import (
+    Contents,
+    FunctionCall,
+    HttpExchange,
+    Interaction,
+    Invocation,
+    Note,
+    RecordedRequest,
+)
 from agentic_test.cassette.storage.damage import (
     damaged,
-    in_our_words,
-    json_in,
+    describe_error,
     line_of,
     line_of_exchange,
+    parse_json_file,
 )
 from agentic_test.cassette.storage.event_lines import EventLines
 from agentic_test.cassette.storage.file_schema import (
@@ -24,42 +33,108 @@ from agentic_test.cassette.storage.file_schema import (
     StoredEvent,
     StoredExchange,
     StoredFile,
+    StoredRequest,
+    StoredResponse,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
 from agentic_test.cassette.storage.references import Packer, Unpacker
 from agentic_test.dialects.json_access import Json
-from agentic_test.dialects.routing import DIALECTS
+from agentic_test.dialects.routing import DIALECTS, UNREAD
 from agentic_test.files import shown
-from agentic_test.wire.bodies import ANSWER_KINDS, REQUEST_KINDS, Body
+from agentic_test.wire.bodies import (
+    Body,
+    BytesBody,
+    DigestBody,
+    EmptyBody,
+    FormBody,
+    JsonBody,
+    MultipartBody,
+    RequestBody,
+    ResponseBody,
+    StreamBody,
+    TextBody,
+)
 from agentic_test.wire.messages import Response
+from agentic_test.wire.streams import READERS, Framing
 
 HEAD_SIZE = 400
+
+# Version 1 has one shape for all interactions. A function call or a note has this method, and its
+# name in place of a URL. Only a function call has a content type.
+_CALL = "CALL"
+_RETURNED = "application/json"
+_AWAITED = "application/json; awaited"
 
 _decode = Decoder(StoredFile[StoredExchange[EventLine]]).decode
 
 
+class _UnknownDialectError(Exception):
+    """A recording names a dialect that is not registered."""
+
+
+def _read_stream(framing: Framing, events: list[Any]) -> StreamBody:
+    if events and isinstance(events[0], EventLine):
+        return StreamBody(framing, EventLines(events))
+    convert(events, list[StoredEvent])
+    body = StreamBody(framing, events)
+    if framing == "aws_events":
+        body.to_bytes()  # It raises if an event's name is too long for a frame.
+    return body
+
+
+_REQUEST_BODIES: dict[str, Callable[[Any], RequestBody]] = {
+    body.kind: body for body in (JsonBody, TextBody, FormBody, MultipartBody, DigestBody)
+}
+_RESPONSE_BODIES: dict[str, Callable[[Any], ResponseBody]] = {
+    JsonBody.kind: JsonBody,
+    TextBody.kind: TextBody,
+    BytesBody.kind: lambda text: BytesBody(base64.b64decode(text, validate=True)),
+    **{framing: partial(_read_stream, framing) for framing in READERS},
+}
+
+
 def _write_body(body: Body) -> Json:
-    if body.kind == "empty":
+    if isinstance(body, EmptyBody):
         return {}
-    return {body.kind: OnePerLine(body.value) if body.streamed else body.value}
+    return {body.kind: OnePerLine(body.events) if isinstance(body, StreamBody) else body.value}
 
 
-def _write_exchange(exchange: HttpExchange) -> Json:
-    question, response = exchange.request, exchange.response
-    request = {"dialect": question.dialect, "method": question.method, "url": question.url}
-    answer = {"status": response.status, "headers": dict(response.headers)}
-    return {
-        **({"purpose": exchange.purpose} if exchange.purpose else {}),
-        "request": request | _write_body(question.body),
-        "response": answer | ({"cut": True} if response.cut else {}) | _write_body(response.body),
-    }
+def _write_exchange(exchange: HttpExchange) -> tuple[Json, Json]:
+    request, response = exchange.request, exchange.response
+    stored_request = {"dialect": request.dialect, "method": request.method, "url": request.url}
+    stored_response = {"status": response.status, "headers": dict(response.headers)}
+    if response.cut:
+        stored_response["cut"] = True
+    return stored_request | _write_body(request.body), stored_response | _write_body(response.body)
+
+
+def _write_invocation(request: Invocation, headers: Json, result: Any) -> tuple[Json, Json]:
+    stored_request = {"dialect": UNREAD.name, "method": _CALL, "url": request.name}
+    stored_response = {"status": 200, "headers": headers, "json": result}
+    return stored_request | _write_body(request.body), stored_response
+
+
+def _write_interaction(interaction: Interaction) -> Json:
+    match interaction:
+        case HttpExchange():
+            request, response = _write_exchange(interaction)
+        case FunctionCall():
+            headers = {"content-type": _AWAITED if interaction.awaited else _RETURNED}
+            request, response = _write_invocation(interaction.request, headers, interaction.result)
+        case Note():
+            request, response = _write_invocation(interaction.request, {}, interaction.result)
+        case _:
+            assert_never(interaction)
+    purpose = {"purpose": interaction.purpose} if interaction.purpose else {}
+    return {**purpose, "request": request, "response": response}
 
 
 def write(contents: Contents) -> str:
+    """The text of a cassette file."""
     packer = Packer()
     exchanges = []
-    for exchange in contents.exchanges:
-        packed = packer.pack(_write_exchange(exchange))
+    for interaction in contents.interactions:
+        packed = packer.pack(_write_interaction(interaction))
         exchanges.append(Spread(packed, response=Spread(packed["response"])))
     top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
@@ -68,54 +143,61 @@ def write(contents: Contents) -> str:
     return lay_out(top) + "\n"
 
 
-def _read_body(holder: object, kinds: Sequence[str]) -> Body:
-    body = None
-    for kind in kinds:
-        if (value := getattr(holder, kind)) is not UNSET:
-            if body:
-                raise ValueError(f"it has two bodies, {body.kind} and {kind}")
-            body = Body(kind, value)
-    return body or Body()
+def _only_body(holder: object, kinds: Iterable[str]) -> tuple[str, Any] | None:
+    """The kind and the value of the body in a stored request or response, if it has one."""
+    found = [(kind, value) for kind in kinds if (value := getattr(holder, kind)) is not UNSET]
+    if len(found) > 1:
+        raise ValueError(f"it has two bodies, {found[0][0]} and {found[1][0]}")
+    return found[0] if found else None
 
 
-def _read_answer(response: object) -> Body:
-    body = _read_body(response, ANSWER_KINDS)
-    if body.kind == "base64":
-        base64.b64decode(body.value, validate=True)
-    elif body.streamed and body.value:
-        if isinstance(body.value[0], EventLine):
-            return Body(body.kind, EventLines(body.value))
-        convert(body.value, list[StoredEvent])
-        if body.kind == "aws_events":
-            body.to_bytes()  # A frame has room for only so much of a name.
-    return body
+def _read_request_body(request: StoredRequest) -> RequestBody:
+    found = _only_body(request, _REQUEST_BODIES)
+    return _REQUEST_BODIES[found[0]](found[1]) if found else EmptyBody()
 
 
-def _read_exchange(stored: StoredExchange[Any], unpacker: Unpacker | None) -> HttpExchange:
+def _read_response_body(response: StoredResponse[Any]) -> ResponseBody:
+    found = _only_body(response, _RESPONSE_BODIES)
+    return _RESPONSE_BODIES[found[0]](found[1]) if found else EmptyBody()
+
+
+def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body) -> Interaction:
+    if not (isinstance(arguments, JsonBody) and isinstance(result, JsonBody)):
+        raise ValueError('a function call or a note needs "json" in its request and its response')
+    request = Invocation(stored.request.url, arguments)
+    if content_type := stored.response.headers.get("content-type"):
+        return FunctionCall(request, result.value, content_type == _AWAITED, stored.purpose)
+    return Note(request, result.value, stored.purpose)
+
+
+def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) -> Interaction:
     request, response = stored.request, stored.response
     if request.dialect not in DIALECTS:
-        raise ValueError(f'the dialect "{request.dialect}" is unknown to this version')
+        raise _UnknownDialectError(request.dialect)
     if not (request.method.isascii() and request.method.isalpha() and request.method.isupper()):
-        raise ValueError(f"{request.method!r} is no HTTP method")
+        raise ValueError(f"{request.method!r} is not an HTTP method")
     if unpacker:
         request.json = unpacker.unpack(request.json, response.json)
+    request_body, response_body = _read_request_body(request), _read_response_body(response)
+    is_url = request.url.startswith("/") or "://" in request.url
+    if request.method == _CALL and not is_url:
+        return _read_invocation(stored, request_body, response_body)
     return HttpExchange(
-        RecordedRequest(
-            request.dialect, request.method, request.url, _read_body(request, REQUEST_KINDS)
-        ),
-        Response(response.status, response.headers, _read_answer(response), response.cut),
+        RecordedRequest(request.dialect, request.method, request.url, request_body),
+        Response(response.status, response.headers, response_body, response.cut),
         stored.purpose,
     )
 
 
 def is_ours(data: bytes) -> bool:
-    """Whether a file that starts so is a cassette, damaged or not."""
+    """Whether a file that starts with these bytes is a cassette, damaged or not."""
     return f'"{FORMAT}"'.encode() in data[:HEAD_SIZE]
 
 
 def _read_quickly(data: bytes) -> StoredFile[Any]:
+    """Decode and check a file in one pass. Raises ValueError for anything unusual."""
     top = _decode(data)
-    # Events are left as bytes, so their encoding and the order of their fields went unseen.
+    # Events are left as bytes, so the decoder has not checked their encoding or field order.
     if streams := [exchange.response.sse for exchange in top.exchanges if exchange.response.sse]:
         if not data.isascii():
             data.decode()
@@ -125,8 +207,8 @@ def _read_quickly(data: bytes) -> StoredFile[Any]:
 
 
 def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
-    """For a damaged file, another encoding, a lone surrogate, or an event with rarer fields."""
-    top = json_in(data, name)
+    """Read an unusual file: a damaged one, or one with a BOM, a lone surrogate or rare events."""
+    top = parse_json_file(data, name)
     version = top.get("version") if isinstance(top, dict) else None
     if isinstance(top, dict) and "interactions" in top:
         remedy = "Convert it with: agentic-test cassette import"
@@ -137,23 +219,32 @@ def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
     try:
         return convert(top, StoredFile[Any])
     except ValueError as error:
-        raise damaged(name, 1, f"this is no agentic-test cassette: {in_our_words(error)}") from None
+        raise damaged(
+            name, 1, f"this is not an agentic-test cassette: {describe_error(error)}"
+        ) from None
 
 
 def read(data: bytes, name: str | Path) -> Contents:
+    """Parse a cassette file. Raises CassetteFormatError, with `name` and the line, if it is
+    damaged.
+    """
     try:
         top = _read_quickly(data)
     except (ValueError, RecursionError):
         top = _read_slowly(data, name)
     unpacker = Unpacker() if b"$" in data else None
-    exchanges: list[HttpExchange] = []
+    interactions: list[Interaction] = []
     try:
         for stored in top.exchanges:
             if not isinstance(stored, StoredExchange):
                 stored = convert(stored, StoredExchange[dict[str, Any]])
-            exchanges.append(_read_exchange(stored, unpacker))
+            interactions.append(_read_interaction(stored, unpacker))
+    except _UnknownDialectError as error:
+        line, cause = line_of_exchange(data, len(interactions)), f'the dialect "{error}" is unknown'
+        remedy = "Add the module that registers it to the setting plugins, or upgrade agentic-test."
+        raise damaged(name, line, cause, remedy) from None
     except (ValueError, RecursionError) as error:
-        number = len(exchanges)
-        cause = f"exchange #{number} is damaged: {in_our_words(error)}"
+        number = len(interactions)
+        cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
-    return Contents(exchanges, top.incomplete)
+    return Contents(interactions, top.incomplete)

@@ -1,6 +1,6 @@
-"""What a cassette file may hold, version 1. docs/formats.md describes it.
+"""What a cassette file of version 1 may hold. docs/formats.md describes it.
 
-msgspec checks it and not pydantic: opening a cassette is on the path of every test.
+msgspec checks it instead of pydantic, because every test opens a cassette.
 """
 
 from typing import Any, Final, Generic, Literal, TypeVar
@@ -12,11 +12,11 @@ VERSION: Final = 1
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
-    pass
+    """A part of the file, in which an unknown key is an error."""
 
 
 class StoredEvent(_Strict):
-    """`wire.streams` says what each field means."""
+    """An event of a stream. `wire.streams` says what each field means."""
 
     event: str = ""
     data: Any = None
@@ -30,7 +30,7 @@ class StoredEvent(_Strict):
 
 
 class EventLine(_Strict, gc=False):
-    """A server-sent event of the usual kind, with its data checked and left as bytes."""
+    """A server-sent event of the usual kind. Its data is checked, but left as bytes."""
 
     event: str | None = None
     data: Raw = Raw()
@@ -41,6 +41,8 @@ E = TypeVar("E")
 
 
 class StoredRequest(_Strict):
+    """A request. At most one of the body fields is set."""
+
     dialect: str
     method: str
     url: str
@@ -52,6 +54,8 @@ class StoredRequest(_Strict):
 
 
 class StoredResponse(_Strict, Generic[E]):
+    """A response. At most one of the body fields is set."""
+
     status: int
     headers: dict[str, str]
     cut: bool = False
@@ -64,12 +68,16 @@ class StoredResponse(_Strict, Generic[E]):
 
 
 class StoredExchange(_Strict, Generic[E]):
+    """One interaction."""
+
     request: StoredRequest
     response: StoredResponse[E]
     purpose: str = ""
 
 
 class StoredFile(_Strict, Generic[E]):
+    """The whole file."""
+
     format: Literal["agentic-test cassette"]
     version: Literal[1]
     exchanges: list[E]

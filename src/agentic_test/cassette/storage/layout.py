@@ -1,4 +1,4 @@
-"""Lay JSON out for review: indented, with what is short on one line, and one event a line."""
+"""Format JSON for review: indented, with short values on one line and one event per line."""
 
 import json
 from typing import Any
@@ -15,11 +15,11 @@ class OnePerLine(list[Any]):
 
 
 class Spread(dict[str, Any]):
-    """An object that keeps one field a line, however short it is."""
+    """An object that is written with one field per line, however short it is."""
 
 
 def _size_at_least(value: Any, limit: int) -> bool:
-    """Whether the value is too long for one line, without writing out a large one."""
+    """Whether the value is too long for one line. It does not serialise a large value to tell."""
     pending = [value]
     while pending and limit > 0:
         item = pending.pop()
@@ -40,6 +40,7 @@ def _event_line(event: dict[str, Any]) -> str:
 
 
 def lay_out(value: Any, depth: int = 0) -> str:
+    """The value as formatted JSON text."""
     if not isinstance(value, dict | list) or not value or depth >= _DEEPEST_INDENT:
         return _inline(value)
     forced = isinstance(value, OnePerLine | Spread)

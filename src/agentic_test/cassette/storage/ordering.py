@@ -5,64 +5,28 @@ threads ran side by side, their calls are sorted by content: a conversation's hi
 of its earlier calls, so each conversation stays together and in sequence.
 """
 
-import sys
-import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import HttpExchange
+from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.wire.scope import current_job, tick
+from agentic_test.cassette.timing import Timing
 
 
-@dataclass(frozen=True, slots=True)
-class Timing:
-    """In ticks. `ready` is when the call's task or thread could first have made it."""
+class TimedCall(NamedTuple):
+    """An interaction with its key, and the ticks at which its call started and ended."""
 
-    ready: int
-    by_opener: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Timed:
-    exchange: HttpExchange
+    interaction: Interaction
     key: Key
     timing: Timing
     started: int
     ended: int
 
 
-def _task() -> Any:
-    asyncio = sys.modules.get("asyncio")
-    return asyncio and asyncio._get_running_loop() and asyncio.current_task()
-
-
-class ConcurrencyTracker:
-    """Notes when each task and thread came to be. Two that lived together ran side by side."""
-
-    def __init__(self) -> None:
-        self._opener = _task() or current_job() or threading.current_thread()
-        self._ready: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self._called: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
-
-    def timing(self) -> Timing:
-        now, task, job = tick(), _task(), current_job()
-        strand = task or job or threading.current_thread()
-        if strand is self._opener or strand in self._called:
-            return Timing(now, strand is self._opener)
-        if task and task not in self._ready:
-            for other in sys.modules["asyncio"].all_tasks():
-                self._ready.setdefault(other, now)
-        self._called[strand] = True
-        return Timing(self._ready[task] if task else job.born if job else now, False)
-
-
-def _stretches(calls: Sequence[Timed]) -> Iterator[list[Timed]]:
+def _stretches(calls: Sequence[TimedCall]) -> Iterator[list[TimedCall]]:
     """Split at each call that the cassette's opener made while no other was under way."""
-    stretch: list[Timed] = []
+    stretch: list[TimedCall] = []
     busy_until = -1
     for call, following in zip(calls, [*calls[1:], None], strict=True):
         alone = busy_until < call.started and (not following or call.ended < following.started)
@@ -75,29 +39,33 @@ def _stretches(calls: Sequence[Timed]) -> Iterator[list[Timed]]:
     yield stretch
 
 
-def _by_content(calls: list[Timed]) -> list[Timed]:
+def _by_content(calls: list[TimedCall]) -> list[TimedCall]:
+    """Sort calls by their history. A call that continues on the server follows the one it
+    continues.
+    """
     ranks: dict[int, tuple[str, ...]] = {}
     by_answer: dict[str, tuple[str, ...]] = {}
     for call in calls:
-        question = call.exchange.request
-        dialect = question.route.dialect
+        request = call.interaction.request
+        dialect = request.route.dialect
         history = dict(call.key.fields).get(dialect.history_field, ())
-        before = by_answer.get(dialect.continues(question.body.fields), ())
+        before = by_answer.get(dialect.continues(request.body.fields), ())
         rank = ranks[id(call)] = before + (history if isinstance(history, tuple) else (history,))
-        if reply := call.exchange.observed().reply:
+        exchange = call.interaction
+        if isinstance(exchange, HttpExchange) and (reply := exchange.observed().reply):
             by_answer[reply.id or "?"] = rank
 
-    def content(call: Timed) -> tuple[Any, ...]:
+    def content(call: TimedCall) -> tuple[Any, ...]:
         fields = [(name, v if isinstance(v, tuple) else (v,)) for name, v in call.key.fields]
         return ranks[id(call)], call.key[:5], fields
 
     return sorted(calls, key=content)
 
 
-def in_stable_order(calls: Sequence[Timed]) -> list[HttpExchange]:
-    """`calls` are in the order in which they started."""
-    ordered: list[Timed] = []
+def in_stable_order(calls: Sequence[TimedCall]) -> list[Interaction]:
+    """The interactions in the order in which they are stored. Give `calls` in order of start."""
+    ordered: list[TimedCall] = []
     for stretch in _stretches(calls) if calls else ():
         raced = any(b.timing.ready < a.ended for a, b in pairwise(stretch))
         ordered += _by_content(stretch) if raced else stretch
-    return [call.exchange for call in ordered]
+    return [call.interaction for call in ordered]

@@ -15,14 +15,14 @@ from typing import Any
 
 from agentic_test.dialects.json_access import Json
 
-# References can multiply a small file. These bound one request, and the whole file's lists.
+# References can multiply a small file. These limit one request, and the whole file's lists.
 MAX_REQUEST_TEXT = 2**29
 MAX_ITEMS = 20_000_000
 
 _OURS = re.compile(r"\$+(same|items)")
 _CONTAINERS = (dict, list)
 _LONG = 200
-# Short texts are taken from the previous answer only, and not where they are mere labels.
+# A short text may refer only to the previous response, and never if it is a label.
 _SHORT = 4
 _LABELS = ("role", "type", "model", "name", "status", "format")
 
@@ -46,7 +46,7 @@ def _texts(value: Any, pointer: str) -> Iterator[tuple[str, str]]:
 
 
 class Packer:
-    """Rewrites the exchanges of one file, in order."""
+    """Replaces repeated values with references. Give it one file's exchanges, in order."""
 
     def __init__(self) -> None:
         self._number = 0
@@ -58,6 +58,7 @@ class Packer:
         self._by_identity: dict[int, tuple[int, Any]] = {}
 
     def pack(self, exchange: Json) -> Json:
+        """A copy of the next exchange, with references in its request."""
         request = exchange["request"]
         if isinstance(body := request.get("json"), dict):
             packed = {self._key(key): self._field(key, value) for key, value in body.items()}
@@ -140,18 +141,18 @@ class Unpacker:
         self._done: list[Json] = []
         self._items = 0
         self._text = 0
-        # What the current request has taken over, and the sizes that had to be measured.
+        # The values that the current request refers to, and the sizes that have been measured.
         self._borrowed: list[Any] = []
         self._sizes: dict[int, int] = {}
 
     def unpack(self, request: Any, answer: Any) -> Any:
-        """The next request's JSON, whole. Later ones may refer to it and to its answer's JSON."""
+        """The next request's JSON without references. Later ones may refer to it or to `answer`."""
         self._text = 0
-        # Its bytes tell sooner than a walk would whether it has any reference.
+        # Searching its bytes for "$" is quicker than walking through it.
         if type(request) in _CONTAINERS and b"$" in marshal.dumps(request, 2):
             request = self._value(request, 0)
         borrowed, self._borrowed = self._borrowed, []
-        # Only a request that takes something twice can outgrow its file.
+        # A request can be larger than its file only if it refers to the same value twice.
         if len(set(map(id, borrowed))) < len(borrowed):
             distinct = {id(value): value for value in borrowed}
             for key in distinct.keys() - self._sizes.keys():

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.interactions import Contents, Interaction
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format, vcr_reader
@@ -15,39 +15,48 @@ from agentic_test.files import save_text, shown
 
 
 def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
+    """The given files, and the files with these suffixes in the given folders."""
     for path in paths:
         if not path.is_dir():
             yield path
         for parent, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if not _foreign(Path(parent, name)))
+            folders[:] = sorted(
+                name for name in folders if not _is_not_project_code(Path(parent, name))
+            )
             yield from (Path(parent, n) for n in sorted(names) if n.lower().endswith(suffixes))
 
 
-def _foreign(folder: Path) -> bool:
+def _is_not_project_code(folder: Path) -> bool:
     return (
         folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
     )
 
 
 def is_cassette(path: Path) -> bool:
+    """Whether the file is one of our cassettes, damaged or not."""
     with path.open("rb") as file:
         return file_format.is_ours(file.read(file_format.HEAD_SIZE))
 
 
 def read_existing(path: Path) -> bytes:
+    """The file's bytes. Raises CassetteMissingError if it does not exist."""
     if (data := read_bytes(path)) is None:
         raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
     return data
 
 
 def import_vcr(path: Path, options: Options) -> str:
-    """Write a vcrpy cassette's model calls beside it, and say what was done."""
+    """Write a vcrpy cassette's model calls to a file beside it. Returns a line for the user."""
     from_yaml = path.suffix.lower() in VCR_SUFFIXES
     target = path.with_suffix(".json" if from_yaml else ".cassette.json")
     if target.exists():
         return f"{shown(path)}: skipped, {shown(target)} exists"
     contents = vcr_reader.read(read_existing(path), shown(path), options, Redactor(options.redact))
-    kept = [e for e in contents.exchanges if not outage(e.response, foreign=e.request.foreign)]
+    kept: list[Interaction] = [
+        exchange
+        for exchange in contents.exchanges
+        if not outage(exchange.response, foreign=exchange.request.foreign)
+    ]
     if not kept:
         return f"{shown(path)}: skipped, it holds no answered model call"
     save_text(target, file_format.write(Contents(kept)))

@@ -1,6 +1,5 @@
 """Read a vcrpy cassette as if we had recorded it."""
 
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import httpx
@@ -8,18 +7,24 @@ import yaml
 from vcr.serialize import deserialize
 from vcr.serializers import jsonserializer, yamlserializer
 
-from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
+from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction, RecordedRequest
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction import credentials
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import route_of
-from agentic_test.wire.bodies import read_answer, read_body
-from agentic_test.wire.messages import Request, Response, lowered
+from agentic_test.files import decode_text
+from agentic_test.wire.body_parsing import body_bytes, parse_response_body
+from agentic_test.wire.messages import (
+    Request,
+    Response,
+    TooLargeError,
+    decompress,
+    lowercase_headers,
+)
 
-# A small file can stand for a huge one. These bound what aliases repeat and answers unpack to.
+# A small file can expand to a huge one. These limit what aliases repeat and bodies unpack to.
 MAX_REPEATED_VALUES = 500_000
 MAX_GROWTH = 2**28
 _LEAST_WEIGHT = MAX_GROWTH // MAX_REPEATED_VALUES
@@ -29,14 +34,17 @@ _HARMLESS_PYTHON_TAGS = (
 )
 
 
-def _screen(text: str, name: str) -> None:
-    """Older vcrpy releases run the code that a YAML tag names, and all overflow on deep nesting."""
+def _refuse_unsafe_yaml(text: str, name: str) -> None:
+    """Refuse YAML that vcrpy cannot load safely.
+
+    Older releases run the code that a tag names, and all releases overflow on deep nesting.
+    """
     weight = repeated = 0
     anchors: dict[str | None, int] = {}
     begun: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.AliasEvent):
-            # An anchor that is still open holds itself, which has no end.
+            # An alias of an anchor that is still open would expand for ever.
             size = anchors.get(event.anchor, MAX_GROWTH + 1)
             weight, repeated = weight + size, repeated + size
         elif isinstance(event, yaml.ScalarEvent):
@@ -60,54 +68,67 @@ def _screen(text: str, name: str) -> None:
 
 
 def _headers(headers: Any) -> dict[str, str]:
-    return lowered((k, v[0] if isinstance(v, list) else v) for k, v in headers.items() if v)
+    return lowercase_headers(
+        (k, v[0] if isinstance(v, list) else v) for k, v in headers.items() if v
+    )
+
+
+class _Unzipper:
+    """Decompresses the bodies of one file, up to a limit for all of them together."""
+
+    def __init__(self) -> None:
+        self._left = MAX_GROWTH
+
+    def plain(self, data: bytes, headers: dict[str, str]) -> bytes:
+        """The body without its Content-Encoding, which is removed from the headers."""
+        if not (encoding := headers.pop("content-encoding", "")):
+            return data
+        try:
+            data = decompress(data, encoding, limit=self._left)
+        except httpx.DecodingError:  # Some of vcrpy's stubs store the plain body with the header.
+            if data.startswith(b"\x1f\x8b"):
+                raise ValueError("a gzip body is damaged") from None
+        self._left -= len(data)
+        return data
+
+
+def _request(stored: Any, unzipper: _Unzipper) -> Request:
+    headers = _headers(stored.headers)
+    data = unzipper.plain(body_bytes(stored.body), headers)
+    return Request(stored.method, stored.uri, headers, data)
 
 
 def request_of(stored: Any) -> Request:
-    return Request(stored.method, stored.uri, _headers(stored.headers), read_body(stored.body))
+    """One of vcrpy's requests as one of ours."""
+    return _request(stored, _Unzipper())
 
 
-def _unpacked(data: bytes, encoding: str) -> Iterator[bytes]:
-    pieces = (data[start : start + 2**14] for start in range(0, len(data), 2**14))
-    return httpx.Response(200, headers={"content-encoding": encoding}, content=pieces).iter_bytes()
-
-
-def _response(stored: dict[str, Any], grow: Callable[[bytes], bytes]) -> Response:
+def _response(stored: dict[str, Any], unzipper: _Unzipper) -> Response:
     headers = _headers(stored["headers"])
-    if "status_code" in stored:  # How vcrpy stored httpx answers before its version 6.
-        status, data = stored["status_code"], read_body(stored["content"])
+    if "status_code" in stored:  # vcrpy stored httpx responses this way before version 6.
+        status, data = stored["status_code"], body_bytes(stored["content"])
     else:
-        status, data = stored["status"]["code"], read_body(stored["body"]["string"])
-    try:
-        if encoding := headers.get("content-encoding"):
-            data = b"".join(map(grow, _unpacked(data, encoding)))
-    except httpx.DecodingError:  # Some of its stubs store the plain body and keep the header.
-        if data.startswith(b"\x1f\x8b"):
-            raise ValueError("a gzip answer is damaged") from None
-    return Response(int(status), headers, read_answer(data, headers.get("content-type", "")))
+        status, data = stored["status"]["code"], body_bytes(stored["body"]["string"])
+    body = parse_response_body(unzipper.plain(data, headers), headers.get("content-type", ""))
+    return Response(int(status), headers, body)
 
 
 def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
-    unpacked = 0
-
-    def grow(piece: bytes) -> bytes:
-        nonlocal unpacked
-        if (unpacked := unpacked + len(piece)) > MAX_GROWTH:
-            raise damaged(name, 1, f"its answers unpack to over {MAX_GROWTH // 2**20} MB")
-        return piece
-
+    unzipper = _Unzipper()
     try:
-        text = data.decode("utf-8-sig")
+        text = decode_text(data)
         if not text.strip():
             raise damaged(name, 1, "the file is empty")
         in_json = text.lstrip().startswith("{")
         if not in_json:
-            _screen(text, name)
+            _refuse_unsafe_yaml(text, name)
         requests, responses, *_ = deserialize(text, jsonserializer if in_json else yamlserializer)
         return [
-            (request_of(q), _response(answer, grow))
-            for q, answer in zip(requests, responses, strict=True)
+            (_request(request, unzipper), _response(response, unzipper))
+            for request, response in zip(requests, responses, strict=True)
         ]
+    except TooLargeError:
+        raise damaged(name, 1, f"its bodies unpack to over {MAX_GROWTH // 2**20} MB") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = f"this is not valid YAML ({error.problem})"
@@ -127,16 +148,17 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
 
 
 def read(data: bytes, name: str, options: Options, redactor: Redactor) -> Contents:
+    """The model calls in a vcrpy cassette, and the calls that `include=` names, redacted."""
     interactions = _interactions(data, name)
     for request, _ in interactions:
-        redactor.secrets.learn(credentials.in_request(request))
-    # An outage that a retry got past would only make the replay sleep.
-    answered = {(q.url, q.data) for q, response in interactions if not outage(response)}
-    exchanges = []
+        redactor.secrets.learn_from(request)
+    # Leave out an outage that a retry got past: it would only make the SDK sleep in replay.
+    answered = {(sent.url, sent.data) for sent, response in interactions if not outage(response)}
+    exchanges: list[Interaction] = []
     for request, response in interactions:
         route = route_of(request)
         retried = outage(response, foreign=not route) and (request.url, request.data) in answered
         if (route or options.includes(request)) and not retried:
-            question = redactor.request(RecordedRequest.of(request, route))
-            exchanges.append(HttpExchange(question, redactor.response(response, question)))
+            recorded = RecordedRequest.of(request, route).redacted(redactor)
+            exchanges.append(HttpExchange(recorded, response).with_redacted_result(redactor))
     return Contents(exchanges)

@@ -40,14 +40,14 @@ def _agent(project: "Project", asked: str | None) -> str:
 @contextmanager
 def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
     from agentic_test.cassette.api.block import use_cassette
-    from agentic_test.cassette.guard import LiveCalls
+    from agentic_test.cassette.guard import LiveCallGuard
     from agentic_test.cassette.modes import resolve_mode, whole_run
     from agentic_test.wire import interception
 
     if mode == "replay" and not cassette:
         raise InputError("--mode replay needs --cassette FILE.")
     with whole_run(mode, project):
-        live = LiveCalls(resolve_mode(None, project))
+        live = LiveCallGuard(resolve_mode(None, project))
         with use_cassette(cassette) if cassette else interception.attached(live):
             yield
 
@@ -56,13 +56,13 @@ def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iter
 @agent_option
 @_model_option
 @click.option(
-    "--count", type=click.IntRange(1, 100), default=10, help="The most proposals, and calls."
+    "--count", type=click.IntRange(1, 100), default=10, help="The most proposals, one call each."
 )
 @click.option(
     "--learn-from", type=EXISTING_FILE, help="Learn the agent from a cassette, not a probe."
 )
 @click.option(
-    "--from", "recording", type=EXISTING_FILE, help="Turn a cassette into a case. No model."
+    "--from", "recording", type=EXISTING_FILE, help="Turn a cassette into a case, offline."
 )
 @click.option("--accept", is_flag=True, help="Move the proposals NAME..., or all, into the evals.")
 @_cassette_option

@@ -11,6 +11,9 @@ from agentic_test.errors import CassetteError, InputError
 @click.group()
 def cassette() -> None:
     """Read, compare and look after cassettes."""
+    from agentic_test.settings import find_project
+
+    find_project().load_plugins()  # A cassette may be in a plugin's dialect.
 
 
 @cassette.command()
@@ -80,7 +83,10 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
     if doubt:
         echo_error(f"Nothing is deleted: {doubt}. Run the whole of pytest until it passes.")
         raise SystemExit(FAILED if yes else 0)
-    echo("Every cassette has an owner." if not files else "Done." if yes else "--yes deletes them.")
+    if files:
+        echo("Done." if yes else "--yes deletes them.")
+    else:
+        echo("Every cassette has an owner.")
 
 
 @cassette.command("import")

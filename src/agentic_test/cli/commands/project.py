@@ -54,9 +54,15 @@ def validate(
 @click.argument("of", type=Choice(["eval", "mocks", "settings"]), default="eval")
 def schema(of: str) -> None:
     """Print the JSON Schema of eval files, mocks files or the settings."""
+    from agentic_test.evals.files.expectations import keyed_checks
     from agentic_test.evals.files.layouts import json_schema
+    from agentic_test.settings import find_project
     from agentic_test.settings_schema import Settings
 
-    echo_raw(
-        json.dumps(Settings.model_json_schema() if of == "settings" else json_schema(of), indent=1)
-    )
+    if of == "settings":
+        found = Settings.model_json_schema()
+    elif of == "mocks":
+        found = json_schema(of)
+    else:
+        found = json_schema(of, keyed_checks(find_project()))
+    echo_raw(json.dumps(found, indent=1))

@@ -64,10 +64,10 @@ def run(
     from agentic_test.settings import find_project
 
     project = find_project()
-    reporting = Reporting(project, **flags)
-    cases, part = choose(reporting, (*paths, *globs), agent, mocks, wanted, shard)
-    planner = Planner(project, Overrides(repeats, min_pass_rate, strict_mocks))
     with whole_run(mode, project):
+        reporting = Reporting(project, **flags)
+        cases, part = choose(reporting, (*paths, *globs), agent, mocks, wanted, shard)
+        planner = Planner(project, Overrides(repeats, min_pass_rate, strict_mocks))
         code = execute(
             planner, cases, part, reporting, concurrency, cleanup=cleanup, trying_out=trying_out
         )

@@ -22,9 +22,9 @@ def exec_command(
     import subprocess
     import warnings
 
-    from agentic_test.cassette.cassette import Cassette
     from agentic_test.cassette.modes import whole_run
     from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.recorder import Recorder
     from agentic_test.proxy.server import proxied_environment
     from agentic_test.settings import find_project
 
@@ -33,21 +33,20 @@ def exec_command(
         ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--", *command]
     )
     with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
-        cassette = Cassette(
-            path, resolve_options({}, project)._replace(remedy=remedy), ambient=True
-        )
+        options = resolve_options({}, project)._replace(remedy=remedy)
+        recorder = Recorder(path, options).open()
         try:
-            with proxied_environment(
-                project, replaying=cassette._recorder.replay_only
-            ) as environment:
+            with proxied_environment(project, replaying=recorder.replay_only) as environment:
                 code = subprocess.call(command, env=environment)
         finally:
-            cassette._finish(clean=code == 0, quiet=True)
+            recorder.finish(succeeded=code == 0, raise_error=False)
     for warning in warned:
         echo_error(str(warning.message))
     try:
-        if cassette._recorder.error or not (code or allow_unused):
-            cassette.verify_exhausted()
+        if recorder.error:
+            raise recorder.error
+        if not (code or allow_unused):
+            recorder.verify_used()
     except CassetteError as error:
         echo_error(str(error))
         code = code or FAILED

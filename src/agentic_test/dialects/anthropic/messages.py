@@ -1,8 +1,12 @@
-"""Anthropic messages, also as Vertex serves them."""
+"""Anthropic's Messages API, also as Vertex AI serves it."""
 
 import re
+from typing import Any
 
 from agentic_test.dialects.base import (
+    AskFunction,
+    Caller,
+    ChatRequest,
     Dialect,
     Normaliser,
     drop_message_noise,
@@ -20,6 +24,18 @@ _ERRORS = {
     500: ("api_error", "Internal server error."),
     529: ("overloaded_error", "Overloaded."),
 }
+_MAX_TOKENS = 4096
+
+
+def _request_body(model: str, system: str, user: str) -> Json:
+    messages = [{"role": "user", "content": user}]
+    return {"model": model, "max_tokens": _MAX_TOKENS, "system": system, "messages": messages}
+
+
+def _stop_reason(reply: Reply) -> str:
+    if reply.refused:
+        return "refusal"
+    return "tool_use" if reply.asks else "end_turn"
 
 
 def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
@@ -37,12 +53,14 @@ def _read_message(message: Json) -> Message:
         for block in blocks
         if block.get("type") == "tool_result"
     )
-    said = prose(message.get("content"))
-    role = "tool" if results and not said else text(message, "role")
-    return Message(role, said, _read_tool_requests(blocks), results)
+    message_text = prose(message.get("content"))
+    role = "tool" if results and not message_text else text(message, "role")
+    return Message(role, message_text, _read_tool_requests(blocks), results)
 
 
 class Anthropic(Dialect):
+    """The dialect of the Messages API."""
+
     name = "anthropic"
     url_pattern = re.compile(
         r"(?:/v1/|/publishers/anthropic/models/(?P<model>[^/]+):)"
@@ -122,7 +140,7 @@ class Anthropic(Dialect):
             "role": "assistant",
             "model": reply.model,
             "content": content,
-            "stop_reason": "refusal" if reply.refused else "tool_use" if reply.asks else "end_turn",
+            "stop_reason": _stop_reason(reply),
             "stop_sequence": None,
             "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
         }
@@ -147,6 +165,17 @@ class Anthropic(Dialect):
         return named_events([*events, {"type": "message_stop"}])
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        kind, usual = _ERRORS.get(status, _ERRORS[500])
-        error = {"type": kind, "message": message or usual}
+        kind, default = _ERRORS.get(status, _ERRORS[500])
+        error = {"type": kind, "message": message or default}
         return error_response(status, {"type": "error", "error": error})
+
+    def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
+        headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
+        return ChatRequest("/v1/messages", headers, _request_body(model, system, user))
+
+    def ask_through(self, client: Any, model: str) -> AskFunction | None:
+        def ask(system: str, user: str, caller: Caller) -> str:
+            message = caller.call(client.messages.create, **_request_body(model, system, user))
+            return prose(message.model_dump()["content"])
+
+        return ask if hasattr(getattr(client, "messages", None), "create") else None

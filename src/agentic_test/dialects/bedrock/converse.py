@@ -1,10 +1,11 @@
 """Amazon Bedrock's Converse API."""
 
 import re
+from typing import Any
 
-from agentic_test.dialects.base import Dialect, Normaliser, error_response
+from agentic_test.dialects.base import AskFunction, Caller, Dialect, Normaliser, error_response
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
-from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -29,7 +30,7 @@ def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
     )
 
 
-def _said(blocks: list[Json]) -> str:
+def _text_of(blocks: list[Json]) -> str:
     return "".join(prose(objs(block, "citationsContent", "content") or block) for block in blocks)
 
 
@@ -40,21 +41,25 @@ def _read_message(message: Json) -> Message:
         for block in blocks
         for result in objs(block, "toolResult")
     )
-    said = _said(blocks)
-    role = "tool" if results and not said else text(message, "role")
-    return Message(role, said, _read_tool_requests(blocks), results)
+    message_text = _text_of(blocks)
+    role = "tool" if results and not message_text else text(message, "role")
+    return Message(role, message_text, _read_tool_requests(blocks), results)
 
 
 class BedrockConverse(Dialect):
+    """The dialect of Converse and ConverseStream."""
+
     name = "bedrock-converse"
     url_pattern = re.compile(
         r"/model/(?P<model>.+)/(?P<operation>converse|converse-stream|count-tokens)$"
     )
     generations = ("converse", "converse-stream")
+    tool_fields = ("toolConfig",)
     volatile_fields = ("requestMetadata",)
     schema_fields = ("toolConfig", "outputConfig")
     delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
+    price_provider = "aws"
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         for block in objs(item, "content"):
@@ -88,7 +93,7 @@ class BedrockConverse(Dialect):
         )
         reason = text(answer, "stopReason")
         return Reply(
-            _said(blocks),
+            _text_of(blocks),
             _read_tool_requests(blocks),
             tokens if usage else None,
             reason or None,
@@ -154,5 +159,15 @@ class BedrockConverse(Dialect):
         ]
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        kind, usual = _ERRORS.get(status, _ERRORS[500])
-        return error_response(status, {"message": message or usual}, {"x-amzn-errortype": kind})
+        kind, default = _ERRORS.get(status, _ERRORS[500])
+        return error_response(status, {"message": message or default}, {"x-amzn-errortype": kind})
+
+    def ask_through(self, client: Any, model: str) -> AskFunction | None:
+        def ask(system: str, user: str, caller: Caller) -> str:
+            messages = [{"role": "user", "content": [{"text": user}]}]
+            answer = caller.call(
+                client.converse, modelId=model, system=[{"text": system}], messages=messages
+            )
+            return prose(at(answer, "output", "message", "content"))
+
+        return ask if hasattr(client, "converse") else None

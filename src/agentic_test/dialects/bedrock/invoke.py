@@ -9,7 +9,7 @@ from agentic_test.dialects.bedrock.converse import BedrockConverse
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.json_access import Json, first, obj, objs, text
 from agentic_test.dialects.openai.chat import OpenAIChat
-from agentic_test.wire.bodies import Body
+from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -22,6 +22,7 @@ _NOVA_EVENTS = {"messageStart", "messageStop", "metadata"} | {
 
 
 def _inner(request: Json) -> Dialect:
+    """The dialect of the model maker's format that this request is in."""
     if "anthropic_version" in request:
         return _ANTHROPIC
     block = first(first(request, "messages"), "content")
@@ -40,7 +41,7 @@ def _completion(payload: Json) -> str | None:
 def _read_any(response: Response) -> Reply | None:
     payloads = response.body.payloads
     nova = [obj(p, name) for p in payloads for name in _NOVA_EVENTS & p.keys()]
-    if response.body.streamed and nova:
+    if isinstance(response.body, StreamBody) and nova:
         return _NOVA.read_answer(_NOVA.join(nova))
     if reply := _ANTHROPIC.read(response) or _NOVA.read(response) or _CHAT.read(response):
         return reply
@@ -49,11 +50,14 @@ def _read_any(response: Response) -> Reply | None:
 
 
 class BedrockInvoke(Dialect):
+    """The dialect of InvokeModel. It passes most of the work to the model maker's dialect."""
+
     name = "bedrock-invoke"
     url_pattern = re.compile(
         r"/model/(?P<model>.+)/(?P<operation>invoke|invoke-with-response-stream)$"
     )
     generations = ("invoke", "invoke-with-response-stream")
+    tool_fields = (*_CHAT.tool_fields, *_NOVA.tool_fields)
     volatile_fields = _ANTHROPIC.volatile_fields
     schema_fields = (*_ANTHROPIC.schema_fields, *_NOVA.schema_fields, *_CHAT.schema_fields)
     delta_fields = (
@@ -63,7 +67,8 @@ class BedrockInvoke(Dialect):
         "outputText",
         "completion",
     )
-    headers = (*Dialect.headers, *_TOKEN_HEADERS)
+    stored_headers = _TOKEN_HEADERS
+    price_provider = _NOVA.price_provider
     stream_type = _NOVA.stream_type
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
@@ -103,8 +108,8 @@ class BedrockInvoke(Dialect):
             if "data" in event
         ]
         events = [{"event": "chunk", "data": chunk, "envelope": {}} for chunk in chunks]
-        kind, content_type = self.stream_type
-        return Response(200, {"content-type": content_type}, Body(kind, events))
+        framing, content_type = self.stream_type
+        return Response(200, {"content-type": content_type}, StreamBody(framing, events))
 
     def write_error(self, status: int, message: str | None = None) -> Response:
         return _NOVA.write_error(status, message)

@@ -1,4 +1,4 @@
-"""Cohere's v2 chat. Its requests have the shape of OpenAI's; its answers do not."""
+"""Cohere's v2 API."""
 
 import re
 
@@ -13,6 +13,8 @@ _ERRORS = {400: "too many tokens", 429: "too many requests"}
 
 
 class Cohere(OpenAIChat):
+    """Its chat requests have the same shape as OpenAI's, but its responses do not."""
+
     name = "cohere"
     url_pattern = re.compile(r"/v2/(?P<operation>chat|embed|rerank)$")
     body_fields = ("model",)
@@ -39,14 +41,14 @@ class Cohere(OpenAIChat):
 
     def join(self, events: list[Json]) -> Json:
         answer: Json = {}
-        said = []
+        message_text = []
         calls: dict[int, Json] = {}
         for event in events:
             kind, message = event.get("type"), obj(event, "delta", "message")
             if kind == "message-start":
                 answer["id"] = event.get("id")
             elif kind in ("content-start", "content-delta"):
-                said.append(text(message, "content", "text"))
+                message_text.append(text(message, "content", "text"))
             elif kind in ("tool-call-start", "tool-call-delta"):
                 part = obj(message, "tool_calls")
                 call = calls.setdefault(count(event, "index"), part | {"function": {}})
@@ -58,7 +60,7 @@ class Cohere(OpenAIChat):
                 )
             elif kind == "message-end":
                 answer |= obj(event, "delta")
-        message = {"content": "".join(said), "tool_calls": list(calls.values())}
+        message = {"content": "".join(message_text), "tool_calls": list(calls.values())}
         return answer and answer | {"message": message}
 
     def write_answer(self, reply: Reply) -> Json:
@@ -97,5 +99,5 @@ class Cohere(OpenAIChat):
         return named_events([*events, {"type": "message-end", "delta": ending}])
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        usual = _ERRORS.get(status, "internal server error")
-        return error_response(status, {"message": message or usual})
+        default = _ERRORS.get(status, "internal server error")
+        return error_response(status, {"message": message or default})

@@ -1,8 +1,16 @@
-"""Gemini, on the Gemini API and on Vertex. Requests spell fields in camelCase or snake_case."""
+"""Gemini, on the Gemini API and on Vertex AI."""
 
 import re
+from typing import Any
 
-from agentic_test.dialects.base import Dialect, Normaliser, error_response
+from agentic_test.dialects.base import (
+    AskFunction,
+    Caller,
+    ChatRequest,
+    Dialect,
+    Normaliser,
+    error_response,
+)
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
@@ -50,14 +58,19 @@ def _read_content(content: Json) -> Message:
         for result in map(_response, parts)
         if result
     )
-    said = prose(parts)
+    message_text = prose(parts)
     role = "assistant" if content.get("role") == "model" else "user"
     return Message(
-        "tool" if results and not said else role, said, _read_tool_requests(parts), results
+        "tool" if results and not message_text else role,
+        message_text,
+        _read_tool_requests(parts),
+        results,
     )
 
 
 class Gemini(Dialect):
+    """The dialect of `generateContent`. A request may spell fields in camelCase or snake_case."""
+
     name = "gemini"
     url_pattern = re.compile(
         r"/(?:models|tunedModels|endpoints)/(?P<model>[^:]+):(?P<operation>generateContent"
@@ -66,6 +79,7 @@ class Gemini(Dialect):
     )
     generations = ("generateContent", "streamGenerateContent")
     history_field = "contents"
+    tool_fields = ("tools", "toolConfig")
     volatile_fields = ("labels",)
     schema_fields = ("tools", "generationConfig", "generation_config")
     delta_fields = ("text", "stringValue")
@@ -163,6 +177,20 @@ class Gemini(Dialect):
         return [{"data": chunk} for chunk in chunks]
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        kind, usual = _ERRORS.get(status, _ERRORS[500])
-        error = {"code": status, "message": message or usual, "status": kind}
+        kind, default = _ERRORS.get(status, _ERRORS[500])
+        error = {"code": status, "message": message or default, "status": kind}
         return error_response(status, {"error": error})
+
+    def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
+        body = {
+            "systemInstruction": {"parts": [{"text": system}]},
+            "contents": [{"role": "user", "parts": [{"text": user}]}],
+        }
+        return ChatRequest(f"/v1beta/models/{model}:generateContent", {"x-goog-api-key": key}, body)
+
+    def ask_through(self, client: Any, model: str) -> AskFunction | None:
+        def ask(system: str, user: str, caller: Caller) -> Any:
+            generate, config = client.models.generate_content, {"system_instruction": system}
+            return caller.call(generate, model=model, contents=user, config=config).text
+
+        return ask if hasattr(getattr(client, "models", None), "generate_content") else None

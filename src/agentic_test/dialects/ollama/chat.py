@@ -1,8 +1,8 @@
-"""Ollama's own API. Its requests are close to OpenAI's; it streams one JSON object a line."""
+"""Ollama's own API."""
 
 import re
 
-from agentic_test.dialects.base import error_response
+from agentic_test.dialects.base import ChatRequest, error_response
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, text
 from agentic_test.dialects.openai.chat import OpenAIChat, read_tool_requests
@@ -13,6 +13,8 @@ _ERRORS = {400: "the input length exceeds the context length", 429: "too many re
 
 
 class Ollama(OpenAIChat):
+    """Its requests are close to OpenAI's. It streams one JSON object per line."""
+
     name = "ollama"
     url_pattern = re.compile(r"/api/(?P<operation>chat|generate|embed|embeddings)$")
     body_fields = ("model",)
@@ -45,14 +47,14 @@ class Ollama(OpenAIChat):
         )
 
     def join(self, events: list[Json]) -> Json:
-        said = "".join(text(e, "message", "content") or text(e, "response") for e in events)
+        message_text = "".join(text(e, "message", "content") or text(e, "response") for e in events)
         calls = [call for event in events for call in objs(event, "message", "tool_calls")]
-        return events[-1] | {"message": {"content": said, "tool_calls": calls}}
+        return events[-1] | {"message": {"content": message_text, "tool_calls": calls}}
 
-    def _line(self, reply: Reply, said: str) -> Json:
+    def _line(self, reply: Reply, message_text: str) -> Json:
         # Chat clients read `message` and generate clients `response`.
-        message = {"role": "assistant", "content": said}
-        return {"model": reply.model, "message": message, "response": said, "done": False}
+        message = {"role": "assistant", "content": message_text}
+        return {"model": reply.model, "message": message, "response": message_text, "done": False}
 
     def write_answer(self, reply: Reply) -> Json:
         answer, usage = self._line(reply, reply.text), reply.usage or Usage()
@@ -69,3 +71,6 @@ class Ollama(OpenAIChat):
 
     def write_error(self, status: int, message: str | None = None) -> Response:
         return error_response(status, {"error": message or _ERRORS.get(status, "server error")})
+
+    def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
+        return super().write_request(model, system, user, key)._replace(path="/api/chat")

@@ -1,19 +1,22 @@
-"""OpenAI chat completions, which Azure, Groq, Mistral, OpenRouter, DeepSeek and vLLM speak too."""
+"""OpenAI's Chat Completions API. Azure, Groq, Mistral, vLLM and many others serve it too."""
 
 import re
 from typing import Any
 
 from agentic_test.dialects.base import (
+    AskFunction,
+    Caller,
+    ChatRequest,
     Dialect,
-    Names,
     Normaliser,
     drop_message_noise,
     error_response,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
+from agentic_test.dialects.provider import Names
 from agentic_test.wire.messages import Response
-from agentic_test.wire.streams import Event
+from agentic_test.wire.streams import DONE, Event
 
 _ERRORS = {
     400: (
@@ -27,6 +30,7 @@ _ERRORS = {
 
 
 def read_tool_requests(message: Json) -> tuple[ToolRequest, ...]:
+    """The tool calls in an assistant message, in any of the forms that servers use."""
     asks = []
     for call in objs(message, "tool_calls"):
         # A custom tool takes free text. Snowflake sends every variant, the unused ones blank.
@@ -45,8 +49,13 @@ def read_tool_requests(message: Json) -> tuple[ToolRequest, ...]:
 
 
 def write_tool_request(ask: ToolRequest) -> Json:
+    """One item of a message's `tool_calls`."""
     function = {"name": ask.name, "arguments": ask.arguments_text}
     return {"id": ask.id, "type": "function", "function": function}
+
+
+def _prompt(system: str, user: str) -> list[Json]:
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
 def _read_usage(usage: Json) -> Usage | None:
@@ -59,6 +68,7 @@ def _read_usage(usage: Json) -> Usage | None:
 
 
 def _extend_call(call: Json, delta: Json) -> None:
+    """Add one streamed piece to a tool call."""
     call["id"] = call.get("id") or delta.get("id")
     for kind, field in (("function", "arguments"), ("custom", "input")):
         if part := obj(delta, kind):
@@ -72,6 +82,7 @@ def _extend_call(call: Json, delta: Json) -> None:
 
 
 def _join_calls(deltas: list[Json]) -> list[Json]:
+    """Put the streamed pieces of tool calls together."""
     calls: list[Json] = []
     latest: dict[int, Json] = {}
     for delta in deltas:
@@ -87,9 +98,12 @@ def _join_calls(deltas: list[Json]) -> list[Json]:
 
 
 class OpenAIChat(Dialect):
+    """The dialect of Chat Completions. Subclass it for an API that is similar."""
+
     name = "openai-chat"
     url_pattern = re.compile(r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>chat/completions)$")
-    generations: Names = ("chat/completions",)
+    generations: Names | None = ("chat/completions",)
+    tool_fields: Names = ("tools", "functions")
     volatile_fields: Names = ("metadata", "prompt_cache_key")
     schema_fields: Names = ("tools", "functions", "response_format")
     delta_fields: Names = (
@@ -165,8 +179,8 @@ class OpenAIChat(Dialect):
         return answer | {"choices": [{"message": message, "finish_reason": (reasons or [""])[-1]}]}
 
     def _envelope(self, reply: Reply, kind: str, choice: Json, *, last: bool) -> Json:
-        reason = ("tool_calls" if reply.asks else "stop") if last else None
-        choices = [{"index": 0, **choice, "finish_reason": reason}]
+        reason = "tool_calls" if reply.asks else "stop"
+        choices = [{"index": 0, **choice, "finish_reason": reason if last else None}]
         answer: Json = {"id": reply.id, "object": kind, "created": 1, "model": reply.model}
         if last and reply.usage:
             answer["usage"] = {
@@ -195,9 +209,22 @@ class OpenAIChat(Dialect):
             self._envelope(reply, "chat.completion.chunk", {"delta": delta}, last=not delta)
             for delta in [*deltas, dict[str, Any]()]
         ]
-        return [*({"data": chunk} for chunk in chunks), {"text": "[DONE]"}]
+        return [*({"data": chunk} for chunk in chunks), {"text": DONE}]
 
     def write_error(self, status: int, message: str | None = None) -> Response:
-        kind, code, usual = _ERRORS.get(status, _ERRORS[500])
-        error = {"message": message or usual, "type": kind, "param": None, "code": code}
+        kind, code, default = _ERRORS.get(status, _ERRORS[500])
+        error = {"message": message or default, "type": kind, "param": None, "code": code}
         return error_response(status, {"error": error})
+
+    def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        body = {"model": model, "messages": _prompt(system, user), "stream": False}
+        return ChatRequest("/chat/completions", headers, body)
+
+    def ask_through(self, client: Any, model: str) -> AskFunction | None:
+        def ask(system: str, user: str, caller: Caller) -> Any:
+            create = client.chat.completions.create
+            completion = caller.call(create, model=model, messages=_prompt(system, user))
+            return completion.choices[0].message.content
+
+        return ask if hasattr(getattr(client, "chat", None), "completions") else None

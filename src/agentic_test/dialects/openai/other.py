@@ -1,4 +1,4 @@
-"""OpenAI's calls that are no chat: embeddings, plain completions, audio, images, moderation."""
+"""OpenAI's other APIs: embeddings, legacy completions, audio, images and moderation."""
 
 import re
 
@@ -8,6 +8,8 @@ from agentic_test.dialects.json_access import Json, count, first, obj, text
 
 
 class OpenAIOther(Dialect):
+    """The dialect of those APIs. Only a legacy completion is a step of an agent."""
+
     name = "openai"
     url_pattern = re.compile(
         r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>embeddings|completions|moderations"

@@ -1,4 +1,4 @@
-"""The OpenAI responses API."""
+"""OpenAI's Responses API."""
 
 import re
 from collections.abc import Iterator
@@ -47,6 +47,7 @@ def _read_item(item: Json) -> Message | None:
 
 
 def _item_events(item: Json, index: int) -> Iterator[Json]:
+    """The stream events that deliver one output item."""
     place = {"output_index": index, "item_id": item["id"]}
     empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
     begun = item | empty | {"status": "in_progress"}
@@ -68,6 +69,8 @@ def _item_events(item: Json, index: int) -> Iterator[Json]:
 
 
 class OpenAIResponses(Dialect):
+    """The dialect of the Responses API."""
+
     name = "openai-responses"
     url_pattern = re.compile(r"/(?P<operation>responses(?:/compact|/input_tokens)?)$")
     body_fields = ("model", "input", "prompt", "previous_response_id")
@@ -95,7 +98,9 @@ class OpenAIResponses(Dialect):
 
     def messages(self, request: Json) -> list[Message]:
         opening = {"system": text(request, "instructions"), "user": text(request, "input")}
-        messages = [Message(role, said) for role, said in opening.items() if said]
+        messages = [
+            Message(role, message_text) for role, message_text in opening.items() if message_text
+        ]
         return messages + [m for m in map(_read_item, objs(request, "input")) if m]
 
     def tools(self, request: Json) -> list[Json]:

@@ -4,7 +4,6 @@ import inspect
 import uuid
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, get_args
 
 from agentic_test.dialects.json_access import prose
@@ -22,7 +21,7 @@ _REPLY_KEYS = ("reply", "answer", "response", "message", "text", "content", "out
 
 @dataclass(frozen=True, slots=True)
 class AgentResult:
-    """For an agent that wants to say how its turn ended: replied, handed_off or no_reply."""
+    """Return this from an agent to say how its turn ended: replied, handed_off or no_reply."""
 
     reply: Any = None
     status: Status | None = None
@@ -33,13 +32,15 @@ class AgentResult:
 
 
 class Conversational:
-    """An agent of our own making that needs to see the trial."""
+    """One of our own kinds of agent, which needs access to the trial."""
 
     def converse(self, run: AgentRun) -> Send:
+        """Start a conversation, and return the function that sends a message."""
         raise NotImplementedError
 
 
 def history_of(run: AgentRun) -> list[dict[str, str]]:
+    """The earlier turns, as messages with a `role` and a `content`."""
     return [
         {"role": role, "content": said}
         for turn in run.turns
@@ -56,23 +57,26 @@ def text_of(output: Any) -> str | None:
 
 
 def result_from_json(value: Any) -> AgentResult:
-    """The reply of an agent in another process."""
+    """Read the JSON reply of an agent in another process."""
     if not isinstance(value, dict):
         return AgentResult(value)
     status = value.get("status") if value.get("status") in get_args(Status) else None
     if isinstance(value.get("replies"), list):
         return AgentResult("\n".join(map(str, value["replies"])), status)
     key = next((key for key in _REPLY_KEYS if key in value), None)
-    return AgentResult(value[key] if key else None if status else value, status)
+    if key:
+        return AgentResult(value[key], status)
+    return AgentResult(None, status) if status else AgentResult(value)
 
 
 @dataclass(frozen=True)
 class HttpAgent(Conversational):
-    """Its model calls are out of our sight, so the take holds its replies."""
+    """An agent behind a URL. We cannot see its model calls, so the take holds its replies."""
 
     url: str
 
     def converse(self, run: AgentRun) -> Send:
+        """Start a conversation with a new id."""
         conversation = str(uuid.uuid4())
 
         def post(sent: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +95,7 @@ class HttpAgent(Conversational):
 
         def send(message: str) -> AgentResult:
             sent = {"message": message, "history": history_of(run)}
-            answer = run._remembered("agent", sent, lambda: post(sent))
+            answer = run.remember("agent", sent, lambda: post(sent))
             if answer["status"] >= 300:
                 raise RuntimeError(f"status {answer['status']}: {str(answer['body'])[:200]}")
             return result_from_json(answer["body"])
@@ -161,7 +165,6 @@ async def _joined(pieces: AsyncIterator[Any]) -> str:
     return "".join([piece async for piece in pieces])
 
 
-@lru_cache(maxsize=8)
 def _takes_history(agent: Callable[..., Any]) -> bool:
     try:
         return "history" in inspect.signature(agent).parameters
@@ -170,11 +173,10 @@ def _takes_history(agent: Callable[..., Any]) -> bool:
 
 
 def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
-    # Each trial asks, and a signature is slow to read.
-    remembers = (_takes_history if inspect.isfunction(agent) else _takes_history.__wrapped__)(agent)
+    takes_history = _takes_history(agent)
 
     def send(message: str) -> Any:
-        result = agent(message, history=history_of(run)) if remembers else agent(message)
+        result = agent(message, history=history_of(run)) if takes_history else agent(message)
         if inspect.isasyncgen(result):
             return _joined(result)
         return "".join(map(str, result)) if inspect.isgenerator(result) else result
@@ -183,6 +185,7 @@ def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
 
 
 def check_agent(agent: Any) -> None:
+    """Raise TypeError unless this is a kind of agent that we can talk to."""
     is_url = isinstance(agent, str) and agent.startswith(("http://", "https://"))
     if not (is_url or callable(agent) or isinstance(agent, Conversational) or _framework_of(agent)):
         raise TypeError(
@@ -192,6 +195,7 @@ def check_agent(agent: Any) -> None:
 
 
 def converse(agent: Any, run: AgentRun) -> Send:
+    """Start a conversation with any kind of agent, and return the function that sends a message."""
     check_agent(agent)
     if isinstance(agent, str):
         agent = HttpAgent(agent)

@@ -1,4 +1,4 @@
-"""An agent that is a program: the message on its standard input, the reply on its output."""
+"""An agent that is a program. It reads a message from stdin and writes its reply to stdout."""
 
 import json
 import subprocess
@@ -23,21 +23,21 @@ COMMAND_NOTE = "Its agent runs in another process, where no node is watched, moc
 
 @dataclass(frozen=True)
 class CommandAgent(Conversational):
-    """It is started once for each turn, and finds the earlier turns in AGENTIC_HISTORY_FILE."""
+    """A program that is started once for each turn. AGENTIC_HISTORY_FILE has the earlier turns."""
 
     command: Sequence[str]
     project: Project
 
     def converse(self, run: AgentRun) -> Send:
+        """Return the function that runs the program for one message."""
         return lambda message: self._turn(message, run)
 
     def _turn(self, message: str, run: AgentRun) -> AgentResult:
         from agentic_test.proxy.server import proxied_environment
 
-        replaying = run._take is not None and run._take.replaying
         with (
             tempfile.TemporaryDirectory() as folder,
-            proxied_environment(self.project, replaying=replaying) as environment,
+            proxied_environment(self.project, replaying=run.replaying) as environment,
         ):
             history = Path(folder, "history.json")
             history.write_text(json.dumps(history_of(run)))

@@ -1,4 +1,4 @@
-"""A model plays the user."""
+"""`SimulatedUser`: a model that plays the user."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,10 @@ Otherwise: {{"done": false, "message": "<what you say next>"}}"""
 
 @dataclass(frozen=True, slots=True)
 class SimulatedUser:
-    """It makes at most `max_turns` + 1 model calls: the last only asks whether the goal is met."""
+    """Talks to the agent until its goal is met.
+
+    It makes at most `max_turns` + 1 model calls. The last only asks whether the goal is met.
+    """
 
     model: LanguageModel
     goal: str
@@ -26,10 +29,10 @@ class SimulatedUser:
     max_turns: int = 5
 
     def next_message(self, run: AgentRun) -> str | None:
-        """None once the goal is met."""
+        """What the user says next, or None once the goal is met."""
         tag, data = delimited("conversation_so_far", run.transcript() or "(nothing yet: you begin)")
         system = _SYSTEM.format(persona=self.persona or "a customer", goal=self.goal, tag=tag)
-        reply = self.model.ask(system, data, purpose="user", caller=run._executor)
+        reply = self.model.ask(system, data, purpose="user", caller=run)
         quoted = list(objects_in(data))
         said = next((value for value in objects_in(reply) if value not in quoted), {})
         if said.get("done") is True and run.turns:

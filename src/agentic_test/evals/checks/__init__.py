@@ -1,1 +1,1 @@
-"""Each check is one class. One with a `key` is also an expectation of eval files."""
+"""The checks. Each is one class, and one with a `key` can also be used in eval files."""

@@ -19,12 +19,12 @@ def _schema(value: dict[str, Any]) -> dict[str, Any]:
     try:
         validators.validator_for(value).check_schema(value)
     except SchemaError as error:
-        raise ValueError(f"this is no JSON Schema: {error.message}.") from None
+        raise ValueError(f"this is not a valid JSON Schema: {error.message}.") from None
     return value
 
 
 def _folded(text: str) -> str:
-    """A no-break space, or an accent typed in two parts, must not make a text look absent."""
+    """Normalise text, so that letter case, no-break spaces and combining accents do not count."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 
@@ -37,6 +37,7 @@ class Succeeded(Check):
     """The agent ended every turn without an error, in time and within its budget."""
 
     key = "succeeded"
+    shorthand = "expected"
     expected: Literal[True] = True
 
     @property
@@ -53,6 +54,7 @@ class HasStatus(Check):
     """How the last turn ended."""
 
     key = "status"
+    shorthand = "status"
     status: Status
 
     @property
@@ -61,13 +63,18 @@ class HasStatus(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         finished(run)
-        return Finding(run.status == self.status, f"it is {run.status}")
+        return Finding(run.status == self.status, f"status: {run.status}")
+
+    def explain(self, finding: Finding) -> str:
+        return f"expected status: {self.status}, but got {finding.seen}"
 
 
 class AnswerContains(Check):
     """The last reply holds this text."""
 
-    key, repeats = "answer_contains", True
+    key = "answer_contains"
+    shorthand = "text"
+    repeats = True
     text: Text
     ignore_case: bool = False
 
@@ -84,7 +91,9 @@ class AnswerContains(Check):
 class AnswerMatches(Check):
     """This regular expression is found in the last reply."""
 
-    key, repeats = "answer_matches", True
+    key = "answer_matches"
+    shorthand = "pattern"
+    repeats = True
     pattern: Pattern
     flags: int = 0
 
@@ -102,6 +111,7 @@ class AnswerFits(Check):
     """The last reply is JSON that fits this JSON Schema."""
 
     key = "answer_is"
+    shorthand = "json_schema"
     json_schema: Annotated[dict[str, Any], AfterValidator(_schema)]
 
     @property
@@ -113,7 +123,7 @@ class AnswerFits(Check):
         from referencing import Registry
 
         if (value := parse(answer := answer_of(run))) is NOT_JSON:
-            return Finding(False, f"it is no JSON: {quoted(answer)}")
+            return Finding(False, f"it is not JSON: {quoted(answer)}")
         # An empty registry fetches no $ref from the network.
         validator = validators.validator_for(self.json_schema)(
             self.json_schema, registry=Registry()
@@ -123,6 +133,8 @@ class AnswerFits(Check):
 
 
 class AnswerIs(Check):
+    """The last reply is valid for this Python type."""
+
     kind: Any
 
     @property
@@ -144,7 +156,9 @@ class AnswerIs(Check):
 class Contains(Check):
     """Some reply of the conversation holds this text, in any letter case."""
 
-    key, repeats = "contains", True
+    key = "contains"
+    shorthand = "text"
+    repeats = True
     text: Text
 
     @property
@@ -173,6 +187,8 @@ class NotContains(Contains):
 
 
 class Replied(Check):
+    """The agent gave a visible reply in its last turn, or did not."""
+
     expected: bool = True
 
     @property
@@ -186,6 +202,8 @@ class Replied(Check):
 
 
 class Custom(Check):
+    """A function decides. It returns None to pass, or the reason to fail."""
+
     statement: Text
     function: Callable[[AgentRun], Any]
 
@@ -194,7 +212,7 @@ class Custom(Check):
         return self.statement
 
     def examine(self, run: AgentRun) -> Finding:
-        reason = run._executor.call(self.function, run)
+        reason = run.call(self.function, run)
         if isinstance(reason, bool):
             raise NoEvidence(f"its function returned {reason}; return None to pass, or the reason")
         return Finding(reason is None, "it held" if reason is None else str(reason))

@@ -1,4 +1,4 @@
-"""What a check is, and the evidence that checks share."""
+"""`Check`, the base class of all checks, and the evidence that they share."""
 
 import json
 from dataclasses import dataclass
@@ -9,16 +9,20 @@ from pydantic import BaseModel, ConfigDict
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.results.records import CheckResult
-from agentic_test.trace.model import ModelCall, observed_calls_of
+from agentic_test.trace.model import ModelCall
 
 
 class NoEvidence(Exception):
-    """The check cannot tell. It fails, and so does its negation."""
+    """Raise it from `examine` if the check cannot decide. The check fails, and so does `~check`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`seen` says what happened, in words that fit whether or not the check holds."""
+    """What a check found.
+
+    `seen` says what happened, in words that fit whether or not the check holds, such as "it took 4
+    steps". `score` is optional, from 0 to 10.
+    """
 
     holds: bool
     seen: str
@@ -26,36 +30,49 @@ class Finding:
 
 
 class Check(BaseModel):
-    """`~check` passes where the check had its evidence and did not hold."""
+    """Something that must hold of an agent's run.
+
+    Subclass it with your arguments as pydantic fields, a `description` and an `examine` method.
+    `~check` passes if the check could decide and did not hold.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", strict=True, arbitrary_types_allowed=True
     )
 
-    # Its name under `expect`. There its value is its first field, or a mapping of its fields.
+    # The check's name under `expect` in an eval file. Its value there is a mapping of its fields.
     key: ClassVar[str | None] = None
+    # The field that a plain value there sets, as in `max_steps: 3`. A check need not name it if it
+    # has only one field, or only one required field.
+    shorthand: ClassVar[str | None] = None
     # Whether a list there gives one check for each item.
     repeats: ClassVar[bool] = False
 
     @property
     def description(self) -> str:
-        """What is expected, as a statement: "the answer contains ..."."""
+        """What is expected, as a statement such as "the answer contains ..."."""
         raise NotImplementedError
 
     def examine(self, run: AgentRun) -> Finding:
+        """Decide whether the check holds. Raise NoEvidence if the run does not show it."""
         raise NotImplementedError
 
     def explain(self, finding: Finding) -> str:
+        """The reason to report when the check does not hold."""
         return f"expected that {self.description}, but {finding.seen}"
 
     def __invert__(self) -> "Check":
         return Not(check=self)
 
     def result(self, run: AgentRun) -> CheckResult:
-        """A CassetteError is no verdict on the agent, and is left to the caller."""
+        """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
         description = self.description
         try:
-            finding = self.examine(run)
+            finding = _finding_of(self, run)
+            reason = finding.seen if finding.holds else self.explain(finding)
+            return CheckResult(
+                description=description, passed=finding.holds, reason=reason, score=finding.score
+            )
         except CassetteError:
             raise
         except NoEvidence as error:
@@ -64,15 +81,23 @@ class Check(BaseModel):
             reason = f"cannot tell whether {description}: the judge failed: {error}"
         except Exception as error:
             reason = f"cannot tell whether {description}: {type(error).__name__}: {error}"
-        else:
-            reason = finding.seen if finding.holds else self.explain(finding)
-            return CheckResult(
-                description=description, passed=finding.holds, reason=reason, score=finding.score
-            )
         return CheckResult(description=description, passed=False, reason=reason)
 
 
+def _finding_of(check: Check, run: AgentRun) -> Finding:
+    """What `examine` returns, which in a user's check may be anything."""
+    finding: object = check.examine(run)
+    if not isinstance(finding, Finding):
+        kind = type(finding).__name__
+        raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
+    if finding.holds not in (True, False):
+        raise NoEvidence(f"a Finding must hold True or False, not {finding.holds!r:.80}")
+    return finding
+
+
 class Not(Check):
+    """The negation of a check."""
+
     check: Check
 
     @property
@@ -80,7 +105,7 @@ class Not(Check):
         return f"not ({self.check.description})"
 
     def examine(self, run: AgentRun) -> Finding:
-        finding = self.check.examine(run)
+        finding = _finding_of(self.check, run)
         return Finding(not finding.holds, finding.seen)
 
     def __invert__(self) -> Check:
@@ -88,12 +113,14 @@ class Not(Check):
 
 
 def quoted(value: Any, limit: int = 200) -> str:
+    """A value as JSON for a message, shortened if it is long."""
     text = json.dumps(value, ensure_ascii=False, default=repr)
     # Cut between words: half of a secret would get past redaction.
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 
 def finished(run: AgentRun) -> None:
+    """Raise NoEvidence unless the agent has finished at least one turn without an error."""
     if run.error:
         raise NoEvidence(f"the agent did not finish: {run.error}")
     if not run.turns:
@@ -101,6 +128,7 @@ def finished(run: AgentRun) -> None:
 
 
 def answer_of(run: AgentRun) -> str:
+    """The agent's last reply. Raises NoEvidence if there is none."""
     finished(run)
     if run.answer is None:
         raise NoEvidence("the agent gave no answer")
@@ -108,8 +136,8 @@ def answer_of(run: AgentRun) -> str:
 
 
 def all_calls(run: AgentRun) -> list[ModelCall]:
-    """The model calls, if we can be sure that there were these and no others."""
-    if any(observed.unreadable for observed in observed_calls_of(run.trace)):
+    """All the agent's model calls. Raises NoEvidence if there are none or one is unreadable."""
+    if run.trace.unreadable_calls:
         raise NoEvidence("a model's answer was in a format that no dialect reads")
     if not (calls := run.calls):
         raise NoEvidence("no model call was seen")

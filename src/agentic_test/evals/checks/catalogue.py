@@ -1,4 +1,4 @@
-"""`EvalCheck` and `require`: the checks as Python users write them."""
+"""`EvalCheck` and `require`: the built-in checks, as they are written in Python."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from agentic_test.evals.agents.adapters import text_of
 from agentic_test.evals.checks import answer, judged, limits, tools
 from agentic_test.evals.checks.base import Check
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
-from agentic_test.trace.model import Trace, observed_calls_of
+from agentic_test.trace.model import Trace
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], Any] | None
 
@@ -20,78 +20,89 @@ def _where(where: Where) -> Any:
 
 
 class EvalCheck:
-    """Makes checks. One that raises or lacks its evidence fails, and so does `~check` then."""
+    """Makes the built-in checks. A check that cannot decide fails, and so does its negation."""
 
     @staticmethod
     def succeeded() -> Check:
-        """No exception, cancellation, timeout or spent budget."""
+        """The agent did not raise, was not cancelled, and stayed within its timeout and budget."""
         return answer.Succeeded()
 
     @staticmethod
     def status(status: Status) -> Check:
+        """The last turn ended with this status: replied, handed_off or no_reply."""
         return answer.HasStatus(status=status)
 
     @staticmethod
     def answer_contains(text: str, *, ignore_case: bool = False) -> Check:
+        """The last reply contains this text."""
         return answer.AnswerContains(text=text, ignore_case=ignore_case)
 
     @staticmethod
     def answer_matches(pattern: str | re.Pattern[str]) -> Check:
-        """The expression is searched for anywhere in the answer."""
+        """The regular expression is found anywhere in the last reply."""
         if isinstance(pattern, str):
             return answer.AnswerMatches(pattern=pattern)
         return answer.AnswerMatches.model_construct(pattern=pattern.pattern, flags=pattern.flags)
 
     @staticmethod
     def answer_is(kind: Any) -> Check:
-        """`kind` is a type that pydantic can validate, or a JSON Schema."""
+        """The last reply is valid for `kind`: a type that pydantic validates, or a JSON Schema."""
         if isinstance(kind, dict):
             return answer.AnswerFits(json_schema=kind)
         return answer.AnswerIs(kind=kind)
 
     @staticmethod
     def called_tool(name: str, where: Where = None, times: int | None = None) -> Check:
-        """`where` is a subset of the arguments or a function of them. `times` is exact."""
+        """The model asked for this tool: at least once, or exactly `times` times.
+
+        `where` is a subset of the call's arguments, or a function that tests them.
+        """
         return tools.CalledTool(name=name, where=_where(where), times=times)
 
     @staticmethod
     def did_not_call_tool(name: str, where: Where = None) -> Check:
+        """The model never asked for this tool, or never with arguments that fit `where`."""
         return tools.DidNotCallTool(name=name, where=_where(where))
 
     @staticmethod
     def tool_sequence(
         names: Sequence[str], order: Literal["exact", "in_order", "any_order"] = "exact"
     ) -> Check:
-        """`in_order` and `any_order` allow other calls beside those named."""
+        """The model called these tools. `in_order` and `any_order` allow other calls too."""
         return tools.ToolSequence(
             names=[names] if isinstance(names, str) else list(names), order=order
         )
 
     @staticmethod
     def max_steps(limit: int) -> Check:
+        """The agent made at most this many answered model calls."""
         return limits.MaxSteps(limit=limit)
 
     @staticmethod
     def max_tokens(limit: int) -> Check:
+        """The agent's model calls used at most this many tokens, sent and received."""
         return limits.MaxTokens(limit=limit)
 
     @staticmethod
     def max_cost(dollars: float) -> Check:
+        """The agent's model calls cost at most this many US dollars. It needs the extra `cost`."""
         return limits.MaxCost(dollars=dollars)
 
     @staticmethod
     def max_duration(seconds: float) -> Check:
+        """The agent took at most this many seconds, also when its take was recorded."""
         return limits.MaxDuration(seconds=seconds)
 
     @staticmethod
     def custom(description: str, fn: Callable[[AgentRun], Any]) -> Check:
-        """`fn` returns None to pass. Anything else is the reason that it fails."""
+        """A check made of a function. `fn` returns None to pass, or the reason to fail."""
         return answer.Custom(statement=description, function=fn)
 
     @staticmethod
     def judged_by(
         judge: Judge | str | JudgeFunction, rubric: str, min_score: float | None = None
     ) -> Check:
+        """A judge finds that the last reply meets the rubric, with `min_score` or more if set."""
         return judged.Judged(judge=as_judge(judge), rubric=rubric, min_score=min_score)
 
 
@@ -106,8 +117,8 @@ def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
     __tracebackhide__ = True
     if not checks:
         raise ValueError("require needs at least one check.")
-    run, calls, observed_calls = AgentRun(trace), trace.calls, observed_calls_of(trace)
-    if answer is _LAST_REPLY and observed_calls and not observed_calls[-1].answered:
+    run, calls = AgentRun(trace), trace.calls
+    if answer is _LAST_REPLY and trace.last_call_failed:
         run.error = "its last model call failed"
     elif calls or answer is not _LAST_REPLY:
         output = trace.answer if answer is _LAST_REPLY else answer

@@ -16,7 +16,7 @@ Score = Annotated[float, Field(ge=0, le=10)]
 
 
 class Judged(Check):
-    """With `min_score` the judge is asked for a score, and without it for yes or no."""
+    """A judge accepts a text. It is asked for a score if `min_score` is set, or for yes or no."""
 
     judge: Any
     rubric: Text
@@ -43,9 +43,7 @@ class Judged(Check):
     def examine(self, run: AgentRun) -> Finding:
         text, scored = self._text(run), self.min_score is not None
         asked = run.turns[-1].message if self.about == "answer" else ""
-        verdict = ask_judge(
-            self.judge, self.rubric, text, scored=scored, asked=asked, caller=run._executor
-        )
+        verdict = ask_judge(self.judge, self.rubric, text, scored=scored, asked=asked, caller=run)
         score = 10.0 * bool(verdict.passed) if scored and verdict.score is None else verdict.score
         if score is None or (not scored and verdict.passed is not None):
             holds, seen = bool(verdict.passed), f"it said {'yes' if verdict.passed else 'no'}"

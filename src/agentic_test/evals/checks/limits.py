@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from agentic_test.dialects.routing import DIALECTS
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls
 from agentic_test.trace.model import ModelCall
@@ -39,7 +40,7 @@ def cost_of(calls: Sequence[ModelCall]) -> float:
             cache_read_tokens=call.usage.cache_read_tokens,
             cache_write_tokens=call.usage.cache_write_tokens,
         )
-        provider = "aws" if call._observed.route.dialect.name.startswith("bedrock") else None
+        provider = DIALECTS[call.dialect].price_provider
         try:
             total += float(calc_price(usage, call.model, provider_id=provider).total_price)
         except (LookupError, ValueError):
@@ -51,6 +52,7 @@ class MaxSteps(Check):
     """At most this many answered model calls."""
 
     key = "max_steps"
+    shorthand = "limit"
     limit: Count
 
     @property
@@ -66,6 +68,7 @@ class MaxTokens(Check):
     """At most this many tokens, sent and received."""
 
     key = "max_tokens"
+    shorthand = "limit"
     limit: Count
 
     @property
@@ -81,6 +84,7 @@ class MaxCost(Check):
     """At most this many US dollars."""
 
     key = "max_cost"
+    shorthand = "dollars"
     dollars: Amount
 
     @property
@@ -96,6 +100,7 @@ class MaxDuration(Check):
     """The agent took at most this many seconds."""
 
     key = "max_duration"
+    shorthand = "seconds"
     seconds: Amount
 
     @property
@@ -107,7 +112,7 @@ class MaxDuration(Check):
             raise NoEvidence("the run was not timed")
         within = run.duration <= self.seconds
         # A replay is always quick, so the take keeps whether the live run was.
-        was_within = run._remembered("duration", {"seconds": self.seconds}, lambda: within)
+        was_within = run.remember("duration", {"seconds": self.seconds}, lambda: within)
         if within and not was_within:
             return Finding(False, "it took longer when this take was recorded")
         return Finding(within, f"it took {run.duration:.2f}")

@@ -45,6 +45,7 @@ def _tool_runs(run: AgentRun) -> list[NodeRun]:
 
 
 def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
+    """The runs of a named node or of a tool. Raises NoEvidence if the name is unknown."""
     if node in run.named_nodes:
         return [one for one in run.node_runs if one.id == node]
     known = [*run.named_nodes, *run.tools_offered, *(call.name for call in run.tool_calls)]
@@ -91,7 +92,7 @@ def path_steps(path: str) -> list[str]:
             raise jsonpath.JSONPathError("it must lead to one value")
         jsonpath.compile("$" + "".join(steps))
     except jsonpath.JSONPathError:
-        raise ValueError(f'"{path}" is no path such as result.items[0].title.') from None
+        raise ValueError(f'"{path}" is not a path such as result.items[0].title.') from None
     return steps
 
 
@@ -115,6 +116,8 @@ def _follow(value: Any, path: str) -> Any:
 
 
 class Address(BaseModel, frozen=True):
+    """Points at a value in one run of a node."""
+
     node: str
     selector: Literal["last", "first"] = "last"
     source: Literal["output", "input", "record"] = "output"
@@ -125,6 +128,7 @@ class Address(BaseModel, frozen=True):
         return f"{place}the {self.source} of the {self.selector} run of {self.node}"
 
     def value(self, run: AgentRun) -> Any:
+        """The value. Raises NoEvidence if the node did not run or the path finds nothing."""
         if not (runs := runs_of(run, self.node)):
             raise NoEvidence(f"{self.node} never ran; {_that_ran(run)}")
         one = runs[0 if self.selector == "first" else -1]
@@ -144,17 +148,19 @@ def _number(value: Any) -> float | None:
 
 
 def _equal(actual: Any, wanted: Any) -> bool:
-    """The wire gives a tool's 42 as "42", so a number equals the text that spells it."""
+    """Equality in which 42 equals "42", because a tool's result is text on the wire."""
     if isinstance(actual, str) != isinstance(wanted, str) and _number(actual) is not None:
         return _number(actual) == _number(wanted)
     return holds_subset(wanted, actual) and holds_subset(actual, wanted)
 
 
 def as_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else compact(value)
 
 
 def compare(actual: Any, how: str, wanted: Any) -> bool:
+    """Apply an operator, such as `eq` or `contains`, to two values."""
     if how in ("eq", "neq"):
         return _equal(actual, wanted) == (how == "eq")
     if how == "matches":
@@ -166,11 +172,13 @@ def compare(actual: Any, how: str, wanted: Any) -> bool:
             return holds_subset(wanted, actual)
         return as_text(wanted) in as_text(actual)
     if (number := _number(actual)) is None:
-        raise NoEvidence(f"{quoted(actual)} is no number")
+        raise NoEvidence(f"{quoted(actual)} is not a number")
     return bool(_ORDER[how](number, _number(wanted)))
 
 
 class NodeCount(Check):
+    """Compares the number of runs of one node, or of all nodes of a type."""
+
     node: str | None = None
     kind: str | None = None
     how: Comparison = "eq"
@@ -188,6 +196,8 @@ class NodeCount(Check):
 
 
 class NodeValue(Check):
+    """Compares a value that went into a node or came out of it."""
+
     address: Address
     how: Operator = "eq"
     value: Any = None

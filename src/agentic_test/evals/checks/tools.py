@@ -15,6 +15,7 @@ Where = dict[str, Any] | SkipJsonSchema[Callable[[dict[str, Any]], Any]]
 
 
 def holds_subset(wanted: Any, actual: Any) -> bool:
+    """Whether `actual` equals `wanted`, apart from further keys in its objects."""
     if isinstance(wanted, dict) and isinstance(actual, dict):
         return all(key in actual and holds_subset(wanted[key], actual[key]) for key in wanted)
     if isinstance(wanted, list | tuple) and isinstance(actual, list):
@@ -31,6 +32,8 @@ def _listed(names: list[str]) -> str:
 
 
 class _AboutCalls(Check):
+    """A check on the calls of one tool, or on those whose arguments fit `where`."""
+
     name: Text
     where: Where | None = None
 
@@ -51,7 +54,7 @@ class _AboutCalls(Check):
         )
 
     def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
-        """How many calls fit, and what there was."""
+        """How many calls fit, and a description of what was called."""
         names = _names(run)
         given = [call.arguments for call in run.tool_calls if call.name == self.name]
         if self.where is None or not given:
@@ -62,7 +65,10 @@ class _AboutCalls(Check):
             broken = next(arguments for arguments in given if isinstance(arguments, str))
             raise NoEvidence(f"a call's arguments are not valid JSON: {quoted(broken)}")
         if fitting:
-            return len(fitting), f"it was called {len(fitting)} times so, with {quoted(fitting[0])}"
+            return (
+                len(fitting),
+                f"it was called {len(fitting)} times, first with {quoted(fitting[0])}",
+            )
         wanted = self.where.items() if isinstance(self.where, dict) else ()
         nearest = max(readable, key=lambda args: sum(holds_subset({k: v}, args) for k, v in wanted))
         return 0, f"its nearest arguments were {quoted(nearest)}"
@@ -71,7 +77,9 @@ class _AboutCalls(Check):
 class CalledTool(_AboutCalls):
     """The model asked for this tool: at least once, or exactly `times`."""
 
-    key, repeats = "called_tool", True
+    key = "called_tool"
+    shorthand = "name"
+    repeats = True
     times: Annotated[int, Field(ge=0)] | None = None
 
     @property
@@ -87,7 +95,9 @@ class CalledTool(_AboutCalls):
 class DidNotCallTool(_AboutCalls):
     """The model never asked for this tool."""
 
-    key, repeats = "did_not_call_tool", True
+    key = "did_not_call_tool"
+    shorthand = "name"
+    repeats = True
 
     @property
     def description(self) -> str:
@@ -99,9 +109,10 @@ class DidNotCallTool(_AboutCalls):
 
 
 class ToolSequence(Check):
-    """These tools were called: exactly so, in this order among others, or in any order."""
+    """These tools were called: exactly these, or in this order among others, or in any order."""
 
     key = "tool_sequence"
+    shorthand = "names"
     names: list[Text]
     order: Literal["exact", "in_order", "any_order"] = "exact"
 
@@ -123,9 +134,11 @@ class ToolSequence(Check):
 
 
 class UsedTool(Check):
-    """This text is part of the name of a tool that was used, in any letter case."""
+    """A tool was used whose name contains this text, in any letter case."""
 
-    key, repeats = "tools", True
+    key = "tools"
+    shorthand = "text"
+    repeats = True
     text: Text
 
     @property
@@ -144,7 +157,7 @@ class UsedTool(Check):
 
 
 class UnusedTool(UsedTool):
-    """This text is part of the name of no tool that was used, in any letter case."""
+    """No tool was used whose name contains this text, in any letter case."""
 
     key = "no_tools"
 

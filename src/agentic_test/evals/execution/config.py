@@ -1,4 +1,4 @@
-"""What the trials of a run are given: the agent, and the conditions that they share."""
+"""What the trials of a run are given: the agent, and the settings that they share."""
 
 import asyncio
 import threading
@@ -13,7 +13,7 @@ from agentic_test.tools.nodes import NodeSet
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """The agent under test. `make` gives it, or a fresh one, for each trial."""
+    """The agent under test. `make` returns it, or a new one, for each trial."""
 
     make: Callable[[], Any]
     handoff_tools: Sequence[str] = ()

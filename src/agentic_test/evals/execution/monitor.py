@@ -1,4 +1,4 @@
-"""Watches one trial's agent, and stops it at its next call once its time or budget is spent."""
+"""Watch one trial's agent, and stop it once its time or budget is spent."""
 
 import threading
 import time
@@ -32,6 +32,11 @@ class Budget:
 
 
 class TrialMonitor(Capture, Stopwatch):
+    """Captures a trial's trace, and refuses the agent's next call once a limit is reached.
+
+    `stopped` then says which limit it was.
+    """
+
     encloses = True
 
     def __init__(
@@ -56,10 +61,12 @@ class TrialMonitor(Capture, Stopwatch):
         return self._spent + (0 if self._since is None else time.perf_counter() - self._since)
 
     def time_left(self) -> float:
+        """The seconds until the timeout."""
         return (self._timeout or 0) - self.elapsed
 
     @contextmanager
     def timing(self) -> Iterator[None]:
+        """Count the time of a block as the agent's."""
         self._since = time.perf_counter()
         try:
             yield
@@ -67,10 +74,12 @@ class TrialMonitor(Capture, Stopwatch):
             self._spent, self._since = self.elapsed, None
 
     def time_out(self) -> None:
+        """Stop the agent because its time is up."""
         self.timed_out = True
         self.stopped = self.stopped or f"it timed out after {self._timeout:g} seconds"
 
     def skip(self, seconds: float) -> None:
+        """Count time that a FakeClock skipped, and raise if it passes the timeout."""
         if self._since is not None:
             self._spent += seconds
             if self._timeout is not None and self.time_left() < 0:
@@ -78,8 +87,9 @@ class TrialMonitor(Capture, Stopwatch):
                 raise TrialStoppedError(self.stopped)
 
     def handle(self, call: Call) -> StubResponse | None:
+        """Refuse the call if the agent has been stopped, and otherwise watch it."""
         with self._lock:
-            self._secrets.learn(credentials.in_request(call.request))
+            self._secrets.learn_from(call.request)
             if self._cancelled():
                 raise TrialStoppedError("the run was interrupted")
             route = None if call.purpose else route_of(call.request)
@@ -93,8 +103,8 @@ class TrialMonitor(Capture, Stopwatch):
         budget = self._budget
         if budget.steps is not None:
             # A call under way counts. One that failed does not, so a retry is free.
-            begun = [w for w in self.pending if w.route.generates]
-            if sum(not w.collector.ending or w.observed().answered for w in begun) >= budget.steps:
+            begun = [call for call in self.pending if call.route.generates]
+            if sum(not c.collector.ending or c.observed().answered for c in begun) >= budget.steps:
                 return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
             replies = [s.reply for s in self.observed_calls() if s.reply]
@@ -107,11 +117,12 @@ class TrialMonitor(Capture, Stopwatch):
         return None
 
     def cassette_error(self) -> CassetteError | None:
-        """From any cassette, also one around the suite or inside the agent."""
+        """The first error that any cassette raised, even one around the suite or in the agent."""
         refusals = (pending.collector.refusal for pending in self.pending)
         return next((error for error in refusals if isinstance(error, CassetteError)), None)
 
     def last_outage(self) -> str | None:
+        """The outage or network error that the agent's last call ended in, if it did."""
         if not self.pending or self.pending[-1].collector.refusal:
             return None
         last = self.pending[-1]

@@ -9,7 +9,7 @@ from agentic_test.text import printable
 
 @contextmanager
 def progress_bar(name: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields the function that counts one trial."""
+    """Show a bar during a block. It yields the function that counts one finished trial."""
     if not sys.stderr.isatty():
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""Run the trials of many cases side by side."""
+"""Run the trials of many cases concurrently."""
 
 import contextvars
 import queue
@@ -32,6 +32,7 @@ class PlannedCase:
 
 
 def result_for(case: EvalCase, repeats: int) -> CaseResult:
+    """An empty result for a case, which its trials will fill."""
     return CaseResult(
         name=case.name,
         file=case.file,
@@ -42,6 +43,7 @@ def result_for(case: EvalCase, repeats: int) -> CaseResult:
 
 
 def report_for(name: str, plan: Sequence[PlannedCase]) -> EvalReport:
+    """A report that holds the plan's results, which are still empty."""
     return EvalReport(
         name=name,
         cases=[planned.result for planned in plan if planned.case.enabled],
@@ -87,7 +89,7 @@ def run_plan(
                 return
             finished.put((planned.result, trial))
 
-    with interception.installed(), config.nodes.in_place():
+    with interception.activated(), config.nodes.in_place():
         try:
             for _ in range(min(concurrency, waiting)):
                 threading.Thread(target=work, name="agentic-test trial", daemon=True).start()

@@ -1,4 +1,4 @@
-"""A trial's conversation turn by turn, with what ran in each, fit to be saved and shown."""
+"""A trial's conversation turn by turn, redacted so that it can be saved and shown."""
 
 from contextlib import suppress
 
@@ -10,20 +10,25 @@ from agentic_test.trace.nodes import NodeRun, plain
 
 
 class Transcript:
+    """Notes which tool calls and node runs belong to which turn."""
+
     def __init__(self, run: AgentRun, redactor: Redactor) -> None:
         self._run, self._redactor = run, redactor
         # Each message, with how many tool calls and node runs there were before it.
         self._sent: list[tuple[str, int, int]] = []
 
     def begin_turn(self, message: str) -> None:
+        """Note that a message is about to be sent."""
         self._sent.append((message, len(self._run.tool_calls), len(self._run.node_runs)))
 
     def used_this_turn(self) -> list[str]:
+        """The names of the tools and nodes that were used since the last message."""
         _, first_tool, first_node = self._sent[-1]
         tools = [call.name for call in self._run.tool_calls[first_tool:]]
         return tools + [node.id for node in self._run.node_runs[first_node:]]
 
     def clean(self, text: str) -> str:
+        """The text redacted, or a note in its place if `redact=` fails."""
         try:
             return self._redactor.text(text)
         except CassetteError as error:
@@ -37,6 +42,7 @@ class Transcript:
         return record
 
     def records(self) -> list[TurnRecord]:
+        """Every turn so far, including one that the agent did not finish."""
         run, records = self._run, []
         tools, nodes = run.tool_calls, run.node_runs
         ends = [*(sent[1:] for sent in self._sent[1:]), (len(tools), len(nodes))]

@@ -1,19 +1,24 @@
-"""One attempt at one case, from a fresh context to its record."""
+"""Run one trial: one attempt at one case."""
 
 import asyncio
 import fnmatch
 import os
 import time
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from agentic_test.cassette.guard import LiveCalls
+from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.take import Take
-from agentic_test.errors import CassetteError, CassetteMissingError, ModelError
-from agentic_test.evals.agent_run import AgentRun, Status, Turn
+from agentic_test.errors import (
+    CassetteError,
+    CassetteMismatchError,
+    CassetteMissingError,
+    CassetteNotExhaustedError,
+    ModelError,
+)
+from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
 from agentic_test.evals.agents.adapters import AgentResult, Send, converse, text_of
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase
@@ -25,17 +30,26 @@ from agentic_test.evals.execution.transcript import Transcript
 from agentic_test.evals.executor import OutOfTime, TrialExecutor
 from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord
 from agentic_test.tools.nodes import NodeWatcher
-from agentic_test.trace.model import Trace, observed_calls_of
 from agentic_test.wire import interception, scope
+from agentic_test.wire.calls import Layer
 
-_CAUSES = {
-    "CassetteMissingError": "there is no take",
-    "CassetteNotExhaustedError": "fewer calls were made than were recorded",
-}
+
+def _cause_of(problem: CassetteError | None) -> str | None:
+    """Why a take is stale, in a few words that trials with the same problem share."""
+    if isinstance(problem, CassetteMismatchError):
+        return problem.cause or None
+    if isinstance(problem, CassetteMissingError):
+        return "there is no take"
+    if isinstance(problem, CassetteNotExhaustedError):
+        return "fewer calls were made than were recorded"
+    return None
 
 
 class TrialRunner:
-    """Use it inside one context, from `with` to `record`."""
+    """Runs one trial. Enter it, `play` each step, leave it, and then call `record`.
+
+    All of these must happen in the same `contextvars` context.
+    """
 
     def __init__(
         self, case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None
@@ -49,59 +63,62 @@ class TrialRunner:
         self._nodes = NodeWatcher(config.nodes, case.mocks, strict=case.strict_mocks)
         time_left = None if config.timeout is None else self._monitor.time_left
         self._executor = TrialExecutor(config.loop, time_left)
-        self.run = AgentRun(
-            self._monitor.trace, _nodes=self._nodes, _executor=TrialExecutor(config.loop)
-        )
+        self._context = TrialContext(self._nodes, executor=TrialExecutor(config.loop))
+        self.run = AgentRun(self._monitor.trace, _context=self._context)
         self.checks: list[CheckResult] = []
         self._send: Send | None = None
         self._stale: CassetteError | None = None
-        self._lost: str | None = None
+        self._outage: str | None = None
         self._transcript = Transcript(self.run, self._redactor)
         self.clean = self._transcript.clean
-        self._standing = ExitStack()
+        self._while_running = ExitStack()
+        # An agent that timed out may outlive its trial. Until it stops, it keeps its mocks and is
+        # refused every model call.
+        self._until_agent_stops = ExitStack()
 
     def __enter__(self) -> "TrialRunner":
-        self._standing.enter_context(interception.standing_by(self._nodes))
-        self._standing.enter_context(self._config.nodes.in_place())
-        self._standing.enter_context(interception.standing_by(self._monitor))
-        around = scope.inherited()
-        covered = self._take_path or any(h.layer is scope.Layer.CASSETTE for h in around)
-        guard = () if covered else (LiveCalls(self._config.options.resolved_mode),)
-        for handler in guard:
-            self._standing.enter_context(interception.standing_by(handler))
-        self._scope = scope.using((*around, *guard, self._nodes))
-        self._scope.__enter__()
-        scope.enter(self._monitor)
+        around, options = scope.inherited(), self._config.options
+        has_cassette = self._take_path or any(h.layer is Layer.CASSETTE for h in around)
+        guard = () if has_cassette else (LiveCallGuard(options.resolved_mode),)
+        self._until_agent_stops.enter_context(self._config.nodes.in_place())
+        self._until_agent_stops.enter_context(
+            interception.activated(*guard, self._nodes, self._monitor)
+        )
+        self._while_running.enter_context(scope.using((*around, *guard, self._nodes)))
+        self._while_running.enter_context(scope.receiving(self._monitor))
         if self._take_path:
             try:
-                self.run._take = Take(self._take_path, self._config.options)
+                self._context.take = Take(self._take_path, options)
             except CassetteError as error:
                 self._stale = error
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if take := self.run._take:
+        if take := self._context.take:
             if self._monitor.timed_out:
                 take.mark_timed_out()
             take.end(keep=not (error or self._stale or self._config.cancelled.is_set()))
-        scope.retire(self._monitor)
-        self._scope.__exit__(None, None, None)
-        # An agent that timed out may still be running. It keeps its mocks and gets no model.
-        self._executor.close(self._standing.close)
+        self._while_running.close()
+        self._executor.close(self._until_agent_stops.close)
 
     @property
     def _problem(self) -> CassetteError | None:
-        take = self.run._take
+        take = self._context.take
         return self._stale or (take.problem if take else self._monitor.cassette_error())
 
     def play(self, step: str | SimulatedUser | Check) -> None:
+        """Send a message, let a simulated user talk, or run a check. A stale trial does nothing."""
         if self._problem:
             return
         try:
             if isinstance(step, Check):
                 self.checks.append(step.result(self.run))
-            elif not self.run.error:
-                self._say(step) if isinstance(step, str) else self._simulate(step)
+            elif self.run.error:
+                return
+            elif isinstance(step, str):
+                self._send_message(step)
+            else:
+                self._simulate(step)
         except CassetteError as error:
             self._stale = error
 
@@ -113,7 +130,7 @@ class TrialRunner:
                     passed, reason = True, f"it was met after {turn} turns"
                 if message is None or turn == user.max_turns:
                     break
-                self._say(message)
+                self._send_message(message)
                 if self.run.error or self._problem:
                     break
         except ModelError as error:
@@ -121,8 +138,8 @@ class TrialRunner:
         description = f"the simulated user's goal is met: {user.goal}"
         self.checks.append(CheckResult(description=description, passed=passed, reason=reason))
 
-    def _say(self, message: str) -> None:
-        run, monitor, take = self.run, self._monitor, self.run._take
+    def _send_message(self, message: str) -> None:
+        run, monitor, take = self.run, self._monitor, self._context.take
         self._transcript.begin_turn(message)
         output = None
         try:
@@ -139,7 +156,7 @@ class TrialRunner:
             run.error = (
                 "it was cancelled" if cancelled else f"it raised {type(error).__name__}: {error}"
             )
-            self._lost = monitor.last_outage()
+            self._outage = monitor.last_outage()
             if isinstance(error, CassetteError) and not (take and take.problem):
                 self._stale = error
         if self._config.timeout is not None and monitor.time_left() < 0:
@@ -147,10 +164,8 @@ class TrialRunner:
         if take and take.replays_a_timeout():
             monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
         refused = self._nodes.refused
-        run.error, run.duration = (
-            monitor.stopped or (refused and str(refused)) or run.error,
-            monitor.elapsed,
-        )
+        run.error = monitor.stopped or (refused and str(refused)) or run.error
+        run.duration = monitor.elapsed
         if not run.error:
             run.turns.append(self._turn(message, output))
 
@@ -165,13 +180,14 @@ class TrialRunner:
         return Turn(message, reply, status, result.reply)
 
     def turn_records(self) -> list[TurnRecord]:
+        """The conversation so far, redacted."""
         return self._transcript.records()
 
     def _outcome(self) -> tuple[Literal["passed", "failed", "error", "stale"], str | None]:
-        take, error = self.run._take, self.run.error
+        take, error = self._context.take, self.run.error
         if problem := self._problem:
             return "stale", str(problem)
-        if lost := (take.outage if take else self._lost):
+        if lost := (take.outage if take else self._outage):
             kept = " No take was saved." if take else ""
             return (
                 "error",
@@ -182,17 +198,18 @@ class TrialRunner:
         return "passed" if all(check.passed for check in self.checks) else "failed", None
 
     def error(self) -> str | None:
-        """Why the attempt cannot go on, fit to be shown."""
+        """Why the trial cannot go on, redacted. None if it can."""
         error = self._outcome()[1]
         return error and self.clean(error)
 
-    def _source(self) -> Any:
-        if take := self.run._take:
+    def _source(self) -> Literal["live", "replayed", "mixed"]:
+        if take := self._context.take:
             return take.source
         replayed = [pending.collector.replayed for pending in self._monitor.pending]
         return "replayed" if self._take_path or (replayed and all(replayed)) else "live"
 
     def record(self, number: int) -> Trial:
+        """The trial's result. `number` is its attempt number, from 1."""
         run, problem = self.run, self._problem
         outcome, error = self._outcome()
         if isinstance(problem, CassetteMissingError) and self._take_path:
@@ -210,7 +227,7 @@ class TrialRunner:
             source=self._source(),
             thread_id=os.urandom(6).hex(),
             error=error and self.clean(error),
-            cause=getattr(problem, "cause", None) or _CAUSES.get(type(problem).__name__),
+            cause=_cause_of(problem),
             duration_ms=(time.perf_counter() - self._began) * 1000,
             steps=run.steps,
             input_tokens=usage.input_tokens,
@@ -219,14 +236,15 @@ class TrialRunner:
             checks=self.checks,
             turns=turns,
             tools_offered=run.tools_offered,
-            trace=Trace(partial(tuple, observed_calls_of(run.trace))),  # It keeps no handler alive.
+            trace=run.trace.snapshot(),
         )
 
 
 def run_trial(
     case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None, number: int
 ) -> Trial:
-    with TrialRunner(case, agent_spec, config, take) as attempt:
+    """Run all steps of a case once. `take` is the path of its cassette, if it has one."""
+    with TrialRunner(case, agent_spec, config, take) as runner:
         for step in case.steps:
-            attempt.play(step)
-    return attempt.record(number)
+            runner.play(step)
+    return runner.record(number)

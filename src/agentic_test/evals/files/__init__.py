@@ -1,1 +1,1 @@
-"""Eval files: JSON or YAML, in two layouts, which load into the cases that Python users have."""
+"""Read eval files, in JSON or YAML, into the same cases that Python users write."""

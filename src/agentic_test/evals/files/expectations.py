@@ -1,26 +1,93 @@
-"""`expect`, made from the checks: each one with a `key` is an entry."""
+"""Build the model of `expect` from the checks. Each check with a `key` is one entry."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, get_origin
+import sys
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    create_model,
+)
 
+from agentic_test.errors import SettingsError
 from agentic_test.evals.checks import answer, limits, tools
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.base import Check
+from agentic_test.settings import Project
+from agentic_test.validation_messages import did_you_mean
 
 MAX_CRITERIA = 10
+_JUDGE = "judge"
 
-_KEYED = [
-    kind
-    for module in (answer, tools, limits)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Check) and kind.key
-]
+CheckTypes = tuple[type[Check], ...]
+
+
+def _has_own_key(kind: type) -> bool:
+    """A subclass inherits its parent's key, and that does not make it an entry."""
+    return issubclass(kind, Check) and bool(vars(kind).get("key"))
+
+
+def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
+    values = (value for module in modules for value in list(vars(module).values()))
+    return [value for value in values if issubclass(type(value), type) and _has_own_key(value)]
+
+
+BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys(_keyed_checks_in([answer, tools, limits])))
+
+
+def _subclasses(kind: type[Check]) -> Iterator[type[Check]]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _plugin_checks(plugins: Sequence[ModuleType]) -> list[type[Check]]:
+    """The keyed checks in the plugins' packages, and in whatever the plugins import by name."""
+    values = (value for plugin in plugins for value in vars(plugin).values())
+    imported = [value for value in values if type(value) is ModuleType]
+    packages = {module.__name__.partition(".")[0] for module in (*plugins, *imported)}
+    homes = sorted({kind.__module__ for kind in _subclasses(Check)} & sys.modules.keys())
+    inside = [sys.modules[name] for name in homes if name.partition(".")[0] in packages]
+    return _keyed_checks_in([*plugins, *inside])
+
+
+def keyed_checks(project: Project) -> CheckTypes:
+    """The checks that `expect` takes in this project. Raises SettingsError for an unusable one."""
+    by_key = {str(kind.key): kind for kind in BUILT_IN_CHECKS}
+    for kind in _plugin_checks(project.load_plugins()):
+        if by_key.get(str(kind.key)) is kind:
+            continue
+        if problem := _problem_of(kind, by_key):
+            name = f"{kind.__module__}.{kind.__qualname__}"
+            raise SettingsError(f"{project.place('plugins')}: the check {name} {problem}")
+        by_key[str(kind.key)] = kind
+    return tuple(by_key.values())
+
+
+def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | None:
+    if not isinstance(kind.key, str):
+        return f"has the key {kind.key!r}, which is not a string."
+    if kind.key == _JUDGE or kind.key in earlier:
+        return f'has the key "{kind.key}", which is taken. Give it another.'
+    if kind.shorthand is not None and kind.shorthand not in kind.model_fields:
+        hint = did_you_mean(kind.shorthand, kind.model_fields)
+        return f'has the shorthand "{kind.shorthand}", which is not one of its fields.{hint}'
+    if kind.examine is Check.examine or kind.description is Check.description:
+        return 'needs both an "examine" method and a "description" property.'
+    try:
+        kind.model_json_schema()
+    except PydanticUserError:
+        return "has a field that a JSON or YAML file cannot hold. Use JSON types for its fields."
+    return None
 
 
 def one_or_more(item: Any, **limits: Any) -> Any:
-    """One value may stand for a list of one."""
+    """The type of a list in which a single item may be written without the brackets."""
     listed = BeforeValidator(
         lambda value: value if isinstance(value, list) else [value],
         json_schema_input_type=item | Annotated[list[item], Field(**limits)],
@@ -28,32 +95,53 @@ def one_or_more(item: Any, **limits: Any) -> Any:
     return Annotated[list[item], Field(**limits), listed]
 
 
-def _entry(kind: type[Check]) -> Any:
-    name, first = next(iter(kind.model_fields.items()))
-    takes_mapping = get_origin(first.annotation) is dict
+def _shorthand_of(kind: type[Check]) -> str | None:
+    """The field that the check names, or else its only required field, or else its only field."""
+    fields = kind.model_fields
+    candidates = [name for name, field in fields.items() if field.is_required()] or list(fields)
+    return kind.shorthand or (candidates[0] if len(candidates) == 1 else None)
 
-    def spelled_out(value: Any) -> Any:
-        return value if isinstance(value, dict) and not takes_mapping else {name: value}
 
-    short: Any = first.annotation
-    entry = Annotated[kind, BeforeValidator(spelled_out, json_schema_input_type=short | kind)]  # type: ignore[valid-type]
+def _entry_type(kind: type[Check]) -> Any:
+    """The type of a check's value under `expect`."""
+    short_type: Any = Literal[True]
+    if name := _shorthand_of(kind):
+        field = kind.model_fields[name]
+        short_type, key = field.annotation, field.alias or name
+    short_is_mapping = dict in (short_type, get_origin(short_type))
+
+    def as_fields(value: Any) -> Any:
+        if name is None:
+            return {} if value is True else value
+        return value if isinstance(value, dict) and not short_is_mapping else {key: value}
+
+    validator = BeforeValidator(as_fields, json_schema_input_type=short_type | kind)
+    entry = Annotated[kind, validator]  # type: ignore[valid-type]
     return one_or_more(entry, min_length=0) if kind.repeats else entry
 
 
-_FIELDS: dict[str, Any] = {
-    str(kind.key): (_entry(kind), Field(None, description=kind.__doc__)) for kind in _KEYED
-}
-_FIELDS["judge"] = (
-    one_or_more(Text, max_length=MAX_CRITERIA),
-    Field(None, description="The judge confirms each criterion against the whole conversation."),
-)
-Expect: type[BaseModel] = create_model(
-    "Expect", __config__=ConfigDict(extra="forbid", strict=True), **_FIELDS
-)
+def expect_model(checks: CheckTypes) -> type[BaseModel]:
+    """The model of `expect`, with an entry for each of these checks and one for the judge."""
+    # A key need not be a valid field name, so it is the field's alias.
+    fields: dict[str, Any] = {
+        f"check_{number}": (
+            _entry_type(kind),
+            Field(None, alias=kind.key, description=kind.__doc__),
+        )
+        for number, kind in enumerate(checks)
+    }
+    fields[_JUDGE] = (
+        one_or_more(Text, max_length=MAX_CRITERIA),
+        Field(
+            None, description="The judge confirms each criterion against the whole conversation."
+        ),
+    )
+    config = ConfigDict(extra="forbid", strict=True)
+    return create_model("Expect", __config__=config, **fields)
 
 
 def expected(expect: BaseModel) -> Iterator[Check | str]:
-    """The checks, and the judge's criteria as texts."""
+    """The checks in an `expect`, and then the judge's criteria as texts."""
     for _, value in expect:
         if value is not None:
             yield from value if isinstance(value, list) else [value]

@@ -17,17 +17,20 @@ _ALSO_SEARCHED = "resolido-tests"
 
 
 def eval_folders(project: Project) -> list[Path]:
+    """The folders in which eval files are looked for."""
     named = [project.root / folder for folder in project.settings.evals]
     also = project.root / _ALSO_SEARCHED
     return named + ([also] if also.is_dir() and also not in named else [])
 
 
 def is_eval_name(path: Path) -> bool:
+    """Whether a file with this name can be an eval file."""
     other = path.stem == "mocks" or path.stem.endswith(".schema") or path.name.startswith(".")
     return path.suffix.lower() in SUFFIXES and not other
 
 
 def is_skipped_folder(name: str) -> bool:
+    """Whether a folder with this name is never searched."""
     return name in (REVIEW, "cassettes", "node_modules", "__pycache__") or name.startswith(".")
 
 
@@ -50,7 +53,10 @@ def _matching(pattern: str) -> list[Path]:
 
 
 def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -> list[Path]:
-    """Each pattern must match: a misspelt one beside a good one would silently test less."""
+    """The eval files that the patterns match, or all of them. It adds to `problems`.
+
+    Each pattern must match something, or a misspelt one would silently test less.
+    """
     found: list[Path] = []
     for pattern in patterns:
         matched = _matching(pattern)
@@ -83,7 +89,9 @@ def shared_mocks_path(project: Project, near: Path | None = None) -> Path | None
     for folder in (*above, *eval_folders(project)):
         found = [path for suffix in SUFFIXES if (path := folder / f"mocks{suffix}").is_file()]
         if len(found) > 1:
-            raise InputError(f"{shown(found[0])}:1: {found[1].name} stands beside it. Keep one.")
+            raise InputError(
+                f"{shown(found[0])}:1: {found[1].name} is in the same folder. Keep one."
+            )
         if found:
             return found[0]
     return None

@@ -1,9 +1,18 @@
 """The two layouts of an eval file. The JSON Schema follows from these models."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, RootModel, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    RootModel,
+    TypeAdapter,
+    create_model,
+    model_validator,
+)
 
 from agentic_test.evals.checks.answer import Replied, Text
 from agentic_test.evals.checks.base import Check
@@ -16,18 +25,22 @@ from agentic_test.evals.checks.nodes import (
     as_text,
     path_steps,
 )
-from agentic_test.evals.files import expectations
-from agentic_test.evals.files.expectations import expected, one_or_more
+from agentic_test.evals.files.expectations import (
+    BUILT_IN_CHECKS,
+    CheckTypes,
+    expect_model,
+    expected,
+    one_or_more,
+)
 from agentic_test.settings_schema import check_pattern
 from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10
 
 if TYPE_CHECKING:
-    Expect = BaseModel
     Messages = list[str]
 else:
-    Expect, Messages = expectations.Expect, one_or_more(Text, min_length=1)
+    Messages = one_or_more(Text, min_length=1)
 
 Name = Annotated[str, Field(pattern=r"\S")]
 Mocks = dict[str, Mock]
@@ -39,6 +52,8 @@ def _path(value: str) -> str:
 
 
 class UserStep(FileModel):
+    """Send this text to the agent."""
+
     type: Literal["user"]
     text: Text
 
@@ -53,14 +68,19 @@ class SimulatedUserStep(FileModel):
 
 
 class ConversationAssertion(FileModel):
+    """The agent replied to the last message, or stayed silent."""
+
     type: Literal["conversationAssertion"]
     expect_no_response: bool = False
 
     def check(self, judge: Any) -> Check:
+        """The check for this step."""
         return Replied(expected=not self.expect_no_response)
 
 
 class Addressed(FileModel):
+    """A step that can point at a value in a node's run."""
+
     node_id: Text | None = None
     selector: Literal["last", "first"] = "last"
     source: Literal["output", "input", "record"] = "output"
@@ -71,12 +91,15 @@ class Addressed(FileModel):
         return not self.model_fields_set.isdisjoint(("selector", "source", "path"))
 
     def address(self) -> Address:
+        """The value that the step points at."""
         return Address(
             node=self.node_id or "", selector=self.selector, source=self.source, path=self.path
         )
 
 
 class NodeAssertion(Addressed):
+    """Compare how often a node ran, or a value in its input or output."""
+
     type: Literal["nodeAssertion"]
     node_type: Text | None = None
     operator: Operator = "eq"
@@ -108,6 +131,7 @@ class NodeAssertion(Addressed):
         return self
 
     def check(self, judge: Any) -> Check:
+        """The check for this step."""
         how: Any = self.operator
         if self.count is not None:
             return NodeCount(node=self.node_id, kind=self.node_type, how=how, count=self.count)
@@ -115,6 +139,8 @@ class NodeAssertion(Addressed):
 
 
 class SmartAssertion(Addressed):
+    """The judge scores the last reply, or a value from a node."""
+
     type: Literal["smartAssertion"]
     expected_output: str = ""
     evaluation_criteria: str = ""
@@ -131,6 +157,7 @@ class SmartAssertion(Addressed):
         return self
 
     def check(self, judge: Any) -> Check:
+        """The check for this step."""
         wanted = self.expected_output and f"Expected output: {self.expected_output}"
         rubric = "\n".join(filter(None, (self.evaluation_criteria, wanted)))
         about = self.address() if self.node_id else "answer"
@@ -141,6 +168,8 @@ FileStep = UserStep | SimulatedUserStep | ConversationAssertion | NodeAssertion 
 
 
 class Gated(FileModel):
+    """The keys that a case has in both layouts."""
+
     repeats: Annotated[int, Field(ge=1, le=MAX_REPEATS)] = 1
     min_pass_rate: Annotated[float, Field(ge=0, le=1)] = 1
     advisory: bool = False
@@ -148,6 +177,8 @@ class Gated(FileModel):
 
 
 class EvalSpec(Gated):
+    """The steps of a scenario, and how often it must pass."""
+
     steps: list[Annotated[FileStep, Field(discriminator="type")]]
 
     @model_validator(mode="after")
@@ -160,6 +191,8 @@ class EvalSpec(Gated):
 
 
 class Document(FileModel):
+    """The keys that a file has in both layouts."""
+
     json_schema: str | None = Field(None, alias="$schema")
     agent: Text | None = None
     written_by: str | None = Field(None, description="What wrote it, if no person did.")
@@ -167,7 +200,7 @@ class Document(FileModel):
 
 
 class Scenario(Document):
-    """One scenario a file."""
+    """A file with one scenario."""
 
     name: Name
     enabled: bool = True
@@ -182,11 +215,14 @@ class Scenario(Document):
 
 
 class ShortTest(Gated):
+    """One or more messages, and what is expected after the last."""
+
     name: Name
     enabled: bool = True
     message: Text | None = None
     messages: Messages | None = None
-    expect: Expect
+    # `short_tests_layout` narrows this to the checks that a project has.
+    expect: BaseModel
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
@@ -198,21 +234,32 @@ class ShortTest(Gated):
 
     @property
     def said(self) -> list[str]:
+        """The messages to send."""
         return self.messages or [self.message or ""]
 
     def checks(self, judge: Any) -> Iterator[Check]:
-        for one in expected(self.expect):
-            yield (
-                Judged(judge=judge, rubric=one, about="conversation")
-                if isinstance(one, str)
-                else one
-            )
+        """The checks under `expect`."""
+        for entry in expected(self.expect):
+            if isinstance(entry, str):
+                yield Judged(judge=judge, rubric=entry, about="conversation")
+            else:
+                yield entry
 
 
 class ShortTests(Document):
-    """Many short tests a file."""
+    """A file with many short tests."""
 
     tests: Annotated[list[ShortTest], Field(min_length=1)]
+
+
+@cache
+def short_tests_layout(checks: CheckTypes = BUILT_IN_CHECKS) -> type[ShortTests]:
+    """`ShortTests`, with these checks as the entries of `expect`."""
+    test = create_model(
+        "ShortTest", __base__=ShortTest, __doc__=ShortTest.__doc__, expect=expect_model(checks)
+    )
+    tests: Any = Annotated[list[test], Field(min_length=1)]  # type: ignore[valid-type]
+    return create_model("ShortTests", __base__=ShortTests, __doc__=ShortTests.__doc__, tests=tests)
 
 
 class BareMocks(RootModel[Mocks]):
@@ -220,11 +267,16 @@ class BareMocks(RootModel[Mocks]):
 
 
 class WrappedMocks(FileModel):
+    """A mocks file that has its mocks under the key `mocks`."""
+
     json_schema: str | None = Field(None, alias="$schema")
     mocks: Mocks
 
 
-def json_schema(of: str = "eval") -> dict[str, Any]:
-    either: Any = Scenario | ShortTests if of == "eval" else WrappedMocks | BareMocks
+def json_schema(of: str = "eval", checks: CheckTypes = BUILT_IN_CHECKS) -> dict[str, Any]:
+    """The JSON Schema of an eval file with these checks, or of a mocks file."""
+    either: Any = (
+        Scenario | short_tests_layout(checks) if of == "eval" else WrappedMocks | BareMocks
+    )
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return dialect | TypeAdapter(either).json_schema()

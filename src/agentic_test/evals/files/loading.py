@@ -1,4 +1,4 @@
-"""Read and check eval files, all in one pass and without importing anything of the user's."""
+"""Read and check eval files in one pass. It imports the plugins, but not the agent."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_test.errors import InputError
+from agentic_test.evals.files.expectations import CheckTypes, keyed_checks
 from agentic_test.evals.files.finding import find_files, shared_mocks_path
 from agentic_test.evals.files.layouts import (
     BareMocks,
@@ -18,6 +19,7 @@ from agentic_test.evals.files.layouts import (
     SimulatedUserStep,
     SmartAssertion,
     WrappedMocks,
+    short_tests_layout,
 )
 from agentic_test.evals.files.source import Source
 from agentic_test.files import safe_name
@@ -30,7 +32,7 @@ Place = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class FileCase:
-    """`file` is relative to the project. `agent` is a name, an import path or a URL."""
+    """A checked case. `file` is relative to the project. `agent` is a name, import path or URL."""
 
     file: str
     name: str
@@ -42,23 +44,26 @@ class FileCase:
 
     @property
     def needs_judge(self) -> bool:
+        """Whether one of its checks asks the judge."""
         if isinstance(self.spec, ShortTest):
             return bool(getattr(self.spec.expect, "judge", None))
         return any(isinstance(step, SmartAssertion) for step in self.spec.steps)
 
     @property
     def needs_model(self) -> bool:
+        """Whether it has a simulated user."""
         steps = getattr(self.spec, "steps", ())
         return any(isinstance(step, SimulatedUserStep) for step in steps)
 
     def takes(self, project: Project) -> Path:
+        """The folder of its takes."""
         return (
             project.root / project.settings.cassettes / safe_name(self.file) / safe_name(self.name)
         )
 
 
 def agent_name(project: Project, asked: str | None) -> str:
-    """Raises ValueError."""
+    """The agent that was asked for, or else the default one. Raises ValueError if there is none."""
     settings = project.settings
     name = asked or settings.agent
     if name is None and len(settings.agents) == 1:
@@ -73,23 +78,26 @@ def agent_name(project: Project, asked: str | None) -> str:
     return name
 
 
-def _layout(source: Source) -> type[Scenario | ShortTests]:
+def _layout(source: Source, checks: CheckTypes) -> type[Scenario | ShortTests]:
     keys = source.value if isinstance(source.value, dict) else {}
     if "evalSpec" in keys or "tests" in keys:
-        return Scenario if "evalSpec" in keys else ShortTests
+        return Scenario if "evalSpec" in keys else short_tests_layout(checks)
     for key in keys:
         if "?" in (hint := did_you_mean(key, ["evalSpec", "tests"])):
             raise InputError(source.problem([key], f'unknown key "{key}".{hint}'))
     raise InputError(
-        source.problem([], 'this is no eval file: it has neither "evalSpec" nor "tests".')
+        source.problem([], 'this is not an eval file: it has neither "evalSpec" nor "tests".')
     )
 
 
 class Loader:
+    """Loads eval files, and collects their `problems` so that all can be reported together."""
+
     def __init__(
         self, project: Project, agent: str | None = None, mocks: Path | None = None
     ) -> None:
         self.project, self._agent, self._mocks = project, agent, mocks
+        self._checks = keyed_checks(project)
         self.problems: list[str] = []
         self._shared: dict[Path, Mocks] = {}
 
@@ -107,6 +115,7 @@ class Loader:
         return mocks
 
     def shared_mocks(self, near: Path | None = None) -> Mocks:
+        """The mocks from the mocks file that applies to an eval file."""
         with self._collecting():
             if (path := self._mocks or shared_mocks_path(self.project, near)) is None:
                 return {}
@@ -136,13 +145,15 @@ class Loader:
             return ""
 
     def load(self, path: Path) -> list[FileCase]:
+        """The cases of one file, or none if it cannot be read."""
         shared = self.shared_mocks(path)
         with self._collecting():
             return self.read(Source.read(path), shared)
         return []
 
     def read(self, source: Source, shared: Mocks) -> list[FileCase]:
-        document = source.validated(_layout(source))
+        """The cases of a parsed file. Raises InputError if its layout is wrong."""
+        document = source.validated(_layout(source, self._checks))
         file = Path(os.path.relpath(source.path, self.project.root)).as_posix()
         agent = self._agent_of(source, document.agent)
         entries: list[tuple[Place, Scenario | ShortTest, EvalSpec | ShortTest]]
@@ -169,12 +180,13 @@ class Loader:
             yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
 
     def load_all(self, patterns: Sequence[str] = ()) -> list[FileCase]:
-        """Raises InputError with every problem of every file."""
+        """The cases of all matching files. Raises InputError with every problem of every file."""
         paths = find_files(self.project, patterns, self.problems)
         cases = [case for path in paths for case in self.load(path)]
         self.raise_problems()
         return cases
 
     def raise_problems(self) -> None:
+        """Raise InputError if any problem has been collected."""
         if self.problems:
             raise InputError("\n".join(dict.fromkeys(self.problems)))

@@ -1,4 +1,4 @@
-"""JSON or YAML text as plain values, within limits and with the usual slips named."""
+"""Parse JSON or YAML into plain values, with limits, and with hints for common mistakes."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 CORE = "tag:yaml.org,2002:"
-# 007 and 1_000 are no numbers in JSON, and are more often an id than a quantity.
+# 007 and 1_000 are not numbers in JSON, and are more often ids than quantities.
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,99})?(\.\d*)?([eE][-+]?\d{1,2})?")
 _DEEP_FLOW = re.compile(rf"(?:[\[{{]\s*+(?:\"?\w{{0,40}}\"?:\s*+)?){{{MAX_DEPTH + 1}}}")
 _JSON_HINTS = (
@@ -23,11 +23,14 @@ _JSON_HINTS = (
 
 
 class Problem(Exception):
+    """Something is wrong at a line of the text."""
+
     def __init__(self, line: int, cause: str) -> None:
         self.line, self.cause = line, cause
 
 
 def line_of(node: Node) -> int:
+    """The line on which a YAML node starts."""
     return int(node.start_mark.line) + 1
 
 
@@ -44,7 +47,7 @@ def _scalar(node: ScalarNode) -> Any:
 
 
 class _Builder:
-    """Plain values from YAML nodes. No tag can make it build anything else."""
+    """Builds plain values from YAML nodes. No tag can make it build anything else."""
 
     def __init__(self) -> None:
         self._left = MAX_VALUES
@@ -76,13 +79,14 @@ class _Builder:
                         raise Problem(line_of(key), "<< takes keys and values.")
                     merged = base | merged
             elif key.value in own:
-                raise Problem(line_of(key), f'the key "{key.value}" stands twice. Keep one.')
+                raise Problem(line_of(key), f'the key "{key.value}" occurs twice. Keep one.')
             else:
                 own[key.value] = value
         return merged | own
 
 
 def compose(text: str) -> Node:
+    """The root node of a text with one YAML document. Raises Problem."""
     try:
         documents = [d for d in YAML(typ="safe", pure=True).compose_all(text) if d.value != ""]
     except MarkedYAMLError as error:
@@ -107,7 +111,7 @@ def _parse_json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(value := dict(pairs)) < len(pairs):
             _Builder().build(compose(text.replace("\t", " ")))  # It names the key and its line.
-            raise Problem(1, "a key stands twice in one object. Keep one.")
+            raise Problem(1, "a key occurs twice in one object. Keep one.")
         return value
 
     def finite(constant: str) -> None:
@@ -127,12 +131,17 @@ def _parse_json(text: str) -> Any:
 
 
 def _too_deep(value: Any, depth: int = 0) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if not isinstance(value, dict | list):
+        return depth > MAX_DEPTH
+    inner = value.values() if isinstance(value, dict) else value
     return depth > MAX_DEPTH or any(_too_deep(item, depth + 1) for item in inner)
 
 
 def parse(text: str, root: Callable[[], Node], *, is_json: bool) -> Any:
-    """`root` composes the text. Raises Problem, or RecursionError past MAX_DEPTH."""
+    """The text's value. `root` returns its YAML root node.
+
+    Raises Problem, or RecursionError past MAX_DEPTH.
+    """
     if conflict := re.search(r"^<{7} ", text, re.M):
         line = text.count("\n", 0, conflict.start()) + 1
         raise Problem(line, "the file has an unresolved merge conflict.")
@@ -140,7 +149,7 @@ def parse(text: str, root: Callable[[], Node], *, is_json: bool) -> Any:
         raise Problem(1, "it starts with a Markdown fence. Remove the lines with ```.")
     if pasted := re.search(r"^ *\xa0|^[ -]*\"?\w+\"?:\xa0", text, re.M):
         line = text.count("\n", 0, pasted.start()) + 1
-        raise Problem(line, "a no-break space stands where a plain space is needed.")
+        raise Problem(line, "there is a no-break space where a plain space is needed.")
     if not text.strip():
         raise Problem(1, "it is empty.")
     if _DEEP_FLOW.search(text):  # The YAML scanner takes minutes to get to the bottom.

@@ -1,4 +1,4 @@
-"""Turn checked eval files into a plan. Only here is the user's code imported."""
+"""Turn checked eval files into a plan. The agent and the judge are imported here."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,12 +24,15 @@ from agentic_test.tools.nodes import NodeSet
 
 @dataclass(frozen=True)
 class Overrides:
+    """The flags that override what the files say."""
+
     repeats: int | None = None
     min_pass_rate: float | None = None
     strict_mocks: bool = False
 
 
 def agent_settings(project: Project, name: str) -> Agent:
+    """The settings of an agent that is given by its name, import path or URL."""
     agents = project.settings.agents
     if name in agents:
         return agents[name]
@@ -39,20 +42,25 @@ def agent_settings(project: Project, name: str) -> Agent:
 
 
 class Planner:
+    """Makes runnable cases from file cases. It imports each agent and the judge once."""
+
     def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
         self.project, self.overrides = project, overrides or Overrides()
         self._agent_specs: dict[str, AgentSpec] = {}
 
     def config(self, arguments: Arguments | None = None, remedy: str | None = None) -> RunConfig:
+        """What the trials of a run share. `remedy` is the command that updates a stale take."""
         options = resolve_options(arguments or {}, self.project)._replace(remedy=remedy)
         timeout = self.project.settings.timeout
         return RunConfig(options, NodeSet(self.project), timeout=timeout, priced=True)
 
     @cached_property
     def judge(self) -> Any:
+        """The judge from the settings."""
         return configured_judge(self.project)
 
     def agent_spec(self, name: str) -> AgentSpec:
+        """The agent with this name, import path or URL."""
         if name not in self._agent_specs:
             self._agent_specs[name] = self._load(agent_settings(self.project, name))
         return self._agent_specs[name]
@@ -66,7 +74,7 @@ class Planner:
             try:
                 check_agent(agent)
             except TypeError as error:
-                raise SettingsError(f'"{path}" is no agent. {error}') from None
+                raise SettingsError(f'"{path}" is not an agent. {error}') from None
         return AgentSpec(agent if settings.factory else lambda: agent, settings.handoff_tools)
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
@@ -83,6 +91,7 @@ class Planner:
                 yield step.text if isinstance(step, UserStep) else step.check(judge)
 
     def plan(self, case: FileCase) -> PlannedCase:
+        """The runnable form of one case."""
         spec, overrides = case.spec, self.overrides
         least = spec.min_pass_rate if overrides.min_pass_rate is None else overrides.min_pass_rate
         built = EvalCase(

@@ -1,6 +1,5 @@
-"""A JSON or YAML file as plain values that remember their lines."""
+"""`Source`: a JSON or YAML file whose errors can be reported with their lines."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from agentic_test.evals.files.parsing import (
     line_of,
     parse,
 )
-from agentic_test.files import shown
+from agentic_test.files import decode_text, shown
 from agentic_test.text import printable
 from agentic_test.validation_messages import cause_of
 
@@ -29,7 +28,7 @@ MAX_SIZE = 2**22
 M = TypeVar("M", bound=BaseModel)
 Place = Iterable[str | int]
 
-_MENDABLE = ("string_type", "int_type", "float_type")
+_COERCIBLE = ("string_type", "int_type", "float_type")
 
 
 def _problem(path: Path, line: int, cause: str) -> str:
@@ -39,17 +38,20 @@ def _problem(path: Path, line: int, cause: str) -> str:
 
 @dataclass
 class Source:
+    """A file's path, its text, and the value parsed from it."""
+
     path: Path
     text: str
     value: Any = None
 
     @classmethod
     def read(cls, path: Path) -> "Source":
+        """Read and parse a file. Raises InputError."""
         try:
             if path.stat().st_size > MAX_SIZE:
                 raise Problem(1, f"the file is over the limit of {MAX_SIZE // 2**20} MB. Split it.")
             data = path.read_bytes()
-            source = cls(path, data.decode(json.detect_encoding(data)))
+            source = cls(path, decode_text(data))
             source.value = parse(source.text, lambda: source._root, is_json=source._is_json)
             return source
         except OSError as error:
@@ -74,10 +76,10 @@ class Source:
         return compose(self.text.replace("\t", " ") if self._is_json else self.text)
 
     def _find(self, place: Place) -> tuple[int, Node | None, list[str | int]]:
-        """The line, node and real path of a place. Steps that only pydantic has are passed over."""
+        """The line, node and written path of a place. Steps that only pydantic has are skipped."""
         try:
             node = self._root
-        except Problem:  # A few JSON texts are no YAML.
+        except Problem:  # A few JSON texts are not valid YAML.
             return 1, None, []
         line, steps = line_of(node), list[str | int]()
         for step in place:
@@ -91,9 +93,10 @@ class Source:
         return line, node, steps
 
     def problem(self, place: Place, cause: str) -> str:
+        """A message that starts with the file and the line of a place in the value."""
         return _problem(self.path, self._find(place)[0], cause)
 
-    def _mend(self, place: Place, needed: str) -> bool:
+    def _coerce(self, place: Place, needed: str) -> bool:
         """Read a value as the type that its place needs, where only one reading is possible.
 
         1.10 or `true` is then the text that the user typed, and 2.0 or "2" the number 2.
@@ -107,19 +110,24 @@ class Source:
         before, after = holder[steps[-1]], node.value
         if needed != "string_type":
             number = re.fullmatch(r"(\d{1,15})(\.0*|(\.\d+))?", after)
-            after = before if not number else float(after) if number[3] else int(number[1])
+            if not number:
+                return False
+            after = float(after) if number[3] else int(number[1])
         if type(before) is type(after) or (before is None and self._is_json):
             return False
         holder[steps[-1]] = after
         return True
 
     def validated(self, model: type[M]) -> M:
+        """The value as this model. Raises InputError with one line for each problem."""
         while True:
             try:
                 return model.model_validate(self.value)
             except ValidationError as error:
                 errors = error.errors()
-            if not sum(self._mend(e["loc"], e["type"]) for e in errors if e["type"] in _MENDABLE):
+            if not sum(
+                self._coerce(e["loc"], e["type"]) for e in errors if e["type"] in _COERCIBLE
+            ):
                 schema = model.model_json_schema()
                 causes = ((e["loc"], cause_of(e, schema, self._find(e["loc"])[2])) for e in errors)
                 raise InputError("\n".join({self.problem(*cause): None for cause in causes}))

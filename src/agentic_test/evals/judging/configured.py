@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentic_test.dialects.providers import PROVIDERS
+from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import SettingsError
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.evals.judging.models import LanguageModel
@@ -12,28 +12,34 @@ from agentic_test.validation_messages import did_you_mean
 
 def _named(project: Project, name: str, key: str) -> Any:
     provider = name.partition(":")[0]
-    if provider in PROVIDERS:
+    project.load_plugins()
+    providers = known_providers().by_model_prefix
+    if provider in providers:
         return Judge(name)
     try:
         return project.load(name)
     except SettingsError as error:
-        hint = did_you_mean(provider, PROVIDERS)
+        hint = did_you_mean(provider, providers)
         raise SettingsError(
-            f'{project.place(key)}: {error}\nNor is "{provider}" a provider.{hint}'
+            f'{project.place(key)}: {error}\nAnd "{provider}" is not a provider.{hint}'
         ) from None
 
 
 def configured_judge(project: Project) -> Judge | JudgeFunction:
+    """The judge from the setting `judge`. Raises SettingsError if there is none."""
     if not (name := project.settings.judge):
         raise SettingsError('No judge is set. Add judge = "provider:model" to [tool.agentic-test].')
     try:
         return as_judge(_named(project, name, "judge"))
     except TypeError as error:
-        raise SettingsError(f'{project.place("judge")}: "{name}" is no judge. {error}') from None
+        raise SettingsError(f'{project.place("judge")}: "{name}" is not a judge. {error}') from None
 
 
 def configured_model(project: Project | None = None, name: str | None = None) -> LanguageModel:
-    """A function is a model only where it is named as one: a judge's takes other arguments."""
+    """The model named by `name`, or by the setting `model`, or else by the setting `judge`.
+
+    A judge that is a function cannot serve, because it takes other arguments than a model does.
+    """
     project = project or find_project()
     if name := name or project.settings.model:
         model = _named(project, name, "model")

@@ -1,4 +1,4 @@
-"""The models that we ask ourselves: a judge, a simulated user, a writer of cases and fixes."""
+"""The models that we ask ourselves: a judge, a simulated user, an author of cases and fixes."""
 
 import json
 import os
@@ -8,55 +8,31 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agentic_test.cassette.redaction.credentials import Secrets
-from agentic_test.dialects.json_access import Json, at, prose, text, without_reasoning
-from agentic_test.dialects.providers import PROVIDERS, Provider
+from agentic_test.dialects.base import JSON_HEADERS, AskFunction, Caller
+from agentic_test.dialects.json_access import Json, text, without_reasoning
+from agentic_test.dialects.provider import Provider
+from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
 from agentic_test.evals.executor import TrialExecutor
+from agentic_test.settings import find_project
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import calls
+from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.client import http_client
 from agentic_test.wire.jsontext import encode, parse
+from agentic_test.wire.messages import Response
 
-_MAX_TOKENS = 4096
 _ATTEMPTS = 3
 
 
-def _turns(system: str, user: str) -> list[Json]:
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
-
-
-def _anthropic_arguments(model: str, system: str, user: str) -> Json:
-    messages = _turns(system, user)[1:]
-    return {"model": model, "max_tokens": _MAX_TOKENS, "system": system, "messages": messages}
-
-
-def _http_request(
-    dialect: str, model: str, key: str, system: str, user: str
-) -> tuple[str, Json, Json]:
-    """The path, headers and body."""
-    if dialect == "anthropic":
-        headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
-        return "/v1/messages", headers, _anthropic_arguments(model, system, user)
-    if dialect == "gemini":
-        body = {
-            "systemInstruction": {"parts": [{"text": system}]},
-            "contents": [{"role": "user", "parts": [{"text": user}]}],
-        }
-        return f"/v1beta/models/{model}:generateContent", {"x-goog-api-key": key}, body
-    chat = {"model": model, "messages": _turns(system, user), "stream": False}
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    return "/api/chat" if dialect == "ollama" else "/chat/completions", headers, chat
-
-
-def _over_http(provider: Provider, model: str, system: str, user: str) -> str:
-    base = os.environ.get(provider.base_variable)
+def _ask_over_http(provider: Provider, model: str, system: str, user: str) -> str:
     key = next(filter(None, map(os.environ.get, provider.key_variables)), "")
-    if provider.key_variables and not (key or base):
+    if provider.key_variables and not (key or os.environ.get(provider.base_url_variable)):
         raise ModelError(f"{provider.key_variables[-1]} is not set")
-    path, headers, body = _http_request(provider.dialect, model, key, system, user)
-    url = provider.current_url() + path
-    headers["content-type"] = "application/json"
+    dialect = DIALECTS[provider.dialect]
+    path, headers, body = dialect.write_request(model, system, user, key)
+    url, headers = provider.current_url() + path, {**headers, **JSON_HEADERS}
     for attempt in range(1, _ATTEMPTS + 1):
         response = http_client().post(url, content=encode(body), headers=headers)
         status = response.status_code
@@ -65,67 +41,50 @@ def _over_http(provider: Provider, model: str, system: str, user: str) -> str:
         wait = response.headers.get("retry-after", "")
         time.sleep(min(int(wait), 60) if wait.isdecimal() else attempt / 2)
     answer = parse(response.content)
-    reply = DIALECTS[provider.dialect].read_answer(answer) if isinstance(answer, dict) else None
+    reply = (
+        dialect.read(Response(status, {}, JsonBody(answer))) if isinstance(answer, dict) else None
+    )
     if not response.is_success or reply is None:
-        said = text(answer, "error", "message") or response.text
-        raise ModelError(f"status {response.status_code}: {Secrets().scrub(said)[:200]}")
+        message = text(answer, "error", "message") or response.text
+        raise ModelError(f"status {response.status_code}: {Secrets().scrub(message)[:200]}")
     return reply.text
 
 
-AskFunction = Callable[[str, str, TrialExecutor], Any]
+def _ask_by_name(name: str) -> AskFunction:
+    prefix, _, model = name.partition(":")
+    if prefix not in known_providers().by_model_prefix:
+        find_project().load_plugins()
+    providers = known_providers().by_model_prefix
+    if prefix not in providers or not model:
+        hint = did_you_mean(prefix, providers)
+        raise ValueError(f'"{name}" is not a known "provider:model".{hint}')
+    return lambda system, user, _: _ask_over_http(providers[prefix], model, system, user)
 
 
-def _over_sdk(client: Any, model: str) -> AskFunction:
-    if hasattr(getattr(client, "chat", None), "completions"):
-        return lambda system, user, caller: (
-            caller.call(client.chat.completions.create, model=model, messages=_turns(system, user))
-            .choices[0]
-            .message.content
-        )
-    if hasattr(getattr(client, "messages", None), "create"):
-        return lambda system, user, caller: prose(
-            caller.call(
-                client.messages.create, **_anthropic_arguments(model, system, user)
-            ).model_dump()["content"]
-        )
-    if hasattr(getattr(client, "models", None), "generate_content"):
-        return lambda system, user, caller: (
-            caller.call(
-                client.models.generate_content,
-                model=model,
-                contents=user,
-                config={"system_instruction": system},
-            ).text
-        )
-    if hasattr(client, "converse"):
-
-        def converse(system: str, user: str, caller: TrialExecutor) -> str:
-            messages = [{"role": "user", "content": [{"text": user}]}]
-            answer = caller.call(
-                client.converse, modelId=model, system=[{"text": system}], messages=messages
-            )
-            return prose(at(answer, "output", "message", "content"))
-
-        return converse
+def _ask_through_client(client: Any, model: str) -> AskFunction:
+    find_project().load_plugins()
+    for dialect in DIALECTS.values():
+        if ask := dialect.ask_through(client, model):
+            return ask
     raise TypeError(
-        f"A {type(client).__name__} is no openai, anthropic, google-genai or Bedrock client."
+        f"A {type(client).__name__} is not a client that we know how to call. Pass a function "
+        '(system, user) -> text, or "provider:model".'
     )
 
 
 class LanguageModel:
-    """An SDK client and a model's name, "provider:model", or a function (system, user) -> text."""
+    """A model that answers one question at a time.
+
+    Give an SDK client and a model's name, or "provider:model", or a function that takes the system
+    prompt and the user's message and returns text.
+    """
 
     def __init__(self, client: Any, model: str | None = None) -> None:
         self._ask: AskFunction
         if isinstance(client, str):
-            name, _, named = client.partition(":")
-            if name not in PROVIDERS or not named:
-                raise ValueError(
-                    f'"{client}" is no "provider:model".{did_you_mean(name, PROVIDERS)}'
-                )
-            self._ask = lambda system, user, _: _over_http(PROVIDERS[name], named, system, user)
+            self._ask = _ask_by_name(client)
         elif model is not None:
-            self._ask = _over_sdk(client, model)
+            self._ask = _ask_through_client(client, model)
         elif callable(client):
             self._ask = lambda system, user, caller: caller.call(client, system, user)
         else:
@@ -133,17 +92,21 @@ class LanguageModel:
                 f"Give the model's name with the client: ({type(client).__name__}(), name)."
             )
 
-    def ask(
-        self, system: str, user: str, *, purpose: str, caller: TrialExecutor | None = None
-    ) -> str:
-        reply = aside(purpose, lambda: self._ask(system, user, caller or TrialExecutor()))
+    def ask(self, system: str, user: str, *, purpose: str, caller: Caller | None = None) -> str:
+        """The model's reply, without its reasoning. Raises ModelError if the model cannot be asked.
+
+        `purpose` labels the call in the take. Inside a check, pass the `AgentRun` as `caller`.
+        """
+        reply = call_with_purpose(
+            purpose, lambda: self._ask(system, user, caller or TrialExecutor())
+        )
         if not isinstance(reply, str | None):
             raise ModelError(f"it returned a {type(reply).__name__} where text was expected")
         return without_reasoning(reply or "").strip()
 
 
-def aside(purpose: str, work: Callable[[], Any]) -> Any:
-    """Run our own call: it is recorded, and no trace or budget counts it."""
+def call_with_purpose(purpose: str, work: Callable[[], Any]) -> Any:
+    """Make one of our own model calls. It is recorded, but no trace or budget counts it."""
     token = calls.purpose.set(purpose)
     try:
         return work()
@@ -160,7 +123,9 @@ def aside(purpose: str, work: Callable[[], Any]) -> Any:
 
 
 def delimited(name: str, data: str) -> tuple[str, str]:
-    """A tag that the data does not hold, and the data inside it. Equal data gets an equal tag."""
+    """A tag that does not occur in the data, and the data wrapped in it. It depends only on the
+    data.
+    """
     tag, lowered, number = name, data.lower(), 0
     while tag in lowered:
         tag = f"{name}_{(number := number + 1)}"
@@ -168,7 +133,7 @@ def delimited(name: str, data: str) -> tuple[str, str]:
 
 
 def objects_in(reply: str) -> Iterator[Json]:
-    """The outermost JSON objects in a reply that may be fenced or chatty."""
+    """The outermost JSON objects in a reply, which may have other text or fences around them."""
     decoder, position = json.JSONDecoder(strict=False), 0
     opening = re.compile(r'\{\s*"')
     while found := opening.search(reply, position):

@@ -1,4 +1,4 @@
-"""Whether a run lets a change through."""
+"""The gate: whether a run's results let a change through."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,17 @@ from agentic_test.evals.results.records import CaseResult, Record
 
 
 class Bounds(Record):
-    """Given neither, every gated case must pass."""
+    """How many gated cases may fail. If neither limit is given, none may."""
 
     suite_min_pass_rate: float | None = None
     max_failures: int | None = None
 
 
 class Gate(Record):
-    """`gated` counts the cases that are not advisory; the rate is of those cases."""
+    """The decision, with the `violations` that caused a failure.
+
+    `gated` counts the cases that are not advisory, and the pass rate is of those cases.
+    """
 
     passed: bool
     gated: int
@@ -31,6 +34,7 @@ def _rate_violation(rate: float, least: float) -> str:
 
 
 def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = False) -> Gate:
+    """Apply the bounds. A stale take or an interrupted run fails whatever the bounds are."""
     gated = [case for case in cases if not case.advisory]
     failures = sum(not case.passed for case in gated)
     rate = (len(gated) - failures) / len(gated) if gated else None

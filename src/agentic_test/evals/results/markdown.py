@@ -1,18 +1,18 @@
-"""A report as Markdown, for a pull request or a job summary."""
+"""The results of cases as Markdown, for a pull request or a job summary."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from agentic_test.evals.results.records import CaseResult
 from agentic_test.text import for_markdown, markdown_table, two_places
-
-if TYPE_CHECKING:
-    from agentic_test.evals.results.report import EvalReport
 
 _HEADER = ["Result", "Case", "Pass rate", "pass@k", "pass^k", "Score", "Tokens", "Trials"]
 
 
 def verdict_of(case: CaseResult) -> str:
-    return "PASS" if case.passed else "STALE" if case.stale else "FAIL"
+    """PASS, STALE or FAIL."""
+    if case.passed:
+        return "PASS"
+    return "STALE" if case.stale else "FAIL"
 
 
 def _row(case: CaseResult) -> list[str]:
@@ -42,25 +42,18 @@ def _failures(case: CaseResult) -> list[str]:
     ]
 
 
-def to_markdown(report: "EvalReport") -> str:
-    low, high = report.interval
-    passes = sum(case.passes for case in report.cases)
-    lines = [
-        f"## Evals: {for_markdown(report.name)}",
-        "",
-        f"Pass rate **{report.pass_rate:.2f}** ({passes}/{len(report.trials)} trials, 95% interval "
-        f"{low:.2f} to {high:.2f}), {report.usage.total_tokens:,} tokens."
-        + (" The run was **interrupted**." if report.interrupted else ""),
-    ]
+def case_lines(cases: Sequence[CaseResult], skipped: Sequence[CaseResult]) -> list[str]:
+    """The tables of cases, their failures, and the pass rate of each check."""
+    lines = []
     for heading, advisory in (([], False), (["", "### Advisory (not gated)"], True)):
-        if rows := [_row(case) for case in report.cases if case.advisory == advisory]:
+        if rows := [_row(case) for case in cases if case.advisory == advisory]:
             lines += [*heading, "", *markdown_table(_HEADER, rows)]
-    if report.skipped:
-        lines += ["", f"Skipped: {for_markdown(', '.join(case.title for case in report.skipped))}"]
-    for case in report.cases:
+    if skipped:
+        lines += ["", f"Skipped: {for_markdown(', '.join(case.title for case in skipped))}"]
+    for case in cases:
         if failures := _failures(case):
             lines += ["", f"### Failures of {for_markdown(case.title)}", "", *failures]
-    rates = [[c.title, check, f"{rate:.2f}"] for c in report.cases for check, rate in c.check_rates]
+    rates = [[c.title, check, f"{rate:.2f}"] for c in cases for check, rate in c.check_rates]
     if rates:
         table = markdown_table(["Case", "Check", "Rate"], rates)
         lines += [
@@ -71,4 +64,4 @@ def to_markdown(report: "EvalReport") -> str:
             "",
             "</details>",
         ]
-    return "\n".join(lines) + "\n"
+    return lines

@@ -1,4 +1,4 @@
-"""What came of a check, a trial and a case. This is also the form in which runs are saved."""
+"""The results of a check, a trial and a case. Runs are also saved in this form."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -12,17 +12,22 @@ from agentic_test.trace.model import Trace
 
 
 class Record(BaseModel):
+    """A result whose JSON has camelCase keys."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, arbitrary_types_allowed=True
     )
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
 class CheckResult(Record):
+    """The result of one check in one trial. `reason` says what was seen."""
+
     description: str
     passed: bool
     reason: str
@@ -30,6 +35,8 @@ class CheckResult(Record):
 
 
 class NodeRecord(Record):
+    """One run of a tool or another node, redacted."""
+
     id: str
     type: str
     input: Any = None
@@ -41,7 +48,7 @@ class NodeRecord(Record):
 
 
 class TurnRecord(Record):
-    """`status` is "error" for the turn that the agent did not finish."""
+    """One message and its reply, redacted. `status` is "error" if the agent did not finish."""
 
     message: str
     reply: str | None
@@ -52,8 +59,8 @@ class TurnRecord(Record):
 class Trial(Record):
     """One attempt at one case.
 
-    `outcome` is "error" where a provider's outage lost it, and "stale" where its take no longer
-    fits. `trace` is there in the process that ran it.
+    `outcome` is "error" if a provider's outage spoiled it, and "stale" if its take no longer
+    matches. `trace` is set only in the process that ran the trial.
     """
 
     attempt: int
@@ -61,7 +68,7 @@ class Trial(Record):
     source: Literal["live", "replayed", "mixed"]
     thread_id: str
     error: str | None = None
-    # A stale take's reason in a few words, which trials that are stale alike share.
+    # Why the take is stale, in a few words that trials with the same problem share.
     cause: str | None = None
     duration_ms: float = 0
     steps: int = 0
@@ -76,30 +83,33 @@ class Trial(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        """Whether the agent finished and every check passed."""
         return self.outcome == "passed"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def score(self) -> float | None:
+        """The mean of its checks' scores, if any has one."""
         return mean(check.score for check in self.checks)
 
     @property
     def tokens(self) -> int:
+        """The agent's tokens, sent and received."""
         return self.input_tokens + self.output_tokens
 
     @property
     def reasons(self) -> list[str]:
-        """Why it did not pass. Once the agent has stopped, that is the one reason worth reading."""
+        """Why it did not pass: its error if it has one, or else each failed check's reason."""
         return [self.error] if self.error else [c.reason for c in self.checks if not c.passed]
 
 
 class CaseResult(Record):
-    """`repeats` is the number of attempts planned, and 0 for a case that is not enabled."""
+    """The attempts at one case. `repeats` is how many were planned, or 0 if it is not enabled."""
 
     name: str
     file: str | None = None
     agent: str | None = None
-    # Whether the case is all that its file holds, and so goes by the file's name.
+    # True if the file holds only this case. Reports then show just the file's name.
     whole_file: bool = False
     advisory: bool = False
     repeats: int = 1
@@ -109,32 +119,39 @@ class CaseResult(Record):
 
     @property
     def title(self) -> str:
+        """Its file and its name, which identify it across runs."""
         return f"{self.file} › {self.name}" if self.file else self.name
 
     @property
     def label(self) -> str:
+        """Its title, or just its file if that holds no other case."""
         return self.file if self.file and self.whole_file else self.title
 
     @property
     def passes(self) -> int:
+        """How many attempts passed."""
         return sum(trial.passed for trial in self.attempts)
 
     @property
     def stale(self) -> list[Trial]:
+        """The attempts whose take is stale or missing."""
         return [trial for trial in self.attempts if trial.outcome == "stale"]
 
     @property
     def finished(self) -> bool:
+        """Whether all planned attempts have run."""
         return len(self.attempts) >= self.repeats
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def pass_rate(self) -> float:
+        """The share of attempts that passed."""
         return self.passes / len(self.attempts) if self.attempts else 0.0
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
+        """Whether all attempts ran, none is stale, and enough of them passed."""
         # Rounded half up, so that 2 of 3 meets 0.67. A rate of 1 still means every attempt.
         total = len(self.attempts) or 1
         rounded = min((200 * self.passes + total) // (2 * total), 99) / 100
@@ -144,21 +161,24 @@ class CaseResult(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def score(self) -> float | None:
+        """The mean of its attempts' scores, if any has one."""
         return mean(trial.score for trial in self.attempts)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def duration_ms(self) -> float:
+        """The time of all attempts together."""
         return sum(trial.duration_ms for trial in self.attempts)
 
     @property
     def worst(self) -> Trial | None:
-        """The attempt to look at first."""
+        """The first stale attempt, or else the first that failed."""
         return next(iter(self.stale or [t for t in self.attempts if not t.passed]), None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def reason(self) -> str | None:
+        """Why the case did not pass, or None if it did."""
         if self.passed:
             return None
         if self.worst:

@@ -1,4 +1,4 @@
-"""The report of a suite."""
+"""`EvalReport`: the results of a suite."""
 
 import json
 from typing import Any
@@ -8,14 +8,15 @@ from pydantic import Field
 from agentic_test.dialects.conversation import Usage
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.gate import Bounds, Gate, decide
-from agentic_test.evals.results.markdown import to_markdown
+from agentic_test.evals.results.markdown import case_lines
 from agentic_test.evals.results.records import CaseResult, Record, Trial
+from agentic_test.text import for_markdown
 
 _LISTED = 20
 
 
 class EvalReport(Record):
-    """`skipped` holds the cases that are not enabled."""
+    """The results of a suite's cases. `skipped` holds the cases that are not enabled."""
 
     name: str
     cases: list[CaseResult]
@@ -26,11 +27,12 @@ class EvalReport(Record):
 
     @property
     def trials(self) -> list[Trial]:
+        """Every attempt at every case."""
         return [trial for case in self.cases for trial in case.attempts]
 
     @property
     def pass_rate(self) -> float:
-        """Over all trials."""
+        """The share of all trials that passed."""
         trials = self.trials
         return sum(trial.passed for trial in trials) / len(trials) if trials else 0.0
 
@@ -46,6 +48,7 @@ class EvalReport(Record):
 
     @property
     def gate(self) -> Gate:
+        """Whether the results are within `bounds`."""
         return decide(self.cases, self.bounds, interrupted=self.interrupted)
 
     def require_pass_rate(self, minimum: float = 1.0) -> None:
@@ -84,9 +87,20 @@ class EvalReport(Record):
         raise AssertionError("\n".join(lines))
 
     def to_markdown(self) -> str:
-        return to_markdown(self)
+        """The report as Markdown, for a pull request or a job summary."""
+        low, high = self.interval
+        passes = sum(case.passes for case in self.cases)
+        summary = (
+            f"Pass rate **{self.pass_rate:.2f}** ({passes}/{len(self.trials)} trials, 95% interval "
+            f"{low:.2f} to {high:.2f}), {self.usage.total_tokens:,} tokens."
+        )
+        if self.interrupted:
+            summary += " The run was **interrupted**."
+        title = f"## Evals: {for_markdown(self.name)}"
+        return "\n".join([title, "", summary, *case_lines(self.cases, self.skipped)]) + "\n"
 
     def to_dict(self) -> dict[str, Any]:
+        """The data of the JSON report, which docs/formats.md describes."""
         data = self.model_dump(by_alias=True)
         for case, written in zip(self.cases, data["cases"], strict=True):
             counts = range(1, len(case.attempts) + 1)
@@ -103,5 +117,6 @@ class EvalReport(Record):
         }
 
     def to_json(self) -> str:
+        """The JSON report as text."""
         # GitHub's runner would obey "##[" wherever it is printed.
         return json.dumps(self.to_dict(), indent=1).replace("##[", "#\\u0023[")

@@ -1,4 +1,4 @@
-"""What a handful of attempts can say."""
+"""Estimates, intervals and tests for small numbers of attempts."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ _EXACT_WORK = 3_000_000
 
 
 def wilson(passes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+    """The Wilson score interval of a pass rate."""
     if not trials:
         return 0.0, 1.0
     z = NormalDist().inv_cdf((1 + confidence) / 2)
@@ -57,7 +58,7 @@ def _t_quantile(freedom: int, confidence: float) -> float:
 
 
 def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float] | None:
-    """The t interval of a mean. One value has none."""
+    """The t interval of a mean, or None for fewer than two values."""
     if len(values) < 2:
         return None
     half = _t_quantile(len(values) - 1, confidence) * stdev(values) / sqrt(len(values))

@@ -1,14 +1,13 @@
-"""aiobotocore. The aiohttp adapter sees its calls; this keeps it from retrying our errors."""
+"""Keep aiobotocore from retrying our errors. The aiohttp adapter intercepts its calls."""
 
 from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any
 
-from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import HTTPClientError
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.wire.interception import Patch
+from agentic_test.patching import AttributePatch, Patch
 
 
 def _wrap(send: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
@@ -23,5 +22,6 @@ def _wrap(send: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Aw
     return wrapper
 
 
-def patches(_: ModuleType) -> list[Patch]:
-    return [(AIOHTTPSession, "send", _wrap)]
+def patches(httpsession: ModuleType) -> list[Patch]:
+    """The patches for `aiobotocore.httpsession`."""
+    return [AttributePatch(httpsession.AIOHTTPSession, "send", _wrap)]

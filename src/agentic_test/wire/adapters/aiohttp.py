@@ -1,4 +1,4 @@
-"""aiohttp, as the innermost client middleware of every request."""
+"""The adapter for aiohttp. It adds itself to every request as the innermost middleware."""
 
 import asyncio
 import inspect
@@ -11,10 +11,16 @@ import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from agentic_test.errors import CassetteError
-from agentic_test.wire.calls import start_call
+from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowered, without_transit
+from agentic_test.wire.messages import (
+    NetworkFault,
+    Request,
+    StubResponse,
+    lowercase_headers,
+    without_transit_headers,
+)
+from agentic_test.wire.scope import start_call
 
 _FAULTS: dict[str, Callable[[str], Exception]] = {
     "connect": aiohttp.ClientConnectionError,
@@ -30,26 +36,30 @@ _NO_CONNECTION = SimpleNamespace(
 
 
 class _Reader(aiohttp.StreamReader):
-    """Fetches its next chunk when it runs dry, where the base class waits for a socket."""
+    """A stream reader with no connection. A subclass supplies more data in `_wait`."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(cast(Any, _NO_CONNECTION), limit, loop=asyncio.get_running_loop())
 
 
-class _Served(_Reader):
-    def __init__(self, data: bytes, then: Callable[[], Exception] | None) -> None:
+class _StubStream(_Reader):
+    """The body of a handler's answer, which may end in an error."""
+
+    def __init__(self, data: bytes, make_error: Callable[[], Exception] | None) -> None:
         super().__init__(max(len(data), 2**16))
-        self._then = then
+        self._make_error = make_error
         self.feed_data(data)
-        if then is None:
+        if make_error is None:
             self.feed_eof()
 
     async def _wait(self, func_name: str) -> None:
-        assert self._then
-        raise _own(self._then())
+        assert self._make_error
+        raise _library_error(self._make_error())
 
 
-class _Copied(_Reader):
+class _CopyingStream(_Reader):
+    """A live response body that also feeds a collector."""
+
     def __init__(self, source: aiohttp.StreamReader, collector: ResponseCollector) -> None:
         super().__init__(getattr(source, "_low_water", 2**16))
         self._source, self._collector = source, collector
@@ -73,12 +83,12 @@ class _Copied(_Reader):
         super().set_exception(exc, *args)
 
 
-def _own(error: Exception) -> Exception:
+def _library_error(error: Exception) -> Exception:
     return _FAULTS[error.kind](str(error)) if isinstance(error, NetworkFault) else error
 
 
-def _response(request: Any, answer: StubResponse) -> Any:
-    headers, data = answer.to_wire()
+def _response(request: Any, stub: StubResponse) -> Any:
+    headers, data = stub.to_wire()
     response = request.response_class(
         request.method,
         request.original_url,
@@ -92,37 +102,37 @@ def _response(request: Any, answer: StubResponse) -> Any:
         **({"stream_writer": SimpleNamespace(output_size=0)} if _TAKES_WRITER else {}),
     )
     response.version = aiohttp.HttpVersion11
-    response.status = answer.response.status
+    response.status = stub.response.status
     response.reason = responses.get(response.status, "")
-    response._headers = CIMultiDictProxy(CIMultiDict(headers))
-    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in headers.items())
-    response.content = _Served(data, answer.then)
+    response._headers = CIMultiDictProxy(CIMultiDict(headers))  # noqa: SLF001
+    response._raw_headers = tuple((k.encode(), v.encode()) for k, v in headers.items())  # noqa: SLF001
+    response.content = _StubStream(data, stub.error_after_body)
     return response
 
 
 def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
     async def intercept(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-        headers = lowered(request.headers.items())
-        if request.compress:  # It is compressed later than we read it.
+        headers = lowercase_headers(request.headers.items())
+        if request.compress:  # aiohttp compresses the body after we have read it.
             headers.pop("content-encoding", None)
         if (call := start_call(Request(request.method, str(request.url), headers))) is None:
             return await send(request)
         if call.needs_body and isinstance(request.body, aiohttp.Payload):
             call.request.data = await request.body.as_bytes()
         try:
-            answer = call.dispatch()
+            stub = call.dispatch()
         except NetworkFault as fault:
-            raise _own(fault) from None
-        if answer:
-            return _response(request, answer)
+            raise _library_error(fault) from None
+        if stub:
+            return _response(request, stub)
         with call.sending():
             response = await send(request)
         if call.collector:
             seen = response.headers.items()
             if decompresses and "content-encoding" in response.headers:
-                seen = without_transit(seen)
-            call.collector.begin(response.status, lowered(seen))
-            response.content = _Copied(response.content, call.collector)
+                seen = without_transit_headers(seen)
+            call.collector.begin(response.status, lowercase_headers(seen))
+            response.content = _CopyingStream(response.content, call.collector)
         return response
 
     return intercept
@@ -133,7 +143,7 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
         def option(name: str) -> Any:
             return getattr(session, f"_{name}") if options.get(name) is None else options[name]
 
-        if hasattr(aiohttp.Payload, "as_bytes"):  # It came just after middlewares did.
+        if hasattr(aiohttp.Payload, "as_bytes"):  # It was added just after middlewares were.
             ours = _middleware(option("auto_decompress"))
             options["middlewares"] = (*(option("middlewares") or ()), ours)
         elif (call := start_call(Request(method, str(str_or_url), {}))) and call.needs_body:
@@ -147,4 +157,5 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
 
 
 def patches(_: ModuleType) -> list[Patch]:
-    return [(aiohttp.ClientSession, "_request", _wrap)]
+    """The patches for aiohttp."""
+    return [AttributePatch(aiohttp.ClientSession, "_request", _wrap)]

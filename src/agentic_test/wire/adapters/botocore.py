@@ -1,41 +1,44 @@
-"""botocore, at its own layer: it would wrap and retry an error raised in urllib3."""
+"""The adapter for botocore, which would wrap and retry an error that we raised in urllib3."""
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from botocore.awsrequest import AWSResponse
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
-from botocore.httpsession import URLLib3Session
 
-from agentic_test.wire.adapters.urllib3 import copied, served
-from agentic_test.wire.bodies import read_body
-from agentic_test.wire.calls import start_call
-from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import NetworkFault, Request, lowered
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.adapters.urllib3 import copying_response, stub_response
+from agentic_test.wire.body_parsing import body_bytes
+from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
+from agentic_test.wire.scope import start_call
 
 
 def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def wrapper(session: Any, request: Any) -> Any:
-        call = start_call(Request(request.method, request.url, lowered(request.headers.items())))
+        call = start_call(
+            Request(request.method, request.url, lowercase_headers(request.headers.items()))
+        )
         if call is None:
             return send(session, request)
         if call.needs_body and request.body is not None:
-            request.body = call.request.data = read_body(request.body)
+            request.body = call.request.data = body_bytes(request.body)
         try:
-            answer = call.dispatch()
+            stub = call.dispatch()
         except NetworkFault as fault:
             error = ReadTimeoutError if fault.kind == "timeout" else EndpointConnectionError
             raise error(endpoint_url=request.url, error=fault) from None
-        if answer:
-            raw = served(answer)
+        if stub:
+            # Not at the top: botocore may be half-way through this import when it is patched.
+            from botocore.awsrequest import AWSResponse
+
+            raw = stub_response(stub)
             return AWSResponse(request.url, raw.status, raw.headers, raw)
         with call.sending():
             response = send(session, request)
         if call.collector and request.stream_output:
-            response.raw = copied(response.raw, call.collector)
+            response.raw = copying_response(response.raw, call.collector)
         elif call.collector:
-            call.collector.begin(response.status_code, lowered(response.headers.items()))
+            call.collector.begin(response.status_code, lowercase_headers(response.headers.items()))
             call.collector.feed(response.content)
             call.collector.end("whole")
         return response
@@ -43,5 +46,6 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return wrapper
 
 
-def patches(_: ModuleType) -> list[Patch]:
-    return [(URLLib3Session, "send", _wrap)]
+def patches(httpsession: ModuleType) -> list[Patch]:
+    """The patches for `botocore.httpsession`."""
+    return [AttributePatch(httpsession.URLLib3Session, "send", _wrap)]

@@ -1,43 +1,47 @@
-"""httpx and httpx2, which have the same shape and no class in common.
+"""The adapter for httpx and httpx2, which have the same API but share no class.
 
-We stand between a client and whichever transport it picked. That covers clients made earlier and
-transports of any make, after authentication has added its headers.
+It sits between a client and the transport that the client chose. So it covers clients that were
+made earlier and custom transports, and it sees the headers that authentication added.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from agentic_test.wire.calls import Call, start_call
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.interception import Patch
 from agentic_test.wire.messages import NetworkFault, Request, StubResponse
+from agentic_test.wire.scope import start_call
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
-# The extension of a response whose body ends in an error.
+# The key in `Response.extensions` that marks a response whose body ends in an error.
 CUT = "agentic_test_cut"
 
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "RemoteProtocolError"}
-# They lead to the application under test. Its own calls to a model are the ones to record.
+# These transports lead to the application under test. We record its own model calls instead.
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 
 
-class _Served:
-    def __init__(self, data: bytes, then: Callable[[], Exception]) -> None:
-        self._data, self._then = data, then
+class _StubStream:
+    """A response body that raises an error after its data."""
+
+    def __init__(self, data: bytes, make_error: Callable[[], Exception]) -> None:
+        self._data, self._make_error = data, make_error
 
     def __iter__(self) -> Iterator[bytes]:
         yield self._data
-        raise self._then()
+        raise self._make_error()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         yield self._data
-        raise self._then()
+        raise self._make_error()
 
 
-class _Copied:
+class _CopyingStream:
+    """A live response body that also feeds a collector."""
+
     def __init__(self, stream: Any, collector: ResponseCollector) -> None:
         self._stream, self._collector = stream, collector
         self._begun = False
@@ -74,10 +78,10 @@ class _Library:
     def __init__(self, module: ModuleType) -> None:
         self._module = module
         streams = (module.SyncByteStream, module.AsyncByteStream)
-        self._served = type("Served", (_Served, *streams), {})
-        self._copied = type("Copied", (_Copied, *streams), {})
+        self._stub_stream = type("StubStream", (_StubStream, *streams), {})
+        self._copying_stream = type("CopyingStream", (_CopyingStream, *streams), {})
 
-    def _own(self, error: Exception) -> Exception:
+    def _library_error(self, error: Exception) -> Exception:
         if isinstance(error, NetworkFault):
             error = getattr(self._module, _FAULTS[error.kind])(str(error))
         return error
@@ -86,25 +90,27 @@ class _Library:
         response = self._module.Response(200, headers={"content-encoding": encoding}, content=data)
         return bytes(response.content)
 
-    def answer(self, call: Call) -> Any:
+    def dispatch(self, call: Call) -> Any:
+        """The library's response from the handler that answers the call, or None if none does."""
         try:
-            answer = call.dispatch()
+            stub = call.dispatch()
         except NetworkFault as fault:
-            raise self._own(fault) from None
-        return answer and self._response(answer)
+            raise self._library_error(fault) from None
+        return stub and self._response(stub)
 
-    def _response(self, answer: StubResponse) -> Any:
-        headers, data = answer.to_wire()
-        if then := answer.then:
-            stream = self._served(data, lambda: self._own(then()))
+    def _response(self, stub: StubResponse) -> Any:
+        headers, data = stub.to_wire()
+        if make_error := stub.error_after_body:
+            stream = self._stub_stream(data, lambda: self._library_error(make_error()))
         else:
             stream = self._module.ByteStream(data)
-        response = self._module.Response(answer.response.status, headers=headers, stream=stream)
-        if then:
+        response = self._module.Response(stub.response.status, headers=headers, stream=stream)
+        if make_error:
             response.extensions[CUT] = True
         return response
 
     def copy(self, response: Any, collector: ResponseCollector | None) -> Any:
+        """Make a live response feed the collector as the client reads it."""
         if collector is None:
             return response
         headers = dict(response.headers.items())
@@ -114,7 +120,7 @@ class _Library:
             collector.end("whole")
         else:
             collector.begin(response.status_code, headers, self._decode)
-            response.stream = self._copied(response.stream, collector)
+            response.stream = self._copying_stream(response.stream, collector)
         return response
 
 
@@ -122,10 +128,11 @@ def _start(request: Any) -> Call | None:
     return start_call(Request(request.method, str(request.url), request.headers.raw))
 
 
-@dataclass(slots=True)
 class _Transport:
-    library: _Library
-    real: Any
+    """Offers each request to the handlers before the real transport gets it."""
+
+    def __init__(self, library: _Library, real: Any) -> None:
+        self.library, self.real = library, real
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
@@ -135,7 +142,7 @@ class _Transport:
             return self.real.handle_request(request)
         if call.needs_body:
             call.request.data = request.read()
-        if response := self.library.answer(call):
+        if response := self.library.dispatch(call):
             return response
         with call.sending():
             return self.library.copy(self.real.handle_request(request), call.collector)
@@ -145,13 +152,14 @@ class _Transport:
             return await self.real.handle_async_request(request)
         if call.needs_body:
             call.request.data = await request.aread()
-        if response := self.library.answer(call):
+        if response := self.library.dispatch(call):
             return response
         with call.sending():
             return self.library.copy(await self.real.handle_async_request(request), call.collector)
 
 
 def patches(module: ModuleType) -> list[Patch]:
+    """The patches for httpx or httpx2."""
     library = _Library(module)
 
     def wrap(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -161,4 +169,5 @@ def patches(module: ModuleType) -> list[Patch]:
 
         return transport_for_url
 
-    return [(client, "_transport_for_url", wrap) for client in (module.Client, module.AsyncClient)]
+    clients = module.Client, module.AsyncClient
+    return [AttributePatch(client, "_transport_for_url", wrap) for client in clients]

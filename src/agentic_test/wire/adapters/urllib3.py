@@ -1,4 +1,4 @@
-"""urllib3, and so requests."""
+"""The adapter for urllib3, which also covers requests."""
 
 import inspect
 import io
@@ -10,17 +10,23 @@ from typing import Any
 from urllib3 import HTTPConnectionPool, HTTPResponse
 from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
 
-from agentic_test.wire.bodies import read_body
-from agentic_test.wire.calls import start_call
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.body_parsing import body_bytes
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.interception import Patch
-from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowered, without_transit
+from agentic_test.wire.messages import (
+    NetworkFault,
+    Request,
+    StubResponse,
+    lowercase_headers,
+    without_transit_headers,
+)
+from agentic_test.wire.scope import start_call
 
 _CHUNK = 2**16
 
 
 class _Chunks(io.RawIOBase):
-    """A file that hands over each chunk as soon as it has one."""
+    """A file that returns each chunk as soon as it has one."""
 
     def __init__(self, chunks: Iterator[bytes], on_close: Callable[[], None] | None = None):
         self._chunks, self._on_close = chunks, on_close
@@ -43,6 +49,8 @@ class _Chunks(io.RawIOBase):
 
 
 class _Response(HTTPResponse):
+    """A response that streams from `_Chunks` without delay."""
+
     def __init__(self, chunks: _Chunks, **options: Any) -> None:
         self._reader = io.BufferedReader(chunks)
         super().__init__(self._reader, **options)
@@ -55,16 +63,17 @@ class _Response(HTTPResponse):
             yield chunk
 
 
-def served(answer: StubResponse, *, preload: bool = False) -> HTTPResponse:
-    headers, data = answer.to_wire()
+def stub_response(stub: StubResponse, *, preload: bool = False) -> HTTPResponse:
+    """A handler's answer as a urllib3 response."""
+    headers, data = stub.to_wire()
 
     def chunks() -> Iterator[bytes]:
         yield data
-        if answer.then:
-            error = answer.then()
+        if stub.error_after_body:
+            error = stub.error_after_body()
             raise ProtocolError(str(error)) if isinstance(error, NetworkFault) else error
 
-    status = answer.response.status
+    status = stub.response.status
     return _Response(
         _Chunks(chunks()),
         status=status,
@@ -74,13 +83,15 @@ def served(answer: StubResponse, *, preload: bool = False) -> HTTPResponse:
     )
 
 
-def copied(real: Any, collector: ResponseCollector, *, preload: bool = False) -> HTTPResponse:
-    """A response that reads from `real`, decompressed, and feeds the outcome on the way."""
+def copying_response(
+    real: Any, collector: ResponseCollector, *, preload: bool = False
+) -> HTTPResponse:
+    """A response that reads from `real`, decompressed, and also feeds the collector."""
     headers = real.headers.items()
     if "content-encoding" in real.headers:
-        headers = without_transit(headers)
+        headers = without_transit_headers(headers)
     headers = [(name, value) for name, value in headers if name.lower() != "transfer-encoding"]
-    collector.begin(real.status, lowered(headers))
+    collector.begin(real.status, lowercase_headers(headers))
 
     def chunks() -> Iterator[bytes]:
         source = real.stream(_CHUNK, decode_content=True)
@@ -104,7 +115,8 @@ def copied(real: Any, collector: ResponseCollector, *, preload: bool = False) ->
         preload_content=preload,
         retries=real.retries,
         request_method=None if real.length_remaining != 0 else "HEAD",
-        original_response=real._original_response,  # requests reads cookies from it.
+        # requests reads cookies from it.
+        original_response=real._original_response,  # noqa: SLF001
     )
 
 
@@ -116,28 +128,29 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
         host = f"[{pool.host}]" if ":" in pool.host else pool.host
         port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
         address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
-        headers = lowered((options.get("headers") or pool.headers).items())
+        headers = lowercase_headers((options.get("headers") or pool.headers).items())
         if (call := start_call(Request(method, address, headers))) is None:
             return urlopen(pool, method, url, **options)
         if call.needs_body and options.get("body") is not None:
-            options["body"] = call.request.data = read_body(options["body"])
+            options["body"] = call.request.data = body_bytes(options["body"])
         preload = options.get("preload_content", True)
         try:
-            answer = call.dispatch()
+            stub = call.dispatch()
         except NetworkFault as fault:
             if fault.kind == "timeout":
                 raise ReadTimeoutError(pool, url, str(fault)) from None
             raise MaxRetryError(pool, url, NewConnectionError(pool, str(fault))) from None
-        if answer:
-            return served(answer, preload=preload)
+        if stub:
+            return stub_response(stub, preload=preload)
         with call.sending():
             if call.collector is None:
                 return urlopen(pool, method, url, **options)
             real = urlopen(pool, method, url, **options | {"preload_content": False})
-        return copied(real, call.collector, preload=preload)
+        return copying_response(real, call.collector, preload=preload)
 
     return wrapper
 
 
 def patches(_: ModuleType) -> list[Patch]:
-    return [(HTTPConnectionPool, "urlopen", _wrap)]
+    """The patches for urllib3."""
+    return [AttributePatch(HTTPConnectionPool, "urlopen", _wrap)]

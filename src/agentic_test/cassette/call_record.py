@@ -1,0 +1,80 @@
+"""`CallRecord`: one call of the current run, from its start until it is stored."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agentic_test.cassette.interactions import (
+    AnyRequest,
+    FunctionCall,
+    HttpExchange,
+    Interaction,
+    Note,
+    RecordedRequest,
+)
+from agentic_test.cassette.timing import Timing
+from agentic_test.dialects.failures import outage, response_of
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.progress import CallProgress
+
+
+class Lost(NamedTuple):
+    """The call has no result that can be stored. `reason` completes "a call ended in ..."."""
+
+    reason: str
+
+
+class CallRecord:
+    """One call that a recorder has replayed or has let go live.
+
+    `request` is already redacted. `recording` is the interaction that answered the call, or None
+    if it went live. The result of a live HTTP call arrives in `progress`, which is then a
+    `ResponseCollector`. The result of any other live call is given to `complete`.
+    """
+
+    __slots__ = ("_result", "progress", "purpose", "recording", "request", "timing")
+
+    def __init__(
+        self,
+        request: AnyRequest,
+        purpose: str,
+        timing: Timing,
+        progress: CallProgress,
+        recording: Interaction | None,
+    ) -> None:
+        self.request = request
+        self.purpose = purpose
+        self.timing = timing
+        self.progress = progress
+        self.recording = recording
+        self._result: Interaction | None = None
+
+    @property
+    def replayed(self) -> bool:
+        """Whether a recording answered the call."""
+        return self.recording is not None
+
+    def complete(self, result: FunctionCall | Note) -> None:
+        """Give a live call that is not HTTP its result."""
+        self._result = result
+        self.progress.end("whole")
+
+    def outcome(self) -> Interaction | Lost:
+        """The call with its result so far. The result of a live call is not yet redacted."""
+        if known := self.recording or self._result:
+            return replace(known, request=self.request, purpose=self.purpose)
+        request, progress = self.request, self.progress
+        if isinstance(request, RecordedRequest) and isinstance(progress, ResponseCollector):
+            response = response_of(progress, request.route.dialect)
+            if response and (failure := outage(response, foreign=request.foreign)):
+                return Lost(failure)
+            if response:
+                return HttpExchange(request, response, self.purpose)
+        return Lost(progress.error or "no answer before the caller left")
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the call is over, with a result, part of a stream or a failure."""
+        if isinstance(self.progress, ResponseCollector) and self.progress.ending == "abandoned":
+            return self.progress.response is not None or self.progress.error != ""
+        return self.progress.ending in ("whole", "failed")

@@ -1,0 +1,18 @@
+"""The command that records a cassette again."""
+
+import os
+import shlex
+import sys
+
+from agentic_test.cassette.modes import ResolvedMode
+
+
+def record_command(resolved_mode: ResolvedMode) -> str:
+    """The command that runs the current test or script again, and records it."""
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        command = f"AGENTIC_RECORD=1 pytest {shlex.quote(test.rpartition(' (')[0])}"
+    else:
+        command = f"AGENTIC_RECORD=1 python {shlex.quote(sys.argv[0])}"
+    if resolved_mode.source == "mode=":
+        return f'{command} (first remove mode="{resolved_mode.mode}", which wins)'
+    return command

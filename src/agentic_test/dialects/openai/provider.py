@@ -1,0 +1,124 @@
+"""OpenAI, and the providers that serve its APIs."""
+
+from agentic_test.dialects.json_access import Json, first, obj
+from agentic_test.dialects.provider import Provider, SendingMethods
+
+
+class _OpenAI(Provider):
+    """Its APIs have errors in places other than the top level."""
+
+    def error_in_payload(self, payload: Json) -> Json:
+        # The Responses API puts it in the response, and OpenRouter in the choice.
+        return obj(payload, "response", "error") or obj(first(payload, "choices"), "error")
+
+
+OPENAI = _OpenAI(
+    name="openai",
+    dialect="openai-chat",
+    base_url="https://api.openai.com/v1",
+    base_url_variable="OPENAI_BASE_URL",
+    key_variables=("OPENAI_API_KEY",),
+    host_pattern=r"(.+\.)?api\.openai\.com",
+    user_agent_pattern=r"(Async)?(Azure)?OpenAI/|Agents/Python",
+    telemetry_paths=("/v1/traces/ingest",),
+    # The anthropic and groq SDKs come from the same generator, so this fits them too.
+    sending_methods=SendingMethods("get_api_list", ("request",)),
+    outage_codes=(
+        "server_error",
+        "rate_limit_exceeded",
+        "insufficient_quota",
+        "vector_store_timeout",
+    ),
+    key_pattern=r"sk[-_](?=[\w-]*\d)[\w-]{20,}",
+    protocol_fields=(r"encrypted_\w+", "service_tier", "created_at", "obfuscation"),
+    user_data_fields=("arguments", "input", "metadata", "variables"),
+    binary_fields=("data", "b64_json", "embedding", "file_data", "result"),
+    token_list_fields=("logprobs",),
+    stream_index_fields=("index", "item_id", "output_index", "content_index", "summary_index"),
+    stream_block_fields=("delta",),
+    stream_whole_fields=("arguments", "input", "response", "logprobs"),
+)
+
+
+def _key_pattern(prefix: str) -> str:
+    return rf"{prefix}[-_](?=[\w-]*\d)[\w-]{{20,}}"
+
+
+OPENAI_COMPATIBLE = (
+    Provider(
+        name="groq",
+        dialect="openai-chat",
+        base_url="https://api.groq.com/openai/v1",
+        base_url_variable="GROQ_BASE_URL",
+        key_variables=("GROQ_API_KEY",),
+        host_pattern=r"(.+\.)?api\.groq\.com",
+        user_agent_pattern=r"(Async)?Groq/",
+        key_pattern=_key_pattern("gsk"),
+    ),
+    Provider(
+        name="mistral",
+        dialect="openai-chat",
+        base_url="https://api.mistral.ai/v1",
+        base_url_variable="MISTRAL_BASE_URL",
+        key_variables=("MISTRAL_API_KEY",),
+        host_pattern=r"((.+\.)?api|codestral)\.mistral\.ai",
+    ),
+    Provider(
+        name="deepseek",
+        dialect="openai-chat",
+        base_url="https://api.deepseek.com",
+        base_url_variable="DEEPSEEK_BASE_URL",
+        key_variables=("DEEPSEEK_API_KEY",),
+        host_pattern=r"(.+\.)?api\.deepseek\.com",
+    ),
+    Provider(
+        name="openrouter",
+        dialect="openai-chat",
+        base_url="https://openrouter.ai/api/v1",
+        base_url_variable="OPENROUTER_BASE_URL",
+        key_variables=("OPENROUTER_API_KEY",),
+        host_pattern=r"openrouter\.ai",
+    ),
+    Provider(
+        name="azure",
+        key_variables=("AZURE_OPENAI_API_KEY", "AZURE_API_KEY"),
+        host_pattern=r".+\.(openai|services\.ai|models\.ai)\.azure\.com",
+    ),
+    Provider(
+        name="xai",
+        key_variables=("XAI_API_KEY",),
+        host_pattern=r"(.+\.)?api\.x\.ai",
+        key_pattern=_key_pattern("xai"),
+    ),
+    Provider(
+        name="together",
+        key_variables=("TOGETHER_API_KEY",),
+        host_pattern=r"(.+\.)?api\.together\.(xyz|ai)",
+    ),
+    Provider(
+        name="fireworks",
+        key_variables=("FIREWORKS_API_KEY",),
+        host_pattern=r"(.+\.)?api\.fireworks\.ai",
+    ),
+    Provider(
+        name="cerebras",
+        key_variables=("CEREBRAS_API_KEY",),
+        host_pattern=r"(.+\.)?api\.cerebras\.ai",
+        key_pattern=_key_pattern("csk"),
+    ),
+    Provider(
+        name="perplexity",
+        host_pattern=r"(.+\.)?api\.perplexity\.ai",
+        key_pattern=_key_pattern("pplx"),
+    ),
+    Provider(
+        name="voyage",
+        key_variables=("VOYAGE_API_KEY",),
+        host_pattern=r"(.+\.)?api\.voyageai\.com",
+    ),
+    Provider(name="zai", host_pattern=r"(.+\.)?api\.z\.ai"),
+    Provider(name="moonshot", host_pattern=r"(.+\.)?api\.moonshot\.(ai|cn)"),
+    Provider(name="sambanova", host_pattern=r"(.+\.)?api\.sambanova\.ai"),
+    Provider(name="deepinfra", host_pattern=r"(.+\.)?api\.deepinfra\.com"),
+    Provider(name="huggingface", host_pattern=r"router\.huggingface\.co"),
+)

@@ -1,0 +1,108 @@
+"""`register_dialect`: add a provider's API from another package."""
+
+import re
+
+from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.provider import Provider
+from agentic_test.dialects.providers import (
+    BUILT_IN_PROVIDERS,
+    ProviderTable,
+    add_provider,
+    known_providers,
+)
+from agentic_test.dialects.routing import BUILT_IN_DIALECTS, DIALECTS, add_dialect
+from agentic_test.validation_messages import did_you_mean
+
+_NAME = re.compile(r"[\w.-]+")
+
+
+def register_dialect(dialect: Dialect | type[Dialect], *providers: Provider) -> None:
+    """Teach cassettes, traces, checks and fakes an API, and the providers that serve it.
+
+    Call it when a module named in the setting `plugins` is imported. A registered dialect is tried
+    before the built-in ones. For a provider that serves OpenAI's API, pass `OpenAIChat` itself.
+
+    It raises TypeError or ValueError, and registers nothing, if the dialect or a provider is
+    incomplete or its name is taken.
+    """
+    if isinstance(dialect, type) and issubclass(dialect, Dialect):
+        dialect = dialect()
+    if not isinstance(dialect, Dialect):
+        raise TypeError(f"register_dialect takes a Dialect first, not {dialect!r}.")
+    is_new = type(dialect) not in map(type, BUILT_IN_DIALECTS)
+    if is_new:
+        _check_dialect(dialect)
+    for provider in providers:
+        _check_provider(provider, dialect)
+    if is_new:
+        add_dialect(dialect)
+    for provider in providers:
+        add_provider(provider)
+
+
+def _class_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def _check_name_lists(value: object, owner: str, defaults: object) -> None:
+    """A string in place of a tuple would be read as a list of its letters."""
+    for field, default in vars(defaults).items():
+        given = getattr(value, field, None)
+        if isinstance(default, tuple) and isinstance(given, str):
+            raise TypeError(f'{owner}: "{field}" must be a tuple. Write ({given!r},).')
+
+
+def _check_dialect(dialect: Dialect) -> None:
+    owner, pattern = type(dialect).__name__, dialect.url_pattern
+    if not (isinstance(dialect.name, str) and _NAME.fullmatch(dialect.name)):
+        raise ValueError(f'{owner}: "name" may hold only letters, digits, "_", "." and "-".')
+    # The same class may register again, as it does when its module is imported again.
+    earlier = DIALECTS.get(dialect.name)
+    if earlier and _class_name(earlier) != _class_name(dialect):
+        raise ValueError(
+            f'{owner}: the name "{dialect.name}" is taken by {_class_name(earlier)}. '
+            'Give the dialect its own "name".'
+        )
+    if not (isinstance(pattern, re.Pattern) and "operation" in pattern.groupindex):
+        raise ValueError(
+            f'{owner}: "url_pattern" must be a compiled regular expression with a group named '
+            'operation, such as re.compile(r"/v1/(?P<operation>generate)$").'
+        )
+    _check_name_lists(dialect, owner, Dialect)
+    if isinstance(dialect.generations, str):
+        raise TypeError(
+            f'{owner}: "generations" must be a tuple. Write ({dialect.generations!r},).'
+        )
+    # A subclass inherits `generations`. If none fits, no check would see this dialect's calls.
+    operations = dialect.generations or ()
+    if operations and not any(name in pattern.pattern.replace("\\", "") for name in operations):
+        raise ValueError(
+            f'{owner}: "url_pattern" matches none of its "generations", {operations}. '
+            "List the operations that generate a reply, or set generations = None for all."
+        )
+
+
+def _check_provider(provider: Provider, dialect: Dialect) -> None:
+    if not isinstance(provider, Provider):
+        raise TypeError(f"After the dialect, register_dialect takes Providers, not {provider!r}.")
+    owner = f'The provider "{provider.name}"'
+    _check_name_lists(provider, owner, Provider)
+    others = [p for p in known_providers().all if p.name != provider.name]
+    taken = {name for p in (*BUILT_IN_PROVIDERS, *others) for name in (p.name, *p.aliases)}
+    for name in (provider.name, *provider.aliases):
+        if name in taken:
+            raise ValueError(f'{owner}: the name "{name}" is taken. Choose another.')
+        if not _NAME.fullmatch(name):
+            raise ValueError(f'{owner}: a name may hold only letters, digits, "_", "." and "-".')
+    names = [*DIALECTS, dialect.name]
+    if provider.dialect and provider.dialect not in names:
+        hint = did_you_mean(provider.dialect, names)
+        raise ValueError(f'{owner}: no dialect is named "{provider.dialect}".{hint}')
+    if (provider.dialect or provider.base_url_variable) and not provider.default_url():
+        raise ValueError(f'{owner} needs a "base_url".')
+    table = ProviderTable([*others, provider])
+    for field in ("host", "user_agent", "path", "key", "protocol_field"):
+        try:
+            getattr(table, f"{field}_pattern")
+        except (re.error, TypeError) as error:
+            raise ValueError(f"{owner}: its {field} pattern is not valid: {error}.") from None

@@ -1,0 +1,210 @@
+"""Replace attributes and environment variables while someone needs them, then restore them.
+
+Everything that this package patches goes through `Patcher`: HTTP libraries, threads, `sleep`,
+placeholder keys and the code of mocked functions.
+"""
+
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any, Protocol
+
+
+class Patch(Protocol):
+    """One change that can be made and undone. Doing either twice is harmless."""
+
+    def apply(self) -> None:
+        """Make the change, unless it is already in place."""
+
+    def remove(self) -> None:
+        """Undo the change, unless someone else has changed the same thing since."""
+
+
+class AttributePatch:
+    """Replaces `owner.name` with `wrap(current value)`.
+
+    If another library wraps our replacement, we cannot remove ours without removing theirs, so
+    ours stays. A replacement must therefore behave like the original while nobody needs it, and
+    must still be correct when it ends up in the chain twice.
+    """
+
+    def __init__(self, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
+        if isinstance(owner, type):
+            # gevent replaces threading.Thread with a subclass that inherits `start`.
+            owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
+        self._owner, self._name, self._wrap = owner, name, wrap
+        # Each replacement that may still be in place, with the value that it replaced.
+        self._replaced: list[tuple[object, object]] = []
+
+    def _current(self) -> Any:
+        if isinstance(self._owner, type):
+            return vars(self._owner)[self._name]  # getattr would bind a descriptor.
+        return getattr(self._owner, self._name)
+
+    def apply(self) -> None:
+        """Wrap the current value, unless it is our replacement."""
+        current = self._current()
+        # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
+        if any(current is replacement for replacement, _ in self._replaced):
+            return
+        replacement = self._wrap(current)
+        if isinstance(replacement, FunctionType):
+            functools.update_wrapper(replacement, current, updated=())
+        self._replaced.append((replacement, current))
+        setattr(self._owner, self._name, replacement)
+
+    def remove(self) -> None:
+        """Restore the earlier value, if the current one is our replacement."""
+        current = self._current()
+        for index, (replacement, original) in enumerate(self._replaced):
+            if current is replacement:
+                setattr(self._owner, self._name, original)
+                del self._replaced[index]
+                return
+
+
+@dataclass(frozen=True)
+class EnvironmentPatch:
+    """Gives a value to each of these environment variables that is unset or empty.
+
+    Empty counts as unset because CI gives an empty variable to a job that may not read a secret.
+    """
+
+    defaults: tuple[tuple[str, str], ...]
+    # For each variable that was set: its earlier value, and ours.
+    _replaced: dict[str, tuple[str | None, str]] = field(default_factory=dict, compare=False)
+
+    def apply(self) -> None:
+        """Set the variables that have no value."""
+        for name, value in self.defaults:
+            if not (before := os.environ.get(name)):
+                os.environ[name] = value
+                self._replaced[name] = before, value
+
+    def remove(self) -> None:
+        """Restore the variables that still have our value."""
+        for name, (before, value) in self._replaced.items():
+            if os.environ.get(name) != value:
+                continue
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
+        self._replaced.clear()
+
+
+PatchFactory = Callable[[ModuleType], Sequence[Patch]]
+
+
+class Patcher:
+    """Keeps a group of patches in place from the first `held` block until the last one ends.
+
+    Blocks may overlap in any order and in any thread. `on_import` maps a module's name to a
+    function that makes the patches for it. The patcher never imports such a module: it patches
+    it at once if it is already imported, and otherwise when someone imports it.
+    """
+
+    def __init__(
+        self, *patches: Patch, on_import: Mapping[str, PatchFactory] | None = None
+    ) -> None:
+        self._patches = (*patches, _ImportHook(on_import, self._patch)) if on_import else patches
+        self._factories = on_import or {}
+        self._module_patches: dict[str, tuple[ModuleType, Sequence[Patch]]] = {}
+        # Equal patches are applied once, so each maps to the instance that was applied.
+        self._applied: dict[Patch, Patch] = {}
+        self._users = 0
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def held(self, *more: Patch) -> Iterator[None]:
+        """Keep the patches in place during a block. `more` joins them until the last block ends."""
+        with self._lock:
+            self._users += 1
+        try:
+            # Apply on every entry: another library may have removed our patch along with its own.
+            self._apply((*self._patches, *more))
+            for name in self._factories:
+                if sys.modules.get(name) is not None:
+                    # This waits if another thread is still importing the module.
+                    self._patch(name, importlib.import_module(name))
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                while self._applied and not self._users:
+                    self._applied.popitem()[1].remove()
+
+    def _apply(self, patches: Sequence[Patch]) -> None:
+        with self._lock:
+            if self._users:
+                for patch in patches:
+                    self._applied.setdefault(patch, patch).apply()
+
+    def _patch(self, name: str, module: ModuleType) -> None:
+        if not self._has_patches_for(name, module):
+            # The factory may import, so it runs without our lock, which an importer may want.
+            patches = self._factories[name](module)
+            with self._lock:
+                if not self._has_patches_for(name, module):
+                    self._module_patches[name] = module, patches
+        self._apply(self._module_patches[name][1])
+
+    def _has_patches_for(self, name: str, module: ModuleType) -> bool:
+        # A test tool may drop a module from sys.modules, and the next import makes new classes.
+        return name in self._module_patches and self._module_patches[name][0] is module
+
+
+class _ImportHook:
+    """A finder on `sys.meta_path` that reports when one of some modules has been imported."""
+
+    def __init__(self, names: Container[str], imported: Callable[[str, ModuleType], None]) -> None:
+        self._names, self._imported = names, imported
+        self._searching: set[str] = set()
+
+    def _other_finders(self) -> list[Any]:
+        return [finder for finder in sys.meta_path if finder is not self]
+
+    def apply(self) -> None:
+        # Assign a new list: changing the old one could make an import in another thread skip a
+        # finder.
+        if sys.meta_path[0] is not self:
+            sys.meta_path = [self, *self._other_finders()]
+
+    def remove(self) -> None:
+        sys.meta_path = self._other_finders()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._names or name in self._searching:
+            return None
+        self._searching.add(name)  # Another hook like this one may ask all finders again.
+        try:
+            finders = [finder for finder in self._other_finders() if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec: Any = next(filter(None, specs), None)
+        finally:
+            self._searching.discard(name)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ReportingLoader(spec.loader, functools.partial(self._imported, name))
+        return spec  # type: ignore[no-any-return]
+
+
+class _ReportingLoader:
+    """Runs a module with its real loader, and then reports it."""
+
+    def __init__(self, loader: Any, imported: Callable[[ModuleType], None]) -> None:
+        self._loader, self._imported = loader, imported
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._imported(module)

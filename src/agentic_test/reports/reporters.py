@@ -1,0 +1,53 @@
+"""Reporters: functions that turn a finished run into the text of a file."""
+
+import re
+from collections.abc import Callable
+
+from agentic_test.reports.run_report import RunReport
+
+Reporter = Callable[[RunReport], str]
+
+# Each of these formats has its own flag.
+BUILT_IN_FORMATS = ("json", "junit", "markdown", "html")
+
+_reporters: dict[str, Reporter] = {}
+
+
+def _origin(reporter: Reporter) -> tuple[object, object]:
+    return getattr(reporter, "__module__", None), getattr(reporter, "__qualname__", id(reporter))
+
+
+def register_reporter(name: str, reporter: Reporter) -> None:
+    """Add a report format, which `agentic-test run --report NAME=FILE` then writes.
+
+    Call it when a module named in the setting `plugins` is imported. `reporter` takes the
+    `RunReport` and returns the file's text. It cannot change whether the run passes.
+    """
+    if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
+        raise ValueError(
+            f'A reporter\'s name may hold only letters, digits, "_", "." and "-": {name!r}'
+        )
+    if not callable(reporter):
+        raise TypeError(f'The reporter "{name}" must be a function from a RunReport to text.')
+    # The same function may register again, as it does when its module is imported again.
+    earlier = _reporters.get(name)
+    if name in BUILT_IN_FORMATS or (earlier and _origin(earlier) != _origin(reporter)):
+        raise ValueError(f'The reporter name "{name}" is taken. Choose another.')
+    _reporters[name] = reporter
+
+
+def registered_reporters() -> dict[str, Reporter]:
+    """The reporters that plugins have added, by name."""
+    return dict(_reporters)
+
+
+def render(name: str, run: RunReport) -> str:
+    """Run a registered reporter. Raises whatever the reporter raises.
+
+    The reporter gets a copy of the run as it is saved. That copy is redacted and has no traces, and
+    changing it affects neither the gate nor the other reports.
+    """
+    text = _reporters[name](RunReport.model_validate(run.model_dump(by_alias=True)))
+    if not isinstance(text, str):
+        raise TypeError(f"it returned {type(text).__name__}, and must return the file's text")
+    return text
