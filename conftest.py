@@ -1,7 +1,12 @@
 """Keeps the tests and the examples on this machine."""
 
+import gc
 import os
+import re
+from pathlib import Path
 
+import certifi
+import pytest
 from hypothesis import HealthCheck, settings
 from support.environment import OFFLINE, base_urls
 
@@ -19,3 +24,23 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_clients(tmp_path_factory):
+    """Every SDK client loads all trusted certificates, which is slow. No test needs any."""
+    bundle = Path(certifi.where()).read_text()
+    file = tmp_path_factory.mktemp("certificates") / "one.pem"
+    file.write_text(re.search(r"-----BEGIN.*?END CERTIFICATE-----", bundle, re.S)[0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SSL_CERT_FILE", str(file))
+        yield
+
+
+def pytest_collection(session):
+    gc.disable()  # Collection imports every SDK, and makes almost no garbage.
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Or every full collection would walk through the SDKs' objects again.
+    gc.enable()

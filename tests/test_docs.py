@@ -16,9 +16,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(language):
     fence = re.compile(rf"^```{language}\n(.*?)^```", re.S | re.M)
-    return [block for page in PAGES for block in fence.findall(page.read_text("utf-8"))]
+    pages = [page for page in PAGES if page.name != "extending.md"]  # test_plugins.py runs it.
+    return [block for page in pages for block in fence.findall(page.read_text("utf-8"))]
 
 
+@pytest.mark.slow
 def test_the_python_records_and_then_replays_without_a_key(server, keys):
     server.answer = support_model
     for number, block in enumerate(blocks("python")):
@@ -51,6 +53,7 @@ def test_the_commands_and_their_flags_exist():
         assert usage and all(word in usage for word in words if word.startswith("--")), line
 
 
+@pytest.mark.slow
 def test_the_demo_prints_what_the_readme_shows():
     done = python("examples/demo.py", cwd=ROOT)
     assert "Replayed: Order 1042 has shipped" in done.stdout

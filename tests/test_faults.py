@@ -15,7 +15,10 @@ from support.command import ROOT, command, echo_project, short, write
 
 from agentic_test.reports.store import Store
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses fork and ulimit")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="it uses fork and ulimit"),
+]
 
 RECORD = """
 import os, sys, httpx, agentic_test

@@ -1,11 +1,16 @@
 """Files as version 1 wrote them. They are never rewritten: every release must open them."""
 
+import asyncio
 import shutil
+from pathlib import Path
 
+import pytest
 from support.command import ROOT, command, copy_shop, report
 
-from agentic_test import load_trace
+from agentic_test import EvalCase, EvalCheck, EvalSuite, cassette_function, load_trace
 from agentic_test.cassette.api.reading import read_file
+from agentic_test.cassette.interactions import FunctionCall, Note
+from agentic_test.cassette.storage import file_format
 from agentic_test.reports.journal import read_run
 
 FROZEN = ROOT / "tests" / "frozen"
@@ -35,3 +40,25 @@ def test_eval_files():
     shutil.copytree(FROZEN / "evals-1", "frozen")
     assert command("validate", "frozen").stdout == "Valid: 8 cases in 2 files.\n"
     assert report("run", "evals/report.yaml", "--baseline", FROZEN / "report-1.json")["comparison"]
+
+
+def test_function_calls_replay():
+    path = FROZEN / "functions-1.json"
+    model = cassette_function(path, live=pytest.fail, mode="replay")
+    assert (model("a"), asyncio.run(model("b", n=2))) == (("a", None), {"said": "b"})
+    assert [type(item) for item in read_file(path).interactions] == [FunctionCall] * 2
+
+
+def test_the_notes_of_a_take_replay():
+    Path("takes/notes").mkdir(parents=True)
+    shutil.copy(FROZEN / "notes-1.json", "takes/notes/take-1.json")
+    steps = ["quick", EvalCheck.max_duration(60), "slow", EvalCheck.succeeded()]
+    suite = EvalSuite("s", [EvalCase("notes", steps)])
+    (trial,) = suite.run(str.upper, cassettes="takes", mode="replay").trials
+    assert trial.error.endswith("it timed out when this take was recorded")
+    assert [type(item) for item in read_file(FROZEN / "notes-1.json").interactions] == [Note] * 2
+
+
+@pytest.mark.parametrize("name", ["functions-1.json", "notes-1.json"])
+def test_a_cassette_is_written_again_with_the_same_bytes(name):
+    assert file_format.write(read_file(FROZEN / name)) == (FROZEN / name).read_text()

@@ -1,12 +1,16 @@
 """Installed as users install it, into an environment that has only our own dependencies."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import certifi
 import pytest
 from support.command import ROOT
 
+# Read at import, before the tests replace it with a file of one certificate. pip needs them all.
+ALL_CERTIFICATES = os.environ.get("SSL_CERT_FILE") or certifi.where()
 SCRIPT = """
 import os, pkgutil, httpx, agentic_test
 for module in pkgutil.walk_packages(agentic_test.__path__, "agentic_test."):
@@ -26,22 +30,32 @@ def run(*command):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_records_and_replays_outside_the_checkout(source, server):
-    if source == "wheel":
-        subprocess.run(
-            [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()],
-            cwd=ROOT,
-            check=True,
-        )
-        (package,) = Path().glob("*.whl")
-    elif (ROOT / ".git").exists():
-        package = f"git+{ROOT.as_uri()}"
-    else:
-        pytest.skip("this is not a git checkout")
-    run(sys.executable, "-m", "venv", "fresh")
-    run("fresh/bin/pip", "install", "--quiet", package)
-    assert [run("fresh/bin/python", "-c", SCRIPT) for _ in range(2)] == ["You said: a\n"] * 2
-    assert len(server.requests) == 1
-    run("fresh/bin/agentic-test", "init")
-    assert "Gate: PASS" in run("fresh/bin/agentic-test", "run", "--format", "text")
+def packages():
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()]
+    subprocess.run(build, cwd=ROOT, check=True)
+    yield from Path.cwd().glob("*.whl")
+    if (ROOT / ".git").exists():
+        yield f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.slow
+def test_it_installs_from_a_wheel_and_from_git_then_records_and_replays(server, monkeypatch):
+    run(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    scripts = Path("fresh/bin").resolve()
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", scripts / "python"]
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    for number, package in enumerate(list(packages())):
+        with monkeypatch.context() as patch:
+            patch.setenv("SSL_CERT_FILE", ALL_CERTIFICATES)
+            run(*pip, "install", "--no-compile", package)
+        Path(f"project{number}").mkdir()
+        with monkeypatch.context() as patch:
+            patch.chdir(f"project{number}")
+            assert [run(scripts / "python", "-c", SCRIPT) for _ in range(2)] == [
+                "You said: a\n"
+            ] * 2
+            assert len(server.requests) == number + 1
+            run(scripts / "agentic-test", "init")
+            assert "Gate: PASS" in run(scripts / "agentic-test", "run", "--format", "text")
+        run(*pip, "uninstall", "--yes", "agentic-cassette")
+    assert server.requests, "no package was built"

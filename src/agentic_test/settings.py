@@ -80,7 +80,7 @@ class Project:
         self._make_importable()
         try:
             return importlib.import_module(name)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             missing = isinstance(error, ModuleNotFoundError) and name.startswith(str(error.name))
             remedy = "Install it, or correct its name." if missing else "Fix it, or remove it."
             raise SettingsError(

@@ -58,6 +58,7 @@ def in_threads(work, prompts):
 
 
 @pytest.mark.parametrize("kind", ["threads", "executor", "multiprocessing"])
+@pytest.mark.slow
 def test_fifty_threaded_calls_get_their_own_answers(kind, server, path):
     files = []
     with ThreadPoolExecutor(8) as executor, ThreadPool(8) as pool:

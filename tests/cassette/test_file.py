@@ -35,6 +35,7 @@ def converse(server, path, questions, answers):
 
 
 @pytest.mark.parametrize(("asked", "answered"), [(1000, 1000), (20, 1980), (1980, 20)])
+@pytest.mark.slow
 def test_a_hundred_steps_take_at_most_twice_their_text(asked, answered, server, path):
     questions = [prose(n, asked) for n in range(100)]
     text = converse(server, path, questions, [prose(-n - 0.5, answered) for n in range(100)])
@@ -52,6 +53,7 @@ def test_one_changed_answer_changes_one_line(server, path):
     assert "Answer 4" in removed and "Answer X" in added
 
 
+@pytest.mark.slow
 def test_an_image_sent_on_every_step_is_stored_once(server, path):
     image = {
         "type": "image_url",
@@ -92,6 +94,7 @@ like_openai = st.lists(st.fixed_dictionaries({"data": json_values})).map(
 
 
 @given(st.lists(st.lists(events, max_size=4) | like_openai, max_size=3))
+@pytest.mark.slow
 def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
     question = RecordedRequest("openai-chat", "POST", CHAT, JsonBody({"sse": [{"data": "x" * 99}]}))
     exchanges = [
@@ -130,6 +133,7 @@ def related_exchanges(draw):
 
 
 @given(related_exchanges())
+@pytest.mark.slow
 def test_any_json_survives_the_file_unchanged(exchanges):
     def exact(some):
         return json.dumps([(e.request.body.value, e.response.body.value) for e in some])

@@ -91,7 +91,7 @@ def test_an_unknown_mode_or_setting_is_an_error_with_its_place(server, path, mon
         ),
         ('mode = "once"', r"pyproject.toml:2: .*'once'"),
         ('mask = ["("]', r"pyproject.toml:2: .*not a regular expression"),
-        ('placeholder_env = "KEY=1"', "pyproject.toml:2: .*no name of a variable"),
+        ('placeholder_env = "KEY=1"', "pyproject.toml:2: .*not the name of a variable"),
         ('ignore = ["$["]', "not a JSONPath"),
         ('redact = "nowhere:f"', "Cannot import"),
         ("mode = ", "not valid UTF-8 TOML.*line 2"),

@@ -102,6 +102,7 @@ STREAMING = [
 
 
 @pytest.mark.parametrize("name", STREAMING)
+@pytest.mark.slow
 def test_redaction_sees_a_text_that_deltas_split(name, server, keys, path):
     with use_cassette(path, redact=no_addresses):
         assert run(name, f"Write to {ADDRESS} now", True) == f"You said: Write to {ADDRESS} now"

@@ -41,6 +41,7 @@ def snapshot():
     return {p: p.read_bytes() for p in files if not {".agentic-test", "__pycache__"} & {*p.parts}}
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found_fixed_verified_applied_and_compared(proposer):
     replace_in(PROMPT, ", and name its carrier.", ".")
     report("run", "--mode", "update", "--json", "before.json", code=1)

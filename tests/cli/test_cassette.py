@@ -49,6 +49,7 @@ def test_order(order):
 """
 
 
+@pytest.mark.slow
 def test_fifty_misses_are_one_cause_and_update_makes_fifty_calls(server, monkeypatch):
     write("test_orders.py", THREE_STEPS)
     monkeypatch.setenv("TESTS", "50")
@@ -134,6 +135,7 @@ def test_check_finds_damage_incomplete_files_and_credentials(server):
     assert list(map(str.__contains__, done.stdout.splitlines(), causes)) == [True] * 5
 
 
+@pytest.mark.slow
 def test_prune_deletes_only_with_yes_after_a_whole_passing_run(server):
     echo_project([short("kept"), short("dropped")])
     command("run")

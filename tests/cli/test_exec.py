@@ -40,6 +40,7 @@ def in_process(prompt):
 
 
 @needs_node
+@pytest.mark.slow
 def test_node_records_and_replays_and_so_does_this_process(server, keys, path):
     assert under(*NODE, "a").stdout.splitlines() == ["You said: a"] * 2
     assert DUMMY_KEYS["OPENAI_API_KEY"] not in path.read_text() and "cut" not in path.read_text()
@@ -54,6 +55,7 @@ def test_node_records_and_replays_and_so_does_this_process(server, keys, path):
 
 
 @needs_node
+@pytest.mark.slow
 def test_what_this_process_recorded_replays_in_node(server, keys, path):
     with use_cassette(path):
         in_process("a"), in_process("b")
@@ -65,6 +67,7 @@ def test_what_this_process_recorded_replays_in_node(server, keys, path):
 
 
 @needs_node
+@pytest.mark.slow
 def test_an_evals_agent_can_be_a_command(server, keys):
     write("pyproject.toml", f"[tool.agentic-test.agents.Node]\ncommand = {json.dumps(NODE)}")
     expect = {"contains": "You said: hi", "max_steps": 2, "max_tokens": 30}
@@ -74,6 +77,7 @@ def test_an_evals_agent_can_be_a_command(server, keys):
         assert (attempt["source"], attempt["steps"], len(server.requests)) == (source, 2, 2)
 
 
+@pytest.mark.slow
 def test_the_exit_code_is_the_commands_unless_it_swallowed_a_miss(server, path):
     call = "httpx.post(base + '/chat/completions', json=sent)\n"
     assert script(f"{call}sys.exit(5)").returncode == 5
@@ -84,6 +88,7 @@ def test_the_exit_code_is_the_commands_unless_it_swallowed_a_miss(server, path):
     assert (len(server.requests), load_trace(path).answer) == (1, "You said: a")
 
 
+@pytest.mark.slow
 def test_replay_hands_over_no_real_key_and_the_proxy_forwards_nowhere_else(server, keys):
     script("httpx.post(base + '/chat/completions', json=sent)")
     done = script(
@@ -103,6 +108,7 @@ def test_replay_hands_over_no_real_key_and_the_proxy_forwards_nowhere_else(serve
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_stream_passes_as_it_arrives_and_may_be_abandoned(server):
     over = threading.Event()
 
@@ -118,3 +124,18 @@ def test_a_stream_passes_as_it_arrives_and_may_be_abandoned(server):
         assert (done.returncode, json.loads(done.stdout[5:])) == (0, {"n": 1}), done.stderr
     over.set()
     assert '"cut": true' in Path("cassette.json").read_text()
+
+
+def test_a_chunked_request_is_read_whole_and_a_broken_one_is_refused(server, path):
+    done = script(
+        "import http.client, json\n"
+        "url, text = httpx.URL(base + '/chat/completions'), json.dumps(sent)\n"
+        "with httpx.Client() as client:\n"
+        "    for _ in range(2):\n"
+        "        print(client.post(url, content=map(str.encode, text)).status_code)\n"
+        "raw = http.client.HTTPConnection(url.host, url.port)\n"
+        "raw.request('POST', url.path, b'zz\\r\\n', {'transfer-encoding': 'chunked'})\n"
+        "print(raw.getresponse().status)"
+    )
+    assert done.stdout.split() == ["200", "200", "413"], done.stderr
+    assert [call.text for call in load_trace(path).calls] == ["You said: a"] * 2

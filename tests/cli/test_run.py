@@ -168,6 +168,7 @@ def test_flags_override_the_files_and_json_stays_clean():
 
 
 @pytest.mark.parametrize("no_color", ["", "1"])
+@pytest.mark.slow
 def test_a_terminal_gets_text_and_progress(no_color):
     echo_project([short("a")])
     ours, theirs = pty.openpty()
@@ -217,6 +218,7 @@ def test_saved_runs_are_redacted_listed_shown_and_cleaned():
     assert command("runs", "show", thread).returncode == 2
 
 
+@pytest.mark.slow
 def test_watch_follows_a_run_and_a_killed_run_keeps_what_it_had():
     agent = "import time\ndef reply(m):\n time.sleep(60 * (m == 'slow'))\n return m"
     echo_project([short("quick"), short("slow", message="slow")], agent)
@@ -273,6 +275,7 @@ def test_a_regression_fails_the_gate_and_shows_in_every_report():
     )
 
 
+@pytest.mark.slow
 def test_eval_files_are_pytest_items():
     echo_project(
         [short("a"), short("b", False), short("c", False, advisory=True), short("d", enabled=False)]

@@ -28,6 +28,7 @@ def api(server, keys):
         process.terminate()
 
 
+@pytest.mark.slow
 def test_a_plain_client_talks_judges_mocks_and_clears(api):
     document = api.get("/openapi.json").json()
     first = api.post(TEST, json={"message": "Where is my parcel?"}).json()
@@ -96,6 +97,7 @@ def test_each_wrong_request_gets_a_clear_4xx(api, server):
     assert (server.requests, Path("evals/mocks.yaml").read_bytes()) == ([], mocks)
 
 
+@pytest.mark.slow
 def test_the_printed_link_opens_the_pages_and_nothing_else(api):
     id = report("run", "evals/silence.yaml")["id"]
     with httpx.Client(base_url=api.base_url, follow_redirects=True) as browser:

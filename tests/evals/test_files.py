@@ -165,6 +165,7 @@ def test_any_text_is_refused_with_a_line_and_never_a_traceback(text, name):
 
 
 @given(st.sampled_from(list(json_schema()["$defs"]["Expect"]["properties"])), json_values)
+@pytest.mark.slow
 def test_any_value_under_expect_is_a_check_or_a_clear_error(key, value):
     test = {"name": "a", "message": "b", "expect": {key: value}}
     try:
@@ -175,6 +176,7 @@ def test_any_value_under_expect_is_a_check_or_a_clear_error(key, value):
         assert all(check.description for check in case.spec.checks(None))
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_the_examples_and_refuses_a_misspelt_key():
     for path in (ROOT / "examples" / "shop" / "evals").iterdir():
         value = YAML(typ="safe", pure=True).load(path)

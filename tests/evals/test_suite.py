@@ -148,6 +148,7 @@ def test_a_take_remembers_that_it_was_too_slow(server):
     assert len(server.requests) == 2
 
 
+@pytest.mark.slow
 def test_a_take_that_timed_out_keeps_a_stream_that_was_left_earlier(server):
     release = threading.Event()
 
@@ -190,6 +191,7 @@ def test_adding_a_judged_check_records_only_its_call(server, keys):
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
+@pytest.mark.slow
 async def test_two_hundred_trials_side_by_side_see_only_their_own_tool_calls(kind, server, keys):
     server.answer = lambda request: ask("look", order=messages_of(request)[0].text)
     threads, tasks = threading.Barrier(200, timeout=60), asyncio.Barrier(200)

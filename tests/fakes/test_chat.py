@@ -8,7 +8,7 @@ import openai
 import pytest
 import urllib3
 from google.genai import errors as genai_errors
-from support.clients import CLIENTS, run, turns
+from support.clients import CLIENTS, client_names, run, turns
 from support.stacks import STACKS, fetch
 
 from agentic_test import (
@@ -31,7 +31,7 @@ def nothing_is_sent(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("name", client_names())
 def test_one_script_answers_every_client_without_a_key(name, stream):
     with FakeChatModel(["Hello there."]) as fake:
         assert run(name, "Hi", stream) == "Hello there."

@@ -137,6 +137,7 @@ def test_what_cannot_be_told_apart_is_refused(keys, path):
 
 
 @pytest.mark.parametrize(("ending", "incomplete"), [("", False), ("1 / 0", True)])
+@pytest.mark.slow
 def test_a_script_saves_at_exit(ending, incomplete, server, keys, path):
     script = (
         "import agentic_test, openai\n"

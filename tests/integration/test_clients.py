@@ -12,6 +12,7 @@ from agentic_test.cassette.recorder import Recorder
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 @pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.slow
 def test_a_client_records_once_replays_without_a_key_and_misses_at_once(
     name, stream, server, keys, path, monkeypatch
 ):

@@ -77,6 +77,7 @@ ANSWERS = {
 @pytest.mark.parametrize("answer", ANSWERS)
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 @pytest.mark.parametrize("name", SDKS)
+@pytest.mark.slow
 def test_an_sdk_ends_alike_with_no_cassette_recording_and_replaying(
     name, stream, answer, server, path
 ):

@@ -32,6 +32,7 @@ def suite(pytester, server, monkeypatch):
     return write
 
 
+@pytest.mark.slow
 def test_marker_and_fixture_record_replay_and_sum_up(suite, server, pytester):
     run = suite("""
         @pytest.mark.cassette
@@ -57,6 +58,7 @@ def test_marker_and_fixture_record_replay_and_sum_up(suite, server, pytester):
     assert len(server.requests) == 6
 
 
+@pytest.mark.slow
 def test_two_workers_that_record_one_cassette_lose_nothing(suite, pytester):
     run = suite("""
         import pathlib, time
@@ -72,6 +74,7 @@ def test_two_workers_that_record_one_cassette_lose_nothing(suite, pytester):
     assert len(json.loads((pytester.path / "shared.json").read_text())["exchanges"]) == 2
 
 
+@pytest.mark.slow
 def test_a_swallowed_miss_or_an_unused_recording_fails_the_test(suite, monkeypatch):
     run = suite("""
         import contextlib, openai
@@ -111,6 +114,7 @@ def test_a_swallowed_miss_or_an_unused_recording_fails_the_test(suite, monkeypat
     )
 
 
+@pytest.mark.slow
 def test_a_failing_test_replaces_no_cassette(suite, pytester, monkeypatch):
     run = suite("""
         import unittest
@@ -132,6 +136,7 @@ def test_a_failing_test_replaces_no_cassette(suite, pytester, monkeypatch):
     assert before == {path: path.read_bytes() for path in before}
 
 
+@pytest.mark.slow
 def test_fixtures_belong_to_the_cassette_of_their_scope(suite, server, pytester):
     run = suite("""
         at_import = cassette_function("import.json", live=lambda: say)
@@ -160,6 +165,7 @@ def test_fixtures_belong_to_the_cassette_of_their_scope(suite, server, pytester)
 
 
 @pytest.mark.parametrize("plugin", ["asyncio", "anyio"])
+@pytest.mark.slow
 def test_async_tests_are_covered(plugin, suite, server):
     run = suite(f"""
         @pytest.mark.{plugin}
@@ -176,6 +182,7 @@ def test_async_tests_are_covered(plugin, suite, server):
     assert len(server.requests) == passed
 
 
+@pytest.mark.slow
 def test_a_replay_run_has_keys_before_any_import(suite, pytester, monkeypatch):
     pytester.makeconftest("import openai\nclient = openai.OpenAI()")
     run = suite("""
@@ -191,6 +198,7 @@ def test_a_replay_run_has_keys_before_any_import(suite, pytester, monkeypatch):
     assert run().ret == pytest.ExitCode.USAGE_ERROR
 
 
+@pytest.mark.slow
 def test_any_test_id_gets_a_safe_file_of_its_own(suite, pytester):
     run = suite("""
         IDS = ["foo/../../bar", "x" * 300, "x" * 301, "case", "Case", "a:b", "a*b"]
@@ -223,6 +231,7 @@ def test_names_are_short_plain_and_distinct_in_any_case(texts):
         pytest.param("pytest-recording", "recording", marks=VCRPY_RECORDS),
     ],
 )
+@pytest.mark.slow
 def test_it_works_beside_a_peer(peer, plugin, order, suite, server, pytester, monkeypatch):
     if not (PEERS / peer).is_dir():
         pytest.skip(f"{peer} is not installed; scripts/setup does that")
@@ -266,3 +275,14 @@ def test_unused_it_imports_nothing_heavy(pytester, suite, monkeypatch):
     result = pytester.runpytest_subprocess("-p", "agentic_test")
     result.assert_outcomes(passed=1)
     result.stdout.no_fnmatch_line("cassettes:*")
+
+
+def test_the_marker_records_and_then_replays(suite, server):
+    run = suite("""
+        @pytest.mark.cassette
+        def test_marker():
+            assert say("a") == "You said: a"
+    """)
+    for _ in range(2):
+        run().assert_outcomes(passed=1)
+    assert len(server.requests) == 1

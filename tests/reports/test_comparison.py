@@ -3,7 +3,6 @@ from fractions import Fraction
 
 import numpy
 import pytest
-from scipy import stats
 
 from agentic_test import EvalReport
 from agentic_test.evals.results.records import CaseResult, Trial
@@ -43,18 +42,23 @@ def share(verdicts, before, after):
     ],
     ids=["good", "coin", "cases differ", "attempts agree"],
 )
+@pytest.mark.slow
 def test_equal_agents_are_called_different_at_most_one_time_in_twenty(chances):
     print(rate := share(("better", "worse"), chances, chances))
     assert rate <= 0.05
 
 
+@pytest.mark.slow
 def test_a_drop_from_nine_to_six_in_ten_is_caught():
     print(rate := share(("worse",), lambda *_: [0.9] * 30, lambda *_: [0.6] * 30))
     assert rate >= 0.9
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 9, 30, 501])
+@pytest.mark.slow
 def test_the_interval_agrees_with_scipy(size):
+    from scipy import stats
+
     values = numpy.random.default_rng(size).random(size).tolist()
     assert mean_interval(values) == pytest.approx(
         tuple(stats.ttest_1samp(values, 0).confidence_interval())
@@ -62,7 +66,10 @@ def test_the_interval_agrees_with_scipy(size):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_the_p_value_agrees_with_scipy(seed):
+    from scipy import stats
+
     dice = random.Random(seed)
     differences = [Fraction(dice.randint(-2, 4), dice.choice([4, 8])) for _ in range(10)]
     theirs = stats.permutation_test(

@@ -17,6 +17,7 @@ HOSTILE = "</p><script>document.title = 1</script><img src=x onerror=alert(1)>" 
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+@pytest.mark.slow
 def test_the_page_works_in_a_browser(server, keys, monkeypatch):
     """SCREENSHOTS=folder keeps a picture of each size and colour scheme."""
     Path("shop").mkdir()

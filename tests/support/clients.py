@@ -5,6 +5,8 @@ import inspect
 import json
 import os
 
+import pytest
+
 CLIENTS = {}
 
 
@@ -276,3 +278,11 @@ def ollama_chat(prompt, stream):
 
     answer = ollama.Client().chat(model="m", messages=turns(prompt), stream=stream)
     return "".join(part.message.content for part in (answer if stream else [answer]))
+
+
+def client_names():
+    """Every client, as a test parameter. litellm is slow to import."""
+    return [
+        pytest.param(name, marks=[pytest.mark.slow] if "litellm" in name else [])
+        for name in CLIENTS
+    ]

@@ -14,8 +14,13 @@ ABSENT = pytest.param(None, marks=pytest.mark.skip(reason="../shared/corpus is a
 
 
 def conversations(api="*"):
-    paths = sorted(CORPUS.glob(f"{api}/*.json"))
-    return [pytest.param(path, id=f"{path.parent.name}/{path.stem}") for path in paths] or [ABSENT]
+    """Every conversation, as a test parameter. The quick loop takes one in ten."""
+    return [
+        pytest.param(
+            path, id=f"{path.parent.name}/{path.stem}", marks=[pytest.mark.slow] if n % 10 else []
+        )
+        for n, path in enumerate(sorted(CORPUS.glob(f"{api}/*.json")))
+    ] or [ABSENT]
 
 
 def exchanges_of(path):

@@ -29,6 +29,7 @@ INVOKED = [{"anthropic_version": "v"}, {"messages": [{"content": [{"text": "a"}]
     stream=st.booleans(),
     request=st.sampled_from(INVOKED),
 )
+@pytest.mark.slow
 def test_what_a_dialect_writes_it_reads_back(url, said, arguments, stream, request):
     route = route_of_path("POST", url)
     asks = tuple(ToolRequest(f"id{n}", "tool", given) for n, given in enumerate(arguments))
@@ -54,13 +55,13 @@ shapes = st.recursive(
 )
 
 
-@pytest.mark.parametrize("name", DIALECTS)
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS.split()), shapes), min_size=1, max_size=3))
-def test_no_shape_of_json_breaks_a_reader(name, payloads):
-    dialect = DIALECTS[name]
-    for answer in (JsonBody(payloads[0]), StreamBody("sse", [{"data": p} for p in payloads])):
-        assert isinstance(dialect.read(Response(200, {}, answer)), Reply | None)
-    assert all(isinstance(message.text, str) for message in dialect.messages(payloads[0]))
+@pytest.mark.slow
+def test_no_shape_of_json_breaks_a_reader(payloads):
+    for dialect in DIALECTS.values():
+        for answer in (JsonBody(payloads[0]), StreamBody("sse", [{"data": p} for p in payloads])):
+            assert isinstance(dialect.read(Response(200, {}, answer)), Reply | None)
+        assert all(isinstance(message.text, str) for message in dialect.messages(payloads[0]))
 
 
 def script(server, *answers):

@@ -25,6 +25,7 @@ def events_of(kind):
 
 @pytest.mark.parametrize("kind", TYPES)
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_chunking_gives_the_same_events(kind, data):
     events = data.draw(events_of(kind))
     wire = StreamBody(kind, events).to_bytes()
@@ -39,6 +40,7 @@ def test_any_chunking_gives_the_same_events(kind, data):
 
 @pytest.mark.parametrize("kind", TYPES)
 @given(data=st.data())
+@pytest.mark.slow
 def test_a_cut_stream_keeps_only_whole_events(kind, data):
     events = data.draw(events_of(kind))
     wire = StreamBody(kind, events).to_bytes()

@@ -1,5 +1,6 @@
 """`Trace` and `ModelCall`: model traffic, read as the steps of an agent."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,16 @@ class ObservedCall:
         """What the model said, if this is an answered generation that its dialect can read."""
         if self.response is None or not (self.route.generates and self.answered):
             return None
-        return self.route.dialect.read(self.response)
+        try:
+            reply: object = self.route.dialect.read(self.response)
+        except Exception as error:  # A plugin's dialect may raise on a shape it does not expect.
+            # The error's own text is left out, because it may quote a response with a secret.
+            name, kind = self.route.dialect.name, type(error).__name__
+            logging.getLogger("agentic_test").warning(
+                'The dialect "%s" raised %s, so a response counts as unreadable.', name, kind
+            )
+            return None
+        return reply if isinstance(reply, Reply) else None
 
     @property
     def unreadable(self) -> bool:

@@ -108,7 +108,7 @@ def _parse_multipart(data: bytes, content_type: str) -> MultipartBody | None:
     for part in parts:
         del part["content-transfer-encoding"]  # Compare the bytes as they were sent.
         content = part.get_payload(decode=True)
-        if not isinstance(content, bytes):
+        if part.defects or not isinstance(content, bytes):
             return None
         try:
             value: Any = content.decode()

@@ -104,7 +104,9 @@ def _shorthand_of(kind: type[Check]) -> str | None:
 
 def _entry_type(kind: type[Check]) -> Any:
     """The type of a check's value under `expect`."""
-    short_type: Any = Literal[True]
+    # A check that needs no value is switched on with `true`.
+    needs_value = any(field.is_required() for field in kind.model_fields.values())
+    short_type: Any = kind if needs_value else Literal[True]
     if name := _shorthand_of(kind):
         field = kind.model_fields[name]
         short_type, key = field.annotation, field.alias or name
@@ -112,7 +114,7 @@ def _entry_type(kind: type[Check]) -> Any:
 
     def as_fields(value: Any) -> Any:
         if name is None:
-            return {} if value is True else value
+            return {} if value is True and not needs_value else value
         return value if isinstance(value, dict) and not short_is_mapping else {key: value}
 
     validator = BeforeValidator(as_fields, json_schema_input_type=short_type | kind)
