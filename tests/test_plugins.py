@@ -76,6 +76,7 @@ def registries(monkeypatch):
     yield
     for name in routing.DIALECTS.keys() - before:
         del routing.DIALECTS[name]
+    routing._routes_by_url.cache_clear()
 
 
 def in_the_docs(language):

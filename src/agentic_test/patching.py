@@ -52,7 +52,7 @@ class AttributePatch:
         """Wrap the current value, unless it is our replacement."""
         current = self._current()
         # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
-        if any(current is replacement for replacement, _ in self._replaced):
+        if self._replaced and any(current is ours for ours, _ in self._replaced):
             return
         replacement = self._wrap(current)
         if isinstance(replacement, FunctionType):
@@ -131,8 +131,11 @@ class Patcher:
             # Apply on every entry: another library may have removed our patch along with its own.
             self._apply((*self._patches, *more))
             for name in self._factories:
-                if sys.modules.get(name) is not None:
-                    # This waits if another thread is still importing the module.
+                if (module := sys.modules.get(name)) is None:
+                    continue
+                if self._has_patches_for(name, module):
+                    self._apply(self._module_patches[name][1])
+                else:  # The import waits if another thread is still importing the module.
                     self._patch(name, importlib.import_module(name))
             yield
         finally:

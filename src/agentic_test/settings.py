@@ -91,7 +91,8 @@ class Project:
 
 # One Project for each version of the file, so that its settings are checked once.
 @lru_cache(maxsize=16)
-def _parse(path: Path, data: bytes) -> Project:
+def _parse(folder: str, data: bytes) -> Project:
+    path = Path(folder, "pyproject.toml")
     if b"agentic-test" not in data:  # Another project's broken file is not our problem.
         return Project(path.parent)
     try:
@@ -104,9 +105,11 @@ def _parse(path: Path, data: bytes) -> Project:
 
 def find_project(start: Path | None = None) -> Project:
     """The project of the nearest pyproject.toml in or above `start`, or the working directory."""
-    start = start or Path.cwd()
-    for folder in (start, *start.parents):
-        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
-            with open(path, "rb") as file:
-                return _parse(Path(path), file.read())
-    return _parse(start / "pyproject.toml", b"")
+    # Every cassette calls this, and os.path is several times quicker than pathlib.
+    first = folder = os.path.abspath(start or os.getcwd())
+    while not os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+        if folder == (parent := os.path.dirname(folder)):
+            return _parse(first, b"")
+        folder = parent
+    with open(path, "rb", buffering=0) as file:
+        return _parse(folder, file.read())

@@ -10,7 +10,6 @@ import time
 import openai
 import pytest
 from frameworks import agents_by_sdk
-from scipy.stats import binomtest
 from support.calls import CHAT, body, post, say
 from support.loopback import Raw, as_json, ask, messages_of
 from support.scripted import support_model
@@ -358,7 +357,10 @@ def test_what_could_not_fail_is_refused():
 
 
 @pytest.mark.parametrize(("passes", "trials"), [(0, 1), (3, 5), (5, 5), (17, 200)])
+@pytest.mark.slow
 def test_the_interval_agrees_with_scipy(passes, trials):
+    from scipy.stats import binomtest
+
     assert wilson(passes, trials) == pytest.approx(
         tuple(binomtest(passes, trials).proportion_ci(method="wilson"))
     )

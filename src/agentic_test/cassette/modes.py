@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from agentic_test.cassette.placeholders import placeholders_for_run
 from agentic_test.errors import SettingsError
 from agentic_test.mode_names import CassetteMode
 from agentic_test.settings import Project
@@ -75,10 +74,14 @@ def whole_run(flag: str | None, project: Project) -> Iterator[None]:
     with ExitStack() as stack:
         flags.append(CassetteMode(flag) if flag else None)
         stack.callback(flags.pop)
-        replaying = resolve_mode(None, project).mode is CassetteMode.REPLAY
-        if replaying:
+        if resolve_mode(None, project).mode is CassetteMode.REPLAY:
+            # Not at the top: every pytest run imports this module, and most never need it.
+            from agentic_test.cassette.placeholders import placeholders_for_run
+
             more = project.settings.placeholder_env if "placeholder_env" in project.table else []
             stack.enter_context(placeholders_for_run(more))
-        if project.load_plugins() and replaying:
-            stack.enter_context(placeholders_for_run())  # A plugin may have added a provider.
+            if project.load_plugins():
+                stack.enter_context(placeholders_for_run())  # A plugin may have added a provider.
+        else:
+            project.load_plugins()
         yield

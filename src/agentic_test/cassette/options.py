@@ -95,6 +95,8 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
     project = project or find_project()
     project.load_plugins()
     resolved_mode = resolve_mode(arguments.get("mode"), project)
+    if not project.table and arguments.keys() <= {"mode"}:
+        return Options(resolved_mode)
     values: dict[str, Any] = {}
     if project.table:
         settings = project.settings

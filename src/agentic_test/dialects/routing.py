@@ -1,7 +1,7 @@
 """Tell a model call from other traffic, and find its dialect."""
 
-from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import lru_cache
 from urllib.parse import unquote
 
 from agentic_test.dialects.anthropic.messages import Anthropic
@@ -43,6 +43,7 @@ proxied = ContextVar("agentic_test_proxied", default=False)
 def add_dialect(dialect: Dialect) -> None:
     """Add a dialect, in place of any that has its name. `register_dialect` checks it first."""
     DIALECTS[dialect.name] = _from_plugins[dialect.name] = dialect
+    _routes_by_url.cache_clear()
 
 
 def is_telemetry(request: Request) -> bool:
@@ -61,25 +62,23 @@ def _match(dialect: Dialect, bare_path: str) -> Route | None:
     return None
 
 
-def _routes_by_url(method: str, path: str) -> Iterator[Route]:
+# Each request is looked up several times, and an agent uses few paths.
+@lru_cache(maxsize=512)
+def _routes_by_url(method: str, path: str) -> tuple[Route, ...]:
     """The routes whose URL pattern matches: any from plugins, then the first built-in one."""
     if method != "POST":
-        return
+        return ()
     bare_path = unquote(path).rstrip("/")
-    for dialect in tuple(_from_plugins.values()):
-        if route := _match(dialect, bare_path):
-            yield route
-    for dialect in BUILT_IN_DIALECTS:
-        if route := _match(dialect, bare_path):
-            yield route
-            return
+    from_plugins = [_match(dialect, bare_path) for dialect in tuple(_from_plugins.values())]
+    built_in = (_match(dialect, bare_path) for dialect in BUILT_IN_DIALECTS)
+    return tuple(filter(None, [*from_plugins, next(filter(None, built_in), None)]))
 
 
 def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     """The route by the URL alone. Give the name of the dialect if a recording has stored it."""
     route = None
     if dialect is None:
-        route = next(_routes_by_url(method, path), None)
+        route = next(iter(_routes_by_url(method, path)), None)
     elif method == "POST":
         route = _match(DIALECTS[dialect], unquote(path).rstrip("/"))
     return route or unread_route(method, path)
@@ -98,7 +97,7 @@ def _goes_to_provider(request: Request) -> bool:
 
 def may_be_model_call(request: Request) -> bool:
     """Whether it could be a model call, as far as we can tell without reading the body."""
-    if any(_routes_by_url(request.method, request.parts.path)):
+    if _routes_by_url(request.method, request.parts.path):
         return True
     return _goes_to_provider(request) and not is_telemetry(request)
 

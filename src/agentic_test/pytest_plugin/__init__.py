@@ -1,7 +1,4 @@
-"""The pytest plugin. Until a test uses a cassette, it imports next to nothing.
-
-The modules that it does import define no dataclass: each would add a millisecond to every run.
-"""
+"""The pytest plugin. Until a test uses a cassette, it imports no third-party library."""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -9,9 +6,10 @@ from typing import Any
 
 
 class _AsCompiled:
-    """Imports our modules past pytest, which rewrites every package that has a plugin.
+    """Imports our modules without pytest's assertion rewriting.
 
-    In a fresh CI job, or without bytecode files, that would compile all of ours on each run.
+    pytest rewrites every module of a package that has a plugin, and so cannot use the bytecode that
+    pip wrote. In a fresh CI job that would add a tenth to the time of a single test.
     """
 
     @staticmethod
@@ -23,7 +21,8 @@ sys.meta_path.insert(0, _AsCompiled)
 
 
 def pytest_unconfigure() -> None:
-    if _AsCompiled in sys.meta_path:  # Left there, it would hold up the interpreter's exit.
+    """Remove the finder. Left in place, it would slow the interpreter's exit."""
+    if _AsCompiled in sys.meta_path:
         sys.meta_path.remove(_AsCompiled)
 
 

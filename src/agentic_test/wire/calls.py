@@ -17,6 +17,7 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 is_sending: ContextVar[bool] = ContextVar("agentic_test_sending", default=False)
 # Labels the calls that are not the agent's own, such as a judge's.
 purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
+_layer_of = attrgetter("layer")
 
 
 class Layer(IntEnum):
@@ -77,7 +78,7 @@ class Call:
         self.collector: ResponseCollector | None = None
         self._owned = owned
         innermost_first = handlers[::-1]
-        self._handlers = sorted(innermost_first, key=attrgetter("layer"))
+        self._handlers = sorted(innermost_first, key=_layer_of)
 
     @property
     def needs_body(self) -> bool:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +28,7 @@ class Job:
         self.created = tick()
 
 
+_is_active = attrgetter("active")
 _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None)
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
 # The scope that each open block made, by layer. Code that inherited no scope may borrow one.
@@ -48,7 +50,7 @@ def _given() -> Scope:
 
 def inherited() -> Scope:
     """The active handlers of this task or thread, outermost first."""
-    return tuple([handler for handler in _given() if handler.active])
+    return tuple(filter(_is_active, _given()))
 
 
 def owners() -> tuple[Scope, bool]:

@@ -22,11 +22,12 @@ class CassetteBlock:
     """
 
     def __init__(self, path: StrPath, arguments: Arguments) -> None:
-        self._path, self._arguments = path, arguments
+        self._path = path if isinstance(path, Path) else Path(path)
+        self._arguments = arguments
         self._open: list[Recorder] = []
 
     def __enter__(self) -> Cassette:
-        recorder = Recorder(Path(self._path), resolve_options(self._arguments)).open()
+        recorder = Recorder(self._path, resolve_options(self._arguments)).open()
         self._open.append(recorder)
         return Cassette(recorder)
 

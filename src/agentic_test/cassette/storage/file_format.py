@@ -1,10 +1,10 @@
 """Write and read the cassette file. docs/formats.md describes the format."""
 
 import base64
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any, TypeVar, assert_never
 
 from msgspec import UNSET, convert
 from msgspec.json import Decoder
@@ -33,8 +33,6 @@ from agentic_test.cassette.storage.file_schema import (
     StoredEvent,
     StoredExchange,
     StoredFile,
-    StoredRequest,
-    StoredResponse,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
 from agentic_test.cassette.storage.references import Packer, Unpacker
@@ -58,6 +56,8 @@ from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import READERS, Framing
 
 HEAD_SIZE = 400
+
+B = TypeVar("B")
 
 # Version 1 has one shape for all interactions. A function call or a note has this method, and its
 # name in place of a URL. Only a function call has a content type.
@@ -143,22 +143,15 @@ def write(contents: Contents) -> str:
     return lay_out(top) + "\n"
 
 
-def _only_body(holder: object, kinds: Iterable[str]) -> tuple[str, Any] | None:
-    """The kind and the value of the body in a stored request or response, if it has one."""
-    found = [(kind, value) for kind in kinds if (value := getattr(holder, kind)) is not UNSET]
-    if len(found) > 1:
-        raise ValueError(f"it has two bodies, {found[0][0]} and {found[1][0]}")
-    return found[0] if found else None
-
-
-def _read_request_body(request: StoredRequest) -> RequestBody:
-    found = _only_body(request, _REQUEST_BODIES)
-    return _REQUEST_BODIES[found[0]](found[1]) if found else EmptyBody()
-
-
-def _read_response_body(response: StoredResponse[Any]) -> ResponseBody:
-    found = _only_body(response, _RESPONSE_BODIES)
-    return _RESPONSE_BODIES[found[0]](found[1]) if found else EmptyBody()
+def _read_body(holder: object, readers: Mapping[str, Callable[[Any], B]]) -> B | EmptyBody:
+    """The body of a stored request or response."""
+    found = None
+    for kind in readers:
+        if getattr(holder, kind) is not UNSET:
+            if found:
+                raise ValueError(f"it has two bodies, {found} and {kind}")
+            found = kind
+    return readers[found](getattr(holder, found)) if found else EmptyBody()
 
 
 def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body) -> Interaction:
@@ -178,9 +171,9 @@ def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) ->
         raise ValueError(f"{request.method!r} is not an HTTP method")
     if unpacker:
         request.json = unpacker.unpack(request.json, response.json)
-    request_body, response_body = _read_request_body(request), _read_response_body(response)
-    is_url = request.url.startswith("/") or "://" in request.url
-    if request.method == _CALL and not is_url:
+    request_body = _read_body(request, _REQUEST_BODIES)
+    response_body = _read_body(response, _RESPONSE_BODIES)
+    if request.method == _CALL and not (request.url.startswith("/") or "://" in request.url):
         return _read_invocation(stored, request_body, response_body)
     return HttpExchange(
         RecordedRequest(request.dialect, request.method, request.url, request_body),
