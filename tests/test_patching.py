@@ -8,7 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import httpx2
 import pytest
@@ -86,6 +87,7 @@ def library(monkeypatch, tmp_path):
     """A patcher for a module that has not been imported."""
     Path("some_library.py").write_text("import time\ntime.sleep(0.05)\ncall = list")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     yield Patcher(
         on_import={"some_library": lambda m: [AttributePatch(m, "call", tagging("ours"))]}
     )
@@ -93,13 +95,12 @@ def library(monkeypatch, tmp_path):
 
 
 def test_a_library_is_patched_when_it_is_imported_and_leaves_no_trace(library):
-    finders = list(sys.meta_path)
     for _ in range(2):
         with library.held():
             assert "some_library" not in sys.modules
             module = importlib.import_module("some_library")
             assert module.call() == ["ours"]
-        assert (module.call, sys.meta_path) == (list, finders)
+        assert module.call is list
         assert type(module.__spec__.loader).__name__ == "SourceFileLoader"
         del sys.modules["some_library"]
 
@@ -112,6 +113,48 @@ def test_a_library_that_another_thread_is_still_importing_is_patched(library):
     with library.held():
         assert sys.modules["some_library"].call() == ["ours"]
     importer.join()
+
+
+@pytest.mark.parametrize("entry", [None, mock.MagicMock(), ModuleType("some_library")])
+def test_a_library_that_is_hidden_from_sys_modules_is_still_patched(entry, library):
+    with library.held():
+        pass
+    with mock.patch.dict(sys.modules):
+        module = importlib.import_module("some_library")
+    with mock.patch.dict(sys.modules, some_library=entry), library.held():
+        assert module.call() == ["ours"]
+
+
+def test_a_library_that_another_thread_has_found_and_not_yet_loaded_is_patched(library):
+    found = threading.Event()
+
+    def find_slowly(name, *_):
+        if name == "some_library" and not found.is_set():
+            found.set(), time.sleep(0.1)
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_slowly))
+    importer = threading.Thread(target=importlib.import_module, args=["some_library"])
+    importer.start(), found.wait()
+    with library.held():
+        importer.join()
+        assert sys.modules["some_library"].call() == ["ours"]
+
+
+UNDER_A_MOCK = """
+import os, httpx
+from unittest import mock
+from agentic_test import capture
+with mock.patch("httpx.Client"), capture():
+    pass
+with capture() as trace:
+    httpx.post(os.environ["OPENAI_BASE_URL"] + "/responses", json={"model": "m", "input": "a"})
+print(trace.steps)
+"""
+
+
+@pytest.mark.slow
+def test_a_client_class_that_was_mocked_in_the_first_block_is_patched_in_the_next(server):
+    assert python("-c", UNDER_A_MOCK).stdout == "1\n"
 
 
 def passing_on(inner):

@@ -4,6 +4,8 @@ import json
 import re
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import httpx2
@@ -17,7 +19,10 @@ from agentic_test import (
     AgentRun,
     Check,
     Dialect,
+    DialectError,
+    EvalCase,
     EvalCheck,
+    EvalSuite,
     FakeChatModel,
     FakeError,
     Finding,
@@ -170,9 +175,10 @@ def test_a_keyed_check_runs_validates_and_is_in_the_schema(members, value, field
     [
         ("a: int; b: int", {"mine": 3}, "must hold keys and values"),
         ("a: int; b: int", {"mine": True}, "must hold keys and values"),
-        ("pass", {"mine": False}, "must hold keys and values"),
+        ("pass", {"mine": False}, "Write true"),
         ("a: int", {"mine": "x"}, "valid integer"),
         ("a: int", {"mnie": 1}, 'Did you mean "mine"?'),
+        ("a: int", {"other": 1}, "needs the setting plugins"),
         ("a: int", {"mine": {"a": 1, "b": 1}}, 'unknown key "b"'),
     ],
 )
@@ -194,11 +200,14 @@ def test_a_wrong_value_for_a_keyed_check_is_named_with_its_line(members, expect,
         (check_class("key = 'x'; shorthand = 'limti'; limit: int"), 'Did you mean "limit"?'),
         (check_class("key = 'x'; trace: Trace"), "cannot hold"),
         ("class Mine(Check):\n key = 'x'", '"examine" method'),
-        ("1 / 0", "ZeroDivisionError"),
+        (check_class("key: str = 'x'"), "leave out the type"),
+        (check_class("key = 'x'").replace("property", ""), '"description" property'),
+        ("1 / 0", "ZeroDivisionError: division by zero (at mine.py:2)"),
         ("import nowhere", "Fix it"),
         ("raise SystemExit(0)", "SystemExit"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Field name")
 @pytest.mark.parametrize("verb", ["validate", "schema", "run"])
 def test_a_broken_plugin_stops_everything(verb, source, says):
     with_plugin(source)
@@ -219,7 +228,7 @@ def test_a_missing_plugin_is_an_error_before_any_call(opening):
         pytest.fail("the block ran")
 
 
-@pytest.mark.parametrize("returned", [None, True, Finding(None, ""), Finding("no", "")])
+@pytest.mark.parametrize("returned", [None, True, Finding(len, ""), Finding("no", "")])
 def test_a_check_that_returns_no_finding_fails_and_so_does_its_negation(returned):
     class Sloppy(Check):
         description = property(lambda _: "it holds")
@@ -345,8 +354,8 @@ def test_a_reader_that_raises_loses_no_recording_and_passes_no_check(server, pat
     with use_cassette(path, redact=str.upper):
         send(server, n=1), send(server, n=2)
     trace = load_trace(path)
-    assert (trace.steps, trace.unreadable_calls) == (1, 1)
-    with pytest.raises(AssertionError, match="cannot tell"):
+    assert trace.steps == 1
+    with pytest.raises(AssertionError, match=r"read_answer.* KeyError at .*test_plugins.py:"):
         require(trace, EvalCheck.did_not_call_tool("delete_all"))
 
 
@@ -378,3 +387,38 @@ def test_a_fake_says_which_method_a_dialect_lacks(server):
         assert send(server) == {"output": "a"}
         send(server, stream=True)
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    "reply", ["text", Reply("a", usage={"in": 1}), Reply("a", asks=[{"name": "f"}]), Reply(None)]
+)
+def test_a_reply_of_the_wrong_type_is_unreadable_and_says_why(reply, server):
+    register_dialect(variant(read_answer=lambda *_: reply))
+    server.answer = lambda _: as_json({})
+    with capture() as trace:
+        send(server)
+    assert (trace.steps, trace.unreadable_calls[0][:13]) == (0, "read_answer()")
+
+
+def test_a_swallowed_error_in_normalise_fails_the_block_and_sends_nothing(server, path):
+    register_dialect(variant(normalise=lambda self, item, mark: item["calls"]))
+    with pytest.raises(DialectError, match="normalise"), use_cassette(path), suppress(Exception):
+        send(server, messages=[{}])
+    assert not server.requests
+
+
+@pytest.mark.parametrize(("code", "stored"), [("busy", False), ("wrong", True)])
+def test_an_error_whose_body_the_client_ignores_is_still_read(code, stored, server, path):
+    register_dialect(Acme, Provider(name="acme", outage_codes=("busy",)))
+    server.answer = lambda _: as_json({"error": {"code": code}}, 409)
+    stream = httpx2.stream("POST", f"{server.url}/generate", json={})
+    with warnings.catch_warnings(action="ignore"), use_cassette(path), stream as response:
+        assert response.status_code == 409
+    assert path.exists() == stored
+
+
+def test_a_take_that_saw_only_other_traffic_says_so(server):
+    server.answer = lambda _: as_json({})
+    suite = EvalSuite("s", [EvalCase.text("a", "a", [EvalCheck.succeeded()])])
+    with pytest.warns(UserWarning, match="is empty.*/generate"):
+        suite.run(lambda _: send(server), cassettes="takes")

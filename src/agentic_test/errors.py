@@ -7,6 +7,7 @@ RuntimeError
       CassetteMissingError        there is nothing to replay
       CassetteNotExhaustedError   recordings went unused
       CassetteFormatError         the file is damaged
+      DialectError                a plugin's dialect raised, or returned a wrong type
       SettingsError               a mode, argument or setting is wrong (also a ValueError)
     FakeError                     a fake or a mock cannot answer
     TrialStoppedError             raised in an agent whose time or budget is spent
@@ -73,6 +74,10 @@ class CassetteNotExhaustedError(CassetteError):
 
 class CassetteFormatError(CassetteError):
     """The file is not a cassette that this version can read."""
+
+
+class DialectError(CassetteError):
+    """A method of a plugin's dialect raised an error, or returned a value of the wrong type."""
 
 
 class SettingsError(CassetteError, ValueError):

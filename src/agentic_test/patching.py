@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
@@ -109,14 +109,19 @@ class Patcher:
     Blocks may overlap in any order and in any thread. `on_import` maps a module's name to a
     function that makes the patches for it. The patcher never imports such a module: it patches
     it at once if it is already imported, and otherwise when someone imports it.
+
+    Tests put mocks into `sys.modules`, and drop modules that other code goes on using. So from its
+    first block on, the patcher watches imports and remembers every real module that it has seen.
     """
 
     def __init__(
         self, *patches: Patch, on_import: Mapping[str, PatchFactory] | None = None
     ) -> None:
-        self._patches = (*patches, _ImportHook(on_import, self._patch)) if on_import else patches
+        self._patches = list(patches)
         self._factories = on_import or {}
-        self._module_patches: dict[str, tuple[ModuleType, Sequence[Patch]]] = {}
+        self._hook = _ImportHook(self._factories, self._on_import) if on_import else None
+        # The modules whose patches are in `_patches`, by id.
+        self._modules: dict[int, ModuleType] = {}
         # Equal patches are applied once, so each maps to the instance that was applied.
         self._applied: dict[Patch, Patch] = {}
         self._users = 0
@@ -127,16 +132,12 @@ class Patcher:
         """Keep the patches in place during a block. `more` joins them until the last block ends."""
         with self._lock:
             self._users += 1
+            if self._hook:
+                self._hook.install()
         try:
+            self._add_imported_modules()
             # Apply on every entry: another library may have removed our patch along with its own.
             self._apply((*self._patches, *more))
-            for name in self._factories:
-                if (module := sys.modules.get(name)) is None:
-                    continue
-                if self._has_patches_for(name, module):
-                    self._apply(self._module_patches[name][1])
-                else:  # The import waits if another thread is still importing the module.
-                    self._patch(name, importlib.import_module(name))
             yield
         finally:
             with self._lock:
@@ -150,18 +151,41 @@ class Patcher:
                 for patch in patches:
                     self._applied.setdefault(patch, patch).apply()
 
-    def _patch(self, name: str, module: ModuleType) -> None:
-        if not self._has_patches_for(name, module):
-            # The factory may import, so it runs without our lock, which an importer may want.
-            patches = self._factories[name](module)
-            with self._lock:
-                if not self._has_patches_for(name, module):
-                    self._module_patches[name] = module, patches
-        self._apply(self._module_patches[name][1])
+    def _add_imported_modules(self) -> None:
+        for name in self._factories:
+            module = sys.modules.get(name)
+            if id(module) in self._modules:
+                continue
+            if _is_real(module) or (name in _IMPORT_LOCKS and name not in sys.modules):
+                with suppress(ModuleNotFoundError):  # The other thread's import may fail.
+                    module = importlib.import_module(name)  # It waits for that thread to finish.
+                if module is not None:
+                    self._add(name, module)
 
-    def _has_patches_for(self, name: str, module: ModuleType) -> bool:
-        # A test tool may drop a module from sys.modules, and the next import makes new classes.
-        return name in self._module_patches and self._module_patches[name][0] is module
+    def _on_import(self, name: str, module: ModuleType) -> None:
+        try:
+            self._add(name, module)
+        except Exception:
+            if self._users:  # Otherwise the import is not ours to break. The next block will raise.
+                raise
+
+    def _add(self, name: str, module: ModuleType) -> None:
+        # The factory may import, so it runs without our lock, which an importing thread may want.
+        patches = self._factories[name](module)
+        with self._lock:
+            if id(module) not in self._modules:
+                self._modules[id(module)] = module
+                self._patches += patches
+                self._apply(patches)
+
+
+# The names of the modules that some thread is importing. There is no public way to ask for them.
+_IMPORT_LOCKS: Container[str] = getattr(sys.modules["_frozen_importlib"], "_module_locks", ())
+
+
+def _is_real(module: object) -> bool:
+    """Whether an entry of `sys.modules` was imported, and is not a test's stub."""
+    return issubclass(type(module), ModuleType) and getattr(module, "__spec__", None) is not None
 
 
 class _ImportHook:
@@ -174,14 +198,11 @@ class _ImportHook:
     def _other_finders(self) -> list[Any]:
         return [finder for finder in sys.meta_path if finder is not self]
 
-    def apply(self) -> None:
+    def install(self) -> None:
         # Assign a new list: changing the old one could make an import in another thread skip a
         # finder.
         if sys.meta_path[0] is not self:
             sys.meta_path = [self, *self._other_finders()]
-
-    def remove(self) -> None:
-        sys.meta_path = self._other_finders()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._names or name in self._searching:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentic_test.errors import SettingsError
 from agentic_test.files import shown
+from agentic_test.tracebacks import error_location, user_frames
 from agentic_test.validation_messages import cause_of
 
 if TYPE_CHECKING:
@@ -83,9 +84,10 @@ class Project:
         except (Exception, SystemExit) as error:
             missing = isinstance(error, ModuleNotFoundError) and name.startswith(str(error.name))
             remedy = "Install it, or correct its name." if missing else "Fix it, or remove it."
+            where = f" (at {error_location(error)})" if user_frames(error) else ""
             raise SettingsError(
                 f'{self.place("plugins")}: cannot import the plugin "{name}". {remedy}\n'
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {error}{where}"
             ) from error
 
 

@@ -50,7 +50,10 @@ def cause_of(
     name = next((step for step in reversed(keys) if isinstance(step, str)), "the file")
     if kind == "extra_forbidden":
         known = [key for s in _schemas_at(schema, place[:-1]) for key in s.get("properties", ())]
-        return f'unknown key "{name}".{did_you_mean(name, known)}'
+        hint = did_you_mean(name, known)
+        if place[-2:-1] == ("expect",):
+            hint += " A check of your own needs the setting plugins."
+        return f'unknown key "{name}".{hint}'
     if kind == "missing":
         return f'the key "{name}" is missing.'
     if kind in ("literal_error", "enum"):

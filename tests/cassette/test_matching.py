@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import json
+import sys
 
 import pytest
 from hypothesis import given
@@ -333,3 +335,12 @@ def test_two_hundred_levels_are_recorded_and_far_more_are_refused(wrap, miss):
     assert miss(nested(200), nested(200)) is None
     with pytest.raises(CassetteError, match="over 200 levels"):
         miss(nested(205), {})
+
+
+def test_a_miss_that_cannot_be_explained_is_still_a_miss(server, path, monkeypatch):
+    with use_cassette(path):
+        say(server, "a")
+    monkeypatch.setitem(sys.modules, "agentic_test.cassette.mismatch.explanation", None)
+    miss = pytest.raises(CassetteMismatchError, match="cannot be shown")
+    with miss, use_cassette(path), contextlib.suppress(Exception):
+        say(server, "b")

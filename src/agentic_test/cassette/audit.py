@@ -59,6 +59,8 @@ def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
     else:
         yield from _texts(body.value, set())
     if isinstance(body, StreamBody):
+        if reply := interaction.observed().reply:
+            yield reply.text
         for slots in streamed_text.find_texts(body.payloads, request.route.dialect.delta_fields):
             yield "".join(holder[key] for holder, key in slots)
 

@@ -65,8 +65,8 @@ class Recorder(ModelCallHandler):
     3. Finish: `finish` stops intercepting, and raises the first error.
     4. Save: `finish` writes the file, if the mode allows it and the run may replace it.
 
-    With `all_or_nothing`, a run that is not whole leaves no file, and a whole run leaves one even
-    if it made no call. Eval takes are saved this way.
+    With `all_or_nothing`, a run that failed or lost a call leaves no file, and any other leaves one
+    even if it made no call. Eval takes are saved this way.
     """
 
     layer = Layer.CASSETTE
@@ -124,8 +124,8 @@ class Recorder(ModelCallHandler):
     def open(self, *, ambient: bool = True) -> Self:
         """Start intercepting.
 
-        An ambient recorder gets every call made from here on. Any other gets only the calls made
-        under `scope.using`.
+        If `ambient` is true, it gets every call made from here on. Otherwise it gets only the calls
+        made under `scope.using`.
         """
         with ExitStack() as stack:
             intercept = interception.attached if ambient else interception.activated
@@ -157,6 +157,9 @@ class Recorder(ModelCallHandler):
             except RecursionError:
                 problem = f"A request with over {MAX_DEPTH} levels of JSON cannot be recorded."
                 raise self.fail(CassetteError(problem)) from None
+            except Exception as error:  # The agent may swallow it, and the test must still fail.
+                problem = f"{self.name} could not handle a request: {type(error).__name__}."
+                raise self.fail(CassetteError(problem)) from error
 
     def handle_unowned(self, call: Call) -> StubResponse | None:
         """Apply the rules for other traffic, and refuse a model call whose owner is uncertain."""
@@ -260,17 +263,26 @@ class Recorder(ModelCallHandler):
         return command
 
     def _miss(self, request: AnyRequest) -> CassetteMismatchError:
-        from agentic_test.cassette.mismatch.explanation import explain_miss
+        incomplete, command = bool(self._stored and self._stored.incomplete), self._record_command()
+        try:
+            from agentic_test.cassette.mismatch.explanation import explain_miss
 
-        incomplete = bool(self._stored and self._stored.incomplete)
-        return explain_miss(
-            request,
-            self._index,
-            self._get_redactor(),
-            name=self.name,
-            incomplete=incomplete,
-            command=self._record_command(),
-        )
+            return explain_miss(
+                request,
+                self._index,
+                self._get_redactor(),
+                name=self.name,
+                incomplete=incomplete,
+                command=command,
+            )
+        except Exception as error:  # deepdiff fails if a test has mocked datetime or numpy.
+            return CassetteMismatchError(
+                f"No recorded exchange in {self.name} matches this request. The differences cannot "
+                f"be shown, because comparing raised {type(error).__name__}; a mock that is in "
+                f"place can cause that.\nIf the change is intended, record the cassette again: "
+                f"{command}",
+                cause="the request changed",
+            )
 
     def _read_too_far(self, number: int) -> CassetteError:
         return self.fail(
@@ -298,7 +310,7 @@ class Recorder(ModelCallHandler):
         return [call for call in observed if call]
 
     def lost_calls(self) -> list[Lost]:
-        """The live calls that ended without a result, except those that a retry made good."""
+        """The live calls that ended without a result, unless a retry succeeded."""
         lost: dict[Key, Lost] = {}
         for call in self.calls:
             key, outcome = self._matcher.key(call.request), self._outcome(call)
@@ -369,7 +381,7 @@ class Recorder(ModelCallHandler):
         """Raise if this run only replays and has left a recording unused."""
         unused = {n: r for n, r in self.unused_recordings().items() if r.purpose != except_purpose}
         if unused and self.replay_only:
-            from agentic_test.cassette.mismatch.explanation import explain_unused
+            from agentic_test.cassette.mismatch.unused import explain_unused
 
             total = len(self._index.recordings)
             message = explain_unused(unused, total, name=self.name, command=self._record_command())
@@ -394,11 +406,12 @@ class Recorder(ModelCallHandler):
         whole = succeeded and not lost
         if self._all_or_nothing and not whole:
             return 0, []
-        if not self._calls and not self._all_or_nothing:
-            if not succeeded:
-                return 0, []
+        problems = []
+        if not self._calls:
             urls = [self._get_redactor().text(url) for url in self._ignored_urls]
-            return 0, [saving.no_call_warning(self._file, urls)]
+            if not self._all_or_nothing:
+                return 0, [saving.no_call_warning(self._file, urls)] if succeeded else []
+            problems += [saving.empty_take_warning(self._file, urls)] if urls else []
 
         outcomes = [(call, self._outcome(call)) for call in self.calls]
         answered = [(call, result) for call, result in outcomes if not isinstance(result, Lost)]
@@ -407,7 +420,6 @@ class Recorder(ModelCallHandler):
         resuming = self._stored is not None and self._stored.incomplete
         keep_file = not whole and not resuming and self._file.source.exists()
         changed = bool(new) or (whole and (self._stored is None or resuming or bool(unused)))
-        problems = []
         if lost and succeeded:
             problems.append(
                 saving.lost_call_warning(self._file, lost[0], keep_file, bool(answered))

@@ -68,6 +68,15 @@ def no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
     return warning
 
 
+def empty_take_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
+    """The warning for a take with no model call, whose agent made other calls."""
+    return (
+        f"No model call was seen, so the take {shown(file.target)} is empty. These passed by, and "
+        f"will go live in replay too: {', '.join(ignored_urls)}. If one is a model, add it with "
+        "include= or with a plugin."
+    )
+
+
 def lost_call_warning(file: CassetteFile, lost: Lost, file_kept: bool, any_answered: bool) -> str:
     """The warning for a run that succeeded although a call was lost."""
     if file_kept:

@@ -21,6 +21,7 @@ from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporter
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import Store
 from agentic_test.settings import Project
+from agentic_test.tracebacks import error_location, user_frames
 from agentic_test.validation_messages import did_you_mean
 
 
@@ -180,7 +181,8 @@ class Reporting:
             try:
                 save_text(path, render(name, run))
             except (Exception, SystemExit) as error:  # A reporter must not decide the exit code.
-                cause = Secrets().scrub(f"{type(error).__name__}: {error}")
+                where = f" (at {error_location(error)})" if user_frames(error) else ""
+                cause = Secrets().scrub(f"{type(error).__name__}: {error}{where}")
                 echo_error(
                     f'The reporter "{name}" failed, so {shown(path)} was not written. {cause}'
                 )

@@ -131,7 +131,7 @@ class Dialect:
         return {}
 
     def ended(self, last: Event) -> bool:
-        """Whether this event closes the stream, so that an SDK may stop reading after it."""
+        """Whether this event closes the stream. Its payload is `last.get("data")`."""
         return is_done(last)
 
     # Writing responses, for FakeChatModel.

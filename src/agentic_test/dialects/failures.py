@@ -5,6 +5,7 @@ so it is never recorded.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.json_access import Json, obj, text
 from agentic_test.dialects.provider import UNNAMED_ERROR
 from agentic_test.dialects.providers import known_providers
+from agentic_test.errors import DialectError
 from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.jsontext import parse
@@ -30,10 +32,11 @@ def response_of(collector: ResponseCollector, dialect: Dialect) -> Response | No
     response = collector.response
     if response and response.cut and isinstance(response.body, StreamBody):
         tail = response.body.events[-_TAIL:]
-        if tail and (
-            dialect.ended(tail[-1]) or _error_in_event(tail[-1]) or any(map(is_done, tail))
-        ):
-            return replace(response, cut=False)
+        with suppress(DialectError):  # The events are kept all the same, marked as cut.
+            if any(map(is_done, tail)) or (
+                tail and (_error_in_event(tail[-1]) or dialect.ended(tail[-1]))
+            ):
+                return replace(response, cut=False)
     return response
 
 
@@ -50,6 +53,8 @@ def outage(response: Response, *, foreign: bool = False) -> str | None:
         errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
     elif foreign:
         return None
+    elif status >= 400 and response.cut and not body.fields:
+        return f"status {status} with a body that was not read"  # It may have named an outage.
     else:
         errors = [_error_in_headers(headers) | {"code": status}, _error_in_payload(body.fields)]
     return next(filter(None, map(_describe_outage, errors)), None)

@@ -13,7 +13,7 @@ from agentic_test.dialects.json_access import Json
 
 Names = tuple[str, ...]
 
-# The type of an error that names no type. The request was accepted, so it is not at fault.
+# Stands in for the type of an error that has none. Such an error counts as an outage.
 UNNAMED_ERROR = "without a type"
 
 
@@ -62,7 +62,7 @@ class Provider:
     token_variables: Names = ()
 
     # Regular expressions. A request that matches one is recorded even if no dialect can read it.
-    # The first must match the whole host, and the second the start of the User-Agent header.
+    # They match the whole host, the start of the User-Agent header, and any part of the path.
     host_pattern: str = ""
     user_agent_pattern: str = ""
     path_pattern: str = ""
@@ -124,5 +124,5 @@ class Provider:
         return False
 
     def sdk_error_class(self, headers: Mapping[str, str], body: bytes) -> type[Exception] | None:
-        """If its SDK sent this request and retries errors that are not its own: its base error."""
+        """The base class of the SDK's errors, if the SDK sent this request and would retry ours."""
         return None

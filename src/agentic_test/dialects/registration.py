@@ -3,6 +3,7 @@
 import re
 
 from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.plugin_guard import guard
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import (
     BUILT_IN_PROVIDERS,
@@ -17,7 +18,7 @@ _NAME = re.compile(r"[\w.-]+")
 
 
 def register_dialect(dialect: Dialect | type[Dialect], *providers: Provider) -> None:
-    """Teach cassettes, traces, checks and fakes an API, and the providers that serve it.
+    """Add support for a model API, and for the providers that serve it.
 
     Call it when a module named in the setting `plugins` is imported. A registered dialect is tried
     before the built-in ones. For a provider that serves OpenAI's API, pass `OpenAIChat` itself.
@@ -35,6 +36,7 @@ def register_dialect(dialect: Dialect | type[Dialect], *providers: Provider) -> 
     for provider in providers:
         _check_provider(provider, dialect)
     if is_new:
+        guard(dialect)
         add_dialect(dialect)
     for provider in providers:
         add_provider(provider)

@@ -37,7 +37,7 @@ Ending = tuple[Any, BaseException | None]
 
 
 class TrialExecutor:
-    """Runs one trial's code. It all shares context variables, and the sync part shares a thread."""
+    """Runs one trial's code with the same context variables, and its sync code in one thread."""
 
     def __init__(
         self,

@@ -74,7 +74,7 @@ class EvalSuite:
         if factory is None:
             check_agent(agent)
         if concurrency < 1 or any(value is not None and value <= 0 for value in (repeat, timeout)):
-            raise ValueError("repeat, concurrency and timeout must be over 0.")
+            raise ValueError("repeat, concurrency and timeout must be greater than 0.")
         if not any(case.enabled for case in self.cases):
             raise ValueError(f'The suite "{self.name}" has no enabled case, so it cannot pass.')
         ours = RunOptions.__annotations__.keys() - Arguments.__annotations__.keys()

@@ -13,8 +13,8 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.dialects.handler import ModelCallHandler
 from agentic_test.dialects.json_access import Json, text
-from agentic_test.dialects.routing import route_of
-from agentic_test.errors import FakeError
+from agentic_test.dialects.routing import BUILT_IN_DIALECTS, route_of
+from agentic_test.errors import DialectError, FakeError
 from agentic_test.settings import find_project
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import ResponseBody, StreamBody, TextBody
@@ -177,6 +177,11 @@ class FakeChatModel(ModelCallHandler):
         if not (route.generates and route.dialect.can_write):
             if call.reaches(Layer.CASSETTE):
                 return None
+            if route.generates and route.dialect not in BUILT_IN_DIALECTS:
+                raise self._fail(
+                    f"FakeChatModel cannot answer {route.operation}: its dialect has no "
+                    "write_answer method. Add one, or use a cassette instead."
+                )
             raise self._fail(
                 f"FakeChatModel answers chat calls, and this is {route.operation}. "
                 "Put use_cassette around the block for it."
@@ -207,3 +212,5 @@ class FakeChatModel(ModelCallHandler):
                 f"FakeChatModel cannot answer {route.operation}: {error}. Add that method to the "
                 "dialect, or use a cassette instead."
             ) from None
+        except DialectError as error:
+            raise self._fail(str(error)) from error

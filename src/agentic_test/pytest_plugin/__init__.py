@@ -9,7 +9,7 @@ class _AsCompiled:
     """Imports our modules without pytest's assertion rewriting.
 
     pytest rewrites every module of a package that has a plugin, and so cannot use the bytecode that
-    pip wrote. In a fresh CI job that would add a tenth to the time of a single test.
+    pip wrote. In a fresh CI job that would add about 8% to the time of a single test.
     """
 
     @staticmethod

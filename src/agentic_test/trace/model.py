@@ -1,6 +1,5 @@
 """`Trace` and `ModelCall`: model traffic, read as the steps of an agent."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.json_access import Json, text, without_reasoning
+from agentic_test.errors import DialectError
 from agentic_test.trace.tool_calls import Pairing, ToolCall
 from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.messages import Response
@@ -33,26 +33,29 @@ class ObservedCall:
         return response is not None and response.status < 300 and not outage(response)
 
     @cached_property
-    def reply(self) -> Reply | None:
-        """What the model said, if this is an answered generation that its dialect can read."""
+    def _reading(self) -> Reply | str | None:
+        """The reply, or why it cannot be read. None if this is not an answered generation."""
         if self.response is None or not (self.route.generates and self.answered):
             return None
+        dialect = self.route.dialect
         try:
-            reply: object = self.route.dialect.read(self.response)
-        except Exception as error:  # A plugin's dialect may raise on a shape it does not expect.
-            # The error's own text is left out, because it may quote a response with a secret.
-            name, kind = self.route.dialect.name, type(error).__name__
-            logging.getLogger("agentic_test").warning(
-                'The dialect "%s" raised %s, so a response counts as unreadable.', name, kind
+            return (
+                dialect.read(self.response) or f'the dialect "{dialect.name}" found no reply in it'
             )
-            return None
-        return reply if isinstance(reply, Reply) else None
+        except DialectError as error:
+            return str(error)
 
     @property
-    def unreadable(self) -> bool:
-        """Whether a model answered, and we cannot tell what it said."""
-        embedding = re.search("embed|rerank", self.route.model)
-        return self.route.generates and self.answered and not self.reply and not embedding
+    def reply(self) -> Reply | None:
+        """What the model said, if this is an answered generation that its dialect can read."""
+        return self._reading if isinstance(self._reading, Reply) else None
+
+    @property
+    def why_unreadable(self) -> str | None:
+        """If a model answered and we cannot tell what it said: the reason."""
+        if not isinstance(self._reading, str) or re.search("embed|rerank", self.route.model):
+            return None
+        return self._reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,12 +177,12 @@ class Trace:
         return without_reasoning(calls[-1].text) if calls else None
 
     @property
-    def unreadable_calls(self) -> int:
-        """How many generations were answered in a form that their dialect cannot read.
+    def unreadable_calls(self) -> list[str]:
+        """For each generation whose answer could not be read, the reason.
 
         These are not in `calls`. A check that needs every call cannot decide if there is one.
         """
-        return sum(observed.unreadable for observed in self._source())
+        return [reason for observed in self._source() if (reason := observed.why_unreadable)]
 
     @property
     def last_call_failed(self) -> bool:

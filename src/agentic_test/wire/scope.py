@@ -108,7 +108,7 @@ def receiving(handler: Handler) -> Iterator[None]:
         yield
     finally:
         _open[handler.layer].pop(handler, None)
-        # No token is reset: a fixture may be torn down in another context than it was set up in.
+        # No token is reset: a fixture's set-up and teardown may run in different contexts.
         _scope.set(tuple([other for other in inherited() if other is not handler]))
 
 

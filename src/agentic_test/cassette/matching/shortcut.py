@@ -44,7 +44,7 @@ class Shortcut:
         return number
 
     def take(self, request: AnyRequest, guess: int | None) -> tuple[AnyRequest, int] | None:
-        """Use a recording, if the guessed one or else the next one has exactly this request.
+        """Use a recording of exactly this request. It tries the guess, or else the next in order.
 
         It returns the stored request, which shares its history with others and so saves memory,
         and the number of the recording that answers it.
@@ -65,7 +65,7 @@ class Shortcut:
 def _identical(one: AnyRequest, other: AnyRequest) -> bool:
     if one != other:
         return False
-    # Unlike ==, these bytes tell true from 1.
+    # True == 1 in Python, but their serialised forms differ.
     return one.body is other.body or (
         marshal.dumps(one.body.value, 2) == marshal.dumps(other.body.value, 2)
     )

@@ -94,24 +94,31 @@ def _same_number(old: Any, new: Any) -> bool:
     return {type(old), type(new)} == {int, float} and old == new
 
 
-class _StopAtListsAndTexts:
-    """A deepdiff operator. We align lists ourselves, and have no use for a diff of two texts."""
+class _StopEarly:
+    """A deepdiff operator. It skips equal objects, and collects the lists and texts that differ.
+
+    We align the lists ourselves, and have no use for deepdiff's line-by-line diff of two texts.
+    """
 
     def __init__(self) -> None:
         self.levels: list[Any] = []
 
     def match(self, level: Any) -> bool:
-        return type(level.t1) is type(level.t2) and isinstance(level.t1, list | str)
+        return type(level.t1) is type(level.t2) and isinstance(level.t1, dict | list | str)
 
     def give_up_diffing(self, level: Any, diff_instance: DeepDiff) -> bool:
-        if isinstance(level.t1, list) or level.t1 != level.t2:
-            self.levels.append(level)
+        old, new = level.t1, level.t2
+        if old == new and canonical(old) == canonical(new):  # To == alone, true is 1.
+            return True
+        if isinstance(old, dict):
+            return False
+        self.levels.append(level)
         return True
 
 
 def _compare(old: dict[int, Any], new: dict[int, Any]) -> list[tuple[Kind, list[Any], Any, Any]]:
-    """Each difference with its path and its two values. Every pair of lists counts as one."""
-    stopped = _StopAtListsAndTexts()
+    """Each difference with its path and its two values. Two lists count as one difference."""
+    stopped = _StopEarly()
     options: dict[str, Any] = {
         "custom_operators": [stopped],
         "ignore_private_variables": False,  # Or it would skip keys that start with "__".

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import AnyRequest, HttpExchange, Interaction
+from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.mismatch.causes import describe_cause, hint_for
@@ -19,7 +19,6 @@ from agentic_test.errors import CassetteMismatchError, Difference
 
 _WIDTH = 160
 _CONTEXT = 40
-_UNUSED_SHOWN = 5
 
 
 class Side(NamedTuple):
@@ -152,27 +151,3 @@ def explain_miss(
     sides = Side(recorded, index.keys[number]), Side(request, key)
     title = f"recording #{number} of {name}"
     return explain(index.matcher, *sides, name=title, notes=[*notes, remedy])
-
-
-def explain_unused(
-    unused: Mapping[int, Interaction], total: int, *, name: str, command: str
-) -> str:
-    """The message for a run that left some of a cassette's `total` recordings unused."""
-    lines = [
-        f"{len(unused)} of the {total} recordings in {name} went unused: this run made fewer "
-        "calls than were recorded.",
-        *(f"  #{number}: {_summary(unused[number])}" for number in list(unused)[:_UNUSED_SHOWN]),
-        f"If the change is intended, record the cassette again: {command}",
-    ]
-    return "\n".join(lines)
-
-
-def _summary(interaction: Interaction) -> str:
-    if not isinstance(interaction, HttpExchange):
-        return interaction.request.route.operation
-    request = interaction.request
-    summary = f"{request.method} {request.url}"
-    for last in _messages(request)[-1:]:
-        if text := last.text or (last.results and str(last.results[-1].value)):
-            summary += f", after {text[:80]!r}"
-    return summary

@@ -14,5 +14,5 @@ def record_command(resolved_mode: ResolvedMode) -> str:
     else:
         command = f"AGENTIC_RECORD=1 python {shlex.quote(sys.argv[0])}"
     if resolved_mode.source == "mode=":
-        return f'{command} (first remove mode="{resolved_mode.mode}", which wins)'
+        return f'{command} (first remove mode="{resolved_mode.mode}", which overrides it)'
     return command

@@ -154,7 +154,7 @@ class Redactor:
         parts = self._parts.setdefault((f"{key}[]" if listed else key, foreign), {})
         redacted = []
         for item in items:
-            # Unlike ==, these bytes tell true from 1. Version 2 has no back-references.
+            # True == 1, but their serialised forms differ. Version 2 has no back-references.
             raw = marshal.dumps(item, 2)
             if raw not in parts:
                 if self.redact or self._may_hold_secret(key.encode(errors="replace") + raw):

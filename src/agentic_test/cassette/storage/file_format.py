@@ -195,7 +195,7 @@ def _read_quickly(data: bytes) -> StoredFile[Any]:
         if not data.isascii():
             data.decode()
         if any(events[0].event for events in streams) and b', "event": ' in data:
-            raise ValueError("a few servers name an event after its data")
+            raise ValueError("an event's name may follow its data, and that order must be kept")
     return top
 
 

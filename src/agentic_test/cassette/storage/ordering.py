@@ -6,12 +6,14 @@ of its earlier calls, so each conversation stays together and in sequence.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.cassette.timing import Timing
+from agentic_test.errors import DialectError
 
 
 class TimedCall(NamedTuple):
@@ -49,7 +51,9 @@ def _by_content(calls: list[TimedCall]) -> list[TimedCall]:
         request = call.interaction.request
         dialect = request.route.dialect
         history = dict(call.key.fields).get(dialect.history_field, ())
-        before = by_answer.get(dialect.continues(request.body.fields), ())
+        before: tuple[str, ...] = ()
+        with suppress(DialectError):  # A recording in a less stable order beats none.
+            before = by_answer.get(dialect.continues(request.body.fields), ())
         rank = ranks[id(call)] = before + (history if isinstance(history, tuple) else (history,))
         exchange = call.interaction
         if isinstance(exchange, HttpExchange) and (reply := exchange.observed().reply):

@@ -88,7 +88,7 @@ def generate(
     from agentic_test.settings import find_project
 
     if accept != bool(names):
-        raise click.UsageError("--accept and the names of proposals go together. `all` names each.")
+        raise click.UsageError("Give --accept together with the names of proposals, or with `all`.")
     project = find_project()
     review = Review(project, name := _agent(project, agent))
     if accept or recording:

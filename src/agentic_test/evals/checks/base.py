@@ -1,7 +1,8 @@
 """`Check`, the base class of all checks, and the evidence that they share."""
 
+import inspect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
@@ -66,8 +67,9 @@ class Check(BaseModel):
 
     def result(self, run: AgentRun) -> CheckResult:
         """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
-        description = self.description
+        description = type(self).__name__
         try:
+            description = _description_of(self)
             finding = _finding_of(self, run)
             reason = finding.seen if finding.holds else self.explain(finding)
             return CheckResult(
@@ -84,15 +86,23 @@ class Check(BaseModel):
         return CheckResult(description=description, passed=False, reason=reason)
 
 
+def _description_of(check: Check) -> str:
+    description: object = check.description
+    if not isinstance(description, str):
+        raise NoEvidence("its description must be a property that returns a string")
+    return description
+
+
 def _finding_of(check: Check, run: AgentRun) -> Finding:
     """What `examine` returns, which in a user's check may be anything."""
     finding: object = check.examine(run)
     if not isinstance(finding, Finding):
         kind = type(finding).__name__
         raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
-    if finding.holds not in (True, False):
-        raise NoEvidence(f"a Finding must hold True or False, not {finding.holds!r:.80}")
-    return finding
+    holds: object = finding.holds
+    if isinstance(holds, str) or callable(holds) or inspect.isawaitable(holds):  # Always true.
+        raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
+    return replace(finding, holds=bool(holds))
 
 
 class Not(Check):
@@ -137,8 +147,8 @@ def answer_of(run: AgentRun) -> str:
 
 def all_calls(run: AgentRun) -> list[ModelCall]:
     """All the agent's model calls. Raises NoEvidence if there are none or one is unreadable."""
-    if run.trace.unreadable_calls:
-        raise NoEvidence("a model's answer was in a format that no dialect reads")
+    if reasons := run.trace.unreadable_calls:
+        raise NoEvidence(f"a model's answer was in a format that no dialect reads: {reasons[0]}")
     if not (calls := run.calls):
         raise NoEvidence("no model call was seen")
     return calls

@@ -111,7 +111,7 @@ class MaxDuration(Check):
         if run.duration is None:
             raise NoEvidence("the run was not timed")
         within = run.duration <= self.seconds
-        # A replay is always quick, so the take keeps whether the live run was.
+        # A replay is always quick, so the take stores whether the live run was within the limit.
         was_within = run.remember("duration", {"seconds": self.seconds}, lambda: within)
         if within and not was_within:
             return Finding(False, "it took longer when this take was recorded")

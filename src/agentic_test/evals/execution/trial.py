@@ -94,12 +94,14 @@ class TrialRunner:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if take := self._context.take:
-            if self._monitor.timed_out:
-                take.mark_timed_out()
-            take.end(keep=not (error or self._stale or self._config.cancelled.is_set()))
-        self._while_running.close()
-        self._executor.close(self._until_agent_stops.close)
+        try:
+            if take := self._context.take:
+                if self._monitor.timed_out:
+                    take.mark_timed_out()
+                take.end(keep=not (error or self._stale or self._config.cancelled.is_set()))
+        finally:
+            self._while_running.close()
+            self._executor.close(self._until_agent_stops.close)
 
     @property
     def _problem(self) -> CassetteError | None:
@@ -191,7 +193,7 @@ class TrialRunner:
             kept = " No take was saved." if take else ""
             return (
                 "error",
-                f"a call ended in {lost}, so this trial says nothing of the agent.{kept}",
+                f"a call ended in {lost}, so this trial says nothing about the agent.{kept}",
             )
         if error:
             return "failed", f"the agent did not finish: {error}"

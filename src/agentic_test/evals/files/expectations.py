@@ -29,7 +29,12 @@ CheckTypes = tuple[type[Check], ...]
 
 def _has_own_key(kind: type) -> bool:
     """A subclass inherits its parent's key, and that does not make it an entry."""
-    return issubclass(kind, Check) and bool(vars(kind).get("key"))
+    return issubclass(kind, Check) and (bool(vars(kind).get("key")) or _key_is_a_field(kind))
+
+
+def _key_is_a_field(kind: type[Check]) -> bool:
+    """pydantic makes a field of `key: str = "name"`, which was surely meant as the check's key."""
+    return "key" in kind.model_fields and isinstance(kind.model_fields["key"].default, str)
 
 
 def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
@@ -60,7 +65,7 @@ def keyed_checks(project: Project) -> CheckTypes:
     """The checks that `expect` takes in this project. Raises SettingsError for an unusable one."""
     by_key = {str(kind.key): kind for kind in BUILT_IN_CHECKS}
     for kind in _plugin_checks(project.load_plugins()):
-        if by_key.get(str(kind.key)) is kind:
+        if kind in by_key.values():
             continue
         if problem := _problem_of(kind, by_key):
             name = f"{kind.__module__}.{kind.__qualname__}"
@@ -70,6 +75,8 @@ def keyed_checks(project: Project) -> CheckTypes:
 
 
 def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | None:
+    if _key_is_a_field(kind):
+        return 'has a field called "key". To name the check, leave out the type: key = "name".'
     if not isinstance(kind.key, str):
         return f"has the key {kind.key!r}, which is not a string."
     if kind.key == _JUDGE or kind.key in earlier:
@@ -77,7 +84,8 @@ def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | Non
     if kind.shorthand is not None and kind.shorthand not in kind.model_fields:
         hint = did_you_mean(kind.shorthand, kind.model_fields)
         return f'has the shorthand "{kind.shorthand}", which is not one of its fields.{hint}'
-    if kind.examine is Check.examine or kind.description is Check.description:
+    description = getattr(kind, "description", None)
+    if kind.examine is Check.examine or description is Check.description or callable(description):
         return 'needs both an "examine" method and a "description" property.'
     try:
         kind.model_json_schema()
@@ -114,6 +122,8 @@ def _entry_type(kind: type[Check]) -> Any:
 
     def as_fields(value: Any) -> Any:
         if name is None:
+            if not needs_value and value is False:
+                raise ValueError(f'"{kind.key}" cannot be false. Write true, or leave it out.')
             return {} if value is True and not needs_value else value
         return value if isinstance(value, dict) and not short_is_mapping else {key: value}
 

@@ -116,7 +116,8 @@ class NodeAssertion(Addressed):
         if self.count is not None:
             if self.operator in ("contains", "matches") or self._points_inside:
                 raise ValueError(
-                    '"count" compares by eq, neq, gt, gte, lt or lte, and has no address.'
+                    '"count" compares by eq, neq, gt, gte, lt or lte. It takes no "selector", '
+                    '"source" or "path".'
                 )
         elif self.node_id is None:
             raise ValueError('"value" needs a "nodeId"; a "nodeType" can only be counted.')

@@ -156,6 +156,6 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     return wrapper
 
 
-def patches(_: ModuleType) -> list[Patch]:
+def patches(module: ModuleType) -> list[Patch]:
     """The patches for aiohttp."""
-    return [AttributePatch(aiohttp.ClientSession, "_request", _wrap)]
+    return [AttributePatch(module.client.ClientSession, "_request", _wrap)]

@@ -5,6 +5,7 @@ made earlier and custom transports, and it sees the headers that authentication 
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -42,11 +43,13 @@ class _StubStream:
 class _CopyingStream:
     """A live response body that also feeds a collector."""
 
-    def __init__(self, stream: Any, collector: ResponseCollector) -> None:
+    def __init__(self, stream: Any, collector: ResponseCollector, is_error: bool) -> None:
         self._stream, self._collector = stream, collector
+        self._is_error = is_error
         self._begun = False
 
     def __iter__(self) -> Iterator[bytes]:
+        self._begun = True
         with self._collector.reading():
             for chunk in self._stream:
                 self._collector.feed(chunk)
@@ -63,11 +66,19 @@ class _CopyingStream:
                 self._collector.feed(chunk)
                 yield chunk
 
+    # An error's body is read even if the client ignores it, because it may report an outage.
+
     def close(self) -> None:
+        if self._is_error and not self._begun:
+            with suppress(Exception):
+                list(self)
         self._collector.end("abandoned")
         self._stream.close()
 
     async def aclose(self) -> None:
+        if self._is_error and not self._begun:
+            with suppress(Exception):
+                _ = [chunk async for chunk in self]
         self._collector.end("abandoned")
         await self._stream.aclose()
 
@@ -120,7 +131,7 @@ class _Library:
             collector.end("whole")
         else:
             collector.begin(response.status_code, headers, self._decode)
-            response.stream = self._copying_stream(response.stream, collector)
+            response.stream = self._copying_stream(response.stream, collector, response.is_error)
         return response
 
 
@@ -169,5 +180,6 @@ def patches(module: ModuleType) -> list[Patch]:
 
         return transport_for_url
 
-    clients = module.Client, module.AsyncClient
+    # From the module that defines them: a test may have replaced `httpx.Client` with a mock.
+    clients = module._client.Client, module._client.AsyncClient  # noqa: SLF001
     return [AttributePatch(client, "_transport_for_url", wrap) for client in clients]

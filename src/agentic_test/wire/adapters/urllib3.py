@@ -7,7 +7,7 @@ from http.client import responses
 from types import ModuleType
 from typing import Any
 
-from urllib3 import HTTPConnectionPool, HTTPResponse
+from urllib3 import HTTPResponse
 from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
 
 from agentic_test.patching import AttributePatch, Patch
@@ -151,6 +151,6 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def patches(_: ModuleType) -> list[Patch]:
+def patches(module: ModuleType) -> list[Patch]:
     """The patches for urllib3."""
-    return [AttributePatch(HTTPConnectionPool, "urlopen", _wrap)]
+    return [AttributePatch(module.connectionpool.HTTPConnectionPool, "urlopen", _wrap)]
