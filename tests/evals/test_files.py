@@ -137,7 +137,7 @@ JSON_FAULTS = [
     (scenario({"type": "nodeAsertion"}), 9, 'Did you mean "nodeAssertion"?'),
     (scenario(node(count=1, nodeID="a")), 13, 'Did you mean "nodeId"?'),
     (scenario(node()), 9, 'either "count" or "value"'),
-    (scenario(node(count=1, path="a")), 9, "has no address"),
+    (scenario(node(count=1, path="a")), 9, "takes no"),
     (scenario(node(value="a", operator="gt")), 9, "needs a number"),
     (scenario(node(value=1, path="a[")), 13, "is not a path"),
     (scenario({"type": "smartAssertion"}), 9, "evaluationCriteria"),

@@ -348,7 +348,7 @@ def test_what_could_not_fail_is_refused():
         EvalCase.text("a", "a", [])
     with pytest.raises(ValueError, match="Two cases"):
         suite(prompts="aa")
-    with pytest.raises(ValueError, match="over 0"):
+    with pytest.raises(ValueError, match="greater than 0"):
         suite().run(str, repeat=0)
     with pytest.raises(TypeError, match="is not a check"):
         EvalCase.text("a", "a", [EvalCheck.succeeded])
