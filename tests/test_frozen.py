@@ -1,13 +1,14 @@
-"""Files as version 1 wrote them. They are never rewritten: every release must open them."""
+"""Files as each format version wrote them. They are never rewritten, and must always open."""
 
 import asyncio
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 from support.command import ROOT, command, copy_shop, report
 
-from agentic_test import EvalCase, EvalCheck, EvalSuite, cassette_function, load_trace
+from agentic_test import EvalCase, EvalCheck, EvalSuite, cassette_function, load_trace, use_cassette
 from agentic_test.cassette.api.reading import read_file
 from agentic_test.cassette.interactions import FunctionCall, Note
 from agentic_test.cassette.storage import file_format
@@ -62,3 +63,12 @@ def test_the_notes_of_a_take_replay():
 @pytest.mark.parametrize("name", ["functions-1.json", "notes-1.json"])
 def test_a_cassette_is_written_again_with_the_same_bytes(name):
     assert file_format.write(read_file(FROZEN / name)) == (FROZEN / name).read_text()
+
+
+def test_a_cassette_of_version_2_replays():
+    with use_cassette(FROZEN / "cassette-2.json", mode="replay", include="*/issues") as cassette:
+        answer = httpx.get("http://127.0.0.1:9/issues?key=SHOP-1")
+        guardrail = {"x-amzn-bedrock-guardrailidentifier": "g1"}
+        httpx.post("http://127.0.0.1:9/model/amazon.titan-embed/invoke", json={}, headers=guardrail)
+    cassette.verify_exhausted()
+    assert (answer.text, answer.links["next"]["url"]) == ('{"total": 19.90}', "/issues?page=2")

@@ -337,7 +337,7 @@ def send(server, url="/generate", **fields):
         ([Acme, Provider(name="a", key_variables="A_KEY")], "must be a tuple"),
         ([Acme, Provider(name="a", dialect="acmee", base_url="http://a")], 'mean "acme"'),
         ([Acme, Provider(name="a", dialect="acme")], "base_url"),
-        ([Acme, Provider(name="a", host_pattern="(")], "host pattern"),
+        ([Acme, Provider(name="a", host_pattern="(")], "host_pattern"),
     ],
 )
 def test_a_faulty_dialect_or_provider_registers_nothing(arguments, says):

@@ -27,8 +27,11 @@ class AgenticTestError(RuntimeError):
 
     # litellm retries whatever does not look like a client error.
     status_code = 400
-    # Some SDKs retry any error that is not their own, so they are given a copy that is. It is here.
-    raised_as: "AgenticTestError | None" = None
+    # Some SDKs retry any error that is not their own, so they are given a copy that is. A copy has
+    # the original here.
+    copy_of: "AgenticTestError | None" = None
+    # Set if a test expected it, as with `pytest.raises`. Its cassette then does not raise it again.
+    expected = False
 
 
 class CassetteError(AgenticTestError):

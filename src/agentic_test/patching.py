@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 
 class Patch(Protocol):
@@ -35,8 +35,12 @@ class AttributePatch:
     must still be correct when it ends up in the chain twice.
     """
 
-    def __init__(self, owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
-        if isinstance(owner, type):
+    def __init__(
+        self, owner: object, name: str, wrap: Callable[[Any], Any], *, in_subclass: bool = False
+    ) -> None:
+        # With `in_subclass`, an inherited method is overridden in `owner`, and its base is spared.
+        self._overrides = in_subclass and name not in vars(owner)
+        if isinstance(owner, type) and not in_subclass:
             # gevent replaces threading.Thread with a subclass that inherits `start`.
             owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
         self._owner, self._name, self._wrap = owner, name, wrap
@@ -44,7 +48,7 @@ class AttributePatch:
         self._replaced: list[tuple[object, object]] = []
 
     def _current(self) -> Any:
-        if isinstance(self._owner, type):
+        if isinstance(self._owner, type) and self._name in vars(self._owner):
             return vars(self._owner)[self._name]  # getattr would bind a descriptor.
         return getattr(self._owner, self._name)
 
@@ -62,10 +66,13 @@ class AttributePatch:
 
     def remove(self) -> None:
         """Restore the earlier value, if the current one is our replacement."""
-        current = self._current()
+        current, owner = self._current(), cast(Any, self._owner)
         for index, (replacement, original) in enumerate(self._replaced):
             if current is replacement:
-                setattr(self._owner, self._name, original)
+                if self._overrides and original is getattr(super(owner, owner), self._name):
+                    delattr(owner, self._name)
+                else:
+                    setattr(owner, self._name, original)
                 del self._replaced[index]
                 return
 
@@ -126,6 +133,11 @@ class Patcher:
         self._applied: dict[Patch, Patch] = {}
         self._users = 0
         self._lock = threading.RLock()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether any `held` block is open."""
+        return self._users > 0
 
     @contextmanager
     def held(self, *more: Patch) -> Iterator[None]:

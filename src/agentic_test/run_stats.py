@@ -18,6 +18,8 @@ class CassetteStats(NamedTuple):
     # The cause of the first miss, and the lines that show its first difference.
     cause: str = ""
     difference: str = ""
+    # How many recordings it did not use and kept, because other tests may need them.
+    kept: int = 0
 
 
 # Each listener is called when a cassette closes, with a function that returns the cassette's stats.

@@ -57,6 +57,17 @@ class Project:
             lines = [f"{self.place(*e['loc'])}: {cause_of(e, schema)}" for e in error.errors()]
             raise SettingsError("\n".join(lines)) from None
 
+    @property
+    def exclude(self) -> tuple[str, ...]:
+        """The setting `exclude`. Unless it is set, reading it does not check the settings."""
+        return tuple(self.settings.exclude) if "exclude" in self.table else ()
+
+    @property
+    def strict(self) -> bool:
+        """The setting `strict`."""
+        strict = self.table.get("strict", False)
+        return strict if isinstance(strict, bool) else self.settings.strict
+
     def _make_importable(self) -> None:
         if str(self.root) not in sys.path:
             sys.path.insert(0, str(self.root))
@@ -66,9 +77,11 @@ class Project:
         self._make_importable()
         try:
             return pkgutil.resolve_name(target)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            where = f" (at {error_location(error)})" if user_frames(error) else ""
+            cause = "it called sys.exit()" if isinstance(error, SystemExit) else str(error)
             raise SettingsError(
-                f'Cannot import "{target}" from {self.root}: {type(error).__name__}: {error}'
+                f'Cannot import "{target}" from {self.root}: {type(error).__name__}: {cause}{where}'
             ) from error
 
     def load_plugins(self) -> list[ModuleType]:

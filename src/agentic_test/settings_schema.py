@@ -1,7 +1,7 @@
 """The keys of `[tool.agentic-test]`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -41,6 +41,12 @@ def _variables(names: list[str]) -> list[str]:
     if wrong := [name for name in names if not re.fullmatch(r"[^=\0]+", name)]:
         raise ValueError(f'"{wrong[0]}" is not the name of a variable. Give the name alone.')
     return names
+
+
+def _blocking(value: Any) -> Any:
+    if not (isinstance(value, bool) or value == "all"):
+        raise ValueError('block_network must be true, false or "all".')
+    return value
 
 
 def check_pattern(value: str) -> str:
@@ -106,8 +112,10 @@ class Settings(Table):
     ] = []
     ignore: Texts = []
     include: Texts = []
+    exclude: Texts = []
+    strict: bool = False
     placeholder_env: Annotated[Texts, AfterValidator(_variables)] = []
-    block_network: bool = False
+    block_network: Annotated[bool | Literal["all"], BeforeValidator(_blocking)] = False
     allow_hosts: Texts = []
     agent: str | None = None
     agents: dict[str, Agent] = {}

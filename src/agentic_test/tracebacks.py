@@ -6,6 +6,7 @@ from pathlib import Path
 from agentic_test.files import shown
 
 _PACKAGE = Path(__file__).parent
+_MAX_FRAMES = 12
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
@@ -13,7 +14,8 @@ def user_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not (Path(frame.filename).is_relative_to(_PACKAGE) or "importlib" in frame.filename)
+        if not Path(frame.filename).is_relative_to(_PACKAGE)
+        and not ("importlib" in frame.filename or frame.filename.endswith("pkgutil.py"))
     ]
 
 
@@ -25,3 +27,16 @@ def error_location(error: BaseException) -> str:
     folder = Path(frames[0].filename).parent
     last = [frame for frame in frames if Path(frame.filename).parent == folder][-1]
     return f"{shown(Path(last.filename))}:{last.lineno}"
+
+
+def user_traceback(error: BaseException) -> str:
+    """An error's traceback as text, with only its last frames that are not ours."""
+    while isinstance(error, BaseExceptionGroup):  # A framework may run its tools in a task group.
+        error = error.exceptions[0]
+    lines = ["Traceback (most recent call last):"]
+    for frame in user_frames(error)[-_MAX_FRAMES:]:
+        lines.append(
+            f'  File "{shown(Path(frame.filename))}", line {frame.lineno}, in {frame.name}'
+        )
+        lines += [f"    {frame.line}"] if frame.line else []
+    return "\n".join([*lines, f"{type(error).__name__}: {error}"])

@@ -160,7 +160,7 @@ def replace(old, new):
         (lambda data: data[: data.index(b"\xb9")], None, "truncated"),
         (lambda data: data[:-3], None, "truncated"),
         (replace(b'   "response"', b'<<<<<<< HEAD\n   "response"'), b"<<<<", "merge conflict"),
-        (replace(b'"version": 1', b'"version": 2'), b'"version"', "newer"),
+        (replace(b'"version": 1', b'"version": 3'), b'"version"', "newer"),
         (replace(b'"status": 200,', b'"status": 200'), b'"headers"', "not valid JSON"),
         (replace(b'"status"', b'"state"'), b"  {", 'unknown key "state"'),
         (lambda data: data[:-3] + b",}", None, "not valid JSON"),

@@ -60,7 +60,6 @@ def test_the_users_data_is_redacted_wherever_it_stands(part):
     [
         {"role": "tool", "name": "ann"},
         {"response": {"id": "ann"}},
-        {"name": "f", "other": {"id": "ann"}},
         {"ann": 1},
         {"type": "base64", "data": BLOB, "images": [BLOB]},
         {"url": f"data:image/png;base64,{BLOB}"},
@@ -68,7 +67,8 @@ def test_the_users_data_is_redacted_wherever_it_stands(part):
     ],
 )
 def test_the_protocol_and_binary_data_are_left_alone(part):
-    assert request({"parts": [part], "one": part}) == {"parts": [part], "one": part}
+    sent = {"messages": [part], "message": part}
+    assert request(sent) == sent
 
 
 def test_an_included_url_has_no_protocol_to_spare():
@@ -168,7 +168,10 @@ def url(text):
 @pytest.mark.parametrize(
     ("given", "stored"),
     [
-        ("/ann?to=ann", "/ann?to=ann"),
+        (
+            "/v1/files/file-ann/ann%40x?after=file-ann&q=ann",
+            "/v1/files/file-ann/***@x?after=file-ann&q=%2A%2A%2A",
+        ),
         ("https://tool.invalid/ann?to=ann", "https://tool.invalid/***?to=%2A%2A%2A"),
         ("https://me:p@ss@tool.invalid/a", "https://tool.invalid/a"),
         ("/models/claude@2031?key=1", "/models/claude@2031"),
@@ -187,10 +190,10 @@ def test_only_the_headers_that_an_sdk_needs_are_kept(status, kept):
     address = "https://me:pw@tool.invalid/ann?token=1"
     headers = {"content-type": "a/b", "x-should-retry": "false", "set-cookie": "a"}
     headers |= {"location": address, "x-goog-upload-url": address}
-    question = RecordedRequest("provider", "GET", "https://tool.invalid/", EmptyBody())
+    question = RecordedRequest("provider", "GET", "/v1/files", EmptyBody())
     stored = stored_response(hide, Response(status, headers, EmptyBody()), question).headers
     assert stored == {
-        name: headers[name].replace(address, "https://tool.invalid/***")
+        name: headers[name].replace(address, "https://tool.invalid/ann")
         for name in ("content-type", "x-goog-upload-url", *kept)
     }
 
@@ -220,7 +223,7 @@ def test_a_list_and_its_only_item_are_cleaned_apart():
 
 def test_a_functions_model_class_keeps_its_name_but_no_credential():
     value = {"$model": f"annex:{SECRET}", "api_key": SECRET}
-    stored = answer(JsonBody(value), "provider", "function", lambda t: hide(t).lstrip("$"))
+    stored = Redactor(lambda text: hide(text).lstrip("$")).result(value)
     assert stored == {"$model": "annex:[REDACTED]", "api_key": "[REDACTED]"}
 
 

@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -12,6 +15,7 @@ from support.environment import DUMMY_KEYS
 from support.loopback import Raw
 
 from agentic_test import load_trace, use_cassette
+from agentic_test.dialects.ollama.provider import OLLAMA
 
 NODE = ["node", str(ROOT / "tests" / "node" / "agent.js")]
 needs_node = pytest.mark.skipif(
@@ -139,3 +143,55 @@ def test_a_chunked_request_is_read_whole_and_a_broken_one_is_refused(server, pat
     )
     assert done.stdout.split() == ["200", "200", "413"], done.stderr
     assert [call.text for call in load_trace(path).calls] == ["You said: a"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("upstream", ["variable", "setting"])
+def test_groqs_path_is_not_doubled_and_a_header_keeps_its_bytes(upstream, server, monkeypatch):
+    if upstream == "variable":
+        monkeypatch.setenv("GROQ_BASE_URL", server.url)
+    else:
+        write("pyproject.toml", f'[tool.agentic-test.upstreams]\ngroq = "{server.url}/openai/v1"')
+    script = """
+import groq, httpx
+client = groq.Groq(api_key="a", http_client=httpx.Client(headers={"x-title": "Café".encode()}))
+client.chat.completions.create(model="m", messages=[{"role": "user", "content": "a"}])
+"""
+    done = command("exec", "--cassette", "c.json", sys.executable, "-c", script)
+    assert done.returncode == 0, done.stderr
+    (request,) = server.requests
+    assert request.parts.path == "/openai/v1/chat/completions"
+    assert request.headers["x-title"].encode("latin-1") == "Café".encode()
+
+
+@pytest.mark.parametrize(
+    ("value", "url"),
+    [
+        ("127.0.0.1", "http://127.0.0.1:11434"),
+        (":8080", "http://127.0.0.1:8080"),
+        ("[::1]", "http://[::1]:11434"),
+        ("https://localhost/", "https://localhost"),
+    ],
+)
+def test_ollamas_host_is_read_as_its_sdk_reads_it(value, url, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", value)
+    assert OLLAMA.current_url() == url
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="it sends signals")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_command_too(number):
+    script = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
+    arguments = ["-m", "agentic_test", "exec", "--cassette", "c.json", sys.executable, "-c", script]
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        child = int(process.stdout.readline())
+        process.send_signal(number)
+        assert process.wait(20) == 128 + number
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)

@@ -87,7 +87,7 @@ def test_replay_gives_the_measured_rate_and_one_stale_take_fails_any_rate(server
         0.6,
     )
 
-    take = tmp_path / "takes" / "a" / "take-2.json"
+    take = tmp_path / "takes" / "suite" / "a" / "take-2.json"
     take.write_text(take.read_text().replace('"content": "a"', '"content": "old"'))
     report = right.run(lambda message: say(server, message), repeat=5, cassettes="takes")
     assert outcomes(report) == ["passed", "stale", "passed", "failed", "passed"]
@@ -126,7 +126,7 @@ def test_a_crash_keeps_its_take_and_an_outage_leaves_none(server, keys, tmp_path
     for _ in range(2):
         report = suite(prompts=["crash", "outage"]).run(agent, cassettes="takes")
         assert outcomes(report) == ["failed", "error"]
-    assert [path.parent.name for path in tmp_path.glob("takes/*/*")] == ["crash"]
+    assert [path.parent.name for path in tmp_path.glob("takes/*/*/*")] == ["crash"]
     assert len(server.requests) == 3
 
 

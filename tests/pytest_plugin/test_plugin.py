@@ -1,5 +1,4 @@
 import json
-import textwrap
 
 import pytest
 from hypothesis import given
@@ -7,29 +6,6 @@ from hypothesis import strategies as st
 from support.peers import PEERS, VCRPY_RECORDS
 
 from agentic_test.files import safe_name
-
-PRELUDE = """
-import os, httpx2, pytest
-from agentic_test import *
-
-def say(text):
-    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
-    sent = {"model": "m", "messages": [{"role": "user", "content": os.getenv("SAY", "") + text}]}
-    return httpx2.post(url, json=sent).json()["choices"][0]["message"]["content"]
-"""
-
-
-@pytest.fixture
-def suite(pytester, server, monkeypatch):
-    """Writes the tests, and returns a function that runs them in a fresh pytest."""
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    pytester.makepyprojecttoml("[tool.pytest.ini_options]")
-
-    def write(source):
-        pytester.makepyfile(test_agent=PRELUDE + textwrap.dedent(source))
-        return lambda *flags: pytester.runpytest_subprocess("-p", "agentic_test", *flags)
-
-    return write
 
 
 @pytest.mark.slow

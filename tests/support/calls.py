@@ -40,3 +40,15 @@ def python(*arguments, cwd=None, **variables):
         text=True,
         timeout=120,
     )
+
+
+# The start of a test module that a test writes.
+PRELUDE = """
+import os, httpx2, pytest
+from agentic_test import *
+
+def say(text):
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    sent = {"model": "m", "messages": [{"role": "user", "content": os.getenv("SAY", "") + text}]}
+    return httpx2.post(url, json=sent).json()["choices"][0]["message"]["content"]
+"""

@@ -14,6 +14,7 @@ from agentic_test.authoring.gaps import Gap, all_gaps, covered_by
 from agentic_test.cassette.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
@@ -113,7 +114,9 @@ class Review:
             {"judge": [criterion]} if criterion and self._project.settings.judge else {}
         )
         if not message or not criterion or "<what a" in message + criterion:
-            raise ModelError(f"the model's reply holds no message and criterion: {reply[:120]!r}")
+            raise ModelError(
+                f"the model's reply holds no message and criterion: {excerpt(reply, 120)!r}"
+            )
         words = _words(message)
         if len(words) > 8 and len(set(words) - set(_words(prompt))) < len(words) // 10 + 1:
             raise ModelError("the model's message only repeats the agent's prompt")

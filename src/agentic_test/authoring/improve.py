@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.errors import InputError, ModelError
@@ -147,7 +148,7 @@ def propose(
     reply = model.ask(_SYSTEM.format(count=count), "\n\n".join(parts), purpose="improve")
     edits = [edit for value in objects_in(reply) for edit in objs(value, "edits") or [value]]
     proposals: dict[tuple[str, str], Proposal] = {}
-    dropped = [] if edits else [f"The model's reply holds no edit: {reply[:200]!r}"]
+    dropped = [] if edits else [f"The model's reply holds no edit: {excerpt(reply)!r}"]
     for edit in edits:
         try:
             proposal = _proposal(edit, agent, files, failures)

@@ -3,10 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from agentic_test.cassette.interactions import HttpExchange, Interaction
+from agentic_test.cassette.interactions import HttpExchange, Interaction, with_redacted_request
 from agentic_test.cassette.redaction import credentials, streamed_text
+from agentic_test.cassette.redaction.randomness import MIN_LENGTH
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.cassette.storage.upkeep import read_existing
@@ -39,7 +42,7 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
         yield value
     elif isinstance(value, dict):
         for key, inner in value.items():
-            if isinstance(inner, str) and credentials.FIELD.fullmatch(key):
+            if isinstance(inner, str) and credentials.kind_of_field(key) == "credential":
                 yield f'"{key}": "{inner}"'
             yield from (key, *_texts(inner, seen))
     elif isinstance(value, list):
@@ -71,36 +74,69 @@ def _suspects(
     yield from (("a key from this environment", key) for key in known if key in text)
     for name, pattern in patterns.items():
         yield from ((name, found[0]) for found in pattern.finditer(text))
-    yield from (("a credential field", found) for found in credentials.in_text(text))
+    yield from (("a credential field", found) for found in credentials.in_credential_fields(text))
 
 
-def check(path: Path) -> list[str]:
-    """The problems of one cassette. No message repeats the credential that it is about."""
+class Findings(NamedTuple):
+    """What is wrong with a cassette. `warnings` are texts that recording it again would scrub."""
+
+    problems: list[str]
+    warnings: list[str]
+
+
+def check(path: Path) -> Findings:
+    """Examine one cassette. No message repeats the credential that it is about."""
     try:
-        return _problems(read_existing(path), shown(path))
+        return _findings(read_existing(path), shown(path))
     except CassetteError as error:
-        return [str(error)]
+        return Findings([str(error)], [])
     except RecursionError:
-        return [str(damaged(path, 1, "a value is nested too deeply to be checked"))]
+        return Findings([str(damaged(path, 1, "a value is nested too deeply to be checked"))], [])
 
 
-def _problems(data: bytes, name: str) -> list[str]:
-    contents, problems = file_format.read(data, name), []
-    if contents.incomplete:
-        problems.append(f"{name}: it is incomplete. Run its test until that passes.")
-    known, seen = credentials.Secrets().spellings, set[int]()
-    patterns = _credential_patterns()
+def _credentials(interactions: list[Interaction]) -> dict[str, tuple[str, int]]:
+    """Each text that is a credential by its form, with its kind and its interaction's number."""
+    known = [key for key in credentials.in_key_variables() if len(key) >= MIN_LENGTH]
+    patterns, seen = _credential_patterns(), set[int]()
     found: dict[str, tuple[str, int]] = {}
-    for number, interaction in enumerate(contents.interactions):
+    for number, interaction in enumerate(interactions):
         for text in _all_texts(interaction, seen):
-            if len(text) >= credentials.MIN_LENGTH:
+            if len(text) >= MIN_LENGTH:
                 for kind, secret in _suspects(text, known, patterns):
                     found.setdefault(secret, (kind, number))
-    for secret, (kind, number) in found.items():
+    return found
+
+
+def _scrubbed(interactions: list[Interaction]) -> dict[str, int]:
+    """Each text that redaction would remove, with the number of its first interaction."""
+    redactor, found = Redactor(), dict[str, int]()
+    for number, interaction in enumerate(interactions):
+        with_redacted_request(interaction, redactor).with_redacted_result(redactor)
+        if isinstance(interaction, HttpExchange):
+            redactor.secrets.scrub(unquote(interaction.request.url))  # It drops some parameters.
+        found |= dict.fromkeys(sorted(redactor.secrets.removed - found.keys()), number)
+    return found
+
+
+def _findings(data: bytes, name: str) -> Findings:
+    contents, findings = file_format.read(data, name), Findings([], [])
+    if contents.incomplete:
+        findings.problems.append(f"{name}: it is incomplete. Run its test until that passes.")
+
+    def place(secret: str, number: int) -> str:
         before, whole, _ = data.partition(secret.encode(errors="replace"))
-        place = f"line {len((before + b'.').splitlines())}" if whole else f"exchange #{number}"
-        problems.append(
-            f"{name}, {place}: {secret[:4]}... looks like {kind}. Revoke it, and record again "
-            "with redact=."
+        return f"line {len((before + b'.').splitlines())}" if whole else f"exchange #{number}"
+
+    certain = _credentials(contents.interactions)
+    for secret, (kind, number) in certain.items():
+        findings.problems.append(
+            f"{name}, {place(secret, number)}: {secret[:4]}... looks like {kind}. Revoke it, and "
+            "record again with redact=."
         )
-    return problems
+    for secret, number in _scrubbed(contents.interactions).items():
+        if not any(secret in other or other in secret for other in certain):
+            findings.warnings.append(
+                f"{name}, {place(secret, number)}: {secret[: len(secret) // 6][:4]}... looks like "
+                "a secret. If it is one, revoke it. Recording again removes it."
+            )
+    return findings

@@ -22,6 +22,13 @@ class Lost(NamedTuple):
     """The call has no result that can be stored. `reason` completes "a call ended in ..."."""
 
     reason: str
+    # False if the caller left, and the provider did nothing wrong.
+    failed: bool = True
+
+    @property
+    def outage(self) -> str | None:
+        """The reason, if the provider was down or could not be reached."""
+        return self.reason if self.failed else None
 
 
 class CallRecord:
@@ -70,7 +77,9 @@ class CallRecord:
                 return Lost(failure)
             if response:
                 return HttpExchange(request, response, self.purpose)
-        return Lost(progress.error or "no answer before the caller left")
+        return Lost(
+            progress.error or "no answer before the caller left", failed=bool(progress.error)
+        )
 
     @property
     def has_ended(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.placeholders import placeholder_in
+from agentic_test.cassette.placeholders import LOGIN, placeholder_in
 from agentic_test.dialects.handler import ModelCallHandler
 from agentic_test.dialects.routing import route_of
 from agentic_test.errors import CassetteError
@@ -14,7 +14,13 @@ from agentic_test.wire.messages import Request, StubResponse
 
 def refuse_placeholder(request: Request) -> None:
     """Raise if a live request carries one of our placeholder keys."""
-    if variable := placeholder_in([request.url, *request.headers.values()]):
+    variable = placeholder_in([request.url, *request.headers.values()])
+    if variable == LOGIN:
+        raise CassetteError(
+            f"A live call to {request.host} was refused: it carries the placeholder token that its "
+            "client was given in a replay. Make a new client for live calls."
+        )
+    if variable:
         raise CassetteError(
             f"A live call to {request.host} was refused: it carries the placeholder that replay "
             f"put in {variable}. Set {variable}, or give the client a key of its own."
@@ -47,9 +53,14 @@ class LiveCallGuard(ModelCallHandler):
     active = True
 
     def __init__(
-        self, resolved_mode: ResolvedMode, on_request: Callable[[Request], None] | None = None
+        self,
+        options: Options,
+        on_request: Callable[[Request], None] | None = None,
+        *,
+        hides_others: bool = True,
     ) -> None:
-        self._resolved_mode, self._on_request = resolved_mode, on_request
+        self._resolved_mode, self._on_request = options.resolved_mode, on_request
+        self.exclude, self.hides_others = options.exclude, hides_others
 
     def handle(self, call: Call) -> StubResponse | None:
         """Refuse the call, or let it go live."""
@@ -59,3 +70,11 @@ class LiveCallGuard(ModelCallHandler):
             refuse_spending(call.request, self._resolved_mode)
             refuse_placeholder(call.request)
         return None
+
+    def handle_unrecordable(self, call: Call) -> None:
+        """The same refusals apply."""
+        self.handle(call)
+
+    def handle_late(self, call: Call) -> None:
+        """The same refusals apply."""
+        self.handle(call)

@@ -5,14 +5,16 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 `storage.file_format`. mypy then shows the other places that need to know about it.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
-from agentic_test.dialects.routing import UNREAD, route_of_path, unread_route
-from agentic_test.trace.model import ObservedCall
+from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import UNREAD, route_of_body, route_of_path, unread_route
+from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody, RequestBody
 from agentic_test.wire.messages import Request, Response
 
@@ -21,16 +23,17 @@ if TYPE_CHECKING:
 
 
 class RecordedRequest(Struct, frozen=True):
-    """An HTTP request as a cassette holds it, without its headers.
+    """An HTTP request as a cassette holds it.
 
     `url` is a path and a query. It has a host only if `include=` added the request, because only
-    then does the host count in matching.
+    then does the host count in matching. `headers` are only those that are parameters of the API.
     """
 
     dialect: str
     method: str
     url: str
     body: RequestBody
+    headers: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, request: Request, route: Route | None) -> Self:
@@ -38,12 +41,20 @@ class RecordedRequest(Struct, frozen=True):
         url = request.parts.path if route else request.plain_url
         if query := request.parts.query:
             url = f"{url}?{query}"
-        return cls(route.dialect.name if route else UNREAD.name, request.method, url, request.body)
+        if route and not route.inferred and route.dialect.all_parameters_in_body:
+            return cls(route.dialect.name, request.method, url, request.body)
+        dialect = route.dialect if route and not route.inferred else UNREAD
+        is_parameter = partial(known_providers().matches, "parameter_header_pattern")
+        headers = sorted(pair for pair in request.headers.items() if is_parameter(pair[0]))
+        return cls(dialect.name, request.method, url, request.body, tuple(headers))
 
     @property
     def route(self) -> Route:
         """Its dialect, operation and model."""
-        return route_of_path(self.method, self.url.partition("?")[0], self.dialect)
+        path = self.url.partition("?")[0]
+        unknown_url = self.dialect == UNREAD.name and not self.foreign
+        by_body = unknown_url and route_of_body(self.method, path, self.body.fields)
+        return by_body or route_of_path(self.method, path, self.dialect)
 
     @property
     def query(self) -> str:
@@ -58,7 +69,9 @@ class RecordedRequest(Struct, frozen=True):
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
         body = redactor.request_body(self.body, foreign=self.foreign)
-        return replace(self, url=redactor.url(self.url, foreign=self.foreign), body=body)
+        url = redactor.url(self.url, foreign=self.foreign, unread=self.dialect == UNREAD.name)
+        headers = tuple((name, redactor.text(value)) for name, value in self.headers)
+        return replace(self, url=url, body=body, headers=headers)
 
 
 class Invocation(Struct, frozen=True):
@@ -76,6 +89,11 @@ class Invocation(Struct, frozen=True):
     def query(self) -> str:
         """Always empty."""
         return ""
+
+    @property
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        """Always empty."""
+        return ()
 
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
@@ -95,12 +113,15 @@ class HttpExchange(Struct, frozen=True, eq=False):
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""
-        dialect, foreign = self.request.route.dialect, self.request.foreign
-        return replace(self, response=redactor.response(self.response, dialect, foreign=foreign))
+        route, foreign = self.request.route, self.request.foreign
+        return replace(self, response=redactor.response(self.response, route, foreign=foreign))
 
     def observed(self) -> ObservedCall:
         """The exchange as a trace sees it."""
-        return ObservedCall(self.request.route, self.request.body, self.response, replayed=True)
+        request = self.request
+        return ObservedCall(
+            request.route, request.body, self.response, True, foreign=request.foreign
+        )
 
 
 class FunctionCall(Struct, frozen=True, eq=False):

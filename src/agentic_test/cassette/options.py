@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from agentic_test.cassette.modes import ResolvedMode, resolve_mode
 from agentic_test.errors import SettingsError
@@ -27,6 +27,7 @@ class Arguments(TypedDict, total=False):
     mask: Mask | Iterable[Mask] | None
     ignore: str | Iterable[str] | None
     include: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
 
 
 class Options(NamedTuple):
@@ -38,26 +39,23 @@ class Options(NamedTuple):
     ignore: "tuple[JSONPath | CompoundJSONPath, ...]" = ()
     include: tuple[str, ...] = ()
     placeholder_env: tuple[str, ...] = ()
-    block_network: bool = False
+    block_network: bool | Literal["all"] = False
     allow_hosts: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     # The command that records the cassette again. By default it is the running test or script.
     remedy: str | None = None
 
     def includes(self, request: Request) -> bool:
         """Whether `include=` asks for this request to be recorded."""
-        return any(url_matches(request, glob) for glob in self.include)
+        return any(map(request.matches, self.include))
 
     def blocks(self, request: Request) -> bool:
         """Whether `block_network` forbids this request during replay."""
         if not self.block_network or request.loopback:
             return False
+        if request.protocol == "TCP" and self.block_network != "all":
+            return False
         return not any(fnmatch.fnmatchcase(request.host, glob.lower()) for glob in self.allow_hosts)
-
-
-def url_matches(request: Request, glob: str) -> bool:
-    """Whether a glob matches the request's URL, with or without its query."""
-    urls = request.plain_url, f"{request.plain_url}?{request.parts.query}"
-    return any(fnmatch.fnmatchcase(url, glob) for url in urls)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -114,6 +112,7 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
         tuple(map(_json_path, _as_tuple(values.get("ignore")))),
         _as_tuple(values.get("include")),
         _as_tuple(values.get("placeholder_env")),
-        bool(values.get("block_network")),
+        values.get("block_network", False),
         _as_tuple(values.get("allow_hosts")),
+        _as_tuple(values.get("exclude")),
     )

@@ -1,19 +1,42 @@
-"""Placeholder keys, so that an SDK client can be made during replay without a real key."""
+"""Placeholder credentials, so that an SDK client can be made during replay without real ones."""
 
+import importlib
 import re
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import ModuleType
 
-from agentic_test.dialects.providers import known_providers
-from agentic_test.patching import EnvironmentPatch, Patcher
+from agentic_test.dialects.providers import BUILT_IN_PROVIDERS, known_providers
+from agentic_test.patching import EnvironmentPatch, Patch, Patcher
 
 _PREFIX = "agentic-test-placeholder-"
+# The answer to an SDK's login, and the name that `placeholder_in` gives for its token. The token
+# expires at once, so that no client keeps it.
+LOGIN = "login"
+LOGIN_ANSWER = {"access_token": _PREFIX + LOGIN, "token_type": "Bearer", "expires_in": 1}
+
+
+def _placeholder_in_replay(variable: str) -> str | None:
+    return _PREFIX + variable if _CREDENTIALS.is_held else None
+
+
+def _credential_patches(patches_module: str, library: ModuleType) -> list[Patch]:
+    return list(importlib.import_module(patches_module).patches(library, _placeholder_in_replay))
+
 
 _FOR_BLOCKS = Patcher()
+_CREDENTIALS: Patcher = Patcher(
+    on_import={
+        module: partial(_credential_patches, provider.credential_patches)
+        for provider in BUILT_IN_PROVIDERS
+        for module in provider.credential_modules
+    }
+)
 
 
-def placeholder_values(more: Iterable[str] = ()) -> dict[str, str]:
-    """The variables that replay sets: every provider's, and those named in `more`."""
+def placeholders_for_process(more: Iterable[str] = ()) -> dict[str, str]:
+    """The variables that another process gets in replay: every provider's, and those in `more`."""
     providers = known_providers()
     values = {name: _PREFIX + name for name in (*providers.key_variables, *more)}
     for provider in providers.all:
@@ -21,13 +44,18 @@ def placeholder_values(more: Iterable[str] = ()) -> dict[str, str]:
     return values
 
 
-def _patch(more: Iterable[str]) -> EnvironmentPatch:
-    return EnvironmentPatch(tuple(placeholder_values(more).items()))
+@contextmanager
+def _in_place(patcher: Patcher, more: Iterable[str]) -> Iterator[None]:
+    providers = (provider for provider in known_providers().all if not provider.credential_modules)
+    names = [*(name for provider in providers for name in provider.key_variables), *more]
+    variables = EnvironmentPatch(tuple((name, _PREFIX + name) for name in names))
+    with patcher.held(variables), _CREDENTIALS.held():
+        yield
 
 
 def placeholders_for_block(more: Iterable[str] = ()) -> AbstractContextManager[None]:
     """Set the variables that have no value, until the last overlapping block ends."""
-    return _FOR_BLOCKS.held(_patch(more))
+    return _in_place(_FOR_BLOCKS, more)
 
 
 def placeholders_for_run(more: Iterable[str] = ()) -> AbstractContextManager[None]:
@@ -36,7 +64,7 @@ def placeholders_for_run(more: Iterable[str] = ()) -> AbstractContextManager[Non
     A run has its own patcher. With the shared one, a variable that one block added would stay set
     until the run ended.
     """
-    return Patcher(_patch(more)).held()
+    return _in_place(Patcher(), more)
 
 
 def placeholder_in(texts: Iterable[str]) -> str | None:

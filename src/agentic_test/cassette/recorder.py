@@ -6,12 +6,13 @@ matches needs none of them, and every test process would otherwise pay for their
 
 import threading
 import warnings
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from agentic_test import run_stats
-from agentic_test.cassette import guard
+from agentic_test.cassette import guard, supervision
 from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import (
     AnyRequest,
@@ -25,11 +26,12 @@ from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import MAX_DEPTH, Key, Matcher
 from agentic_test.cassette.matching.shortcut import Shortcut
 from agentic_test.cassette.options import Options
+from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN, OtherTraffic
 from agentic_test.cassette.placeholders import placeholders_for_block
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.timing import ConcurrencyTracker, Timing
-from agentic_test.dialects.handler import ModelCallHandler
-from agentic_test.dialects.routing import is_telemetry, route_of
+from agentic_test.dialects.handler import ModelCallHandler, refuse_late
+from agentic_test.dialects.routing import is_login, is_telemetry, route_of
 from agentic_test.errors import (
     CassetteError,
     CassetteMismatchError,
@@ -39,22 +41,25 @@ from agentic_test.errors import (
 )
 from agentic_test.files import shown
 from agentic_test.mode_names import CassetteMode
-from agentic_test.trace.model import ObservedCall
+from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.wire import interception
-from agentic_test.wire.bodies import EmptyBody
 from agentic_test.wire.calls import Call, Layer
-from agentic_test.wire.messages import Request, Response, StubResponse
+from agentic_test.wire.messages import Request, StubResponse
 from agentic_test.wire.progress import CallProgress
 
 if TYPE_CHECKING:
+    from agentic_test.cassette.matching.tolerant import TolerantSearch
     from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.cassette.saving import Saved
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 # A cassette that only replays never sorts its calls, so it does not time them.
 _UNTIMED = Timing(0, by_opener=True)
-_DROPPED_TELEMETRY = StubResponse(Response(204, {}, EmptyBody()))
-_MAX_IGNORED_URLS = 20
+_FORK_PROBLEM = (
+    "A forked process made a model call that {name} does not hold, and such a call cannot be "
+    "recorded. Use threads or asyncio for it, or run the whole program with `agentic-test exec`."
+)
 
 
 class Recorder(ModelCallHandler):
@@ -63,23 +68,34 @@ class Recorder(ModelCallHandler):
     1. Open: `Recorder(path, options).open()` reads the file and starts intercepting.
     2. Answer: `handle` gets each HTTP call, and `begin` each other call.
     3. Finish: `finish` stops intercepting, and raises the first error.
-    4. Save: `finish` writes the file, if the mode allows it and the run may replace it.
+    4. Save: `finish` hands the run to `saving`, which decides what it may write.
 
     With `all_or_nothing`, a run that failed or lost a call leaves no file, and any other leaves one
-    even if it made no call. Eval takes are saved this way.
+    even if it made no call. Eval takes are saved this way. A file that is not at `path` is
+    looked for at `older_path`.
     """
 
     layer = Layer.CASSETTE
 
     # Open.
 
-    def __init__(self, path: Path, options: Options, *, all_or_nothing: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        options: Options,
+        *,
+        all_or_nothing: bool = False,
+        older_path: Path | None = None,
+    ) -> None:
         self.path = path.absolute()
         self.options = options
         self.mode = options.resolved_mode.mode
         self.closed = False
-        # The first error. `finish` raises it again, in case the agent swallowed it.
-        self.error: CassetteError | None = None
+        self.exclude = options.exclude
+        # After `finish`: what was written, if the mode allows writing.
+        self.saved: Saved | None = None
+        # Every error so far. `finish` raises the first again, in case the agent swallowed it.
+        self._errors: list[CassetteError] = []
         # The purpose of the calls that have none of their own, such as "teardown".
         self.default_purpose = ""
         self._all_or_nothing = all_or_nothing
@@ -88,11 +104,13 @@ class Recorder(ModelCallHandler):
         self._calls: list[CallRecord] = []
         self._finished_calls: dict[CallRecord, Interaction] = {}
         self._observed: dict[CallRecord, ObservedCall] = {}
-        self._ignored_urls: dict[str, None] = {}
+        self._tolerant: TolerantSearch | None = None
+        self._unittest_failed: Callable[[], bool] = bool
         self._redactor: Redactor | None = None
         self._unread_headers: list[Request] = []
 
-        self._file = CassetteFile(self.path)
+        self._file = CassetteFile(self.path, older_path)
+        self._supervisor = supervision.supervisors[-1](self._file.target)
         self._stored = self._load()
         self._matcher = Matcher(options)
         self._index = RecordingIndex(
@@ -103,6 +121,7 @@ class Recorder(ModelCallHandler):
         self.replay_only = self.mode is CassetteMode.REPLAY or (
             self.mode is CassetteMode.AUTO and complete
         )
+        self._other = OtherTraffic(options, replay_only=self.replay_only)
         self._tracker = None if self.replay_only else ConcurrencyTracker()
         # The short cut compares requests before redaction, so `redact=` rules it out.
         self._shortcut = Shortcut(self._index) if self.replay_only and not options.redact else None
@@ -132,8 +151,20 @@ class Recorder(ModelCallHandler):
             stack.enter_context(intercept(self))
             if self.replay_only:
                 stack.enter_context(placeholders_for_block(self.options.placeholder_env))
+                if self.options.block_network == "all":
+                    from agentic_test.wire.adapters.connections import CONNECTION_WATCHER
+
+                    stack.enter_context(CONNECTION_WATCHER.held())
+            elif self.can_save and not self._all_or_nothing:
+                from agentic_test.cassette.unittest_failures import watching_unittest
+
+                self._unittest_failed = stack.enter_context(watching_unittest())
             self._while_open = stack.pop_all()
         return self
+
+    def keep_while_open(self, manager: AbstractContextManager[None]) -> None:
+        """Enter a context manager, and leave it when the cassette closes."""
+        self._while_open.enter_context(manager)
 
     @property
     def name(self) -> str:
@@ -146,12 +177,25 @@ class Recorder(ModelCallHandler):
         """Whether the request could be a model call, or `include=` names it."""
         return super().wants(request) or self.options.includes(request)
 
+    def claims(self, request: Request) -> bool:
+        """Whether the request is a model call, or `include=` names it."""
+        return super().claims(request) or self.options.includes(request)
+
     def handle(self, call: Call) -> StubResponse | None:
         """Replay an HTTP call, refuse it, or let it go live and watch its response."""
+        return self._failing_on_error(self._answer, call)
+
+    def handle_unrecordable(self, call: Call) -> None:
+        """Refuse or report a call that no adapter can answer."""
+        self._failing_on_error(lambda _: self._other.handle_unrecordable(call.request), call)
+
+    def _failing_on_error(
+        self, work: Callable[[Call], StubResponse | None], call: Call
+    ) -> StubResponse | None:
         with self._lock:
             self.learn_credentials(call.request)
             try:
-                return self._answer(call)
+                return work(call)
             except CassetteError as error:
                 raise self.fail(error) from error.__cause__
             except RecursionError:
@@ -161,13 +205,25 @@ class Recorder(ModelCallHandler):
                 problem = f"{self.name} could not handle a request: {type(error).__name__}."
                 raise self.fail(CassetteError(problem)) from error
 
+    def note_unowned(self, call: Call) -> None:
+        """Note that a call which may be this block's is about to be refused."""
+        if self.claims(call.request) and not call.request.unrecordable:
+            self._other.note_unowned(call.request)
+
     def handle_unowned(self, call: Call) -> StubResponse | None:
         """Apply the rules for other traffic, and refuse a model call whose owner is uncertain."""
         if is_telemetry(call.request):  # Exporters send it from a thread of their own.
-            return _DROPPED_TELEMETRY if self.replay_only else None
-        if self.replay_only and not self.wants(call.request):
-            guard.refuse_blocked(call.request, self.options)
+            return self._other.handle(call.request)
+        if not self.claims(call.request):
+            self._other.refuse_blocked(call.request)
         return super().handle_unowned(call)
+
+    def handle_late(self, call: Call) -> None:
+        """Refuse a call that this cassette would have answered, had it still been open."""
+        if self.mode is not CassetteMode.LIVE and self.claims(call.request):
+            refuse_late(call.request, CassetteError, f"the cassette {self.name}")
+        elif super().claims(call.request):
+            guard.refuse_spending(call.request, self.options.resolved_mode)
 
     def begin(self, request: Invocation, purpose: str) -> CallRecord:
         """Begin a call that is not HTTP.
@@ -185,10 +241,15 @@ class Recorder(ModelCallHandler):
         request = call.request
         guess = self._shortcut.guess(request) if self._shortcut else None
         route = route_of(request)
-        if not (route or self.options.includes(request)):
-            return self._answer_other_traffic(request)
+        if not route and is_login(request):
+            return self._answer_login(request)
+        included = self.options.includes(request)
+        if not (route or included):
+            return self._other.handle(request)
         collector = call.watch()
-        matched, number = self._find(RecordedRequest.of(request, route), guess)
+        # Before we recognised this as a model call, `include=` may have recorded it.
+        older = RecordedRequest.of(request, None) if route and included else None
+        matched, number = self._find(RecordedRequest.of(request, route), guess, older)
         if number is None:
             guard.refuse_spending(request, self.options.resolved_mode)
             guard.refuse_placeholder(request)
@@ -200,26 +261,44 @@ class Recorder(ModelCallHandler):
             return StubResponse(recording.response, lambda: self._read_too_far(number))
         return StubResponse(recording.response)
 
-    def _answer_other_traffic(self, request: Request) -> StubResponse | None:
-        if not is_telemetry(request):
-            if self.replay_only:
-                guard.refuse_blocked(request, self.options)
-            guard.refuse_placeholder(request)
-        elif self.replay_only:
-            return _DROPPED_TELEMETRY
-        if len(self._ignored_urls) < _MAX_IGNORED_URLS:
-            self._ignored_urls[f"{request.method} {request.plain_url}"] = None
-        return None
+    def _answer_login(self, request: Request) -> StubResponse | None:
+        if not self.replay_only:
+            return None
+        for number, recording in self._index.unused().items():  # Earlier releases stored logins.
+            if recording.request.route.operation.endswith(request.parts.path):
+                self._index.use(number)
+                break
+        return PLACEHOLDER_LOGIN
 
-    def _find(self, request: AnyRequest, guess: int | None = None) -> tuple[AnyRequest, int | None]:
+    def _find(
+        self, request: AnyRequest, guess: int | None = None, older: AnyRequest | None = None
+    ) -> tuple[AnyRequest, int | None]:
         """The request as it is stored, and the number of the recording that answers it."""
+        if self.fork and self.in_forked_child:
+            self.fork.report()
         if self._shortcut and (found := self._shortcut.take(request, guess)):
             return found
-        request = request.redacted(self._get_redactor())
-        number = self._index.take(self._matcher.key(request))
-        if number is None and self.replay_only:
-            raise self.fail(self._miss(request))
-        return request, number
+        redacted = request.redacted(self._get_redactor())
+        if (number := self._index.take(self._matcher.key(redacted))) is not None:
+            return redacted, number
+        for form in filter(None, (request, older)):
+            if self._index.first_unused < len(self._index.recordings) and (
+                found := self._tolerant_search().take(form)
+            ):
+                return found
+        if self.replay_only and not self.in_forked_child:
+            raise self.fail(self._miss(redacted))
+        if self.in_forked_child and self.mode is not CassetteMode.LIVE:
+            raise self.fail(CassetteError(_FORK_PROBLEM.format(name=self.name)))
+        return redacted, None
+
+    def _tolerant_search(self) -> "TolerantSearch":
+        if self._tolerant is None:
+            from agentic_test.cassette.matching.tolerant import TolerantSearch
+
+            redactor = self._get_redactor()
+            self._tolerant = TolerantSearch(self._index, redactor, accept_older=self.replay_only)
+        return self._tolerant
 
     def _add_call(
         self, request: AnyRequest, purpose: str, progress: CallProgress, number: int | None
@@ -241,24 +320,36 @@ class Recorder(ModelCallHandler):
                 from agentic_test.cassette.redaction.redactor import Redactor
 
                 self._redactor = Redactor(self.options.redact)
-            while self._unread_headers:
-                self._redactor.secrets.learn_from(self._unread_headers.pop())
+            if self._unread_headers:
+                self._redactor.secrets.learn_from(*self._unread_headers)
+                self._unread_headers.clear()
             return self._redactor
+
+    @property
+    def error(self) -> CassetteError | None:
+        """The first error that no test expected, or else the first error."""
+        if self.fork and self.fork.refused and not self.in_forked_child:
+            self.fork.forget_refusal()
+            self._errors.append(CassetteError(_FORK_PROBLEM.format(name=self.name)))
+        return min(self._errors, key=lambda error: error.expected, default=None)
 
     def fail(self, error: CassetteError) -> CassetteError:
         """Remember an error for `finish` to raise, unless there was an earlier one. Returns it."""
-        self.error = self.error or error
+        if error not in self._errors:
+            self._errors.append(error)
+        if self.fork and self.in_forked_child:
+            self.fork.report(refused=True)
         return error
 
     def forgive(self) -> None:
-        """Forget the first error, because the caller has dealt with it."""
-        self.error = None
+        """Forget the errors so far, because the caller has dealt with them."""
+        self._errors.clear()
 
     def _record_command(self) -> str:
         from agentic_test.cassette.mismatch.remedies import record_command
 
         command = self.options.remedy or record_command(self.options.resolved_mode)
-        if self._file.source != self._file.target:
+        if self._file.is_vcr:
             return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
         return command
 
@@ -307,7 +398,8 @@ class Recorder(ModelCallHandler):
     def observed_calls(self) -> list[ObservedCall]:
         """The agent's own HTTP calls, redacted, for a trace."""
         observed = (self._observe(call) for call in self.calls if not call.purpose)
-        return [call for call in observed if call]
+        forked = [FORKED] if self.fork and self.fork.called else []
+        return [*filter(None, observed), *self._other.unseen, *forked]
 
     def lost_calls(self) -> list[Lost]:
         """The live calls that ended without a result, unless a retry succeeded."""
@@ -344,7 +436,16 @@ class Recorder(ModelCallHandler):
         ended = call.progress.ending is not None
         outcome = self._outcome(call)
         response = outcome.response if isinstance(outcome, HttpExchange) else None
-        observed = ObservedCall(call.request.route, call.request.body, response, call.replayed)
+        request = call.request
+        outage = outcome.outage if isinstance(outcome, Lost) and not request.foreign else None
+        observed = ObservedCall(
+            request.route,
+            request.body,
+            response,
+            call.replayed,
+            outage=outage,
+            foreign=request.foreign,
+        )
         return self._observed.setdefault(call, observed) if ended else observed
 
     # Finish.
@@ -354,81 +455,73 @@ class Recorder(ModelCallHandler):
         """Whether the mode lets this run write the file."""
         return not self.replay_only and self.mode is not CassetteMode.LIVE
 
-    def finish(self, *, succeeded: bool, raise_error: bool = True) -> None:
+    def finish(self, *, succeeded: bool, raise_error: bool = True, passed: bool = True) -> None:
         """Stop intercepting, save, and raise the first error. A second call does nothing.
 
-        `succeeded` says that the code under test ran to its end. Set `raise_error` to false if the
-        caller deals with `error` itself.
+        `succeeded` says that the code under test ran to its end, and `passed` that a trial's checks
+        held. Set `raise_error` to false if the caller deals with `error` itself.
         """
         if self.closed:
             return
         self.closed = True
         self._while_open.close()
-        recorded, problems = 0, list[str]()
-        if self.can_save:
+        if self.can_save and not self.in_forked_child:
             try:
-                recorded, problems = self._save(succeeded=succeeded and not self.error)
+                self.saved = self._save(succeeded=succeeded, passed=passed)
             except RecursionError:
                 raise CassetteError(f"A response is nested too deeply for {self.name}.") from None
         for listener in run_stats.listeners:
-            listener(lambda: self._stats(recorded))
-        if self.error and raise_error:
-            raise self.error
-        for problem in problems:
+            listener(self._stats)
+        if raise_error and (error := self.error):
+            raise error
+        of_saving = self.saved.warnings if self.saved else ()
+        for problem in (*self._other.warnings, *of_saving) if self.mode != "live" else ():
             warnings.warn(problem, CassetteWarning, stacklevel=3)
+
+    def expect_all_used(self) -> None:
+        """Note that the test must use every recording, and so shares none with another test."""
+        self._supervisor.note_exhaustive()
 
     def verify_used(self, *, except_purpose: str | None = None) -> None:
         """Raise if this run only replays and has left a recording unused."""
+        self.expect_all_used()
         unused = {n: r for n, r in self.unused_recordings().items() if r.purpose != except_purpose}
         if unused and self.replay_only:
             from agentic_test.cassette.mismatch.unused import explain_unused
 
-            total = len(self._index.recordings)
-            message = explain_unused(unused, total, name=self.name, command=self._record_command())
-            raise CassetteNotExhaustedError(self._get_redactor().secrets.scrub(message))
+            total, command = len(self._index.recordings), self._record_command()
+            message = explain_unused(
+                unused, total, self._get_redactor(), name=self.name, command=command
+            )
+            raise CassetteNotExhaustedError(message)
 
-    def _stats(self, recorded: int) -> run_stats.CassetteStats:
+    def _stats(self) -> run_stats.CassetteStats:
         from agentic_test.cassette.stats import stats_of
 
         answered = [(call, self._outcome(call)) for call in self.calls]
-        return stats_of(self.path, answered, recorded, self.error)
+        stats = stats_of(self.path, answered, self.saved.recorded if self.saved else 0, self.error)
+        return stats._replace(kept=self.saved.kept) if self.saved else stats
 
     # Save.
 
-    def _save(self, *, succeeded: bool) -> tuple[int, list[str]]:
-        """Write the file if this run may replace it. Returns the number of new calls, and warnings.
-
-        A run is whole if it succeeded and lost no call. Only a whole run replaces a complete file.
-        """
+    def _save(self, *, succeeded: bool, passed: bool) -> "Saved":
         from agentic_test.cassette import saving
 
-        lost = self.lost_calls()
-        whole = succeeded and not lost
-        if self._all_or_nothing and not whole:
-            return 0, []
-        problems = []
-        if not self._calls:
-            urls = [self._get_redactor().text(url) for url in self._ignored_urls]
-            if not self._all_or_nothing:
-                return 0, [saving.no_call_warning(self._file, urls)] if succeeded else []
-            problems += [saving.empty_take_warning(self._file, urls)] if urls else []
-
+        hidden_failure = self._supervisor.saw_failure() or self._unittest_failed()
         outcomes = [(call, self._outcome(call)) for call in self.calls]
-        answered = [(call, result) for call, result in outcomes if not isinstance(result, Lost)]
-        new = [(call, result) for call, result in answered if not call.replayed]
-        unused = list(self.unused_recordings().values())
-        resuming = self._stored is not None and self._stored.incomplete
-        keep_file = not whole and not resuming and self._file.source.exists()
-        changed = bool(new) or (whole and (self._stored is None or resuming or bool(unused)))
-        if lost and succeeded:
-            problems.append(
-                saving.lost_call_warning(self._file, lost[0], keep_file, bool(answered))
-            )
-        if keep_file or not changed:
-            return 0, problems
-
         redactor = self._get_redactor()
-        kept = [] if whole else unused
-        contents = Contents(saving.to_store(answered, kept, self._matcher, redactor), not whole)
-        self._file.save(contents, lambda theirs: saving.merge(contents, theirs, self._index))
-        return len(new), [*problems, *saving.warnings_after_save(self._file, new, redactor)]
+        run = saving.FinishedRun(
+            file=self._file,
+            mode=self.mode,
+            stored=self._stored,
+            index=self._index,
+            redactor=redactor,
+            answered=[(call, result) for call, result in outcomes if not isinstance(result, Lost)],
+            lost=self.lost_calls(),
+            ignored_urls=list(self._other.ignored_urls(redactor.text)),
+            supervisor=self._supervisor,
+            succeeded=succeeded and not (self.error or hidden_failure),
+            all_or_nothing=self._all_or_nothing,
+            verdict_passed=passed,
+        )
+        return saving.save(run)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
 from agentic_test.cassette.options import Options
@@ -13,14 +13,22 @@ from agentic_test.wire.bodies import JsonBody
 _TIMEOUT = "timeout"
 
 
+class TakePath(NamedTuple):
+    """Where a take is stored, and where it is also looked for."""
+
+    path: Path
+    older: Path | None = None
+
+
 class Take:
     """Records or replays one trial, from its creation until `end`.
 
     Unlike a test's cassette, a take is saved whatever the verdict, and even with no call in it.
     """
 
-    def __init__(self, path: Path, options: Options) -> None:
-        self._recorder = Recorder(path, options, all_or_nothing=True).open()
+    def __init__(self, place: TakePath, options: Options) -> None:
+        recorder = Recorder(place.path, options, all_or_nothing=True, older_path=place.older)
+        self._recorder = recorder.open()
         # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
 
@@ -67,14 +75,22 @@ class Take:
         self._recorder.forgive()  # The miss is the call that was under way at the timeout.
         return bool(self.remember(_TIMEOUT, {}, lambda: True))
 
-    def end(self, *, keep: bool) -> None:
-        """Stop, and save the take if `keep` is true. Read `problem` and `outage` afterwards."""
+    @property
+    def earlier_one_kept(self) -> bool:
+        """After `end`: whether the file was left alone because no model call succeeded."""
+        return bool(self._recorder.saved and self._recorder.saved.spared)
+
+    def end(self, *, keep: bool, passed: bool, crashed: bool) -> None:
+        """Stop, and save the take if `keep` is true. Read `problem` and `outage` afterwards.
+
+        An agent that `crashed` has not made its later calls, and that does not make the take stale.
+        """
         recorder = self._recorder
         try:
-            recorder.finish(succeeded=keep, raise_error=False)
+            recorder.finish(succeeded=keep, raise_error=False, passed=passed)
             if recorder.can_save and (lost := recorder.lost_calls()):
                 self.outage = lost[0].reason
-            if keep and not self.problem:
+            if keep and not (self.problem or crashed):
                 recorder.verify_used()
         except CassetteError as error:
             recorder.fail(error)

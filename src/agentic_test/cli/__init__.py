@@ -7,18 +7,21 @@ from typing import Any
 import click
 
 from agentic_test.cli.commands import authoring, cassette, project, run, saved_runs, serving
-from agentic_test.cli.output import USAGE, echo_error
+from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error
 from agentic_test.errors import AgenticTestError
 
 
 class _Main(click.Group):
-    """Prints our errors without a traceback, and exits with code 2."""
+    """Prints our errors without a traceback, and exits with code 2, or 130 after Ctrl-C."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except AgenticTestError as error:
             echo_error(str(error))
+        except (KeyboardInterrupt, click.Abort):
+            echo_error("Interrupted.")
+            ctx.exit(INTERRUPTED)
         except BrokenPipeError:
             raise
         except OSError as error:

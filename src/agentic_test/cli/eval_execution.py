@@ -19,7 +19,14 @@ from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport, Shard
+from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
+
+
+def _content(case: FileCase) -> list[object]:
+    """All that a case's verdict depends on in the eval files, apart from how they are laid out."""
+    spec = case.spec.model_dump(exclude_defaults=True, serialize_as_any=True)
+    return [case.file, case.name, case.enabled, case.agent, plain(spec), plain(case.mocks)]
 
 
 def choose(
@@ -45,7 +52,7 @@ def choose(
     if shard is None:
         return cases, None
     cases.sort(key=lambda case: (not case.enabled, case.file, case.name))
-    digest = hashlib.sha256(json.dumps([(c.file, c.name, c.enabled) for c in cases]).encode())
+    digest = hashlib.sha256(json.dumps(list(map(_content, cases)), sort_keys=True).encode())
     index, count = shard
     return cases[index - 1 :: count], Shard(index=index, count=count, suite=digest.hexdigest()[:16])
 
@@ -118,4 +125,4 @@ def execute(
     reporting.echo_raw(
         terminal.closing_lines(run, link, run_stats.summary_line(all_stats) if all_stats else None)
     )
-    return reporting.finish(run, keep_page=not cleanup)
+    return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_test.cassette.redaction.credentials import Secrets
+from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error, echo_raw
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
@@ -108,7 +108,9 @@ class Reporting:
         if self.fail_on_regression and not self.baseline:
             problems.append("--fail-on-regression needs --baseline RUN.")
         try:
-            self._before = self.store.load(self.baseline) if self.baseline else None
+            # This run is not saved yet, so the one before it is still the latest.
+            name = "latest" if self.baseline == "previous" else self.baseline
+            self._before = self.store.load(name) if name else None
         except InputError as error:
             problems.append(f"--baseline: {error}")
         return problems
@@ -147,8 +149,8 @@ class Reporting:
                 else "nothing could be compared with the baseline"
             )
 
-    def finish(self, run: RunReport, *, keep_page: bool = True) -> int:
-        """Write the reports, and return the exit code."""
+    def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
+        """Write the reports, and return the exit code. `stopped` means by Ctrl-C."""
         page = to_html(run, self.store.history(run)) if keep_page or self.html else ""
         if keep_page:
             save_text(self.store.folder / run.id / "report.html", page)
@@ -165,14 +167,14 @@ class Reporting:
                 file.write(f"\n{run.to_markdown()}")
         if self.prints_json:
             echo_raw(run.to_json())
-        code = self._exit_code(run)
+        code = self._exit_code(run, stopped)
         all_written = self._write_plugin_reports(run)
         return code if code or all_written else USAGE
 
-    def _exit_code(self, run: RunReport) -> int:
+    def _exit_code(self, run: RunReport, stopped: bool) -> int:
         if run.gate.passed:
             return 0
-        return INTERRUPTED if run.interrupted and not run.objections else self.fail_exit_code
+        return INTERRUPTED if stopped else self.fail_exit_code
 
     def _write_plugin_reports(self, run: RunReport) -> bool:
         """Write every report that can be written. False if a reporter failed."""
@@ -182,7 +184,7 @@ class Reporting:
                 save_text(path, render(name, run))
             except (Exception, SystemExit) as error:  # A reporter must not decide the exit code.
                 where = f" (at {error_location(error)})" if user_frames(error) else ""
-                cause = Secrets().scrub(f"{type(error).__name__}: {error}{where}")
+                cause = redact_message(f"{type(error).__name__}: {error}{where}")
                 echo_error(
                     f'The reporter "{name}" failed, so {shown(path)} was not written. {cause}'
                 )

@@ -1,10 +1,10 @@
 """`Dialect`: how to recognise, match, read and write one model API."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from agentic_test.dialects.conversation import Message, Reply
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest
 from agentic_test.dialects.json_access import Json, first
 from agentic_test.dialects.provider import Names
 from agentic_test.wire.bodies import JsonBody, StreamBody
@@ -77,12 +77,19 @@ class Dialect:
     # The operations that are a step of an agent. None means all of them.
     generations: Names | None = None
 
+    # Operations that usually are not generations, but may be: any model can sit behind them.
+    open_operations: Names = ()
+
     # The top-level field of a request that holds the conversation.
     history_field: ClassVar[str] = "messages"
     # The top-level fields that offer tools to the model.
     tool_fields: Names = ("tools",)
     # The top-level fields that matching ignores.
     volatile_fields: Names = ()
+    # Keys inside those fields that count all the same.
+    significant_keys: Names = ()
+    # If false, the headers that a provider's `parameter_header_pattern` names count in matching.
+    all_parameters_in_body: ClassVar[bool] = True
     # The top-level fields that hold JSON Schemas, where the order of `required` does not count.
     schema_fields: Names = ()
 
@@ -94,6 +101,18 @@ class Dialect:
     stored_headers: Names = ()
     # The provider's id in genai-prices, if the model's name alone does not lead to its price.
     price_provider: ClassVar[str | None] = None
+
+    # Recognising.
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        """The operation, if a POST to a URL that no dialect knows has a body in this dialect."""
+        return None
+
+    def is_generation(self, operation: str, model: str) -> bool:
+        """Whether a call is a step of an agent. `model` is empty unless the URL names it."""
+        if self.generations is None:
+            return self.url_pattern is not None
+        return operation in self.generations
 
     # Matching.
 
@@ -125,6 +144,14 @@ class Dialect:
     def read_answer(self, answer: Json) -> Reply | None:
         """The reply in the JSON of a response that is not streamed. None if it holds none."""
         return None
+
+    def is_other_answer(self, answer: Json) -> bool:
+        """Whether an answer with no reply in it shows that the call was not a generation."""
+        return False
+
+    def is_unknown_tool_call(self, item: Json, known: Sequence[ToolRequest]) -> bool:
+        """Whether an object in a response is a tool call without a name, which `read` missed."""
+        return False
 
     def join(self, events: list[Json]) -> Json:
         """Put the payloads of a stream together into the JSON that `read_answer` takes."""
@@ -188,14 +215,33 @@ class Route(NamedTuple):
     operation: str
     # It is empty unless the URL names the model.
     model: str = ""
+    # If the dialect was inferred from the body: the method and the path, by which it is matched.
+    # A cassette stores such a call without a dialect.
+    inferred: str = ""
 
     @property
     def generates(self) -> bool:
         """Whether the call is a step of an agent, unlike an embedding or a token count."""
-        dialect = self.dialect
-        if dialect.generations is None:
-            return dialect.url_pattern is not None
-        return self.operation in dialect.generations
+        return self.dialect.is_generation(self.operation, self.model)
+
+
+def has_role_messages(request: Json) -> bool:
+    """Whether a request has a list of `messages` that each have the role of a chat."""
+    messages = request.get("messages")
+    roles = ("system", "developer", "user", "assistant", "tool", "function")
+    return (
+        isinstance(messages, list)
+        and bool(messages)
+        and all(isinstance(message, dict) and message.get("role") in roles for message in messages)
+    )
+
+
+def is_chat_request(request: Json) -> bool:
+    """Whether a request has such messages for a model. An endpoint may imply the model."""
+    for_a_model = isinstance(request.get("model"), str) or bool(
+        request.keys() & {"max_tokens", "max_completion_tokens"}
+    )
+    return for_a_model and has_role_messages(request)
 
 
 def drop_message_noise(message: Json) -> None:

@@ -103,3 +103,5 @@ class Reply:
     model: str = ""
     id: str = ""
     refused: bool = False
+    # True if the provider is still generating it in the background.
+    pending: bool = False

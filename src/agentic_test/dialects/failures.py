@@ -43,21 +43,28 @@ def response_of(collector: ResponseCollector, dialect: Dialect) -> Response | No
 def outage(response: Response, *, foreign: bool = False) -> str | None:
     """A short description of the outage that this response reports, or None.
 
-    A `foreign` response comes from a service that is not a model provider. There, status 402 or an
-    `error` field is an ordinary answer.
+    A `foreign` response comes from a service that is not a model provider. Whatever such a service
+    says is its answer, which the code under test has to handle.
     """
+    if foreign:
+        return None
     status, headers, body = response.status, response.headers, response.body
     if _is_outage_status(status) or (status >= 400 and headers.get(RETRY_HEADER) == "true"):
         return f"status {status}"
     if isinstance(body, StreamBody):
         errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
-    elif foreign:
-        return None
     elif status >= 400 and response.cut and not body.fields:
         return f"status {status} with a body that was not read"  # It may have named an outage.
     else:
         errors = [_error_in_headers(headers) | {"code": status}, _error_in_payload(body.fields)]
     return next(filter(None, map(_describe_outage, errors)), None)
+
+
+def live_outage(collector: ResponseCollector, response: Response | None) -> str | None:
+    """The outage or network error that a live call ended in. A fake's error is not one."""
+    if not collector.went_live or collector.refusal:
+        return None
+    return outage(response) if response else collector.error or None
 
 
 def _is_outage_status(status: int) -> bool:

@@ -43,6 +43,7 @@ def _are_events(values: Any) -> bool:
 _REPLY = "None, or a Reply with a text, ToolRequests in asks and a Usage"
 # For each method: a test of its result, and what the result must be.
 _RESULTS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "recognise": (lambda value: isinstance(value, str | None), "an operation's name, or None"),
     "normalise": (lambda _: True, ""),
     "ended": (lambda _: True, ""),
     "messages": (_are_messages, "a list of Messages, with ToolRequests and ToolResults in them"),

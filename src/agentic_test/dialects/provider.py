@@ -53,6 +53,8 @@ class Provider:
     dialect: str = ""
 
     base_url: str = ""
+    # The end of `base_url` that its SDK adds by itself to the value of `base_url_variable`.
+    api_path: str = ""
     # The variable from which its SDK reads another base URL. `agentic-test exec` sets it.
     base_url_variable: str = ""
     # The variables that hold its keys. Replay gives them placeholders, and their values are never
@@ -66,6 +68,30 @@ class Provider:
     host_pattern: str = ""
     user_agent_pattern: str = ""
     path_pattern: str = ""
+    # The Python packages of its SDK. Whatever they send is recorded, wherever it goes.
+    sdk_packages: Names = ()
+    # Parts of the paths of its WebSocket and gRPC APIs. We cannot record those, and refuse them.
+    websocket_path_pattern: str = ""
+    grpc_path_pattern: str = ""
+    # Parts of the paths at which it generates replies that no dialect reads.
+    unread_generation_pattern: str = ""
+    # Parts of the paths from which files are downloaded. A download keeps its exact bytes.
+    download_path_pattern: str = ""
+    # The request headers that are really parameters of its API. They count in matching.
+    parameter_header_pattern: str = ""
+    # The fields in which its responses count the tokens that were generated.
+    output_token_fields: Names = ()
+
+    # The libraries through which its SDK logs in, and other packages that log in to it.
+    login_packages: Names = ()
+    login_user_packages: Names = ()
+    # Parts of the paths that give out access tokens without an OAuth grant.
+    token_path_pattern: str = ""
+    # For an SDK that must not find placeholders in the environment: the modules to patch instead,
+    # and the module whose `patches(module, placeholder)` does that.
+    credential_modules: Names = ()
+    credential_patches: str = ""
+
     # The ends of the paths to which its SDK sends telemetry. That is never recorded.
     telemetry_paths: Names = ()
     sending_methods: SendingMethods | None = None
@@ -80,8 +106,12 @@ class Provider:
     stored_url_headers: Names = ()
     # A regular expression for its keys, with which `cassette check` finds one.
     key_pattern: str = ""
-    # Regular expressions for the names of protocol fields, which `redact=` must not change.
+    # Regular expressions for the names of protocol fields, which `redact=` must not change. Such a
+    # field counts only at the top level, or in an object reached through `structure_fields`.
     protocol_fields: Names = ()
+    structure_fields: Names = ()
+    # Under these fields, `name` is the name of a tool or a schema.
+    named_fields: Names = ()
     # An object under one of these fields is the user's data, even a field called `id` or `type`.
     user_data_fields: Names = ()
     # The same for the items of a list. A list under one of the fields above, such as a history
@@ -104,12 +134,26 @@ class Provider:
 
     def current_url(self) -> str:
         """The base URL that its SDK would use now."""
-        url = os.environ.get(self.base_url_variable) or self.default_url()
+        url = os.environ.get(self.base_url_variable)
+        url = url or self.default_url().removesuffix(self.api_path)
         return (url if "://" in url else f"http://{url}").rstrip("/")
 
+    def api_url(self) -> str:
+        """The URL to which a dialect's path is added for our own requests."""
+        url = self.current_url()
+        return url if url.endswith((self.api_path, "/v1")) else url + self.api_path
+
     def required_variables(self) -> dict[str, str]:
-        """Variables other than keys that its SDK cannot start without, with values for replay."""
+        """The other variables that its SDK needs in another process, with values for replay."""
         return {}
+
+    def token_headers(self) -> dict[str, str]:
+        """The headers that authenticate our own request, if a token is set in place of a key."""
+        return {}
+
+    def sent_by_sdk(self, headers: Mapping[str, str], path: str) -> bool:
+        """Whether its SDK sent this request, where neither User-Agent nor package can tell."""
+        return False
 
     def error_in_payload(self, payload: Json) -> Json:
         """The error that a response or an event reports somewhere other than under `error`."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Literal
 
 from agentic_test.dialects.anthropic.provider import ANTHROPIC
 from agentic_test.dialects.bedrock.provider import BEDROCK
@@ -14,6 +15,19 @@ from agentic_test.dialects.provider import Names, Provider
 
 BUILT_IN_PROVIDERS = (OPENAI, ANTHROPIC, GOOGLE, BEDROCK, COHERE, OLLAMA, *OPENAI_COMPATIBLE)
 
+PatternField = Literal[
+    "host_pattern",
+    "user_agent_pattern",
+    "path_pattern",
+    "websocket_path_pattern",
+    "grpc_path_pattern",
+    "unread_generation_pattern",
+    "download_path_pattern",
+    "parameter_header_pattern",
+    "token_path_pattern",
+    "key_pattern",
+]
+
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns if pattern))
@@ -24,6 +38,7 @@ class ProviderTable:
 
     def __init__(self, providers: Iterable[Provider]) -> None:
         self.all = tuple(providers)
+        self._patterns: dict[str, re.Pattern[str]] = {}
         # The providers that "provider:model" can name.
         self.by_model_prefix = {
             name: provider
@@ -34,6 +49,12 @@ class ProviderTable:
         self.key_variables = self._union(lambda p: p.key_variables)
         self.token_variables = self._union(lambda p: p.token_variables)
         self.telemetry_paths = self._union(lambda p: p.telemetry_paths)
+        self.sdk_packages = self._union(lambda p: p.sdk_packages)
+        self.login_packages = self._union(lambda p: p.login_packages)
+        self.login_user_packages = self._union(lambda p: p.login_user_packages)
+        self.output_token_fields = self._union(lambda p: p.output_token_fields)
+        self.structure_fields = self._union(lambda p: p.structure_fields)
+        self.named_fields = self._union(lambda p: p.named_fields)
         self.outage_codes = self._union(lambda p: p.outage_codes)
         self.outage_messages = self._union(lambda p: p.outage_messages)
         self.stored_headers = self._union(lambda p: p.stored_headers)
@@ -49,25 +70,23 @@ class ProviderTable:
     def _union(self, names_of: Callable[[Provider], Names]) -> Names:
         return tuple({name: None for provider in self.all for name in names_of(provider)})
 
-    @cached_property
-    def host_pattern(self) -> re.Pattern[str]:
-        """Matches the host of any provider."""
-        return _any_of(provider.host_pattern for provider in self.all)
+    def _pattern(self, field: str) -> re.Pattern[str]:
+        if field not in self._patterns:
+            self._patterns[field] = _any_of(getattr(provider, field) for provider in self.all)
+        return self._patterns[field]
 
-    @cached_property
-    def user_agent_pattern(self) -> re.Pattern[str]:
-        """Matches the User-Agent of any provider's SDK."""
-        return _any_of(provider.user_agent_pattern for provider in self.all)
+    def matches(self, field: PatternField, text: str) -> bool:
+        """Whether any provider's pattern of this name is found in a text."""
+        pattern = self._pattern(field)
+        if field == "user_agent_pattern":
+            return bool(pattern.match(text))
+        whole = field in ("host_pattern", "parameter_header_pattern")
+        return bool(pattern.fullmatch(text) if whole else pattern.search(text))
 
-    @cached_property
-    def path_pattern(self) -> re.Pattern[str]:
-        """Matches a path that only a provider has."""
-        return _any_of(provider.path_pattern for provider in self.all)
-
-    @cached_property
+    @property
     def key_pattern(self) -> re.Pattern[str]:
         """Matches the key of any provider."""
-        return _any_of(provider.key_pattern for provider in self.all)
+        return self._pattern("key_pattern")
 
     @cached_property
     def protocol_field_pattern(self) -> re.Pattern[str]:

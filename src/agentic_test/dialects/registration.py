@@ -1,12 +1,14 @@
 """`register_dialect`: add a provider's API from another package."""
 
 import re
+from typing import cast, get_args
 
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.plugin_guard import guard
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import (
     BUILT_IN_PROVIDERS,
+    PatternField,
     ProviderTable,
     add_provider,
     known_providers,
@@ -103,8 +105,11 @@ def _check_provider(provider: Provider, dialect: Dialect) -> None:
     if (provider.dialect or provider.base_url_variable) and not provider.default_url():
         raise ValueError(f'{owner} needs a "base_url".')
     table = ProviderTable([*others, provider])
-    for field in ("host", "user_agent", "path", "key", "protocol_field"):
+    for field in (*get_args(PatternField), "protocol_fields"):
         try:
-            getattr(table, f"{field}_pattern")
+            if field == "protocol_fields":
+                table.protocol_field_pattern.match("")
+            else:
+                table.matches(cast(PatternField, field), "")
         except (re.error, TypeError) as error:
-            raise ValueError(f"{owner}: its {field} pattern is not valid: {error}.") from None
+            raise ValueError(f'{owner}: "{field}" is not a valid pattern: {error}.') from None

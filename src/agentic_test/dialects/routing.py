@@ -10,12 +10,16 @@ from agentic_test.dialects.bedrock.converse import BedrockConverse
 from agentic_test.dialects.bedrock.invoke import BedrockInvoke
 from agentic_test.dialects.cohere.chat import Cohere
 from agentic_test.dialects.google.gemini import Gemini
+from agentic_test.dialects.google.interactions import GeminiInteractions
+from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.logins import asks_for_token, made_for_an_sdk
 from agentic_test.dialects.ollama.chat import Ollama
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.openai.other import OpenAIOther
 from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.dialects.providers import known_providers
 from agentic_test.wire.bodies import DigestBody
+from agentic_test.wire.callers import is_in
 from agentic_test.wire.messages import Request
 
 # The first one whose URL pattern matches is used.
@@ -30,8 +34,28 @@ BUILT_IN_DIALECTS = (
     Ollama(),
     OpenAIOther(),
 )
-# The dialect of a call that no other dialect can read.
-UNREAD = Dialect()
+# For a URL that no dialect knows, the first one that recognises the body is used.
+BY_BODY_DIALECTS = (
+    GeminiInteractions(),
+    BedrockConverse(),
+    Anthropic(),
+    OpenAIChat(),
+    OpenAIResponses(),
+    Gemini(),
+    OpenAIOther(),
+)
+# A body of another type is an upload. One of these may be JSON under a careless label.
+_MAYBE_JSON = ("", "application/octet-stream", "application/x-www-form-urlencoded", "text/plain")
+_MAX_UNLABELLED_SIZE = 2**24
+
+
+class _Unread(Dialect):
+    """The dialect of a call that no other dialect can read."""
+
+    all_parameters_in_body = False
+
+
+UNREAD: Dialect = _Unread()
 # Every dialect, by the name that cassettes store.
 DIALECTS = {dialect.name: dialect for dialect in (*BUILT_IN_DIALECTS, UNREAD)}
 _from_plugins: dict[str, Dialect] = {}
@@ -84,35 +108,89 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     return route or unread_route(method, path)
 
 
+def route_of_body(method: str, path: str, body: Json) -> Route | None:
+    """The route of a request to a URL that no dialect knows, if a dialect recognises its body."""
+    if method == "POST" and body:
+        for dialect in (*_from_plugins.values(), *BY_BODY_DIALECTS):
+            if operation := dialect.recognise(path, body):
+                return Route(dialect, operation, inferred=f"{method} {path}")
+    return None
+
+
 def _goes_to_provider(request: Request) -> bool:
-    providers = known_providers()
+    providers, headers, path = known_providers(), request.headers, request.parts.path
     # A provider's own SDK talks to nobody else, wherever its base URL points.
-    return bool(
-        providers.user_agent_pattern.match(request.headers.get("user-agent", ""))
-        or providers.host_pattern.fullmatch(request.host)
-        or providers.path_pattern.search(request.parts.path)
+    return (
+        providers.matches("user_agent_pattern", headers.get("user-agent", ""))
+        or providers.matches("host_pattern", request.host)
+        or providers.matches("path_pattern", path)
         or proxied.get()
+        or any(provider.sent_by_sdk(headers, path) for provider in providers.all)
+        or is_in(request.sender, providers.sdk_packages)
     )
+
+
+def _may_have_json_body(request: Request) -> bool:
+    if request.method != "POST":
+        return False
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type == "application/json" or media_type.endswith("+json"):
+        return True
+    length = request.headers.get("content-length", "")
+    return media_type in _MAYBE_JSON and length.isdecimal() and int(length) <= _MAX_UNLABELLED_SIZE
 
 
 def may_be_model_call(request: Request) -> bool:
     """Whether it could be a model call, as far as we can tell without reading the body."""
+    if request.excluded:
+        return False
     if _routes_by_url(request.method, request.parts.path):
         return True
-    return _goes_to_provider(request) and not is_telemetry(request)
+    return not is_telemetry(request) and (
+        _may_have_json_body(request) or _goes_to_provider(request)
+    )
+
+
+def is_login(request: Request) -> bool:
+    """Whether the request fetches an access token for a provider's SDK."""
+    if request.excluded or _routes_by_url(request.method, request.parts.path):
+        return False
+    return asks_for_token(request) and (_goes_to_provider(request) or made_for_an_sdk())
+
+
+def _is_model_stream(request: Request) -> bool:
+    """Whether a WebSocket, a gRPC call or another connection leads to a model."""
+    providers = known_providers()
+    if request.protocol == "TCP":  # What it carries is judged when that is written.
+        return False
+    if request.protocol == "WebSocket":
+        by_path = providers.matches("websocket_path_pattern", request.parts.path)
+        return by_path or _goes_to_provider(request)
+    by_path = providers.matches("grpc_path_pattern", request.parts.path)
+    return by_path or providers.matches("host_pattern", request.host)
 
 
 def route_of(request: Request) -> Route | None:
     """What the request asks a model for, or None if it is not a model call."""
+    method, path = request.method, request.parts.path
+    if request.excluded or method == "CONNECT":
+        return None
+    if request.protocol != "HTTP":
+        return unread_route(method, path) if _is_model_stream(request) else None
     route = None
-    for route in _routes_by_url(request.method, request.parts.path):
+    for route in _routes_by_url(method, path):
         body_fields = route.dialect.body_fields
         if not body_fields or not request.body.fields.keys().isdisjoint(body_fields):
             return route
-    if route:
-        # The URL fits and the body does not. A body that we cannot read may still be a model call.
-        unreadable = isinstance(request.body, DigestBody)
-        return route if unreadable or _goes_to_provider(request) else None
-    if _goes_to_provider(request) and not is_telemetry(request):
-        return unread_route(request.method, request.parts.path)
+    if is_telemetry(request) or is_login(request):
+        return None
+    to_provider = _goes_to_provider(request)
+    # The URL fits and the body does not. A body that we cannot read may still be a model call.
+    if route and (to_provider or isinstance(request.body, DigestBody)):
+        return route
+    # A custom transport may lead to the application under test, whose own API may look like a
+    # model's. If it leads to the network, the request is judged again there.
+    if to_provider or request.transport != "custom":
+        route = route_of_body(method, path, request.body.fields)
+        return route or (unread_route(method, path) if to_provider else None)
     return None

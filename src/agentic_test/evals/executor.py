@@ -33,6 +33,11 @@ def shared_loop() -> asyncio.AbstractEventLoop:
         return _start_loop()
 
 
+def started_loop() -> asyncio.AbstractEventLoop | None:
+    """The shared loop, if anyone has needed it yet."""
+    return shared_loop() if _start_loop.cache_info().currsize else None
+
+
 Ending = tuple[Any, BaseException | None]
 
 

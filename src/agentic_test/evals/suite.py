@@ -1,6 +1,7 @@
 """`EvalSuite`: run cases against an agent."""
 
 import asyncio
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -16,11 +17,14 @@ from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.results.report import EvalReport
-from agentic_test.files import safe_name
+from agentic_test.files import safe_name, shown
 from agentic_test.settings import find_project
 from agentic_test.tools.nodes import NodeSet
 
 URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
+
+# For each folder of takes that a suite has used: the suite's Python file, and the case's messages.
+_take_owners: dict[Path, tuple[str, list[str]]] = {}
 
 
 class RunOptions(Arguments, total=False):
@@ -40,6 +44,7 @@ class EvalSuite:
 
     def __init__(self, name: str, cases: Iterable[EvalCase]) -> None:
         self.name, self.cases = name, list(cases)
+        self._defined_in = sys._getframe(1).f_code.co_filename  # noqa: SLF001
         if not self.cases:
             raise ValueError(f'The suite "{name}" is empty: it has no case, so it cannot pass.')
         counts = Counter((case.file, case.name) for case in self.cases)
@@ -51,7 +56,8 @@ class EvalSuite:
 
         `concurrency` trials run side by side (1 by default). `timeout`, in seconds, and `budget`
         bound each trial's agent. `cassettes` is the folder for the takes, to which `mode=`,
-        `redact=`, `mask=`, `ignore=` and `include=` apply. Ctrl-C returns the finished trials.
+        `redact=`, `mask=`, `ignore=`, `include=` and `exclude=` apply. Ctrl-C returns the finished
+        trials.
         """
         _, start = self._prepare(agent, options, None)
         return start()
@@ -63,6 +69,19 @@ class EvalSuite:
             return await asyncio.to_thread(start)
         finally:
             config.cancelled.set()
+
+    def _take_folders(self, cassettes: Path, case: EvalCase) -> tuple[Path, Path]:
+        """The folder of a case's takes, and the one that earlier releases used."""
+        names = filter(None, (self.name, case.file, case.name))
+        folder = cassettes.absolute().joinpath(*map(safe_name, names))
+        messages = [step for step in case.steps if isinstance(step, str)]
+        file, theirs = _take_owners.setdefault(folder, (self._defined_in, messages))
+        if file != self._defined_in and theirs != messages:
+            raise ValueError(
+                f'{shown(Path(file))} also has a suite "{self.name}" with a case "{case.name}", '
+                "and the two would share their takes. Rename one of the suites."
+            )
+        return folder, cassettes.absolute() / safe_name(case.name)
 
     def _prepare(
         self, agent: Any, options: RunOptions, loop: asyncio.AbstractEventLoop | None
@@ -90,8 +109,8 @@ class EvalSuite:
         for case in self.cases:
             result = result_for(case, repeat or case.repeats or 1)
             result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
-            takes = Path(folder).absolute() / safe_name(case.name) if folder else None
-            plan.append(PlannedCase(case, agent_spec, takes, result))
+            takes, older = self._take_folders(Path(folder), case) if folder else (None, None)
+            plan.append(PlannedCase(case, agent_spec, takes, result, older))
 
         def start() -> EvalReport:
             report = report_for(self.name, plan)

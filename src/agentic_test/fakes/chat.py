@@ -8,12 +8,13 @@ from typing import Any, Literal, Self
 
 from msgspec import structs
 
+from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN
 from agentic_test.cassette.placeholders import placeholders_for_block
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
-from agentic_test.dialects.handler import ModelCallHandler
+from agentic_test.dialects.handler import ModelCallHandler, describe_call, refuse_late
 from agentic_test.dialects.json_access import Json, text
-from agentic_test.dialects.routing import BUILT_IN_DIALECTS, route_of
+from agentic_test.dialects.routing import BUILT_IN_DIALECTS, is_login, route_of
 from agentic_test.errors import DialectError, FakeError
 from agentic_test.settings import find_project
 from agentic_test.wire import interception
@@ -152,14 +153,18 @@ class FakeChatModel(ModelCallHandler):
         self.requests: list[FakeRequest] = []
 
     def __enter__(self) -> Self:
-        find_project().load_plugins()
+        project = find_project()
+        project.load_plugins()
+        self.exclude = project.exclude
         self._while_open.enter_context(placeholders_for_block())
         self._while_open.enter_context(interception.attached(self))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._while_open.close()
-        ours, self._error = self._error, None
+        if self.fork and self.fork.refused:
+            self._fail("FakeChatModel could not answer a call in a forked process.")
+        ours, self._error, self.fork = self._error, None, None
         if ours and ours is not error and isinstance(error, Exception | None):
             raise ours  # The agent may have swallowed it.
 
@@ -173,7 +178,8 @@ class FakeChatModel(ModelCallHandler):
         """Answer a chat call with the next entry of the script."""
         route = route_of(call.request)
         if route is None:
-            return None
+            fakes_login = is_login(call.request) and not call.reaches(Layer.CASSETTE)
+            return PLACEHOLDER_LOGIN if fakes_login else None
         if not (route.generates and route.dialect.can_write):
             if call.reaches(Layer.CASSETTE):
                 return None
@@ -198,7 +204,22 @@ class FakeChatModel(ModelCallHandler):
             )
         return self._answer(number, route)
 
+    def handle_unrecordable(self, call: Call) -> None:
+        """Refuse a model call that the script cannot answer."""
+        if self.claims(call.request):
+            raise self._fail(
+                f"FakeChatModel cannot answer {describe_call(call.request)}. Have the client use "
+                "HTTP through httpx, requests, aiohttp or botocore."
+            )
+
+    def handle_late(self, call: Call) -> None:
+        """Refuse a model call that would go live because the block has ended."""
+        if self.claims(call.request):
+            refuse_late(call.request, FakeError, "its FakeChatModel")
+
     def _fail(self, message: str) -> FakeError:
+        if self.fork and self.in_forked_child:
+            self.fork.report(refused=True)
         error = FakeError(message)
         self._error = self._error or error
         return error

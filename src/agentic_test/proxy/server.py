@@ -18,7 +18,7 @@ from urllib.parse import unquote
 import h11
 import httpx
 
-from agentic_test.cassette.placeholders import placeholder_values
+from agentic_test.cassette.placeholders import placeholders_for_process
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import proxied
 from agentic_test.errors import AgenticTestError, SettingsError
@@ -46,7 +46,10 @@ def _upstreams(project: Project) -> dict[str, str]:
                 f'{project.place("upstreams", name)}: "{name}" is neither a provider nor '
                 f"a variable in capitals.{did_you_mean(name, providers)}"
             )
-        urls[providers[name].base_url_variable if name in providers else name] = url.rstrip("/")
+        if provider := providers.get(name):
+            urls[provider.base_url_variable] = url.rstrip("/").removesuffix(provider.api_path)
+        else:
+            urls[name] = url.rstrip("/")
     return urls
 
 
@@ -101,7 +104,12 @@ class _Forwarder(BaseHTTPRequestHandler):
         if url is None:
             return self._refuse(404, "This proxy forwards only to the providers that it was given.")
         dropped = (*_HOP_HEADERS, "content-length", "transfer-encoding")
-        headers = [(k, v) for k, v in self.headers.items() if k.lower() not in dropped]
+        # http.server has read the headers as Latin-1, so this gives back the bytes that were sent.
+        headers = [
+            (name.encode("latin-1"), value.encode("latin-1"))
+            for name, value in self.headers.items()
+            if name.lower() not in dropped
+        ]
         proxied.set(True)
         with self.server.busy(), scope.using(self.server.handlers):
             request = http_client().build_request(self.command, url, headers=headers, content=data)
@@ -120,7 +128,10 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def _relay(self, response: httpx.Response) -> None:
         self.send_response_only(response.status_code)
-        for name, value in without_transit_headers(response.headers.multi_items()):
+        pairs = [
+            (k.decode("latin-1").lower(), v.decode("latin-1")) for k, v in response.headers.raw
+        ]
+        for name, value in without_transit_headers(pairs):
             if name not in _HOP_HEADERS:
                 self.send_header(name, value)
         empty = response.status_code in (204, 304)
@@ -183,7 +194,7 @@ def proxied_environment(project: Project, *, replaying: bool) -> Iterator[dict[s
         environment[name] = ",".join(filter(None, (environment.get(name), "127.0.0.1")))
     if replaying:  # Real keys are replaced too: a client that ignores the proxy spends nothing.
         others = [name for name in known_providers().token_variables if name in environment]
-        environment |= placeholder_values([*project.settings.placeholder_env, *others])
+        environment |= placeholders_for_process([*project.settings.placeholder_env, *others])
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield environment

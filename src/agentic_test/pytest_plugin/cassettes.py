@@ -1,7 +1,5 @@
 """The `cassette` marker and fixture, and finishing each cassette with the test that owns it."""
 
-import ast
-import linecache
 from collections.abc import Container, Generator, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from agentic_test.cassette.api.expected_errors import marking_expected_errors
 from agentic_test.cassette.api.unclosed import unclosed_recorders
-from agentic_test.errors import AgenticTestError
 from agentic_test.files import safe_name
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
     from agentic_test.cassette.cassette import Cassette
     from agentic_test.cassette.recorder import Recorder
+    from agentic_test.errors import CassetteError
 
 _TEARDOWN = "teardown"
 
@@ -33,7 +32,7 @@ class _TestState:
         self.allow_unused = False
         self.passed = False
         # Misses that have already failed the test, or that the test expected.
-        self.reported: list[BaseException] = []
+        self.reported: list[CassetteError] = []
 
     def own_recorders(self) -> list["Recorder"]:
         """The open recorders that must be finished when this test ends."""
@@ -71,6 +70,8 @@ def _open(item: pytest.Item) -> "Cassette":
         path = item.config.rootpath / arguments.pop("path", cassette_path(item))
         options = resolve_options(arguments, find_project(item.path.parent))
         test.recorder = Recorder(path, options).open()
+        if not test.allow_unused:
+            test.recorder.expect_all_used()
         test.cassette = Cassette(test.recorder)
     return test.cassette
 
@@ -89,22 +90,6 @@ def _asked_for(item: pytest.Item) -> bool:
     return "cassette" in asked or item.get_closest_marker("cassette") is not None
 
 
-def _expected(error: AgenticTestError) -> bool:
-    """Whether `with pytest.raises(Cassette...Error)` caught the error, and not the agent."""
-    caught = (error.raised_as or error).__traceback__
-    if caught is None:
-        return False
-    source = "".join(linecache.getlines(caught.tb_frame.f_code.co_filename))
-    return any(
-        node.lineno <= caught.tb_lineno <= (node.end_lineno or 0)
-        and "raises(" in (entered := ast.unparse(item.context_expr))
-        and "Cassette" in entered
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.With)
-        for item in node.items
-    )
-
-
 def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
     """Fail the test with its first miss, unless that is its `failure` or the test expected it."""
     misses = []
@@ -115,9 +100,9 @@ def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
                 recorder.forgive()
     test.reported += misses
     for error in misses:
-        if error is failure:
+        if error in (failure, getattr(failure, "copy_of", None)):
             return
-        if not _expected(error):
+        if not error.expected:
             raise error
 
 
@@ -191,7 +176,8 @@ class Cassettes:
         if test is None:
             return (yield)
         try:
-            result = yield
+            with marking_expected_errors():
+                result = yield
         except (Exception, pytest.fail.Exception, pytest.skip.Exception) as failure:
             _raise_first_miss(test, failure)
             raise

@@ -9,6 +9,8 @@ from agentic_test.cassette.modes import whole_run
 from agentic_test.errors import SettingsError
 from agentic_test.mode_names import MODE_NAMES
 from agentic_test.pytest_plugin.cassettes import Cassettes
+from agentic_test.pytest_plugin.outside_calls import OutsideCalls
+from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
 from agentic_test.settings import find_project
 
@@ -48,12 +50,18 @@ def pytest_configure(config: pytest.Config) -> None:
     _start(config, config.getoption("cassette_mode"))
     config.addinivalue_line(
         "markers",
-        "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=): "
-        "record this test's model calls once and replay them from then on",
+        "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=, "
+        "exclude=): record this test's model calls once and replay them from then on",
     )
     # Because it is registered this late, our `cassette` fixture overrides cassetter's.
     config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
-    config.pluginmanager.register(Summary(config), "agentic_test_summary")
+    shared_files = SharedFiles(config)
+    config.pluginmanager.register(shared_files, "agentic_test_shared_files")
+    config.pluginmanager.register(Summary(config, shared_files.dropped), "agentic_test_summary")
+    try:
+        config.pluginmanager.register(OutsideCalls(find_project()), "agentic_test_outside_calls")
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -3,18 +3,18 @@
 import os
 import shlex
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from agentic_test import run_stats
+from agentic_test.files import shown
+from agentic_test.pytest_plugin.selection import is_dry_run, is_filtered, paths_given
 from agentic_test.settings import find_project
 from agentic_test.text import for_terminal
-
-_FILTERS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
-_DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures")
 
 
 class Summary:
@@ -23,7 +23,9 @@ class Summary:
     The figures are attached to test reports, because xdist workers send those to the controller.
     """
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, tidied: Container[str]) -> None:
+        # The files from which every recording that no test needs has been dropped.
+        self._tidied = tidied
         self._config, self._started = config, time.time()
         self._pending: list[Callable[[], run_stats.CassetteStats]] = []
         self._all_stats: list[run_stats.CassetteStats] = []
@@ -88,18 +90,16 @@ class Summary:
         """Save which cassettes were opened, for `cassette prune`."""
         config = self._config
         self._add_update(self._take_update(), "")
-        if hasattr(config, "workerinput") or any(
-            config.getoption(name, None) for name in _DRY_RUNS
-        ):
+        if hasattr(config, "workerinput") or is_dry_run(config):
             return
         root = find_project(config.rootpath).root
         if not self._opened and not (root / ".agentic-test").exists():
             return
         from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
 
-        if any(config.getoption(name, None) for name in _FILTERS) or "::" in "".join(config.args):
+        if is_filtered(config):
             self._doubt = "it was filtered"
-        given = [str((config.invocation_params.dir / path).resolve()) for path in config.args]
+        given = list(map(str, paths_given(config)))
         doubt = "it failed or was interrupted" if exitstatus else self._doubt
         with suppress(OSError):  # A read-only checkout can still run its tests.
             LastPytestRun(sorted(self._opened), given, self._started, doubt).save(root)
@@ -117,5 +117,14 @@ class Summary:
             terminalreporter.section("cassette misses, by cause")
             for line in run_stats.grouped_causes(misses, "test", command):
                 terminalreporter.write_line(for_terminal(line))
+        untidy = {s.path for s in self._all_stats if s.kept and s.path not in self._tidied}
+        for path in sorted(untidy):
+            terminalreporter.write_line(
+                for_terminal(
+                    f"{shown(Path(path))} keeps recordings that tests outside this run may need. "
+                    "To drop the unused ones, run all tests with --cassette-mode=update, and "
+                    "without xdist."
+                )
+            )
         if self._all_stats:
             terminalreporter.write_line(run_stats.summary_line(self._all_stats))

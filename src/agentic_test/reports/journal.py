@@ -59,7 +59,9 @@ class Summary(Record):
 
 def _without_conversation(trial: Trial) -> Trial:
     checks = [check.model_copy(update={"description": "", "reason": ""}) for check in trial.checks]
-    return trial.model_copy(update={"turns": [], "checks": checks, "error": None, "cause": None})
+    return trial.model_copy(
+        update={"turns": [], "checks": checks, "error": None, "cause": None, "traceback": None}
+    )
 
 
 class Journal:

@@ -17,7 +17,7 @@ from agentic_test.text import for_markdown
 
 
 class Shard(Record):
-    """One part of a suite that was split. `suite` is a hash of all the suite's cases."""
+    """One part of a suite that was split. `suite` is a hash of the content of all its cases."""
 
     index: int
     count: int
@@ -120,7 +120,10 @@ def merge(runs: Sequence[RunReport]) -> RunReport:
     if not shards or len(shards) < len(runs):
         raise InputError("Only runs that were made with --shard can be merged.")
     if len({(shard.count, shard.suite) for shard in shards}) > 1:
-        raise InputError("These shards are of different suites, or of different numbers of shards.")
+        raise InputError(
+            "These shards are of different suites, or of different numbers of shards. Run every "
+            "shard again, on the same eval files."
+        )
     counts, total = Counter(shard.index for shard in shards), shards[0].count
     if twice := [index for index, count in counts.items() if count > 1]:
         raise InputError(f"Shard {twice[0]}/{total} is given more than once.")

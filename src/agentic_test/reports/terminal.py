@@ -153,7 +153,7 @@ def conversation(case: CaseResult, trial: Trial, *, source: bool = True) -> str:
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")
     if not trial.turns:
         lines.append("No conversation was kept.")
-    lines += ["", *filter(None, [trial.error])]
+    lines += ["", *filter(None, [trial.error, trial.traceback])]
     lines += [
         f"{'pass' if c.passed else 'FAIL'}  {c.description}: {c.reason}" for c in trial.checks
     ]

@@ -53,5 +53,5 @@ def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[No
     handler = NodeWatcher(NodeSet(project, nodes), read, strict=strict)
     with handler.named.in_place(), interception.attached(handler):
         yield handler
-    if handler.refused:
-        raise handler.refused
+    if error := handler.refused or handler.uncertain:
+        raise error

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
-from agentic_test.cassette.options import url_matches
-from agentic_test.errors import FakeError, NodeError
+from agentic_test.dialects.handler import refuse_late
+from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Node
 from agentic_test.tools.mock_schema import Mock, MockAnswer
@@ -20,7 +20,8 @@ from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody
-from agentic_test.wire.calls import Call, Handler, Layer
+from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
 
@@ -79,10 +80,14 @@ def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[
     if not watchers:
         return real()
     if not certain:
-        raise FakeError(
+        error = FakeError(
             f"Cannot tell which attempt called {function.__qualname__}: its thread began outside "
-            "all of them. Start the thread inside the agent, or run with a concurrency of 1."
+            "all of them, or serves more than one. Start the thread inside the agent, or run with "
+            "a concurrency of 1."
         )
+        for watcher in watchers:
+            watcher.uncertain = watcher.uncertain or error
+        raise error
     mocking = [w for w in watchers if w.named.functions[function] in w.mocks]
     return (mocking or watchers)[-1].call(function, real, arguments)
 
@@ -100,6 +105,12 @@ def _webhook_response(status: int, body: Any) -> Response:
     return Response(status, {"content-type": "application/json"}, JsonBody(plain(body)))
 
 
+def _parsed_body(response: Response) -> Any:
+    """A cassette may hold JSON as text, to keep its bytes."""
+    content_type = response.headers.get("content-type", "")
+    return parse_response_body(response.body.to_bytes(), content_type).value
+
+
 class NodeWatcher(Handler):
     """Watches and mocks nodes for one trial or one `mock_nodes` block. `runs` lists what ran.
 
@@ -112,6 +123,8 @@ class NodeWatcher(Handler):
         self.named, self.mocks = named, mocks
         # The first webhook that was refused. The agent may swallow the error.
         self.refused: FakeError | None = None
+        # The error for the first run of a node that may or may not have been this watcher's.
+        self.uncertain: AgenticTestError | None = None
         self._strict = strict
         self._runs: list[NodeRun] = []
         self._under_way: list[tuple[NodeRun, ResponseCollector, float]] = []
@@ -124,7 +137,7 @@ class NodeWatcher(Handler):
         for run, collector, began in self._under_way:
             if run.status == "pending" and collector.ending:
                 response = collector.response
-                body = response.body.value if response else None
+                body = _parsed_body(response) if response else None
                 status = response.status if response else 0
                 run.output = {"status": status, "body": "" if body is None else body}
                 run.status = "ok" if 0 < status < 400 else "error"
@@ -156,7 +169,7 @@ class NodeWatcher(Handler):
         return self._webhook(request) is not None
 
     def _webhook(self, request: Request) -> str | None:
-        fitting = [name for name, glob in self.named.urls.items() if url_matches(request, glob)]
+        fitting = [name for name, glob in self.named.urls.items() if request.matches(glob)]
         return max(fitting, key=lambda name: len(self.named.urls[name]), default=None)
 
     def handle(self, call: Call) -> StubResponse | None:
@@ -170,6 +183,30 @@ class NodeWatcher(Handler):
         if answer.status is None:
             raise NetworkFault("connect", answer.error or "Connection refused")
         return StubResponse(_webhook_response(answer.status, answer.body))
+
+    def _must_not_run(self, request: Request) -> bool:
+        name = self._webhook(request)
+        return name is not None and (name in self.mocks or self._strict)
+
+    def note_unowned(self, call: Call) -> None:
+        """Remember a webhook's request that may be this watcher's."""
+        if self.wants(call.request):
+            self.uncertain = self.uncertain or unowned_error(call.request)
+
+    def handle_unrecordable(self, call: Call) -> None:
+        """Refuse a mocked webhook's request that we cannot answer."""
+        if self._must_not_run(call.request):
+            error = FakeError(
+                f'The webhook "{self._webhook(call.request)}" was refused: its mock cannot answer '
+                f"{call.request.unrecordable}. Mock the function that calls it instead."
+            )
+            self.refused = self.refused or error
+            raise error
+
+    def handle_late(self, call: Call) -> None:
+        """Refuse a mocked webhook's request after the mock has gone."""
+        if self._must_not_run(call.request):
+            refuse_late(call.request, FakeError, f'the mock of "{self._webhook(call.request)}"')
 
     def call(
         self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]

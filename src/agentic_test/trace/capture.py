@@ -3,11 +3,12 @@
 from contextlib import ExitStack
 
 from agentic_test.dialects.base import Route
-from agentic_test.dialects.failures import response_of
-from agentic_test.dialects.handler import ModelCallHandler
+from agentic_test.dialects.failures import live_outage, response_of
+from agentic_test.dialects.handler import ModelCallHandler, describe_call
 from agentic_test.dialects.routing import route_of
 from agentic_test.settings import find_project
-from agentic_test.trace.model import ObservedCall, Trace
+from agentic_test.trace.model import Trace
+from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.calls import Call
@@ -26,9 +27,13 @@ class PendingCall:
         """The call with as much of its response as has arrived."""
         if self._final:
             return self._final
-        ended = self.collector.ending is not None
-        response = response_of(self.collector, self.route.dialect)
-        observed = ObservedCall(self.route, self.request, response, self.collector.replayed)
+        collector = self.collector
+        ended = collector.ending is not None
+        response = response_of(collector, self.route.dialect)
+        outage = live_outage(collector, response)
+        observed = ObservedCall(
+            self.route, self.request, response, collector.replayed, outage=outage
+        )
         self._final = observed if ended else None
         return observed
 
@@ -36,20 +41,39 @@ class PendingCall:
 class Capture(ModelCallHandler):
     """What `capture` returns: a sync or async context manager that gives a `Trace`."""
 
-    def __init__(self) -> None:
+    def __init__(self, exclude: tuple[str, ...] = ()) -> None:
+        self.exclude = exclude
         self.pending: list[PendingCall] = []
         self.trace = Trace(self.observed_calls)
+        self._unseen: list[ObservedCall] = []
         self._while_open = ExitStack()
 
     def observed_calls(self) -> list[ObservedCall]:
         """The agent's calls so far."""
-        return [pending.observed() for pending in list(self.pending)]
+        forked = [FORKED] if self.fork and self.fork.called else []
+        return [*(pending.observed() for pending in list(self.pending)), *self._unseen, *forked]
 
     def handle(self, call: Call) -> StubResponse | None:
         """Watch the call if it is one of the agent's model calls."""
         if not call.purpose and (route := route_of(call.request)):
             self.pending.append(PendingCall(route, call.request.body, call.watch()))
+            if self.fork and self.in_forked_child:
+                self.fork.report()
         return None
+
+    def handle_unrecordable(self, call: Call) -> None:
+        """Note a model call whose content we cannot see."""
+        self._note_unseen(call, f"it was {describe_call(call.request)}")
+
+    def note_unowned(self, call: Call) -> None:
+        """Note a model call that may be this block's."""
+        self._note_unseen(call, "it may belong to another open block")
+
+    def _note_unseen(self, call: Call, reason: str) -> None:
+        if not call.purpose and self.claims(call.request):
+            self._unseen.append(ObservedCall.unseen(reason))
+            if self.fork and self.in_forked_child:
+                self.fork.report()
 
     def __enter__(self) -> Trace:
         self._while_open.enter_context(interception.attached(self))
@@ -67,5 +91,6 @@ class Capture(ModelCallHandler):
 
 def capture() -> Capture:
     """`with capture() as trace:` reads a block's model calls, whether live, replayed or faked."""
-    find_project().load_plugins()
-    return Capture()
+    project = find_project()
+    project.load_plugins()
+    return Capture(project.exclude)

@@ -1,61 +1,15 @@
 """`Trace` and `ModelCall`: model traffic, read as the steps of an agent."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import NamedTuple
 
-from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, Usage
-from agentic_test.dialects.failures import outage
 from agentic_test.dialects.json_access import Json, text, without_reasoning
-from agentic_test.errors import DialectError
+from agentic_test.dialects.routing import UNREAD
+from agentic_test.trace.observed import ObservedCall, Reading, lasting_outage, read_generation
 from agentic_test.trace.tool_calls import Pairing, ToolCall
-from agentic_test.wire.bodies import RequestBody
-from agentic_test.wire.messages import Response
-
-
-class ObservedCall:
-    """One request to a provider, with its response if there was one."""
-
-    def __init__(
-        self, route: Route, request: RequestBody, response: Response | None, replayed: bool = False
-    ) -> None:
-        self.route = route
-        self.request = request
-        self.response = response
-        self.replayed = replayed
-
-    @property
-    def answered(self) -> bool:
-        """Whether the provider answered without an error."""
-        response = self.response
-        return response is not None and response.status < 300 and not outage(response)
-
-    @cached_property
-    def _reading(self) -> Reply | str | None:
-        """The reply, or why it cannot be read. None if this is not an answered generation."""
-        if self.response is None or not (self.route.generates and self.answered):
-            return None
-        dialect = self.route.dialect
-        try:
-            return (
-                dialect.read(self.response) or f'the dialect "{dialect.name}" found no reply in it'
-            )
-        except DialectError as error:
-            return str(error)
-
-    @property
-    def reply(self) -> Reply | None:
-        """What the model said, if this is an answered generation that its dialect can read."""
-        return self._reading if isinstance(self._reading, Reply) else None
-
-    @property
-    def why_unreadable(self) -> str | None:
-        """If a model answered and we cannot tell what it said: the reason."""
-        if not isinstance(self._reading, str) or re.search("embed|rerank", self.route.model):
-            return None
-        return self._reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +24,7 @@ class ModelCall:
     finish_reason: str | None
     _observed: ObservedCall = field(repr=False)
     _previous: "ModelCall | None" = field(repr=False)
+    _reply: Reply = field(default=Reply(), repr=False)
 
     @cached_property
     def _sent(self) -> list[Message]:
@@ -78,8 +33,7 @@ class ModelCall:
     def _as_history(self) -> tuple[list[Message], "ModelCall | None"]:
         """What the server keeps of this call for the next one, and the call before this one."""
         kept = [message for message in self._sent if message.role != "system"]
-        reply = self._observed.reply or Reply()
-        return [*kept, Message("assistant", reply.text, reply.asks)], self._previous
+        return [*kept, Message("assistant", self._reply.text, self._reply.asks)], self._previous
 
     @property
     def messages(self) -> list[Message]:
@@ -101,13 +55,45 @@ class ModelCall:
         return self._observed.route.dialect.tools(self._observed.request.fields)
 
 
-def _read_calls(observed_calls: Sequence[ObservedCall]) -> list[ModelCall]:
+def _readings(calls: Sequence[ObservedCall]) -> Iterator[tuple[ObservedCall, Reading]]:
+    """Each call with its reading. A background generation is read when its result is fetched."""
+    pending: dict[str, ObservedCall] = {}
+    complete: set[str] = set()
+    for call in calls:
+        ids = set(call.route.operation.split("/")) if call.route.dialect is UNREAD else set()
+        if call.response and call.answered and (id := next(iter(ids & pending.keys()), None)):
+            started = pending[id]
+            reading = read_generation(started.route, call.response)
+            if reading.reply and not reading.reply.pending:
+                del pending[id]
+                complete.add(id)
+                yield started, reading
+        elif call.reply and call.reply.pending:
+            pending[call.reply.id] = call
+            yield call, Reading()
+        elif ids.isdisjoint(complete):  # Otherwise it only fetches a reply again.
+            complete.update([call.reply.id] if call.reply and call.reply.id else [])
+            yield call, call.reading
+    for call in pending.values():
+        yield call, Reading(problem="it began in the background, and its result was not fetched")
+
+
+class _Read(NamedTuple):
+    """Observed calls, the generations that were read from them, and why others were not."""
+
+    observed: list[ObservedCall]
+    calls: list[ModelCall]
+    problems: list[str]
+
+
+def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
     calls: list[ModelCall] = []
+    problems: list[str] = []
     by_id: dict[str, ModelCall] = {}
     pairing = Pairing()
-    for observed in observed_calls:
+    for observed, (reply, problem) in _readings(observed_calls):
         dialect, request = observed.route.dialect, observed.request.fields
-        reply = observed.reply
+        problems += [problem] if problem else []
         # A request that failed still shows that the tools ran; its retry shows them again.
         if pairing.open:
             pairing.collect(dialect.messages(request))
@@ -128,11 +114,12 @@ def _read_calls(observed_calls: Sequence[ObservedCall]) -> list[ModelCall]:
             reply.finish_reason,
             observed,
             by_id.get(dialect.continues(request)),
+            reply,
         )
         calls.append(call)
         if reply.id:
             by_id[reply.id] = call
-    return calls
+    return _Read(observed_calls, calls, problems)
 
 
 class Trace:
@@ -140,15 +127,18 @@ class Trace:
 
     def __init__(self, source: Callable[[], Sequence[ObservedCall]] = tuple) -> None:
         self._source = source
-        self._read: tuple[list[ObservedCall], list[ModelCall]] = [], []
+        self._last_read = _Read([], [], [])
+
+    def _read(self) -> _Read:
+        observed_calls = list(self._source())
+        if observed_calls != self._last_read.observed:
+            self._last_read = _read_calls(observed_calls)
+        return self._last_read
 
     @property
     def calls(self) -> list[ModelCall]:
         """The answered generations, in order."""
-        observed_calls = list(self._source())
-        if observed_calls != self._read[0]:
-            self._read = observed_calls, _read_calls(observed_calls)
-        return list(self._read[1])
+        return list(self._read().calls)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -178,16 +168,26 @@ class Trace:
 
     @property
     def unreadable_calls(self) -> list[str]:
-        """For each generation whose answer could not be read, the reason.
+        """For each generation that could not be read in full, or not be watched, the reason."""
+        read = self._read()
+        return read.problems + [observed.gap for observed in read.observed if observed.gap]
 
-        These are not in `calls`. A check that needs every call cannot decide if there is one.
-        """
-        return [reason for observed in self._source() if (reason := observed.why_unreadable)]
+    @property
+    def missing_evidence(self) -> str | None:
+        """Why `calls` may not be all that the models did. A check that needs all cannot decide."""
+        read = self._read()
+        if read.problems:
+            return f"a model's answer was in a format that no dialect reads: {read.problems[0]}"
+        if gap := next((observed.gap for observed in read.observed if observed.gap), None):
+            return f"a model call could not be watched: {gap}"
+        outage = lasting_outage(read.observed)
+        return outage and f"a model call ended in {outage}"
 
     @property
     def last_call_failed(self) -> bool:
-        """Whether the last request got no response, or an error."""
-        return any(not observed.answered for observed in self._source()[-1:])
+        """Whether the last request to a provider got no response, or an error."""
+        seen = [observed for observed in self._source() if not (observed.gap or observed.foreign)]
+        return any(not observed.answered for observed in seen[-1:])
 
     def snapshot(self) -> "Trace":
         """A copy that no longer grows, and that keeps no cassette or handler in memory."""

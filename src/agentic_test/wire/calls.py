@@ -1,7 +1,7 @@
-"""One intercepted HTTP call, and the handlers that may watch or answer it."""
+"""One intercepted call, and the handlers that may watch, answer or refuse it."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.forks import ForkWatch
 from agentic_test.wire.messages import Request, StubResponse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -17,6 +18,10 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 is_sending: ContextVar[bool] = ContextVar("agentic_test_sending", default=False)
 # Labels the calls that are not the agent's own, such as a judge's.
 purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
+# The socket adapter calls it when the call that is being sent really reaches for the network.
+network_check: ContextVar[Callable[[], None] | None] = ContextVar(
+    "agentic_test_network_check", default=None
+)
 _layer_of = attrgetter("layer")
 
 
@@ -27,63 +32,111 @@ class Layer(IntEnum):
     MOCK = 1
     FAKE = 2
     CASSETTE = 3
+    # It gets only the calls that no cassette is responsible for.
+    OUTSIDE = 4
 
 
 class Handler:
-    """Watches or answers HTTP calls. It does no I/O, so sync and async code can share it.
+    """Watches or answers calls. It does no I/O, so sync and async code can share it.
 
     A subclass sets `layer` and overrides `wants` and `handle`. It gets the calls that are made
-    inside `with interception.attached(handler)`.
+    inside `with interception.attached(handler)`. The other `handle_` methods are for the calls
+    that it cannot answer, and can only refuse or report.
     """
 
     layer = Layer.TRACE
-    # False before and after its block. An inactive handler gets no calls.
+    # False before and after its block.
     active = False
     # If true, calls in this scope use only its handlers and never those of another open block.
     encloses = False
+    # It is set if the process has forked while the handler was active.
+    fork: ForkWatch | None = None
+    # For a handler in the cassette layer: whether it hides a call from the handlers after it.
+    hides_others = True
+
+    @property
+    def in_forked_child(self) -> bool:
+        """Whether this is a copy in a forked process, whose state the parent never sees."""
+        return self.fork is not None and self.fork.in_child
+
+    def excludes(self, request: Request) -> bool:
+        """Whether the user has said that this request is not a model call."""
+        return False
 
     def wants(self, request: Request) -> bool:
         """Whether it needs the request's body. A body that nobody needs is left to stream."""
         return False
 
+    def claims(self, request: Request) -> bool:
+        """Whether the request, now with its body, is one that this handler deals with."""
+        return self.wants(request)
+
     def handle(self, call: "Call") -> StubResponse | None:
         """Answer the call, refuse it by raising, or return None to pass it on."""
         return None
 
+    def note_unowned(self, call: "Call") -> None:
+        """Learn of a call that could equally belong to another block, before anyone refuses it."""
+
     def handle_unowned(self, call: "Call") -> StubResponse | None:
         """Like `handle`, for a call that could equally belong to another open block."""
-        if self.wants(call.request):
-            raise CassetteError(
-                f"Cannot tell who owns the call to {call.request.host}: several cassettes, fakes "
-                f"or traces are open, and thread {threading.current_thread().name!r} or its task "
-                "began outside all of them. Start the worker inside the block that it serves, or "
-                "hand it each job with contextvars.copy_context().run."
-            )
+        if self.claims(call.request):
+            raise unowned_error(call.request)
         return None
+
+    def handle_unrecordable(self, call: "Call") -> None:
+        """Refuse or report a call that we can see and cannot answer, such as a WebSocket."""
+
+    def handle_late(self, call: "Call") -> None:
+        """Refuse a call from a thread or task that has outlived this handler's block."""
+
+    def handle_on_network(self, call: "Call") -> None:
+        """Refuse or report a call when it reaches a socket, after `call.await_network(self)`."""
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """The error that the HTTP client should see after this handler raised `error`."""
         return error
 
 
+def unowned_error(request: Request) -> CassetteError:
+    """The error for a call that could belong to more than one open block."""
+    return CassetteError(
+        f"Cannot tell who owns the call to {request.host}: several cassettes, fakes or traces are "
+        f"open, and thread {threading.current_thread().name!r} or its task began outside all of "
+        "them or serves more than one. Start the worker inside the block that it serves, or hand "
+        "it each job with contextvars.copy_context().run."
+    )
+
+
 class Call:
     """A request on its way from an adapter, through the handlers, to the real transport.
 
     `handlers` are given outermost first. `owned` is false if it is uncertain whose call this is.
+    `ended` are the handlers whose block the calling thread or task has outlived.
     """
 
-    def __init__(self, request: Request, handlers: Sequence[Handler], owned: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        handlers: Sequence[Handler],
+        owned: bool,
+        ended: Sequence[Handler] = (),
+    ) -> None:
         self.request = request
         self.purpose = purpose.get()
         self.collector: ResponseCollector | None = None
         self._owned = owned
         innermost_first = handlers[::-1]
         self._handlers = sorted(innermost_first, key=_layer_of)
+        self._ended = ended
+        self._awaiting_network: Handler | None = None
+        for handler in (*handlers, *ended):
+            request.excluded = request.excluded or handler.excludes(request)
 
     @property
     def needs_body(self) -> bool:
         """Whether the adapter must read the body into `request.data` before `dispatch`."""
-        return any(handler.wants(self.request) for handler in self._handlers)
+        return any(handler.wants(self.request) for handler in (*self._handlers, *self._ended))
 
     def reaches(self, layer: Layer) -> bool:
         """Whether one of the call's handlers is in this layer."""
@@ -95,20 +148,41 @@ class Call:
             self.collector = ResponseCollector()
         return self.collector
 
+    def await_network(self, handler: Handler) -> None:
+        """Offer the call to this handler again if no HTTP mock takes it before a socket does."""
+        self._awaiting_network = handler
+
+    def _reach_network(self) -> None:
+        if handler := self._awaiting_network:
+            self._offer(handler, handler.handle_on_network)
+            self._awaiting_network = None
+
     def dispatch(self) -> StubResponse | None:
         """Offer the call to each handler. None means that the real transport is to send it."""
+        for handler in self._ended:
+            self._offer(handler, handler.handle_late)
+        if not self._owned:
+            for handler in self._handlers:
+                handler.note_unowned(self)
         for handler in self._handlers:
-            if stub := self._offer(handler):
+            if stub := self._offer(handler, self._method_of(handler)):
                 if self.collector:
                     self.collector.complete(stub.response)
                 return stub
-            if self._owned and handler.layer is Layer.CASSETTE:
+            if self._owned and handler.layer is Layer.CASSETTE and handler.hides_others:
                 break  # The innermost cassette hides those around it.
         return None
 
-    def _offer(self, handler: Handler) -> StubResponse | None:
+    def _method_of(self, handler: Handler) -> Callable[["Call"], StubResponse | None]:
+        if self.request.unrecordable:
+            return handler.handle_unrecordable
+        return handler.handle if self._owned else handler.handle_unowned
+
+    def _offer(
+        self, handler: Handler, method: Callable[["Call"], StubResponse | None]
+    ) -> StubResponse | None:
         try:
-            return handler.handle(self) if self._owned else handler.handle_unowned(self)
+            return method(self)
         except Exception as error:
             if self.collector:
                 self.collector.fail(error)
@@ -118,10 +192,20 @@ class Call:
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        """Wrap the real transport, so that an HTTP library under it is not intercepted too."""
-        token = is_sending.set(True)
+        """Wrap the real transport, so that an HTTP library under it is not intercepted too.
+
+        A custom transport may lead to an application in this process. So unless this call is being
+        watched, the calls that such a transport makes are intercepted in their turn.
+        """
+        if self.collector:
+            self.collector.went_live = True
+        token = is_sending.set(self.collector is not None or self.request.transport != "custom")
+        check = self._awaiting_network and network_check.set(self._reach_network)
         try:
             with self.collector.noting_failure() if self.collector else nullcontext():
                 yield
         finally:
+            if check:
+                network_check.reset(check)
+                self._awaiting_network = None  # A connection's task may have copied the context.
             is_sending.reset(token)

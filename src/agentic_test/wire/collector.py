@@ -18,6 +18,8 @@ class ResponseCollector(CallProgress):
         super().__init__()
         # True if a cassette answered the request.
         self.replayed = False
+        # True if the real transport sent it, and no cassette, fake or mock answered.
+        self.went_live = False
         self._head: tuple[int, Mapping[str, str], Decode] | None = None
         self._chunks: list[bytes] = []
         self._response: Response | None = None
@@ -58,7 +60,7 @@ class ResponseCollector(CallProgress):
             self.ending, self.error = "failed", type(error).__name__
             return None
         body = parse_response_body(data, headers.get("content-type", ""), whole=whole)
-        response = Response(status, headers, body, cut=not whole)
+        response = Response(status, headers, body, cut=not whole, raw=data)
         if ending:
             self._response, self._chunks = response, []
         return response

@@ -1,7 +1,9 @@
 """Requests and responses, in a form that does not depend on any HTTP library."""
 
+import fnmatch
 import ipaddress
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -9,10 +11,12 @@ from msgspec import Struct
 
 from agentic_test.wire.bodies import RequestBody, ResponseBody, StreamBody
 from agentic_test.wire.body_parsing import parse_request_body
+from agentic_test.wire.callers import sending_module
 
 # These describe the bytes in transit. They are wrong for the decoded body that we pass on.
 _TRANSIT_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
 _CHUNK_SIZE = 2**14
+_MAX_BODY = 2**28
 
 HeaderPairs = Iterable[tuple[str | bytes, str | bytes]]
 
@@ -27,8 +31,12 @@ def _header_text(value: str | bytes) -> str:
 
 
 def lowercase_headers(headers: HeaderPairs) -> dict[str, str]:
-    """Headers as a dict of text, with the names in lower case."""
-    return {_header_text(name).lower(): _header_text(value) for name, value in headers}
+    """Headers as a dict of text, with the names in lower case and repeated ones joined."""
+    joined: dict[str, str] = {}
+    for raw_name, raw_value in headers:
+        name, value = _header_text(raw_name).lower(), _header_text(raw_value)
+        joined[name] = f"{joined[name]}, {value}" if name in joined else value
+    return joined
 
 
 class TooLargeError(Exception):
@@ -37,7 +45,7 @@ class TooLargeError(Exception):
 
 def decompress(data: bytes, encoding: str, limit: int | None = None) -> bytes:
     """Undo a Content-Encoding. Raises TooLargeError as soon as the result passes `limit`."""
-    if not encoding:
+    if not (encoding and data):
         return data
     import httpx
 
@@ -57,6 +65,15 @@ class Request:
     `headers` is a dict with lower-case names, or the pairs as they go on the wire. The headers and
     the body are parsed on first use, because replaying an unchanged request needs neither.
     """
+
+    # What sends it: the network, a mock that stands for the network, or a custom transport that
+    # may lead anywhere.
+    transport: Literal["network", "mock", "custom"] = "network"
+    protocol: Literal["HTTP", "HTTP/2", "WebSocket", "gRPC", "TCP"] = "HTTP"
+    # If we can only refuse or report the request: the name of the library that makes it.
+    unrecordable = ""
+    # True if the user has said that it is not a model call.
+    excluded = False
 
     def __init__(
         self,
@@ -92,7 +109,10 @@ class Request:
     def body(self) -> RequestBody:
         """The parsed body. Set it to save the parsing, if you know what `data` holds."""
         if self._body is None:
-            data = decompress(self.data, self.headers.get("content-encoding", ""))
+            try:
+                data = decompress(self.data, self.headers.get("content-encoding", ""), _MAX_BODY)
+            except Exception:  # Then it is compared as the bytes that were sent.
+                data = self.data
             self._body = parse_request_body(data, self.headers.get("content-type", ""))
         return self._body
 
@@ -100,27 +120,52 @@ class Request:
     def body(self, body: RequestBody) -> None:
         self._body = body
 
+    @cached_property
+    def sender(self) -> str:
+        """The module that makes the request. Read it first while the request is being made."""
+        return sending_module()
+
+    @property
+    def is_websocket(self) -> bool:
+        """Whether it opens a WebSocket."""
+        return self.method == "GET" and self.headers.get("upgrade", "").lower() == "websocket"
+
     @property
     def plain_url(self) -> str:
         """The URL without the parts that can hold a password: user info and query."""
         return f"{self.parts.scheme}://{self.parts.netloc.rpartition('@')[2]}{self.parts.path}"
 
+    def matches(self, glob: str) -> bool:
+        """Whether a glob matches the URL, with or without its query."""
+        urls = self.plain_url, f"{self.plain_url}?{self.parts.query}"
+        return any(fnmatch.fnmatchcase(url, glob) for url in urls)
+
     @property
     def loopback(self) -> bool:
         """Whether the request stays on this machine."""
         try:
-            return ipaddress.ip_address(self.host).is_loopback
+            address = ipaddress.ip_address(self.host)
         except ValueError:
             return self.host == "localhost"
+        return address.is_loopback or address.is_unspecified
 
 
 class Response(Struct, frozen=True):
-    """A response. If `cut` is true, the caller stopped reading and the body is only its start."""
+    """A response. If `cut` is true, the caller stopped reading and the body is only its start.
+
+    `raw` holds the uncompressed bytes from which a live response's body was parsed.
+    """
 
     status: int
     headers: Mapping[str, str]
     body: ResponseBody
     cut: bool = False
+    raw: bytes | None = None
+
+    @property
+    def data(self) -> bytes:
+        """The body's bytes: as they were received, or else as replay sends them."""
+        return self.body.to_bytes() if self.raw is None else self.raw
 
 
 class NetworkFault(Exception):
@@ -144,6 +189,8 @@ class StubResponse(Struct, frozen=True):
         """The headers and the bytes that an adapter gives to its client."""
         body = self.response.body
         data, headers = body.to_bytes(), dict(self.response.headers)
-        if not (self.error_after_body or isinstance(body, StreamBody)):
+        # A response to HEAD has no body, and keeps the length that it was recorded with.
+        has_length = not data and "content-length" in headers
+        if not (self.error_after_body or isinstance(body, StreamBody) or has_length):
             headers["content-length"] = str(len(data))
         return headers, data

@@ -1,18 +1,21 @@
 """Decide which handlers own the code that is running now.
 
 A scope is a tuple of handlers, outermost first. Tasks inherit it through a context variable, and
-threads through the two wrappers at the end of this module.
+threads through the wrappers in `wire.threads`.
 """
 
+import copy
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
+from agentic_test.wire.callers import writing_library
 from agentic_test.wire.calls import Call, Handler, Layer, is_sending
 from agentic_test.wire.messages import Request
 from agentic_test.wire.progress import tick
@@ -23,9 +26,31 @@ Scope = tuple[Handler, ...]
 class Job:
     """A thread, or one piece of work in a thread pool, with the scope that started it."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, *, pooled: bool) -> None:
         self.scope = scope
+        self.pooled = pooled
         self.created = tick()
+
+    def sibling(self) -> "Job":
+        """Another job that was started at the same moment, as the items of one `map` are."""
+        return copy.copy(self)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function as this job, in the current thread."""
+        thread = threading.current_thread()
+        _jobs[thread] = self
+        try:
+            with using(self.scope):
+                return function(*args, **kwargs)
+        finally:
+            _jobs.pop(thread, None)
+
+
+class _End(NamedTuple):
+    """The thread in which a block ended, and the asyncio tasks that it left running there."""
+
+    thread: int
+    tasks: Collection[Any]
 
 
 _is_active = attrgetter("active")
@@ -33,11 +58,30 @@ _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
 # The scope that each open block made, by layer. Code that inherited no scope may borrow one.
 _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
+_ends: WeakKeyDictionary[Handler, _End] = WeakKeyDictionary()
+# For a worker thread or task: the scopes of the other trials whose jobs it has taken.
+_served: WeakKeyDictionary[Any, set[Scope]] = WeakKeyDictionary()
+# These handlers get the calls of every thread, whatever its scope.
+everywhere: list[Handler] = []
 
 
 def current_job() -> Job | None:
     """The job that this thread is running, if it was started while a block was open."""
     return _jobs.get(threading.current_thread())
+
+
+def assign(thread: threading.Thread, job: Job) -> None:
+    """Give a thread that is about to start its job."""
+    _jobs[thread] = job
+
+
+def current_task() -> Any:
+    """The running asyncio task, or None. It does not import asyncio."""
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return asyncio and asyncio.current_task()
+    except (RuntimeError, AttributeError):  # No loop runs here, or asyncio is half imported.
+        return None
 
 
 def _given() -> Scope:
@@ -53,6 +97,40 @@ def inherited() -> Scope:
     return tuple(filter(_is_active, _given()))
 
 
+def _outlived() -> Scope:
+    """The handlers whose block has ended while this thread or task goes on running."""
+    outlived = []
+    for handler in _given():
+        if not handler.active:
+            end = _ends.get(handler)
+            # The block's own thread may still have it in a context that a fixture copied.
+            own_thread = end is not None and end.thread == threading.get_ident()
+            if not own_thread or (current_task() and end and not all(t.done() for t in end.tasks)):
+                outlived.append(handler)
+    return tuple(outlived)
+
+
+def note_end(handler: Handler, tasks: Collection[Any]) -> None:
+    """Note that a handler's block ends in this thread, and leaves these tasks running."""
+    _ends[handler] = _End(threading.get_ident(), WeakSet(tasks) if tasks else ())
+
+
+def to_pass_on() -> Scope:
+    """The scope for a thread that is started here."""
+    return (*_outlived(), *inherited())
+
+
+def _worker() -> Any:
+    """The running task, or else this thread's job if nothing gave it a scope of its own."""
+    return current_task() or (current_job() if _scope.get() is None else None)
+
+
+def note_work_for(sender: Scope) -> None:
+    """Note that this worker has taken a job from code with another scope."""
+    if (worker := _worker()) and not set(sender).issubset(_given()):
+        _served.setdefault(worker, set()).add(sender)
+
+
 def owners() -> tuple[Scope, bool]:
     """The handlers for a call made here, and whether it is certain that they own it.
 
@@ -61,7 +139,13 @@ def owners() -> tuple[Scope, bool]:
     """
     own = inherited()
     no_other_block = set(own).issuperset(itertools.chain(*_open.values()))
-    if no_other_block or any(handler.encloses for handler in own):
+    if no_other_block:
+        return own, True
+    if any(handler.encloses for handler in own):
+        others = _served.get(worker, ()) if _served and (worker := _worker()) else ()
+        shared = [h for scope in list(others) for h in scope if h.active and h not in own]
+        if any(handler.encloses for handler in shared):
+            return (*own, *dict.fromkeys(shared)), False
         return own, True
     scopes = [
         scope
@@ -95,7 +179,17 @@ def start_call(request: Request) -> Call | None:
     if is_sending.get():
         return None
     scope, owned = owners()
-    return Call(request, scope, owned) if scope else None
+    ended = _outlived()
+    if ended:  # An open block that answers the same kind of call takes over from them.
+        answers = any(h.layer in (Layer.FAKE, Layer.CASSETTE) or h.encloses for h in scope)
+        mocks = any(h.layer is Layer.MOCK for h in scope)
+        ended = tuple(h for h in ended if not (mocks if h.layer is Layer.MOCK else answers))
+    if not (scope or ended or everywhere):
+        return None
+    if request.is_websocket:
+        request.protocol = "WebSocket"
+        request.unrecordable = request.unrecordable or writing_library()
+    return Call(request, (*everywhere, *scope), owned, ended)
 
 
 @contextmanager
@@ -120,33 +214,3 @@ def using(scope: Scope) -> Iterator[None]:
         yield
     finally:
         _scope.reset(token)
-
-
-def wrap_thread_start(start: Callable[..., None]) -> Callable[..., None]:
-    """Make a new thread inherit the scope. A context variable alone does not reach it."""
-
-    def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
-        _jobs[thread] = Job(inherited())
-        start(thread, *args, **kwargs)
-
-    return wrapper
-
-
-def wrap_pool_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
-    """Make work in a thread pool belong to the code that submitted it, whoever made the pool."""
-
-    def wrapper(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        job = Job(inherited())
-
-        def work() -> Any:
-            thread = threading.current_thread()
-            _jobs[thread] = job
-            try:
-                with using(job.scope):
-                    return function(*args, **kwargs)
-            finally:
-                _jobs.pop(thread, None)
-
-        return submit(pool, work)
-
-    return wrapper

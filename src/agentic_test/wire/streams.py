@@ -8,7 +8,7 @@ An event is a dict, in memory as in a cassette:
     raw            lines of an event stream that are not fields; some servers send errors this way
     unterminated   the stream ended without the line end that closes this event
     headers        an AWS frame's headers, where they are not those of a JSON event
-    envelope       what surrounded `data` in an AWS frame that holds it as base64
+    envelope       what surrounded the payload in an AWS frame that holds it as base64
 """
 
 import base64
@@ -144,29 +144,37 @@ def _read_aws_headers(block: bytes) -> dict[str, str]:
     return headers
 
 
-def _read_aws_frame(frame: bytes) -> Event:
+def _read_aws_frame(frame: bytes, as_text: bool) -> Event:
     if len(frame) < 16 or zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:]):
         raise ValueError("an event fails its checksum")
     payload_start = 12 + int.from_bytes(frame[4:8])
     headers = _read_aws_headers(frame[12:payload_start])
     name = headers.get(":event-type", "")
     event: Event = {"event": name} if headers == _aws_headers(name) else {"headers": headers}
-    event |= read_payload(frame[payload_start:-4].decode())
-    data = event.get("data")
+    payload = read_payload(text := frame[payload_start:-4].decode())
+    data = payload.get("data")
     if name == "chunk" and isinstance(data, dict) and isinstance(data.get("bytes"), str):
-        inner = parse(base64.b64decode(data["bytes"]).decode())
-        if inner is not NOT_JSON:
-            event |= {"data": inner, "envelope": {k: v for k, v in data.items() if k != "bytes"}}
-    return event
+        text = base64.b64decode(data["bytes"]).decode()
+        inner = {"text": text} if as_text else read_payload(text)
+        if as_text or "data" in inner:
+            payload = inner | {"envelope": {k: v for k, v in data.items() if k != "bytes"}}
+    elif as_text and "headers" in event:  # It is not labelled as JSON.
+        payload = {"text": text}
+    return event | payload
 
 
-def _read_aws(body: bytes, whole: bool) -> list[Event]:
+def read_aws_as_text(body: bytes, whole: bool) -> list[Event]:
+    """The events of an AWS stream, with each chunk as its exact text even if that is JSON."""
+    return _read_aws(body, whole, as_text=True)
+
+
+def _read_aws(body: bytes, whole: bool, as_text: bool = False) -> list[Event]:
     events, start = [], 0
     while start < len(body):
         end = start + int.from_bytes(body[start : start + 4])
         if not whole and max(end, start + 16) > len(body):
             break
-        events.append(_read_aws_frame(body[start:end]))
+        events.append(_read_aws_frame(body[start:end], as_text))
         start = end
     return events
 

@@ -81,7 +81,7 @@ class CassetteBlock:
 def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock:
     """Record or replay the model calls of a block, and of the tasks and threads that it starts.
 
-    Takes `mode=`, `redact=`, `mask=`, `ignore=` and `include=`.
+    Takes `mode=`, `redact=`, `mask=`, `ignore=`, `include=` and `exclude=`.
     """
     if (mode := arguments.get("mode")) is not None:
         parse_mode(mode, "mode=")  # Check it now, and not when a decorated function runs.

@@ -1,9 +1,11 @@
 """Cassettes that are bound to one model or function, and that no block closes."""
 
 import atexit
+import os
 import sys
 from pathlib import Path
 
+from agentic_test.cassette.api.expected_errors import marking_expected_errors
 from agentic_test.cassette.api.unclosed import add_unclosed, unclosed_recorders
 from agentic_test.cassette.cassette import Cassette, StrPath
 from agentic_test.cassette.options import Arguments, resolve_options
@@ -20,6 +22,7 @@ class Binding:
     def __init__(self, path: StrPath, arguments: Arguments) -> None:
         self.recorder = Recorder(Path(path), resolve_options(arguments)).open(ambient=False)
         self.cassette = Cassette(self.recorder)
+        self.recorder.keep_while_open(marking_expected_errors())
         add_unclosed(self.recorder)
 
     def closed_error(self) -> CassetteError:
@@ -40,11 +43,31 @@ def cassette_of(model: object) -> Cassette:
     return binding.cassette
 
 
-@atexit.register
-def _close_at_exit() -> None:
+class _ExitStatus:
+    """Makes the process fail, after all exit handlers have run.
+
+    An exit handler cannot change the exit status, and `os._exit` in one would skip the others, such
+    as that of coverage. Python releases the handlers' arguments only when the last has returned.
+    """
+
+    failed = False
+
+    def __del__(self) -> None:
+        if self.failed:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+
+
+def _close_at_exit(status: _ExitStatus) -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     for recorder in unclosed_recorders():
+        expected = recorder.error is not None and recorder.error.expected
         try:
-            recorder.finish(succeeded=not crashed, raise_error=not crashed)
-        except CassetteError as error:  # An exit handler cannot change the exit status.
+            recorder.finish(succeeded=not crashed, raise_error=not (crashed or expected))
+        except CassetteError as error:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
+            status.failed = True
+
+
+atexit.register(_close_at_exit, _ExitStatus())

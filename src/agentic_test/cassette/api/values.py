@@ -25,7 +25,7 @@ def to_json(value: Any, *, typed: bool) -> Any:
         items = [to_json(item, typed=typed) for item in value]
         return {"$tuple": items} if typed and isinstance(value, tuple) else items
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        fields = {key: to_json(inner, typed=typed) for key, inner in value.items()}
+        fields = {str.__str__(key): to_json(inner, typed=typed) for key, inner in value.items()}
         return {"$dict": fields} if typed and not fields.keys().isdisjoint(_TAGS) else fields
     if value is None or isinstance(value, bool):
         return value

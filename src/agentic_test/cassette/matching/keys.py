@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.base import Dialect
-from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.json_access import Json, obj
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 MAX_DEPTH = 200
@@ -36,6 +36,7 @@ class Key(NamedTuple):
     fields: tuple[tuple[str, str | tuple[str, ...]], ...]
     # The history's tool-call ids in order of appearance. They are left blank in `fields`.
     ids: tuple[str, ...]
+    headers: tuple[tuple[str, str], ...] = ()
 
 
 def _plain_copy(value: Any, depth: int = 0) -> Any:
@@ -125,12 +126,24 @@ class Matcher:
             else:
                 fields.append((name, canonical(self._normalised(dialect, name, value, None))))
         fields.sort()
-        operation, query = route.operation, request.query
+        operation, query, headers = (
+            route.inferred or route.operation,
+            request.query,
+            request.headers,
+        )
         if self._masks:
-            operation, query = self._masked(operation), self._masked(query)
+            operation, query = self.masked(operation), self.masked(query)
+            headers = tuple((name, self.masked(value)) for name, value in headers)
         kind = request.body.kind + ("" if request.body.fields else " value")
         return Key(
-            dialect.name, operation, route.model, query, kind, tuple(fields), _numbered_ids(ids)
+            dialect.name,
+            operation,
+            route.model,
+            query,
+            kind,
+            tuple(fields),
+            _numbered_ids(ids),
+            headers,
         )
 
     def normal_form(self, request: AnyRequest, ids: Iterable[str] = ()) -> Any:
@@ -144,6 +157,11 @@ class Matcher:
         }
         return fields if isinstance(request.body.value, dict) else fields[""]
 
+    def without_masked(self, request: AnyRequest) -> Json:
+        """The fields of a request with the masks and ignored paths applied, and its ids intact."""
+        fields = self._compared_fields(request)
+        return self.masked(fields) if self._masks else fields
+
     def _compared_fields(self, request: AnyRequest) -> Json:
         value = request.body.value
         for path in self._ignore:
@@ -152,8 +170,16 @@ class Matcher:
                     value = _without(value, parts)
         if not isinstance(value, dict):
             return {"": value}
-        volatile = request.route.dialect.volatile_fields
-        return {name: inner for name, inner in value.items() if name not in volatile}
+        dialect = request.route.dialect
+        fields = {
+            name: inner for name, inner in value.items() if name not in dialect.volatile_fields
+        }
+        if len(fields) < len(value):
+            for name in value.keys() - fields.keys():
+                inner = obj(value, name)
+                if kept := {key: inner[key] for key in dialect.significant_keys if key in inner}:
+                    fields[name] = kept
+        return fields
 
     def _texts(
         self, dialect: Dialect, name: str, items: list[Any], ids: list[tuple[bool, str]]
@@ -176,16 +202,17 @@ class Matcher:
             dialect.normalise(value, marks)
         elif name in dialect.schema_fields:
             _sort_required(value)
-        return self._masked(value) if self._masks else value
+        return self.masked(value) if self._masks else value
 
-    def _masked(self, value: Any) -> Any:
+    def masked(self, value: Any) -> Any:
+        """A copy of a JSON value in which each masked text is replaced."""
         if isinstance(value, str):
             for mask in self._masks:
                 value = mask.sub(MASKED, value)
             return value
         if isinstance(value, dict):
-            return {key: self._masked(inner) for key, inner in value.items()}
-        return [self._masked(item) for item in value] if isinstance(value, list) else value
+            return {key: self.masked(inner) for key, inner in value.items()}
+        return [self.masked(item) for item in value] if isinstance(value, list) else value
 
 
 def _numbered_ids(ids: list[tuple[bool, str]]) -> tuple[str, ...]:

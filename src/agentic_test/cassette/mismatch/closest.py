@@ -25,7 +25,9 @@ def _distance(recorded: Key, actual: Key, items: dict[str, Counter[str]]) -> int
             distance += max(len(value), len(other)) - shared or 1
         else:
             distance += 1
-    return distance + len(fields) or int(recorded.ids != actual.ids)
+    return distance + len(fields) + (recorded.headers != actual.headers) or int(
+        recorded.ids != actual.ids
+    )
 
 
 def _verb(key: Key) -> str:

@@ -75,15 +75,18 @@ def _changes(matcher: Matcher, recorded: Side, actual: Side) -> list[Change]:
 
 
 def _url_differences(recorded: Key, actual: Key) -> list[Difference]:
-    return [
-        Difference(f"url.{part}", getattr(recorded, part), getattr(actual, part))
+    pairs = {
+        f"url.{part}": (getattr(recorded, part), getattr(actual, part))
         for part in ("dialect", "operation", "model", "query")
-        if getattr(recorded, part) != getattr(actual, part)
-    ]
+    }
+    old, new = dict(recorded.headers), dict(actual.headers)
+    pairs |= {f"headers.{name}": (old.get(name), new.get(name)) for name in sorted(old | new)}
+    return [Difference(path, *pair) for path, pair in pairs.items() if pair[0] != pair[1]]
 
 
-def _messages(request: AnyRequest) -> list[Message]:
-    return request.route.dialect.messages(request.body.fields)
+def _messages(matcher: Matcher, request: AnyRequest) -> list[Message]:
+    """The conversation without what is masked or ignored, which is never the cause of a miss."""
+    return request.route.dialect.messages(matcher.without_masked(request))
 
 
 def explain(
@@ -105,7 +108,7 @@ def explain(
         lines = [f"This request equals {name}, but each recording answers once and it is used up."]
         return CassetteMismatchError("\n".join([*lines, *notes]), cause=cause)
     first, others = differences[0], differences[1:]
-    old, new = _messages(recorded.request), _messages(actual.request)
+    old, new = _messages(matcher, recorded.request), _messages(matcher, actual.request)
     lines = [
         f"No recorded exchange matches this request. Compared with {name}:",
         f"First difference at {first.path}:",
@@ -114,11 +117,15 @@ def explain(
     if others:
         more = f" and {len(others) - 3} more places" if len(others) > 3 else ""
         lines.append(f"Also at {', '.join(other.path for other in others[:3])}{more}.")
-    cause = describe_cause(first, old, new, actual.request.route.dialect)
+    masked = [
+        d._replace(recorded=matcher.masked(d.recorded), actual=matcher.masked(d.actual))
+        for d in differences
+    ]
+    cause = describe_cause(masked[0], old, new, actual.request.route.dialect)
     if new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
-    if hint := hint_for(differences, old, new):
+    if hint := hint_for(masked, old, new):
         lines.append(hint)
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
 
@@ -146,8 +153,9 @@ def explain_miss(
         notes.append("redact= changes its own output; redacting twice must equal once.")
     key = index.matcher.key(request)
     number = closest(key, index.keys, index.used)
-    # A file that was written by hand, or before a key was known, may hold a credential.
-    recorded = index.recordings[number].request.redacted(Redactor(secrets=redactor.secrets))
-    sides = Side(recorded, index.keys[number]), Side(request, key)
+    # A file that was written by hand, or by an older release, may hold what is now redacted.
+    again = Redactor(secrets=redactor.secrets) if redactor.unstable else redactor
+    recorded = index.recordings[number].request.redacted(again)
+    sides = Side(recorded, index.matcher.key(recorded)), Side(request, key)
     title = f"recording #{number} of {name}"
     return explain(index.matcher, *sides, name=title, notes=[*notes, remedy])

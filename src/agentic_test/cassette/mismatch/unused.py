@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping
 
-from agentic_test.cassette.interactions import HttpExchange, Interaction
+from agentic_test.cassette.interactions import HttpExchange, Interaction, with_redacted_request
+from agentic_test.cassette.redaction.redactor import Redactor
 
 _UNUSED_SHOWN = 5
 
 
 def explain_unused(
-    unused: Mapping[int, Interaction], total: int, *, name: str, command: str
+    unused: Mapping[int, Interaction], total: int, redactor: Redactor, *, name: str, command: str
 ) -> str:
     """The message for a run that left some of a cassette's `total` recordings unused."""
     lines = [
         f"{len(unused)} of the {total} recordings in {name} went unused: this run made fewer "
         "calls than were recorded.",
-        *(f"  #{number}: {_summary(unused[number])}" for number in list(unused)[:_UNUSED_SHOWN]),
+        *(
+            f"  #{number}: {_summary(with_redacted_request(unused[number], redactor))}"
+            for number in list(unused)[:_UNUSED_SHOWN]
+        ),
         f"If the change is intended, record the cassette again: {command}",
     ]
     return "\n".join(lines)

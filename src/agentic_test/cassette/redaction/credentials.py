@@ -1,34 +1,64 @@
-"""Find the credentials in a request, and remove them from any text."""
+"""Find the credentials in headers, URLs, fields, texts and the environment."""
 
 import base64
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, starmap
-from urllib.parse import parse_qsl, quote, unquote
+from typing import Literal
+from urllib.parse import parse_qsl, unquote
 
+from agentic_test.cassette.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.dialects.providers import known_providers
 from agentic_test.wire.messages import Request
 
 REDACTED = "[REDACTED]"
-# A shorter value is a dummy such as "test", and scrubbing it would corrupt prompts.
-MIN_LENGTH = 12
 
 _FIELD_NAMES = (
     r"(?:proxy[_-]?)?authorization(?:[_-]?token)?"
     r"|(?:access|refresh|id|auth|api|bearer|session)[_-]?token"
     r"|(?:x[_-])?(?:goog[_-])?api[_-]?key|client[_-]?secret|(?:aws[_-]?)?secret[_-]?(?:access[_-]?)?key"
 )
-FIELD = re.compile(_FIELD_NAMES, re.I)
-# Each field name has one of these in it. Looking for them is much quicker than the pattern.
-FIELD_WORDS = ("token", "key", "secret", "authorization")
+_FIELD = re.compile(_FIELD_NAMES, re.I)
+# These match a name in which camelCase and hyphens have become underscores.
+_PASSWORD = re.compile(r"(?:\w+_)?(?:password|passwd|passphrase)(?:_confirm\w*|\d)?")
+_LIKELY_CREDENTIAL = re.compile(
+    r"(?:\w+_)?(?:token|secret|jwt|credentials?|apikey|(?:client_)?assertion"
+    r"|(?:api|access|app|application|secret|private|signing|license|subscription|auth)_key)"
+)
+_CURSOR = re.compile(
+    r"(?:^|_)(?:page|paging|pagination|next|prev|previous|cursor|continuation|continue|sync|skip"
+    r"|scroll|marker|starting|resume|resumption|delta|offset|change|idempotency|request)_"
+    r"|^(?:client|eos|bos|pad|stop)_token$"
+)
+# A text that holds a credential has one of these in it. They are quicker to find than any pattern.
+SUSPECT_WORDS = (
+    *("token", "key", "secret", "auth", "pass", "eyj", "jwt", "credential", "assertion"),
+    *("sig=", "signature=", "@"),
+)
+
 _FIELD_IN_TEXT = re.compile(
     rf"""(?<![a-z])(?:{_FIELD_NAMES})(?:\\*["']\s*:\s*\\*["']|=)(?:(?:bearer|basic) )?"""
     rf"""((?=[\w.~+/=-]*\d)[\w.~+/=-]{{{MIN_LENGTH},}})(?![\w(])""",
     re.I,
 )
+# The end of any field's name, and its value: in JSON, in a Python dict, or after "=".
+_PAIR_IN_TEXT = re.compile(
+    r"""(?i:token|secret|key|password|passwd|passphrase|jwt|credentials?|assertion|sig|signature"""
+    r"""|keyid)(?:\\*["']\s*:\s*\\*["']([^\s"'\\]+)(?=\\*["'])|=([\w.~+/=%-]++)(?![(\[]))"""
+)
+_NAME_BEFORE = re.compile(r"[\w-]*$")
+_JWT = re.compile(r"eyJ(?<![\w-]eyJ)[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+", re.ASCII)
+_URL_PASSWORD = re.compile(r"://[^\s/:@\"']*+:([^\s/@\"']++)@")
+_PASSWORD_IN_JSON = re.compile(
+    r"""((?i:password|passwd|passphrase)(\\*["'])\s*:\s*\2)([^"'\\\n]+)(?=\2)"""
+)
+
+# A short value of one of these is more often an id, such as ?key=SHOP-1, than a credential.
+_AMBIGUOUS_PARAMETER = re.compile(r"key|token|auth|sig", re.I)
 _PARAMETER = re.compile(
-    rf"{_FIELD_NAMES}|key|token|auth|secret|password|sig|signature|subscription-key"
+    rf"{_FIELD_NAMES}|{_AMBIGUOUS_PARAMETER.pattern}|secret|password|signature|subscription-key"
     r"|awsaccesskeyid|x-(?:amz|goog)-(?:credential|signature|security-token)",
     re.I,
 )
@@ -41,15 +71,41 @@ _DESCRIPTIVE_HEADER = re.compile(
     r"|project|organization|region|deployment|encoding)$|idempotency|cache-key"
 )
 _OPAQUE = re.compile(r"(?:Bearer )?(?=sk-|\S*\d)(?=\S*[A-Za-z])[\w.~+/=-]+")
+_VARIABLE = re.compile(r"(?:^|_)(?:(?:API)?KEY|TOKEN|SECRET)$|PASSWORD", re.I)
+
+FieldKind = Literal["credential", "password", "likely"]
+
+
+@lru_cache(maxsize=4096)
+def kind_of_field(name: str) -> FieldKind | None:
+    """What the name of a field, a parameter or a header says about its value.
+
+    A "likely" one, such as `token`, holds a credential only if its value looks random.
+    """
+    if _FIELD.fullmatch(name):
+        return "credential"
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    if _PASSWORD.fullmatch(words):
+        return "password"
+    return "likely" if _LIKELY_CREDENTIAL.fullmatch(words) and not _CURSOR.search(words) else None
+
+
+def in_field(name: str, value: str) -> str | None:
+    """The credential in a field's value. Prose, such as "approved by Ann", is not one."""
+    kind = kind_of_field(name)
+    found = kind and re.fullmatch(rf"(?:(?i:bearer|basic|token) )?(\S{{{MIN_LENGTH},}})", value)
+    return found[1] if found and (kind != "likely" or looks_random(found[1])) else None
 
 
 def in_header(name: str, value: str) -> tuple[str, ...]:
-    """The credentials in one header. `name` must be in lower case."""
+    """The credentials in one header of a request. `name` must be in lower case."""
     if len(value) < MIN_LENGTH or _DESCRIPTIVE_HEADER.search(name):
         return ()
     if name == "cookie":
         return tuple(pair.partition("=")[2].strip() for pair in value.split(";"))
     if not (_CREDENTIAL_HEADER.search(name) or _OPAQUE.fullmatch(value)):
+        return ()
+    if known_providers().matches("parameter_header_pattern", name):
         return ()
     scheme, _, token = value.strip().rpartition(" ")
     if scheme.startswith("AWS4-"):
@@ -67,59 +123,79 @@ def is_credential_parameter(name: str) -> bool:
     return bool(_PARAMETER.fullmatch(name) or _SIGNING_PARAMETER.fullmatch(name))
 
 
+def is_short_id(name: str, value: str) -> bool:
+    """Whether a parameter is named like a credential, but is too short to be one."""
+    short = 0 < len(value) < MIN_LENGTH and value != REDACTED
+    return short and bool(_AMBIGUOUS_PARAMETER.fullmatch(name))
+
+
+def in_query(query: str) -> Iterator[str]:
+    """The credentials in the query of a URL."""
+    for name, value in parse_qsl(query):
+        if _PARAMETER.fullmatch(name) or in_field(name, value):
+            yield value
+
+
 def in_request(request: Request) -> Iterator[str]:
     """The credentials in a request's headers and URL."""
     yield from chain.from_iterable(starmap(in_header, request.headers.items()))
     if "@" in request.parts.netloc:
         yield from map(unquote, (request.parts.username or "", request.parts.password or ""))
     if request.parts.query:
-        yield from (v for name, v in parse_qsl(request.parts.query) if _PARAMETER.fullmatch(name))
+        yield from in_query(request.parts.query)
 
 
-def in_field(value: str) -> str | None:
-    """The credential in the value of a FIELD. Prose, such as "approved by Ann", is not one."""
-    found = re.fullmatch(rf"(?:(?i:bearer|basic|token) )?(\S{{{MIN_LENGTH},}})", value)
-    return found[1] if found else None
+def in_credential_fields(text: str) -> list[str]:
+    """The values of fields such as `api_key` inside text, such as a tool result that is JSON."""
+    return _FIELD_IN_TEXT.findall(text)
 
 
-def in_text(text: str) -> list[str]:
-    """The values of credential fields inside text, such as a tool result that is JSON."""
+def _in_pairs(text: str) -> Iterator[str]:
+    for pair in _PAIR_IN_TEXT.finditer(text):
+        start, value = pair.start(), pair[1] or pair[2].rstrip(".")
+        before = _NAME_BEFORE.search(text, max(start - 40, 0), start)
+        start = before.start() if before else start
+        name = re.split(r"""[\\"'=]""", text[start : pair.end()], maxsplit=1)[0]
+        in_url = text[start - 1 : start] in ("?", "&", ";") or name.startswith("u0026")
+        name = name.removeprefix("u0026")  # Some JSON encoders escape "&".
+        named = kind_of_field(name) or (in_url and _PARAMETER.fullmatch(name))
+        if named and (looks_random(unquote(value)) or (pair[1] and in_field(name, value))):
+            yield from (value, unquote(value))
+
+
+def in_text(text: str) -> Iterator[str]:
+    """The credentials inside a text: in named fields, JSON web tokens, and URLs."""
     lowered = text.lower()
-    return _FIELD_IN_TEXT.findall(text) if any(word in lowered for word in FIELD_WORDS) else []
+    if any(word in lowered for word in SUSPECT_WORDS):
+        yield from in_credential_fields(text)
+        yield from _in_pairs(text)
+        yield from _JWT.findall(text)
+        yield from filter(looks_random, _URL_PASSWORD.findall(text))
 
 
-class Secrets:
-    """The credentials seen so far, starting with the providers' keys in the environment."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-        # Longest first, since one credential may contain another.
-        self.spellings: tuple[str, ...] = ()
-        self.learn(os.environ.get(name, "") for name in known_providers().key_variables)
-
-    def learn(self, values: Iterable[str]) -> None:
-        """Add credentials. Values that are too short to be real are ignored."""
-        new = {v for v in values if len(v) >= MIN_LENGTH and v not in self._seen}
-        if new := {value for value in new if REDACTED not in value}:
-            self._seen |= new
-            spelled = {s for value in new for s in _spellings(value)}.union(self.spellings)
-            self.spellings = tuple(sorted(spelled, key=lambda text: (-len(text), text)))
-
-    def learn_from(self, request: Request) -> None:
-        """Add the credentials in a request's headers and URL."""
-        self.learn(in_request(request))
-
-    def scrub(self, text: str) -> str:
-        """The text with every known credential replaced."""
-        if len(text) >= MIN_LENGTH:
-            for secret in self.spellings:
-                if secret in text:
-                    text = text.replace(secret, REDACTED)
-        return text
+def passwords_in(text: str) -> Iterator[tuple[int, int]]:
+    """Where the values of password fields are in a text that holds JSON or a Python dict."""
+    if "ass" in text or "ASS" in text:
+        yield from (found.span(3) for found in _PASSWORD_IN_JSON.finditer(text))
 
 
-def _spellings(value: str) -> tuple[str, ...]:
-    """The forms in which a credential can appear: plain, in a URL and in escaped JSON."""
-    if value.replace("-", "").replace("_", "").isalnum():
-        return (value,)
-    return value, quote(value, safe="", errors="surrogatepass"), value.replace("/", "\\/")
+def in_key_variables() -> Iterator[str]:
+    """The values of the variables that hold providers' keys."""
+    return (os.environ.get(name, "") for name in known_providers().key_variables)
+
+
+def in_environment() -> Iterator[str]:
+    """The providers' keys, and the random-looking values of variables named like a secret."""
+    yield from in_key_variables()
+    yield from (os.environ.get(name, "") for name in known_providers().token_variables)
+    values = (os.environ.get(name, "").strip() for name in list(os.environ) if _is_secret(name))
+    yield from filter(_is_secret_value, values)
+
+
+@lru_cache(maxsize=4096)
+def _is_secret(variable: str) -> bool:
+    return bool(_VARIABLE.search(variable))
+
+
+def _is_secret_value(value: str) -> bool:
+    return looks_random(value) or "PRIVATE KEY-----" in value

@@ -1,50 +1,95 @@
-"""Tell the protocol's own fields, which redaction must leave alone, from what people wrote."""
+"""Tell the protocol's own fields, which redaction must leave alone, from what people wrote.
+
+A field is known by its position and not by its name alone. `reason` may be a finish reason, or an
+error's words about a customer, and `name` may name a tool or a patient's document.
+"""
 
 import re
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
-from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.providers import known_providers
 
-# The words, ids and signatures that most APIs have. Redacting them would break the next request.
-# Each provider lists its own in addition.
-_COMMON_PROTOCOL_FIELD = re.compile(
-    r"(?:\w+_)?(?:id|type|signature|reason|fingerprint)|[a-z]\w*(?:Id|Type|Signature|Reason)"
-    r"|role|model|object|status|format|event|sha256"
-)
-_USER_IDS = ("user_id", "userId")
+# The words and ids that most APIs have. Redacting them would break the next request. Each provider
+# lists its own in addition.
+_COMMON_FIELDS = frozenset(("id", "type", "role", "model", "object", "status", "format", "event"))
+_WORD = re.compile(r"[a-z][a-z0-9_.]*")
+_SPACE = re.compile(r"\s")
 _BASE64 = re.compile(r"(?=.{24})(?:[\w+/-]+=*)", re.ASCII)
+_TOOL_ITEM = re.compile(r"tool_use|_call|mcp_approval_request|function_result|^function$")
 
 
-def is_protocol(holder: Json, key: str) -> bool:
-    """Whether `holder[key]` belongs to the protocol."""
-    if key == "name":  # It is a tool's name, unless it names the speaker of a message.
-        return holder.get("role") not in ("user", "system", "assistant", "developer")
-    patterns = _COMMON_PROTOCOL_FIELD, known_providers().protocol_field_pattern
-    return key not in _USER_IDS and any(pattern.fullmatch(key) for pattern in patterns)
+class Zone(Enum):
+    """What kind of data an object holds."""
+
+    # Messages, blocks and the like. Their protocol fields are left alone.
+    STRUCTURE = 1
+    # Anything else that a provider defines, and schemas. Every text in it is redacted.
+    CONTENT = 2
+    # Tool arguments and the like. Keys and numbers are redacted too.
+    USER_DATA = 3
 
 
-def holds_user_data(holder: Json, key: str) -> bool:
-    """Whether `holder[key]` is the user's data, in which no field belongs to the protocol."""
-    providers = known_providers()
-    return key in providers.user_data_fields or any(
-        provider.holds_user_data(holder, key) for provider in providers.all
-    )
+class Position(NamedTuple):
+    """Where a value is: its zone, and the name of the field that it is under."""
+
+    zone: Zone
+    field: str = ""
+
+    @property
+    def is_user_data(self) -> bool:
+        """Whether no field here belongs to the protocol."""
+        return self.zone is Zone.USER_DATA
+
+    def of_field(self, holder: Json, key: str) -> "Position":
+        """The position of the object or list `holder[key]`, if `holder` is at this position."""
+        providers = known_providers()
+        if isinstance(holder[key], list):
+            user_data = key in providers.user_data_lists
+        else:
+            user_data = key in providers.user_data_fields or any(
+                provider.holds_user_data(holder, key) for provider in providers.all
+            )
+        if user_data or self.is_user_data:
+            return USER_DATA
+        structure = self.zone is Zone.STRUCTURE and key in providers.structure_fields
+        return Position(Zone.STRUCTURE if structure else Zone.CONTENT, key)
+
+    def is_protocol(self, holder: Json, key: str, value: str) -> bool:
+        """Whether the text `value` under `holder[key]` belongs to the protocol, or is binary."""
+        if self.is_user_data:
+            return False
+        if may_be_binary(key) and holder.get("type") != "text" and _BASE64.fullmatch(value):
+            return True
+        if self.zone is Zone.CONTENT:
+            return key == "sha256" or (key == "type" and bool(_WORD.fullmatch(value)))
+        providers = known_providers()
+        if key == "name":
+            named = self.field in providers.named_fields or _is_about_a_tool(holder)
+        else:
+            named = key in _COMMON_FIELDS or key == "sha256"
+            named = named or bool(providers.protocol_field_pattern.fullmatch(key))
+        return named and not _SPACE.search(value)
 
 
-def list_holds_user_data(key: str) -> bool:
-    """Whether the items of the list under this key are the user's data."""
-    return key in known_providers().user_data_lists
+TOP_LEVEL = Position(Zone.STRUCTURE)
+USER_DATA = Position(Zone.USER_DATA)
+
+
+def top_level(*, foreign: bool) -> Position:
+    """The position of a whole body. In a `foreign` one, every field is user data."""
+    return USER_DATA if foreign else TOP_LEVEL
+
+
+def _is_about_a_tool(holder: Json) -> bool:
+    is_result = holder.get("role") in ("tool", "function")
+    return is_result or bool(_TOOL_ITEM.search(text(holder, "type")))
 
 
 def may_be_binary(key: str) -> bool:
     """Whether a field with this name can hold base64."""
     return key in known_providers().binary_fields
-
-
-def is_binary(holder: Json, key: str, value: str) -> bool:
-    """Whether `holder[key]` is binary data in base64."""
-    return may_be_binary(key) and holder.get("type") != "text" and bool(_BASE64.fullmatch(value))
 
 
 def drop_token_lists(value: Any) -> None:

@@ -1,98 +1,57 @@
-"""Remove credentials, and whatever `redact=` removes, from requests and responses."""
+"""`Redactor`: redact the requests and responses of one cassette or trial."""
 
-import json
 import marshal
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from msgspec.structs import replace
 
 from agentic_test.cassette.options import RedactFunction
-from agentic_test.cassette.redaction import credentials, streamed_text
-from agentic_test.cassette.redaction.credentials import REDACTED, Secrets
-from agentic_test.cassette.redaction.protocol_fields import (
-    drop_token_lists,
-    holds_user_data,
-    is_binary,
-    is_protocol,
-    list_holds_user_data,
-    may_be_binary,
-)
-from agentic_test.dialects.base import Dialect
-from agentic_test.dialects.failures import RETRY_HEADER
-from agentic_test.dialects.json_access import Json
+from agentic_test.cassette.redaction import credentials, headers, responses
+from agentic_test.cassette.redaction.protocol_fields import TOP_LEVEL, USER_DATA, top_level
+from agentic_test.cassette.redaction.secrets import Secrets
+from agentic_test.cassette.redaction.values import ValueRedactor
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD
-from agentic_test.errors import CassetteError
-from agentic_test.wire.bodies import (
-    BytesBody,
-    EmptyBody,
-    JsonBody,
-    RequestBody,
-    ResponseBody,
-    StreamBody,
-)
-from agentic_test.wire.jsontext import NOT_JSON, parse
+from agentic_test.wire.bodies import BytesBody, EmptyBody, RequestBody, ResponseBody, StreamBody
 from agentic_test.wire.messages import Response
-from agentic_test.wire.streams import is_done
 
-_DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
-_STRING_LITERAL = re.compile(r'"(?:[^"\\]|\\.)*+"')
-_SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.FIELD_WORDS, "headers"))
+_SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.SUSPECT_WORDS, "headers"))
+# A provider's id in a path, such as resp_1a2b. A later request or a trace may depend on it.
+_PROVIDER_ID = re.compile(r"[a-z]+[_-][A-Za-z0-9_-]+|v\d\w*")
+_PATH_CHARACTERS = "/:@[]!$&'()*+,;=~"
 
 T = TypeVar("T")
 
 
-def _stored_headers(status: int, dialect: Dialect) -> tuple[list[str], list[str]]:
-    """The response headers that a cassette stores: plain ones, and those that hold a URL."""
-    providers = known_providers()
-    plain = ["content-type", *providers.stored_headers, *dialect.stored_headers]
-    urls = list(providers.stored_url_headers)
-    if status == 409:  # SDKs retry this status, unless the header tells them not to.
-        plain.append(RETRY_HEADER)
-    elif 300 <= status < 400:
-        urls.append("location")
-    return plain, urls
+def _is_earlier_answer(item: Any) -> bool:
+    """Whether an item of a history repeats an answer, and so is redacted as that was."""
+    return text(item, "role") in ("assistant", "model") or text(item, "type") == "function_call"
 
 
 class Redactor:
-    """Redacts the traffic of one cassette or trial, and learns credentials as it goes."""
+    """Removes credentials, and whatever `redact=` removes. It learns credentials as it goes."""
 
     def __init__(
         self, redact: RedactFunction | None = None, secrets: Secrets | None = None
     ) -> None:
         self.secrets = secrets or Secrets()
         self.redact = redact
-        # Set if `redact` changed its own output: the text after one pass, and after two.
-        self.unstable: tuple[str, str] | None = None
+        self._values = ValueRedactor(redact, self.secrets, answers=False)
+        self._answers = ValueRedactor(redact, self.secrets, answers=True)
         # History repeats from call to call. Each distinct part is redacted once and then shared.
         self._parts: dict[tuple[str, bool], dict[bytes, Any]] = {}
         self._secrets_of_parts: tuple[str, ...] = ()
         self._secret_bytes: list[bytes] = []
-        self._joined: set[tuple[int, str]] = set()
 
-    def request_body(self, body: RequestBody, *, foreign: bool) -> RequestBody:
-        """A redacted copy of a request's body. In a `foreign` one, every field is user data."""
-        if isinstance(body, EmptyBody):
-            return body
-        return replace(body, value=self._until_stable(lambda: self._body(body.value, foreign)))
-
-    def response(self, response: Response, dialect: Dialect, *, foreign: bool) -> Response:
-        """A redacted copy of a response, with only the headers that a cassette stores."""
-        given = response.headers
-        plain, urls = _stored_headers(response.status, dialect)
-        headers = {name: self.secrets.scrub(given[name]) for name in plain if name in given}
-        headers |= {name: self.url(given[name], foreign=foreign) for name in urls if name in given}
-        body = self._until_stable(lambda: self._response_body(response.body, dialect, foreign))
-        return replace(response, headers=headers, body=body)
-
-    def result(self, value: Any) -> Any:
-        """A redacted copy of the JSON result of a call that is not HTTP."""
-        body = JsonBody(value)
-        return self._until_stable(lambda: self._response_body(body, UNREAD, foreign=True)).value
+    @property
+    def unstable(self) -> bool:
+        """Whether `redact` has changed its own output."""
+        return bool(self._values.unstable or self._answers.unstable)
 
     def _until_stable(self, redact: Callable[[], T]) -> T:
         """Redact until no new credential turns up. One part may reveal a secret in another."""
@@ -102,38 +61,79 @@ class Redactor:
             if self.secrets.spellings is known:
                 return result
 
+    def text(self, text: str) -> str:
+        """A redacted copy of a text."""
+        return self._values.text(text)
+
     def data(self, value: Any) -> Any:
         """A redacted copy of a JSON value that is all user data, such as a tool's arguments."""
-        return self._value(value, user_data=True)
+        return self._until_stable(lambda: self._values.value(value))
 
-    def url(self, url: str, *, foreign: bool) -> str:
-        """A URL without credentials, its query sorted. `redact=` applies only to a foreign one."""
+    def result(self, value: Any) -> Any:
+        """A redacted copy of the JSON result of a call that is not HTTP."""
+        return self._until_stable(lambda: self._answers.value(value))
+
+    # URLs.
+
+    def url(self, url: str, *, foreign: bool, unread: bool = False) -> str:
+        """A URL without credentials, its query sorted.
+
+        `redact=` applies only if it is `foreign` or `unread`: a dialect's URLs hold no user text.
+        """
         base, _, query = url.partition("?")
         if "@" in base and (parts := urlsplit(base)).netloc:
             base = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        base = self.text(base) if foreign else self.secrets.scrub(base)
-        if not query:
-            return base
+        self.secrets.learn(credentials.in_query(query) if query else ())
+        if foreign:
+            base = self._path(base)
+        elif unread:
+            segments = self.secrets.scrub(base).split("/")
+            base = "/".join(s if _PROVIDER_ID.fullmatch(s) else self._path(s) for s in segments)
+        base = self.secrets.scrub(base)
         pairs = [
-            (self.secrets.scrub(name), self.text(value) if foreign else self.secrets.scrub(value))
+            (self.secrets.scrub(name), self._parameter(name, value, foreign, unread))
             for name, value in parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
             if not credentials.is_credential_parameter(name)
+            or (foreign and credentials.is_short_id(name, value))
         ]
         pairs.sort(key=lambda pair: pair[0])
         return f"{base}?{urlencode(pairs, errors='surrogateescape')}" if pairs else base
 
+    def _path(self, path: str) -> str:
+        """Redact a path as it is written, and then what its percent signs hide."""
+        decoded = unquote(path, errors="surrogateescape")
+        if decoded != path and (redacted := self.text(decoded)) != decoded:
+            return quote(redacted, safe=_PATH_CHARACTERS, errors="surrogateescape")
+        return self.text(path)
+
+    def _parameter(self, name: str, value: str, foreign: bool, unread: bool) -> str:
+        if foreign or (unread and not _PROVIDER_ID.fullmatch(value)):
+            (value,) = self._values.value({name: value}).values()
+        return self.secrets.scrub(value)
+
+    # Requests.
+
+    def request_body(self, body: RequestBody, *, foreign: bool) -> RequestBody:
+        """A redacted copy of a request's body. In a `foreign` one, every field is user data."""
+        if isinstance(body, EmptyBody):
+            return body
+        return replace(body, value=self._until_stable(lambda: self._body(body.value, foreign)))
+
     def _body(self, value: Any, foreign: bool) -> Any:
         if not isinstance(value, dict):
-            return self._value(value, foreign)
+            return self._values.value(value, top_level(foreign=foreign))
         self._forget_parts_with_new_secrets()
         body: Json = {}
         for key, inner in value.items():
+            name = self.text(key) if foreign else self.secrets.scrub(key)
+            while name != key and (name in body or name in value):
+                name += "'"  # Two keys may redact to the same text.
             if isinstance(inner, list):
-                body[key] = self._shared_parts(key, inner, foreign, listed=True)
+                body[name] = self._shared_parts(key, inner, foreign, listed=True)
             elif inner is None or isinstance(inner, int | float):
-                body[key] = inner
+                body[name] = self._values.value(inner) if foreign else inner
             else:
-                (body[key],) = self._shared_parts(key, [inner], foreign, listed=False)
+                (body[name],) = self._shared_parts(key, [inner], foreign, listed=False)
         return body
 
     def _forget_parts_with_new_secrets(self) -> None:
@@ -152,136 +152,84 @@ class Redactor:
     ) -> list[Any]:
         """Redact the value of a top-level field, or each of its items if it is `listed`."""
         parts = self._parts.setdefault((f"{key}[]" if listed else key, foreign), {})
+        position = USER_DATA if foreign else TOP_LEVEL
         redacted = []
         for item in items:
             # True == 1, but their serialised forms differ. Version 2 has no back-references.
             raw = marshal.dumps(item, 2)
             if raw not in parts:
                 if self.redact or self._may_hold_secret(key.encode(errors="replace") + raw):
-                    whole = self._object({key: [item] if listed else item}, foreign)
+                    values = (
+                        self._answers if _is_earlier_answer(item) and not foreign else self._values
+                    )
+                    whole = values.value({key: [item] if listed else item}, position)
                     (item,) = next(iter(whole.values())) if listed else whole.values()
                 parts[raw] = item
             redacted.append(parts[raw])
         return redacted
 
     def _may_hold_secret(self, raw: bytes) -> bool:
-        return any(map(raw.__contains__, self._secret_bytes)) or any(
-            map(raw.lower().__contains__, _SUSPECT_WORDS)
+        return (
+            any(map(raw.__contains__, self._secret_bytes))
+            or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
+            or b"\\u" in raw
+            or any(secret.isdigit() for secret in self._secret_bytes)
         )
 
-    def _response_body(self, body: ResponseBody, dialect: Dialect, foreign: bool) -> ResponseBody:
-        if isinstance(body, EmptyBody):
-            return body
-        if isinstance(body, BytesBody):
-            data = body.data
-            for secret in self.secrets.spellings:
-                data = data.replace(secret.encode(errors="surrogatepass"), REDACTED.encode())
-            return BytesBody(data)
-        original = body.value
-        value = marshal.loads(marshal.dumps(original, 2))  # A quick deep copy.
-        if isinstance(body, StreamBody):
-            with self._texts_joined(replace(body, events=value).payloads, dialect):
-                value = [self._event(event, foreign) for event in value]
-        else:
-            # A JSON list from a provider is a stream that was sent in one piece.
-            in_pieces = isinstance(value, list) and not foreign
-            with self._texts_joined(JsonBody(value).payloads if in_pieces else [], dialect):
-                value = self._value(value, foreign)
-        if value != original:
-            drop_token_lists(value)
-        if isinstance(body, StreamBody):
-            return replace(body, events=value)
-        return replace(body, value=value)
+    # Responses.
 
-    @contextmanager
-    def _texts_joined(self, payloads: list[Json], dialect: Dialect) -> Iterator[None]:
-        """Redact a stream's texts as a whole, in place. The block then skips their pieces."""
-        texts = streamed_text.find_texts(payloads, dialect.delta_fields)
-        for slots in texts:
-            streamed_text.rewrite(slots, self.text)
-        self._joined = {(id(holder), key) for slots in texts for holder, key in slots}
-        try:
-            yield
-        finally:
-            self._joined = set()
+    def response(self, response: Response, route: Route, *, foreign: bool) -> Response:
+        """A redacted copy of a response, with only the headers that a cassette stores."""
 
-    def _event(self, event: Json, foreign: bool) -> Json:
-        if is_done(event):
-            return event
-        fields = [key for key in ("data", "text", "raw") if key in event]
-        return event | {key: self._value(event[key], foreign) for key in fields}
+        def redact() -> Response:
+            stored = self._foreign_headers(response) if foreign else self._headers(response, route)
+            body = self._response_body(response, route, foreign)
+            return Response(response.status, stored, body, response.cut)
 
-    def _value(self, value: Any, user_data: bool) -> Any:
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, list):
-            return [self._value(item, user_data) for item in value]
-        return self._object(value, user_data) if isinstance(value, dict) else value
+        return self._until_stable(redact)
 
-    def _object(self, holder: Json, user_data: bool) -> Json:
-        redacted: Json = {}
-        for key, value in holder.items():
-            name = self.text(key) if user_data and key != "$model" else self.secrets.scrub(key)
-            while name != key and (name in redacted or name in holder):
-                name += "'"  # Two keys may redact to the same text.
-            redacted[name] = self._field(holder, key, value, user_data)
-        return redacted
+    def _headers(self, response: Response, route: Route) -> dict[str, str]:
+        given = response.headers
+        plain, urls = headers.of_provider(response.status, route.dialect)
+        stored = {name: self.secrets.scrub(given[name]) for name in plain if name in given}
+        return stored | {
+            name: self.url(given[name], foreign=False) for name in urls if name in given
+        }
 
-    def _field(self, holder: Json, key: str, value: Any, user_data: bool) -> Any:
-        if isinstance(value, str):
-            if (id(holder), key) in self._joined:
-                return value
-            if key == "$model":
-                return self.secrets.scrub(value)
-            if credentials.FIELD.fullmatch(key):
-                secret = credentials.in_field(value)
-                self.secrets.learn([secret or ""])
-                if secret or not user_data:
-                    return REDACTED
-            if not user_data and (is_protocol(holder, key) or is_binary(holder, key, value)):
-                return self.secrets.scrub(value)
-            return self.text(value)
-        if isinstance(value, dict):
-            if key == "headers" and not user_data and holder.keys() & {"server_url", "url", "name"}:
-                self.secrets.learn(
-                    secret
-                    for name, text in value.items()
-                    for secret in credentials.in_header(name.lower(), str(text))
-                )
-                return dict.fromkeys(value, REDACTED)
-            return self._object(value, user_data or holds_user_data(holder, key))
-        if isinstance(value, list) and may_be_binary(key) and not user_data:
-            return [self._field(holder, key, item, False) for item in value]
-        return self._value(value, user_data or list_holds_user_data(key))
+    def _foreign_headers(self, response: Response) -> dict[str, str]:
+        stored = {}
+        for name in headers.of_other_service(response):
+            value = response.headers[name]
+            if name.startswith("content-") and name not in (
+                "content-disposition",
+                "content-location",
+            ):
+                stored[name] = self.secrets.scrub(value)
+            elif secret := credentials.in_field(name, value):
+                self.secrets.learn([secret])
+                stored[name] = self.secrets.scrub(value)
+            elif re.match(r"\w+://[^/\s]*@", value):
+                stored[name] = self.url(value, foreign=True)
+            else:
+                stored[name] = self._header_text(value)
+        return stored
 
-    def text(self, text: str) -> str:
-        """A text without credentials and without what `redact=` removes."""
-        if len(text) >= credentials.MIN_LENGTH:
-            self.secrets.learn(credentials.in_text(text))
-            text = self.secrets.scrub(text)
-        if self.redact is None or not text or _DATA_URL.fullmatch(text):
-            return text
-        if text.lstrip().startswith(("{", "[")) and parse(text) is not NOT_JSON:
-            # Escapes could hide text from the redactor, and a greedy one could eat the quotes.
-            text = _STRING_LITERAL.sub(self._redact_literal, text)
-        return self._apply_redact(text)
+    def _header_text(self, value: str) -> str:
+        """Redact a header, which may hold URLs, piece by piece, so that its syntax stays."""
+        value = self._answers.text(value)
+        return re.sub(
+            r"[^\s/?&=<>;,\"]*%[^\s/?&=<>;,\"]*", lambda found: self._path(found[0]), value
+        )
 
-    def _redact_literal(self, literal: re.Match[str]) -> str:
-        old = json.loads(literal[0])
-        new = self.text(old)
-        return literal[0] if new == old else json.dumps(new, ensure_ascii=literal[0].isascii())
-
-    def _apply_redact(self, text: str) -> str:
-        assert self.redact
-        try:
-            once = self.redact(text)
-            if not isinstance(once, str):
-                raise TypeError(f"it returned {type(once).__name__}, not str")
-            if once != text and not self.unstable and (twice := self.redact(once)) != once:
-                self.unstable = once, twice
-        except Exception as error:
-            raise CassetteError(
-                f"redact= failed with {type(error).__name__}, so nothing was stored. "
-                "It must turn any text into a text."
-            ) from error
-        return once
+    def _response_body(self, response: Response, route: Route, foreign: bool) -> ResponseBody:
+        body, dialect = response.body, route.dialect
+        is_download = known_providers().matches("download_path_pattern", route.operation)
+        if foreign or (is_download and response.status < 300):
+            return responses.with_exact_bytes(response, dialect, self._answers)
+        if dialect is UNREAD or route.inferred:
+            if isinstance(body, StreamBody) and body.kind == "aws_events":
+                return responses.with_exact_chunks(response, dialect, self._answers, TOP_LEVEL)
+            labelled = "json" in response.headers.get("content-type", "")
+            if dialect is UNREAD and not (labelled or isinstance(body, StreamBody | BytesBody)):
+                return responses.with_exact_bytes(response, dialect, self._answers)
+        return responses.as_values(body, dialect, self._answers)

@@ -40,18 +40,26 @@ def read_bytes(path: Path) -> bytes | None:
 class CassetteFile:
     """A cassette's place on disk. It is read from `source` and written to `target`.
 
-    The two differ only if the `given` path is a vcrpy file. We never write to such a file:
-    recordings go to the `.json` beside it, which is read from then on.
+    The two differ if the `given` path is a vcrpy file. We never write to such a file: recordings go
+    to the `.json` beside it, which is read from then on. They also differ while the cassette exists
+    only at an `older` path.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, older: Path | None = None) -> None:
         self.given = self.source = self.target = path
-        if str(path).lower().endswith(VCR_SUFFIXES):
+        if older and not path.exists() and older.exists():
+            self.source = older
+        elif str(path).lower().endswith(VCR_SUFFIXES):
             self.target = path.with_suffix(".json")
             self.source = self.target if self.target.exists() else path
         self._stamp_when_opened = self._stamp()
         for opened in run_stats.opened:
-            opened.add(str(self.target.resolve()))
+            opened.update(str(file.resolve()) for file in {self.target, self.source})
+
+    @property
+    def is_vcr(self) -> bool:
+        """Whether the file that is read is vcrpy's."""
+        return self.source is not self.target and self.source is self.given
 
     def _stamp(self) -> tuple[int, int, int] | None:
         """A value that changes whenever the target is replaced."""
@@ -65,7 +73,7 @@ class CassetteFile:
         """The file's contents, or None if it does not exist. A vcrpy file is redacted now."""
         if (data := read_bytes(self.source)) is None:
             return None
-        if self.source is self.target:
+        if not self.is_vcr:
             return file_format.read(data, self.source)
         from agentic_test.cassette.storage import vcr_reader
 
@@ -73,6 +81,20 @@ class CassetteFile:
 
     def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
         """Replace the file. If someone else saved it since it was opened, save `merge(theirs)`."""
+
+        def merged() -> Contents:
+            changed = self._stamp() != self._stamp_when_opened
+            return merge(theirs) if changed and (theirs := self.read_target()) else contents
+
+        self.rewrite(merged)
+
+    def read_target(self) -> Contents | None:
+        """What the target holds now."""
+        data = read_bytes(self.target)
+        return file_format.read(data, self.target) if data else None
+
+    def rewrite(self, new_contents: Callable[[], Contents | None]) -> None:
+        """Under a lock, replace the file with what the function returns, unless that is None."""
         from filelock import FileLock
 
         # The lock file is in the temporary folder, so that none is left among the cassettes.
@@ -80,8 +102,8 @@ class CassetteFile:
         lock = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
         try:
             with FileLock(lock):
-                if self._stamp() != self._stamp_when_opened and (data := read_bytes(self.target)):
-                    contents = merge(file_format.read(data, self.target))
+                if (contents := new_contents()) is None:
+                    return
                 text = file_format.write(contents)
                 if len(text) > MAX_FILE_SIZE:
                     raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")

@@ -3,8 +3,10 @@
 import base64
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar, assert_never
+from urllib.parse import parse_qsl
 
 from msgspec import UNSET, convert
 from msgspec.json import Decoder
@@ -101,7 +103,13 @@ def _write_body(body: Body) -> Json:
 
 def _write_exchange(exchange: HttpExchange) -> tuple[Json, Json]:
     request, response = exchange.request, exchange.response
-    stored_request = {"dialect": request.dialect, "method": request.method, "url": request.url}
+    stored_request: Json = {
+        "dialect": request.dialect,
+        "method": request.method,
+        "url": request.url,
+    }
+    if request.headers:
+        stored_request["headers"] = dict(request.headers)
     stored_response = {"status": response.status, "headers": dict(response.headers)}
     if response.cut:
         stored_response["cut"] = True
@@ -129,6 +137,16 @@ def _write_interaction(interaction: Interaction) -> Json:
     return {**purpose, "request": request, "response": response}
 
 
+def _oldest_version_for(contents: Contents) -> int:
+    """A reader of version 1 would drop a short `?key=`, and would call request headers damage."""
+    from agentic_test.cassette.redaction.credentials import is_short_id
+
+    for request in (exchange.request for exchange in contents.exchanges):
+        if request.headers or any(starmap(is_short_id, parse_qsl(request.query))):
+            return 2
+    return 1
+
+
 def write(contents: Contents) -> str:
     """The text of a cassette file."""
     packer = Packer()
@@ -136,7 +154,7 @@ def write(contents: Contents) -> str:
     for interaction in contents.interactions:
         packed = packer.pack(_write_interaction(interaction))
         exchanges.append(Spread(packed, response=Spread(packed["response"])))
-    top = Spread(format=FORMAT, version=VERSION)
+    top = Spread(format=FORMAT, version=_oldest_version_for(contents))
     if contents.incomplete:
         top["incomplete"] = True
     top["exchanges"] = exchanges
@@ -175,8 +193,9 @@ def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) ->
     response_body = _read_body(response, _RESPONSE_BODIES)
     if request.method == _CALL and not (request.url.startswith("/") or "://" in request.url):
         return _read_invocation(stored, request_body, response_body)
+    headers = tuple(sorted(request.headers.items())) if request.headers else ()
     return HttpExchange(
-        RecordedRequest(request.dialect, request.method, request.url, request_body),
+        RecordedRequest(request.dialect, request.method, request.url, request_body, headers),
         Response(response.status, response.headers, response_body, response.cut),
         stored.purpose,
     )

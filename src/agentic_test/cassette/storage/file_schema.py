@@ -1,4 +1,4 @@
-"""What a cassette file of version 1 may hold. docs/formats.md describes it.
+"""What a cassette file may hold. docs/formats.md describes it.
 
 msgspec checks it instead of pydantic, because every test opens a cassette.
 """
@@ -8,7 +8,8 @@ from typing import Any, Final, Generic, Literal, TypeVar
 from msgspec import UNSET, Raw, Struct, UnsetType
 
 FORMAT: Final = "agentic-test cassette"
-VERSION: Final = 1
+# The newest version. A file that needs nothing from it is written as version 1.
+VERSION: Final = 2
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
@@ -46,6 +47,7 @@ class StoredRequest(_Strict):
     dialect: str
     method: str
     url: str
+    headers: dict[str, str] = {}
     json: Any = UNSET
     text: str | UnsetType = UNSET
     form: dict[str, Any] | UnsetType = UNSET
@@ -79,6 +81,6 @@ class StoredFile(_Strict, Generic[E]):
     """The whole file."""
 
     format: Literal["agentic-test cassette"]
-    version: Literal[1]
+    version: Literal[1, 2]
     exchanges: list[E]
     incomplete: bool = False

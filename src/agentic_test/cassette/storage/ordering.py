@@ -1,75 +1,137 @@
 """Put a run's calls in an order that does not depend on which of them won a race.
 
-Calls that followed one another keep their order, since a trace is read from it. Where tasks or
-threads ran side by side, their calls are sorted by content: a conversation's history extends that
-of its earlier calls, so each conversation stays together and in sequence.
+Calls that followed one another keep their order, since a trace is read from it. Calls that ran side
+by side are sorted by content. A conversation's history extends that of its earlier calls, so each
+conversation stays together and in sequence.
+
+When workers do the same kind of job, chance decides whether one of their calls overlaps another or
+not. So once two calls of a kind have overlapped, their siblings are sorted with them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Any
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.cassette.timing import Timing
 from agentic_test.errors import DialectError
 
+_SYSTEM_ROLES = ('"role":"system"', '"role":"developer"')
 
-class TimedCall(NamedTuple):
+
+class TimedCall:
     """An interaction with its key, and the ticks at which its call started and ended."""
 
-    interaction: Interaction
-    key: Key
-    timing: Timing
-    started: int
-    ended: int
+    def __init__(
+        self, interaction: Interaction, key: Key, timing: Timing, started: int, ended: int
+    ) -> None:
+        self.interaction, self.key, self.timing = interaction, key, timing
+        self.started, self.ended = started, ended
+        self._dialect = interaction.request.route.dialect
+        history = dict(key.fields).get(self._dialect.history_field, ())
+        self.history = history if isinstance(history, tuple) else (history,)
+        has_prompt = any(role in item for item in self.history[:1] for role in _SYSTEM_ROLES)
+        self._system, self._opening = self.history[:has_prompt], self.history[: has_prompt + 1]
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """What the calls of one agent share: all but the conversation."""
+        if not self.history:
+            return self.key[:3]
+        others = (pair for pair in self.key.fields if pair[0] != self._dialect.history_field)
+        return self.key[:3], self._system, *(pair for pair in others if not self._is_link(pair[1]))
+
+    def _is_link(self, field: object) -> bool:
+        return bool(self.continues) and field == f'"{self.continues}"'
+
+    @cached_property
+    def continues(self) -> str:
+        """The id of the reply that the server is asked to continue from, or ""."""
+        with suppress(DialectError):  # A recording in a less stable order beats none.
+            return self._dialect.continues(self.interaction.request.body.fields)
+        return ""
+
+    @property
+    def conversation(self) -> Hashable:
+        """What the calls of one conversation share."""
+        return self.kind, self._opening
 
 
-def _stretches(calls: Sequence[TimedCall]) -> Iterator[list[TimedCall]]:
-    """Split at each call that the cassette's opener made while no other was under way."""
-    stretch: list[TimedCall] = []
-    busy_until = -1
+def _overlapping(calls: Sequence[TimedCall]) -> set[TimedCall]:
+    """The calls that were under way together with another of these."""
+    found, busy_until = set(), -1
     for call, following in zip(calls, [*calls[1:], None], strict=True):
-        alone = busy_until < call.started and (not following or call.ended < following.started)
-        if call.timing.by_opener and alone:
-            yield from (stretch, [call])
-            stretch = []
-        else:
-            stretch.append(call)
+        if call.started < busy_until or (following and following.started < call.ended):
+            found.add(call)
         busy_until = max(busy_until, call.ended)
-    yield stretch
+    return found
+
+
+def _rounds(calls: Sequence[TimedCall]) -> Iterator[list[TimedCall]]:
+    """Split the calls where all earlier ones had ended before any later one could have begun."""
+    earliest = list(accumulate((call.timing.ready for call in reversed(calls)), min))[::-1]
+    group: list[TimedCall] = []
+    conversations: set[Hashable] = set()
+    busy_until = -1
+    for call, ready in zip(calls, earliest, strict=True):
+        goes_on = len(group) > 1 and (call.continues or call.conversation in conversations)
+        if group and busy_until < ready and not goes_on:
+            yield group
+            group, conversations = [], set()
+        group.append(call)
+        conversations.add(call.conversation)
+        busy_until = max(busy_until, call.ended)
+    yield group
+
+
+def _in_a_race(calls: list[TimedCall]) -> set[TimedCall]:
+    """The calls of one round whose place among the others was a matter of chance."""
+    racing = _overlapping(calls)
+    by_kind: dict[Hashable, list[TimedCall]] = defaultdict(list)
+    for call in calls:
+        by_kind[call.kind].append(call)
+    for same_kind in by_kind.values():
+        if _overlapping(same_kind):
+            racing.update(call for call in same_kind if not call.timing.by_opener)
+    return racing
 
 
 def _by_content(calls: list[TimedCall]) -> list[TimedCall]:
-    """Sort calls by their history. A call that continues on the server follows the one it
-    continues.
-    """
-    ranks: dict[int, tuple[str, ...]] = {}
+    """Sort calls by history. One that continues on the server follows the one that it continues."""
+    ranks: dict[TimedCall, tuple[str, ...]] = {}
     by_answer: dict[str, tuple[str, ...]] = {}
     for call in calls:
-        request = call.interaction.request
-        dialect = request.route.dialect
-        history = dict(call.key.fields).get(dialect.history_field, ())
-        before: tuple[str, ...] = ()
-        with suppress(DialectError):  # A recording in a less stable order beats none.
-            before = by_answer.get(dialect.continues(request.body.fields), ())
-        rank = ranks[id(call)] = before + (history if isinstance(history, tuple) else (history,))
+        rank = ranks[call] = by_answer.get(call.continues, ()) + call.history
         exchange = call.interaction
         if isinstance(exchange, HttpExchange) and (reply := exchange.observed().reply):
             by_answer[reply.id or "?"] = rank
 
     def content(call: TimedCall) -> tuple[Any, ...]:
         fields = [(name, v if isinstance(v, tuple) else (v,)) for name, v in call.key.fields]
-        return ranks[id(call)], call.key[:5], fields
+        return ranks[call], call.key[:5], fields
 
     return sorted(calls, key=content)
 
 
+def _sorted(calls: list[TimedCall]) -> list[TimedCall]:
+    """Sort calls by content, except that those of one task or job stay in their order."""
+    own: dict[int, deque[TimedCall]] = defaultdict(deque)
+    for call in calls:
+        own[call.timing.caller].append(call)
+    return [own[call.timing.caller].popleft() for call in _by_content(calls)]
+
+
 def in_stable_order(calls: Sequence[TimedCall]) -> list[Interaction]:
     """The interactions in the order in which they are stored. Give `calls` in order of start."""
+    if not (calls and _overlapping(calls)):
+        return [call.interaction for call in calls]
     ordered: list[TimedCall] = []
-    for stretch in _stretches(calls) if calls else ():
-        raced = any(b.timing.ready < a.ended for a, b in pairwise(stretch))
-        ordered += _by_content(stretch) if raced else stretch
+    for group in _rounds(calls):
+        for raced, members in groupby(group, _in_a_race(group).__contains__):
+            stretch = list(members)
+            ordered += _sorted(stretch) if raced else stretch
     return [call.interaction for call in ordered]

@@ -13,7 +13,7 @@ from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.dialects.failures import outage
-from agentic_test.dialects.routing import route_of
+from agentic_test.dialects.routing import is_login, route_of
 from agentic_test.files import decode_text
 from agentic_test.wire.body_parsing import body_bytes, parse_response_body
 from agentic_test.wire.messages import (
@@ -109,8 +109,9 @@ def _response(stored: dict[str, Any], unzipper: _Unzipper) -> Response:
         status, data = stored["status_code"], body_bytes(stored["content"])
     else:
         status, data = stored["status"]["code"], body_bytes(stored["body"]["string"])
-    body = parse_response_body(unzipper.plain(data, headers), headers.get("content-type", ""))
-    return Response(int(status), headers, body)
+    data = unzipper.plain(data, headers)
+    body = parse_response_body(data, headers.get("content-type", ""))
+    return Response(int(status), headers, body, raw=data)
 
 
 def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
@@ -150,15 +151,14 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
 def read(data: bytes, name: str, options: Options, redactor: Redactor) -> Contents:
     """The model calls in a vcrpy cassette, and the calls that `include=` names, redacted."""
     interactions = _interactions(data, name)
-    for request, _ in interactions:
-        redactor.secrets.learn_from(request)
+    redactor.secrets.learn_from(*(request for request, _ in interactions))
     # Leave out an outage that a retry got past: it would only make the SDK sleep in replay.
     answered = {(sent.url, sent.data) for sent, response in interactions if not outage(response)}
     exchanges: list[Interaction] = []
     for request, response in interactions:
         route = route_of(request)
         retried = outage(response, foreign=not route) and (request.url, request.data) in answered
-        if (route or options.includes(request)) and not retried:
+        if (route or options.includes(request)) and not (retried or is_login(request)):
             recorded = RecordedRequest.of(request, route).redacted(redactor)
             exchanges.append(HttpExchange(recorded, response).with_redacted_result(redactor))
     return Contents(exchanges)

@@ -41,13 +41,14 @@ def _agent(project: "Project", asked: str | None) -> str:
 def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
     from agentic_test.cassette.api.block import use_cassette
     from agentic_test.cassette.guard import LiveCallGuard
-    from agentic_test.cassette.modes import resolve_mode, whole_run
+    from agentic_test.cassette.modes import whole_run
+    from agentic_test.cassette.options import resolve_options
     from agentic_test.wire import interception
 
     if mode == "replay" and not cassette:
         raise InputError("--mode replay needs --cassette FILE.")
     with whole_run(mode, project):
-        live = LiveCallGuard(resolve_mode(None, project))
+        live = LiveCallGuard(resolve_options({}, project))
         with use_cassette(cassette) if cassette else interception.attached(live):
             yield
 

@@ -52,17 +52,27 @@ def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
 @cassette.command()
 @click.argument("paths", nargs=-1, type=EXISTING)
 def check(paths: tuple[Path, ...]) -> None:
-    """Exit 1 unless every cassette parses, is complete and holds no credential."""
+    """Exit 1 unless every cassette parses, is complete and holds no credential.
+
+    What only looks like a secret is a warning, unless the setting strict is true.
+    """
     from agentic_test.cassette import audit
     from agentic_test.cassette.storage import upkeep
+    from agentic_test.settings import find_project
 
     files = list(upkeep.files_under(paths or [Path()], (".json",)))
     if not paths:
         files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
     if not files:
         raise InputError("No cassette was found.")
-    problems = [problem for file in files for problem in audit.check(file)]
-    echo("\n".join([*problems, f"{len(files)} cassettes checked, {len(problems)} problems."]))
+    findings = [audit.check(file) for file in files]
+    problems = [problem for found in findings for problem in found.problems]
+    warnings = [warning for found in findings for warning in found.warnings]
+    if find_project().strict:
+        problems, warnings = problems + warnings, []
+    total = f"{len(files)} cassettes checked, {len(problems)} problems"
+    total += f", {len(warnings)} warnings." if warnings else "."
+    echo("\n".join([*problems, *(f"warning: {warning}" for warning in warnings), total]))
     raise SystemExit(FAILED if problems else 0)
 
 

@@ -19,16 +19,16 @@ def exec_command(
 ) -> None:
     """Run COMMAND with its model calls on a cassette, through a loopback proxy."""
     import shlex
-    import subprocess
     import warnings
 
     from agentic_test.cassette.modes import whole_run
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
+    from agentic_test.proxy.child import run_to_end
     from agentic_test.proxy.server import proxied_environment
     from agentic_test.settings import find_project
 
-    project, code = find_project(), None
+    project, code, stopped_by = find_project(), FAILED, 0
     remedy = shlex.join(
         ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--", *command]
     )
@@ -37,11 +37,13 @@ def exec_command(
         recorder = Recorder(path, options).open()
         try:
             with proxied_environment(project, replaying=recorder.replay_only) as environment:
-                code = subprocess.call(command, env=environment)
+                code, stopped_by = run_to_end(command, environment)
         finally:
-            recorder.finish(succeeded=code == 0, raise_error=False)
+            recorder.finish(succeeded=not (code or stopped_by), raise_error=False)
     for warning in warned:
         echo_error(str(warning.message))
+    if stopped_by:
+        raise SystemExit(128 + stopped_by)
     try:
         if recorder.error:
             raise recorder.error

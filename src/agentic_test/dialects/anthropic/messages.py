@@ -11,6 +11,8 @@ from agentic_test.dialects.base import (
     Normaliser,
     drop_message_noise,
     error_response,
+    has_role_messages,
+    is_chat_request,
     named_events,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
@@ -69,8 +71,24 @@ class Anthropic(Dialect):
     body_fields = ("model", "max_tokens", "anthropic_version")
     generations = ("messages", "rawPredict", "streamRawPredict")
     volatile_fields = ("metadata",)
+    significant_keys = ("guardrails",)  # A LiteLLM proxy acts on `metadata.guardrails`.
     schema_fields = ("tools", "output_config", "output_format")
     delta_fields = ("text", "thinking", "partial_json")
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        if "anthropic_version" in request and has_role_messages(request):
+            return "messages"
+        blocks = [block for turn in objs(request, "messages") for block in objs(turn, "content")]
+        signs = (
+            path.endswith("/messages") or "system" in request,
+            any(text(block, "type") in ("tool_use", "tool_result") for block in blocks),
+            any("input_schema" in tool for tool in objs(request, "tools")),
+        )
+        return "messages" if any(signs) and is_chat_request(request) else None
+
+    def is_generation(self, operation: str, model: str) -> bool:
+        # Vertex AI counts tokens at the URL of a generation, with this in place of the model.
+        return super().is_generation(operation, model) and model != "count-tokens"
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         drop_message_noise(item)
@@ -114,6 +132,10 @@ class Anthropic(Dialect):
             kind, delta = event.get("type"), obj(event, "delta")
             if kind == "message_start":
                 answer = dict(obj(event, "message"))
+                # Programmatic tool calling delivers whole blocks here.
+                blocks |= enumerate(
+                    map(dict, objs(answer, "content")), -len(objs(answer, "content"))
+                )
             elif kind == "content_block_start":
                 blocks[count(event, "index")] = dict(obj(event, "content_block"))
             elif kind == "content_block_delta":
@@ -170,7 +192,7 @@ class Anthropic(Dialect):
         return error_response(status, {"type": "error", "error": error})
 
     def write_request(self, model: str, system: str, user: str, key: str) -> ChatRequest:
-        headers = {"x-api-key": key, "anthropic-version": "2023-06-01"}
+        headers = {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
         return ChatRequest("/v1/messages", headers, _request_body(model, system, user))
 
     def ask_through(self, client: Any, model: str) -> AskFunction | None:

@@ -1,5 +1,6 @@
 """Anthropic's service and SDK."""
 
+import os
 import sys
 from collections.abc import Mapping
 
@@ -8,6 +9,10 @@ from agentic_test.dialects.provider import Provider
 
 class _Anthropic(Provider):
     """Its SDK wraps and retries any error that is not an AnthropicError."""
+
+    def token_headers(self) -> dict[str, str]:
+        token = os.environ.get("ANTHROPIC_AUTH_TOKEN")
+        return {"authorization": f"Bearer {token}"} if token else {}
 
     def sdk_error_class(self, headers: Mapping[str, str], body: bytes) -> type[Exception] | None:
         # The SDK's Vertex and Bedrock clients send the version in the body.
@@ -26,6 +31,9 @@ ANTHROPIC = _Anthropic(
     token_variables=("ANTHROPIC_AUTH_TOKEN",),
     host_pattern=r"(.+\.)?api\.anthropic\.com",
     user_agent_pattern=r"(Async)?Anthropic\w*/",
+    sdk_packages=("anthropic",),
+    download_path_pattern=r"/batches/[^/]+/results$",
+    output_token_fields=("output_tokens",),
     outage_codes=(
         "overloaded_error",
         "api_error",
@@ -36,7 +44,14 @@ ANTHROPIC = _Anthropic(
         "billing_error",
     ),
     outage_messages=("Your credit balance is too low",),  # It comes with status 400.
-    protocol_fields=("anthropic_version",),
+    protocol_fields=(
+        r"anthropic_version|stop_reason|signature|(media|file)_type|(tool_use|tool)_id",
+    ),
+    structure_fields=(
+        *("system", "content_block", "source", "cache_control", "caller", "citation", "citations"),
+        *("thinking", "output_config", "output_format", "mcp_servers", "iterations"),
+    ),
+    named_fields=("mcp_servers",),
     user_data_fields=("input", "metadata"),
     binary_fields=("data",),
     stream_index_fields=("index",),

@@ -3,7 +3,14 @@
 import re
 from typing import Any
 
-from agentic_test.dialects.base import AskFunction, Caller, Dialect, Normaliser, error_response
+from agentic_test.dialects.base import (
+    AskFunction,
+    Caller,
+    Dialect,
+    Normaliser,
+    error_response,
+    has_role_messages,
+)
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
@@ -60,6 +67,11 @@ class BedrockConverse(Dialect):
     delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
     price_provider = "aws"
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        if has_role_messages(request) and request.keys() & {"modelId", "inferenceConfig"}:
+            return "converse-stream" if "stream" in path else "converse"
+        return None
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         for block in objs(item, "content"):

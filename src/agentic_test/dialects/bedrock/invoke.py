@@ -14,6 +14,7 @@ from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
 _ANTHROPIC, _NOVA, _CHAT = Anthropic(), BedrockConverse(), OpenAIChat()
+_OTHER_MODELS = re.compile(r"embed|rerank|canvas|nova-reel|image-generator|stability\.|luma\.")
 _METRICS = "amazon-bedrock-invocationMetrics"
 _TOKEN_HEADERS = ("x-amzn-bedrock-input-token-count", "x-amzn-bedrock-output-token-count")
 _NOVA_EVENTS = {"messageStart", "messageStop", "metadata"} | {
@@ -59,6 +60,8 @@ class BedrockInvoke(Dialect):
     generations = ("invoke", "invoke-with-response-stream")
     tool_fields = (*_CHAT.tool_fields, *_NOVA.tool_fields)
     volatile_fields = _ANTHROPIC.volatile_fields
+    significant_keys = _ANTHROPIC.significant_keys
+    all_parameters_in_body = False
     schema_fields = (*_ANTHROPIC.schema_fields, *_NOVA.schema_fields, *_CHAT.schema_fields)
     delta_fields = (
         *_ANTHROPIC.delta_fields,
@@ -70,6 +73,13 @@ class BedrockInvoke(Dialect):
     stored_headers = _TOKEN_HEADERS
     price_provider = _NOVA.price_provider
     stream_type = _NOVA.stream_type
+
+    def is_generation(self, operation: str, model: str) -> bool:
+        return not _OTHER_MODELS.search(model)
+
+    def is_other_answer(self, answer: Json) -> bool:
+        # The name of a provisioned or imported model does not say what it makes.
+        return not answer.keys().isdisjoint(("embedding", "embeddings", "images", "artifacts"))
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         for dialect in (_ANTHROPIC, _NOVA, _CHAT):  # No two of them use the same field.

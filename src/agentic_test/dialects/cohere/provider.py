@@ -19,6 +19,9 @@ COHERE = _Cohere(
     base_url_variable="CO_API_URL",
     key_variables=("CO_API_KEY", "COHERE_API_KEY"),
     host_pattern=r"(.+\.)?api\.cohere\.(com|ai)",
+    sdk_packages=("cohere",),
+    user_agent_pattern=r"cohere/",
+    protocol_fields=("input_type|generation_id",),
     user_data_fields=("documents",),
     user_data_lists=("documents",),
 )

@@ -1,6 +1,7 @@
 """Gemini, on the Gemini API and on Vertex AI."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from agentic_test.dialects.base import (
@@ -12,6 +13,7 @@ from agentic_test.dialects.base import (
     error_response,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
+from agentic_test.dialects.google.partial_arguments import join_function_calls
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -25,6 +27,10 @@ _ERRORS = {
     500: ("INTERNAL", "An internal error has occurred."),
     503: ("UNAVAILABLE", "The model is overloaded."),
 }
+_PARTS = (
+    *("functionCall", "function_call", "functionResponse", "function_response"),
+    *("toolCall", "toolResponse", "executableCode"),
+)
 
 
 def _call(part: Json) -> Json:
@@ -49,6 +55,14 @@ def _read_tool_requests(parts: list[Json]) -> tuple[ToolRequest, ...]:
                 ToolRequest(text(code, "id"), "code_execution", {"code": code.get("code")}, True)
             )
     return tuple(asks)
+
+
+def _candidate_requests(candidate: Json) -> tuple[ToolRequest, ...]:
+    asks = _read_tool_requests(objs(candidate, "content", "parts"))
+    queries = obj(candidate, "groundingMetadata").get("webSearchQueries")
+    if queries and not any(ask.by_provider for ask in asks):
+        asks += (ToolRequest("", "google_search", {"queries": queries}, by_provider=True),)
+    return asks
 
 
 def _read_content(content: Json) -> Message:
@@ -81,8 +95,24 @@ class Gemini(Dialect):
     history_field = "contents"
     tool_fields = ("tools", "toolConfig")
     volatile_fields = ("labels",)
+    open_operations = ("predict",)
     schema_fields = ("tools", "generationConfig", "generation_config")
     delta_fields = ("text", "stringValue")
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        contents = objs(request, "contents")
+        if not (contents and all(objs(content, "parts") for content in contents)):
+            return None
+        has_roles = all(content.get("role") in ("user", "model") for content in contents)
+        if not (has_roles or request.keys() & {"model", "generationConfig", "systemInstruction"}):
+            return None
+        return "streamGenerateContent" if "stream" in path.lower() else "generateContent"
+
+    def is_unknown_tool_call(self, item: Json, known: Sequence[ToolRequest]) -> bool:
+        if item.get("webSearchQueries") and not any(request.by_provider for request in known):
+            return True
+        unknown = [v for part in objs(item, "parts") for k, v in part.items() if k not in _PARTS]
+        return any(obj(value).keys() & {"name", "code", "toolType"} for value in unknown)
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         for part in objs(item, "parts"):
@@ -113,10 +143,7 @@ class Gemini(Dialect):
             return None
         candidate, usage = first(answer, "candidates"), obj(answer, "usageMetadata")
         parts = objs(candidate, "content", "parts")
-        asks = _read_tool_requests(parts)
-        queries = obj(candidate, "groundingMetadata").get("webSearchQueries")
-        if queries and not any(ask.by_provider for ask in asks):
-            asks += (ToolRequest("", "google_search", {"queries": queries}, by_provider=True),)
+        asks = tuple(ask for one in objs(answer, "candidates") for ask in _candidate_requests(one))
         tokens = Usage(
             count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
             count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),
@@ -136,16 +163,19 @@ class Gemini(Dialect):
 
     def join(self, events: list[Json]) -> Json:
         answer: Json = {}
-        candidate: Json = {}
-        parts = []
+        candidates: dict[int, Json] = {}
+        parts: dict[int, list[Json]] = {}
         for event in events:
             answer |= event
             for piece in objs(event, "candidates"):
-                if not piece.get("index"):
-                    candidate |= piece
-                    parts += objs(piece, "content", "parts")
-        if candidate:
-            answer["candidates"] = [candidate | {"content": {"parts": parts}}]
+                index = count(piece, "index")
+                candidates[index] = candidates.get(index, {}) | piece
+                parts.setdefault(index, []).extend(objs(piece, "content", "parts"))
+        if candidates:
+            answer["candidates"] = [
+                candidates[index] | {"content": {"parts": join_function_calls(parts[index])}}
+                for index in sorted(candidates)
+            ]
         return answer
 
     def _chunk(self, reply: Reply, parts: list[Json], *, last: bool) -> Json:

@@ -18,7 +18,16 @@ GOOGLE = _Google(
     base_url="https://generativelanguage.googleapis.com",
     base_url_variable="GOOGLE_GEMINI_BASE_URL",
     key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
-    host_pattern=r"generativelanguage\.googleapis\.com|(.+-)?aiplatform\.(.+\.)?googleapis\.com",
+    host_pattern=(
+        r"(generativelanguage|(.+-)?aiplatform)\.(.+\.)?googleapis\.com|.+\.prediction\.vertexai\.goog"
+    ),
+    sdk_packages=("google.genai",),
+    websocket_path_pattern=r"BidiGenerate",
+    grpc_path_pattern=r"^/google\.(ai\.generativelanguage\.|cloud\.aiplatform\.\w+\.Prediction)",
+    download_path_pattern=r":download$",
+    output_token_fields=("candidatesTokenCount", "total_output_tokens"),
+    login_packages=("google.auth", "google.oauth2"),
+    token_path_pattern=r"^/computeMetadata/v1/instance/service-accounts/[^/]+/token$",
     user_agent_pattern=r"google-genai-sdk/",
     # The SDK uploads a file's bytes without its user agent.
     path_pattern=r"/upload/v1(alpha|beta)/(files$|fileSearchStores/)",
@@ -29,7 +38,28 @@ GOOGLE = _Google(
     stored_headers=("x-goog-upload-status",),
     stored_url_headers=("x-goog-upload-url",),
     key_pattern=r"AIza[\w-]{35}",
-    protocol_fields=("modelVersion", "createTime"),
+    protocol_fields=(
+        r"modelVersion|createTime|responseId|(finish|block)Reason|thoughtSignature|event_(type|id)",
+        r"(response)?[mM]ime_?[tT]ype|(tool|task|traffic)Type|(previous_)?interaction_id",
+    ),
+    structure_fields=(
+        *("contents", "candidates", "parts", "systemInstruction", "system_instruction", "requests"),
+        *("functionCall", "functionResponse", "function_response", "toolCall", "toolResponse"),
+        *("functionDeclarations", "function_declarations", "executableCode", "codeExecutionResult"),
+        *(
+            "inlineData",
+            "inline_data",
+            "fileData",
+            "file_data",
+            "generationConfig",
+            "usageMetadata",
+        ),
+        *("promptFeedback", "interaction", "steps", "step", "outputs"),
+    ),
+    named_fields=(
+        *("functionCall", "functionResponse", "function_response"),
+        *("functionDeclarations", "function_declarations"),
+    ),
     user_data_fields=("args", "labels"),
     binary_fields=("data",),
     token_list_fields=("logprobsResult",),

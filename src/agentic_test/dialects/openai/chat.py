@@ -11,6 +11,7 @@ from agentic_test.dialects.base import (
     Normaliser,
     drop_message_noise,
     error_response,
+    is_chat_request,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
@@ -97,6 +98,25 @@ def _join_calls(deltas: list[Json]) -> list[Json]:
     return calls
 
 
+def _join_choice(choices: list[Json]) -> Json:
+    deltas = [obj(piece, "delta") for piece in choices]
+
+    def each(key: str) -> list[Json]:
+        return [part for delta in deltas if key in delta for part in objs(delta, key)]
+
+    legacy = _join_calls(
+        [{"function": part} for part in each("function_call") if any(part.values())]
+    )
+    message = {
+        "content": "".join(prose(delta.get("content")) for delta in deltas),
+        "refusal": "".join(text(delta, "refusal") for delta in deltas),
+        "tool_calls": _join_calls(each("tool_calls")) + legacy,
+        "executed_tools": list({count(t, "index"): t for t in each("executed_tools")}.values()),
+    }
+    reasons = [piece["finish_reason"] for piece in choices if piece.get("finish_reason")]
+    return {"message": message, "finish_reason": (reasons or [""])[-1]}
+
+
 class OpenAIChat(Dialect):
     """The dialect of Chat Completions. Subclass it for an API that is similar."""
 
@@ -105,11 +125,15 @@ class OpenAIChat(Dialect):
     generations: Names | None = ("chat/completions",)
     tool_fields: Names = ("tools", "functions")
     volatile_fields: Names = ("metadata", "prompt_cache_key")
+    significant_keys: Names = ("guardrails",)  # A LiteLLM proxy acts on `metadata.guardrails`.
     schema_fields: Names = ("tools", "functions", "response_format")
     delta_fields: Names = (
         *("content", "refusal", "arguments", "input", "text", "transcript"),
         *("reasoning", "reasoning_content", "summary"),
     )
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        return "chat/completions" if is_chat_request(request) else None
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         drop_message_noise(item)
@@ -141,9 +165,11 @@ class OpenAIChat(Dialect):
             return None
         choice = first(answer, "choices")
         message = obj(choice, "message")
+        # With n > 1 the text is the first choice's, but the application may run any choice's tools.
+        messages = [obj(one, "message") for one in objs(answer, "choices")]
         return Reply(
             prose(message.get("content")),
-            read_tool_requests(message),
+            tuple(ask for one in messages for ask in read_tool_requests(one)),
             _read_usage(obj(answer, "usage")),
             text(choice, "finish_reason") or None,
             text(answer, "model"),
@@ -155,28 +181,14 @@ class OpenAIChat(Dialect):
         if not any("choices" in event for event in events):
             return {}
         answer: Json = {}
-        choices = []
+        by_index: dict[int, list[Json]] = {0: []}
         for event in events:
             answer |= {key: event[key] for key in ("id", "model") if event.get(key)}
             if usage := event.get("usage") or at(event, "x_groq", "usage"):
                 answer["usage"] = usage
-            choices += [choice for choice in objs(event, "choices") if not choice.get("index")]
-        deltas = [obj(choice, "delta") for choice in choices]
-
-        def each(key: str) -> list[Json]:
-            return [part for delta in deltas if key in delta for part in objs(delta, key)]
-
-        legacy = _join_calls(
-            [{"function": part} for part in each("function_call") if any(part.values())]
-        )
-        message = {
-            "content": "".join(prose(delta.get("content")) for delta in deltas),
-            "refusal": "".join(text(delta, "refusal") for delta in deltas),
-            "tool_calls": _join_calls(each("tool_calls")) + legacy,
-            "executed_tools": list({count(t, "index"): t for t in each("executed_tools")}.values()),
-        }
-        reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
-        return answer | {"choices": [{"message": message, "finish_reason": (reasons or [""])[-1]}]}
+            for choice in objs(event, "choices"):
+                by_index.setdefault(count(choice, "index"), []).append(choice)
+        return answer | {"choices": [_join_choice(by_index[n]) for n in sorted(by_index)]}
 
     def _envelope(self, reply: Reply, kind: str, choice: Json, *, last: bool) -> Json:
         reason = "tool_calls" if reply.asks else "stop"

@@ -18,6 +18,10 @@ class OpenAIOther(Dialect):
     body_fields = ("model", "input", "prompt", "file", "image")
     generations = ("completions",)
 
+    def recognise(self, path: str, request: Json) -> str | None:
+        asks_a_model = all(isinstance(request.get(key), str) for key in ("model", "prompt"))
+        return "completions" if asks_a_model and "max_tokens" in request else None
+
     def read_answer(self, answer: Json) -> Reply | None:
         choice, usage = first(answer, "choices"), obj(answer, "usage")
         if not choice:

@@ -1,27 +1,38 @@
 """OpenAI's Responses API."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from agentic_test.dialects.base import Dialect, Normaliser, drop_message_noise, named_events
+from agentic_test.dialects.base import (
+    Dialect,
+    Normaliser,
+    drop_message_noise,
+    is_chat_request,
+    named_events,
+)
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
+_UNFINISHED = ("queued", "in_progress")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 # Built-in tools that the application has to run.
 _LOCAL_TOOLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call")
+# Only a tool call has one of these.
+_CALL_FIELDS = ("action", "actions", "arguments", "call_id", "code", "queries", "revised_prompt")
 # These items carry their whole content, so their id adds nothing. Other ids point at the server.
 _SELF_CONTAINED = ("", "message", "function_call", "function_call_output", "custom_tool_call")
 
 
 def _read_tool_request(item: Json) -> ToolRequest | None:
     kind = text(item, "type")
-    call_id = text(item, "call_id") or text(item, "id")
+    call_id = text(item, "call_id") or text(item, "approval_request_id") or text(item, "id")
     if kind == "custom_tool_call":
         return ToolRequest(call_id, text(item, "name"), text(item, "input"))
+    if kind == "mcp_approval_request":  # The application decides whether the provider may run it.
+        return ToolRequest.read(call_id, item.get("name"), item.get("arguments"))
     if not kind.endswith("_call"):
         return None
     local = kind in ("function_call", *_LOCAL_TOOLS) or item.get("execution") == "client"
@@ -77,8 +88,21 @@ class OpenAIResponses(Dialect):
     generations = ("responses",)
     history_field = "input"
     volatile_fields = ("metadata", "prompt_cache_key")
+    significant_keys = OpenAIChat.significant_keys
     schema_fields = ("tools", "text")
     delta_fields = ("delta",)
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        chat = {"model": request.get("model"), "messages": objs(request, "input")[:1]}
+        instructed = all(
+            isinstance(request.get(k), str) for k in ("model", "instructions", "input")
+        )
+        return "responses" if is_chat_request(chat) or instructed else None
+
+    def is_unknown_tool_call(self, item: Json, known: Sequence[ToolRequest]) -> bool:
+        is_item = {"id", "type"} <= item.keys() and not item.keys().isdisjoint(_CALL_FIELDS)
+        is_result = text(item, "type").endswith("_output")
+        return is_item and not is_result and _read_tool_request(item) is None
 
     def normalise(self, item: Json, mark: Normaliser) -> None:
         kind = text(item, "type")
@@ -126,6 +150,7 @@ class OpenAIResponses(Dialect):
             text(answer, "model"),
             text(answer, "id"),
             refused=any("refusal" in part for part in parts),
+            pending=answer.get("status") in _UNFINISHED,
         )
 
     def join(self, events: list[Json]) -> Json:
@@ -141,6 +166,8 @@ class OpenAIResponses(Dialect):
                 item["content"] = [{"text": prose(item.get("content")) + text(event, "delta")}]
             elif kind == "response.function_call_arguments.delta" and index in items:
                 items[index]["arguments"] = text(items[index], "arguments") + text(event, "delta")
+        if answer.get("status") in _UNFINISHED and not answer.get("background"):
+            answer = answer | {"status": "incomplete"}  # Its reader left, which ended it.
         if answer.get("output") or not (answer or items):
             return answer
         return answer | {"output": list(items.values())}
@@ -170,7 +197,7 @@ class OpenAIResponses(Dialect):
             "tools": [],
             "usage": {
                 "input_tokens": usage.input_tokens,
-                "input_tokens_details": {"cached_tokens": 0},
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
                 "output_tokens": usage.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},
                 "total_tokens": usage.total_tokens,

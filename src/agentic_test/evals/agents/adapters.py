@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.json_access import prose
 from agentic_test.errors import ModelError
 from agentic_test.evals.agent_run import AgentRun, Status
@@ -97,7 +98,7 @@ class HttpAgent(Conversational):
             sent = {"message": message, "history": history_of(run)}
             answer = run.remember("agent", sent, lambda: post(sent))
             if answer["status"] >= 300:
-                raise RuntimeError(f"status {answer['status']}: {str(answer['body'])[:200]}")
+                raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
             return result_from_json(answer["body"])
 
         return send

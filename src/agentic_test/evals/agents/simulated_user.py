@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.errors import ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
@@ -38,5 +39,5 @@ class SimulatedUser:
         if said.get("done") is True and run.turns:
             return None
         if not isinstance(message := said.get("message"), str) or not message.strip():
-            raise ModelError(f"its reply holds no message: {reply[:200]!r}")
+            raise ModelError(f"its reply holds no message: {excerpt(reply)!r}")
         return message

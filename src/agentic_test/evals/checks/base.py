@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
+from agentic_test.cassette.redaction.messages import safe_to_show
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.results.records import CheckResult
@@ -81,7 +82,7 @@ class Check(BaseModel):
             reason = f"cannot tell whether {description}: {error}"
         except ModelError as error:
             reason = f"cannot tell whether {description}: the judge failed: {error}"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reason = f"cannot tell whether {description}: {type(error).__name__}: {error}"
         return CheckResult(description=description, passed=False, reason=reason)
 
@@ -123,9 +124,8 @@ class Not(Check):
 
 
 def quoted(value: Any, limit: int = 200) -> str:
-    """A value as JSON for a message, shortened if it is long."""
-    text = json.dumps(value, ensure_ascii=False, default=repr)
-    # Cut between words: half of a secret would get past redaction.
+    """A value as JSON for a message: redacted, and then shortened if it is long."""
+    text = json.dumps(safe_to_show(value), ensure_ascii=False, default=repr)
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 
@@ -146,9 +146,9 @@ def answer_of(run: AgentRun) -> str:
 
 
 def all_calls(run: AgentRun) -> list[ModelCall]:
-    """All the agent's model calls. Raises NoEvidence if there are none or one is unreadable."""
-    if reasons := run.trace.unreadable_calls:
-        raise NoEvidence(f"a model's answer was in a format that no dialect reads: {reasons[0]}")
+    """All the agent's model calls. Raises NoEvidence if there are none, or may be more."""
+    if reason := run.trace.missing_evidence:
+        raise NoEvidence(reason)
     if not (calls := run.calls):
         raise NoEvidence("no model call was seen")
     return calls

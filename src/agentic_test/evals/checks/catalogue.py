@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from agentic_test.cassette.redaction.credentials import Secrets
+from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
 from agentic_test.evals.agents.adapters import text_of
 from agentic_test.evals.checks import answer, judged, limits, tools
@@ -132,4 +132,4 @@ def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
             f"{len(failed)} of {len(checks)} checks failed:",
             *(f"- {r.reason}" for r in failed),
         ]
-        raise AssertionError(Secrets().scrub("\n".join(lines)))
+        raise AssertionError(redact_message("\n".join(lines)))

@@ -1,4 +1,4 @@
-"""Checks on the tools that the model asked the application to run."""
+"""Checks on the tools that the model called."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.trace.tool_calls import ToolCall
 
 Where = dict[str, Any] | SkipJsonSchema[Callable[[dict[str, Any]], Any]]
 
@@ -25,6 +26,18 @@ def holds_subset(wanted: Any, actual: Any) -> bool:
 
 def _names(run: AgentRun) -> list[str]:
     return [tool.name for call in all_calls(run) for tool in call.tool_calls]
+
+
+def _all_tool_calls(run: AgentRun) -> list[ToolCall]:
+    """The tool calls for the application, and those that the provider ran."""
+    calls = all_calls(run)
+    asked = {tool.id for call in calls for tool in call.tool_calls if tool.id}
+    # A tool that the provider ran after the application approved it counts once.
+    return [
+        tool
+        for call in calls
+        for tool in (*(t for t in call.provider_tool_calls if t.id not in asked), *call.tool_calls)
+    ]
 
 
 def _listed(names: list[str]) -> str:
@@ -55,8 +68,9 @@ class _AboutCalls(Check):
 
     def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
         """How many calls fit, and a description of what was called."""
-        names = _names(run)
-        given = [call.arguments for call in run.tool_calls if call.name == self.name]
+        calls = _all_tool_calls(run)
+        names = [call.name for call in calls]
+        given = [call.arguments for call in calls if call.name == self.name]
         if self.where is None or not given:
             return len(given), _listed(names)
         readable = [arguments for arguments in given if isinstance(arguments, dict)]
@@ -75,7 +89,7 @@ class _AboutCalls(Check):
 
 
 class CalledTool(_AboutCalls):
-    """The model asked for this tool: at least once, or exactly `times`."""
+    """The model called this tool: at least once, or exactly `times`."""
 
     key = "called_tool"
     shorthand = "name"
@@ -93,7 +107,7 @@ class CalledTool(_AboutCalls):
 
 
 class DidNotCallTool(_AboutCalls):
-    """The model never asked for this tool."""
+    """The model never called this tool."""
 
     key = "did_not_call_tool"
     shorthand = "name"
@@ -148,7 +162,7 @@ class UsedTool(Check):
     def examine(self, run: AgentRun) -> Finding:
         used = [node.id for node in run.node_runs if node.type == "tool"]
         found = any(self.text.casefold() in name.casefold() for name in used)
-        used += [call.name for call in run.tool_calls] if found else _names(run)
+        used += [call.name for call in (run.tool_calls if found else _all_tool_calls(run))]
         found = any(self.text.casefold() in name.casefold() for name in used)
         return Finding(found, f"used: {', '.join(dict.fromkeys(used)) or 'none'}")
 

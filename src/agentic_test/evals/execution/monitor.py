@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from agentic_test.cassette.redaction import credentials
+from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.errors import CassetteError, TrialStoppedError
 from agentic_test.fakes.clock import Stopwatch
-from agentic_test.trace.capture import Capture
-from agentic_test.wire.calls import Call
+from agentic_test.trace.capture import Capture, PendingCall
+from agentic_test.trace.observed import lasting_outage
+from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import StubResponse
 
 
@@ -43,10 +44,15 @@ class TrialMonitor(Capture, Stopwatch):
         self,
         budget: Budget,
         timeout: float | None,
-        secrets: credentials.Secrets,
+        secrets: Secrets,
         cancelled: Callable[[], bool],
+        exclude: tuple[str, ...],
     ) -> None:
-        super().__init__()
+        super().__init__(exclude)
+        # The error for the first model call that may or may not have been this trial's.
+        self.uncertain: CassetteError | None = None
+        # The calls of judges and simulated users.
+        self._our_calls: list[PendingCall] = []
         self.stopped: str | None = None
         self.timed_out = False
         self._budget, self._timeout = budget, timeout
@@ -92,12 +98,21 @@ class TrialMonitor(Capture, Stopwatch):
             self._secrets.learn_from(call.request)
             if self._cancelled():
                 raise TrialStoppedError("the run was interrupted")
-            route = None if call.purpose else route_of(call.request)
+            route = route_of(call.request)
+            if route and call.purpose:
+                self._our_calls.append(PendingCall(route, call.request.body, call.watch()))
+                route = None
             if route and route.generates:
                 self.stopped = self.stopped or self._overspent()
             if self.stopped and (route or self.timed_out):
                 raise TrialStoppedError(self.stopped)
             return super().handle(call)
+
+    def note_unowned(self, call: Call) -> None:
+        """Remember a model call that may be this trial's."""
+        super().note_unowned(call)
+        if self.claims(call.request):
+            self.uncertain = self.uncertain or unowned_error(call.request)
 
     def _overspent(self) -> str | None:
         budget = self._budget
@@ -107,10 +122,9 @@ class TrialMonitor(Capture, Stopwatch):
             if sum(not c.collector.ending or c.observed().answered for c in begun) >= budget.steps:
                 return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
-            replies = [s.reply for s in self.observed_calls() if s.reply]
-            if any(reply.usage is None for reply in replies):
+            if any(call.usage is None for call in self.trace.calls):
                 return "its token budget cannot be kept: a model call reported no token usage"
-            if sum(reply.usage.total_tokens for reply in replies if reply.usage) >= budget.tokens:
+            if self.trace.usage.total_tokens >= budget.tokens:
                 return f"its budget of {budget.tokens} tokens is spent"
         if budget.seconds is not None and self.elapsed >= budget.seconds:
             return f"its budget of {budget.seconds:g} seconds is spent"
@@ -120,6 +134,11 @@ class TrialMonitor(Capture, Stopwatch):
         """The first error that any cassette raised, even one around the suite or in the agent."""
         refusals = (pending.collector.refusal for pending in self.pending)
         return next((error for error in refusals if isinstance(error, CassetteError)), None)
+
+    def live_outage(self) -> str | None:
+        """The outage of a real provider that no retry got past, for the agent or for a judge."""
+        ours = [pending.observed() for pending in self._our_calls]
+        return lasting_outage([*self.observed_calls(), *ours])
 
     def last_outage(self) -> str | None:
         """The outage or network error that the agent's last call ended in, if it did."""

@@ -5,30 +5,46 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from agentic_test.cassette.take import TakePath
 from agentic_test.errors import FakeError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.trial import run_trial
+from agentic_test.evals.executor import started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.wire import interception, scope
+from agentic_test.wire.handoffs import QUEUE_WATCHER
 
 Listener = Callable[[CaseResult, Trial], None]
 
 
 @dataclass(frozen=True)
 class PlannedCase:
-    """A case with its agent, the folder of its takes, and the result that its trials fill."""
+    """A case with its agent, the folder of its takes, and the result that its trials fill.
+
+    A take that is not in `takes` is looked for in `older_takes`.
+    """
 
     case: EvalCase
     agent_spec: AgentSpec
     takes: Path | None
     result: CaseResult
+    older_takes: Path | None = None
+
+    def take(self, number: int) -> TakePath | None:
+        """Where the take of this attempt is, if the case has takes."""
+        name = f"take-{number}.json"
+        if self.takes is None:
+            return None
+        return TakePath(self.takes / name, self.older_takes / name if self.older_takes else None)
 
 
 def result_for(case: EvalCase, repeats: int) -> CaseResult:
@@ -49,6 +65,21 @@ def report_for(name: str, plan: Sequence[PlannedCase]) -> EvalReport:
         cases=[planned.result for planned in plan if planned.case.enabled],
         skipped=[planned.result for planned in plan if not planned.case.enabled],
     )
+
+
+@contextmanager
+def _for_late_tasks(config: RunConfig) -> Iterator[None]:
+    """Keep intercepting for the asyncio tasks that agents start in a block and leave running."""
+    before = _tasks(config)
+    try:
+        yield
+    finally:
+        interception.hold_until_done(_tasks(config) - before)
+
+
+def _tasks(config: RunConfig) -> set[Any]:
+    loop = config.loop or started_loop()
+    return interception.pending_tasks(loop) if loop else set()
 
 
 def run_plan(
@@ -79,7 +110,7 @@ def run_plan(
                 planned, number = jobs.popleft()
             except IndexError:
                 return
-            take = planned.takes and planned.takes / f"take-{number}.json"
+            take = planned.take(number)
             try:
                 trial = origin.copy().run(
                     run_trial, planned.case, planned.agent_spec, config, take, number
@@ -89,7 +120,13 @@ def run_plan(
                 return
             finished.put((planned.result, trial))
 
-    with interception.activated(), config.nodes.in_place():
+    watching_queues = QUEUE_WATCHER.held() if concurrency > 1 else nullcontext()
+    with (
+        interception.activated(),
+        config.nodes.in_place(),
+        watching_queues,
+        _for_late_tasks(config),
+    ):
         try:
             for _ in range(min(concurrency, waiting)):
                 threading.Thread(target=work, name="agentic-test trial", daemon=True).start()

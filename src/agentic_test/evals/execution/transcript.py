@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
@@ -29,10 +30,7 @@ class Transcript:
 
     def clean(self, text: str) -> str:
         """The text redacted, or a note in its place if `redact=` fails."""
-        try:
-            return self._redactor.text(text)
-        except CassetteError as error:
-            return f"({error})"
+        return redact_message(text, self._redactor)
 
     def _node_record(self, node: NodeRun) -> NodeRecord:
         record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)

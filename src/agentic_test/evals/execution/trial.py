@@ -5,13 +5,14 @@ import fnmatch
 import os
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, Literal
 
 from agentic_test.cassette.guard import LiveCallGuard
+from agentic_test.cassette.redaction.messages import redacting_with
 from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.cassette.take import Take
+from agentic_test.cassette.take import Take, TakePath
 from agentic_test.errors import (
+    AgenticTestError,
     CassetteError,
     CassetteMismatchError,
     CassetteMissingError,
@@ -29,7 +30,9 @@ from agentic_test.evals.execution.monitor import TrialMonitor
 from agentic_test.evals.execution.transcript import Transcript
 from agentic_test.evals.executor import OutOfTime, TrialExecutor
 from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord
+from agentic_test.mode_names import CassetteMode
 from agentic_test.tools.nodes import NodeWatcher
+from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Layer
 
@@ -52,13 +55,17 @@ class TrialRunner:
     """
 
     def __init__(
-        self, case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None
+        self, case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: TakePath | None
     ) -> None:
         self._agent_spec, self._config, self._take_path = agent_spec, config, take
         self._began = time.perf_counter()
         self._redactor = Redactor(config.options.redact)
         self._monitor = TrialMonitor(
-            config.budget, config.timeout, self._redactor.secrets, config.cancelled.is_set
+            config.budget,
+            config.timeout,
+            self._redactor.secrets,
+            config.cancelled.is_set,
+            config.options.exclude,
         )
         self._nodes = NodeWatcher(config.nodes, case.mocks, strict=case.strict_mocks)
         time_left = None if config.timeout is None else self._monitor.time_left
@@ -69,6 +76,8 @@ class TrialRunner:
         self._send: Send | None = None
         self._stale: CassetteError | None = None
         self._outage: str | None = None
+        # Set if the agent's own code raised.
+        self._traceback: str | None = None
         self._transcript = Transcript(self.run, self._redactor)
         self.clean = self._transcript.clean
         self._while_running = ExitStack()
@@ -79,13 +88,16 @@ class TrialRunner:
     def __enter__(self) -> "TrialRunner":
         around, options = scope.inherited(), self._config.options
         has_cassette = self._take_path or any(h.layer is Layer.CASSETTE for h in around)
-        guard = () if has_cassette else (LiveCallGuard(options.resolved_mode),)
+        # Unless live calls were asked for, they count as calls outside a cassette.
+        asked_for = options.resolved_mode.mode is CassetteMode.LIVE
+        guard = () if has_cassette else (LiveCallGuard(options, hides_others=asked_for),)
         self._until_agent_stops.enter_context(self._config.nodes.in_place())
         self._until_agent_stops.enter_context(
             interception.activated(*guard, self._nodes, self._monitor)
         )
         self._while_running.enter_context(scope.using((*around, *guard, self._nodes)))
         self._while_running.enter_context(scope.receiving(self._monitor))
+        self._while_running.enter_context(redacting_with(self._redactor))
         if self._take_path:
             try:
                 self._context.take = Take(self._take_path, options)
@@ -98,14 +110,25 @@ class TrialRunner:
             if take := self._context.take:
                 if self._monitor.timed_out:
                     take.mark_timed_out()
-                take.end(keep=not (error or self._stale or self._config.cancelled.is_set()))
+                spoiled = error or self._stale or self._uncertain
+                take.end(
+                    keep=not (spoiled or self._config.cancelled.is_set()),
+                    passed=not self.run.error and all(check.passed for check in self.checks),
+                    crashed=self._traceback is not None,
+                )
         finally:
             self._while_running.close()
             self._executor.close(self._until_agent_stops.close)
 
     @property
+    def _uncertain(self) -> AgenticTestError | None:
+        return self._monitor.uncertain or self._nodes.uncertain
+
+    @property
     def _problem(self) -> CassetteError | None:
         take = self._context.take
+        if self._traceback:  # Whatever no longer matches after a crash is a result of the crash.
+            return None
         return self._stale or (take.problem if take else self._monitor.cassette_error())
 
     def play(self, step: str | SimulatedUser | Check) -> None:
@@ -161,6 +184,8 @@ class TrialRunner:
             self._outage = monitor.last_outage()
             if isinstance(error, CassetteError) and not (take and take.problem):
                 self._stale = error
+            if not (self._problem or cancelled or monitor.stopped or self._nodes.refused):
+                self._traceback = user_traceback(error)
         if self._config.timeout is not None and monitor.time_left() < 0:
             monitor.time_out()
         if take and take.replays_a_timeout():
@@ -187,15 +212,19 @@ class TrialRunner:
 
     def _outcome(self) -> tuple[Literal["passed", "failed", "error", "stale"], str | None]:
         take, error = self._context.take, self.run.error
+        if self._uncertain:
+            return "failed", str(self._uncertain)
         if problem := self._problem:
             return "stale", str(problem)
-        if lost := (take.outage if take else self._outage):
-            kept = " No take was saved." if take else ""
+        if lost := (take.outage if take else self._outage) or self._monitor.live_outage():
+            kept = " No take was saved." if take and take.outage else ""
             return (
                 "error",
                 f"a call ended in {lost}, so this trial says nothing about the agent.{kept}",
             )
         if error:
+            if take and take.earlier_one_kept:
+                error += "\nNo model call succeeded, so the earlier take was kept."
             return "failed", f"the agent did not finish: {error}"
         return "passed" if all(check.passed for check in self.checks) else "failed", None
 
@@ -229,7 +258,10 @@ class TrialRunner:
             source=self._source(),
             thread_id=os.urandom(6).hex(),
             error=error and self.clean(error),
-            cause=_cause_of(problem),
+            cause=_cause_of(problem) if outcome == "stale" else None,
+            traceback=self.clean(self._traceback)
+            if self._traceback and outcome == "failed"
+            else None,
             duration_ms=(time.perf_counter() - self._began) * 1000,
             steps=run.steps,
             input_tokens=usage.input_tokens,
@@ -243,9 +275,9 @@ class TrialRunner:
 
 
 def run_trial(
-    case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: Path | None, number: int
+    case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: TakePath | None, number: int
 ) -> Trial:
-    """Run all steps of a case once. `take` is the path of its cassette, if it has one."""
+    """Run all steps of a case once. `take` is the place of its cassette, if it has one."""
     with TrialRunner(case, agent_spec, config, take) as runner:
         for step in case.steps:
             runner.play(step)

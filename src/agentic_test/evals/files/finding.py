@@ -35,8 +35,27 @@ def is_skipped_folder(name: str) -> bool:
 
 
 def _in_folder(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not is_skipped_folder(name))
+    """The eval files under a folder. Links are followed, unless they lead in a circle."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise InputError(
+                f"Cannot read the folder {shown(Path(error.filename))}: {error.strerror}."
+            )
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        above = {path.resolve() for path in (here, *here.parents)}
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (is_skipped_folder(name) or (here / name).resolve() in above)
+        )
+        for link in (here / name for name in sorted(names) if not is_skipped_folder(name)):
+            if link.suffix.lower() in ("", *SUFFIXES) and not link.exists():
+                raise InputError(
+                    f"{shown(link)} is a link that leads nowhere. Repair it or remove it."
+                )
         yield from filter(is_eval_name, (Path(parent, name) for name in sorted(names)))
 
 

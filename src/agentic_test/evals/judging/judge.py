@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import Caller
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import ModelError
@@ -87,9 +88,11 @@ def _read(reply: str, judged: str, scored: bool) -> Verdict:
     quoted = [_verdict_in(value) for value in objects_in(judged)]
     verdicts = [v for v in map(_verdict_in, objects_in(reply)) if v and v not in quoted]
     if len({(verdict.passed, str(verdict.score)) for verdict in verdicts}) > 1:
-        raise ModelError(f"its reply holds verdicts that disagree: {reply[:200]!r}")
+        raise ModelError(f"its reply holds verdicts that disagree: {excerpt(reply)!r}")
     if not verdicts or (scored and verdicts[-1].score is None):
-        raise ModelError(f"its reply holds no {'score' if scored else 'verdict'}: {reply[:200]!r}")
+        raise ModelError(
+            f"its reply holds no {'score' if scored else 'verdict'}: {excerpt(reply)!r}"
+        )
     return verdicts[-1]
 
 
@@ -125,10 +128,11 @@ def ask_judge(
     score = verdict.score
     if score is None and not isinstance(verdict.passed, bool):
         raise ModelError(
-            f"it gave {given!r:.80}, but a judge must give a bool, a score or a Verdict"
+            f"it gave {excerpt(repr(given), 80)}, but a judge must give a bool, a score or a "
+            "Verdict"
         )
     if score is not None and (
         type(score) is bool or not isinstance(score, int | float) or not 0 <= score <= 10
     ):
-        raise ModelError(f"the score must be a number from 0 to 10, not {score!r:.80}")
+        raise ModelError(f"the score must be a number from 0 to 10, not {excerpt(repr(score), 80)}")
     return verdict

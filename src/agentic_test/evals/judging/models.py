@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentic_test.cassette.redaction.credentials import Secrets
+from agentic_test.cassette.placeholders import placeholder_in
+from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import JSON_HEADERS, AskFunction, Caller
 from agentic_test.dialects.json_access import Json, text, without_reasoning
 from agentic_test.dialects.provider import Provider
@@ -28,11 +29,14 @@ _ATTEMPTS = 3
 
 def _ask_over_http(provider: Provider, model: str, system: str, user: str) -> str:
     key = next(filter(None, map(os.environ.get, provider.key_variables)), "")
-    if provider.key_variables and not (key or os.environ.get(provider.base_url_variable)):
+    token = provider.token_headers()
+    if token and placeholder_in([key]):  # A replay set it, and the token is the real credential.
+        key = ""
+    if provider.key_variables and not (key or token or os.environ.get(provider.base_url_variable)):
         raise ModelError(f"{provider.key_variables[-1]} is not set")
     dialect = DIALECTS[provider.dialect]
     path, headers, body = dialect.write_request(model, system, user, key)
-    url, headers = provider.current_url() + path, {**headers, **JSON_HEADERS}
+    url, headers = provider.api_url() + path, {**headers, **token, **JSON_HEADERS}
     for attempt in range(1, _ATTEMPTS + 1):
         response = http_client().post(url, content=encode(body), headers=headers)
         status = response.status_code
@@ -46,7 +50,7 @@ def _ask_over_http(provider: Provider, model: str, system: str, user: str) -> st
     )
     if not response.is_success or reply is None:
         message = text(answer, "error", "message") or response.text
-        raise ModelError(f"status {response.status_code}: {Secrets().scrub(message)[:200]}")
+        raise ModelError(f"status {response.status_code}: {excerpt(message)}")
     return reply.text
 
 
@@ -117,7 +121,7 @@ def call_with_purpose(purpose: str, work: Callable[[], Any]) -> Any:
         while cause := cause and cause.__cause__:  # An SDK may have wrapped our refusal.
             if isinstance(cause, AgenticTestError):
                 raise cause from None
-        raise ModelError(f"{type(error).__name__}: {Secrets().scrub(str(error))[:300]}") from error
+        raise ModelError(f"{type(error).__name__}: {excerpt(str(error), 300)}") from error
     finally:
         calls.purpose.reset(token)
 

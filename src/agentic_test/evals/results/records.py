@@ -70,6 +70,8 @@ class Trial(Record):
     error: str | None = None
     # Why the take is stale, in a few words that trials with the same problem share.
     cause: str | None = None
+    # Where the agent raised, if it did.
+    traceback: str | None = None
     duration_ms: float = 0
     steps: int = 0
     input_tokens: int = 0
@@ -100,7 +102,9 @@ class Trial(Record):
     @property
     def reasons(self) -> list[str]:
         """Why it did not pass: its error if it has one, or else each failed check's reason."""
-        return [self.error] if self.error else [c.reason for c in self.checks if not c.passed]
+        if self.error:
+            return [self.error, self.traceback] if self.traceback else [self.error]
+        return [check.reason for check in self.checks if not check.passed]
 
 
 class CaseResult(Record):

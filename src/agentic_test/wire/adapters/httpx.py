@@ -6,13 +6,14 @@ made earlier and custom transports, and it sees the headers that authentication 
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from types import ModuleType
-from typing import Any
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal
 
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.messages import NetworkFault, Request, StubResponse
+from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
 from agentic_test.wire.scope import start_call
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -23,6 +24,16 @@ CUT = "agentic_test_cut"
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "RemoteProtocolError"}
 # These transports lead to the application under test. We record its own model calls instead.
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
+_MAX_WRAPPERS = 5
+
+Kind = Literal["network", "mock", "custom"]
+
+
+def _header_bytes(value: str) -> bytes:
+    try:
+        return value.encode("latin-1")
+    except UnicodeEncodeError:  # Redaction has put other characters into it.
+        return value.encode(errors="replace")
 
 
 class _StubStream:
@@ -111,11 +122,12 @@ class _Library:
 
     def _response(self, stub: StubResponse) -> Any:
         headers, data = stub.to_wire()
+        pairs = [(name.encode(), _header_bytes(value)) for name, value in headers.items()]
         if make_error := stub.error_after_body:
             stream = self._stub_stream(data, lambda: self._library_error(make_error()))
         else:
             stream = self._module.ByteStream(data)
-        response = self._module.Response(stub.response.status, headers=headers, stream=stream)
+        response = self._module.Response(stub.response.status, headers=pairs, stream=stream)
         if make_error:
             response.extensions[CUT] = True
         return response
@@ -124,7 +136,7 @@ class _Library:
         """Make a live response feed the collector as the client reads it."""
         if collector is None:
             return response
-        headers = dict(response.headers.items())
+        headers = lowercase_headers(response.headers.raw)
         if response.is_stream_consumed:  # A transport may hand over a response already read.
             collector.begin(response.status_code, headers, lambda data, _: data)
             collector.feed(response.content)
@@ -135,21 +147,36 @@ class _Library:
         return response
 
 
-def _start(request: Any) -> Call | None:
-    return start_call(Request(request.method, str(request.url), request.headers.raw))
+def _leads_to_an_application(transport: object, depth: int = 0) -> bool:
+    """Whether a transport is an in-process one, a subclass of one, or a wrapper that holds one."""
+    if any(kind.__name__ in _IN_PROCESS for kind in type(transport).__mro__):
+        return True
+    held = [
+        value
+        for value in getattr(transport, "__dict__", {}).values()
+        if hasattr(type(value), "handle_request") or hasattr(type(value), "handle_async_request")
+    ]
+    # A wrapper that also holds a real transport may send some requests to the network.
+    deeper = (_leads_to_an_application(inner, depth + 1) for inner in held)
+    return bool(held) and depth < _MAX_WRAPPERS and all(deeper)
 
 
 class _Transport:
     """Offers each request to the handlers before the real transport gets it."""
 
-    def __init__(self, library: _Library, real: Any) -> None:
-        self.library, self.real = library, real
+    def __init__(self, library: _Library, real: Any, kind: Kind) -> None:
+        self.library, self.real, self._kind = library, real, kind
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.real, name)
 
+    def _start(self, request: Any) -> Call | None:
+        ours = Request(request.method, str(request.url), request.headers.raw)
+        ours.transport = self._kind
+        return start_call(ours)
+
     def handle_request(self, request: Any) -> Any:
-        if (call := _start(request)) is None:
+        if (call := self._start(request)) is None:
             return self.real.handle_request(request)
         if call.needs_body:
             call.request.data = request.read()
@@ -159,7 +186,7 @@ class _Transport:
             return self.library.copy(self.real.handle_request(request), call.collector)
 
     async def handle_async_request(self, request: Any) -> Any:
-        if (call := _start(request)) is None:
+        if (call := self._start(request)) is None:
             return await self.real.handle_async_request(request)
         if call.needs_body:
             call.request.data = await request.aread()
@@ -169,17 +196,45 @@ class _Transport:
             return self.library.copy(await self.real.handle_async_request(request), call.collector)
 
 
-def patches(module: ModuleType) -> list[Patch]:
+def patches(module: Any) -> list[Patch]:
     """The patches for httpx or httpx2."""
     library = _Library(module)
+    # From the modules that define them: a test may have replaced `httpx.Client` with a mock.
+    clients, transports = module._client, module._transports  # noqa: SLF001
+    network = transports.default.HTTPTransport, transports.default.AsyncHTTPTransport
 
-    def wrap(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def wrap_choice(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         def transport_for_url(client: Any, url: Any) -> Any:
-            real = original(client, url)
-            return real if type(real).__name__ in _IN_PROCESS else _Transport(library, real)
+            real = choose(client, url)
+            if isinstance(real, network):
+                return _Transport(library, real, "network")
+            if isinstance(real, transports.mock.MockTransport):
+                return _Transport(library, real, "mock")
+            if isinstance(real, _Transport) or _leads_to_an_application(real):
+                return real
+            return _Transport(library, real, "custom")
 
         return transport_for_url
 
-    # From the module that defines them: a test may have replaced `httpx.Client` with a mock.
-    clients = module._client.Client, module._client.AsyncClient  # noqa: SLF001
-    return [AttributePatch(client, "_transport_for_url", wrap) for client in clients]
+    def wrap_send(name: str, send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """This sees the requests that a custom transport passes on to the network."""
+
+        def handle(transport: Any, request: Any) -> Any:
+            real = SimpleNamespace(**{name: partial(send, transport)})
+            return getattr(_Transport(library, real, "network"), name)(request)
+
+        async def handle_async(transport: Any, request: Any) -> Any:
+            return await handle(transport, request)
+
+        return handle if name == "handle_request" else handle_async
+
+    return [
+        AttributePatch(clients.Client, "_transport_for_url", wrap_choice),
+        AttributePatch(clients.AsyncClient, "_transport_for_url", wrap_choice),
+        *(
+            AttributePatch(transport, name, partial(wrap_send, name))
+            for transport, name in zip(
+                network, ("handle_request", "handle_async_request"), strict=True
+            )
+        ),
+    ]

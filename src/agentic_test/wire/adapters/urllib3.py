@@ -129,6 +129,8 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
         port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
         address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
         headers = lowercase_headers((options.get("headers") or pool.headers).items())
+        if isinstance(body := options.get("body"), bytes | str):
+            headers.setdefault("content-length", str(len(body)))
         if (call := start_call(Request(method, address, headers))) is None:
             return urlopen(pool, method, url, **options)
         if call.needs_body and options.get("body") is not None:

@@ -1,0 +1,91 @@
+"""Read a response, and notice what the reading has missed.
+
+Providers add blocks and events all the time, and a dialect skips those that it does not know. A
+check must not pass because of that. So after a dialect has read a response, the whole response is
+searched for signs of a generation or a tool call that the reply does not account for.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.conversation import Reply, ToolRequest
+from agentic_test.dialects.json_access import Json, count, obj, text
+from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import BY_BODY_DIALECTS
+from agentic_test.wire.jsontext import parse
+from agentic_test.wire.messages import Response
+
+_ARGUMENT_FIELDS = ("arguments", "args", "input")
+_ID_FIELDS = ("id", "call_id", "toolUseId", "approval_request_id")
+# What is under these fields describes the request or a tool's result. It is not a new tool call.
+_NOT_GENERATED = (
+    *("tools", "tool_choice", "instructions", "prompt", "metadata", "logprobs", "trace"),
+    *("functionResponse", "toolResponse", "toolResult", "citations", "annotations"),
+)
+_STOP_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "status")
+_TOOL_STOPS = ("tool_calls", "tool_call", "tool_use", "function_call", "requires_action")
+
+
+def read_reply(route: Route, response: Response) -> Reply | None:
+    """The reply in a response. A gateway at an unknown URL may answer in any dialect."""
+    others = BY_BODY_DIALECTS if route.inferred else ()
+    return next(filter(None, (d.read(response) for d in (route.dialect, *others))), None)
+
+
+def _objects(payloads: list[Json]) -> Iterator[Json]:
+    """Every object in a response that the model may have generated, and none inside a tool call."""
+    pending: list[Any] = payloads[::-1]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += [item for item in reversed(value) if isinstance(item, dict | list)]
+        elif not text(value, "type").endswith(("_result", "_output")) or "content" in value:
+            yield value
+            is_result = text(value, "type").endswith("_result")
+            if not (is_result or _tool_name(value)):
+                inner = (item for key, item in value.items() if key not in _NOT_GENERATED)
+                pending += [item for item in inner if isinstance(item, dict | list)]
+
+
+def _tool_name(item: Json) -> str:
+    """The tool that an object calls, or "" if it does not look like a tool call."""
+    has_arguments = any(isinstance(item.get(key), dict | str) for key in _ARGUMENT_FIELDS)
+    if name := text(item, "name"):
+        has_call_id = "call_id" in item or "toolUseId" in item
+        return name if has_arguments or has_call_id else ""
+    if "id" in item and obj(item, "function").keys() == {"name"}:  # It takes no arguments.
+        return text(item, "function", "name")
+    # A tool that the provider runs may have only a type.
+    return text(item, "type") if "arguments" in item and "index" in item else ""
+
+
+def _is_among(item: Json, name: str, known: Sequence[ToolRequest]) -> bool:
+    ids = {text(item, key) for key in _ID_FIELDS} - {""}
+    if ids and any(request.id for request in known):
+        return any(request.id in ids for request in known)
+    arguments = next((item[key] for key in _ARGUMENT_FIELDS if item.get(key)), None)
+    arguments = parse(arguments) if isinstance(arguments, str) else arguments
+    # A stream may split the name or the arguments, and then only the name can be compared.
+    whole = isinstance(arguments, dict) and arguments
+    return any(name in r.name and (not whole or r.arguments == arguments) for r in known)
+
+
+def unread_tool_call(route: Route, response: Response, known: Sequence[ToolRequest]) -> str | None:
+    """If the response holds a tool call that is not among those `known`: a description of it."""
+    payloads = response.body.payloads
+    for item in _objects(payloads):
+        if (name := _tool_name(item)) and not _is_among(item, name, known):
+            return f"it holds a call of {name} in a form that we do not read"
+        stops = (text(item, key).lower() for key in _STOP_FIELDS)
+        if not known and (stop := next((stop for stop in stops if stop in _TOOL_STOPS), None)):
+            return f'it stopped with "{stop}", and we found no tool call in it'
+        if route.dialect.is_unknown_tool_call(item, known):
+            return "it holds a tool call in a form that we do not read"
+    return None
+
+
+def reports_generated_tokens(response: Response) -> bool:
+    """Whether the response says anywhere that a model has generated tokens for it."""
+    fields = known_providers().output_token_fields
+    return any(count(item, key) for item in _objects(response.body.payloads) for key in fields)

@@ -1,0 +1,110 @@
+"""Gemini's Interactions API."""
+
+from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
+from agentic_test.dialects.json_access import Json, count, obj, objs, prose, text
+from agentic_test.wire.streams import Event
+
+_UNFINISHED = ("queued", "in_progress")
+
+
+def _read_tool_request(step: Json) -> ToolRequest | None:
+    kind = text(step, "type")
+    if not kind.endswith("_call"):
+        return None
+    name = step.get("name") or kind.removesuffix("_call")
+    return ToolRequest.read(step.get("id"), name, step.get("arguments"), kind != "function_call")
+
+
+def _read_step(step: Json) -> Message | None:
+    kind = text(step, "type")
+    if request := _read_tool_request(step):
+        return Message("assistant", asks=(request,))
+    if kind == "function_result":
+        result = ToolResult.read(step.get("call_id"), step.get("name"), step.get("result"))
+        return Message("tool", results=(result,))
+    if kind == "model_output" or step.get("role") == "model":
+        return Message("assistant", prose(step.get("content")))
+    if kind in ("user_input", "text") or "role" in step:
+        return Message("user", prose(step.get("content", step)))
+    return None
+
+
+class GeminiInteractions(Dialect):
+    """The dialect of `interactions.create`."""
+
+    name = "gemini-interactions"
+    history_field = "input"
+    schema_fields = ("tools", "response_format")
+    delta_fields = ("text", "arguments")
+
+    def recognise(self, path: str, request: Json) -> str | None:
+        names_a_model = "model" in request or "agent" in request
+        goes_on = "input" in request or "previous_interaction_id" in request
+        fits = path.endswith("/interactions") and "/v1" in path and names_a_model and goes_on
+        return "interactions" if fits else None
+
+    def is_generation(self, operation: str, model: str) -> bool:
+        return True
+
+    def ended(self, last: Event) -> bool:
+        return text(last, "data", "event_type") == "interaction.completed" or super().ended(last)
+
+    def continues(self, request: Json) -> str:
+        return text(request, "previous_interaction_id")
+
+    def messages(self, request: Json) -> list[Message]:
+        opening = {"system": text(request, "system_instruction"), "user": text(request, "input")}
+        messages = [Message(role, said) for role, said in opening.items() if said]
+        return messages + [m for m in map(_read_step, objs(request, "input")) if m]
+
+    def tools(self, request: Json) -> list[Json]:
+        return [tool for tool in objs(request, "tools") if "name" in tool]
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        status = text(answer, "status")
+        if not (answer.keys() & {"steps", "outputs"} or status in _UNFINISHED):
+            return None
+        # Earlier versions of the API call the steps `outputs`.
+        steps, usage = objs(answer, "steps") or objs(answer, "outputs"), obj(answer, "usage")
+        # A stored interaction also lists its input.
+        inputs = ("user_input", "function_result")
+        start = max((n + 1 for n, s in enumerate(steps) if s.get("type") in inputs), default=0)
+        messages = [m for m in map(_read_step, steps[start:]) if m]
+        tokens = Usage(
+            count(usage, "total_input_tokens") + count(usage, "total_tool_use_tokens"),
+            count(usage, "total_output_tokens") + count(usage, "total_thought_tokens"),
+            count(usage, "total_cached_tokens"),
+        )
+        return Reply(
+            "".join(message.text for message in messages),
+            tuple(request for message in messages for request in message.asks),
+            tokens if usage else None,
+            status or None,
+            text(answer, "model"),
+            text(answer, "id"),
+            pending=status in _UNFINISHED,
+        )
+
+    def join(self, events: list[Json]) -> Json:
+        answer: Json = {}
+        steps: dict[int, Json] = {}
+        for event in events:
+            answer |= obj(event, "interaction")
+            index, delta = count(event, "index"), obj(event, "delta")
+            if started := obj(event, "step") or obj(event, "content"):
+                steps[index] = dict(started)
+            elif delta:
+                step = steps.setdefault(index, {"type": "model_output"})
+                if text(delta, "type") == "text":
+                    said = prose(step.get("content")) + text(delta, "text")
+                    step["content"] = [{"text": said}]
+                elif isinstance(delta.get("arguments"), str):
+                    step["arguments"] = text(step, "arguments") + delta["arguments"]
+                elif text(delta, "type").endswith("_call"):
+                    step |= delta
+        if answer.get("steps") or not steps:
+            return answer
+        # A stream that delivers steps is the generation itself, even if its reader left early.
+        status = "" if answer.get("status") in _UNFINISHED else answer.get("status")
+        return answer | {"steps": list(steps.values()), "status": status}

@@ -1,0 +1,111 @@
+"""Name the tests that call a model outside any cassette, and refuse such a call under `strict`."""
+
+import sys
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from agentic_test.cassette.modes import resolve_mode
+from agentic_test.mode_names import CassetteMode
+from agentic_test.settings import Project
+from agentic_test.text import for_terminal
+
+if TYPE_CHECKING:
+    from agentic_test.cassette.outside import OutsideWatcher
+
+
+class OutsideCalls:
+    """Watches the tests of a run that uses cassettes. It costs any other run nothing."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._refusing = project.strict and resolve_mode(None, project).mode is CassetteMode.REPLAY
+        self._has_cassettes = project.strict
+        self._watcher: OutsideWatcher | None = None
+        self._while_watching = ExitStack()
+        # For each test that called a model: the hosts.
+        self._callers: dict[str, dict[str, None]] = {}
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Notice a test that asks for a cassette."""
+        has_fixture = "cassette" in getattr(item, "fixturenames", ())
+        if item.get_closest_marker("cassette") or (
+            has_fixture and not item.config.pluginmanager.has_plugin("cassetter")
+        ):
+            self._has_cassettes = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        """Start watching, if there is any sign of cassettes."""
+        if not self._watcher and (
+            self._has_cassettes or "agentic_test.cassette.recorder" in sys.modules
+        ):
+            from agentic_test.cassette.outside import watching_outside
+
+            watching = watching_outside(self._project.exclude, refusing=self._refusing)
+            self._watcher = self._while_watching.enter_context(watching)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        """Fail the test with its first refused call, even if the code under test swallowed it."""
+        __tracebackhide__ = True
+        try:
+            result = yield
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as failure:
+            self._raise_refusal(getattr(failure, "copy_of", None) or failure)
+            raise
+        self._raise_refusal(None)
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self) -> Generator[None, Any, Any]:
+        """The same for the test's teardown."""
+        try:
+            result = yield
+        finally:
+            self._raise_refusal(None)
+        return result
+
+    def _raise_refusal(self, failure: BaseException | None) -> None:
+        __tracebackhide__ = True
+        error = self._watcher and self._watcher.take_refusal()
+        if error and error is not failure:
+            raise error
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        """Attach the calls to the report, because xdist workers send that to the controller."""
+        report = yield
+        if self._watcher and (hosts := self._watcher.take_hosts()):
+            report.agentic_test_outside = {"hosts": hosts, "cassettes": self._has_cassettes}
+        if self._watcher and report.failed:  # The test has failed already.
+            self._watcher.take_refusal()
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Read the calls from a report."""
+        calls = getattr(report, "agentic_test_outside", None)
+        if calls:
+            self._callers.setdefault(report.nodeid, {}).update(dict.fromkeys(calls["hosts"]))
+        if (calls and calls["cassettes"]) or hasattr(report, "agentic_test"):
+            self._has_cassettes = True
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Name the tests."""
+        if not (self._callers and self._has_cassettes):
+            return
+        terminalreporter.section("model calls outside a cassette")
+        for test, hosts in self._callers.items():
+            terminalreporter.write_line(for_terminal(f"{test} called {', '.join(hosts)}"))
+        remedy = (
+            'Mark each with @pytest.mark.cassette, or with cassette(mode="live") to keep it live.'
+        )
+        if not self._project.strict:
+            remedy += " With the setting strict = true, replay refuses such calls."
+        terminalreporter.write_line(remedy)
+
+    def pytest_unconfigure(self) -> None:
+        """Stop watching."""
+        self._while_watching.close()

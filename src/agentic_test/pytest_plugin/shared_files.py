@@ -1,0 +1,201 @@
+"""Tell each cassette whether its run was whole, and tidy shared files after the last test.
+
+A filter, a shard or an xdist worker runs only some of the tests that use a file. So a cassette that
+may be shared only adds to its file. What no test needed is dropped at the end of a whole run.
+"""
+
+import inspect
+import re
+from collections.abc import Generator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from agentic_test.cassette import supervision
+from agentic_test.cassette.supervision import SharedUse
+from agentic_test.files import safe_name
+from agentic_test.pytest_plugin.selection import is_filtered, paths_given
+
+
+def _is_test_module(path: Path) -> bool:
+    return path.stem.startswith("test_") or path.stem.endswith("_test")
+
+
+def _name_pattern(cassette: Path) -> re.Pattern[str]:
+    """Matches the cassette's name where code would write it in a path."""
+    return re.compile(rf"""["'/]{re.escape(cassette.stem)}(?:\.\w+)?["']""")
+
+
+class _Supervisor(supervision.Supervisor):
+    """Watches one cassette. `item` is its test, or None if it outlives any one test."""
+
+    def __init__(self, run: "SharedFiles", path: Path, item: pytest.Item | None) -> None:
+        self._run, self.path, self._item = run, path, item
+        self._failures, self._skips = run.failures, run.skips
+        self._existed = path.exists() and path not in run.first_written
+        self._exhaustive = False
+        self.module = item.path if item else run.module
+        self.use: SharedUse | None = None
+
+    def saw_failure(self) -> bool:
+        return self._run.failures > self._failures
+
+    def may_be_partial(self) -> bool:
+        run = self._run
+        if run.skips > self._skips:
+            return True
+        if not self.path.resolve().is_relative_to(run.root):
+            return False
+        if self._item and (self._exhaustive or self._is_only_user(self._item)):
+            return False
+        if self._item and not (
+            self._existed or run.is_worker or run.used_by_another(self, self._item)
+        ):
+            run.first_written.add(self.path)
+            return False
+        return True
+
+    def _is_only_user(self, item: pytest.Item) -> bool:
+        """Whether the file is named after the test, or only that test writes its name."""
+        stem = self.path.stem
+        if any(
+            stem == name or stem.endswith(f".{name}") for name in (item.name, safe_name(item.name))
+        ):
+            return True
+        if stem == safe_name(
+            ".".join(
+                [*(n.name for n in item.listchain() if isinstance(n, pytest.Class)), item.name]
+            )
+        ):
+            return True
+        if hasattr(item, "callspec"):
+            return False
+        with suppress(OSError, TypeError, AttributeError):
+            own = _name_pattern(self.path).findall(inspect.getsource(vars(item)["_obj"]))
+            return bool(own) and len(own) == sum(self._run.mentions(self.path).values())
+        return False
+
+    def note_exhaustive(self) -> None:
+        self._exhaustive = True
+        if self.use and self._item and self._run.skips == self._skips:
+            self._run.drop_unneeded([self.use])
+
+    def note_use(self, use: SharedUse) -> None:
+        self.use = use
+
+
+class SharedFiles:
+    """Makes a supervisor for each cassette that is opened during the run."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.root = config.rootpath.resolve()
+        self.is_worker = hasattr(config, "workerinput")
+        self.failures = self.skips = 0
+        # The module of the test that is running, and the files that a test of this run began.
+        self.module: Path | None = None
+        self.first_written: set[Path] = set()
+        # For each file: how many recordings were dropped at the end.
+        self.dropped: dict[str, int] = {}
+        self._item: pytest.Item | None = None
+        self._collected = 0
+        self._modules_with_skips: set[Path] = set()
+        self._opened: dict[Path, list[tuple[_Supervisor, pytest.Item | None]]] = {}
+        supervision.supervisors.append(self._supervise)
+
+    def pytest_unconfigure(self) -> None:
+        """Stop supervising."""
+        supervision.supervisors.remove(self._supervise)
+
+    def _supervise(self, path: Path) -> supervision.Supervisor:
+        supervisor = _Supervisor(self, path, self._item)
+        self._opened.setdefault(path, []).append((supervisor, self._item))
+        return supervisor
+
+    def used_by_another(self, supervisor: _Supervisor, item: pytest.Item) -> bool:
+        """Whether anything but this test has opened the supervisor's file in this run."""
+        return any(opener is not item for _, opener in self._opened[supervisor.path])
+
+    @cached_property
+    def _sources(self) -> dict[Path, str]:
+        from agentic_test.cassette.storage.upkeep import files_under
+
+        files = filter(Path.is_file, files_under([self.root], (".py",)))
+        return {path: path.read_text("utf-8", "replace") for path in files}
+
+    def mentions(self, cassette: Path) -> dict[Path, int]:
+        """The project's Python files that write the cassette's name, and how often."""
+        pattern = _name_pattern(cassette)
+        texts = ((path, text) for path, text in self._sources.items() if cassette.stem in text)
+        return {path: count for path, text in texts if (count := len(pattern.findall(text)))}
+
+    def pytest_itemcollected(self) -> None:
+        """Count the tests, because not every plugin that leaves some out says so."""
+        self._collected += 1
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Note which test is running."""
+        self._item, self.module = item, item.path
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        """What a wider fixture opens belongs to no one test."""
+        item = self._item
+        if fixturedef.scope != "function":
+            self._item = None
+        try:
+            return (yield)
+        finally:
+            self._item = item
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Count the failures, and the tests that stopped early without failing."""
+        self.failures += report.failed
+        self.skips += report.skipped
+        if report.skipped and self.module:
+            self._modules_with_skips.add(self.module.resolve())
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Note a module that was skipped as a whole."""
+        if report.skipped:
+            self._modules_with_skips.add((self.root / report.fspath).resolve())
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """Count Ctrl-C and `pytest.exit` as a failure."""
+        self.failures += 1
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        """Drop what no test needed from each file whose tests have all run and passed."""
+        ran_all = len(getattr(session, "items", ())) == self._collected
+        if exitstatus or self.is_worker or not ran_all or is_filtered(self._config):
+            return
+        for path, openers in self._opened.items():
+            uses = [supervisor.use for supervisor, _ in openers if supervisor.use]
+            modules = {s.module.resolve() for s, _ in openers if s.module}
+            if len(uses) == len(openers) and self._all_users_ran(path, modules):
+                self.drop_unneeded(uses)
+
+    def _all_users_ran(self, cassette: Path, openers: set[Path]) -> bool:
+        users = set(self.mentions(cassette))
+        if len(openers) == 1 and next(iter(openers)).stem in (cassette.stem, cassette.parent.name):
+            users |= openers
+        if not users or not all(map(_is_test_module, users)):  # Any test may reach it.
+            users = set(filter(_is_test_module, self._sources))
+        given = paths_given(self._config)
+        ran = (any(map(module.is_relative_to, given)) for module in users)
+        return all(ran) and self._modules_with_skips.isdisjoint(users | openers)
+
+    def drop_unneeded(self, uses: list[SharedUse]) -> None:
+        """Leave in a file only what these uses needed."""
+        from agentic_test.cassette.saving import drop_unneeded
+
+        self.dropped[str(uses[0].file.given)] = drop_unneeded(uses)

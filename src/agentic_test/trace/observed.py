@@ -1,0 +1,132 @@
+"""`ObservedCall`: one exchange with a provider, and what can be read from it.
+
+Every exchange is one of three things: a generation that we read, a generation that we could not
+read, or not a generation.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from msgspec.structs import replace
+
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.conversation import Reply
+from agentic_test.dialects.evidence import read_reply, reports_generated_tokens, unread_tool_call
+from agentic_test.dialects.failures import outage
+from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import UNREAD, unread_route
+from agentic_test.errors import DialectError
+from agentic_test.wire.bodies import EmptyBody, RequestBody
+from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.messages import Response
+
+
+class Reading(NamedTuple):
+    """What a response says. `problem` is set if `reply` may not be all that a model generated."""
+
+    reply: Reply | None = None
+    problem: str | None = None
+
+
+def read_generation(route: Route, response: Response) -> Reading:
+    """Read the response to a request for a generation."""
+    dialect = route.dialect
+    try:
+        if reply := read_reply(route, response):
+            return Reading(reply, unread_tool_call(route, response, reply.asks))
+        if dialect.is_other_answer(response.body.fields):
+            return Reading()
+    except DialectError as error:
+        return Reading(problem=str(error))
+    return Reading(problem=f'the dialect "{dialect.name}" found no reply in it')
+
+
+def _sign_of_generation(route: Route, response: Response) -> str | None:
+    """For a request that no dialect takes for a generation: why it may have been one."""
+    providers, operation = known_providers(), route.operation
+    if route.dialect is not UNREAD and operation not in route.dialect.open_operations:
+        return None
+    if providers.matches("unread_generation_pattern", operation):
+        return f"no dialect reads {operation}"
+    if providers.matches("download_path_pattern", operation):  # It may hold a batch's results.
+        body = parse_response_body(response.body.to_bytes(), "application/x-ndjson")
+        response = replace(response, body=body)
+    elif problem := unread_tool_call(route, response, ()):
+        return f"no dialect reads {operation}, and {problem}"
+    if reports_generated_tokens(response):
+        return f"no dialect reads {operation}, and it reports generated tokens"
+    return None
+
+
+class ObservedCall:
+    """One request to a provider, with its response if there was one.
+
+    `outage` is set if the call went live and the provider was down, or could not be reached.
+    A `foreign` call goes to a service that is not a provider.
+    """
+
+    # Set if a model call was made of which we saw neither the request nor the response.
+    gap: str | None = None
+
+    def __init__(
+        self,
+        route: Route,
+        request: RequestBody,
+        response: Response | None,
+        replayed: bool = False,
+        *,
+        outage: str | None = None,
+        foreign: bool = False,
+    ) -> None:
+        self.route = route
+        self.request = request
+        self.response = response
+        self.replayed = replayed
+        self.outage = outage
+        self.foreign = foreign
+
+    @classmethod
+    def unseen(cls, reason: str) -> Self:
+        """Stands for a model call that we know of and could not watch."""
+        observed = cls(unread_route("", ""), EmptyBody(), None)
+        observed.gap = reason
+        return observed
+
+    @property
+    def answered(self) -> bool:
+        """Whether the provider answered without an error."""
+        response = self.response
+        return response is not None and response.status < 300 and not outage(response)
+
+    @cached_property
+    def reading(self) -> Reading:
+        """What the response says, taken by itself. It is empty if this is not a generation."""
+        if self.response is None or self.foreign or not self.answered:
+            return Reading()
+        if self.route.generates:
+            return read_generation(self.route, self.response)
+        return Reading(problem=_sign_of_generation(self.route, self.response))
+
+    @property
+    def reply(self) -> Reply | None:
+        """What the model said, if this is an answered generation that its dialect can read."""
+        return self.reading.reply
+
+
+FORKED = ObservedCall.unseen("a forked process called a model")
+
+
+def lasting_outage(calls: Sequence[ObservedCall]) -> str | None:
+    """The first outage that no retry of the same request got past."""
+    for number, call in enumerate(calls):
+        if call.outage and not any(
+            later.response and not later.outage and _same_request(call, later)
+            for later in calls[number + 1 :]
+        ):
+            return call.outage
+    return None
+
+
+def _same_request(one: ObservedCall, other: ObservedCall) -> bool:
+    return (one.route, one.request) == (other.route, other.request)

@@ -1,0 +1,181 @@
+"""Watch what is written to sockets, to catch the calls that no other adapter sees.
+
+We cannot answer such a call, so the handlers only refuse or report it. The first plaintext that a
+connection writes decides whether it speaks HTTP. If it does not, it is never looked at again.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire import scope
+from agentic_test.wire.callers import writing_library
+from agentic_test.wire.calls import Call, is_sending, network_check
+from agentic_test.wire.messages import Request, lowercase_headers
+
+_REQUEST_LINE = rb"(GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS|CONNECT|PRI) (\S+) HTTP/\d\.\d\r?\n"
+_MAX_HEAD = 2**16
+_MAX_BODY = 2**26
+# A WebSocket frame from this opcode up only closes or pings.
+_FIRST_CONTROL_OPCODE = 8
+
+
+def _peer(connection: Any) -> str:
+    """The host that a connection goes to, for a request that does not name one."""
+    if name := getattr(connection, "server_hostname", None):
+        return str(name)
+    with suppress(AttributeError, OSError):
+        if isinstance(address := connection.getpeername(), tuple):
+            return f"[{address[0]}]" if ":" in address[0] else str(address[0])
+    return "localhost"
+
+
+def _is_unix_socket(connection: Any) -> bool:
+    return getattr(getattr(connection, "family", None), "name", "") == "AF_UNIX"
+
+
+class _HttpWatcher:
+    """Reads the requests that one connection writes, and offers each to the handlers."""
+
+    def __init__(self) -> None:
+        self._parser: Any = None
+        self._call: Call | None = None
+        self._body = bytearray()
+        self._websocket: Request | None = None
+        self._last_scope: scope.Scope = ()
+
+    def see(self, connection: Any, data: memoryview) -> None:
+        """Look at one write before it is sent. Raises if a handler refuses the request."""
+        if self._websocket:
+            self._see_frame(self._websocket, data)
+            return
+        import h11
+
+        if line := re.match(_REQUEST_LINE, data):
+            self._parser, self._call = h11.Connection(h11.SERVER, _MAX_HEAD), None
+            self._body.clear()
+        if self._parser is None:
+            return
+        self._parser.receive_data(bytes(data))
+        try:
+            while self._parser and (event := self._parser.next_event()) is not h11.NEED_DATA:
+                if isinstance(event, h11.Request):
+                    self._begin(connection, event.method, event.target, event.headers)
+                elif isinstance(event, h11.Data) and len(self._body) < _MAX_BODY:
+                    self._body += event.data
+                else:
+                    self._offer()
+        except h11.RemoteProtocolError:  # It is not strictly HTTP/1.1, so judge what we have.
+            if line and not self._call:
+                self._begin(connection, line[1], line[2], [])
+            self._offer()
+
+    def _begin(self, connection: Any, method: bytes, target: bytes, pairs: Any) -> None:
+        headers, path = lowercase_headers(pairs), target.decode("latin-1")
+        host = "localhost" if _is_unix_socket(connection) else headers.get("host")
+        if method == b"CONNECT":  # It asks a proxy for a tunnel to the target.
+            url = f"http://{path}"
+        elif path.startswith(("/", "*")):
+            url = f"http://{host or _peer(connection)}{path.lstrip('*')}"
+        else:
+            url = path
+        try:
+            request = Request(method.decode(), url, headers)
+        except ValueError:
+            request = Request(method.decode(), f"http://{_peer(connection)}", headers)
+        request.unrecordable = writing_library()
+        if method == b"PRI":
+            request.protocol = "HTTP/2"
+        self._call = scope.start_call(request)
+        if request.is_websocket:
+            self._websocket, self._last_scope = request, scope.inherited()
+        if not (self._call and self._call.needs_body):
+            self._offer()
+
+    def _offer(self) -> None:
+        call, self._call, self._parser = self._call, None, None
+        if call:
+            call.request.data = bytes(self._body)
+            call.dispatch()
+
+    def _see_frame(self, handshake: Request, data: memoryview) -> None:
+        """A WebSocket that was opened earlier is offered again to each block that uses it."""
+        if data[0] & 0x0F < _FIRST_CONTROL_OPCODE and scope.inherited() != self._last_scope:
+            if call := scope.start_call(handshake):
+                call.dispatch()
+            self._last_scope = scope.inherited()
+
+
+# None stands for a connection that is not watched: it does not speak HTTP, or an adapter owns it.
+_watchers: WeakKeyDictionary[Any, _HttpWatcher | None] = WeakKeyDictionary()
+
+
+def _check_network(connection: Any) -> None:
+    # An event loop wakes itself through a Unix socket.
+    if (check := network_check.get()) and not _is_unix_socket(connection):
+        check()
+
+
+def _wrap_connect(connect: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(connection: Any, address: Any) -> Any:
+        _check_network(connection)
+        return connect(connection, address)
+
+    return wrapper
+
+
+def _see(connection: Any, data: Any) -> None:
+    _check_network(connection)
+    if _watchers.get(connection, True) is None:
+        return
+    try:
+        view = memoryview(data).cast("B")
+    except TypeError:  # The socket itself will say what is wrong with it.
+        return
+    with view:
+        if view and connection not in _watchers:
+            speaks_http = not is_sending.get() and re.match(_REQUEST_LINE, view)
+            _watchers[connection] = _HttpWatcher() if speaks_http else None
+        if view and (watcher := _watchers[connection]):
+            watcher.see(connection, view)
+
+
+def _wrap_write(write: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        _see(connection, data)
+        return write(connection, data, *args, **kwargs)
+
+    return wrapper
+
+
+def _wrap_sendmsg(sendmsg: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(connection: Any, buffers: Any, *args: Any) -> Any:
+        _check_network(connection)
+        if _watchers.get(connection, True) is not None:
+            for data in (buffers := list(buffers)):
+                _see(connection, data)
+        return sendmsg(connection, buffers, *args)
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for `socket`, or for `ssl`, which sees the plaintext of an encrypted socket."""
+    if module.__name__ == "ssl":
+        methods = (
+            (module.SSLSocket, "send"),
+            (module.SSLSocket, "write"),
+            (module.SSLObject, "write"),
+        )
+        return [AttributePatch(owner, name, _wrap_write) for owner, name in methods]
+    wraps = {"send": _wrap_write, "sendall": _wrap_write, "sendmsg": _wrap_sendmsg}
+    wraps["connect"] = _wrap_connect
+    return [
+        AttributePatch(module.socket, name, wrap, in_subclass=True)
+        for name, wrap in wraps.items()
+        if hasattr(module.socket, name)
+    ]
