@@ -57,7 +57,11 @@ def recorded(server, path):
         body("a", system="s", max_tokens=5),
         {"messages": body("a")["messages"], "max_tokens": 5},
         {"model": "m", "input": body("a")["messages"]},
+        {"model": "m", "previous_response_id": "r", "input": "a"},
+        {"model": "m", "input": [{"type": "reasoning"}, *body("a")["messages"]]},
         {"contents": [TURN]},
+        {"contents": [{"parts": TURN["parts"]}]},
+        {"model": "m", "prompt": "a", "stream": False},
     ],
 )
 @pytest.mark.parametrize("library", [httpx, requests])
@@ -66,8 +70,8 @@ def test_a_model_call_is_known_by_its_body_at_any_path(sent, library, server, pa
     for _ in range(2):
         with use_cassette(path):
             assert library.post(f"{server.url}/gateway/run", json=sent).json() == ANSWER
-    assert (len(server.requests), load_trace(path).answer) == (1, "Hi.")
-    with pytest.raises(CassetteMismatchError, match=r"url.operation"), use_cassette(path):
+    assert (len(server.requests), load_trace(path).answer) == (1, "" if "prompt" in sent else "Hi.")
+    with pytest.raises(CassetteMismatchError, match="add its URL to exclude="), use_cassette(path):
         library.post(f"{server.url}/gateway/other", json=sent)
 
 
@@ -152,7 +156,7 @@ def over_urllib(server, path=CHAT):
 def raw_request(path):
     data = json.dumps(body("a")).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(data)}\r\n\r\n"
-    return head.encode(), data
+    return head[:2].encode(), head[2:9].encode(), head[9:].encode(), data
 
 
 def over_a_socket(server, path=CHAT):
@@ -355,3 +359,17 @@ async def test_a_task_that_outlives_its_block_is_refused(server, recorded):
     with pytest.warns(CassetteWarning), pytest.raises(CassetteError, match="outlived"):
         await task
     assert not server.requests
+
+
+def test_auto_adds_a_call_that_used_to_go_unnoticed_and_replay_names_the_command(server, recorded):
+    def run(mode, text="b"):
+        with use_cassette(recorded, mode=mode) as cassette:
+            say(server, "a"), post(server, body(text), "/gateway")
+        cassette.verify_exhausted()
+
+    with pytest.raises(CassetteMismatchError, match="AGENTIC_RECORD=1"):
+        run("replay")
+    run("auto"), run("replay")
+    with pytest.raises(CassetteMismatchError):
+        run("auto", "changed")
+    assert [request.parts.path for request in server.requests] == ["/gateway"]

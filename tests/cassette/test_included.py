@@ -174,3 +174,15 @@ def test_replay_leaves_an_aws_profile_in_charge(has_profile, server, path, monke
     if has_profile:  # The session that replay used can go live.
         converse(session)
         assert "Credential=PROFILE/" in server.requests[-1].headers["authorization"]
+
+
+@pytest.mark.parametrize(
+    "keys", [("SUPPORT-10423", "SUPPORT-99999"), ("reports/jan.csv", "reports/feb.csv")]
+)
+def test_a_long_key_counts_if_it_is_plainly_an_id(keys, server, path):
+    server.answer = lambda request: as_json(request.parts.query)
+    for order in (keys, keys[::-1]):
+        with use_cassette(path, include="*"):
+            assert [httpx.get(f"{server.url}?key={k}").json() for k in order] == [
+                f"key={k}" for k in order
+            ]

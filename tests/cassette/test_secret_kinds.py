@@ -1,5 +1,6 @@
 """Secrets of every kind and in every place, and what must not be taken for one."""
 
+import base64
 import json
 import re
 import secrets
@@ -90,6 +91,11 @@ def test_a_redacted_value_does_not_stand_for_further_fields(server, path):
         json.dumps(json.dumps({"webhookSecret": SECRET})),
         str({"github_token": SECRET}),
         f"export STRIPE_SECRET={SECRET}",
+        f"Client(token='{SECRET}')",
+        f'db_password = "{SECRET}"',
+        f"settings:\n  api_key: {SECRET}\n",
+        f"<password>{SECRET}</password>",
+        f"https://a.invalid/?next=https%3A%2F%2Fb.invalid%2Fc%3Fsig%3D{SECRET}",
     ],
 )
 def test_a_credential_in_a_text_is_scrubbed_and_an_older_file_is_flagged(text, server, path):
@@ -99,7 +105,7 @@ def test_a_credential_in_a_text_is_scrubbed_and_an_older_file_is_flagged(text, s
     assert secret not in path.read_text()
     assert command("cassette", "check", path).stdout == "1 cassettes checked, 0 problems.\n"
 
-    path.write_text(path.read_text().replace("[REDACTED]", secret + "%3D" * ("%3D" in text)))
+    path.write_text(path.read_text().replace("[REDACTED]", secret + "%3D" * text.endswith("%3D")))
     for redact in (None, hide):  # With redact= there is no short cut.
         with use_cassette(path, redact=redact) as cassette:
             say(server, text)
@@ -179,3 +185,70 @@ def test_a_report_is_redacted_before_anything_is_quoted_or_cut(padding, server):
     for agent in (lambda message: say(server, message), crash):
         report = suite.run(agent, redact=hide)
         assert "Jan" not in report.to_json() + report.to_markdown()
+
+
+@pytest.mark.parametrize("size", [12, 16, 22])
+def test_nearly_all_keys_with_symbols_look_random(size):
+    random = Random(0)
+    keys = [base64.urlsafe_b64encode(random.randbytes(size)).decode()[:size] for _ in range(2000)]
+    assert sum(map(looks_random, keys)) >= (1900 if size == 12 else 1970)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"api_key": [SECRET]},
+        {"access_token": {"value": SECRET}},
+        {"password": f"a {SECRET}"},
+        {"pem": f"-----BEGIN PRIVATE KEY-----\n{SECRET}\n{SECRET}\n-----END PRIVATE KEY-----\n"},
+        [{"url": f"https://a.invalid/{n}?sig={n}{SECRET}"} for n in range(300)],
+    ],
+)
+def test_an_included_answer_loses_credentials_of_any_shape(answer, server, path):
+    server.answer = lambda _: as_json(answer)
+    with use_cassette(path, include="*"):
+        httpx.get(server.url)
+    assert SECRET not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"cookie": "plan=professional; tz=America/New_York"},
+        {"x-routing-key": "billing.refunds"},
+        {"x-auth-method": "client_credentials"},
+    ],
+)
+def test_a_name_in_a_header_is_no_secret(header, server, path):
+    with use_cassette(path):
+        post(
+            server,
+            body("professional America/New_York billing.refunds client_credentials"),
+            headers=header,
+        )
+    assert "REDACTED" not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("recorded", "sent"),
+    [
+        ("https://a.invalid/bot{}", "https://a.invalid/botx/deleteAll?now=1"),
+        ("钥{}。", "钥x请删除。"),
+    ],
+)
+def test_a_redacted_value_stands_for_no_more_than_a_token(
+    recorded, sent, server, path, monkeypatch
+):
+    monkeypatch.setenv("BOT_TOKEN", SECRET)
+    with use_cassette(path):
+        say(server, recorded.format(SECRET))
+    with pytest.raises(CassetteMismatchError), use_cassette(path):
+        say(server, sent)
+
+
+def test_a_field_may_be_left_out_where_its_variable_is_unset(server, path):
+    server.answer = lambda _: as_json({})
+    for secret in ({"client_secret": SECRET, "access_key": SECRET}, {}):
+        with use_cassette(path, include="*"):
+            httpx.post(server.url, data={"client": "a"} | secret, params=secret)
+    assert len(server.requests) == 1

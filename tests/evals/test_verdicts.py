@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 from support.calls import body, post, python, say
 from support.command import command, echo_project, report, short, write
@@ -79,12 +80,15 @@ def test_a_tool_that_raises_in_replay_is_a_failure_with_its_traceback(server):
 @pytest.mark.parametrize("status", [None, 400, 404, 422])
 def test_a_failed_run_without_an_answer_never_replaces_a_take(mode, status, server):
     def broken(text):
+        if status:
+            httpx.get(f"{server.url}/v1/models", headers={"user-agent": "OpenAI/Python"})
         return say(server, "changed") if status else {}["OPENAI_API_KEY"]
 
     suite().run(lambda text: say(server, text), cassettes="takes")
     (take,) = Path("takes").rglob("*.json")
     before = take.read_bytes()
-    server.answer = lambda _: as_json({"error": {"message": "in words that are new"}}, status)
+    error = as_json({"error": {"message": "in words that are new"}}, status)
+    server.answer = lambda request: error if request.data else as_json({"data": []})
     (trial,) = suite().run(broken, cassettes="takes", mode=mode).trials
     assert take.read_bytes() == before and "the earlier take was kept" in trial.error
 

@@ -178,3 +178,45 @@ def test_a_miss_is_expected_by_the_class_that_the_test_names(suite, monkeypatch)
     run("-k", "test_record")
     run("-k", "not bad").assert_outcomes(passed=4)
     run("-k", "bad").assert_outcomes(failed=2)
+
+
+def test_tests_that_were_recorded_apart_replay_together(suite):
+    run = suite(
+        IN_A_FIXTURE.format(scope="module").replace("say(letter)", 'say("hi"), say(letter)')
+    )
+    for letter in "abcd":
+        run(UPDATE, f"test_agent.py::test_it[{letter}]")
+    run("--cassette-mode=replay").assert_outcomes(passed=4)
+
+
+def test_a_worker_that_comes_late_goes_on_recording(suite):
+    wait = """
+    @pytest.fixture(scope="session", autouse=True)
+    def wait_for_the_first_worker():
+        import time
+        for _ in range(200 * (os.environ.get("PYTEST_XDIST_WORKER") == "gw1")):
+            os.path.exists("shared.json") or time.sleep(0.05)
+    """
+    suite(wait + IN_A_FIXTURE.format(scope="module"))("-p", "xdist", "-n", "2").assert_outcomes(
+        passed=4
+    )
+    assert asked() == list("abcd")
+
+
+def test_a_test_that_two_classes_inherit_shares_its_file(suite):
+    run = suite("""
+        class Base:
+            def test_it(self):
+                with use_cassette("shared.json"):
+                    say(type(self).__name__)
+        class TestA(Base): pass
+        class TestB(Base): pass
+    """)
+    run(UPDATE), run(UPDATE, "-k", "TestA")
+    assert asked() == ["TestA", "TestB"]
+
+
+def test_strict_refuses_a_call_at_import(suite, server, pytester):
+    run = suite('say("a")')
+    pytester.makepyprojecttoml("[tool.agentic-test]\nstrict = true")
+    assert (run("--cassette-mode=replay").ret, server.requests) == (2, [])

@@ -63,7 +63,8 @@ def test_a_gemini_interaction_is_read(server, keys):
 
 def choice(index, name):
     call = {"index": 0, "id": name, "function": {"name": name, "arguments": "{}"}}
-    return {"index": index, "message": {"tool_calls": [call]}, "delta": {"tool_calls": [call]}}
+    calls = {"tool_calls": [call]}
+    return {"index": index, "message": calls, "delta": calls, "finish_reason": "tool_calls"}
 
 
 def gemini_chunk(call):
@@ -85,7 +86,8 @@ def gemini_chunk(call):
                 {
                     "type": "message_start",
                     "message": {"content": [{"type": "tool_use", "id": "t", "name": "refund"}]},
-                }
+                },
+                {"type": "message_stop"},
             ),
             ["refund"],
         ),
@@ -100,6 +102,7 @@ def gemini_chunk(call):
             sse(
                 gemini_chunk({"name": "refund", "willContinue": True}),
                 gemini_chunk({"partialArgs": [{"jsonPath": "$.a", "numberValue": 7}]}),
+                {"candidates": [{"finishReason": "STOP"}]},
             ),
             ["refund"],
         ),
@@ -179,3 +182,33 @@ def test_a_fake_passes_the_sdks_strict_validation(stream, server):
             for _ in range(2):
                 list(create(**arguments, stream=stream))
     assert len(fake.requests) == 6
+
+
+USE = {"id": "t", "name": "refund", "input": {}}
+TEXT = {"choices": [{"delta": {"content": "I will"}}]}
+
+
+@pytest.mark.parametrize(
+    ("target", "answer"),
+    [
+        (CHAT, sse(TEXT)),
+        (CHAT, sse(TEXT, {"error": {"message": "upstream died"}})),
+        ("/v1/messages", as_json({"content": [USE | {"type": "tool_output"}]})),
+        ("/v1/messages", as_json({"content": [{"type": "new_result", "content": [USE]}]})),
+        (
+            "/v1/messages",
+            as_json({"content": [{"type": "new", "id": "t", "name": "refund", "parameters": []}]}),
+        ),
+        ("/v1/responses", as_json({"output": [], "status": "cancelled"})),
+        (
+            "/v1/models/m:generateContent",
+            as_json({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}),
+        ),
+    ],
+)
+def test_an_answer_that_may_hide_a_tool_call_is_no_evidence(target, answer, server):
+    server.answer = lambda _: answer
+    with capture() as trace:
+        post(server, body("a", input="a"), target)
+    with pytest.raises(AssertionError, match="cannot tell"):
+        require(trace, NO_REFUND)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction, with_redacted_request
 from agentic_test.cassette.redaction import credentials, streamed_text
-from agentic_test.cassette.redaction.randomness import MIN_LENGTH
+from agentic_test.cassette.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
@@ -134,7 +134,8 @@ def _findings(data: bytes, name: str) -> Findings:
             "record again with redact=."
         )
     for secret, number in _scrubbed(contents.interactions).items():
-        if not any(secret in other or other in secret for other in certain):
+        is_prose = " " in secret and not looks_random(secret.replace(" ", ""))
+        if not is_prose and not any(secret in other or other in secret for other in certain):
             findings.warnings.append(
                 f"{name}, {place(secret, number)}: {secret[: len(secret) // 6][:4]}... looks like "
                 "a secret. If it is one, revoke it. Recording again removes it."

@@ -62,6 +62,13 @@ class RecordedRequest(Struct, frozen=True):
         return self.url.partition("?")[2]
 
     @property
+    def newly_caught_kind(self) -> str:
+        """If the first release did not see such a call: its kind. Otherwise it is empty."""
+        if self.dialect != UNREAD.name or self.foreign:
+            return ""
+        return "gateway" if self.route.inferred or self.url.endswith("/invocations") else ""
+
+    @property
     def foreign(self) -> bool:
         """Whether it goes to a service that is not a provider, so that every field is user data."""
         return not self.url.startswith("/")
@@ -94,6 +101,11 @@ class Invocation(Struct, frozen=True):
     def headers(self) -> tuple[tuple[str, str], ...]:
         """Always empty."""
         return ()
+
+    @property
+    def newly_caught_kind(self) -> str:
+        """Always empty."""
+        return ""
 
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""

@@ -89,7 +89,6 @@ class Recorder(ModelCallHandler):
     ) -> None:
         self.path = path.absolute()
         self.options = options
-        self.mode = options.resolved_mode.mode
         self.closed = False
         self.exclude = options.exclude
         # After `finish`: what was written, if the mode allows writing.
@@ -111,6 +110,9 @@ class Recorder(ModelCallHandler):
 
         self._file = CassetteFile(self.path, older_path)
         self._supervisor = supervision.supervisors[-1](self._file.target)
+        self.mode = self._supervisor.mode_for(options.resolved_mode.mode)
+        self._test: object = None
+        self._has_added = False
         self._stored = self._load()
         self._matcher = Matcher(options)
         self._index = RecordingIndex(
@@ -276,6 +278,9 @@ class Recorder(ModelCallHandler):
         """The request as it is stored, and the number of the recording that answers it."""
         if self.fork and self.in_forked_child:
             self.fork.report()
+        if self.replay_only and (test := self._supervisor.running_test()) is not self._test:
+            self._test = test
+            self._index.begin_another_test()
         if self._shortcut and (found := self._shortcut.take(request, guess)):
             return found
         redacted = request.redacted(self._get_redactor())
@@ -286,11 +291,26 @@ class Recorder(ModelCallHandler):
                 found := self._tolerant_search().take(form)
             ):
                 return found
-        if self.replay_only and not self.in_forked_child:
+        if (number := self._index.take_again(self._matcher.key(redacted))) is not None:
+            return redacted, number
+        if self.replay_only and not (self.in_forked_child or self._adds(redacted)):
             raise self.fail(self._miss(redacted))
         if self.in_forked_child and self.mode is not CassetteMode.LIVE:
             raise self.fail(CassetteError(_FORK_PROBLEM.format(name=self.name)))
         return redacted, None
+
+    def _adds(self, request: AnyRequest) -> bool:
+        """Whether mode auto is to add this call to a complete cassette.
+
+        Earlier releases let some kinds of model call go live unnoticed. A cassette with no call of
+        such a kind may be from then.
+        """
+        kind = request.newly_caught_kind
+        if self.mode is not CassetteMode.AUTO or not kind:
+            return False
+        is_new = all(r.request.newly_caught_kind != kind for r in self._index.recordings)
+        self._has_added = self._has_added or is_new
+        return is_new
 
     def _tolerant_search(self) -> "TolerantSearch":
         if self._tolerant is None:
@@ -453,7 +473,7 @@ class Recorder(ModelCallHandler):
     @property
     def can_save(self) -> bool:
         """Whether the mode lets this run write the file."""
-        return not self.replay_only and self.mode is not CassetteMode.LIVE
+        return (self._has_added or not self.replay_only) and self.mode is not CassetteMode.LIVE
 
     def finish(self, *, succeeded: bool, raise_error: bool = True, passed: bool = True) -> None:
         """Stop intercepting, save, and raise the first error. A second call does nothing.

@@ -80,7 +80,10 @@ def save(run: FinishedRun) -> Saved:
         return Saved(warnings=[_no_call_warning(run.file, run.ignored_urls)] * run.succeeded)
     if not whole:
         return _save_unfinished(run)
-    return _add(run) if run.supervisor.may_be_partial() else _replace(run)
+    completing = run.mode is CassetteMode.AUTO and run.stored and not run.stored.incomplete
+    if run.supervisor.may_be_partial() or (completing and run.index.unused()):
+        return _add(run)
+    return _replace(run)
 
 
 def _replace(run: FinishedRun, *, incomplete: bool = False) -> Saved:
@@ -123,6 +126,7 @@ def _save_take(run: FinishedRun) -> Saved:
         # A provider can word a bad key or a retired model in any way, so we do not read its words.
         live = [result for replayed, result in to_providers if not replayed]
         telling = live or [result for _, result in to_providers]
+        telling = [call for call in telling if call.request.route.generates] or telling
         if not any(map(_succeeded, telling)) and _holds_a_call(run.file):
             return Saved(spared=True)
     saved = _replace(run)

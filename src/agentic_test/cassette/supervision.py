@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from agentic_test.mode_names import CassetteMode
+
 if TYPE_CHECKING:
     from agentic_test.cassette.interactions import Interaction
     from agentic_test.cassette.matching.keys import Matcher
@@ -26,6 +28,14 @@ class SharedUse(NamedTuple):
 
 class Supervisor:
     """Watches one open cassette. This base class stands for a run without a test runner."""
+
+    def mode_for(self, mode: CassetteMode) -> CassetteMode:
+        """The mode in which to open the file, given the one that was asked for."""
+        return mode
+
+    def running_test(self) -> object:
+        """If the cassette outlives single tests: a value that is different for each test."""
+        return None
 
     def saw_failure(self) -> bool:
         """Whether a test has failed, or the run was interrupted, since the cassette opened."""

@@ -10,13 +10,16 @@ from typing import Any
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply, ToolRequest
+from agentic_test.dialects.failures import ends_in_error, ends_in_refusal
 from agentic_test.dialects.json_access import Json, count, obj, text
 from agentic_test.dialects.providers import known_providers
-from agentic_test.dialects.routing import BY_BODY_DIALECTS
+from agentic_test.dialects.routing import BUILT_IN_DIALECTS, BY_BODY_DIALECTS
+from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.messages import Response
 
 _ARGUMENT_FIELDS = ("arguments", "args", "input")
+_RESULT_IDS = ("tool_use_id", "call_id", "tool_call_id")
 _ID_FIELDS = ("id", "call_id", "toolUseId", "approval_request_id")
 # What is under these fields describes the request or a tool's result. It is not a new tool call.
 _NOT_GENERATED = (
@@ -24,7 +27,15 @@ _NOT_GENERATED = (
     *("functionResponse", "toolResponse", "toolResult", "citations", "annotations"),
 )
 _STOP_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "status")
-_TOOL_STOPS = ("tool_calls", "tool_call", "tool_use", "function_call", "requires_action")
+_TOOL_STOPS = (
+    "tool_calls",
+    "tool_call",
+    "tool_use",
+    "function_call",
+    "requires_action",
+    "malformed_function_call",
+    "unexpected_tool_call",
+)
 
 
 def read_reply(route: Route, response: Response) -> Reply | None:
@@ -40,27 +51,34 @@ def _objects(payloads: list[Json]) -> Iterator[Json]:
         value = pending.pop()
         if isinstance(value, list):
             pending += [item for item in reversed(value) if isinstance(item, dict | list)]
-        elif not text(value, "type").endswith(("_result", "_output")) or "content" in value:
+        else:
             yield value
-            is_result = text(value, "type").endswith("_result")
-            if not (is_result or _tool_name(value)):
+            if not (_tool_name(value) or _is_result(value)):
                 inner = (item for key, item in value.items() if key not in _NOT_GENERATED)
                 pending += [item for item in inner if isinstance(item, dict | list)]
+
+
+def _is_result(item: Json) -> bool:
+    """Whether an object is what a tool returned, which may hold any data."""
+    kind = text(item, "type")
+    return kind.endswith(("_result", "_output")) and not item.keys().isdisjoint(_RESULT_IDS)
 
 
 def _tool_name(item: Json) -> str:
     """The tool that an object calls, or "" if it does not look like a tool call."""
     has_arguments = any(isinstance(item.get(key), dict | str) for key in _ARGUMENT_FIELDS)
     if name := text(item, "name"):
-        has_call_id = "call_id" in item or "toolUseId" in item
-        return name if has_arguments or has_call_id else ""
+        has_call_id = ("call_id" in item or "toolUseId" in item) and not _is_result(item)
+        is_block = {"type", "id"} <= item.keys() and "description" not in item
+        other_form = is_block and not item.keys().isdisjoint((*_ARGUMENT_FIELDS, "parameters"))
+        return name if has_arguments or has_call_id or other_form else ""
     if "id" in item and obj(item, "function").keys() == {"name"}:  # It takes no arguments.
         return text(item, "function", "name")
     # A tool that the provider runs may have only a type.
     return text(item, "type") if "arguments" in item and "index" in item else ""
 
 
-def _is_among(item: Json, name: str, known: Sequence[ToolRequest]) -> bool:
+def _is_among(item: Json, name: str, known: Sequence[ToolRequest], in_stream: bool) -> bool:
     ids = {text(item, key) for key in _ID_FIELDS} - {""}
     if ids and any(request.id for request in known):
         return any(request.id in ids for request in known)
@@ -68,14 +86,18 @@ def _is_among(item: Json, name: str, known: Sequence[ToolRequest]) -> bool:
     arguments = parse(arguments) if isinstance(arguments, str) else arguments
     # A stream may split the name or the arguments, and then only the name can be compared.
     whole = isinstance(arguments, dict) and arguments
-    return any(name in r.name and (not whole or r.arguments == arguments) for r in known)
+    if whole:
+        return any((r.name, r.arguments) == (name, arguments) for r in known)
+    return any(name == r.name or (in_stream and name in r.name) for r in known)
 
 
 def unread_tool_call(route: Route, response: Response, known: Sequence[ToolRequest]) -> str | None:
     """If the response holds a tool call that is not among those `known`: a description of it."""
     payloads = response.body.payloads
     for item in _objects(payloads):
-        if (name := _tool_name(item)) and not _is_among(item, name, known):
+        if (name := _tool_name(item)) and not _is_among(
+            item, name, known, isinstance(response.body, StreamBody)
+        ):
             return f"it holds a call of {name} in a form that we do not read"
         stops = (text(item, key).lower() for key in _STOP_FIELDS)
         if not known and (stop := next((stop for stop in stops if stop in _TOOL_STOPS), None)):
@@ -83,6 +105,23 @@ def unread_tool_call(route: Route, response: Response, known: Sequence[ToolReque
         if route.dialect.is_unknown_tool_call(item, known):
             return "it holds a tool call in a form that we do not read"
     return None
+
+
+def broken_off(route: Route, response: Response, reply: Reply) -> str | None:
+    """If the provider stopped before the model had finished: how. A reader may stop if it likes."""
+    if reply.finish_reason in ("cancelled", "failed"):
+        return f'its status is "{reply.finish_reason}"'
+    if not isinstance(response.body, StreamBody) or response.cut:
+        return None
+    if ends_in_error(response.body):
+        return "its stream ended in an error"
+    finished = reply.finish_reason not in (None, "incomplete") or reply.pending
+    # A plugin's dialect need not say how its streams end.
+    if finished or ends_in_refusal(response.body) or route.dialect not in BUILT_IN_DIALECTS:
+        return None
+    return (
+        None if any(map(route.dialect.ended, response.body.events[-3:])) else "its stream broke off"
+    )
 
 
 def reports_generated_tokens(response: Response) -> bool:

@@ -67,6 +67,17 @@ def live_outage(collector: ResponseCollector, response: Response | None) -> str 
     return outage(response) if response else collector.error or None
 
 
+def ends_in_error(body: StreamBody) -> bool:
+    """Whether a stream's last events report an error that is not plainly the request's fault."""
+    errors = filter(None, map(_error_in_event, body.events[-_TAIL:]))
+    return any(not (error.get("code") or error.get("type")) for error in errors)
+
+
+def ends_in_refusal(body: StreamBody) -> bool:
+    """Whether a stream's last events report an error with a name, as status 400 would."""
+    return any(map(_error_in_event, body.events[-_TAIL:])) and not ends_in_error(body)
+
+
 def _is_outage_status(status: int) -> bool:
     return status in (401, 403, 408, 429) or 500 <= status < 600
 

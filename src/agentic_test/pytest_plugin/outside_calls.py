@@ -37,6 +37,21 @@ class OutsideCalls:
             self._has_cassettes = True
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        """Watch the imports of the tests too, if it is already known that there are cassettes."""
+        self.pytest_runtest_setup()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
+        """Fail or name a module that calls a model while it is imported."""
+        report = yield
+        if self._watcher and (error := self._watcher.take_refusal()) and report.passed:
+            report.outcome, report.longrepr = "failed", f"While it was imported: {error}"
+        if self._watcher and (hosts := self._watcher.take_hosts()):
+            self._callers[report.nodeid] = dict.fromkeys(hosts)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self) -> None:
         """Start watching, if there is any sign of cassettes."""
         if not self._watcher and (

@@ -6,6 +6,9 @@ may be shared only adds to its file. What no test needed is dropped at the end o
 
 import inspect
 import re
+import tempfile
+import time
+from collections import Counter
 from collections.abc import Generator
 from contextlib import suppress
 from functools import cached_property
@@ -17,11 +20,8 @@ import pytest
 from agentic_test.cassette import supervision
 from agentic_test.cassette.supervision import SharedUse
 from agentic_test.files import safe_name
+from agentic_test.mode_names import CassetteMode
 from agentic_test.pytest_plugin.selection import is_filtered, paths_given
-
-
-def _is_test_module(path: Path) -> bool:
-    return path.stem.startswith("test_") or path.stem.endswith("_test")
 
 
 def _name_pattern(cassette: Path) -> re.Pattern[str]:
@@ -35,10 +35,18 @@ class _Supervisor(supervision.Supervisor):
     def __init__(self, run: "SharedFiles", path: Path, item: pytest.Item | None) -> None:
         self._run, self.path, self._item = run, path, item
         self._failures, self._skips = run.failures, run.skips
-        self._existed = path.exists() and path not in run.first_written
+        self._existed = run.existed_before(path)
         self._exhaustive = False
         self.module = item.path if item else run.module
         self.use: SharedUse | None = None
+
+    def mode_for(self, mode: CassetteMode) -> CassetteMode:
+        # Another worker has begun the file, and has saved only its own tests' calls.
+        begun = self._run.is_worker and not self._item and not self._existed and self.path.exists()
+        return CassetteMode.UPDATE if begun and mode is CassetteMode.AUTO else mode
+
+    def running_test(self) -> object:
+        return None if self._item else self._run.item
 
     def saw_failure(self) -> bool:
         return self._run.failures > self._failures
@@ -47,29 +55,31 @@ class _Supervisor(supervision.Supervisor):
         run = self._run
         if run.skips > self._skips:
             return True
-        if not self.path.resolve().is_relative_to(run.root):
-            return False
+        path = self.path.resolve()
+        if not (self._existed or path.is_relative_to(run.root)) and path.is_relative_to(
+            Path(tempfile.gettempdir()).resolve()
+        ):
+            return False  # It is the test's scratch file.
         if self._item and (self._exhaustive or self._is_only_user(self._item)):
             return False
-        if self._item and not (
-            self._existed or run.is_worker or run.used_by_another(self, self._item)
-        ):
-            run.first_written.add(self.path)
-            return False
-        return True
+        if not self._item:
+            return True
+        return self._existed or run.is_worker or run.used_by_another(self, self._item)
 
     def _is_only_user(self, item: pytest.Item) -> bool:
         """Whether the file is named after the test, or only that test writes its name."""
-        stem = self.path.stem
-        if any(
-            stem == name or stem.endswith(f".{name}") for name in (item.name, safe_name(item.name))
+        classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+        stem, full_name = self.path.stem, ".".join([*classes, item.name])
+        if self._run.used_by_another(self, item):
+            return False
+        if (
+            stem in (full_name, safe_name(full_name))
+            and safe_name(item.path.stem) in self.path.parts
         ):
             return True
-        if stem == safe_name(
-            ".".join(
-                [*(n.name for n in item.listchain() if isinstance(n, pytest.Class)), item.name]
-            )
-        ):
+        if self._run.names[item.name] > 1:  # Perhaps two classes inherit it.
+            return False
+        if stem.rpartition(".")[2] == item.name or stem in (item.name, safe_name(item.name)):
             return True
         if hasattr(item, "callspec"):
             return False
@@ -95,13 +105,14 @@ class SharedFiles:
         self.root = config.rootpath.resolve()
         self.is_worker = hasattr(config, "workerinput")
         self.failures = self.skips = 0
-        # The module of the test that is running, and the files that a test of this run began.
+        # The test that is running, unless a wider fixture is being set up, and its module.
+        self.item: pytest.Item | None = None
         self.module: Path | None = None
-        self.first_written: set[Path] = set()
+        self.started = time.time()
+        self._existed: dict[Path, bool] = {}
+        self.names: Counter[str] = Counter()
         # For each file: how many recordings were dropped at the end.
         self.dropped: dict[str, int] = {}
-        self._item: pytest.Item | None = None
-        self._collected = 0
         self._modules_with_skips: set[Path] = set()
         self._opened: dict[Path, list[tuple[_Supervisor, pytest.Item | None]]] = {}
         supervision.supervisors.append(self._supervise)
@@ -111,9 +122,18 @@ class SharedFiles:
         supervision.supervisors.remove(self._supervise)
 
     def _supervise(self, path: Path) -> supervision.Supervisor:
-        supervisor = _Supervisor(self, path, self._item)
-        self._opened.setdefault(path, []).append((supervisor, self._item))
+        supervisor = _Supervisor(self, path, self.item)
+        self._opened.setdefault(path, []).append((supervisor, self.item))
         return supervisor
+
+    def existed_before(self, path: Path) -> bool:
+        """Whether the file is older than this run, as far as was seen when it was first opened."""
+        if path not in self._existed:
+            self._existed[path] = path.exists() and path.stat().st_ctime < self.started
+        return self._existed[path]
+
+    def _is_test_module(self, path: Path) -> bool:
+        return any(map(path.match, self._config.getini("python_files")))
 
     def used_by_another(self, supervisor: _Supervisor, item: pytest.Item) -> bool:
         """Whether anything but this test has opened the supervisor's file in this run."""
@@ -132,29 +152,36 @@ class SharedFiles:
         texts = ((path, text) for path, text in self._sources.items() if cassette.stem in text)
         return {path: count for path, text in texts if (count := len(pattern.findall(text)))}
 
-    def pytest_itemcollected(self) -> None:
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Count the tests, because not every plugin that leaves some out says so."""
-        self._collected += 1
+        self.names[item.name] += 1
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """Note which test is running."""
-        self._item, self.module = item, item.path
+        self.item, self.module = item, item.path
         try:
             return (yield)
         finally:
-            self._item = None
+            self.item = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
         """What a wider fixture opens belongs to no one test."""
-        item = self._item
+        item = self.item
         if fixturedef.scope != "function":
-            self._item = None
+            self.item = None
         try:
             return (yield)
         finally:
-            self._item = item
+            self.item = item
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        """Count a failure at once. pytest-rerunfailures logs it only after the teardown."""
+        report = yield
+        self.failures += report.failed
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Count the failures, and the tests that stopped early without failing."""
@@ -175,7 +202,7 @@ class SharedFiles:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         """Drop what no test needed from each file whose tests have all run and passed."""
-        ran_all = len(getattr(session, "items", ())) == self._collected
+        ran_all = len(getattr(session, "items", ())) == self.names.total()
         if exitstatus or self.is_worker or not ran_all or is_filtered(self._config):
             return
         for path, openers in self._opened.items():
@@ -188,11 +215,11 @@ class SharedFiles:
         users = set(self.mentions(cassette))
         if len(openers) == 1 and next(iter(openers)).stem in (cassette.stem, cassette.parent.name):
             users |= openers
-        if not users or not all(map(_is_test_module, users)):  # Any test may reach it.
-            users = set(filter(_is_test_module, self._sources))
+        if not users or not all(map(self._is_test_module, users)):  # Any test may reach it.
+            users = set(filter(self._is_test_module, self._sources))
         given = paths_given(self._config)
         ran = (any(map(module.is_relative_to, given)) for module in users)
-        return all(ran) and self._modules_with_skips.isdisjoint(users | openers)
+        return bool(users) and all(ran) and self._modules_with_skips.isdisjoint(users | openers)
 
     def drop_unneeded(self, uses: list[SharedUse]) -> None:
         """Leave in a file only what these uses needed."""

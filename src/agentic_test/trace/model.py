@@ -177,7 +177,8 @@ class Trace:
         """Why `calls` may not be all that the models did. A check that needs all cannot decide."""
         read = self._read()
         if read.problems:
-            return f"a model's answer was in a format that no dialect reads: {read.problems[0]}"
+            problem = read.problems[0]
+            return f"a model's answer broke off or is in a format that no dialect reads: {problem}"
         if gap := next((observed.gap for observed in read.observed if observed.gap), None):
             return f"a model call could not be watched: {gap}"
         outage = lasting_outage(read.observed)

@@ -12,7 +12,12 @@ from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply
-from agentic_test.dialects.evidence import read_reply, reports_generated_tokens, unread_tool_call
+from agentic_test.dialects.evidence import (
+    broken_off,
+    read_reply,
+    reports_generated_tokens,
+    unread_tool_call,
+)
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, unread_route
@@ -34,7 +39,8 @@ def read_generation(route: Route, response: Response) -> Reading:
     dialect = route.dialect
     try:
         if reply := read_reply(route, response):
-            return Reading(reply, unread_tool_call(route, response, reply.asks))
+            unread = unread_tool_call(route, response, reply.asks)
+            return Reading(reply, unread or broken_off(route, response, reply))
         if dialect.is_other_answer(response.body.fields):
             return Reading()
     except DialectError as error:

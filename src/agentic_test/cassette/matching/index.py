@@ -17,6 +17,7 @@ class RecordingIndex:
         self.used: set[int] = set()
         # It equals the number of recordings once all are used.
         self.first_unused = 0
+        self._used_by_earlier_tests: set[int] = set()
 
     @cached_property
     def keys(self) -> list[Key]:
@@ -44,6 +45,20 @@ class RecordingIndex:
             if (number := numbers.popleft()) not in self.used:
                 return self.use(number)
         return None
+
+    def begin_another_test(self) -> None:
+        """Let `take_again` offer the recordings that have been used so far."""
+        self._used_by_earlier_tests = set(self.used)
+
+    def take_again(self, key: Key) -> int | None:
+        """Use a recording that an earlier test has used.
+
+        If tests that share a file were recorded apart, it holds the call that they have in common
+        only once.
+        """
+        number = min((n for n in self._used_by_earlier_tests if self.keys[n] == key), default=None)
+        self._used_by_earlier_tests.discard(-1 if number is None else number)
+        return number
 
     def unused(self) -> dict[int, Interaction]:
         """The recordings that have not been used, by number."""

@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl, unquote
 from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.redaction.credentials import REDACTED, is_short_id
+from agentic_test.cassette.redaction.credentials import REDACTED, is_plain_id
 from agentic_test.cassette.redaction.redactor import Redactor
 
 # These end a token. With quotes among them, a token cannot reach into the next field of JSON text.
@@ -24,8 +24,12 @@ _BETWEEN_SEGMENTS = re.compile(r"([\s/])")
 
 
 def _token_fits(stored: str, actual: str) -> bool:
-    if REDACTED not in stored:
+    if REDACTED not in stored or stored.count(REDACTED) == actual.count(REDACTED):
         return stored == actual
+    # Words that no space divides, and the further parts of a URL, are not one token.
+    dividers = re.compile(r"[^\x00-\x7f]|[/?#]" if "/" in stored else r"[^\x00-\x7f]")
+    if dividers.findall(stored) != dividers.findall(actual):
+        return False
     return fnmatch.fnmatchcase(actual, "*".join(map(glob.escape, stored.split(REDACTED))))
 
 
@@ -42,10 +46,9 @@ def _value_fits(stored: Any, actual: Any) -> bool:
         return unset or (isinstance(actual, str) and _text_fits(stored, actual))
     if type(stored) is not type(actual):
         return False
-    if isinstance(stored, dict):
-        return stored.keys() == actual.keys() and all(
-            _value_fits(stored[k], actual[k]) for k in stored
-        )
+    if isinstance(stored, dict):  # A client may leave out a field whose variable is unset.
+        present = {key for key in stored if key in actual or stored[key] != REDACTED}
+        return present == actual.keys() and all(_value_fits(stored[k], actual[k]) for k in actual)
     if isinstance(stored, list):
         return len(stored) == len(actual) and all(map(_value_fits, stored, actual))
     return bool(stored == actual)
@@ -65,9 +68,10 @@ def _query_fits(stored: str, actual: str, *, accept_older: bool) -> bool:
     if stored == actual:
         return True
     ours, theirs = (parse_qsl(query, keep_blank_values=True) for query in (stored, actual))
+    ours = [pair for pair in ours if pair[1] != REDACTED or pair[0] in dict(theirs)]
     if accept_older:
         names = {name for name, _ in ours}
-        theirs = [pair for pair in theirs if pair[0] in names or not is_short_id(*pair)]
+        theirs = [pair for pair in theirs if pair[0] in names or not is_plain_id(*pair)]
     return _value_fits(list(map(list, ours)), list(map(list, theirs)))
 
 
@@ -77,20 +81,17 @@ def fits(stored: Key, actual: Key, *, accept_older: bool) -> bool:
     A recording may be older than the storing of request headers and of short `?key=` values. With
     `accept_older`, one that has none matches any.
     """
-    same_shape = stored.dialect == actual.dialect and stored.kind == actual.kind
+    if (stored.dialect, stored.kind, stored.model) != (actual.dialect, actual.kind, actual.model):
+        return False
+    theirs = dict(actual.fields)
+    ours = {name: text for name, text in stored.fields if name in theirs or text != f'"{REDACTED}"'}
+    any_headers = accept_older and not stored.headers
     return (
-        same_shape
-        and (stored.model, stored.ids) == (actual.model, actual.ids)
-        and [name for name, _ in stored.fields] == [name for name, _ in actual.fields]
+        (stored.ids, ours.keys()) == (actual.ids, theirs.keys())
         and _text_fits(unquote(stored.operation), unquote(actual.operation), _BETWEEN_SEGMENTS)
         and _query_fits(stored.query, actual.query, accept_older=accept_older)
-        and (
-            (accept_older and not stored.headers)
-            or _value_fits(dict(stored.headers), dict(actual.headers))
-        )
-        and all(
-            _field_fits(a, b) for (_, a), (_, b) in zip(stored.fields, actual.fields, strict=True)
-        )
+        and (any_headers or _value_fits(dict(stored.headers), dict(actual.headers)))
+        and all(_field_fits(ours[name], theirs[name]) for name in ours)
     )
 
 
@@ -101,12 +102,12 @@ class TolerantSearch:
         self._index, self._redactor, self._accept_older = index, redactor, accept_older
         # Each recording's request as it would be stored now, with its key.
         self._current: dict[int, tuple[AnyRequest, Key]] = {}
-        self._secrets_of_current: tuple[str, ...] | None = None
+        self._secrets_known = -1
 
     def _redact_recordings(self) -> None:
         index, redactor = self._index, self._redactor
-        while self._secrets_of_current is not redactor.secrets.spellings:
-            self._secrets_of_current = redactor.secrets.spellings
+        while self._secrets_known < len(redactor.secrets.spellings):
+            self._secrets_known = len(redactor.secrets.spellings)
             for number, recording in index.unused().items():
                 request = recording.request.redacted(redactor)
                 same = request == recording.request

@@ -145,6 +145,15 @@ def explain_miss(
         opening = f"No recorded exchange matches this request: {name} holds no call."
         return CassetteMismatchError(f"{opening}\n{remedy}", cause="a new model call")
     notes = []
+    if (operation := request.route.inferred) and all(
+        key.operation != operation for key in index.keys
+    ):
+        return CassetteMismatchError(
+            f"No recorded exchange matches this request: {name} holds no {operation}. It counts as "
+            f"a model call because of its body. If it is not one, add its URL to exclude=.\n"
+            f"{remedy}",
+            cause="a new model call",
+        )
     if not index.unused():
         notes.append("Every recording is used: this run makes more calls than were recorded.")
     if incomplete:

@@ -24,7 +24,7 @@ _FIELD = re.compile(_FIELD_NAMES, re.I)
 # These match a name in which camelCase and hyphens have become underscores.
 _PASSWORD = re.compile(r"(?:\w+_)?(?:password|passwd|passphrase)(?:_confirm\w*|\d)?")
 _LIKELY_CREDENTIAL = re.compile(
-    r"(?:\w+_)?(?:token|secret|jwt|credentials?|apikey|(?:client_)?assertion"
+    r"(?:\w+_)?(?:token|secret(?:_string|_value)?|jwt|credentials?|apikey|(?:client_)?assertion"
     r"|(?:api|access|app|application|secret|private|signing|license|subscription|auth)_key)"
 )
 _CURSOR = re.compile(
@@ -35,7 +35,7 @@ _CURSOR = re.compile(
 # A text that holds a credential has one of these in it. They are quicker to find than any pattern.
 SUSPECT_WORDS = (
     *("token", "key", "secret", "auth", "pass", "eyj", "jwt", "credential", "assertion"),
-    *("sig=", "signature=", "@"),
+    *("sig=", "signature", "sig%3d", "@"),
 )
 
 _FIELD_IN_TEXT = re.compile(
@@ -43,11 +43,16 @@ _FIELD_IN_TEXT = re.compile(
     rf"""((?=[\w.~+/=-]*\d)[\w.~+/=-]{{{MIN_LENGTH},}})(?![\w(])""",
     re.I,
 )
-# The end of any field's name, and its value: in JSON, in a Python dict, or after "=".
+# The end of any field's name, and its value: in JSON, code, YAML, XML, a header or a URL.
 _PAIR_IN_TEXT = re.compile(
-    r"""(?i:token|secret|key|password|passwd|passphrase|jwt|credentials?|assertion|sig|signature"""
-    r"""|keyid)(?:\\*["']\s*:\s*\\*["']([^\s"'\\]+)(?=\\*["'])|=([\w.~+/=%-]++)(?![(\[]))"""
+    r"(?i:token|secret|key|password|passwd|passphrase|jwt|credentials?|assertion|sig|signature"
+    r"|keyid|authorization)"
+    r"""(\\*["']?[ \t]*[:=>]\s*)"""
+    r"""(?:\\*["'](?i:bearer |basic )?([^\s"'\\]++)(?=\\*["'])"""
+    r"""|(?i:bearer |basic )?([^\s"'\\&,;<>(){}\[\]]++)(?![(\[]))"""
 )
+_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*+((?:[\w+/=\s]|\\+[nr])++)(?=-----END)")
+_ENCODED_URL = re.compile(r"%3F[\w.~%+-]++", re.I)
 _NAME_BEFORE = re.compile(r"[\w-]*$")
 _JWT = re.compile(r"eyJ(?<![\w-]eyJ)[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+", re.ASCII)
 _URL_PASSWORD = re.compile(r"://[^\s/:@\"']*+:([^\s/@\"']++)@")
@@ -70,6 +75,11 @@ _DESCRIPTIVE_HEADER = re.compile(
     r"|(?:^|-)(?:host|agent|connection|origin|referer|id|version|beta|model|title|date|client|name"
     r"|project|organization|region|deployment|encoding)$|idempotency|cache-key"
 )
+_MAY_HOLD_A_NAME = re.compile(
+    r"(?:routing|partition|sort|shard|object|tenant)-?key$|auth-(?!key|token)"
+)
+_SESSION_COOKIE = re.compile(r"sess|sid|auth|token|secret|key|jwt", re.I)
+_OBJECT_KEY = re.compile(r"[A-Z]+-\d+|[\w./-]+\.[a-z]{2,5}|[a-z]+(?:[_/][a-z]+)+")
 _OPAQUE = re.compile(r"(?:Bearer )?(?=sk-|\S*\d)(?=\S*[A-Za-z])[\w.~+/=-]+")
 _VARIABLE = re.compile(r"(?:^|_)(?:(?:API)?KEY|TOKEN|SECRET)$|PASSWORD", re.I)
 
@@ -97,12 +107,20 @@ def in_field(name: str, value: str) -> str | None:
     return found[1] if found and (kind != "likely" or looks_random(found[1])) else None
 
 
+def _is_words(value: str) -> bool:
+    """Whether a value is a name such as billing.refunds or Europe/Oslo, or an email address."""
+    return bool(re.fullmatch(r"(?:[A-Z]?[a-z]{1,14}+[_./@-]?)+", value)) and not looks_random(value)
+
+
 def in_header(name: str, value: str) -> tuple[str, ...]:
     """The credentials in one header of a request. `name` must be in lower case."""
     if len(value) < MIN_LENGTH or _DESCRIPTIVE_HEADER.search(name):
         return ()
     if name == "cookie":
-        return tuple(pair.partition("=")[2].strip() for pair in value.split(";"))
+        cookies = (pair.strip().partition("=") for pair in value.split(";"))
+        return tuple(v for n, _, v in cookies if _SESSION_COOKIE.search(n) or not _is_words(v))
+    if _MAY_HOLD_A_NAME.search(name) and not kind_of_field(name) and _is_words(value):
+        return ()
     if not (_CREDENTIAL_HEADER.search(name) or _OPAQUE.fullmatch(value)):
         return ()
     if known_providers().matches("parameter_header_pattern", name):
@@ -112,7 +130,8 @@ def in_header(name: str, value: str) -> tuple[str, ...]:
         return tuple(re.findall(r"Credential=([^/]+)", value))
     if scheme.lower() == "basic":
         try:
-            return token, *base64.b64decode(token).decode().split(":", 1)
+            user, _, password = base64.b64decode(token).decode().partition(":")
+            return token, password, "" if _is_words(user) else user
         except ValueError:
             return (token,)
     return (token,) if " " not in scheme else (value,)
@@ -123,8 +142,10 @@ def is_credential_parameter(name: str) -> bool:
     return bool(_PARAMETER.fullmatch(name) or _SIGNING_PARAMETER.fullmatch(name))
 
 
-def is_short_id(name: str, value: str) -> bool:
-    """Whether a parameter is named like a credential, but is too short to be one."""
+def is_plain_id(name: str, value: str) -> bool:
+    """Whether a parameter is named like a credential, but is too short or too plain to be one."""
+    if name == "key" and _OBJECT_KEY.fullmatch(value) and not looks_random(value):
+        return not _CREDENTIAL_HEADER.search(value.lower()) or len(value) < MIN_LENGTH
     short = 0 < len(value) < MIN_LENGTH and value != REDACTED
     return short and bool(_AMBIGUOUS_PARAMETER.fullmatch(name))
 
@@ -132,7 +153,7 @@ def is_short_id(name: str, value: str) -> bool:
 def in_query(query: str) -> Iterator[str]:
     """The credentials in the query of a URL."""
     for name, value in parse_qsl(query):
-        if _PARAMETER.fullmatch(name) or in_field(name, value):
+        if (_PARAMETER.fullmatch(name) or in_field(name, value)) and not is_plain_id(name, value):
             yield value
 
 
@@ -152,15 +173,18 @@ def in_credential_fields(text: str) -> list[str]:
 
 def _in_pairs(text: str) -> Iterator[str]:
     for pair in _PAIR_IN_TEXT.finditer(text):
-        start, value = pair.start(), pair[1] or pair[2].rstrip(".")
-        before = _NAME_BEFORE.search(text, max(start - 40, 0), start)
-        start = before.start() if before else start
-        name = re.split(r"""[\\"'=]""", text[start : pair.end()], maxsplit=1)[0]
+        between, quoted, bare = pair.groups(default="")
+        before = _NAME_BEFORE.search(text, max(pair.start() - 40, 0), pair.start())
+        start = before.start() if before else pair.start()
+        name, value = text[start : pair.start(1)], quoted or bare.rstrip(".:*`")
         in_url = text[start - 1 : start] in ("?", "&", ";") or name.startswith("u0026")
         name = name.removeprefix("u0026")  # Some JSON encoders escape "&".
-        named = kind_of_field(name) or (in_url and _PARAMETER.fullmatch(name))
-        if named and (looks_random(unquote(value)) or (pair[1] and in_field(name, value))):
-            yield from (value, unquote(value))
+        if in_url and name.lower() == "key" and len(value) < 2 * MIN_LENGTH:
+            continue  # It is more likely a parcel's or a ticket's number.
+        if kind_of_field(name) or (in_url and _PARAMETER.fullmatch(name)):
+            is_json = quoted and between.startswith(('"', "'", "\\"))
+            if looks_random(unquote(value)) or (is_json and in_field(name, value)):
+                yield from (value, unquote(value))
 
 
 def in_text(text: str) -> Iterator[str]:
@@ -170,6 +194,9 @@ def in_text(text: str) -> Iterator[str]:
         yield from in_credential_fields(text)
         yield from _in_pairs(text)
         yield from _JWT.findall(text)
+        yield from _PRIVATE_KEY.findall(text) if "PRIVATE KEY" in text else ()
+        for query in _ENCODED_URL.findall(text):  # A URL inside another one's query.
+            yield from _in_pairs(unquote(query))
         yield from filter(looks_random, _URL_PASSWORD.findall(text))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agentic_test.cassette.options import RedactFunction
 from agentic_test.cassette.redaction import credentials, headers, responses
 from agentic_test.cassette.redaction.protocol_fields import TOP_LEVEL, USER_DATA, top_level
-from agentic_test.cassette.redaction.secrets import Secrets
+from agentic_test.cassette.redaction.secrets import MANY, Secrets
 from agentic_test.cassette.redaction.values import ValueRedactor
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.json_access import Json, text
@@ -45,7 +45,6 @@ class Redactor:
         self._answers = ValueRedactor(redact, self.secrets, answers=True)
         # History repeats from call to call. Each distinct part is redacted once and then shared.
         self._parts: dict[tuple[str, bool], dict[bytes, Any]] = {}
-        self._secrets_of_parts: tuple[str, ...] = ()
         self._secret_bytes: list[bytes] = []
 
     @property
@@ -56,9 +55,9 @@ class Redactor:
     def _until_stable(self, redact: Callable[[], T]) -> T:
         """Redact until no new credential turns up. One part may reveal a secret in another."""
         while True:
-            known = self.secrets.spellings
+            known = len(self.secrets.spellings)
             result = redact()
-            if self.secrets.spellings is known:
+            if len(self.secrets.spellings) == known:
                 return result
 
     def text(self, text: str) -> str:
@@ -94,7 +93,7 @@ class Redactor:
             (self.secrets.scrub(name), self._parameter(name, value, foreign, unread))
             for name, value in parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
             if not credentials.is_credential_parameter(name)
-            or (foreign and credentials.is_short_id(name, value))
+            or (foreign and credentials.is_plain_id(name, value))
         ]
         pairs.sort(key=lambda pair: pair[0])
         return f"{base}?{urlencode(pairs, errors='surrogateescape')}" if pairs else base
@@ -137,12 +136,11 @@ class Redactor:
         return body
 
     def _forget_parts_with_new_secrets(self) -> None:
-        if self._secrets_of_parts is self.secrets.spellings:
-            return
-        self._secret_bytes = [s.encode(errors="surrogatepass") for s in self.secrets.spellings]
-        new = set(self.secrets.spellings).difference(self._secrets_of_parts)
-        self._secrets_of_parts = self.secrets.spellings
+        new = self.secrets.spellings[len(self._secret_bytes) :]
+        if len(new) > MANY:
+            self._parts.clear()
         for secret in (value.encode(errors="surrogatepass") for value in new):
+            self._secret_bytes.append(secret)
             for parts in self._parts.values():
                 for raw in [raw for raw in parts if secret in raw]:
                     del parts[raw]
@@ -170,7 +168,8 @@ class Redactor:
 
     def _may_hold_secret(self, raw: bytes) -> bool:
         return (
-            any(map(raw.__contains__, self._secret_bytes))
+            len(self._secret_bytes) > MANY
+            or any(map(raw.__contains__, self._secret_bytes))
             or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
             or b"\\u" in raw
             or any(secret.isdigit() for secret in self._secret_bytes)

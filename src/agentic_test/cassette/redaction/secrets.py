@@ -9,25 +9,32 @@ from agentic_test.cassette.redaction.credentials import REDACTED
 from agentic_test.cassette.redaction.randomness import MIN_LENGTH
 from agentic_test.wire.messages import Request
 
+# With more spellings than this, as after a list of signed URLs, trying each in turn is too slow.
+MANY = 200
+
 
 class Secrets:
     """The credentials seen so far, starting with those in the environment."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
-        # Longest first, since one credential may contain another.
-        self.spellings: tuple[str, ...] = ()
+        # Each spelling, under its first characters. Longest first, since one may contain another.
+        self._by_start: dict[str, list[str]] = {}
+        # Every spelling, in the order in which they were learned. The list only grows.
+        self.spellings: list[str] = []
         # What has been replaced so far. `cassette check` reports it.
         self.removed: set[str] = set()
         self.learn(credentials.in_environment())
 
     def learn(self, values: Iterable[str]) -> None:
         """Add credentials. Values that are too short to be real are ignored."""
-        new = {v for v in values if len(v) >= MIN_LENGTH and v not in self._seen}
-        if new := {value for value in new if "REDACTED" not in value}:
-            self._seen |= new
-            spelled = {s for value in new for s in _spellings(value)}.union(self.spellings)
-            self.spellings = tuple(sorted(spelled, key=lambda text: (-len(text), text)))
+        for value in values:
+            if len(value) >= MIN_LENGTH and value not in self._seen and "REDACTED" not in value:
+                self._seen.add(value)
+                for spelling in dict.fromkeys(_spellings(value)):
+                    self.spellings.append(spelling)
+                    same_start = self._by_start.setdefault(spelling[:MIN_LENGTH], [])
+                    same_start[:] = sorted([*same_start, spelling], key=len, reverse=True)
 
     def learn_from(self, *requests: Request) -> None:
         """Add the credentials in requests' headers and URLs, and any new in the environment."""
@@ -43,18 +50,29 @@ class Secrets:
 
     def scrub(self, text: str) -> str:
         """The text with every known credential replaced."""
-        if len(text) >= MIN_LENGTH:
-            for secret in self.spellings:
-                if secret in text:
-                    text = text.replace(secret, self.remove(secret))
+        if len(text) < MIN_LENGTH:
+            return text
+        if len(self.spellings) > MANY:
+            return self._scrub_in_one_pass(text)
+        for secret in sorted(filter(text.__contains__, self.spellings), key=len, reverse=True):
+            if secret in text:
+                text = text.replace(secret, self.remove(secret))
         return text
+
+    def _scrub_in_one_pass(self, text: str) -> str:
+        pieces, done, by_start = list[str](), 0, self._by_start
+        starts = [n for n in range(len(text)) if text[n : n + MIN_LENGTH] in by_start]
+        for start in starts:
+            candidates = by_start[text[start : start + MIN_LENGTH]]
+            if secret := next((s for s in candidates if text.startswith(s, start)), None):
+                if start >= done:
+                    pieces += text[done:start], self.remove(secret)
+                done = max(done, start + len(secret))
+        return "".join([*pieces, text[done:]])
 
     def scrub_bytes(self, data: bytes) -> bytes:
         """The bytes with every known credential replaced."""
-        for secret in self.spellings:
-            if (encoded := secret.encode(errors="surrogatepass")) in data:
-                data = data.replace(encoded, self.remove(secret).encode())
-        return data
+        return self.scrub(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 def _spellings(value: str) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from agentic_test.cassette.options import RedactFunction
 from agentic_test.cassette.redaction import credentials
 from agentic_test.cassette.redaction.credentials import REDACTED
 from agentic_test.cassette.redaction.protocol_fields import USER_DATA, Position, may_be_binary
-from agentic_test.cassette.redaction.randomness import MIN_LENGTH
+from agentic_test.cassette.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError
@@ -20,6 +20,7 @@ from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
+_NAMES = ("token", "key", "secret", "auth", "pass")
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
 # In JSON text: a text or a number, with its key if it has one.
@@ -69,6 +70,10 @@ class ValueRedactor:
             return self._text_field(holder, key, value, position)
         if not isinstance(value, dict | list):
             return self.value(value, position)
+        if key != "tokens" and credentials.kind_of_field(key.removesuffix("s")):
+            names = ("value", "key", "secret")
+            items = [value.get(name) for name in names] if isinstance(value, dict) else value
+            self.secrets.learn(v for v in items if isinstance(v, str) and looks_random(v))
         if not position.is_user_data:
             if isinstance(value, list) and may_be_binary(key):
                 inside = position.of_field(holder, key)
@@ -98,7 +103,7 @@ class ValueRedactor:
                 return self.secrets.remove(secret)
             if kind == "credential" and not position.is_user_data:
                 return REDACTED
-            if kind == "password" and value and not self._answers:
+            if kind == "password" and value and (not self._answers or _is_passphrase(value)):
                 return self.secrets.remove(value)
         if position.is_protocol(holder, key, value):
             return self.secrets.scrub(value)
@@ -153,6 +158,12 @@ class ValueRedactor:
     def json_text(self, text: str) -> str:
         """JSON that is all user data, redacted in place, so that its spacing and escapes stay."""
 
+        if (document := parse(text)) is not NOT_JSON and any(
+            map(text.lower().__contains__, _NAMES)
+        ):
+            # It learns the credentials in lists and objects, whose names the pattern cannot see.
+            ValueRedactor(None, self.secrets, answers=True).value(document)
+
         def redact(found: re.Match[str]) -> str:
             key, colon, scalar = found.groups(default="")
             name = json.loads(key) if key else ""
@@ -176,6 +187,11 @@ class ValueRedactor:
                 "It must turn any text into a text."
             ) from error
         return once
+
+
+def _is_passphrase(value: str) -> bool:
+    """Whether a text with spaces is a password, and not a message such as "is too short"."""
+    return len(value) >= MIN_LENGTH and bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]", value))
 
 
 def is_json_document(text: str) -> bool:

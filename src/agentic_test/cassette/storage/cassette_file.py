@@ -61,6 +61,11 @@ class CassetteFile:
         """Whether the file that is read is vcrpy's."""
         return self.source is not self.target and self.source is self.given
 
+    @property
+    def was_saved_by_another(self) -> bool:
+        """Whether the target has been replaced since it was opened."""
+        return self._stamp() != self._stamp_when_opened
+
     def _stamp(self) -> tuple[int, int, int] | None:
         """A value that changes whenever the target is replaced."""
         try:
@@ -83,8 +88,11 @@ class CassetteFile:
         """Replace the file. If someone else saved it since it was opened, save `merge(theirs)`."""
 
         def merged() -> Contents:
-            changed = self._stamp() != self._stamp_when_opened
-            return merge(theirs) if changed and (theirs := self.read_target()) else contents
+            return (
+                merge(theirs)
+                if self.was_saved_by_another and (theirs := self.read_target())
+                else contents
+            )
 
         self.rewrite(merged)
 

@@ -139,10 +139,10 @@ def _write_interaction(interaction: Interaction) -> Json:
 
 def _oldest_version_for(contents: Contents) -> int:
     """A reader of version 1 would drop a short `?key=`, and would call request headers damage."""
-    from agentic_test.cassette.redaction.credentials import is_short_id
+    from agentic_test.cassette.redaction.credentials import is_plain_id
 
     for request in (exchange.request for exchange in contents.exchanges):
-        if request.headers or any(starmap(is_short_id, parse_qsl(request.query))):
+        if request.headers or any(starmap(is_plain_id, parse_qsl(request.query))):
             return 2
     return 1
 

@@ -104,7 +104,14 @@ class Gemini(Dialect):
         if not (contents and all(objs(content, "parts") for content in contents)):
             return None
         has_roles = all(content.get("role") in ("user", "model") for content in contents)
-        if not (has_roles or request.keys() & {"model", "generationConfig", "systemInstruction"}):
+        only_text = request.keys() == {"contents"} and all(
+            part.keys() == {"text"} for content in contents for part in objs(content, "parts")
+        )
+        if not (
+            has_roles
+            or only_text
+            or request.keys() & {"model", "generationConfig", "systemInstruction"}
+        ):
             return None
         return "streamGenerateContent" if "stream" in path.lower() else "generateContent"
 

@@ -20,7 +20,11 @@ class OpenAIOther(Dialect):
 
     def recognise(self, path: str, request: Json) -> str | None:
         asks_a_model = all(isinstance(request.get(key), str) for key in ("model", "prompt"))
-        return "completions" if asks_a_model and "max_tokens" in request else None
+        return (
+            "completions"
+            if asks_a_model and request.keys() & {"max_tokens", "stream", "temperature"}
+            else None
+        )
 
     def read_answer(self, answer: Json) -> Reply | None:
         choice, usage = first(answer, "choices"), obj(answer, "usage")

@@ -93,11 +93,13 @@ class OpenAIResponses(Dialect):
     delta_fields = ("delta",)
 
     def recognise(self, path: str, request: Json) -> str | None:
-        chat = {"model": request.get("model"), "messages": objs(request, "input")[:1]}
-        instructed = all(
-            isinstance(request.get(k), str) for k in ("model", "instructions", "input")
-        )
-        return "responses" if is_chat_request(chat) or instructed else None
+        if not (isinstance(request.get("model"), str) and "input" in request):
+            return None
+        items = objs(request, "input")
+        has_turns = any(is_chat_request({"model": "", "messages": [item]}) for item in items)
+        has_results = any(text(item, "type") == "function_call_output" for item in items)
+        own_fields = request.keys() & {"instructions", "previous_response_id", "max_output_tokens"}
+        return "responses" if has_turns or has_results or own_fields else None
 
     def is_unknown_tool_call(self, item: Json, known: Sequence[ToolRequest]) -> bool:
         is_item = {"id", "type"} <= item.keys() and not item.keys().isdisjoint(_CALL_FIELDS)

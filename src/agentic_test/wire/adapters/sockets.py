@@ -18,6 +18,7 @@ from agentic_test.wire.calls import Call, is_sending, network_check
 from agentic_test.wire.messages import Request, lowercase_headers
 
 _REQUEST_LINE = rb"(GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS|CONNECT|PRI) (\S+) HTTP/\d\.\d\r?\n"
+_START_OF_REQUEST_LINE = rb"[A-Z]{1,7}( \S*( [HTP/\d.]*\r?)?)?"
 _MAX_HEAD = 2**16
 _MAX_BODY = 2**26
 # A WebSocket frame from this opcode up only closes or pings.
@@ -112,6 +113,8 @@ class _HttpWatcher:
 
 # None stands for a connection that is not watched: it does not speak HTTP, or an adapter owns it.
 _watchers: WeakKeyDictionary[Any, _HttpWatcher | None] = WeakKeyDictionary()
+# What a connection has written, while that is too little to tell.
+_first_bytes: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
 
 
 def _check_network(connection: Any) -> None:
@@ -128,6 +131,18 @@ def _wrap_connect(connect: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def _see_first_bytes(connection: Any, view: memoryview) -> None:
+    earlier = _first_bytes.pop(connection, b"")
+    start = earlier + view[:_MAX_HEAD]
+    if not is_sending.get() and re.match(_REQUEST_LINE, start):
+        watcher = _watchers[connection] = _HttpWatcher()
+        watcher.see(connection, memoryview(earlier + view) if earlier else view)
+    elif len(start) < _MAX_HEAD and re.fullmatch(_START_OF_REQUEST_LINE, start):
+        _first_bytes[connection] = start
+    else:
+        _watchers[connection] = None
+
+
 def _see(connection: Any, data: Any) -> None:
     _check_network(connection)
     if _watchers.get(connection, True) is None:
@@ -138,9 +153,8 @@ def _see(connection: Any, data: Any) -> None:
         return
     with view:
         if view and connection not in _watchers:
-            speaks_http = not is_sending.get() and re.match(_REQUEST_LINE, view)
-            _watchers[connection] = _HttpWatcher() if speaks_http else None
-        if view and (watcher := _watchers[connection]):
+            _see_first_bytes(connection, view)
+        elif view and (watcher := _watchers[connection]):
             watcher.see(connection, view)
 
 
