@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 from support.environment import OFFLINE, base_urls
 
 pytest_plugins = ["pytester"]
+# It is a project of its own, which tests/integration/test_helpdesk.py runs.
+collect_ignore = ["examples/helpdesk"]
 
 # Nothing listens on port 9, so a call that escaped its cassette would fail here.
 for name, value in (OFFLINE | base_urls("http://127.0.0.1:9")).items():

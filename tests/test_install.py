@@ -13,8 +13,9 @@ from support.command import ROOT
 ALL_CERTIFICATES = os.environ.get("SSL_CERT_FILE") or certifi.where()
 SCRIPT = """
 import os, pkgutil, httpx, agentic_test
+need_more = (".adapters.", ".mcp.session", "__main__", "_test.server.")
 for module in pkgutil.walk_packages(agentic_test.__path__, "agentic_test."):
-    if not any(part in module.name for part in (".adapters.", "__main__", "_test.server.")):
+    if not any(part in module.name for part in need_more):
         __import__(module.name)  # None may need a package that we do not depend on.
 assert "site-packages" in agentic_test.__file__
 with agentic_test.use_cassette("a.json"):

@@ -114,6 +114,11 @@ class Settings(Table):
     include: Texts = []
     exclude: Texts = []
     strict: bool = False
+    tools: Texts = []
+    mcp: bool = False
+    shared: str | None = None
+    subprocesses: bool = False
+    setup: ImportPath | None = None
     placeholder_env: Annotated[Texts, AfterValidator(_variables)] = []
     block_network: Annotated[bool | Literal["all"], BeforeValidator(_blocking)] = False
     allow_hosts: Texts = []

@@ -32,7 +32,8 @@ def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
             redactor.secrets.learn_from(request)
         redacted = [one.redacted(redactor) for one in map(RecordedRequest.of, requests, routes)]
         old, new = (Side(request, matcher.key(request)) for request in redacted)
-        if old.key != new.key:  # vcrpy shows the message of a matcher's AssertionError.
+        if len(set(map(matcher.key_of_meaning, redacted))) > 1:
+            # vcrpy shows the message of a matcher's AssertionError.
             raise AssertionError(str(explain(matcher, old, new, name="this recording", notes=())))
 
     instance = getattr(vcr, "default_vcr", vcr)

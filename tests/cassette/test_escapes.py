@@ -227,12 +227,12 @@ def test_replay_refuses_a_websocket_to_a_model_and_no_other(websocket_url, recor
         assert prices.recv() == "a"
     refused = pytest.raises(CassetteError, match=r"a WebSocket call .* through websockets")
     with refused, use_cassette(recorded):
-        connect(f"{websocket_url}/v1/responses")
+        connect(f"{websocket_url}/v1/realtime/translations")
 
 
 def test_a_websocket_that_was_opened_before_the_replay_is_refused_too(websocket_url, recorded):
     with capture():
-        connection = connect(f"{websocket_url}/v1/realtime")
+        connection = connect(f"{websocket_url}/v1/realtime/translations")
     with pytest.raises(CassetteError, match="a WebSocket call"), use_cassette(recorded):
         connection.send("a")
     connection.close()

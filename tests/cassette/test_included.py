@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+from contextlib import nullcontext
 
 import boto3
 import httpx
@@ -16,6 +17,9 @@ from support.command import write
 from support.loopback import Raw, as_json
 
 from agentic_test import CassetteMismatchError, mock_nodes, use_cassette
+from agentic_test.cassette.modes import whole_run
+from agentic_test.dialects.placeholders import placeholders_for_block
+from agentic_test.settings import find_project
 from agentic_test.wire.streams import WRITERS
 
 SECRET = "k3y0a1b2c3d4e5f6"
@@ -174,6 +178,26 @@ def test_replay_leaves_an_aws_profile_in_charge(has_profile, server, path, monke
     if has_profile:  # The session that replay used can go live.
         converse(session)
         assert "Credential=PROFILE/" in server.requests[-1].headers["authorization"]
+
+
+@pytest.mark.parametrize("around", ["a run", "a block"])
+@pytest.mark.parametrize("mode", ["live", "record", None])
+def test_aws_credentials_sign_a_live_call_while_something_else_replays(
+    around, mode, server, keys, path
+):
+    def converse():
+        client = boto3.Session().client("bedrock-runtime", endpoint_url=server.url)
+        client.converse(modelId="m", messages=[{"role": "user", "content": [{"text": "a"}]}])
+
+    with use_cassette("other.json"):
+        converse()
+    replaying = (
+        whole_run("replay", find_project()) if around == "a run" else placeholders_for_block()
+    )
+    with replaying, use_cassette(path, mode=mode) if mode else nullcontext():
+        converse()
+    assert len(server.requests) == 2
+    assert "Credential=AKIADUMMY" in server.requests[-1].headers["authorization"]
 
 
 @pytest.mark.parametrize(

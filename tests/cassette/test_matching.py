@@ -71,7 +71,7 @@ def test_noise_does_not_count(recorded, actual, miss):
     [
         (body("a"), body("a", brand_new=1), "$.brand_new"),
         (body("a", n=1), body("a", n=True), "$.n"),
-        (body("a", stop=None), body("a"), "$.stop"),
+        (body("a", stop=""), body("a"), "$.stop"),
         (body("a", "b"), body("b", "a"), "$.messages[0]"),
         (body("a"), body("a") | {"model": "other"}, "$.model"),
         (body("a"), body("a "), "$.messages[0].content"),
@@ -126,7 +126,7 @@ def history(url, calls, results):
 @pytest.mark.parametrize("url", [CHAT, RESPONSES, ANTHROPIC, GEMINI, BEDROCK])
 def test_call_ids_are_renamed_and_their_pairing_counts(url, miss):
     assert miss(history(url, "ab", "ab"), history(url, "yx", "yx"), url) is None
-    assert miss(history(url, "ab", "ab"), history(url, "xy", "yx"), url).actual == "y"
+    assert miss(history(url, "ab", "ab"), history(url, "xy", "xx"), url).actual == "x"
 
 
 @pytest.mark.parametrize(

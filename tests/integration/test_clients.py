@@ -7,7 +7,7 @@ from support.clients import CLIENTS, run, turns
 from support.environment import DUMMY_KEYS
 
 from agentic_test import CassetteMismatchError, load_trace, use_cassette
-from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.wording import Wording
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
@@ -30,8 +30,8 @@ def test_a_client_records_once_replays_without_a_key_and_misses_at_once(
         cassette.verify_exhausted()
 
     misses = []
-    explain = Recorder._miss
-    monkeypatch.setattr(Recorder, "_miss", lambda *a: misses.append(1) or explain(*a))
+    explain = Wording.miss
+    monkeypatch.setattr(Wording, "miss", lambda *a, **k: misses.append(1) or explain(*a, **k))
     with pytest.raises(CassetteMismatchError) as caught, use_cassette(path):
         run(name, "Où est 77?", stream)
     assert type(caught.value) is CassetteMismatchError

@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from agentic_test.cassette.interactions import HttpExchange, Interaction, with_redacted_request
+from agentic_test.cassette.interactions import (
+    HttpExchange,
+    Interaction,
+    McpCall,
+    with_redacted_request,
+)
 from agentic_test.cassette.redaction import credentials, streamed_text
 from agentic_test.cassette.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.cassette.redaction.redactor import Redactor
@@ -53,7 +58,8 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
 def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
     yield from _texts(interaction.request.body.value, seen)
     if not isinstance(interaction, HttpExchange):
-        yield from (interaction.request.name, *_texts(interaction.result, set()))
+        result = interaction.messages if isinstance(interaction, McpCall) else interaction.result
+        yield from (interaction.request.name, *_texts(result, set()))
         return
     request, body = interaction.request, interaction.response.body
     yield from (request.url, *interaction.response.headers.values())

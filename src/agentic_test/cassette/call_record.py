@@ -1,21 +1,21 @@
 """`CallRecord`: one call of the current run, from its start until it is stored."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from agentic_test.cassette.interactions import (
     AnyRequest,
-    FunctionCall,
     HttpExchange,
     Interaction,
-    Note,
     RecordedRequest,
 )
 from agentic_test.cassette.timing import Timing
 from agentic_test.dialects.failures import outage, response_of
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.progress import CallProgress
+from agentic_test.wire.tool_dispatch import Enclosure
 
 
 class Lost(NamedTuple):
@@ -39,7 +39,16 @@ class CallRecord:
     `ResponseCollector`. The result of any other live call is given to `complete`.
     """
 
-    __slots__ = ("_result", "progress", "purpose", "recording", "request", "timing")
+    __slots__ = (
+        "_result",
+        "enclosures",
+        "is_shared",
+        "progress",
+        "purpose",
+        "recording",
+        "request",
+        "timing",
+    )
 
     def __init__(
         self,
@@ -55,13 +64,25 @@ class CallRecord:
         self.progress = progress
         self.recording = recording
         self._result: Interaction | None = None
+        # The tools inside which it was made, and whether it belongs in the shared cassette.
+        self.enclosures: Sequence[Enclosure] = ()
+        self.is_shared = False
+
+    @property
+    def is_absorbed(self) -> bool:
+        """Whether it was made by a tool that is replayed whole, so that replay will not make it."""
+        return any(enclosure.absorbs for enclosure in self.enclosures)
 
     @property
     def replayed(self) -> bool:
         """Whether a recording answered the call."""
         return self.recording is not None
 
-    def complete(self, result: FunctionCall | Note) -> None:
+    def discard_recording(self) -> None:
+        """Make the call live after all, because its recording has turned out not to apply."""
+        self.recording, self.progress = None, CallProgress()
+
+    def complete(self, result: Interaction) -> None:
         """Give a live call that is not HTTP its result."""
         self._result = result
         self.progress.end("whole")

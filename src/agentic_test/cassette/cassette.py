@@ -20,7 +20,7 @@ class Cassette:
         self._recorder = recorder
         self.path: Path = recorder.path
         self.mode: CassetteMode = recorder.mode
-        self.trace = Trace(recorder.observed_calls)
+        self.trace = Trace(recorder.observed_calls, recorder.tool_log)
 
     @property
     def closed(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a cassette holds: HTTP exchanges, function calls and notes.
+"""What a cassette holds: HTTP exchanges, calls of functions, tools and MCP servers, and notes.
 
 An interaction has a `request`, by which it is matched, and a result. To add a kind of interaction,
 write a class with the same members, add it to `Interaction`, and give it a stored form in
@@ -6,7 +6,7 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, route_of_body, route_of_path, unread_route
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody, RequestBody
-from agentic_test.wire.messages import Request, Response
+from agentic_test.wire.messages import SOCKET_METHOD, Request, Response
 
 if TYPE_CHECKING:
     from agentic_test.cassette.redaction.redactor import Redactor
@@ -34,6 +34,8 @@ class RecordedRequest(Struct, frozen=True):
     url: str
     body: RequestBody
     headers: tuple[tuple[str, str], ...] = ()
+    # The client that sent it, if the first release did not see that client's calls.
+    via: str = ""
 
     @classmethod
     def of(cls, request: Request, route: Route | None) -> Self:
@@ -42,11 +44,11 @@ class RecordedRequest(Struct, frozen=True):
         if query := request.parts.query:
             url = f"{url}?{query}"
         if route and not route.inferred and route.dialect.all_parameters_in_body:
-            return cls(route.dialect.name, request.method, url, request.body)
+            return cls(route.dialect.name, request.method, url, request.body, (), request.via)
         dialect = route.dialect if route and not route.inferred else UNREAD
         is_parameter = partial(known_providers().matches, "parameter_header_pattern")
         headers = sorted(pair for pair in request.headers.items() if is_parameter(pair[0]))
-        return cls(dialect.name, request.method, url, request.body, tuple(headers))
+        return cls(dialect.name, request.method, url, request.body, tuple(headers), request.via)
 
     @property
     def route(self) -> Route:
@@ -64,6 +66,8 @@ class RecordedRequest(Struct, frozen=True):
     @property
     def newly_caught_kind(self) -> str:
         """If the first release did not see such a call: its kind. Otherwise it is empty."""
+        if self.via or self.method == SOCKET_METHOD:
+            return self.via or "WebSocket"
         if self.dialect != UNREAD.name or self.foreign:
             return ""
         return "gateway" if self.route.inferred or self.url.endswith("/invocations") else ""
@@ -86,11 +90,13 @@ class Invocation(Struct, frozen=True):
 
     name: str
     body: JsonBody
+    # What is called: a function, a tool or an MCP server.
+    method: Literal["CALL", "TOOL", "MCP"] = "CALL"
 
     @property
     def route(self) -> Route:
         """The route by which it is matched. No dialect reads it."""
-        return unread_route("CALL", self.name)
+        return unread_route(self.method, self.name)
 
     @property
     def query(self) -> str:
@@ -109,8 +115,11 @@ class Invocation(Struct, frozen=True):
 
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
+        if self.method == "MCP":
+            return replace(self, body=JsonBody(redactor.mcp_message(self.body.value, sent=True)))
         body = redactor.request_body(self.body, foreign=True)
-        return replace(self, name=redactor.text(self.name), body=body)
+        name = self.name if self.method == "TOOL" else redactor.text(self.name)
+        return replace(self, name=name, body=body)
 
 
 class HttpExchange(Struct, frozen=True, eq=False):
@@ -162,8 +171,54 @@ class Note(Struct, frozen=True, eq=False):
         return replace(self, result=redactor.result(self.result))
 
 
+class ToolRun(Struct, frozen=True, eq=False):
+    """A call of a tool. `result` is what it returned or raised, as `typed_values` stores it.
+
+    If its `ending` is "runs", it has no result here, and runs in replay too. `nodes` are the runs
+    of nodes inside it. `call_id` is the model's id of the call, which tells equal calls apart.
+    """
+
+    request: Invocation
+    ending: Literal["returned", "raised", "runs"]
+    result: Any = None
+    call_id: str = ""
+    nodes: list[dict[str, Any]] = []
+    purpose: str = ""
+
+    def with_redacted_result(self, redactor: "Redactor") -> Self:
+        """A copy with the result and the nodes' data redacted."""
+        private = ("input", "output", "error")
+        nodes = [node | {key: redactor.result(node[key]) for key in private} for node in self.nodes]
+        return replace(self, result=redactor.result(self.result), nodes=nodes)
+
+
+class McpCall(Struct, frozen=True, eq=False):
+    """A request to an MCP server, with the JSON-RPC messages that the server sent because of it."""
+
+    request: Invocation
+    messages: list[dict[str, Any]]
+    purpose: str = ""
+
+    @property
+    def describes_server(self) -> bool:
+        """Whether it only asks what the server is and offers. A client may ask that at any time."""
+        return describes_server(self.request.name)
+
+    def with_redacted_result(self, redactor: "Redactor") -> Self:
+        """A copy with the messages redacted."""
+        return replace(self, messages=redactor.mcp_message(self.messages, sent=False))
+
+
+def describes_server(method: str) -> bool:
+    """Whether an MCP method is a handshake or lists tools, prompts or resources."""
+    handshakes = ("initialize", "server/discover", "logging/setLevel", "subscriptions/listen")
+    return method in handshakes or (
+        method.endswith("/list") and " " not in method and method != "tasks/list"
+    )
+
+
 AnyRequest = RecordedRequest | Invocation
-Interaction = HttpExchange | FunctionCall | Note
+Interaction = HttpExchange | FunctionCall | Note | ToolRun | McpCall
 
 
 def with_redacted_request(interaction: Interaction, redactor: "Redactor") -> Interaction:

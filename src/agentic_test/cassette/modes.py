@@ -76,7 +76,7 @@ def whole_run(flag: str | None, project: Project) -> Iterator[None]:
         stack.callback(flags.pop)
         if resolve_mode(None, project).mode is CassetteMode.REPLAY:
             # Not at the top: every pytest run imports this module, and most never need it.
-            from agentic_test.cassette.placeholders import placeholders_for_run
+            from agentic_test.dialects.placeholders import placeholders_for_run
 
             more = project.settings.placeholder_env if "placeholder_env" in project.table else []
             stack.enter_context(placeholders_for_run(more))

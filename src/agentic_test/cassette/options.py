@@ -1,8 +1,11 @@
 """A cassette's arguments, checked and filled in from the settings."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from agentic_test.cassette.modes import ResolvedMode, resolve_mode
@@ -28,6 +31,10 @@ class Arguments(TypedDict, total=False):
     ignore: str | Iterable[str] | None
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
+    tools: str | Iterable[str] | None
+    mcp: bool | None
+    shared: str | os.PathLike[str] | None
+    subprocesses: bool | None
 
 
 class Options(NamedTuple):
@@ -42,6 +49,11 @@ class Options(NamedTuple):
     block_network: bool | Literal["all"] = False
     allow_hosts: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    mcp: bool = False
+    shared: Path | None = None
+    subprocesses: bool = False
+    project: Project | None = None
     # The command that records the cassette again. By default it is the running test or script.
     remedy: str | None = None
 
@@ -83,8 +95,29 @@ def _json_path(path: str) -> "JSONPath | CompoundJSONPath":
     return compiled
 
 
-def resolve_options(arguments: Arguments, project: Project | None = None) -> Options:
-    """Check a cassette's arguments, and fill in from the settings those that were not given."""
+def _tools(value: Any) -> tuple[str, ...]:
+    entries = () if isinstance(value, bool) else _as_tuple(value)
+    if value is True or not all(isinstance(entry, str) and entry.strip("!") for entry in entries):
+        raise SettingsError(
+            f'tools: {value!r} is not a list of names, such as ["send_*", "app.clock:today"]. '
+            'Write "*" for all tools.'
+        )
+    return entries
+
+
+def _flag(name: str, values: dict[str, Any]) -> bool:
+    if not isinstance(value := values.get(name, False), bool):
+        raise SettingsError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def resolve_options(
+    arguments: Arguments, project: Project | None = None, *, import_late: bool = False
+) -> Options:
+    """Check a cassette's arguments, and fill in from the settings those that were not given.
+
+    With `import_late`, the setting `redact` is imported only when it is first needed.
+    """
     if unknown := arguments.keys() - Arguments.__annotations__.keys():
         name = min(unknown)
         raise TypeError(
@@ -99,8 +132,10 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
     if project.table:
         settings = project.settings
         values = dict(settings) | {"mask": settings.mask_patterns}
+        values["shared"] = settings.shared and project.root / settings.shared
         if settings.redact and not arguments.get("redact"):
-            values["redact"] = project.load(settings.redact)
+            load = partial(project.load, settings.redact)
+            values["redact"] = (lambda text: load()(text)) if import_late else load()
     values |= {name: value for name, value in arguments.items() if value is not None}
     redact = values.get("redact")
     if redact is not None and not callable(redact):
@@ -115,4 +150,9 @@ def resolve_options(arguments: Arguments, project: Project | None = None) -> Opt
         values.get("block_network", False),
         _as_tuple(values.get("allow_hosts")),
         _as_tuple(values.get("exclude")),
+        _tools(values.get("tools")),
+        _flag("mcp", values),
+        Path(shared).absolute() if (shared := values.get("shared")) else None,
+        _flag("subprocesses", values),
+        project,
     )

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 from agentic_test.cassette import guard
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.placeholders import LOGIN_ANSWER
 from agentic_test.dialects.base import JSON_HEADERS
 from agentic_test.dialects.handler import describe_call
+from agentic_test.dialects.placeholders import LOGIN_ANSWER
 from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.trace.observed import ObservedCall

@@ -8,13 +8,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import (
     Contents,
     HttpExchange,
     Interaction,
+    ToolRun,
     with_redacted_request,
 )
 from agentic_test.cassette.matching.index import RecordingIndex
@@ -54,6 +55,7 @@ class FinishedRun:
     succeeded: bool
     all_or_nothing: bool
     verdict_passed: bool
+    when_empty: Literal["warn", "write", "ignore"]
 
     @property
     def new(self) -> AnsweredCalls:
@@ -76,8 +78,9 @@ def save(run: FinishedRun) -> Saved:
     whole = run.succeeded and not run.lost
     if run.all_or_nothing:
         return _save_take(run) if whole else Saved()
-    if not (run.answered or run.lost):
-        return Saved(warnings=[_no_call_warning(run.file, run.ignored_urls)] * run.succeeded)
+    if not (run.answered or run.lost or (whole and run.when_empty == "write")):
+        warn = run.succeeded and run.when_empty == "warn"
+        return Saved(warnings=[_no_call_warning(run.file, run.ignored_urls)] * warn)
     if not whole:
         return _save_unfinished(run)
     completing = run.mode is CassetteMode.AUTO and run.stored and not run.stored.incomplete
@@ -149,7 +152,7 @@ def _add(run: FinishedRun) -> Saved:
     ours = _to_store(run.answered, [], matcher, run.redactor)
     run.supervisor.note_use(SharedUse(run.file, ours, matcher, bool(run.new)))
     unfinished = run.stored is not None and run.stored.incomplete
-    if not (run.new or unfinished):
+    if not (run.new or unfinished) and run.file.source.exists():
         return Saved(kept=len(run.index.unused()))
     new, kept = _to_store(run.new, [], matcher, run.redactor), 0
 
@@ -210,6 +213,10 @@ def drop_unneeded(uses: Sequence[SharedUse]) -> int:
     return dropped
 
 
+def _still_runs(interaction: Interaction) -> bool:
+    return isinstance(interaction, ToolRun) and interaction.ending == "runs"
+
+
 def _to_store(
     calls: AnsweredCalls, kept: list[Interaction], matcher: Matcher, redactor: Redactor
 ) -> list[Interaction]:
@@ -221,13 +228,17 @@ def _to_store(
             matcher.key(call.request),
             call.timing,
             call.progress.started,
-            call.progress.ended or now,
+            # A tool that still runs does not race with the calls that it makes.
+            call.progress.started if _still_runs(interaction) else call.progress.ended or now,
         )
         for call, interaction in calls
     ]
-    # Remove credentials once more: one may first have been seen after a call that mentions it.
+    return without_credentials(in_stable_order(timed) + kept, redactor)
+
+
+def without_credentials(interactions: list[Interaction], redactor: Redactor) -> list[Interaction]:
+    """Remove credentials once more: one may first have been seen after a call that mentions it."""
     credentials_only = Redactor(secrets=redactor.secrets)
-    interactions = in_stable_order(timed) + kept
     results = [interaction.with_redacted_result(credentials_only) for interaction in interactions]
     return [with_redacted_request(interaction, credentials_only) for interaction in results]
 

@@ -37,6 +37,9 @@ class Supervisor:
         """If the cassette outlives single tests: a value that is different for each test."""
         return None
 
+    def note_replay(self, note: Callable[[], str]) -> None:
+        """Learn that a call was replayed. `note` says so, for the report of a test that fails."""
+
     def saw_failure(self) -> bool:
         """Whether a test has failed, or the run was interrupted, since the cassette opened."""
         return False

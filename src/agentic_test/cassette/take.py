@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
+from agentic_test.cassette.opening import opened
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
@@ -28,7 +29,7 @@ class Take:
 
     def __init__(self, place: TakePath, options: Options) -> None:
         recorder = Recorder(place.path, options, all_or_nothing=True, older_path=place.older)
-        self._recorder = recorder.open()
+        self._recorder = opened(recorder)
         # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
 

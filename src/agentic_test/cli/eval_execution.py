@@ -9,13 +9,13 @@ from pathlib import Path
 
 from agentic_test import run_stats
 from agentic_test.cassette.modes import resolve_mode
-from agentic_test.cassette.placeholders import placeholders_for_run
 from agentic_test.cli.reporting import Reporting
+from agentic_test.dialects.placeholders import placeholders_for_run
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import report_for, run_plan
 from agentic_test.evals.files.loading import FileCase, Loader
-from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.files.planning import UPDATE_COMMAND, Planner
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport, Shard
@@ -99,18 +99,17 @@ def execute(
         resolved_mode = resolve_mode(None, project)
         if resolved_mode.mode == "auto" and not trying_out and _only_replays(planner, cases):
             stack.enter_context(placeholders_for_run(project.settings.placeholder_env))
+        all_stats = stack.enter_context(_all_stats())
         plan = [planner.plan(case) for case in cases]
         # `improve --verify` sets its mode as code would, which does not allow live calls in CI.
         updates = trying_out and (
             resolved_mode.source == "CI" or resolved_mode.mode not in ("replay", "live")
         )
-        remedy = "agentic-test run --mode update"
-        config = planner.config({"mode": "update" if updates else None}, remedy)
+        config = planner.config({"mode": "update" if updates else None}, UPDATE_COMMAND)
         run = RunReport(**dict(report_for(project.root.name, plan)))
         run.bounds, run.shard, run.nodes = reporting.bounds, shard, list(project.settings.nodes)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
-        all_stats = stack.enter_context(_all_stats())
         with progress_bar(run.name, sum(case.repeats for case in run.cases)) as advance:
 
             def finished(case: CaseResult, trial: Trial) -> None:

@@ -8,6 +8,7 @@ from agentic_test.cassette.storage import upkeep
 from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import Loader
+from agentic_test.evals.files.planning import setup_takes
 from agentic_test.files import shown
 from agentic_test.settings import Project
 
@@ -32,10 +33,12 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
     cases = [case for path in find_files(project, (), []) for case in loader.load(path)]
     loader.raise_problems()
     takes = {case.takes(project).resolve() for case in cases}
+    takes |= {setup_takes(project).resolve()} if cases else set()
     doubt = _doubt(last_run, list(upkeep.files_under([root], (".py",))))
     if last_run is None and not cases:
         doubt = "no pytest run is on record"
     opened = set(map(Path, last_run.opened if last_run else ()))
+    opened |= {(root / project.settings.shared).resolve()} if project.settings.shared else set()
 
     def is_ours(path: Path) -> bool:
         """A project inside this one has runs of its own."""

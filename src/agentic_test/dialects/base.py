@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest
-from agentic_test.dialects.json_access import Json, first
+from agentic_test.dialects.json_access import Json, first, text
 from agentic_test.dialects.provider import Names
+from agentic_test.dialects.spelling import without
 from agentic_test.wire.bodies import JsonBody, StreamBody
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event, Framing, is_done
@@ -88,6 +89,8 @@ class Dialect:
     volatile_fields: Names = ()
     # Keys inside those fields that count all the same.
     significant_keys: Names = ()
+    # The documented defaults of top-level fields. Sending one is the same as leaving it out.
+    defaults: ClassVar[Mapping[str, Any]] = {}
     # If false, the headers that a provider's `parameter_header_pattern` names count in matching.
     all_parameters_in_body: ClassVar[bool] = True
     # The top-level fields that hold JSON Schemas, where the order of `required` does not count.
@@ -119,6 +122,13 @@ class Dialect:
     def normalise(self, item: Json, mark: Normaliser) -> None:
         """Remove or mark what must not count in matching, in one item of the history."""
 
+    def respell(self, request: Json) -> Json:
+        """The request in the one spelling that all requests with its meaning share.
+
+        It is used if no recording matches as it stands, and must not change `request`.
+        """
+        return dict(without(request, self.defaults))
+
     # Reading.
 
     def messages(self, request: Json) -> list[Message]:
@@ -128,6 +138,10 @@ class Dialect:
     def tools(self, request: Json) -> list[Json]:
         """The tools that a request offers. Each has at least a `name`."""
         return []
+
+    def model(self, request: Json) -> str:
+        """The model that a request names in its body."""
+        return text(request, "model")
 
     def continues(self, request: Json) -> str:
         """The id of the earlier reply that the server is asked to continue from, or ""."""

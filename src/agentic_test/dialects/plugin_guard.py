@@ -45,6 +45,7 @@ _REPLY = "None, or a Reply with a text, ToolRequests in asks and a Usage"
 _RESULTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "recognise": (lambda value: isinstance(value, str | None), "an operation's name, or None"),
     "normalise": (lambda _: True, ""),
+    "respell": (lambda value: isinstance(value, dict), "a dict"),
     "ended": (lambda _: True, ""),
     "messages": (_are_messages, "a list of Messages, with ToolRequests and ToolResults in them"),
     "tools": (_are_tools, 'a list of dicts that each have a "name"'),

@@ -11,16 +11,20 @@ from agentic_test.dialects.bedrock.invoke import BedrockInvoke
 from agentic_test.dialects.cohere.chat import Cohere
 from agentic_test.dialects.google.gemini import Gemini
 from agentic_test.dialects.google.interactions import GeminiInteractions
+from agentic_test.dialects.google.live import GeminiLive
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.logins import asks_for_token, made_for_an_sdk
 from agentic_test.dialects.ollama.chat import Ollama
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.openai.other import OpenAIOther
+from agentic_test.dialects.openai.realtime import OpenAIRealtime, ResponsesSocket
 from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.sockets import SocketDialect
+from agentic_test.wire import websocket
 from agentic_test.wire.bodies import DigestBody
 from agentic_test.wire.callers import is_in
-from agentic_test.wire.messages import Request
+from agentic_test.wire.messages import SOCKET_METHOD, Request
 
 # The first one whose URL pattern matches is used.
 BUILT_IN_DIALECTS = (
@@ -44,6 +48,7 @@ BY_BODY_DIALECTS = (
     Gemini(),
     OpenAIOther(),
 )
+SOCKET_DIALECTS = (OpenAIRealtime(), GeminiLive())
 # A body of another type is an upload. One of these may be JSON under a careless label.
 _MAYBE_JSON = ("", "application/octet-stream", "application/x-www-form-urlencoded", "text/plain")
 _MAX_UNLABELLED_SIZE = 2**24
@@ -57,7 +62,7 @@ class _Unread(Dialect):
 
 UNREAD: Dialect = _Unread()
 # Every dialect, by the name that cassettes store.
-DIALECTS = {dialect.name: dialect for dialect in (*BUILT_IN_DIALECTS, UNREAD)}
+DIALECTS = {dialect.name: dialect for dialect in (*BUILT_IN_DIALECTS, *SOCKET_DIALECTS, UNREAD)}
 _from_plugins: dict[str, Dialect] = {}
 
 # True while the proxy forwards a request. The proxy forwards only to providers.
@@ -90,9 +95,12 @@ def _match(dialect: Dialect, bare_path: str) -> Route | None:
 @lru_cache(maxsize=512)
 def _routes_by_url(method: str, path: str) -> tuple[Route, ...]:
     """The routes whose URL pattern matches: any from plugins, then the first built-in one."""
+    bare_path = unquote(path).rstrip("/")
+    if method == SOCKET_METHOD:
+        dialects = (*SOCKET_DIALECTS, DIALECTS[OpenAIResponses.name])
+        return tuple(filter(None, (_match(dialect, bare_path) for dialect in dialects)))
     if method != "POST":
         return ()
-    bare_path = unquote(path).rstrip("/")
     from_plugins = [_match(dialect, bare_path) for dialect in tuple(_from_plugins.values())]
     built_in = (_match(dialect, bare_path) for dialect in BUILT_IN_DIALECTS)
     return tuple(filter(None, [*from_plugins, next(filter(None, built_in), None)]))
@@ -103,7 +111,7 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     route = None
     if dialect is None:
         route = next(iter(_routes_by_url(method, path)), None)
-    elif method == "POST":
+    elif method in ("POST", SOCKET_METHOD):
         route = _match(DIALECTS[dialect], unquote(path).rstrip("/"))
     return route or unread_route(method, path)
 
@@ -170,6 +178,16 @@ def _is_model_stream(request: Request) -> bool:
     return by_path or providers.matches("host_pattern", request.host)
 
 
+def _socket_protocol(handshake: Request) -> websocket.SocketProtocol | None:
+    routes = _routes_by_url(SOCKET_METHOD, handshake.parts.path)
+    if not (routes and _is_model_stream(handshake)):
+        return None
+    return dialect if isinstance(dialect := routes[0].dialect, SocketDialect) else ResponsesSocket()
+
+
+websocket.protocol_finders.append(_socket_protocol)
+
+
 def route_of(request: Request) -> Route | None:
     """What the request asks a model for, or None if it is not a model call."""
     method, path = request.method, request.parts.path
@@ -180,7 +198,11 @@ def route_of(request: Request) -> Route | None:
     route = None
     for route in _routes_by_url(method, path):
         body_fields = route.dialect.body_fields
-        if not body_fields or not request.body.fields.keys().isdisjoint(body_fields):
+        if (
+            method == SOCKET_METHOD
+            or not body_fields
+            or not request.body.fields.keys().isdisjoint(body_fields)
+        ):
             return route
     if is_telemetry(request) or is_login(request):
         return None

@@ -2,24 +2,33 @@
 
 import asyncio
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
 
 from agentic_test.cassette.cassette import StrPath
-from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.guard import LiveCallGuard
+from agentic_test.cassette.options import Arguments, Options, resolve_options
+from agentic_test.cassette.redaction.messages import redact_message
+from agentic_test.cassette.setup import recording_setup, someone_answers
+from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
+from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.files import safe_name, shown
 from agentic_test.settings import find_project
 from agentic_test.tools.nodes import NodeSet
+from agentic_test.tracebacks import error_location
+from agentic_test.wire import interception
 
 URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
 
@@ -27,10 +36,24 @@ URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live test
 _take_owners: dict[Path, tuple[str, list[str]]] = {}
 
 
+def call_setup(setup: Callable[[], Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
+    """Call a set-up function. An async one runs on the event loop that the trials will use."""
+    try:
+        TrialExecutor(loop).call(setup)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, AgenticTestError):
+            raise
+        cause = redact_message(f"{type(error).__name__}: {error}")
+        raise SettingsError(
+            f"The setup function failed at {error_location(error)}: {cause}"
+        ) from error
+
+
 class RunOptions(Arguments, total=False):
     """The keyword arguments of `EvalSuite.run`."""
 
     factory: Callable[[], Any] | None
+    setup: Callable[[], Any] | None
     repeat: int | None
     concurrency: int
     timeout: float | None
@@ -55,9 +78,9 @@ class EvalSuite:
         """Run each case `repeat` times against `agent`, or against a fresh one from `factory`.
 
         `concurrency` trials run side by side (1 by default). `timeout`, in seconds, and `budget`
-        bound each trial's agent. `cassettes` is the folder for the takes, to which `mode=`,
-        `redact=`, `mask=`, `ignore=`, `include=` and `exclude=` apply. Ctrl-C returns the finished
-        trials.
+        bound each trial's agent. `cassettes` is the folder for the takes, to which the arguments of
+        `use_cassette` apply. `setup` is called once before the trials, and has a take of its own.
+        Ctrl-C returns the finished trials.
         """
         _, start = self._prepare(agent, options, None)
         return start()
@@ -82,6 +105,15 @@ class EvalSuite:
                 "and the two would share their takes. Rename one of the suites."
             )
         return folder, cassettes.absolute() / safe_name(case.name)
+
+    def _recording_setup(
+        self, cassettes: StrPath | None, options: Options
+    ) -> AbstractContextManager[None]:
+        if not cassettes:
+            guard = LiveCallGuard(options, hides_others=False)
+            return nullcontext() if someone_answers() else interception.attached(guard)
+        path = Path(cassettes).absolute() / safe_name(self.name) / "setup.json"
+        return recording_setup(path, options, started=time.time(), is_partial=False)
 
     def _prepare(
         self, agent: Any, options: RunOptions, loop: asyncio.AbstractEventLoop | None
@@ -113,6 +145,9 @@ class EvalSuite:
             plan.append(PlannedCase(case, agent_spec, takes, result, older))
 
         def start() -> EvalReport:
+            if setup := options.get("setup") or (project.settings.setup if project.table else None):
+                with self._recording_setup(folder, resolved):
+                    call_setup(project.load(setup) if isinstance(setup, str) else setup, loop)
             report = report_for(self.name, plan)
             with progress_bar(self.name, sum(case.repeats for case in report.cases)) as advance:
                 run_plan(plan, report, config, concurrency, lambda *_: advance())

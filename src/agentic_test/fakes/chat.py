@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 from msgspec import structs
 
 from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN
-from agentic_test.cassette.placeholders import placeholders_for_block
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.dialects.handler import ModelCallHandler, describe_call, refuse_late
 from agentic_test.dialects.json_access import Json, text
+from agentic_test.dialects.placeholders import placeholders_for_block
 from agentic_test.dialects.routing import BUILT_IN_DIALECTS, is_login, route_of
 from agentic_test.errors import DialectError, FakeError
 from agentic_test.settings import find_project

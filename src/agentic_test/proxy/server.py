@@ -12,13 +12,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import h11
 import httpx
 
-from agentic_test.cassette.placeholders import placeholders_for_process
+from agentic_test.dialects.placeholders import placeholders_for_process
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import proxied
 from agentic_test.errors import AgenticTestError, SettingsError
@@ -36,10 +36,19 @@ _HANG_UP_SECONDS = 5
 _CHUNKED_REQUEST_HEAD = b"POST / HTTP/1.1\r\nHost: proxy\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
-def _upstreams(project: Project) -> dict[str, str]:
+class _Route(NamedTuple):
+    """Where requests are forwarded to, and the handlers that see them."""
+
+    upstream: str
+    handlers: scope.Scope
+
+
+def _upstreams(project: Project, environment: Mapping[str, str]) -> dict[str, str]:
     """For each base URL variable that the command is given, the real URL behind it."""
     providers = {p.name: p for p in known_providers().all if p.base_url_variable}
     urls = {provider.base_url_variable: provider.current_url() for provider in providers.values()}
+    own = {name: url for name in urls if (url := environment.get(name)) != os.environ.get(name)}
+    urls |= {name: url.rstrip("/") for name, url in own.items() if url and "://" in url}
     for name, url in project.settings.upstreams.items():
         if name not in providers and not name.isupper():
             raise SettingsError(
@@ -90,18 +99,23 @@ class _Forwarder(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    def _url(self) -> str | None:
-        for prefix, upstream in self.server.routes.items():
-            if self.path.startswith(f"{prefix}/") and ".." not in unquote(self.path).split("/"):
-                return upstream + self.path.removeprefix(prefix)
-        return None
+    def _target(self) -> _Route | None:
+        """The request's route, with the whole URL as its `upstream`."""
+        prefix = "/".join(self.path.split("/")[:3])
+        route = self.server.routes.get(prefix)
+        if route is None or ".." in unquote(self.path).split("/"):
+            return None
+        rest = self.path.removeprefix(prefix)
+        if not route.upstream:  # It serves a forked child, whose clients already have their URLs.
+            return route._replace(upstream=rest.removeprefix("/"))
+        return route._replace(upstream=route.upstream + rest) if rest.startswith("/") else None
 
     def _serve(self) -> None:
         try:
-            url, data = self._url(), self._body()
+            target, data = self._target(), self._body()
         except (ValueError, h11.RemoteProtocolError):
             return self._refuse(413, f"The request is malformed or over {MAX_REQUEST} bytes.")
-        if url is None:
+        if target is None:
             return self._refuse(404, "This proxy forwards only to the providers that it was given.")
         dropped = (*_HOP_HEADERS, "content-length", "transfer-encoding")
         # http.server has read the headers as Latin-1, so this gives back the bytes that were sent.
@@ -111,8 +125,10 @@ class _Forwarder(BaseHTTPRequestHandler):
             if name.lower() not in dropped
         ]
         proxied.set(True)
-        with self.server.busy(), scope.using(self.server.handlers):
-            request = http_client().build_request(self.command, url, headers=headers, content=data)
+        with self.server.busy(), scope.using(target.handlers):
+            request = http_client().build_request(
+                self.command, target.upstream, headers=headers, content=data
+            )
             try:
                 response = http_client().send(request, stream=True)
             except AgenticTestError as error:  # No SDK retries status 400.
@@ -149,13 +165,13 @@ class _Forwarder(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    """`routes` maps the start of a path to the URL that it is forwarded to."""
+    """`routes` maps the start of a path to where it is forwarded."""
 
     request_queue_size = 256
 
-    def __init__(self, routes: Mapping[str, str]) -> None:
+    def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Forwarder)
-        self.routes, self.handlers = routes, scope.inherited()
+        self.routes: dict[str, _Route] = {}
         self._in_progress = 0
         self._changed = threading.Condition()
 
@@ -181,24 +197,48 @@ class _Server(ThreadingHTTPServer):
             raise
 
 
+class Proxy:
+    """A running proxy. Each process that is to use it gets routes of its own."""
+
+    def __init__(self, project: Project, server: _Server, *, replaying: bool) -> None:
+        self._project, self._server, self._replaying = project, server, replaying
+        self._base = f"http://127.0.0.1:{server.server_port}"
+
+    def route_to(self, upstream: str, name: str) -> str:
+        """A URL that leads to `upstream`, under the handlers of the code that asks for it."""
+        # A secret in the path keeps other users of this machine out.
+        prefix = f"/{secrets.token_hex(8)}/{name}"
+        self._server.routes[prefix] = _Route(upstream, scope.owners()[0])
+        return self._base + prefix
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The variables to change in a process's environment, so that it uses the proxy."""
+        upstreams = _upstreams(self._project, environment)
+        changed = {name: self.route_to(url, name) for name, url in upstreams.items()}
+        for name in ("NO_PROXY", "no_proxy"):
+            changed[name] = ",".join(filter(None, (environment.get(name), "127.0.0.1")))
+        if self._replaying:  # Real keys are replaced too: a client that ignores us spends nothing.
+            others = [name for name in known_providers().token_variables if name in environment]
+            changed |= placeholders_for_process([*self._project.settings.placeholder_env, *others])
+        return changed
+
+
 @contextmanager
-def proxied_environment(project: Project, *, replaying: bool) -> Iterator[dict[str, str]]:
-    """Run the proxy during a block. Yields the environment for a command that is to use it."""
-    # A secret in the path keeps other users of this machine out.
-    secret = secrets.token_hex(8)
-    upstreams = _upstreams(project)
-    server = _Server({f"/{secret}/{variable}": url for variable, url in upstreams.items()})
-    base = f"http://127.0.0.1:{server.server_port}/{secret}"
-    environment = os.environ | {variable: f"{base}/{variable}" for variable in upstreams}
-    for name in ("NO_PROXY", "no_proxy"):
-        environment[name] = ",".join(filter(None, (environment.get(name), "127.0.0.1")))
-    if replaying:  # Real keys are replaced too: a client that ignores the proxy spends nothing.
-        others = [name for name in known_providers().token_variables if name in environment]
-        environment |= placeholders_for_process([*project.settings.placeholder_env, *others])
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+def running_proxy(project: Project, *, replaying: bool) -> Iterator[Proxy]:
+    """Run the proxy during a block."""
+    server = _Server()
+    with scope.using(()):
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
-        yield environment
+        yield Proxy(project, server, replaying=replaying)
     finally:
         server.drain()
         server.shutdown()
         server.server_close()
+
+
+@contextmanager
+def proxied_environment(project: Project, *, replaying: bool) -> Iterator[dict[str, str]]:
+    """Run the proxy during a block. Yields the environment for a command that is to use it."""
+    with running_proxy(project, replaying=replaying) as proxy:
+        yield os.environ | proxy.variables(os.environ)

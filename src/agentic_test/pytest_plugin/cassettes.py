@@ -10,6 +10,7 @@ import pytest
 from agentic_test.cassette.api.expected_errors import marking_expected_errors
 from agentic_test.cassette.api.unclosed import unclosed_recorders
 from agentic_test.files import safe_name
+from agentic_test.pytest_plugin.markers import asks_for_fixture, marker_arguments
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
@@ -58,36 +59,21 @@ def cassette_path(item: pytest.Item) -> Path:
 def _open(item: pytest.Item) -> "Cassette":
     """The test's own cassette, which is opened on first use."""
     from agentic_test.cassette.cassette import Cassette
+    from agentic_test.cassette.opening import opened
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
 
     test = item.stash[_TEST]
     if test.cassette is None:
-        arguments: Any = {}
-        for marker in reversed(list(item.iter_markers("cassette"))):
-            arguments |= dict(zip(["path"], marker.args, strict=False)) | dict(marker.kwargs)
+        arguments: Any = marker_arguments(item)
         test.allow_unused = arguments.pop("allow_unused", False)
         path = item.config.rootpath / arguments.pop("path", cassette_path(item))
         options = resolve_options(arguments, find_project(item.path.parent))
-        test.recorder = Recorder(path, options).open()
+        test.recorder = opened(Recorder(path, options))
         if not test.allow_unused:
             test.recorder.expect_all_used()
         test.cassette = Cassette(test.recorder)
     return test.cassette
-
-
-def _asked_for(item: pytest.Item) -> bool:
-    """Whether the test really asks for our fixture.
-
-    cassetter has an autouse fixture with the same name, which makes every test seem to.
-    """
-    info = getattr(item, "_fixtureinfo", None)
-    if info is None or not item.config.pluginmanager.has_plugin("cassetter"):
-        return True
-    fixtures = [definitions[-1] for definitions in info.name2fixturedefs.values()]
-    asked = [*info.argnames, *(name for fixture in fixtures for name in fixture.argnames)]
-    asked += [name for marker in item.iter_markers("usefixtures") for name in marker.args]
-    return "cassette" in asked or item.get_closest_marker("cassette") is not None
 
 
 def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
@@ -127,7 +113,7 @@ class Cassettes:
         item = request.node
         if item.config.pluginmanager.has_plugin("cassetter") and item.get_closest_marker("vcr"):
             return request.getfixturevalue("cassette")
-        return _open(item) if _asked_for(item) else None
+        return _open(item) if asks_for_fixture(item) else None
 
     @pytest.fixture(autouse=True)
     def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:

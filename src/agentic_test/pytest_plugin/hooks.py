@@ -12,6 +12,7 @@ from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.outside_calls import OutsideCalls
 from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
+from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
 from agentic_test.settings import find_project
 
 
@@ -51,10 +52,12 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=, "
-        "exclude=): record this test's model calls once and replay them from then on",
+        "exclude=, tools=, mcp=, shared=, subprocesses=): "
+        "record this test's model calls once and replay them from then on",
     )
     # Because it is registered this late, our `cassette` fixture overrides cassetter's.
     config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
+    config.pluginmanager.register(WideFixtures(), "agentic_test_wide_fixtures")
     shared_files = SharedFiles(config)
     config.pluginmanager.register(shared_files, "agentic_test_shared_files")
     config.pluginmanager.register(Summary(config, shared_files.dropped), "agentic_test_summary")

@@ -9,6 +9,7 @@ import pytest
 
 from agentic_test.cassette.modes import resolve_mode
 from agentic_test.mode_names import CassetteMode
+from agentic_test.pytest_plugin.markers import has_cassette
 from agentic_test.settings import Project
 from agentic_test.text import for_terminal
 
@@ -30,11 +31,7 @@ class OutsideCalls:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Notice a test that asks for a cassette."""
-        has_fixture = "cassette" in getattr(item, "fixturenames", ())
-        if item.get_closest_marker("cassette") or (
-            has_fixture and not item.config.pluginmanager.has_plugin("cassetter")
-        ):
-            self._has_cassettes = True
+        self._has_cassettes = self._has_cassettes or has_cassette(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:

@@ -9,7 +9,7 @@ import re
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +19,11 @@ import pytest
 
 from agentic_test.cassette import supervision
 from agentic_test.cassette.supervision import SharedUse
+from agentic_test.errors import CassetteError
 from agentic_test.files import safe_name
 from agentic_test.mode_names import CassetteMode
 from agentic_test.pytest_plugin.selection import is_filtered, paths_given
+from agentic_test.text import for_terminal
 
 
 def _name_pattern(cassette: Path) -> re.Pattern[str]:
@@ -41,12 +43,19 @@ class _Supervisor(supervision.Supervisor):
         self.use: SharedUse | None = None
 
     def mode_for(self, mode: CassetteMode) -> CassetteMode:
+        is_rerun = getattr(self._item, "execution_count", 1) > 1  # pytest-rerunfailures sets it.
+        if is_rerun and not self._existed and mode in (CassetteMode.AUTO, CassetteMode.UPDATE):
+            # Replaying the answers of the failed attempt would only fail again.
+            return mode if self._run.used_by_another(self, self._item) else CassetteMode.RECORD
         # Another worker has begun the file, and has saved only its own tests' calls.
         begun = self._run.is_worker and not self._item and not self._existed and self.path.exists()
         return CassetteMode.UPDATE if begun and mode is CassetteMode.AUTO else mode
 
     def running_test(self) -> object:
         return None if self._item else self._run.item
+
+    def note_replay(self, note: Callable[[], str]) -> None:
+        self._run.replay_notes[self.path] = note
 
     def saw_failure(self) -> bool:
         return self._run.failures > self._failures
@@ -108,6 +117,8 @@ class SharedFiles:
         # The test that is running, unless a wider fixture is being set up, and its module.
         self.item: pytest.Item | None = None
         self.module: Path | None = None
+        # For each file that the running test has replayed from: what to say if the test fails.
+        self.replay_notes: dict[Path, Callable[[], str]] = {}
         self.started = time.time()
         self._existed: dict[Path, bool] = {}
         self.names: Counter[str] = Counter()
@@ -135,7 +146,7 @@ class SharedFiles:
     def _is_test_module(self, path: Path) -> bool:
         return any(map(path.match, self._config.getini("python_files")))
 
-    def used_by_another(self, supervisor: _Supervisor, item: pytest.Item) -> bool:
+    def used_by_another(self, supervisor: _Supervisor, item: pytest.Item | None) -> bool:
         """Whether anything but this test has opened the supervisor's file in this run."""
         return any(opener is not item for _, opener in self._opened[supervisor.path])
 
@@ -160,6 +171,7 @@ class SharedFiles:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """Note which test is running."""
         self.item, self.module = item, item.path
+        self.replay_notes.clear()
         try:
             return (yield)
         finally:
@@ -177,10 +189,18 @@ class SharedFiles:
             self.item = item
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
-        """Count a failure at once. pytest-rerunfailures logs it only after the teardown."""
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
+        """Count a failure, and say in its report which answers were replayed."""
         report = yield
+        # pytest-rerunfailures logs a failure only after the teardown, which is too late for us.
         self.failures += report.failed
+        # A cassette's own error already has the command.
+        if report.failed and not (call.excinfo and isinstance(call.excinfo.value, CassetteError)):
+            for note in self.replay_notes.values():
+                add = getattr(
+                    report.longrepr, "addsection", lambda *section: report.sections.append(section)
+                )
+                add("replayed answers", for_terminal(note()))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -6,10 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from agentic_test.cassette.api.reading import trace_of
-from agentic_test.cassette.interactions import Contents, FunctionCall, HttpExchange, Note
+from agentic_test.cassette.interactions import (
+    Contents,
+    FunctionCall,
+    HttpExchange,
+    McpCall,
+    Note,
+    ToolRun,
+)
 from agentic_test.dialects.conversation import Message, ToolRequest, Usage
 from agentic_test.text import for_markdown, printable
 from agentic_test.wire.bodies import JsonBody
+from agentic_test.wire.messages import SOCKET_METHOD
 
 
 def _json(value: Any) -> str:
@@ -48,7 +56,7 @@ def _exchange_lines(
     reply_lines = (
         _message_lines(Message("assistant", reply.text, reply.asks), names) if reply else []
     )
-    if reply is None:
+    if reply is None and request.method != SOCKET_METHOD:
         body = response.body
         summary = _json(body.value)[:300] if isinstance(body, JsonBody) else body.kind
         yield f"  status {response.status}: {summary}"
@@ -60,8 +68,16 @@ def _exchange_lines(
     before[:] = sent + reply_lines
 
 
-def _invocation_lines(interaction: FunctionCall | Note) -> list[str]:
+def _invocation_lines(interaction: FunctionCall | Note | ToolRun | McpCall) -> list[str]:
     request, purpose = interaction.request, interaction.purpose
+    if isinstance(interaction, McpCall):
+        sent = f"  given: {_json(request.body.value)[:300]}"
+        return [f"MCP {request.name}", sent, *(f"  {_json(m)[:300]}" for m in interaction.messages)]
+    if isinstance(interaction, ToolRun):
+        title = f"tool {request.name}({_json(request.body.value)[:300]})"
+        if interaction.ending == "runs":
+            return [title, "  (it runs in replay too)"]
+        return [title, f"  {interaction.ending}: {_json(interaction.result)[:300]}"]
     if isinstance(interaction, Note):
         title = f"note: {request.name}"
     else:

@@ -1,12 +1,13 @@
 """Watch the nodes that the settings name, and answer for those that have a mock."""
 
 import copy
-import inspect
+import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -15,15 +16,16 @@ from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Node
 from agentic_test.tools.mock_schema import Mock, MockAnswer
-from agentic_test.tools.takeover import functions_in, swapped
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
-from agentic_test.wire import scope
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody
 from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
+from agentic_test.wire.takeover import functions_in, returns_a_value
+from agentic_test.wire.tool_dispatch import enclosures, taken_over
+from agentic_test.wire.tool_use import ToolUse
 
 
 def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
@@ -43,6 +45,8 @@ class NodeSet:
             nodes = project.settings.nodes if project.table else {}
         self.nodes = nodes
         self.urls = {name: node.url for name, node in nodes.items() if node.url}
+        # The tools that are known only by the name that the model uses.
+        self.tool_names = {name for name, node in nodes.items() if not (node.url or node.target)}
         self.functions: dict[FunctionType, str] = {}
         self._caches: list[Any] = []
         for name, node in nodes.items():
@@ -52,8 +56,7 @@ class NodeSet:
                 self._caches += [target] if hasattr(target, "cache_clear") else []
 
     def _add(self, name: str, target: str, functions: list[FunctionType]) -> None:
-        yields = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-        if not functions or any(test(function) for test in yields for function in functions):
+        if not functions or not all(map(returns_a_value, functions)):
             raise FakeError(
                 f'The node "{name}" cannot be put in place: {target} is neither a Python '
                 "function that returns a value nor a tool that holds one. Wrap it in a function."
@@ -70,26 +73,8 @@ class NodeSet:
                 cached.cache_clear()
                 stack.callback(cached.cache_clear)
             for function in self.functions:
-                stack.enter_context(swapped(function, _intercept))
+                stack.enter_context(taken_over(function))
             yield
-
-
-def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    handlers, certain = scope.owners()
-    watchers = [h for h in handlers if isinstance(h, NodeWatcher) and function in h.named.functions]
-    if not watchers:
-        return real()
-    if not certain:
-        error = FakeError(
-            f"Cannot tell which attempt called {function.__qualname__}: its thread began outside "
-            "all of them, or serves more than one. Start the thread inside the agent, or run with "
-            "a concurrency of 1."
-        )
-        for watcher in watchers:
-            watcher.uncertain = watcher.uncertain or error
-        raise error
-    mocking = [w for w in watchers if w.named.functions[function] in w.mocks]
-    return (mocking or watchers)[-1].call(function, real, arguments)
 
 
 def _webhook_output(answer: MockAnswer) -> dict[str, Any]:
@@ -134,6 +119,10 @@ class NodeWatcher(Handler):
     @property
     def runs(self) -> list[NodeRun]:
         """Every run of a node so far, in order."""
+        self._finish_webhooks()
+        return list(self._runs)
+
+    def _finish_webhooks(self) -> None:
         for run, collector, began in self._under_way:
             if run.status == "pending" and collector.ending:
                 response = collector.response
@@ -143,7 +132,6 @@ class NodeWatcher(Handler):
                 run.status = "ok" if 0 < status < 400 else "error"
                 run.error = collector.error or None
                 run.duration_ms = (collector.ended_at - began) * 1000
-        return list(self._runs)
 
     def _begin(self, name: str, given: Any) -> tuple[NodeRun, MockAnswer | None]:
         run, answer = NodeRun(name, self.named.nodes[name].type, given), None
@@ -152,6 +140,8 @@ class NodeWatcher(Handler):
             if mock := self.mocks.get(name):
                 answer = mock.answers[min(self._served[name], len(mock.answers) - 1)]
                 self._served[name] += 1
+        for enclosure in enclosures():
+            enclosure.nodes.append(partial(self._as_stored, run))
         if answer:
             run.mocked, run.duration_ms, run.error = True, 0.0, answer.error
             run.output = _webhook_output(answer) if run.type == "webhook" else answer.output
@@ -208,43 +198,98 @@ class NodeWatcher(Handler):
         if self._must_not_run(call.request):
             refuse_late(call.request, FakeError, f'the mock of "{self._webhook(call.request)}"')
 
-    def call(
-        self, function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]
-    ) -> Any:
-        """Answer a function's call from its mock, or run `real` and note the result."""
-        given = {name: value for name, value in arguments.items() if name not in ("self", "cls")}
-        run, answer = self._begin(self.named.functions[function], plain(given))
+    def _node_of(self, use: ToolUse) -> str | None:
+        if use.function:
+            return self.named.functions.get(use.function)
+        return use.name if use.name in self.named.tool_names else None
+
+    def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
+        """A node must not run unless it is known whose mocks apply."""
+        if late or self._node_of(use) is None:
+            return None
+        error = FakeError(
+            f"Cannot tell which attempt called {use.name}: its thread began outside all of them, "
+            "or serves more than one. Start the thread inside the agent, or run with a concurrency "
+            "of 1."
+        )
+        self.uncertain = self.uncertain or error
+        return error
+
+    def handle_tool(self, use: ToolUse) -> None:
+        """Answer a call from its mock, or note its result."""
+        watchers = [h for h in use.handlers if isinstance(h, NodeWatcher)]
+        if self is watchers[-1]:
+            use.restore_nodes = partial(_restore, watchers)
+        if not use.function:
+            self._watch_function_behind(use)
+        knowing = [watcher for watcher in watchers if watcher.knows(use)]
+        if knowing and self is ([w for w in knowing if w.mocks_call(use)] or knowing)[-1]:
+            self._take(use, self._node_of(use) or "")
+
+    def knows(self, use: ToolUse) -> bool:
+        """Whether the call is one of a node."""
+        return self._node_of(use) is not None
+
+    def mocks_call(self, use: ToolUse) -> bool:
+        """Whether the call is one of a node that has a mock here."""
+        return self._node_of(use) in self.mocks
+
+    def _watch_function_behind(self, use: ToolUse) -> None:
+        """If a framework's tool is a mocked function, no recording may answer before the mock."""
+        functions = functions_in(use.tool) if self.mocks and self.named.functions else ()
+        if any(self.named.functions.get(function) in self.mocks for function in functions):
+            use.mocked = True
+
+    def _take(self, use: ToolUse, name: str) -> None:
+        given = {key: value for key, value in use.arguments.items() if key not in ("self", "cls")}
+        run, answer = self._begin(name, plain(given))
+        began = time.perf_counter()
 
         def mocked() -> Any:
             if run.type != "webhook" and run.error is not None:
-                raise NodeError(run.error)
-            return copy.deepcopy(run.output)
+                return use.from_error(NodeError(run.error))
+            return use.from_output(copy.deepcopy(run.output))
 
-        async def awaiting() -> Any:
-            if answer:
-                return mocked()
-            with _timed(run) as keep:
-                return keep(await real())
+        def note_result(result: Any, error: BaseException | None) -> None:
+            run.duration_ms = (time.perf_counter() - began) * 1000
+            if error is None:
+                run.output, run.status = plain(result), "ok"
+            elif isinstance(error, Exception):
+                run.status, run.error = "error", f"{type(error).__name__}: {error}"
 
-        if inspect.iscoroutinefunction(function):
-            return awaiting()
         if answer:
-            return mocked()
-        with _timed(run) as keep:
-            return keep(real())
+            use.answer, use.mocked = mocked, True
+        else:
+            use.listeners.append(note_result)
+
+    def mock_hash(self, name: str) -> str:
+        """A value that changes with the node's mock. It is empty if there is none."""
+        mock = self.mocks.get(name)
+        return hashlib.sha256(repr(mock.answers).encode()).hexdigest()[:8] if mock else ""
+
+    def _as_stored(self, run: NodeRun) -> dict[str, Any]:
+        self._finish_webhooks()
+        fields = {name: getattr(run, name) for name in ("id", "input", "output", "status", "error")}
+        return dict(plain(fields), mock=self.mock_hash(run.id))
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        """Repeat a run of a node inside a replayed tool."""
+        name = stored["id"]
+        fields = {key: stored[key] for key in ("input", "output", "status", "error")}
+        run = NodeRun(name, self.named.nodes[name].type, **fields, mocked=bool(stored["mock"]))
+        with self._lock:
+            self._runs.append(run)
+            self._served[name] += run.mocked
 
 
-@contextmanager
-def _timed(run: NodeRun) -> Iterator[Callable[[Any], Any]]:
-    def keep(result: Any) -> Any:
-        run.output, run.status = plain(result), "ok"
-        return result
-
-    began = time.perf_counter()
-    try:
-        yield keep
-    except Exception as error:
-        run.status, run.error = "error", f"{type(error).__name__}: {error}"
-        raise
-    finally:
-        run.duration_ms = (time.perf_counter() - began) * 1000
+def _restore(watchers: list[NodeWatcher], nodes: list[dict[str, Any]]) -> bool:
+    pairs = []
+    for stored in nodes:
+        knowing = [watcher for watcher in watchers if stored["id"] in watcher.named.nodes]
+        mocking = [watcher for watcher in knowing if stored["id"] in watcher.mocks]
+        pairs += [(watcher, stored) for watcher in (mocking or knowing)[-1:]]
+    if any(watcher.mock_hash(stored["id"]) != stored["mock"] for watcher, stored in pairs):
+        return False
+    for watcher, stored in pairs:
+        watcher.restore(stored)
+    return True

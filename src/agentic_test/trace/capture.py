@@ -1,5 +1,6 @@
 """`capture`: watch model calls without changing them."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 
 from agentic_test.dialects.base import Route
@@ -9,11 +10,14 @@ from agentic_test.dialects.routing import route_of
 from agentic_test.settings import find_project
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import FORKED, ObservedCall
+from agentic_test.trace.tool_log import ToolLog
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.messages import StubResponse
+from agentic_test.wire.tool_use import Reach, ToolUse
 
 
 class PendingCall:
@@ -44,7 +48,8 @@ class Capture(ModelCallHandler):
     def __init__(self, exclude: tuple[str, ...] = ()) -> None:
         self.exclude = exclude
         self.pending: list[PendingCall] = []
-        self.trace = Trace(self.observed_calls)
+        self.tool_log = ToolLog()
+        self.trace = Trace(self.observed_calls, self.tool_log)
         self._unseen: list[ObservedCall] = []
         self._while_open = ExitStack()
 
@@ -69,6 +74,14 @@ class Capture(ModelCallHandler):
         """Note a model call that may be this block's."""
         self._note_unseen(call, "it may belong to another open block")
 
+    def handle_tool(self, use: ToolUse) -> None:
+        """Note that a tool is called."""
+        self.tool_log.note_use(use)
+
+    def note_tools(self, names: Collection[str], reach: Reach) -> None:
+        """Note which tools we would see run."""
+        self.tool_log.note_tools(names, reach)
+
     def _note_unseen(self, call: Call, reason: str) -> None:
         if not call.purpose and self.claims(call.request):
             self._unseen.append(ObservedCall.unseen(reason))
@@ -76,6 +89,7 @@ class Capture(ModelCallHandler):
                 self.fork.report()
 
     def __enter__(self) -> Trace:
+        self._while_open.enter_context(TOOL_HOOKS.held())
         self._while_open.enter_context(interception.attached(self))
         return self.trace
 

@@ -6,10 +6,11 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from agentic_test.dialects.conversation import Message, Reply, Usage
-from agentic_test.dialects.json_access import Json, text, without_reasoning
+from agentic_test.dialects.json_access import Json, without_reasoning
 from agentic_test.dialects.routing import UNREAD
 from agentic_test.trace.observed import ObservedCall, Reading, lasting_outage, read_generation
 from agentic_test.trace.tool_calls import Pairing, ToolCall
+from agentic_test.trace.tool_log import ToolLog
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ def _readings(calls: Sequence[ObservedCall]) -> Iterator[tuple[ObservedCall, Rea
     """Each call with its reading. A background generation is read when its result is fetched."""
     pending: dict[str, ObservedCall] = {}
     complete: set[str] = set()
-    for call in calls:
+    for call in (turn for whole in calls for turn in whole.turns):
         ids = set(call.route.operation.split("/")) if call.route.dialect is UNREAD else set()
         if call.response and call.answered and (id := next(iter(ids & pending.keys()), None)):
             started = pending[id]
@@ -100,13 +101,17 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
         if reply is None:
             continue
         asked, provider_ran = (
-            [ToolCall(a.name, a.arguments, id=a.id) for a in reply.asks if a.by_provider is flag]
+            [
+                ToolCall(a.name, a.arguments, id=a.id, ran=flag or None)
+                for a in reply.asks
+                if a.by_provider is flag
+            ]
             for flag in (False, True)
         )
         for tool_call in asked:
             pairing.expect(tool_call)
         call = ModelCall(
-            reply.model or observed.route.model or text(request, "model"),
+            reply.model or observed.route.model or dialect.model(request),
             reply.text,
             asked,
             provider_ran,
@@ -125,14 +130,22 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
 class Trace:
     """The model calls of a run. It grows while the run goes on, and is read on first use."""
 
-    def __init__(self, source: Callable[[], Sequence[ObservedCall]] = tuple) -> None:
-        self._source = source
+    def __init__(
+        self, source: Callable[[], Sequence[ObservedCall]] = tuple, tool_log: ToolLog | None = None
+    ) -> None:
+        self._source, self._tool_log = source, tool_log or ToolLog()
+        self._changes_marked = 0
         self._last_read = _Read([], [], [])
 
     def _read(self) -> _Read:
         observed_calls = list(self._source())
         if observed_calls != self._last_read.observed:
-            self._last_read = _read_calls(observed_calls)
+            self._last_read, self._changes_marked = _read_calls(observed_calls), 0
+        if self._changes_marked != self._tool_log.changes:
+            self._changes_marked = self._tool_log.changes
+            self._tool_log.mark(
+                [tool for call in self._last_read.calls for tool in call.tool_calls]
+            )
         return self._last_read
 
     @property
@@ -192,7 +205,7 @@ class Trace:
 
     def snapshot(self) -> "Trace":
         """A copy that no longer grows, and that keeps no cassette or handler in memory."""
-        return Trace(partial(tuple, list(self._source())))
+        return Trace(partial(tuple, list(self._source())), self._tool_log.copy())
 
     def __repr__(self) -> str:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"

@@ -21,6 +21,7 @@ from agentic_test.dialects.evidence import (
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, unread_route
+from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import DialectError
 from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.body_parsing import parse_response_body
@@ -42,7 +43,8 @@ def read_generation(route: Route, response: Response) -> Reading:
             unread = unread_tool_call(route, response, reply.asks)
             return Reading(reply, unread or broken_off(route, response, reply))
         if dialect.is_other_answer(response.body.fields):
-            return Reading()
+            has_tokens = isinstance(dialect, SocketDialect) and reports_generated_tokens(response)
+            return Reading(problem="it reports tokens outside any turn" if has_tokens else None)
     except DialectError as error:
         return Reading(problem=str(error))
     return Reading(problem=f'the dialect "{dialect.name}" found no reply in it')
@@ -113,6 +115,16 @@ class ObservedCall:
         if self.route.generates:
             return read_generation(self.route, self.response)
         return Reading(problem=_sign_of_generation(self.route, self.response))
+
+    @cached_property
+    def turns(self) -> list["ObservedCall"]:
+        """The call itself, or one for each turn of the model if it is part of a live session."""
+        dialect = self.route.dialect
+        if not (isinstance(dialect, SocketDialect) and self.response):
+            return [self]
+        return [
+            ObservedCall(self.route, self.request, turn) for turn in dialect.turns(self.response)
+        ]
 
     @property
     def reply(self) -> Reply | None:

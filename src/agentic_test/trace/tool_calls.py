@@ -1,7 +1,7 @@
 """`ToolCall`, and how to find each call's result in a later request."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -28,13 +28,15 @@ class ToolCall:
     """A tool call that a model asked for.
 
     `result` is NO_RESULT unless a later request carried one. `arguments` is the model's text if
-    that was not a JSON object.
+    that was not a JSON object. `ran` says whether the application went on to call the tool, even if
+    a recording or a mock then answered. It is None if we cannot tell.
     """
 
     name: str
     arguments: dict[str, Any] | str
     result: Any = NO_RESULT
     id: str = ""
+    ran: bool | None = field(default=None, compare=False)
 
     @property
     def has_result(self) -> bool:

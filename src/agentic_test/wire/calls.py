@@ -1,7 +1,7 @@
 """One intercepted call, and the handlers that may watch, answer or refuse it."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
@@ -11,6 +11,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.forks import ForkWatch
 from agentic_test.wire.messages import Request, StubResponse
+from agentic_test.wire.tool_use import Reach, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -25,9 +26,21 @@ network_check: ContextVar[Callable[[], None] | None] = ContextVar(
 _layer_of = attrgetter("layer")
 
 
+@contextmanager
+def unintercepted() -> Iterator[None]:
+    """Leave alone the calls of a block, because they only carry one that is already recorded."""
+    token = is_sending.set(True)
+    try:
+        yield
+    finally:
+        is_sending.reset(token)
+
+
 class Layer(IntEnum):
     """Handlers see a call in this order, until one of them answers it."""
 
+    # It works beside a cassette, on tools, MCP or child processes.
+    COMPANION = -1
     TRACE = 0
     MOCK = 1
     FAKE = 2
@@ -53,6 +66,16 @@ class Handler:
     fork: ForkWatch | None = None
     # For a handler in the cassette layer: whether it hides a call from the handlers after it.
     hides_others = True
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether a model call could get its answer from here, and so need no connection."""
+        return self.layer is Layer.FAKE
+
+    @property
+    def always_answers(self) -> bool:
+        """Whether it lets no model call go live."""
+        return self.layer is Layer.FAKE
 
     @property
     def in_forked_child(self) -> bool:
@@ -92,6 +115,16 @@ class Handler:
 
     def handle_on_network(self, call: "Call") -> None:
         """Refuse or report a call when it reaches a socket, after `call.await_network(self)`."""
+
+    def handle_tool(self, use: ToolUse) -> None:
+        """Watch a call of a tool, or answer it by setting `use.answer` if nobody has."""
+
+    def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
+        """The error for a tool call of uncertain owner, or a `late` one, if it must not run."""
+        return None
+
+    def note_tools(self, names: Collection[str], reach: Reach) -> None:
+        """Learn of tools that the agent has, and whether we can see them run."""
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """The error that the HTTP client should see after this handler raised `error`."""

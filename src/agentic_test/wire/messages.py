@@ -18,6 +18,9 @@ _TRANSIT_HEADERS = ("content-encoding", "content-length", "transfer-encoding")
 _CHUNK_SIZE = 2**14
 _MAX_BODY = 2**28
 
+# The method of a request that stands for a frame which a client sends over a WebSocket.
+SOCKET_METHOD = "SEND"
+
 HeaderPairs = Iterable[tuple[str | bytes, str | bytes]]
 
 
@@ -72,6 +75,8 @@ class Request:
     protocol: Literal["HTTP", "HTTP/2", "WebSocket", "gRPC", "TCP"] = "HTTP"
     # If we can only refuse or report the request: the name of the library that makes it.
     unrecordable = ""
+    # The client that sends it, if the first release did not see that client's calls.
+    via = ""
     # True if the user has said that it is not a model call.
     excluded = False
 

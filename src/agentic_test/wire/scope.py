@@ -97,17 +97,17 @@ def inherited() -> Scope:
     return tuple(filter(_is_active, _given()))
 
 
-def _outlived() -> Scope:
+def outlived() -> Scope:
     """The handlers whose block has ended while this thread or task goes on running."""
-    outlived = []
+    ended = []
     for handler in _given():
         if not handler.active:
             end = _ends.get(handler)
             # The block's own thread may still have it in a context that a fixture copied.
             own_thread = end is not None and end.thread == threading.get_ident()
             if not own_thread or (current_task() and end and not all(t.done() for t in end.tasks)):
-                outlived.append(handler)
-    return tuple(outlived)
+                ended.append(handler)
+    return tuple(ended)
 
 
 def note_end(handler: Handler, tasks: Collection[Any]) -> None:
@@ -117,7 +117,7 @@ def note_end(handler: Handler, tasks: Collection[Any]) -> None:
 
 def to_pass_on() -> Scope:
     """The scope for a thread that is started here."""
-    return (*_outlived(), *inherited())
+    return (*outlived(), *inherited())
 
 
 def _worker() -> Any:
@@ -161,6 +161,14 @@ def owners() -> tuple[Scope, bool]:
     return tuple({h: None for scope in scopes for h in scope if h.active}), False
 
 
+def is_answered_here() -> bool:
+    """Whether a model call made here will get its answer without going live."""
+    handlers = owners()[0]
+    fakes = [handler for handler in handlers if handler.layer is Layer.FAKE]
+    cassettes = [handler for handler in handlers if handler.layer is Layer.CASSETTE]
+    return any(handler.always_answers for handler in (*fakes, *cassettes[-1:]))
+
+
 def _layers_to_borrow(own: Scope) -> list[Layer]:
     """The layers in which code with these handlers may use those of another open block."""
     present = {handler.layer for handler in own}
@@ -179,7 +187,7 @@ def start_call(request: Request) -> Call | None:
     if is_sending.get():
         return None
     scope, owned = owners()
-    ended = _outlived()
+    ended = outlived()
     if ended:  # An open block that answers the same kind of call takes over from them.
         answers = any(h.layer in (Layer.FAKE, Layer.CASSETTE) or h.encloses for h in scope)
         mocks = any(h.layer is Layer.MOCK for h in scope)

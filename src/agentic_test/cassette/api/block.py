@@ -9,6 +9,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.cassette.cassette import Cassette, StrPath
 from agentic_test.cassette.modes import parse_mode
+from agentic_test.cassette.opening import opened
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder
 
@@ -27,7 +28,7 @@ class CassetteBlock:
         self._open: list[Recorder] = []
 
     def __enter__(self) -> Cassette:
-        recorder = Recorder(self._path, resolve_options(self._arguments)).open()
+        recorder = opened(Recorder(self._path, resolve_options(self._arguments)))
         self._open.append(recorder)
         return Cassette(recorder)
 
@@ -35,7 +36,7 @@ class CassetteBlock:
         recorder = self._open.pop()
         # The first miss replaces any error that it caused, but never a request to stop.
         stopping = type(error).__name__ in ("KeyboardInterrupt", "SystemExit", "CancelledError")
-        already_raised = error is recorder.error
+        already_raised = error is not None and error is recorder.error
         recorder.finish(succeeded=error is None, raise_error=not (stopping or already_raised))
 
     async def __aenter__(self) -> Cassette:
@@ -81,7 +82,8 @@ class CassetteBlock:
 def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock:
     """Record or replay the model calls of a block, and of the tasks and threads that it starts.
 
-    Takes `mode=`, `redact=`, `mask=`, `ignore=`, `include=` and `exclude=`.
+    Takes `mode=`, `redact=`, `mask=`, `ignore=`, `include=` and `exclude=`. To record more than
+    model calls, pass `tools=`, `mcp=`, `shared=` or `subprocesses=`.
     """
     if (mode := arguments.get("mode")) is not None:
         parse_mode(mode, "mode=")  # Check it now, and not when a decorated function runs.

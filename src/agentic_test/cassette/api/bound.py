@@ -8,6 +8,7 @@ from pathlib import Path
 from agentic_test.cassette.api.expected_errors import marking_expected_errors
 from agentic_test.cassette.api.unclosed import add_unclosed, unclosed_recorders
 from agentic_test.cassette.cassette import Cassette, StrPath
+from agentic_test.cassette.opening import opened
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
@@ -20,7 +21,7 @@ class Binding:
     """An open recorder that gets only the calls of one model or function."""
 
     def __init__(self, path: StrPath, arguments: Arguments) -> None:
-        self.recorder = Recorder(Path(path), resolve_options(arguments)).open(ambient=False)
+        self.recorder = opened(Recorder(Path(path), resolve_options(arguments)), ambient=False)
         self.cassette = Cassette(self.recorder)
         self.recorder.keep_while_open(marking_expected_errors())
         add_unclosed(self.recorder)

@@ -79,7 +79,7 @@ class _RecordedFunction:
     def _running_live(self, call: CallRecord) -> Iterator[None]:
         # Replay will not make the function's own HTTP calls, so no cassette may record them.
         recorder = self._recorder
-        guard = LiveCallGuard(recorder.options, recorder.learn_credentials)
+        guard = LiveCallGuard(recorder.options, recorder.redactor.note)
         with (
             call.progress.noting_failure(),
             self._failing_the_cassette(),

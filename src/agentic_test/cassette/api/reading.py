@@ -3,16 +3,18 @@
 from pathlib import Path
 
 from agentic_test.cassette.cassette import StrPath
-from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.interactions import Contents, McpCall, ToolRun
 from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.cassette_file import CassetteFile
+from agentic_test.dialects.json_access import obj, text
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import shown
 from agentic_test.mode_names import CassetteMode
 from agentic_test.settings import find_project
 from agentic_test.trace.model import Trace
+from agentic_test.trace.tool_log import Run, ToolLog
 
 PLAIN = Options(ResolvedMode(CassetteMode.REPLAY, "reading", may_spend=False))
 
@@ -22,7 +24,14 @@ def trace_of(contents: Contents) -> Trace:
     observed_calls = [
         exchange.observed() for exchange in contents.exchanges if not exchange.purpose
     ]
-    return Trace(lambda: observed_calls)
+    log = ToolLog()
+    for item in contents.interactions:
+        arguments = item.request.body.fields
+        if isinstance(item, ToolRun):
+            log.add(Run(item.request.name, arguments, item.call_id, not item.call_id))
+        elif isinstance(item, McpCall) and item.request.name.startswith("tools/call "):
+            log.add(Run(text(arguments, "name"), obj(arguments, "arguments")))
+    return Trace(lambda: observed_calls, log)
 
 
 def read_file(path: Path) -> Contents:

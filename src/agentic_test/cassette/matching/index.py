@@ -31,6 +31,13 @@ class RecordingIndex:
             numbers.setdefault(key, deque()).append(number)
         return numbers
 
+    @cached_property
+    def _numbers_by_call_id(self) -> dict[str, list[int]]:
+        numbers: dict[str, list[int]] = {}
+        for number, recording in enumerate(self.recordings):
+            numbers.setdefault(getattr(recording, "call_id", ""), []).append(number)
+        return numbers
+
     def use(self, number: int) -> int:
         """Mark a recording as used, and return its number."""
         self.used.add(number)
@@ -38,8 +45,15 @@ class RecordingIndex:
             self.first_unused += 1
         return number
 
-    def take(self, key: Key) -> int | None:
-        """Use the first unused recording with this key, and return its number."""
+    def take(self, key: Key, call_id: str = "") -> int | None:
+        """Use the first unused recording with this key, and return its number.
+
+        Equal tool calls that run side by side can come in any order, so one that has the model's
+        `call_id` is preferred.
+        """
+        for number in self._numbers_by_call_id.get(call_id, ()) if call_id else ():
+            if number not in self.used and self.keys[number] == key:
+                return self.use(number)
         numbers = self._numbers_by_key.get(key)
         while numbers:
             if (number := numbers.popleft()) not in self.used:

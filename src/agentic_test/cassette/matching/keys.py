@@ -4,10 +4,15 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.json_access import Json, obj
+from agentic_test.dialects.routing import UNREAD
+from agentic_test.dialects.spelling import with_unix_line_ends
+from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 MAX_DEPTH = 200
@@ -109,10 +114,16 @@ class Matcher:
     """Makes keys, with a cassette's masks and ignored paths."""
 
     def __init__(self, options: Options) -> None:
+        self._options = options
         self._masks, self._ignore = options.masks, options.ignore
         # Requests share the items of their history, so each item is normalised once and found again
         # by its id(). The entry holds the item, which keeps that id unique.
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
+
+    def key_of_meaning(self, request: AnyRequest) -> Key:
+        """The key that all redacted requests with this one's meaning share."""
+        # The copy's items are seen only once, so a matcher of its own lets them go.
+        return Matcher(self._options).key(self.respelled(request))
 
     def key(self, request: AnyRequest) -> Key:
         """The key of a redacted request."""
@@ -156,6 +167,14 @@ class Matcher:
             for name, value in self._compared_fields(request).items()
         }
         return fields if isinstance(request.body.value, dict) else fields[""]
+
+    def respelled(self, request: AnyRequest) -> AnyRequest:
+        """A request to a model in the spelling that all requests with its meaning share."""
+        dialect = request.route.dialect
+        if dialect is UNREAD or not (isinstance(request.body, JsonBody) and request.body.fields):
+            return request
+        fields = with_unix_line_ends(dialect.respell(self._compared_fields(request)))
+        return replace(request, body=JsonBody(fields))
 
     def without_masked(self, request: AnyRequest) -> Json:
         """The fields of a request with the masks and ignored paths applied, and its ids intact."""

@@ -1,8 +1,8 @@
 """The second chance for a request whose key no recording has.
 
-Redaction depends on the release and on the environment, and a change in either is no change in the
-request. So a recording also answers if it is equal once it has been redacted again, or if each
-`[REDACTED]` in it stands for one token of the request.
+A recording also answers if it means the same in another spelling. And redaction depends on the
+release and on the environment, so it answers if it is equal once it has been redacted again, or if
+each `[REDACTED]` in it stands for one token of the request.
 """
 
 import fnmatch
@@ -12,7 +12,7 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from agentic_test.cassette.interactions import AnyRequest
+from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.cassette.redaction.credentials import REDACTED, is_plain_id
@@ -96,25 +96,30 @@ def fits(stored: Key, actual: Key, *, accept_older: bool) -> bool:
 
 
 class TolerantSearch:
-    """Looks for an unused recording that differs from a request only by redaction."""
+    """Looks for an unused recording that differs from a request only by spelling or redaction."""
 
     def __init__(self, index: RecordingIndex, redactor: Redactor, *, accept_older: bool) -> None:
         self._index, self._redactor, self._accept_older = index, redactor, accept_older
-        # Each recording's request as it would be stored now, with its key.
-        self._current: dict[int, tuple[AnyRequest, Key]] = {}
-        self._secrets_known = -1
+        # For each recording: how many secrets were known, its request as it would then be stored,
+        # and the keys that it may answer.
+        self._current: dict[int, tuple[int, AnyRequest, set[Key]]] = {}
 
-    def _redact_recordings(self) -> None:
-        index, redactor = self._index, self._redactor
-        while self._secrets_known < len(redactor.secrets.spellings):
-            self._secrets_known = len(redactor.secrets.spellings)
-            for number, recording in index.unused().items():
-                request = recording.request.redacted(redactor)
-                same = request == recording.request
-                self._current[number] = (
-                    request,
-                    index.keys[number] if same else index.matcher.key(request),
+    def _current_form(self, number: int) -> tuple[AnyRequest, set[Key]]:
+        known, matcher = len(self._redactor.secrets.spellings), self._index.matcher
+        entry = self._current.get(number)
+        if entry is None or entry[0] < known:
+            stored = self._index.recordings[number].request
+            request = stored.redacted(self._redactor)
+            if entry and request == entry[1]:
+                keys = entry[2]
+            else:
+                keys = set(
+                    map(
+                        matcher.key_of_meaning, [stored] if request == stored else [stored, request]
+                    )
                 )
+            entry = self._current[number] = known, request, keys
+        return entry[1:]
 
     def take(self, request: AnyRequest) -> tuple[AnyRequest, int] | None:
         """Use the first recording that fits a request, which is given as it was sent.
@@ -122,12 +127,23 @@ class TolerantSearch:
         It returns the recording's own request, which cannot hold a secret that only the recording
         run knew of, and its number.
         """
-        index = self._index
-        self._redact_recordings()
-        key = index.matcher.key(request.redacted(self._redactor))
-        for number in index.unused():
-            stored, current_key = self._current[number]
-            keys = {index.keys[number], current_key}
+        index, known, key = self._index, -1, None
+        for number in range(index.first_unused, len(index.recordings)):
+            if number in index.used or not _may_fit(index.recordings[number].request, request):
+                continue
+            stored, keys = self._current_form(number)
+            if key is None or known < len(self._redactor.secrets.spellings):
+                key = index.matcher.key_of_meaning(request.redacted(self._redactor))
+                known = len(self._redactor.secrets.spellings)
             if any(fits(candidate, key, accept_older=self._accept_older) for candidate in keys):
                 return stored, index.use(number)
         return None
+
+
+def _may_fit(stored: AnyRequest, actual: AnyRequest) -> bool:
+    """A quick test that rules out most recordings."""
+    if isinstance(stored, Invocation) and isinstance(actual, Invocation):
+        return stored.method == actual.method and (
+            stored.name == actual.name or stored.method == "CALL"
+        )
+    return type(stored) is type(actual)

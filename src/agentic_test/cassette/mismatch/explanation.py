@@ -7,7 +7,7 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.interactions import AnyRequest
+from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.mismatch.causes import describe_cause, hint_for
@@ -95,11 +95,15 @@ def explain(
     """The error that compares two requests. `name` names the recording, and `notes` end the
     message.
     """
+    found = _changes(matcher, recorded, actual)
+    # The paths are those of the requests as they were sent, unless spelling adds differences.
+    old_form, new_form = (matcher.respelled(side.request) for side in (recorded, actual))
+    if len(found) > 1 and (old_form, new_form) != (recorded.request, actual.request):
+        respelled = [Side(form, matcher.key(form)) for form in (old_form, new_form)]
+        if 0 < len(fewer := _changes(matcher, *respelled)) < len(found):
+            found, (recorded, actual) = fewer, respelled
     differences = _url_differences(recorded.key, actual.key)
-    differences += [
-        _difference(change, recorded.request, actual.request)
-        for change in _changes(matcher, recorded, actual)
-    ]
+    differences += [_difference(change, recorded.request, actual.request) for change in found]
     if not differences and recorded.key != actual.key:
         kinds = recorded.request.body.kind, actual.request.body.kind
         differences = [Difference("$", *kinds)]
@@ -122,7 +126,10 @@ def explain(
         for d in differences
     ]
     cause = describe_cause(masked[0], old, new, actual.request.route.dialect)
-    if new:
+    if isinstance(call := actual.request, Invocation) and call.method != "CALL":
+        cause = f"the call of `{call.name}` changed at {first.path}"
+        lines.append(f"In short: {cause}.")
+    elif new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
     if hint := hint_for(masked, old, new):
@@ -145,6 +152,16 @@ def explain_miss(
         opening = f"No recorded exchange matches this request: {name} holds no call."
         return CassetteMismatchError(f"{opening}\n{remedy}", cause="a new model call")
     notes = []
+    if (
+        isinstance(request, Invocation)
+        and request.method != "CALL"
+        and all(key.operation != request.route.operation for key in index.keys)
+    ):
+        what = "the tool" if request.method == "TOOL" else "the MCP request"
+        opening = f"No recording matches this call: {name} holds no call of {what} {request.name}."
+        return CassetteMismatchError(
+            f"{opening}\n{remedy}", cause=f"a new call of `{request.name}`"
+        )
     if (operation := request.route.inferred) and all(
         key.operation != operation for key in index.keys
     ):

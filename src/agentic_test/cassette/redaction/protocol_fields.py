@@ -14,6 +14,13 @@ from agentic_test.dialects.providers import known_providers
 # The words and ids that most APIs have. Redacting them would break the next request. Each provider
 # lists its own in addition.
 _COMMON_FIELDS = frozenset(("id", "type", "role", "model", "object", "status", "format", "event"))
+_MCP_FIELDS = frozenset(
+    (
+        *("protocolVersion", "method", "type", "role", "mimeType", "resultType", "cacheScope"),
+        *("level", "action", "mode", "stopReason", "server", "$schema", "$ref", "format"),
+    )
+)
+_MCP_USER_DATA = ("arguments", "structuredContent")
 _WORD = re.compile(r"[a-z][a-z0-9_.]*")
 _SPACE = re.compile(r"\s")
 _BASE64 = re.compile(r"(?=.{24})(?:[\w+/-]+=*)", re.ASCII)
@@ -29,6 +36,8 @@ class Zone(Enum):
     CONTENT = 2
     # Tool arguments and the like. Keys and numbers are redacted too.
     USER_DATA = 3
+    # A message of MCP, outside its user data.
+    MCP = 4
 
 
 class Position(NamedTuple):
@@ -44,6 +53,8 @@ class Position(NamedTuple):
 
     def of_field(self, holder: Json, key: str) -> "Position":
         """The position of the object or list `holder[key]`, if `holder` is at this position."""
+        if self.zone is Zone.MCP:
+            return USER_DATA if key in _MCP_USER_DATA else Position(Zone.MCP, key)
         providers = known_providers()
         if isinstance(holder[key], list):
             user_data = key in providers.user_data_lists
@@ -60,7 +71,13 @@ class Position(NamedTuple):
         """Whether the text `value` under `holder[key]` belongs to the protocol, or is binary."""
         if self.is_user_data:
             return False
+        if self.zone is Zone.MCP:
+            is_binary = key in ("data", "blob") and _BASE64.fullmatch(value)
+            is_tool = key == "name" and ("inputSchema" in holder or "server" in holder)
+            return bool(is_binary or is_tool) or (key in _MCP_FIELDS and not _SPACE.search(value))
         if may_be_binary(key) and holder.get("type") != "text" and _BASE64.fullmatch(value):
+            return True
+        if is_audio(holder, key):
             return True
         if self.zone is Zone.CONTENT:
             return key == "sha256" or (key == "type" and bool(_WORD.fullmatch(value)))
@@ -75,6 +92,7 @@ class Position(NamedTuple):
 
 TOP_LEVEL = Position(Zone.STRUCTURE)
 USER_DATA = Position(Zone.USER_DATA)
+MCP_MESSAGE = Position(Zone.MCP)
 
 
 def top_level(*, foreign: bool) -> Position:
@@ -85,6 +103,11 @@ def top_level(*, foreign: bool) -> Position:
 def _is_about_a_tool(holder: Json) -> bool:
     is_result = holder.get("role") in ("tool", "function")
     return is_result or bool(_TOOL_ITEM.search(text(holder, "type")))
+
+
+def is_audio(holder: Json, key: str) -> bool:
+    """Whether `holder[key]` is a piece of streamed audio, under a name that text has too."""
+    return key == "delta" and text(holder, "type").endswith("audio.delta")
 
 
 def may_be_binary(key: str) -> bool:

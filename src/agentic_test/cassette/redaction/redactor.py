@@ -10,7 +10,12 @@ from msgspec.structs import replace
 
 from agentic_test.cassette.options import RedactFunction
 from agentic_test.cassette.redaction import credentials, headers, responses
-from agentic_test.cassette.redaction.protocol_fields import TOP_LEVEL, USER_DATA, top_level
+from agentic_test.cassette.redaction.protocol_fields import (
+    MCP_MESSAGE,
+    TOP_LEVEL,
+    USER_DATA,
+    top_level,
+)
 from agentic_test.cassette.redaction.secrets import MANY, Secrets
 from agentic_test.cassette.redaction.values import ValueRedactor
 from agentic_test.dialects.base import Route
@@ -71,6 +76,11 @@ class Redactor:
     def result(self, value: Any) -> Any:
         """A redacted copy of the JSON result of a call that is not HTTP."""
         return self._until_stable(lambda: self._answers.value(value))
+
+    def mcp_message(self, value: Any, *, sent: bool) -> Any:
+        """A redacted copy of what is `sent` to an MCP server, or of what comes back."""
+        values = self._values if sent else self._answers
+        return self._until_stable(lambda: values.value(value, MCP_MESSAGE))
 
     # URLs.
 

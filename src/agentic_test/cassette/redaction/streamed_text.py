@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from agentic_test.cassette.redaction.protocol_fields import Position
+from agentic_test.cassette.redaction.protocol_fields import Position, is_audio
 from agentic_test.cassette.redaction.values import ValueRedactor
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.providers import known_providers
@@ -36,7 +36,7 @@ def find_texts(events: list[Json], fields: Container[str]) -> list[list[Slot]]:
             channel += _indexes(value)
             for key, inner in value.items():
                 if isinstance(inner, str):
-                    if key in fields:
+                    if key in fields and not is_audio(value, key):
                         kind = str(value.get("type")) if key == "delta" else ""
                         texts[(*channel, key, kind)].append((value, key))
                 elif key not in providers.stream_whole_fields:

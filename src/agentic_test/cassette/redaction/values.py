@@ -3,9 +3,11 @@
 Everything that is stored or shown passes through `ValueRedactor.text`.
 """
 
+import base64
 import json
 import re
 from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 from agentic_test.cassette.options import RedactFunction
@@ -20,6 +22,8 @@ from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
+# With these keys, a stored value says what type it has.
+_TYPE_KEYS = ("$model", "$type", "$value", "$base64")
 _NAMES = ("token", "key", "secret", "auth", "pass")
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
@@ -46,7 +50,7 @@ class ValueRedactor:
     def value(self, value: Any, position: Position = USER_DATA) -> Any:
         """A redacted copy of a JSON value that is at this position."""
         if isinstance(value, str):
-            return self.text(value)
+            return value if position.field == "supportedVersions" else self.text(value)
         if isinstance(value, list):
             return [self.value(item, position) for item in value]
         if isinstance(value, dict):
@@ -58,7 +62,7 @@ class ValueRedactor:
     def _object(self, holder: Json, position: Position) -> Json:
         redacted: Json = {}
         for key, value in holder.items():
-            user_text = position.is_user_data and key != "$model"
+            user_text = position.is_user_data and key not in _TYPE_KEYS
             name = self.text(key) if user_text else self.secrets.scrub(key)
             while name != key and (name in redacted or name in holder):
                 name += "'"  # Two keys may redact to the same text.
@@ -93,8 +97,12 @@ class ValueRedactor:
     def _text_field(self, holder: Json, key: str, value: str, position: Position) -> str:
         if (id(holder), key) in self.done:
             return value
-        if key == "$model":
+        if key in ("$model", "$type"):
             return self.secrets.scrub(value)
+        if key == "$base64":
+            with suppress(ValueError):
+                data = self.secrets.scrub_bytes(base64.b64decode(value, validate=True))
+                return base64.b64encode(data).decode()
         if kind := credentials.kind_of_field(key):
             if secret := credentials.in_field(key, value):
                 # A word such as "configuration" may stand for a password, and for much else.

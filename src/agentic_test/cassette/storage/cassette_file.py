@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,10 @@ class CassetteFile:
         """Whether the target has been replaced since it was opened."""
         return self._stamp() != self._stamp_when_opened
 
+    def note_current_state(self) -> None:
+        """Count the target as opened now."""
+        self._stamp_when_opened = self._stamp()
+
     def _stamp(self) -> tuple[int, int, int] | None:
         """A value that changes whenever the target is replaced."""
         try:
@@ -101,18 +106,24 @@ class CassetteFile:
         data = read_bytes(self.target)
         return file_format.read(data, self.target) if data else None
 
-    def rewrite(self, new_contents: Callable[[], Contents | None]) -> None:
-        """Under a lock, replace the file with what the function returns, unless that is None."""
+    def lock(self, digits: int) -> AbstractContextManager[object]:
+        """A lock between processes. Files whose hashes start with the same `digits` share it."""
         from filelock import FileLock
 
         # The lock file is in the temporary folder, so that none is left among the cassettes.
-        name = hashlib.sha256(bytes(self.target.resolve())).hexdigest()[:2]
-        lock = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
+        name = hashlib.sha256(bytes(self.target.resolve())).hexdigest()[:digits]
+        path = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
+        return FileLock(path, thread_local=False)
+
+    def rewrite(
+        self, new_contents: Callable[[], Contents | None], *, compact_vectors: bool = False
+    ) -> None:
+        """Under a lock, replace the file with what the function returns, unless that is None."""
         try:
-            with FileLock(lock):
+            with self.lock(digits=2):
                 if (contents := new_contents()) is None:
                     return
-                text = file_format.write(contents)
+                text = file_format.write(contents, compact_vectors=compact_vectors)
                 if len(text) > MAX_FILE_SIZE:
                     raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
                 save_text(self.target, text)

@@ -17,8 +17,10 @@ from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
     Invocation,
+    McpCall,
     Note,
     RecordedRequest,
+    ToolRun,
 )
 from agentic_test.cassette.storage.damage import (
     damaged,
@@ -35,6 +37,8 @@ from agentic_test.cassette.storage.file_schema import (
     StoredEvent,
     StoredExchange,
     StoredFile,
+    StoredMcpMessage,
+    StoredToolResult,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
 from agentic_test.cassette.storage.references import Packer, Unpacker
@@ -54,7 +58,7 @@ from agentic_test.wire.bodies import (
     StreamBody,
     TextBody,
 )
-from agentic_test.wire.messages import Response
+from agentic_test.wire.messages import SOCKET_METHOD, Response
 from agentic_test.wire.streams import READERS, Framing
 
 HEAD_SIZE = 400
@@ -110,6 +114,8 @@ def _write_exchange(exchange: HttpExchange) -> tuple[Json, Json]:
     }
     if request.headers:
         stored_request["headers"] = dict(request.headers)
+    if request.via:
+        stored_request["via"] = request.via
     stored_response = {"status": response.status, "headers": dict(response.headers)}
     if response.cut:
         stored_response["cut"] = True
@@ -117,7 +123,7 @@ def _write_exchange(exchange: HttpExchange) -> tuple[Json, Json]:
 
 
 def _write_invocation(request: Invocation, headers: Json, result: Any) -> tuple[Json, Json]:
-    stored_request = {"dialect": UNREAD.name, "method": _CALL, "url": request.name}
+    stored_request = {"dialect": UNREAD.name, "method": request.method, "url": request.name}
     stored_response = {"status": 200, "headers": headers, "json": result}
     return stored_request | _write_body(request.body), stored_response
 
@@ -131,6 +137,18 @@ def _write_interaction(interaction: Interaction) -> Json:
             request, response = _write_invocation(interaction.request, headers, interaction.result)
         case Note():
             request, response = _write_invocation(interaction.request, {}, interaction.result)
+        case ToolRun():
+            fields = {
+                name: getattr(interaction, name) for name in StoredToolResult.__struct_fields__
+            }
+            stored = {
+                name: value
+                for name, value in fields.items()
+                if value or (name == "result" and value is not None)
+            }
+            request, response = _write_invocation(interaction.request, {}, stored)
+        case McpCall():
+            request, response = _write_invocation(interaction.request, {}, interaction.messages)
         case _:
             assert_never(interaction)
     purpose = {"purpose": interaction.purpose} if interaction.purpose else {}
@@ -138,16 +156,18 @@ def _write_interaction(interaction: Interaction) -> Json:
 
 
 def _oldest_version_for(contents: Contents) -> int:
-    """A reader of version 1 would drop a short `?key=`, and would call request headers damage."""
+    """A reader of version 1 would misread a tool, MCP, a WebSocket, a short `?key=` or headers."""
     from agentic_test.cassette.redaction.credentials import is_plain_id
 
-    for request in (exchange.request for exchange in contents.exchanges):
-        if request.headers or any(starmap(is_plain_id, parse_qsl(request.query))):
+    for request in (interaction.request for interaction in contents.interactions):
+        if request.method in ("TOOL", "MCP", SOCKET_METHOD) or request.headers:
+            return 2
+        if getattr(request, "via", "") or any(starmap(is_plain_id, parse_qsl(request.query))):
             return 2
     return 1
 
 
-def write(contents: Contents) -> str:
+def write(contents: Contents, *, compact_vectors: bool = False) -> str:
     """The text of a cassette file."""
     packer = Packer()
     exchanges = []
@@ -158,7 +178,7 @@ def write(contents: Contents) -> str:
     if contents.incomplete:
         top["incomplete"] = True
     top["exchanges"] = exchanges
-    return lay_out(top) + "\n"
+    return lay_out(top, compact_vectors=compact_vectors) + "\n"
 
 
 def _read_body(holder: object, readers: Mapping[str, Callable[[Any], B]]) -> B | EmptyBody:
@@ -174,7 +194,19 @@ def _read_body(holder: object, readers: Mapping[str, Callable[[Any], B]]) -> B |
 
 def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body) -> Interaction:
     if not (isinstance(arguments, JsonBody) and isinstance(result, JsonBody)):
-        raise ValueError('a function call or a note needs "json" in its request and its response')
+        raise ValueError('a call that is not HTTP needs "json" in its request and its response')
+    if stored.request.method == "TOOL":
+        convert(result.value, StoredToolResult)
+        return ToolRun(
+            Invocation(stored.request.url, arguments, "TOOL"),
+            **result.value,
+            purpose=stored.purpose,
+        )
+    if stored.request.method == "MCP":
+        convert(result.value, list[StoredMcpMessage])
+        return McpCall(
+            Invocation(stored.request.url, arguments, "MCP"), result.value, stored.purpose
+        )
     request = Invocation(stored.request.url, arguments)
     if content_type := stored.response.headers.get("content-type"):
         return FunctionCall(request, result.value, content_type == _AWAITED, stored.purpose)
@@ -191,11 +223,14 @@ def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) ->
         request.json = unpacker.unpack(request.json, response.json)
     request_body = _read_body(request, _REQUEST_BODIES)
     response_body = _read_body(response, _RESPONSE_BODIES)
-    if request.method == _CALL and not (request.url.startswith("/") or "://" in request.url):
+    is_url = request.url.startswith("/") or "://" in request.url
+    if request.method in ("TOOL", "MCP") or (request.method == _CALL and not is_url):
         return _read_invocation(stored, request_body, response_body)
     headers = tuple(sorted(request.headers.items())) if request.headers else ()
     return HttpExchange(
-        RecordedRequest(request.dialect, request.method, request.url, request_body, headers),
+        RecordedRequest(
+            request.dialect, request.method, request.url, request_body, headers, request.via
+        ),
         Response(response.status, response.headers, response_body, response.cut),
         stored.purpose,
     )

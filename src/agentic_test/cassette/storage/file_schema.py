@@ -48,6 +48,7 @@ class StoredRequest(_Strict):
     method: str
     url: str
     headers: dict[str, str] = {}
+    via: str = ""
     json: Any = UNSET
     text: str | UnsetType = UNSET
     form: dict[str, Any] | UnsetType = UNSET
@@ -67,6 +68,37 @@ class StoredResponse(_Strict, Generic[E]):
     sse: list[E] | UnsetType = UNSET
     ndjson: list[dict[str, Any]] | UnsetType = UNSET
     aws_events: list[dict[str, Any]] | UnsetType = UNSET
+
+
+class StoredNode(_Strict):
+    """A run of a node inside a tool. `mock` is a hash of the mock that answered it, if one did."""
+
+    id: str
+    input: Any
+    output: Any
+    status: str
+    error: str | None
+    mock: str
+
+
+class StoredToolResult(_Strict):
+    """The `json` of the response to a tool call."""
+
+    ending: Literal["returned", "raised", "runs"]
+    result: Any = None
+    call_id: str = ""
+    nodes: list[StoredNode] = []
+
+
+class StoredMcpMessage(_Strict):
+    """A message from an MCP server. `asks` marks a request, and `closed` the end of the session."""
+
+    method: str = ""
+    params: dict[str, Any] | None = None
+    asks: bool = False
+    result: dict[str, Any] | None = None
+    error: dict[str, Any] | None = None
+    closed: bool = False
 
 
 class StoredExchange(_Strict, Generic[E]):

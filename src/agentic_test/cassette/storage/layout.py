@@ -1,6 +1,7 @@
 """Format JSON for review: indented, with short values on one line and one event per line."""
 
 import json
+from functools import partial
 from typing import Any
 
 from agentic_test.wire.jsontext import compact
@@ -39,17 +40,20 @@ def _event_line(event: dict[str, Any]) -> str:
     )
 
 
-def lay_out(value: Any, depth: int = 0) -> str:
-    """The value as formatted JSON text."""
+def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str:
+    """The value as formatted JSON text. A list of numbers always has one line."""
     if not isinstance(value, dict | list) or not value or depth >= _DEEPEST_INDENT:
         return _inline(value)
+    if compact_vectors and _numbers(value):
+        return compact(value)
+    inner_text = partial(lay_out, depth=depth + 1, compact_vectors=compact_vectors)
     forced = isinstance(value, OnePerLine | Spread)
     if not forced and (not _size_at_least(value, _WIDTH) or _numbers(value)):
         return _inline(value)
     if isinstance(value, dict):
-        lines = [f"{_inline(key)}: {lay_out(inner, depth + 1)}" for key, inner in value.items()]
+        lines = [f"{_inline(key)}: {inner_text(inner)}" for key, inner in value.items()]
     else:
-        lines = [_event_line(item) if forced else lay_out(item, depth + 1) for item in value]
+        lines = [_event_line(item) if forced else inner_text(item) for item in value]
     opening, closing = "{}" if isinstance(value, dict) else "[]"
     indent = "\n" + " " * (depth + 1)
     return f"{opening}{indent}{f',{indent}'.join(lines)}{indent[:-1]}{closing}"

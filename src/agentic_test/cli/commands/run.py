@@ -67,7 +67,8 @@ def run(
     with whole_run(mode, project):
         reporting = Reporting(project, **flags)
         cases, part = choose(reporting, (*paths, *globs), agent, mocks, wanted, shard)
-        planner = Planner(project, Overrides(repeats, min_pass_rate, strict_mocks))
+        is_partial = bool(paths or globs or wanted or shard)
+        planner = Planner(project, Overrides(repeats, min_pass_rate, strict_mocks, is_partial))
         code = execute(
             planner, cases, part, reporting, concurrency, cleanup=cleanup, trying_out=trying_out
         )

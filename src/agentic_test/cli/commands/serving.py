@@ -22,6 +22,7 @@ def exec_command(
     import warnings
 
     from agentic_test.cassette.modes import whole_run
+    from agentic_test.cassette.opening import opened
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
     from agentic_test.proxy.child import run_to_end
@@ -34,7 +35,7 @@ def exec_command(
     )
     with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
         options = resolve_options({}, project)._replace(remedy=remedy)
-        recorder = Recorder(path, options).open()
+        recorder = opened(Recorder(path, options._replace(tools=(), mcp=False, subprocesses=False)))
         try:
             with proxied_environment(project, replaying=recorder.replay_only) as environment:
                 code, stopped_by = run_to_end(command, environment)

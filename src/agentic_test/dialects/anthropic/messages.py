@@ -1,7 +1,8 @@
 """Anthropic's Messages API, also as Vertex AI serves it."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -17,6 +18,14 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.spelling import (
+    changed,
+    each,
+    plain_text,
+    results_in_order,
+    sorted_tools,
+    without,
+)
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -74,6 +83,11 @@ class Anthropic(Dialect):
     significant_keys = ("guardrails",)  # A LiteLLM proxy acts on `metadata.guardrails`.
     schema_fields = ("tools", "output_config", "output_format")
     delta_fields = ("text", "thinking", "partial_json")
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "tool_choice": {"type": "auto"},
+        "tools": [],
+        "stream": False,
+    }
 
     def recognise(self, path: str, request: Json) -> str | None:
         if "anthropic_version" in request and has_role_messages(request):
@@ -96,6 +110,24 @@ class Anthropic(Dialect):
             if text(block, "type").endswith("tool_use"):
                 mark.call_id(block, "id")
             mark.result_id(block, "tool_use_id")
+
+    def respell(self, request: Json) -> Json:
+        def block(value: Any) -> Any:
+            return changed(without(value, {"is_error": False}), "content", plain_text)
+
+        def content(blocks: Any) -> Any:
+            blocks = results_in_order(each(block)(blocks), lambda b: text(b, "tool_use_id"), calls)
+            return plain_text(blocks)
+
+        def tool(value: Any) -> Any:
+            return without(value, {"type": "custom"})
+
+        calls = [text(b, "id") for turn in objs(request, "messages") for b in objs(turn, "content")]
+        request = changed(super().respell(request), "system", plain_text)
+        request = changed(
+            request, "messages", each(lambda m: changed(without(m), "content", content))
+        )
+        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message_stop" or super().ended(last)

@@ -1,7 +1,8 @@
 """Amazon Bedrock's Converse API."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -13,6 +14,13 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.spelling import (
+    changed,
+    each,
+    results_in_order,
+    sorted_tools,
+    without,
+)
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -67,6 +75,7 @@ class BedrockConverse(Dialect):
     delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
     price_provider = "aws"
+    defaults: ClassVar[Mapping[str, Any]] = {"system": [], "inferenceConfig": {}}
 
     def recognise(self, path: str, request: Json) -> str | None:
         if has_role_messages(request) and request.keys() & {"modelId", "inferenceConfig"}:
@@ -77,6 +86,19 @@ class BedrockConverse(Dialect):
         for block in objs(item, "content"):
             mark.call_id(obj(block, "toolUse"), "toolUseId")
             mark.result_id(obj(block, "toolResult"), "toolUseId")
+
+    def respell(self, request: Json) -> Json:
+        def content(blocks: Any) -> Any:
+            return results_in_order(blocks, lambda b: text(b, "toolResult", "toolUseId"), calls)
+
+        def tools(config: Any) -> Any:
+            return changed(without(config, {"toolChoice": {"auto": {}}}), "tools", sorted_tools)
+
+        blocks = [block for turn in objs(request, "messages") for block in objs(turn, "content")]
+        calls = [text(block, "toolUse", "toolUseId") for block in blocks]
+        request = super().respell(changed(request, "inferenceConfig", without))
+        request = changed(request, "messages", each(lambda turn: changed(turn, "content", content)))
+        return dict(changed(request, "toolConfig", tools))
 
     def ended(self, last: Event) -> bool:
         return last.get("event") == "metadata"

@@ -14,6 +14,7 @@ from typing import Any
 from agentic_test.dialects.bedrock.provider import fallback_region
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.callers import is_in, sending_module
+from agentic_test.wire.scope import is_answered_here
 
 _MODEL_SERVICES = ("bedrock", "sagemaker")
 # These libraries sign their model calls themselves.
@@ -44,7 +45,8 @@ class _Credentials:
             for_a_model = service in _MODEL_SERVICES
         else:
             for_a_model = is_in(sending_module(("botocore", "boto3")), _MODEL_LIBRARIES)
-        return for_a_model and self._placeholders()
+        # A run that replays may still have a live test, and one trial may record beside another.
+        return for_a_model and is_answered_here() and self._placeholders()
 
     def _for_want_of_real_ones(self) -> Any:
         from botocore.exceptions import NoCredentialsError

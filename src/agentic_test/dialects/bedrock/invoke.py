@@ -85,6 +85,11 @@ class BedrockInvoke(Dialect):
         for dialect in (_ANTHROPIC, _NOVA, _CHAT):  # No two of them use the same field.
             dialect.normalise(item, mark)
 
+    def respell(self, request: Json) -> Json:
+        if "anthropic_version" in request:
+            return _ANTHROPIC.respell(request)
+        return _CHAT.respell(_NOVA.respell(request))
+
     def ended(self, last: Event) -> bool:
         return _METRICS in obj(last, "data") or _ANTHROPIC.ended(last)
 

@@ -1,6 +1,8 @@
 """Cohere's v2 API."""
 
 import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import error_response, named_events
 from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
@@ -20,6 +22,7 @@ class Cohere(OpenAIChat):
     body_fields = ("model",)
     generations = ("chat",)
     volatile_fields = ()
+    defaults: ClassVar[Mapping[str, Any]] = {"stream": False, "tools": [], "logprobs": False}
     delta_fields = ("text", "thinking", "tool_plan", "arguments")
 
     def ended(self, last: Event) -> bool:

@@ -1,8 +1,8 @@
 """Gemini, on the Gemini API and on Vertex AI."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -15,6 +15,13 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.google.partial_arguments import join_function_calls
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
+from agentic_test.dialects.spelling import (
+    changed,
+    each,
+    results_in_order,
+    sorted_tools,
+    without,
+)
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -98,6 +105,11 @@ class Gemini(Dialect):
     open_operations = ("predict",)
     schema_fields = ("tools", "generationConfig", "generation_config")
     delta_fields = ("text", "stringValue")
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "toolConfig": {"functionCallingConfig": {"mode": "AUTO"}},
+        "generationConfig": {},
+        "tools": [],
+    }
 
     def recognise(self, path: str, request: Json) -> str | None:
         contents = objs(request, "contents")
@@ -125,6 +137,26 @@ class Gemini(Dialect):
         for part in objs(item, "parts"):
             mark.call_id(_call(part), "id")
             mark.result_id(_response(part), "id")
+
+    def respell(self, request: Json) -> Json:
+        def answers(part: Any) -> str:
+            return text(_response(part), "id") or text(_response(part), "name")
+
+        def content(value: Any) -> Any:
+            value = changed(without(value, {"role": "user"}), "parts", each(without))
+            return changed(value, "parts", lambda parts: results_in_order(parts, answers, calls))
+
+        def tool(value: Any) -> Any:
+            for key in ("functionDeclarations", "function_declarations"):
+                value = changed(value, key, lambda declared: sorted_tools(each(without)(declared)))
+            return without(value)
+
+        turns = objs(request, "contents")
+        calls = [text(_call(part), "id") for turn in turns for part in objs(turn, "parts")]
+        request = changed(request, "generationConfig", lambda c: without(c, {"candidateCount": 1}))
+        request = changed(super().respell(request), "contents", each(content))
+        request = changed(request, "systemInstruction", content)
+        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
 
     def ended(self, last: Event) -> bool:
         return bool(first(last, "data", "candidates").get("finishReason"))

@@ -1,7 +1,8 @@
 """OpenAI's Chat Completions API. Azure, Groq, Mistral, vLLM and many others serve it too."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -16,6 +17,14 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
 from agentic_test.dialects.provider import Names
+from agentic_test.dialects.spelling import (
+    changed,
+    each,
+    plain_text,
+    results_in_order,
+    sorted_tools,
+    without,
+)
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import DONE, Event
 
@@ -131,6 +140,19 @@ class OpenAIChat(Dialect):
         *("content", "refusal", "arguments", "input", "text", "transcript"),
         *("reasoning", "reasoning_content", "summary"),
     )
+    # Servers that speak this API differ in their defaults for sampling, so those are not here.
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "tools": [],
+        "stream": False,
+        "n": 1,
+        "logprobs": False,
+        "store": False,
+        "response_format": {"type": "text"},
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+    }
 
     def recognise(self, path: str, request: Json) -> str | None:
         return "chat/completions" if is_chat_request(request) else None
@@ -142,6 +164,26 @@ class OpenAIChat(Dialect):
             mark.arguments(obj(call, "function"), "arguments")
         mark.arguments(obj(item, "function_call"), "arguments")
         mark.result_id(item, "tool_call_id")
+
+    def respell(self, request: Json) -> Json:
+        def message(item: Any) -> Any:
+            return changed(without(item, {"tool_calls": []}), "content", plain_text)
+
+        def tool(item: Any) -> Any:
+            return changed(without(item), "function", lambda f: without(f, {"strict": False}))
+
+        def answers(item: Any) -> str:
+            is_result = text(item, "role") == "tool"
+            return (text(item, "tool_call_id") or text(item, "tool_name")) if is_result else ""
+
+        calls = [
+            text(call, "id") for m in objs(request, "messages") for call in objs(m, "tool_calls")
+        ]
+        request = changed(super().respell(request), "messages", each(message))
+        request = changed(
+            request, "messages", lambda items: results_in_order(items, answers, calls)
+        )
+        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
 
     def messages(self, request: Json) -> list[Message]:
         return [self._message(message) for message in objs(request, "messages")]

@@ -56,7 +56,7 @@ OPENAI = _OpenAI(
             "error",
         ),
         *("reasoning_details", "extra_content", "google", "incomplete_details", "usage", "results"),
-        *("executed_tools", "x_groq", "sources", "conversation", "operation"),
+        *("executed_tools", "x_groq", "frames", "session", "sources", "conversation", "operation"),
     ),
     named_fields=(
         *("tools", "tool_choice", "function", "function_call", "functions", "custom"),

@@ -1,7 +1,8 @@
 """OpenAI's Responses API."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
     Dialect,
@@ -13,6 +14,14 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.dialects.openai.chat import OpenAIChat
+from agentic_test.dialects.spelling import (
+    changed,
+    each,
+    plain_text,
+    results_in_order,
+    sorted_tools,
+    without,
+)
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -91,6 +100,17 @@ class OpenAIResponses(Dialect):
     significant_keys = OpenAIChat.significant_keys
     schema_fields = ("tools", "text")
     delta_fields = ("delta",)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "tools": [],
+        "stream": False,
+        "store": True,
+        "background": False,
+        "truncation": "disabled",
+        "include": [],
+        "text": {"format": {"type": "text"}},
+    }
 
     def recognise(self, path: str, request: Json) -> str | None:
         if not (isinstance(request.get("model"), str) and "input" in request):
@@ -115,6 +135,30 @@ class OpenAIResponses(Dialect):
         else:
             mark.call_id(item, "call_id")
             mark.arguments(item, "arguments")
+
+    def respell(self, request: Json) -> Json:
+        def content(parts: Any) -> Any:
+            parts = each(lambda part: without(part, {"annotations": [], "logprobs": []}))(parts)
+            return plain_text(parts, ("input_text", "output_text"))
+
+        def item(value: Any) -> Any:
+            value = changed(without(value, {"type": "message"}), "content", content)
+            return changed(value, "output", content)
+
+        def answers(value: Any) -> str:
+            return text(value, "call_id") if text(value, "type").endswith("_output") else ""
+
+        request = super().respell(request)
+        if isinstance(request.get("input"), str):
+            request["input"] = [{"role": "user", "content": request["input"]}]
+        calls = [text(value, "call_id") for value in objs(request, "input") if not answers(value)]
+        request = changed(request, "input", each(item))
+        request = changed(request, "input", lambda items: results_in_order(items, answers, calls))
+        return dict(changed(request, "tools", lambda tools: sorted_tools(each(without)(tools))))
+
+    def streams(self, operation: str, request: Json) -> bool:
+        # Over a WebSocket, the request has this type.
+        return super().streams(operation, request) or request.get("type") == "response.create"
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") in _ENDINGS or super().ended(last)

@@ -16,6 +16,7 @@ from agentic_test.evals.agents.adapters import (
     result_from_json,
 )
 from agentic_test.settings import Project
+from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.jsontext import parse
 
 COMMAND_NOTE = "Its agent runs in another process, where no node is watched, mocked or refused."
@@ -38,6 +39,7 @@ class CommandAgent(Conversational):
         with (
             tempfile.TemporaryDirectory() as folder,
             proxied_environment(self.project, replaying=run.replaying) as environment,
+            unintercepted(),  # It has a proxy already, and `subprocesses=` must not add another.
         ):
             history = Path(folder, "history.json")
             history.write_text(json.dumps(history_of(run)))

@@ -52,17 +52,20 @@ class EvalCheck:
         return answer.AnswerIs(kind=kind)
 
     @staticmethod
-    def called_tool(name: str, where: Where = None, times: int | None = None) -> Check:
+    def called_tool(
+        name: str, where: Where = None, times: int | None = None, *, ran: bool | None = None
+    ) -> Check:
         """The model asked for this tool: at least once, or exactly `times` times.
 
-        `where` is a subset of the call's arguments, or a function that tests them.
+        `where` is a subset of the call's arguments, or a function that tests them. With
+        `ran=True`, only the calls that the application went on to make are counted.
         """
-        return tools.CalledTool(name=name, where=_where(where), times=times)
+        return tools.CalledTool(name=name, where=_where(where), times=times, ran=ran)
 
     @staticmethod
-    def did_not_call_tool(name: str, where: Where = None) -> Check:
+    def did_not_call_tool(name: str, where: Where = None, *, ran: bool | None = None) -> Check:
         """The model never asked for this tool, or never with arguments that fit `where`."""
-        return tools.DidNotCallTool(name=name, where=_where(where))
+        return tools.DidNotCallTool(name=name, where=_where(where), ran=ran)
 
     @staticmethod
     def tool_sequence(

@@ -49,15 +49,18 @@ class _AboutCalls(Check):
 
     name: Text
     where: Where | None = None
+    ran: bool | None = None
 
     def _subject(self) -> str:
+        running = {
+            None: "",
+            True: ", counting calls that ran",
+            False: ", counting calls that did not run",
+        }[self.ran]
         if self.where is None:
-            return ""
-        return (
-            f" with {quoted(self.where)}"
-            if isinstance(self.where, dict)
-            else " with fitting arguments"
-        )
+            return running
+        arguments = quoted(self.where) if isinstance(self.where, dict) else "fitting arguments"
+        return f" with {arguments}{running}"
 
     def _fits(self, arguments: dict[str, Any]) -> bool:
         return (
@@ -68,7 +71,18 @@ class _AboutCalls(Check):
 
     def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
         """How many calls fit, and a description of what was called."""
+        if self.ran is None:
+            return self._count_among(_all_tool_calls(run), exact=exact)
         calls = _all_tool_calls(run)
+        count, seen = self._count_among([c for c in calls if c.ran is self.ran], exact=exact)
+        unknown = [call for call in calls if call.ran is None]
+        if (exact or not count) and self._count_among(unknown, exact=exact)[0]:
+            raise NoEvidence('we cannot see whether it ran. Pass tools=["module:function"] for it')
+        if not count and self._count_among(calls, exact=exact)[0]:
+            seen = f"the model asked for it, and it {'did not run' if self.ran else 'ran'}"
+        return count, seen
+
+    def _count_among(self, calls: list[ToolCall], *, exact: bool) -> tuple[int, str]:
         names = [call.name for call in calls]
         given = [call.arguments for call in calls if call.name == self.name]
         if self.where is None or not given:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import route_of
+from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, TrialStoppedError
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.trace.capture import Capture, PendingCall
@@ -30,6 +31,13 @@ class Budget:
             limit is not None and limit < 0 for limit in (self.steps, self.tokens, self.seconds)
         ):
             raise ValueError("A budget cannot be negative.")
+
+
+def _steps_of(call: PendingCall) -> int:
+    """A call under way counts. One that failed does not, so a retry is free."""
+    if isinstance(call.route.dialect, SocketDialect):  # Most frames of a session start no turn.
+        return sum(turn.reply is not None for turn in call.observed().turns)
+    return call.route.generates and (not call.collector.ending or call.observed().answered)
 
 
 class TrialMonitor(Capture, Stopwatch):
@@ -116,11 +124,8 @@ class TrialMonitor(Capture, Stopwatch):
 
     def _overspent(self) -> str | None:
         budget = self._budget
-        if budget.steps is not None:
-            # A call under way counts. One that failed does not, so a retry is free.
-            begun = [call for call in self.pending if call.route.generates]
-            if sum(not c.collector.ending or c.observed().answered for c in begun) >= budget.steps:
-                return f"its budget of {budget.steps} steps is spent"
+        if budget.steps is not None and sum(map(_steps_of, self.pending)) >= budget.steps:
+            return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
             if any(call.usage is None for call in self.trace.calls):
                 return "its token budget cannot be kept: a model call reported no token usage"

@@ -21,6 +21,7 @@ from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.wire import interception, scope
+from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.handoffs import QUEUE_WATCHER
 
 Listener = Callable[[CaseResult, Trial], None]
@@ -124,6 +125,7 @@ def run_plan(
     with (
         interception.activated(),
         config.nodes.in_place(),
+        TOOL_HOOKS.held(),
         watching_queues,
         _for_late_tasks(config),
     ):

@@ -1,11 +1,15 @@
 """Turn checked eval files into a plan. The agent and the judge are imported here."""
 
+import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.setup import recording_setup
 from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
@@ -16,10 +20,18 @@ from agentic_test.evals.execution.scheduler import PlannedCase, result_for
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
 from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.judging.configured import configured_judge, configured_model
-from agentic_test.evals.suite import URL_NOTE
+from agentic_test.evals.suite import URL_NOTE, call_setup
+from agentic_test.files import safe_name
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Agent
 from agentic_test.tools.nodes import NodeSet
+
+UPDATE_COMMAND = "agentic-test run --mode update"
+
+
+def setup_takes(project: Project) -> Path:
+    """The folder of the takes of importing the agents, and of the setting `setup`."""
+    return project.root / project.settings.cassettes / "setup"
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class Overrides:
     repeats: int | None = None
     min_pass_rate: float | None = None
     strict_mocks: bool = False
+    # True if only some of the project's cases are run.
+    is_partial: bool = True
 
 
 def agent_settings(project: Project, name: str) -> Agent:
@@ -47,6 +61,8 @@ class Planner:
     def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
         self.project, self.overrides = project, overrides or Overrides()
         self._agent_specs: dict[str, AgentSpec] = {}
+        self._is_set_up = False
+        self._started = time.time()
 
     def config(self, arguments: Arguments | None = None, remedy: str | None = None) -> RunConfig:
         """What the trials of a run share. `remedy` is the command that updates a stale take."""
@@ -62,8 +78,27 @@ class Planner:
     def agent_spec(self, name: str) -> AgentSpec:
         """The agent with this name, import path or URL."""
         if name not in self._agent_specs:
-            self._agent_specs[name] = self._load(agent_settings(self.project, name))
+            settings = agent_settings(self.project, name)
+            with self._recording_setup(f"import-{name}"):
+                self._agent_specs[name] = self._load(settings)
+            self._set_up()
         return self._agent_specs[name]
+
+    def _recording_setup(self, name: str) -> AbstractContextManager[None]:
+        options = resolve_options({}, self.project, import_late=True)._replace(
+            remedy=UPDATE_COMMAND
+        )
+        path = setup_takes(self.project) / f"{safe_name(name)}.json"
+        return recording_setup(
+            path, options, started=self._started, is_partial=self.overrides.is_partial
+        )
+
+    def _set_up(self) -> None:
+        """Call the setting `setup`, once."""
+        if (import_path := self.project.settings.setup) and not self._is_set_up:
+            self._is_set_up = True
+            with self._recording_setup("setup"):
+                call_setup(self.project.load(import_path))
 
     def _load(self, settings: Agent) -> AgentSpec:
         agent: Any = settings.url
@@ -93,6 +128,8 @@ class Planner:
     def plan(self, case: FileCase) -> PlannedCase:
         """The runnable form of one case."""
         spec, overrides = case.spec, self.overrides
+        # This comes first, because a judge may be in the agent's module.
+        agent_spec = self.agent_spec(case.agent) if case.enabled else AgentSpec(lambda: None)
         least = spec.min_pass_rate if overrides.min_pass_rate is None else overrides.min_pass_rate
         built = EvalCase(
             case.name,
@@ -110,5 +147,4 @@ class Planner:
         result.notes += [URL_NOTE] if agent.url else []
         if (agent.url or agent.command) and self.project.settings.nodes:
             result.notes.append(COMMAND_NOTE)
-        agent_spec = self.agent_spec(case.agent) if case.enabled else AgentSpec(lambda: None)
         return PlannedCase(built, agent_spec, case.takes(self.project), result)

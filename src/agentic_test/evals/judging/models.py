@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentic_test.cassette.placeholders import placeholder_in
 from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import JSON_HEADERS, AskFunction, Caller
 from agentic_test.dialects.json_access import Json, text, without_reasoning
+from agentic_test.dialects.placeholders import placeholder_in
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS

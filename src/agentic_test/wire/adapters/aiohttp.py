@@ -12,6 +12,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from agentic_test.errors import CassetteError
 from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.adapters.aiohttp_websocket import wrap_connect
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
@@ -158,4 +159,8 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for aiohttp."""
-    return [AttributePatch(module.client.ClientSession, "_request", _wrap)]
+    session = module.client.ClientSession
+    return [
+        AttributePatch(session, "_request", _wrap),
+        AttributePatch(session, "_ws_connect", wrap_connect),
+    ]

@@ -8,6 +8,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,6 +23,11 @@ _HOLDERS = ("func", "coroutine", "function", "fn", "__wrapped__", "__func__")
 # The compiled code holds this constant, which is then replaced with the `_Swap` that it calls.
 _MARK = "<swap>"
 _lock = threading.Lock()
+
+
+def returns_a_value(function: FunctionType) -> bool:
+    """Whether a function can be taken over: it does not yield."""
+    return not (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function))
 
 
 def functions_in(target: Any, depth: int = 0) -> list[FunctionType]:
@@ -73,6 +79,16 @@ class _Swap:
         )
 
 
+@lru_cache(maxsize=256)
+def _stand_in(function: FunctionType, code: CodeType, interceptor: Interceptor) -> CodeType:
+    return _Swap(function, code, interceptor).compile()
+
+
+def swap_patch(function: FunctionType, interceptor: Interceptor) -> AttributePatch:
+    """The patch that sends a function's calls to an interceptor, which may change its arguments."""
+    return AttributePatch(function, "__code__", lambda code: _stand_in(function, code, interceptor))
+
+
 # A function has a patcher only while some block holds it.
 _patchers: WeakValueDictionary[FunctionType, Patcher] = WeakValueDictionary()
 
@@ -84,10 +100,7 @@ def swapped(function: FunctionType, interceptor: Interceptor) -> Iterator[None]:
     Blocks may overlap, and must then give the same interceptor. For an async function, the
     interceptor returns an awaitable.
     """
-    patch = AttributePatch(
-        function, "__code__", lambda code: _Swap(function, code, interceptor).compile()
-    )
     with _lock:
-        patcher = _patchers.setdefault(function, Patcher(patch))
+        patcher = _patchers.setdefault(function, Patcher(swap_patch(function, interceptor)))
     with patcher.held():
         yield

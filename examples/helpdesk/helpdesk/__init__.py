@@ -1,0 +1,1 @@
+"""A support service that knows nothing of how it is tested."""

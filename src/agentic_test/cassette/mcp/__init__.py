@@ -1,0 +1,1 @@
+"""Record and replay sessions with MCP servers."""

@@ -1,0 +1,78 @@
+"""Turn JSON-RPC messages into what a cassette stores and matches, and back.
+
+Request ids are left out. Where a message refers to its request's id, it has a placeholder.
+"""
+
+from typing import Any
+
+from agentic_test.cassette.interactions import Invocation
+from agentic_test.dialects.json_access import Json, obj, text
+from agentic_test.wire.bodies import JsonBody
+
+_THE_ID = "<id>"
+# These say how the client works, and nothing about what it asks for.
+_CLIENT_META = (
+    "progressToken",
+    "traceparent",
+    "tracestate",
+    "baggage",
+    "io.modelcontextprotocol/",
+    "fastmcp",
+)
+_HANDSHAKES = ("initialize", "server/discover")
+
+
+def request_of(label: str, message: Json) -> Invocation:
+    """A client's request as it is matched."""
+    method = text(message, "method")
+    params = {} if method in _HANDSHAKES else dict(obj(message, "params"))
+    meta = {k: v for k, v in obj(params, "_meta").items() if not k.startswith(_CLIENT_META)}
+    params = {k: v for k, v in (params | {"_meta": meta}).items() if v not in (None, {})}
+    name = f"{method} {text(params, 'name')}" if "name" in params else method
+    return Invocation(name, JsonBody({"server": label, **params}), "MCP")
+
+
+def reply_of(label: str, asked: Json, reply: Json) -> Invocation:
+    """A client's reply to a server's request, such as for sampling, as it is matched."""
+    given = {key: reply[key] for key in ("result", "error") if key in reply}
+    return Invocation(f"reply to {asked['method']}", JsonBody({"server": label, **given}), "MCP")
+
+
+def related_id(message: Json) -> Any:
+    """The id of the request that a server's notification says it is about, or None."""
+    params = obj(message, "params")
+    ids = (value for key, value in obj(params, "_meta").items() if key.endswith("subscriptionId"))
+    return params.get("progressToken", next(ids, None))
+
+
+def _with_related_id(message: Json, value: Any) -> Json:
+    if related_id(message) is None:
+        return message
+    params = message["params"]
+    if "progressToken" in params:
+        return message | {"params": params | {"progressToken": value}}
+    meta = {k: value if k.endswith("subscriptionId") else v for k, v in params["_meta"].items()}
+    return message | {"params": params | {"_meta": meta}}
+
+
+def to_store(message: Json) -> Json:
+    """A server's message without its ids."""
+    stored = {
+        key: message[key] for key in ("method", "params", "result", "error") if key in message
+    }
+    return _with_related_id(
+        stored | ({"asks": True} if {"method", "id"} <= message.keys() else {}), _THE_ID
+    )
+
+
+def to_send(stored: Json, request: Json, new_id: str) -> Json | None:
+    """A stored message as the answer to this request. None for progress that it did not ask for."""
+    message = {"jsonrpc": "2.0", **{key: stored[key] for key in stored if key != "asks"}}
+    if "method" not in stored:
+        return message | {"id": request["id"]}
+    if stored.get("asks"):
+        return message | {"id": new_id}
+    if "progressToken" not in obj(stored, "params"):
+        return _with_related_id(message, request["id"])
+    token = obj(request, "params", "_meta").get("progressToken")
+    return None if token is None else _with_related_id(message, token)

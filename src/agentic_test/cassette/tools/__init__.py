@@ -1,0 +1,1 @@
+"""Record and replay the calls of tools."""

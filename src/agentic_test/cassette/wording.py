@@ -1,0 +1,92 @@
+"""`Wording`: the errors and notes of one cassette, each with the command that helps."""
+
+from agentic_test.cassette.interactions import AnyRequest, Interaction
+from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.redaction.lazy import LazyRedactor
+from agentic_test.cassette.storage.cassette_file import CassetteFile
+from agentic_test.errors import (
+    CassetteError,
+    CassetteMismatchError,
+    CassetteMissingError,
+    CassetteNotExhaustedError,
+)
+from agentic_test.files import shown
+
+
+class Wording:
+    """Writes the messages. What it needs for that is imported only when one is asked for."""
+
+    def __init__(self, file: CassetteFile, options: Options, redactor: LazyRedactor) -> None:
+        self._file, self._options, self._redactor = file, options, redactor
+
+    @property
+    def _name(self) -> str:
+        return shown(self._file.source)
+
+    def record_command(self) -> str:
+        """The command that records this cassette again."""
+        from agentic_test.cassette.mismatch.remedies import record_command
+
+        command = self._options.remedy or record_command(self._options.resolved_mode)
+        if self._file.is_vcr:
+            return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
+        return command
+
+    def missing(self) -> CassetteMissingError:
+        """The error for a replay without a file."""
+        return CassetteMissingError(
+            f"There is no cassette at {self._name}, and the mode is replay (set by "
+            f"{self._options.resolved_mode.source}). Record it and commit the file: "
+            f"{self.record_command()}"
+        )
+
+    def miss(
+        self, request: AnyRequest, index: RecordingIndex, name: str, *, incomplete: bool = False
+    ) -> CassetteMismatchError:
+        """The error for a redacted request that matches no recording of the file `name`."""
+        command = self.record_command()
+        try:
+            from agentic_test.cassette.mismatch.explanation import explain_miss
+
+            return explain_miss(
+                request, index, self._redactor(), name=name, incomplete=incomplete, command=command
+            )
+        except Exception as error:  # deepdiff fails if a test has mocked datetime or numpy.
+            return CassetteMismatchError(
+                f"No recorded exchange in {name} matches this request. The differences cannot be "
+                f"shown, because comparing raised {type(error).__name__}; a mock that is in place "
+                f"can cause that.\nIf the change is intended, record the cassette again: {command}",
+                cause="the request changed",
+            )
+
+    def read_too_far(self, number: int) -> CassetteMismatchError:
+        """The error for reading past the end of a stream that was cut."""
+        return CassetteMismatchError(
+            f"Recording #{number} of {self._name} holds a stream that its reader abandoned, and "
+            f"this run read further. Record the cassette again: {self.record_command()}",
+            cause="a stream was read further than when it was recorded",
+        )
+
+    def unused(self, unused: dict[int, Interaction], total: int) -> CassetteNotExhaustedError:
+        """The error for recordings that answered no call."""
+        from agentic_test.cassette.mismatch.unused import explain_unused
+
+        redactor, command = self._redactor(), self.record_command()
+        return CassetteNotExhaustedError(
+            explain_unused(unused, total, redactor, name=self._name, command=command)
+        )
+
+    def forked(self) -> CassetteError:
+        """The error for a call that a forked child would have had to record."""
+        return CassetteError(
+            f"A forked process made a call that {self._name} does not hold, and that could not be "
+            "recorded. Pass subprocesses=True to record a child's model calls, or use threads."
+        )
+
+    def replayed(self) -> str:
+        """The note for the report of a test that fails."""
+        return (
+            f"The answers in this test were replayed from {self._name}. If a recorded answer is at "
+            f"fault, record them anew: {self.record_command()}"
+        )

@@ -1,0 +1,73 @@
+"""Gemini's Live API."""
+
+import re
+from typing import Any, Literal
+
+from agentic_test.dialects.conversation import Message, Reply
+from agentic_test.dialects.google.gemini import Gemini
+from agentic_test.dialects.json_access import Json, at, count, obj, objs, text
+from agentic_test.dialects.sockets import SocketDialect
+
+_GEMINI = Gemini()
+_MEDIA = {"audio", "video", "mediaChunks", "media_chunks"}
+
+
+def _part(frame: Any, name: str) -> Any:
+    """A client may spell a field in camelCase or in snake_case."""
+    return at(frame, name) or at(frame, re.sub("[A-Z]", lambda found: f"_{found[0].lower()}", name))
+
+
+def _contents(frame: Json) -> list[Json]:
+    if said := text(_part(frame, "realtimeInput"), "text"):
+        return [{"role": "user", "parts": [{"text": said}]}]
+    if results := objs(_part(_part(frame, "toolResponse"), "functionResponses")):
+        return [{"role": "user", "parts": [{"functionResponse": result} for result in results]}]
+    return objs(_part(frame, "clientContent"), "turns")
+
+
+class GeminiLive(SocketDialect):
+    """The dialect of `BidiGenerateContent`."""
+
+    name = "gemini-live"
+    url_pattern = re.compile(r"[./](?P<operation>BidiGenerateContent)(?:Constrained)?$")
+    delta_fields = ("text",)
+
+    def is_audio(self, frame: Any) -> bool:
+        given = obj(_part(frame, "realtimeInput"))
+        return bool(given) and given.keys() <= _MEDIA
+
+    def turn_event(self, frame: Any) -> Literal["start", "end"] | None:
+        content = obj(frame, "serverContent")
+        if content.get("turnComplete") or obj(frame, "toolCall"):
+            return "end"
+        return "start" if content.keys() & {"modelTurn", "outputTranscription"} else None
+
+    def _setup(self, request: Json) -> Json:
+        return next((obj(frame, "setup") for frame in objs(request, "frames")), {})
+
+    def messages(self, request: Json) -> list[Message]:
+        contents = [content for frame in objs(request, "frames") for content in _contents(frame)]
+        return _GEMINI.messages(self._setup(request) | {"contents": contents})
+
+    def tools(self, request: Json) -> list[Json]:
+        return _GEMINI.tools(self._setup(request))
+
+    def model(self, request: Json) -> str:
+        return text(self._setup(request), "model").rpartition("/")[2]
+
+    def join(self, events: list[Json]) -> Json:
+        parts: list[Json] = []
+        for event in events:
+            parts += objs(event, "serverContent", "modelTurn", "parts")
+            parts += objs(event, "serverContent", "outputTranscription")
+            parts += [{"functionCall": call} for call in objs(event, "toolCall", "functionCalls")]
+        usage = next(
+            (obj(e, "usageMetadata") for e in reversed(events) if "usageMetadata" in e), {}
+        )
+        if not (parts or usage):
+            return {}
+        usage = usage and usage | {"candidatesTokenCount": count(usage, "responseTokenCount")}
+        return {"candidates": [{"content": {"parts": parts}}], "usageMetadata": usage}
+
+    def read_answer(self, answer: Json) -> Reply | None:
+        return _GEMINI.read_answer(answer)

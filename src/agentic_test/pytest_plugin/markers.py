@@ -1,0 +1,36 @@
+"""Read the `cassette` marker, and tell whether a test uses a cassette."""
+
+from typing import Any
+
+import pytest
+
+
+def marker_arguments(item: pytest.Item) -> dict[str, Any]:
+    """The arguments of a test's markers. Those of a closer marker replace those of a wider one."""
+    arguments: dict[str, Any] = {}
+    for marker in reversed(list(item.iter_markers("cassette"))):
+        arguments |= dict(zip(["path"], marker.args, strict=False)) | dict(marker.kwargs)
+    if arguments.get("shared"):
+        arguments["shared"] = item.config.rootpath / arguments["shared"]
+    return arguments
+
+
+def asks_for_fixture(item: pytest.Item) -> bool:
+    """Whether a test that has the fixture `cassette` really asks for ours.
+
+    cassetter has an autouse fixture with the same name, which makes every test seem to.
+    """
+    info = getattr(item, "_fixtureinfo", None)
+    if info is None or not item.config.pluginmanager.has_plugin("cassetter"):
+        return True
+    fixtures = [definitions[-1] for definitions in info.name2fixturedefs.values()]
+    asked = [*info.argnames, *(name for fixture in fixtures for name in fixture.argnames)]
+    asked += [name for marker in item.iter_markers("usefixtures") for name in marker.args]
+    return "cassette" in asked or item.get_closest_marker("cassette") is not None
+
+
+def has_cassette(item: pytest.Item) -> bool:
+    """Whether the test has the marker or the fixture."""
+    if item.get_closest_marker("cassette"):
+        return True
+    return "cassette" in getattr(item, "fixturenames", ()) and asks_for_fixture(item)

@@ -1,0 +1,103 @@
+"""`ToolLog`: the tools that were seen to run, from which `ToolCall.ran` is filled in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from agentic_test.trace.tool_calls import ToolCall
+from agentic_test.wire.tool_use import Reach, ToolUse
+
+
+class Run(NamedTuple):
+    """One run. With `is_function`, its name is a function's and may not be the model's."""
+
+    name: str
+    arguments: dict[str, Any]
+    call_id: str = ""
+    is_function: bool = False
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | int | float | None)
+
+
+def _holds(run: Run, call: ToolCall) -> bool:
+    """Whether the run's arguments agree with the model's. A framework may have converted some."""
+    if not isinstance(call.arguments, dict):
+        return False
+    comparable = [key for key in call.arguments if _is_scalar(run.arguments.get(key))]
+    return all(run.arguments.get(key) == call.arguments[key] for key in comparable)
+
+
+def _stands_for(run: Run, call: ToolCall) -> bool:
+    """Whether a function with another name did the call's work, or dispatched it."""
+    texts = [value for value in run.arguments.values() if isinstance(value, str)]
+    same_arguments = bool(call.arguments) and set(call.arguments) <= run.arguments.keys()
+    return call.name in texts or (same_arguments and _holds(run, call))
+
+
+class ToolLog:
+    """What the hooks on tools have reported."""
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self.reach: dict[str, Reach] = {}
+        # It grows with each change.
+        self.changes = 0
+
+    def add(self, run: Run) -> None:
+        """Note a run."""
+        self.runs.append(run)
+        self.note_tools([run.name], "watched")
+        self.changes += 1
+
+    def note_use(self, use: ToolUse) -> None:
+        """Note that a tool is about to run or to be answered."""
+        # Only plain values are compared, so nothing else is kept alive.
+        plain = {k: v if _is_scalar(v) else ... for k, v in use.arguments.items()}
+        self.add(Run(use.name, plain, use.call_id, use.function is not None))
+
+    def note_tools(self, names: Collection[str], reach: Reach) -> None:
+        """Note whether we can see these tools run. One that once ran unseen stays unreachable."""
+        for name in names:
+            if self.reach.get(name) not in (reach, "unreachable"):
+                self.reach[name] = reach
+                self.changes += 1
+
+    def copy(self) -> "ToolLog":
+        """A copy that no longer grows."""
+        copy = ToolLog()
+        copy.runs, copy.reach, copy.changes = list(self.runs), dict(self.reach), self.changes
+        return copy
+
+    def mark(self, calls: Sequence[ToolCall]) -> None:
+        """Set `ran` on each call. Each run counts for one call, and the surest pairs come first."""
+        left: dict[str, list[Run]] = defaultdict(list)
+        # A call that a framework dispatched may have been seen again further in.
+        with_ids = {run.name for run in self.runs if run.call_id}
+        for run in self.runs:
+            if run.call_id or run.name not in with_ids:
+                left[run.name].append(run)
+        for call in calls:
+            call.ran = False if self.reach.get(call.name) == "watched" else None
+
+        def pair(
+            runs_for: Callable[[ToolCall], list[Run]], fit: Callable[[Run, ToolCall], bool]
+        ) -> None:
+            for call in calls:
+                runs = [] if call.ran else runs_for(call)
+                if (
+                    n := next((n for n, run in enumerate(runs) if fit(run, call)), None)
+                ) is not None:
+                    call.ran = True
+                    del runs[n]
+
+        def own(call: ToolCall) -> list[Run]:
+            return left[call.name]
+
+        pair(own, lambda run, call: bool(call.id) and run.call_id == call.id and _holds(run, call))
+        pair(own, lambda run, call: bool(call.id) and run.call_id == call.id)
+        pair(own, _holds)
+        pair(own, lambda run, call: call.has_result and not (run.call_id and call.id))
+        functions = [run for runs in left.values() for run in runs if run.is_function]
+        pair(lambda call: [] if call.name in self.reach else functions, _stands_for)

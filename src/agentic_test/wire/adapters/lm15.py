@@ -1,0 +1,142 @@
+"""The adapter for lm15, DSPy's default engine, which speaks HTTP on its own sockets."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from http.client import responses
+from types import ModuleType
+from typing import Any
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.calls import Call
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import (
+    NetworkFault,
+    Request,
+    lowercase_headers,
+    without_transit_headers,
+)
+from agentic_test.wire.scope import start_call
+
+_FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "ReadError"}
+
+
+class _Library:
+    """Builds the responses and errors of one copy of lm15."""
+
+    def __init__(self, module: ModuleType) -> None:
+        package = module.__name__.rpartition(".")[0]
+        self.types, self._errors = (
+            sys.modules[f"{package}.{n}"] for n in ("_types", "_exceptions")
+        )
+
+    def _error(self, error: Exception) -> Exception:
+        if isinstance(error, NetworkFault):
+            error = getattr(self._errors, _FAULTS[error.kind])(str(error))
+        return error
+
+    def answer(self, call: Call) -> dict[str, Any] | None:
+        """The arguments for a response, if a handler answers the call."""
+        try:
+            stub = call.dispatch()
+        except NetworkFault as fault:
+            raise self._error(fault) from None
+        if stub is None:
+            return None
+        (headers, data), status = stub.to_wire(), stub.response.status
+
+        def chunks() -> Iterator[bytes]:
+            yield data
+            if stub.error_after_body:
+                raise self._error(stub.error_after_body())
+
+        head = {"status": status, "reason": responses.get(status, ""), "http_version": "HTTP/1.1"}
+        return head | {"headers": list(headers.items()), "chunks": chunks()}
+
+
+def _start(request: Any) -> Call | None:
+    ours = Request(request.method, request.url, lowercase_headers(request.headers), request.body)
+    ours.headers.setdefault("content-length", str(len(request.body)))
+    ours.via = "lm15"
+    return start_call(ours)
+
+
+def _begin(collector: ResponseCollector, real: Any) -> dict[str, Any]:
+    collector.begin(real.status, lowercase_headers(without_transit_headers(real.headers)))
+    return {name: getattr(real, name) for name in ("status", "reason", "headers", "http_version")}
+
+
+def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def wrapper(transport: Any, request: Any) -> Any:
+        if (call := _start(request)) is None:
+            return stream(transport, request)
+        if stub := library.answer(call):
+            return library.types.TransportResponse(**stub, release=lambda _: None)
+        with call.sending():
+            real = stream(transport, request)
+        if (collector := call.collector) is None:
+            return real
+
+        def chunks() -> Iterator[bytes]:
+            with collector.reading():
+                for chunk in real:
+                    collector.feed(chunk)
+                    yield chunk
+
+        def release(_: bool) -> None:
+            collector.end("abandoned")
+            real.close()
+
+        return library.types.TransportResponse(
+            **_begin(collector, real), chunks=chunks(), release=release
+        )
+
+    return wrapper
+
+
+async def _as_async(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        yield chunk
+
+
+async def _nothing_to_release(_: bool) -> None:
+    return None
+
+
+def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    async def wrapper(transport: Any, request: Any) -> Any:
+        response = library.types.AsyncTransportResponse
+        if (call := _start(request)) is None:
+            return await stream(transport, request)
+        if stub := library.answer(call):
+            return response(
+                **stub | {"chunks": _as_async(stub["chunks"])}, release=_nothing_to_release
+            )
+        with call.sending():
+            real = await stream(transport, request)
+        if (collector := call.collector) is None:
+            return real
+
+        async def chunks() -> AsyncIterator[bytes]:
+            with collector.reading():
+                async for chunk in real:
+                    collector.feed(chunk)
+                    yield chunk
+
+        async def release(_: bool) -> None:
+            collector.end("abandoned")
+            await real.aclose()
+
+        return response(**_begin(collector, real), chunks=chunks(), release=release)
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for `transports._sync` or `transports._async`."""
+    library = _Library(module)
+    if module.__name__.endswith("._sync"):
+        return [AttributePatch(module.StdlibTransport, "stream", partial(_wrap_sync, library))]
+    return [
+        AttributePatch(module.StdlibAsyncTransport, "_do_stream", partial(_wrap_async, library))
+    ]

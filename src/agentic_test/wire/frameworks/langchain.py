@@ -1,0 +1,73 @@
+"""LangChain and LangGraph.
+
+`BaseTool.run` is given a copy of the tool in which only `_run` is ours. So validation, callbacks
+and the handling of errors go on as they would.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire import scope
+from agentic_test.wire.tool_dispatch import note_tools, run_async_tool, run_tool
+from agentic_test.wire.tool_use import ToolUse
+
+
+def _use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
+    if not isinstance(given, dict):
+        arguments = {"input": given}
+    elif without_injected := getattr(tool, "_filter_injected_args", None):
+        arguments = without_injected(given)
+    else:
+        arguments = {name: value for name, value in given.items() if name in tool.args}
+    use = ToolUse(tool.name, arguments, call_id or "", tool=tool)
+    if tool.response_format == "content_and_artifact":
+        use.from_output = lambda output: (output, None)
+    return use
+
+
+def _wrap_run(inner_name: str, dispatch: Callable[..., Any], run: Callable[..., Any]) -> Any:
+    def with_our_method(tool: Any, given: Any, call_id: str | None) -> Any:
+        if not scope.owners()[0] and not scope.outlived():
+            return tool
+        real, stand_in = getattr(tool, inner_name), copy.copy(tool)
+
+        @functools.wraps(real)  # LangChain reads its signature to decide what to pass.
+        def ours(*args: Any, **kwargs: Any) -> Any:
+            return dispatch(_use(tool, given, call_id), lambda: real(*args, **kwargs))
+
+        vars(stand_in)[inner_name] = ours
+        return stand_in
+
+    def wrapper(tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        stand_in = with_our_method(tool, tool_input, kwargs.get("tool_call_id"))
+        return run(stand_in, tool_input, *args, **kwargs)
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(*args, **kwargs)
+
+    return wrapper if inner_name == "_run" else async_wrapper
+
+
+def _wrap_stream(stream: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        nodes = (getattr(node, "bound", None) for node in graph.nodes.values())
+        note_tools([n for node in nodes for n in getattr(node, "tools_by_name", ())], "watched")
+        return stream(graph, *args, **kwargs)
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for `langchain_core.tools.base` or `langgraph.pregel.main`."""
+    if module.__name__.startswith("langgraph"):
+        return [AttributePatch(module.Pregel, name, _wrap_stream) for name in ("stream", "astream")]
+    return [
+        AttributePatch(module.BaseTool, "run", functools.partial(_wrap_run, "_run", run_tool)),
+        AttributePatch(
+            module.BaseTool, "arun", functools.partial(_wrap_run, "_arun", run_async_tool)
+        ),
+    ]

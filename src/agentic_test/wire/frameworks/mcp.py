@@ -1,0 +1,61 @@
+"""The tools of an MCP server, whichever framework calls them."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from pydantic_core import to_json, to_jsonable_python
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.tool_dispatch import as_asked, note_tools, run_async_tool
+from agentic_test.wire.tool_use import ToolUse
+
+
+def _result(text: str, **fields: Any) -> Any:
+    from mcp.types import CallToolResult
+
+    return CallToolResult.model_validate({"content": [{"type": "text", "text": text}], **fields})
+
+
+def _from_output(schema: Any, output: Any) -> Any:
+    value = to_jsonable_python(output)
+    # A server wraps a result that is not an object in one that has only this field.
+    wraps = isinstance(schema, dict) and list(schema.get("properties", ())) == ["result"]
+    structured = {"result": value} if wraps else value
+    fields = {"structuredContent": structured} if isinstance(structured, dict) else {}
+    return _result(value if isinstance(value, str) else to_json(value).decode(), **fields)
+
+
+def _wrap_call_tool(call_tool: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(
+        session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        stream = getattr(getattr(session, "_dispatcher", session), "_write_stream", None)
+        schema = getattr(session, "_tool_output_schemas", {}).get(name)
+        name_for_model, call_id = as_asked(name)
+        use = ToolUse(name_for_model, dict(arguments or {}), call_id)
+        use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
+        use.from_output = lambda output: _from_output(schema, output)
+        use.from_error = lambda error: _result(str(error), isError=True)
+        return await run_async_tool(
+            use, lambda: call_tool(session, name, arguments, *args, **kwargs)
+        )
+
+    return wrapper
+
+
+def _wrap_list_tools(list_tools: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = await list_tools(*args, **kwargs)
+        note_tools([tool.name for tool in result.tools], "watched")
+        return result
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for `mcp.client.session`."""
+    return [
+        AttributePatch(module.ClientSession, "call_tool", _wrap_call_tool),
+        AttributePatch(module.ClientSession, "list_tools", _wrap_list_tools),
+    ]

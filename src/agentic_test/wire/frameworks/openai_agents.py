@@ -1,0 +1,74 @@
+"""openai-agents.
+
+The dispatch is given a copy of the tool in which only the innermost function is ours. So its
+timeout, and the function that turns an error into a message, go on as they would.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.jsontext import parse
+from agentic_test.wire.takeover import swap_patch
+from agentic_test.wire.tool_dispatch import Asked, asked, note_tools, run_async_tool
+from agentic_test.wire.tool_use import ToolUse
+
+
+def _with_our_function(tool: Any, call_id: str) -> Any:
+    stand_in = holder = copy.copy(tool)
+    field = "on_invoke_tool"
+    if hasattr(stand_in.on_invoke_tool, "_invoke_tool_impl"):
+        holder = stand_in.on_invoke_tool = copy.copy(stand_in.on_invoke_tool)
+        field = "_invoke_tool_impl"
+    real = getattr(holder, field)
+
+    @functools.wraps(real)  # The SDK reads its signature to decide which context to pass.
+    async def ours(context: Any, text: str) -> Any:
+        given = parse(text or "{}")
+        use = ToolUse(
+            tool.name, given if isinstance(given, dict) else {"input": text}, call_id, tool=tool
+        )
+        return await run_async_tool(use, lambda: real(context, text))
+
+    setattr(holder, field, ours)
+    return stand_in
+
+
+async def _invoke(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    tool, call_id = arguments["function_tool"], getattr(arguments["context"], "tool_call_id", "")
+    if getattr(tool, "_mcp_server_ref", None) is None:
+        arguments["function_tool"] = _with_our_function(tool, call_id)
+        return await real()
+    token = asked.set(Asked(tool.name, call_id))  # The hook of its MCP session takes the call.
+    try:
+        return await real()
+    finally:
+        asked.reset(token)
+
+
+def _wrap_get_all_tools(get_all_tools: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(agent: Any, *args: Any, **kwargs: Any) -> Any:
+        from agents import FunctionTool, Handoff
+
+        tools = await get_all_tools(agent, *args, **kwargs)
+        note_tools([tool.name for tool in tools if isinstance(tool, FunctionTool)], "watched")
+        handoffs = getattr(agent, "handoffs", ())
+        names = [getattr(h, "tool_name", None) or Handoff.default_tool_name(h) for h in handoffs]
+        note_tools(names, "exempt")
+        return tools
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for `agents.tool` or `agents.agent`. A project may have its own such modules."""
+    if hasattr(base := getattr(module, "AgentBase", None), "get_all_tools") and hasattr(
+        module, "StopAtTools"
+    ):
+        return [AttributePatch(base, "get_all_tools", _wrap_get_all_tools)]
+    names = ("_invoke_function_tool_with_metadata", "invoke_function_tool")
+    invoke = next(filter(None, (getattr(module, name, None) for name in names)), None)
+    return [swap_patch(invoke, _invoke)] if invoke and module.__name__ == "agents.tool" else []

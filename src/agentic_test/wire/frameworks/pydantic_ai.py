@@ -1,0 +1,64 @@
+"""pydantic-ai. A wrapper around a toolset may rename a tool or ask for approval.
+
+The name is taken from the outermost toolset, and the call from the innermost, so the wrappers run.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.tool_dispatch import Asked, as_asked, asked, note_tools, run_async_tool
+from agentic_test.wire.tool_use import ToolUse
+
+_NOT_RUN_HERE = ("output", "external")
+
+
+def _wrap_get_tools(get_tools: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(toolset: Any, *args: Any, **kwargs: Any) -> Any:
+        tools = await get_tools(toolset, *args, **kwargs)
+        kinds = {name: tool.tool_def.kind for name, tool in tools.items()}
+        note_tools([name for name in kinds if kinds[name] == "output"], "exempt")
+        note_tools([name for name in kinds if kinds[name] not in _NOT_RUN_HERE], "watched")
+        return tools
+
+    return wrapper
+
+
+def _wrap_outer_call(call_tool: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
+        call, outer = Asked(name, ctx.tool_call_id or ""), asked.get()
+        if outer and not outer.reached_tool and outer.call_id == call.call_id:
+            return await call_tool(toolset, name, tool_args, ctx, tool)
+        token = asked.set(call)
+        try:
+            result = await call_tool(toolset, name, tool_args, ctx, tool)
+        finally:
+            asked.reset(token)
+        if not call.reached_tool and tool.tool_def.kind not in _NOT_RUN_HERE:
+            note_tools([name], "unreachable")
+        return result
+
+    return wrapper
+
+
+def _wrap_function_call(call_tool: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any) -> Any:
+        name_for_model, call_id = as_asked(name)
+        own_tool = toolset.tools.get(getattr(tool, "original_name", None) or name)
+        use = ToolUse(name_for_model, dict(tool_args), call_id, tool=own_tool)
+        return await run_async_tool(use, lambda: call_tool(toolset, name, tool_args, ctx, tool))
+
+    return wrapper
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for the module of one of three toolsets."""
+    if module.__name__.endswith("_output"):
+        return [AttributePatch(module.OutputToolset, "get_tools", _wrap_get_tools)]
+    if module.__name__.endswith("function"):
+        return [AttributePatch(module.FunctionToolset, "call_tool", _wrap_function_call)]
+    return [
+        AttributePatch(module.CombinedToolset, "get_tools", _wrap_get_tools),
+        AttributePatch(module.CombinedToolset, "call_tool", _wrap_outer_call),
+    ]

@@ -1,0 +1,73 @@
+"""examples/helpdesk replays on another day, in any order, with nothing that it once talked to."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.calls import python
+from support.command import ROOT, replace_in, write
+
+pytestmark = pytest.mark.slow
+
+# It notes every child process and every connection, and shuffles the tests.
+CONFTEST = """
+import os, random, sys
+
+def note(event, arguments):
+    starts_a_server = event == "subprocess.Popen" and "mcp_servers" in str(arguments[1])
+    if starts_a_server or event in ("socket.connect", "sqlite3.connect"):
+        open("touched", "a").write(event)
+
+sys.addaudithook(note)
+
+def pytest_collection_modifyitems(items):
+    random.Random(os.getenv("SEED")).shuffle(items)
+"""
+PLUGINS = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_PLUGINS": "agentic_test.pytest_plugin,xdist.plugin",
+}
+
+
+@pytest.fixture(autouse=True)
+def helpdesk():
+    shutil.copytree(
+        ROOT / "examples/helpdesk", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*")
+    )
+
+
+def replay(*arguments, **variables):
+    write("conftest.py", CONFTEST)
+    Path("helpdesk/mcp_servers.py").unlink(missing_ok=True)
+    agent = Path("helpdesk/agent.py")
+    agent.write_text(
+        agent.read_text().replace("date.today()", "date(2040, 2, 29)") + "\nimport conftest\n"
+    )
+    done = python("-m", *arguments, CI="1", **PLUGINS, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not Path("touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("seed", "flags"),
+    [("1", ()), ("2", ("-n", "2")), ("3", ("-k", "parcel")), ("4", ("-k", "stream"))],
+)
+def test_its_tests_replay(seed, flags):
+    replay("pytest", *flags, SEED=seed)
+
+
+@pytest.mark.parametrize("flags", [(), ("--filter", "delivery")])
+def test_its_evals_replay(flags):
+    replay("agentic_test", "run", *flags)
+
+
+def test_the_sub_agents_prompt_is_under_test():
+    replace_in("helpdesk/agent.py", "You handle refunds.", "You refuse refunds.")
+    done = python("-m", "pytest", "-k", "billing", CI="1", **PLUGINS)
+    assert done.returncode == 1 and "the system prompt changed" in done.stdout
+
+
+def test_a_fresh_recording_replays():
+    done = python(ROOT / "tests/record_helpdesk.py", ".", **PLUGINS)
+    assert done.returncode == 0, done.stdout + done.stderr
+    replay("pytest", SEED="5")

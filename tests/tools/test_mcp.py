@@ -1,0 +1,243 @@
+"""`mcp=True`, through the official SDK and its three transports."""
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import threading
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+import uvicorn
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from support.agents import script
+from support.command import ROOT, command
+from support.loopback import ask
+from support.mcp_server import make_server
+
+from agentic_test import (
+    CassetteError,
+    CassetteMismatchError,
+    CassetteNotExhaustedError,
+    load_trace,
+    mock_nodes,
+    use_cassette,
+)
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:The .* deprecated"),
+]
+LOGIN = "k3y0a1b2c3d4e5f6"
+EVERYTHING = ROOT / "tests/node/node_modules/@modelcontextprotocol/server-everything/dist/index.js"
+
+
+def stdio_parameters():
+    environment = {"SHOP_LOGIN": LOGIN, "SHOP_STARTS": os.path.abspath("starts")}
+    arguments = [str(ROOT / "tests/support/mcp_server.py"), "--token", LOGIN]
+    return StdioServerParameters(command=sys.executable, args=arguments, env=environment)
+
+
+@contextmanager
+def serving(kind="http"):
+    """Yields the URL of a server, which is gone afterwards."""
+    server = make_server()
+    app = server.sse_app() if kind == "sse" else server.streamable_http_app()
+    path = "sse" if kind == "sse" else "mcp"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        web = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        (thread := threading.Thread(target=web.run, args=([listener],))).start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/{path}"
+        finally:
+            web.should_exit = True
+            thread.join()
+
+
+@asynccontextmanager
+async def session_with(transport, approve="accept"):
+    async def sample(context, params):
+        text = types.TextContent(type="text", text="Broken.")
+        return types.CreateMessageResult(role="assistant", content=text, model="m")
+
+    async def elicit(context, params):
+        return types.ElicitResult(action=approve, content={"approved": True})
+
+    async with (
+        transport as (read, write),
+        ClientSession(
+            read, write, sampling_callback=sample, elicitation_callback=elicit
+        ) as session,
+    ):
+        await session.initialize()
+        yield session
+
+
+async def whole_session(transport, orders=("slow", "7"), **options):
+    async def note(*step):
+        progress.append(step)
+
+    progress = []
+    async with session_with(transport, **options) as session:
+        calls = (session.call_tool("get_order", {"order": order}) for order in orders)
+        results = dict(zip(orders, await asyncio.gather(*calls), strict=True))
+        with pytest.raises(MCPError) as error:
+            await session.read_resource("shop://nothing")
+        return results | {
+            "tools": await session.list_tools(),
+            "failed": await session.call_tool("get_order", {"order": "0"}),
+            "error": (error.value.code, error.value.message),
+            "counted": (await session.call_tool("count", progress_callback=note), progress),
+            "refund": (await session.call_tool("refund")).content[0].text,
+            "hours": await session.read_resource("shop://hours"),
+            "prompt": await session.get_prompt("greet", {"name": "Ann"}),
+        }
+
+
+@pytest.mark.parametrize("kind", ["http", "sse", "included"])
+async def test_a_session_over_http_replays_equal_without_its_server(kind, path):
+    connect = sse_client if kind == "sse" else streamable_http_client
+    options = {"include": "*/mcp"} if kind == "included" else {"mcp": True}
+    with serving(kind) as url, use_cassette(path, **options):
+        live = await whole_session(connect(f"{url}?token={LOGIN}"))
+    assert (live["refund"], len(live["counted"][1])) == ("Broken. accept", 3)
+    with use_cassette(path, **options) as cassette:
+        assert await whole_session(connect(url), orders=("7", "slow")) == live
+    cassette.verify_exhausted()
+    assert LOGIN not in path.read_text() and command("cassette", "check", path).returncode == 0
+    assert "MCP tools/call get_order" in command("cassette", "show", path).stdout
+    with pytest.raises(CassetteMismatchError) as miss, use_cassette(path, **options):
+        await whole_session(connect(url), orders=("8",))
+    assert miss.value.path == "$.arguments.order"
+    with (
+        pytest.raises(CassetteMismatchError, match="reply to elicitation"),
+        use_cassette(path, **options),
+    ):
+        await whole_session(connect(url), approve="decline")
+
+
+@pytest.mark.slow
+async def test_a_stdio_server_is_started_only_for_what_is_new(path):
+    async def run(mode, *orders):
+        with use_cassette(path, mcp=True, mode=mode) as cassette:
+            results = await whole_session(stdio_client(stdio_parameters()), orders)
+        cassette.verify_exhausted()
+        return results["7"].structured_content["id"], len(Path("starts").read_text())
+
+    id, _ = await run("record", "7")
+    assert [await run("replay", "7"), await run("update", "7")] == [(id, 1)] * 2
+    assert [await run("update", "7", "8"), await run("replay", "7", "8")] == [(id, 2)] * 2
+    assert LOGIN not in path.read_text() and sys.executable not in path.read_text()
+    with pytest.raises(CassetteNotExhaustedError):
+        await run("replay", "7")
+
+
+async def test_two_servers_on_this_machine_are_kept_apart(path):
+    async def run(*urls):
+        async with Client(urls[0]) as one, Client(urls[1]) as other:
+            return [(await c.call_tool("get_order", {"order": "7"})).content for c in (other, one)]
+
+    with serving() as one, serving() as other, use_cassette(path, mcp=True):
+        live = await run(one, other)
+    with use_cassette(path, mcp=True):
+        assert await run("http://127.0.0.1:1/mcp", "http://127.0.0.1:2/mcp") == live
+
+
+async def test_each_test_of_a_long_session_replays_alone():
+    async def run(url, orders):
+        with use_cassette("fixture.json", mcp=True):
+            client = await Client(url).__aenter__()
+        for order in orders:
+            with use_cassette(f"{order}.json", mcp=True) as cassette:
+                await client.call_tool("get_order", {"order": order})  # It lists the tools once.
+            cassette.verify_exhausted()
+        await client.__aexit__(None, None, None)
+
+    with serving() as url:
+        await run(url, "12")
+    await run(url, "2"), await run(url, "21")
+
+
+async def test_a_server_that_cannot_be_reached_is_not_recorded(path):
+    with pytest.raises(FileNotFoundError), use_cassette(path, mcp=True):
+        await whole_session(stdio_client(StdioServerParameters(command="./no-such-server")))
+    with pytest.raises(Exception) as caught, use_cassette(path, mcp=True):
+        await whole_session(streamable_http_client("http://127.0.0.1:9/mcp"))
+    assert not (path.exists() or isinstance(caught.value, CassetteError))
+
+
+async def through_pydantic_ai(url):
+    from pydantic_ai import Agent
+    from pydantic_ai.mcp import MCPToolset
+
+    return (await Agent("openai-chat:m", toolsets=[MCPToolset(url)]).run("hi")).output
+
+
+async def through_openai_agents(url):
+    from agents import Agent, OpenAIResponsesModel, Runner
+    from agents.mcp import MCPServerStreamableHttp
+
+    async with MCPServerStreamableHttp({"url": url}) as server:
+        model = OpenAIResponsesModel("m", openai.AsyncOpenAI())
+        return (
+            await Runner.run(Agent(name="a", model=model, mcp_servers=[server]), "hi")
+        ).final_output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [through_pydantic_ai, through_openai_agents])
+@pytest.mark.parametrize("options", [{"mcp": True}, {"mcp": True, "tools": "*"}, {"tools": "*"}])
+async def test_a_frameworks_mcp_tools_replay_and_can_be_mocked(run, options, server, keys, path):
+    server.answer = script([ask("get_order", order="7")])
+    with serving() as url:
+        with use_cassette(path, **options):
+            live = await run(url)
+        with mock_nodes({"get_order": {"output": {"order": "lost"}}}):
+            assert "lost" in await run(url)
+        with use_cassette(path, **options) as cassette:
+            assert await run("http://127.0.0.1:9/mcp" if "mcp" in options else url) == live
+    cassette.verify_exhausted()
+    assert [trace.tool_calls[0].ran for trace in (cassette.trace, load_trace(path))] == [True] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("node") and EVERYTHING.exists()), reason="it needs Node.js")
+async def test_the_official_example_server_replays_without_node(path, monkeypatch):
+    async def note(*step):
+        progress.append(step)
+
+    async def run():
+        progress.clear()
+        parameters = StdioServerParameters(command="node", args=[str(EVERYTHING), "stdio"], env={})
+        async with session_with(stdio_client(parameters)) as session:
+            resources = await session.list_resources()
+            calls = {
+                "echo": {"message": "hi"},
+                "get-sum": {"a": 1, "b": 2},
+                "get-tiny-image": {},
+                "trigger-sampling-request": {"prompt": "Why?"},
+                "trigger-elicitation-request": {},
+                "trigger-long-running-operation": {"duration": 0.2, "steps": 2},
+                "no-such-tool": {},
+            }
+            return [
+                *[await session.call_tool(*call, progress_callback=note) for call in calls.items()],
+                await session.list_tools(),
+                await session.get_prompt((await session.list_prompts()).prompts[0].name),
+                await session.read_resource(resources.resources[0].uri),
+                list(progress),
+            ]
+
+    progress = []
+    with use_cassette(path, mcp=True):
+        live = await run()
+    assert [result.is_error for result in live[:7]] == [False] * 6 + [True] and live[-1]
+    monkeypatch.setenv("PATH", "")
+    with use_cassette(path, mcp=True) as cassette:
+        assert await run() == live
+    cassette.verify_exhausted()

@@ -1,0 +1,166 @@
+"""A tool's result or error keeps its type in the file."""
+
+import enum
+import json
+import sqlite3
+import sys
+from collections import Counter, OrderedDict, namedtuple
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from zoneinfo import ZoneInfo
+
+import httpx
+import numpy
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import AnyUrl, BaseModel, Field, SecretStr, TypeAdapter, ValidationError
+
+from agentic_test.cassette.tools.errors import rebuild_error, store_error
+from agentic_test.cassette.tools.typed_values import NotRebuiltError, rebuild, store
+
+T = TypeVar("T")
+Point = namedtuple("Point", "x y")
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    content: Any
+
+
+class Page(BaseModel, Generic[T]):
+    item: T
+    next_page: int = Field(1, alias="nextPage")
+
+
+class Link(BaseModel):
+    url: AnyUrl
+
+
+def through_a_file(value, write=store, read=rebuild):
+    return read(json.loads(json.dumps(write(value), allow_nan=False)))
+
+
+hashable = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text()
+    | st.sampled_from(["$type", "$value", "$base64", Colour.RED, Path("a/b")])
+    | st.binary()
+    | st.dates()
+    | st.times().map(lambda value: value.replace(fold=0))
+    | st.timedeltas()
+    | st.uuids()
+    | st.decimals(allow_nan=False)
+    | st.datetimes(datetime(2000, 1, 1), datetime(2030, 1, 1)).map(lambda d: d.replace(fold=0))
+)
+values = st.recursive(
+    hashable | st.frozensets(hashable, max_size=1),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(hashable, inner, max_size=3)
+        | st.builds(Box, inner)
+        | st.builds(Point, inner, inner)
+        | st.builds(Page, item=inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(values)
+def test_any_value_comes_back_with_its_types(value):
+    rebuilt = through_a_file(value)
+    assert (rebuilt, repr(rebuilt)) == (value, repr(value))
+
+
+def test_less_usual_values():
+    @dataclass
+    class Local:
+        count: int
+
+    for value in (
+        Local(1),
+        Page[int](item=1, nextPage=2),
+        Link(url="https://shop.example/"),
+        OrderedDict(a=1),
+        Counter("aab"),
+        datetime(2031, 7, 1, tzinfo=ZoneInfo("Europe/Oslo")),
+        numpy.array([[0.5, 1]], "float32"),
+    ):
+        assert repr(through_a_file(value)) == repr(value)
+    assert through_a_file(SecretStr("hunter2")).get_secret_value() == "[REDACTED]"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("this:Anything", "not imported"),
+        ("subprocess:Popen", "not a dataclass"),
+        ("date", "damaged"),
+    ],
+)
+def test_a_file_imports_and_calls_nothing(name, message):
+    with pytest.raises(NotRebuiltError, match=message):
+        rebuild({"$type": name, "$value": {"args": "true"}})
+    assert "this" not in sys.modules
+
+
+def test_a_class_that_has_changed_is_named():
+    with pytest.raises(NotRebuiltError, match='see its field "content"'):
+        rebuild(store(Box(1)) | {"$value": {}})
+
+
+class Refused(PermissionError):
+    def __init__(self, *, connection):
+        self.connection = connection
+
+    def __str__(self):
+        return f"refused by a {type(self.connection).__name__}"
+
+
+def raised_by(function, *args):
+    with pytest.raises(Exception) as caught:
+        function(*args)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("a"),
+        raised_by(open, "/no/such/file"),
+        raised_by(json.loads, "{"),
+        raised_by(b"\xff".decode),
+        raised_by(sqlite3.connect(":memory:").execute, "no"),
+        Refused(connection=object()),
+    ],
+)
+def test_an_error_keeps_its_class_and_message(error):
+    rebuilt = through_a_file(error, store_error, rebuild_error)
+    assert isinstance(rebuilt, type(error))
+    assert (type(rebuilt).__name__, str(rebuilt)) == (type(error).__name__, str(error))
+
+
+def test_an_error_keeps_what_callers_read_from_it():
+    request = httpx.Request("GET", "http://127.0.0.1/")
+    error = raised_by(httpx.Response(404, json={"a": 1}, request=request).raise_for_status)
+    response = through_a_file(error, store_error, rebuild_error).response
+    assert (response.status_code, response.json()) == (404, {"a": 1})
+    assert through_a_file(raised_by(open, "/no/such"), store_error, rebuild_error).errno == 2
+
+
+def test_an_error_that_cannot_be_made_again_has_a_stand_in():
+    invalid = raised_by(TypeAdapter(int).validate_python, "a")
+    for stored in (store_error(invalid), store_error(invalid) | {"$type": "gone:ValidationError"}):
+        rebuilt = rebuild_error(stored)
+        assert isinstance(rebuilt, ValueError) and str(rebuilt) == str(invalid)
+        assert type(rebuilt).__name__ == ValidationError.__name__
