@@ -2,11 +2,13 @@
 
 import asyncio
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import httpx
 import pytest
 from support.command import ROOT, command, copy_shop, report
+from support.frozen_agent import Ticket, whole_agent
 
 from agentic_test import EvalCase, EvalCheck, EvalSuite, cassette_function, load_trace, use_cassette
 from agentic_test.cassette.api.reading import read_file
@@ -60,7 +62,7 @@ def test_the_notes_of_a_take_replay():
     assert [type(item) for item in read_file(FROZEN / "notes-1.json").interactions] == [Note] * 2
 
 
-@pytest.mark.parametrize("name", ["functions-1.json", "notes-1.json"])
+@pytest.mark.parametrize("name", ["functions-1.json", "notes-1.json", "whole-agent-2.json"])
 def test_a_cassette_is_written_again_with_the_same_bytes(name):
     assert file_format.write(read_file(FROZEN / name)) == (FROZEN / name).read_text()
 
@@ -72,3 +74,12 @@ def test_a_cassette_of_version_2_replays():
         httpx.post("http://127.0.0.1:9/model/amazon.titan-embed/invoke", json={}, headers=guardrail)
     cassette.verify_exhausted()
     assert (answer.text, answer.links["next"]["url"]) == ('{"total": 19.90}', "/issues?page=2")
+
+
+def test_tools_mcp_and_a_websocket_replay():
+    options = {"mode": "replay", "tools": "support.frozen_agent:file_claim", "mcp": True}
+    with use_cassette(FROZEN / "whole-agent-2.json", **options) as cassette:
+        results = whole_agent(port=9)
+    cassette.verify_exhausted()
+    ticket = Ticket("lost", Decimal("19.90"), b"\xff\xd8")
+    assert results == [ticket, "no subject", "counted", "Hello."]

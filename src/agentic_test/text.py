@@ -39,3 +39,8 @@ def markdown_table(header: list[str], rows: list[list[str]]) -> list[str]:
 def two_places(number: float | None) -> str:
     """A number with two decimal places, or "-" for None."""
     return "-" if number is None else f"{number:.2f}"
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun, such as "1 step" or "2 steps"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -78,7 +78,7 @@ def test_show_reads_as_a_conversation(server):
         *("chat/completions m", "  user: Where?", '  call: get_order({"order": "77"})'),
         *("  tokens: 10 in, 5 out", "", "chat/completions m", '  result of get_order: "shipped"'),
         *("  assistant: Sent.\\x1b[2J", "  tokens: 10 in, 9 out", ""),
-        "2 steps, 1 tool calls, 34 tokens",
+        "2 steps, 1 tool call, 34 tokens",
     ]
 
 

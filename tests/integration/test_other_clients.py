@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import openai
 import pytest
@@ -73,6 +74,11 @@ def by_subprocess(text):
     return subprocess.run([sys.executable, "child.py", text], capture_output=True, text=True).stdout
 
 
+def by_system(text):
+    os.system(subprocess.list2cmdline([sys.executable, "child.py", text]) + " >said 2>errors")
+    return Path("said").read_text()
+
+
 def by_asyncio(text):
     async def run():
         child = await asyncio.create_subprocess_exec(
@@ -129,6 +135,7 @@ NO_FORK = pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
     "run",
     [
         by_subprocess,
+        by_system,
         by_asyncio,
         by_pool("spawn"),
         pytest.param(by_pool("forkserver"), marks=NO_FORK),

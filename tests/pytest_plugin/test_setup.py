@@ -10,6 +10,7 @@ import openai
 import pytest
 from support.calls import PRELUDE, say
 from support.command import command, echo_project, short, write
+from support.loopback import as_json
 
 from agentic_test import (
     CassetteMismatchError,
@@ -208,3 +209,122 @@ def test_a_cassette_from_before_shared_still_replays(server, keys, path):
             embed("a")
         cassette.verify_exhausted()
     assert len(server.requests) == 1
+
+
+TWO_USERS = """
+    @pytest.fixture(scope="module")
+    def greeting(): return say("hello")
+
+    @pytest.mark.cassette
+    @pytest.mark.parametrize("letter", "ab")
+    def test_it(greeting, letter):
+        say(greeting + letter)
+        assert letter not in __import__("os").getenv("FAILING", "")
+"""
+
+
+@slow
+def test_a_failed_recording_leaves_a_fixture_and_its_tests_in_step(suite, fickle, monkeypatch):
+    run = suite(TWO_USERS)
+    run()
+    monkeypatch.setenv("FAILING", "a")
+    run("--cassette-mode=record", "-x")
+    monkeypatch.setenv("FAILING", "")
+    run(REPLAY).assert_outcomes(passed=2)
+    monkeypatch.setenv("FAILING", "b")
+    run("--cassette-mode=record").stdout.fnmatch_lines(["*has new answers*update*test_it?b?*"])
+
+
+@slow
+def test_a_wrong_marker_fails_only_its_own_test(suite, server):
+    wrong = """
+    @pytest.mark.cassette(tools="nowhere:send")
+    def test_wrong(greeting): pass
+    """
+    assert suite(TWO_USERS + wrong)().parseoutcomes()["passed"] == 2
+
+
+@slow
+def test_a_damaged_fixture_cassette_is_named_for_each_test(suite, server, pytester):
+    run = suite(TWO_USERS)
+    run()
+    next(pytester.path.rglob("fixture-greeting.json")).write_text("{")
+    result = run()
+    result.assert_outcomes(errors=2)
+    result.stdout.fnmatch_lines(["E *fixture-greeting.json, line 1*"] * 2)
+
+
+@slow
+def test_parameters_that_are_not_plain_get_their_own_files(suite, server):
+    run = suite("""
+        @pytest.fixture(scope="module")
+        def greeting(request): return say(str(request.param[0]))
+
+        def case(value): return pytest.mark.parametrize("greeting", [[value]], indirect=True)
+
+        @pytest.mark.cassette
+        class TestAll:
+            @case("a")
+            def test_a(self, greeting): say(greeting)
+            @case("b")
+            def test_b(self, greeting): say(greeting)
+            @case(b"c")
+            def test_c(self, greeting): say(greeting)
+            @case(b"d")
+            def test_d(self, greeting): say(greeting)
+    """)
+    run("--cassette-mode=record")
+    run(REPLAY).assert_outcomes(passed=4)
+
+
+@slow
+def test_a_fixtures_thread_and_process_make_no_live_call_in_replay(suite, server):
+    run = suite("""
+        import os, subprocess, sys, threading
+
+        CHILD = "import httpx, os; input(); print(httpx.post(os.environ['OPENAI_BASE_URL'] + " \\
+            "'/responses', json={'model': 'm', 'input': 'child'}).status_code)"
+
+        @pytest.fixture(scope="module")
+        def helpers():
+            go = threading.Event()
+            thread = threading.Thread(target=lambda: go.wait() and say("late"))
+            thread.start()
+            return go, thread, subprocess.Popen([sys.executable, "-c", CHILD], stdin=-1, stdout=-1)
+
+        @pytest.mark.cassette(subprocesses=True)
+        def test_child(helpers): assert helpers[2].communicate(b"\\n")[0].strip() == b"200"
+
+        def test_unmarked(helpers): helpers[0].set(), helpers[1].join()
+    """)
+    run().assert_outcomes(passed=2)
+    run(REPLAY).assert_outcomes(passed=2)
+    assert len(server.requests) == 2
+
+
+def test_a_refusal_and_an_image_stay_out_of_the_shared_file(server, keys, path):
+    def calls():
+        client = openai.OpenAI()
+        with pytest.raises(openai.NotFoundError):
+            client.embeddings.create(model="gone", input="a")
+        return [client.images.generate(prompt="a").created for _ in range(2)]
+
+    numbers = itertools.count()
+    server.answer = lambda request: (
+        as_json({}, 404) if "embed" in request.url else as_json({"created": next(numbers)})
+    )
+    for _ in range(2):
+        with use_cassette(path, shared="shared.json"):
+            assert calls() == [0, 1]
+    assert len(server.requests) == 3 and not Path("shared.json").exists()
+
+
+def test_a_failed_recording_replaces_nothing_in_the_shared_file(server, keys, path):
+    with use_cassette(path, shared="shared.json"):
+        openai.OpenAI().embeddings.create(model="m", input="a")
+    before = Path("shared.json").read_text()
+    server.answer = lambda _: as_json({"data": [{"index": 0, "embedding": [0.25]}]})
+    with pytest.raises(KeyError), use_cassette(path, shared="shared.json", mode="record"):
+        openai.OpenAI().embeddings.create(model="m", input="a")
+        raise KeyError
+    assert Path("shared.json").read_text() == before

@@ -1,6 +1,7 @@
 """`mcp=True`, through the official SDK and its three transports."""
 
 import asyncio
+import base64
 import os
 import shutil
 import socket
@@ -28,6 +29,8 @@ from agentic_test import (
     mock_nodes,
     use_cassette,
 )
+from agentic_test.cassette.mcp.servers import stdio_server
+from agentic_test.cassette.redaction.redactor import Redactor
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
@@ -241,3 +244,17 @@ async def test_the_official_example_server_replays_without_node(path, monkeypatc
     with use_cassette(path, mcp=True) as cassette:
         assert await run() == live
     cassette.verify_exhausted()
+
+
+def test_a_servers_flags_count_and_its_credentials_do_not():
+    words = ["--read-only", "--db=staging", "--root=/srv", "--password", "Winter2024!x", "8080"]
+    server = stdio_server(
+        StdioServerParameters(command="shop", args=[*words, "--api-key=shopkey-live-abc"])
+    )
+    assert server.label == "shop --read-only --db=staging --root --password --api-key"
+    assert {"Winter2024!x", "shopkey-live-abc"} <= set(server.secrets)
+    redactor = Redactor()
+    redactor.secrets.learn(server.secrets)
+    resource = {"uri": "shop://env", "blob": base64.b64encode(b"a Winter2024!x").decode()}
+    stored = redactor.mcp_message({"result": {"contents": [resource]}}, sent=False)
+    assert base64.b64decode(stored["result"]["contents"][0]["blob"]) == b"a [REDACTED]"

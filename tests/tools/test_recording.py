@@ -16,7 +16,7 @@ from typing import Annotated
 import httpx
 import openai
 import pytest
-from pydantic import BaseModel
+from pydantic import AnyUrl, BaseModel, Field, create_model
 from support.agents import (
     FRAMEWORKS,
     by_hand,
@@ -44,7 +44,7 @@ from agentic_test import (
     require,
     use_cassette,
 )
-from agentic_test.errors import FakeError
+from agentic_test.errors import CassetteWarning, FakeError, SettingsError
 
 pytestmark = pytest.mark.usefixtures("keys")
 RAN = []
@@ -310,7 +310,7 @@ def test_a_result_that_cannot_be_stored_fails_the_recording(server, path):
 
     server.answer = script([ask("connect")])
     with (
-        pytest.raises(CassetteError, match=r'a Connection.*add "!connect"'),
+        pytest.raises(CassetteError, match=r'a sqlite3.Connection.*add "!connect"'),
         use_cassette(path, tools="*"),
     ):
         with_openai_agents(connect)("hi")
@@ -443,3 +443,123 @@ def test_a_result_that_rests_on_a_providers_outage_is_not_kept(server, path):
         with_pydantic_ai(search), cassettes="takes", tools="*"
     )
     assert report.trials[0].outcome == "error"
+
+
+class Letter:
+    def __init__(self, to):
+        self.to = to
+
+
+class Draft(BaseModel):
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+    to: list[str] = Field(default_factory=list)
+
+
+def draft_to(name):
+    draft = Draft()
+    draft.to.append(name)
+    return draft
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        lambda name: {"to": name, "lock": threading.Lock()},
+        lambda name: [threading.Lock(), name],
+        lambda name: AnyUrl(f"https://shop.example/{name}"),
+        lambda name: {1: name},
+        Letter,
+        draft_to,
+    ],
+)
+def test_a_change_counts_wherever_it_is_in_an_argument(argument, path):
+    for _ in range(2):
+        with use_cassette(path, tools="shop_tools:open_ticket"):
+            open_ticket(argument("ann"))
+    assert len(RAN) == 1
+    with (
+        pytest.raises(CassetteMismatchError, match="bob"),
+        use_cassette(path, tools="shop_tools:open_ticket"),
+    ):
+        open_ticket(argument("bob"))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda key: {"api_key": key.encode()}, lambda k: {"api_key": k, 1: 2}]
+)
+def test_a_credential_in_a_typed_result_is_not_stored(wrap, shop, path):
+    shop.login = login = lambda: wrap("k3y0a1b2c3d4e5f6")
+    with use_cassette(path, tools="shop_tools:login"):
+        login()
+    assert "k3y0" not in path.read_text()
+
+
+def test_a_tool_out_of_reach_fails_a_replay_too(server, path):
+    def notify():
+        return "sent"
+
+    server.answer = script([ask("notify")])
+    with use_cassette(path):
+        by_hand(notify)("hi")
+    with pytest.raises(CassetteError, match=":notify"), use_cassette(path, tools="*"):
+        by_hand(notify)("hi")
+
+
+@pytest.mark.parametrize("entry", ["shop_tools.open_ticket", "my-shop/tools.py:open_ticket"])
+def test_a_misspelt_import_path_is_refused(entry, path):
+    with pytest.raises(SettingsError, match="tools: "), use_cassette(path, tools=entry):
+        pass
+
+
+def test_a_misspelt_name_is_a_warning(server, path):
+    server.answer = script([ask("open_ticket", subject="lost")])
+    warning = pytest.warns(CassetteWarning, match='Did you mean "open_ticket"')
+    with warning, use_cassette(path, tools="open_tickte"):
+        with_pydantic_ai(open_ticket)("hi")
+
+
+def test_update_warns_if_a_real_tool_is_given_a_replayed_id(path):
+    entries = ["shop_tools:open_ticket", "shop_tools:send_email"]
+    with use_cassette(path, tools=entries):
+        open_ticket("lost")
+    warning = pytest.warns(CassetteWarning, match="send_email ran for real with a value from open")
+    with warning, use_cassette(path, tools=entries, mode="update"):
+        asyncio.run(send_email(str(open_ticket("lost").id)))
+
+
+def test_update_runs_a_tool_whose_result_has_a_new_field(shop, path):
+    shop.read = read = lambda: shop.Page()
+    for fields, mode in (({}, "record"), ({"size": (int, 7)}, "update")):
+        shop.Page = create_model("Page", __module__="shop_tools", **fields)
+        with use_cassette(path, tools="shop_tools:read", mode=mode):
+            read()
+    assert '"size": 7' in path.read_text()
+
+
+def test_a_paused_tool_gets_the_answer_of_this_run(server, path):
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.types import Command, interrupt
+
+    def approve():
+        return interrupt("May I?")
+
+    def run(answer):
+        graph = langgraph_of(approve, checkpointer=InMemorySaver())
+        with use_cassette(path, tools="*"):
+            for given in ({"messages": [("user", "hi")]}, Command(resume=answer)):
+                graph.invoke(given, {"configurable": {"thread_id": "1"}})
+
+    server.answer = script([ask("approve")])
+    run("yes")
+    run("yes")
+    with pytest.raises(CassetteMismatchError, match="resumed with"):
+        run("no")
+
+
+@pytest.mark.parametrize("make", [with_pydantic_ai, with_openai_agents])
+def test_a_call_with_arguments_that_the_framework_refuses_did_not_run(make, server, path):
+    server.answer = script([ask("open_ticket", wrong=1)])
+    for _ in range(2):
+        with use_cassette(path, tools="*") as cassette:
+            make(open_ticket)("hi")
+        assert cassette.trace.tool_calls[0].ran is False

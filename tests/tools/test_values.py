@@ -4,7 +4,7 @@ import enum
 import json
 import sqlite3
 import sys
-from collections import Counter, OrderedDict, namedtuple
+from collections import Counter, OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,7 +16,15 @@ import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import AnyUrl, BaseModel, Field, SecretStr, TypeAdapter, ValidationError
+from pydantic import (
+    AnyUrl,
+    BaseModel,
+    Field,
+    PrivateAttr,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
 
 from agentic_test.cassette.tools.errors import rebuild_error, store_error
 from agentic_test.cassette.tools.typed_values import NotRebuiltError, rebuild, store
@@ -158,9 +166,65 @@ def test_an_error_keeps_what_callers_read_from_it():
     assert through_a_file(raised_by(open, "/no/such"), store_error, rebuild_error).errno == 2
 
 
-def test_an_error_that_cannot_be_made_again_has_a_stand_in():
-    invalid = raised_by(TypeAdapter(int).validate_python, "a")
-    for stored in (store_error(invalid), store_error(invalid) | {"$type": "gone:ValidationError"}):
-        rebuilt = rebuild_error(stored)
-        assert isinstance(rebuilt, ValueError) and str(rebuilt) == str(invalid)
-        assert type(rebuilt).__name__ == ValidationError.__name__
+class Order(BaseModel):
+    count: int = Field(gt=0)
+    note: str
+    link: AnyUrl | None = None
+    hidden: int = Field(0, exclude=True)
+    _seen: int = PrivateAttr(0)
+
+    @field_validator("note")
+    @classmethod
+    def polite(cls, note):
+        if note == "rude":
+            raise ValueError("be polite")
+        return note
+
+
+def test_a_validation_error_and_a_group_can_be_caught_and_read():
+    invalid = raised_by(Order.model_validate, {"count": 0, "note": "rude"})
+    group = ExceptionGroup("both", [invalid, KeyError("a")])
+    group.__cause__ = OSError("gone")
+    rebuilt = through_a_file(group, store_error, rebuild_error)
+    assert [type(error) for error in rebuilt.exceptions] == [ValidationError, KeyError]
+    assert (str(rebuilt), repr(rebuilt.__cause__)) == (str(group), "OSError('gone')")
+    assert str(rebuilt.exceptions[0]) == str(invalid)
+
+
+def test_an_error_whose_class_is_gone_has_a_stand_in():
+    rebuilt = rebuild_error(store_error(KeyError("a")) | {"$type": "gone:NoSuchOrder"})
+    assert isinstance(rebuilt, LookupError)
+    assert (type(rebuilt).__name__, str(rebuilt)) == ("NoSuchOrder", "'a'")
+
+
+@dataclass
+class Doubled:
+    count: int
+
+    def __post_init__(self):
+        self.twice = 2 * self.count
+
+
+class Basket(dict):
+    pass
+
+
+def test_state_beside_the_fields_is_kept():
+    order, basket = Order(count=1, note="a", link="https://shop.example/", hidden=2), Basket(a=1)
+    order._seen, basket.owner = 3, "Ann"
+    assert through_a_file(order) == order
+    assert through_a_file(Doubled(2)).twice == 4
+    assert through_a_file(defaultdict(list, a=[1]))["b"] == []
+    rebuilt = through_a_file(basket)
+    assert (type(rebuilt), rebuilt, rebuilt.owner) == (Basket, basket, "Ann")
+
+
+def test_rows_and_responses_work_as_they_did():
+    database = sqlite3.connect(":memory:")
+    database.row_factory = sqlite3.Row
+    row = database.execute('SELECT 1 AS "a"") --", 2 AS b').fetchone()
+    assert dict(through_a_file(row)) == {'a") --': 1, "b": 2}
+    response = httpx.Response(404, request=httpx.Request("GET", "http://ann:pw@127.0.0.1/a"))
+    error = through_a_file(raised_by(response.raise_for_status), store_error, rebuild_error)
+    assert error.request.url == "http://127.0.0.1/a"
+    assert raised_by(through_a_file(response).raise_for_status).response.status_code == 404

@@ -291,3 +291,25 @@ def test_a_reader_that_waits_for_more_than_was_recorded_is_told(model, path, mon
             connection.recv(timeout=0.01)
         with pytest.raises(CassetteError, match="did not read when this was recorded"):
             connection.recv()
+
+
+def test_a_realtime_rate_limit_is_not_recorded_and_a_subprotocols_key_is_not_stored(
+    model, path, monkeypatch
+):
+    def talk(error):
+        done = {"status": "failed", "status_details": {"type": "failed", "error": error}}
+        frames = [{"type": "response.done", "response": done}]
+        monkeypatch.setitem(globals(), "realtime_api", lambda frame, _: frames if frame else [])
+        protocols = ["realtime", f"openai-insecure-api-key.{KEY}"]
+        with (
+            use_cassette(path, mode="record"),
+            connect(f"{model.url}/v1/realtime?model=m", subprotocols=protocols) as connection,
+        ):
+            connection.send(json.dumps({"type": "response.create"}))
+            connection.recv()
+
+    talk({"code": "invalid_value", "message": f"Not with {KEY}."})
+    before = path.read_text()
+    with pytest.warns(CassetteWarning, match="never recorded"):
+        talk({"code": "rate_limit_exceeded"})
+    assert path.read_text() == before and "Not with [REDACTED]" in before

@@ -10,7 +10,7 @@ import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from agentic_test.cassette.recorder import Recorder
@@ -24,6 +24,8 @@ from agentic_test.wire.calls import Call, Layer, is_sending
 from agentic_test.wire.messages import Response, StubResponse, without_transit_headers
 
 _lock = threading.Lock()
+# A process that set-up starts goes on into the tests, and its calls go to their cassettes.
+_for_lasting_children = ExitStack()
 
 
 class _Children(ModelCallHandler):
@@ -34,6 +36,7 @@ class _Children(ModelCallHandler):
     def __init__(self, proxy: Proxy, exclude: tuple[str, ...]) -> None:
         self.proxy, self.exclude = proxy, exclude
         self.url_for_forks = ""
+        self.has_started_one = False
 
     def handle(self, call: Call) -> StubResponse | None:
         request = call.request
@@ -52,8 +55,12 @@ class _Children(ModelCallHandler):
 
 
 def _innermost() -> _Children | None:
+    """The handler for a child that is about to start, if there is one."""
     found = [] if is_sending.get() else [h for h in scope.owners()[0] if isinstance(h, _Children)]
-    return found[-1] if found and not found[-1].in_forked_child else None
+    if not found or found[-1].in_forked_child:
+        return None
+    found[-1].has_started_one = True
+    return found[-1]
 
 
 def _wrap_popen(init: Callable[..., None]) -> Callable[..., None]:
@@ -120,7 +127,20 @@ def _wrap_start(start: Callable[[Any], None]) -> Callable[[Any], None]:
     return wrapper
 
 
+def _wrap_system(system: Callable[[Any], int]) -> Callable[[Any], int]:
+    def wrapper(command: Any) -> int:
+        if _innermost() is None:
+            return system(command)
+        code = subprocess.call(command, shell=True)
+        if os.name == "nt":
+            return code
+        return code << 8 if code >= 0 else -code  # The form of a wait status.
+
+    return wrapper
+
+
 _PATCHER = Patcher(
+    AttributePatch(os, "system", _wrap_system),
     AttributePatch(subprocess.Popen, "__init__", _wrap_popen),
     AttributePatch(multiprocessing.process.BaseProcess, "start", _wrap_start),
 )
@@ -130,7 +150,8 @@ _PATCHER = Patcher(
 def proxying_children(recorder: Recorder) -> Iterator[Callable[[], None]]:
     """Run the proxy during a block. Call what it yields once the recorder is in the scope."""
     project = recorder.options.project or find_project()
-    with running_proxy(project, replaying=recorder.replay_only) as proxy, _PATCHER.held():
+    with ExitStack() as own, _PATCHER.held():
+        proxy = own.enter_context(running_proxy(project, replaying=recorder.replay_only))
         children = _Children(proxy, recorder.options.exclude)
 
         def route_forks() -> None:
@@ -138,3 +159,5 @@ def proxying_children(recorder: Recorder) -> Iterator[Callable[[], None]]:
 
         with interception.attached(children):
             yield route_forks
+        if recorder.is_setup and children.has_started_one:
+            _for_lasting_children.enter_context(own.pop_all())

@@ -29,7 +29,7 @@ from agentic_test.cassette.matching.lookup import Lookup
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN, OtherTraffic
 from agentic_test.cassette.redaction.lazy import LazyRedactor
-from agentic_test.cassette.shared import SharedCalls, is_shareable
+from agentic_test.cassette.shared import SharedCalls, belongs_in_shared, is_shareable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.wording import Wording
 from agentic_test.dialects.handler import ModelCallHandler, refuse_late
@@ -93,6 +93,7 @@ class Recorder(ModelCallHandler):
         self.saved: Saved | None = None
         # Every error so far. `finish` raises the first again, in case the agent swallowed it.
         self._errors: list[CassetteError] = []
+        self._warnings: dict[str, None] = {}
         self._all_or_nothing = all_or_nothing
         self._lock = threading.RLock()
         self._while_open = ExitStack()
@@ -229,9 +230,14 @@ class Recorder(ModelCallHandler):
             self._other.refuse_blocked(call.request)
         return super().handle_unowned(call)
 
+    @property
+    def allows_late_calls(self) -> bool:
+        """Whether a thread that outlives the block may call out, as a fixture's server does."""
+        return self.is_setup and self.mode is not CassetteMode.REPLAY
+
     def handle_late(self, call: Call) -> None:
         """Refuse a call that this cassette would have answered, had it still been open."""
-        if self.is_setup:
+        if self.allows_late_calls:
             return
         if self.mode is not CassetteMode.LIVE and self.claims(call.request):
             refuse_late(call.request, CassetteError, f"the cassette {self.name}")
@@ -392,6 +398,10 @@ class Recorder(ModelCallHandler):
             self.fork.report(refused=True)
         return error
 
+    def warn(self, message: str) -> None:
+        """Remember a warning for `finish` to give."""
+        self._warnings[message] = None
+
     def forgive(self) -> None:
         """Forget the errors so far, because the caller has dealt with them."""
         self._errors.clear()
@@ -442,7 +452,10 @@ class Recorder(ModelCallHandler):
             return
         self.closed = True
         self._while_open.close()
-        shared = self._shared.save(self._log.answered(), self.redactor) if self._shared else 0
+        shared = 0
+        if self._shared:
+            whole = succeeded and not (self.error or self._supervisor.saw_failure())
+            shared = self._shared.save(self._log.answered(), self.redactor, whole=whole)
         if self.can_save and not self.in_forked_child:
             try:
                 self.saved = self._save(succeeded=succeeded, passed=passed)
@@ -454,7 +467,8 @@ class Recorder(ModelCallHandler):
         if raise_error and (error := self.error):
             raise error
         of_saving = self.saved.warnings if self.saved else ()
-        for problem in (*self._other.warnings, *of_saving) if self.mode != "live" else ():
+        problems = (*self._other.warnings, *self._warnings, *of_saving)
+        for problem in problems if self.mode != "live" else ():
             warnings.warn(problem, CassetteWarning, stacklevel=3)
 
     def expect_all_used(self) -> None:
@@ -494,7 +508,7 @@ class Recorder(ModelCallHandler):
             stored=self._stored,
             index=self._index,
             redactor=redactor,
-            answered=[pair for pair in self._log.answered() if not pair[0].is_shared],
+            answered=[pair for pair in self._log.answered() if not belongs_in_shared(*pair)],
             lost=self.lost_calls(),
             ignored_urls=list(self._other.ignored_urls(redactor.text)),
             supervisor=self._supervisor,

@@ -24,11 +24,10 @@ from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.cassette.storage.cassette_file import CassetteFile
-from agentic_test.dialects.routing import UNREAD
 from agentic_test.files import shown
 from agentic_test.mode_names import CassetteMode
 
-_STATELESS = re.compile(r"embed|rerank|count[-_]?tokens|tokenize", re.I)
+_STATELESS = re.compile(r"embed|rerank|(count|compute|input)[-_]?tokens|tokenize|moderation", re.I)
 
 
 def is_shareable(request: AnyRequest) -> bool:
@@ -36,9 +35,13 @@ def is_shareable(request: AnyRequest) -> bool:
     if not isinstance(request, RecordedRequest) or request.foreign or request.method != "POST":
         return False
     route = request.route
-    if route.dialect is UNREAD or route.operation in route.dialect.open_operations:
-        return bool(_STATELESS.search(f"{route.operation} {route.model}"))
-    return not route.generates
+    return not route.generates and bool(_STATELESS.search(f"{route.operation} {route.model}"))
+
+
+def belongs_in_shared(call: CallRecord, result: Interaction) -> bool:
+    """Whether the shared file holds the call. A provider's refusal stays with its own test."""
+    is_answer = isinstance(result, HttpExchange) and result.response.status < 400
+    return call.is_shared and is_answer
 
 
 class SharedCassette:
@@ -116,9 +119,15 @@ class SharedCalls:
         """The recording for a redacted request. Mode record asks each once more in each process."""
         return self.file.find(request, anew=self._anew)
 
-    def save(self, calls: Sequence[tuple[CallRecord, Interaction]], redactor: LazyRedactor) -> int:
-        """Add the live shared calls, and return how many. That is safe however the run ended."""
-        live = (result for call, result in calls if call.is_shared and not call.replayed)
+    def save(
+        self,
+        calls: Sequence[tuple[CallRecord, Interaction]],
+        redactor: LazyRedactor,
+        *,
+        whole: bool,
+    ) -> int:
+        """Add the live shared calls, and return how many. Only a `whole` run replaces any."""
+        live = (r for call, r in calls if belongs_in_shared(call, r) and not call.replayed)
         new: list[Interaction] = [
             replace(r, purpose="")
             for r in live
@@ -127,5 +136,5 @@ class SharedCalls:
         if new:
             from agentic_test.cassette.saving import without_credentials
 
-            self.file.add(without_credentials(new, redactor()), anew=self._anew)
+            self.file.add(without_credentials(new, redactor()), anew=self._anew and whole)
         return len(new)

@@ -1,6 +1,6 @@
 """`Wording`: the errors and notes of one cassette, each with the command that helps."""
 
-from agentic_test.cassette.interactions import AnyRequest, Interaction
+from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.lazy import LazyRedactor
@@ -49,7 +49,7 @@ class Wording:
         try:
             from agentic_test.cassette.mismatch.explanation import explain_miss
 
-            return explain_miss(
+            miss = explain_miss(
                 request, index, self._redactor(), name=name, incomplete=incomplete, command=command
             )
         except Exception as error:  # deepdiff fails if a test has mocked datetime or numpy.
@@ -59,6 +59,15 @@ class Wording:
                 f"can cause that.\nIf the change is intended, record the cassette again: {command}",
                 cause="the request changed",
             )
+        running = (r for r in index.recordings if isinstance(r, ToolRun) and r.ending == "runs")
+        if tool := next(
+            (r.request.name for r in running if f"`{r.request.name}`" in miss.cause), ""
+        ):
+            miss.args = (
+                f"{miss}\n{tool} runs in replay too, because it makes a generation or steers the "
+                f'agent. To replay it whole, add its "module:function" to tools=.',
+            )
+        return miss
 
     def read_too_far(self, number: int) -> CassetteMismatchError:
         """The error for reading past the end of a stream that was cut."""
@@ -79,9 +88,12 @@ class Wording:
 
     def forked(self) -> CassetteError:
         """The error for a call that a forked child would have had to record."""
+        remedy = "Pass subprocesses=True to record a child's model calls, or use threads."
+        if self._options.subprocesses:
+            remedy = "A child's tools cannot be recorded: take it out of tools=, or use threads."
         return CassetteError(
             f"A forked process made a call that {self._name} does not hold, and that could not be "
-            "recorded. Pass subprocesses=True to record a child's model calls, or use threads."
+            f"recorded. {remedy}"
         )
 
     def replayed(self) -> str:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from agentic_test.dialects.json_access import objs, text
-from agentic_test.wire.jsontext import compact
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 
 
 def without(holder: Any, defaults: Mapping[str, Any] | None = None) -> Any:
@@ -86,7 +86,7 @@ def results_in_order(items: Any, call_of: Callable[[Any], str], calls: list[str]
 def with_unix_line_ends(value: Any) -> Any:
     """A JSON value with LF in place of CRLF, also in texts that are themselves JSON."""
     if isinstance(value, str):
-        is_json = value.startswith(("{", "[", '"'))
+        is_json = "\\r\\n" in value and parse(value) is not NOT_JSON
         return (value.replace("\\r\\n", "\\n") if is_json else value).replace("\r\n", "\n")
     if isinstance(value, dict):
         return {key: with_unix_line_ends(inner) for key, inner in value.items()}

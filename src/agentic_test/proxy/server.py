@@ -24,7 +24,7 @@ from agentic_test.dialects.routing import proxied
 from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.settings import Project
 from agentic_test.validation_messages import did_you_mean
-from agentic_test.wire import scope
+from agentic_test.wire import interception, scope
 from agentic_test.wire.adapters.httpx import CUT
 from agentic_test.wire.client import http_client
 from agentic_test.wire.messages import NetworkFault, without_transit_headers
@@ -125,7 +125,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             if name.lower() not in dropped
         ]
         proxied.set(True)
-        with self.server.busy(), scope.using(target.handlers):
+        with self.server.busy(), interception.activated(), scope.using(target.handlers):
             request = http_client().build_request(
                 self.command, target.upstream, headers=headers, content=data
             )

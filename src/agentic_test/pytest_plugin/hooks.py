@@ -10,6 +10,7 @@ from agentic_test.errors import SettingsError
 from agentic_test.mode_names import MODE_NAMES
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.outside_calls import OutsideCalls
+from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
 from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
 from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
@@ -57,7 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     # Because it is registered this late, our `cassette` fixture overrides cassetter's.
     config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
-    config.pluginmanager.register(WideFixtures(), "agentic_test_wide_fixtures")
+    config.pluginmanager.register(renewed := RenewedFixtures(), "agentic_test_renewed_fixtures")
+    config.pluginmanager.register(WideFixtures(renewed), "agentic_test_wide_fixtures")
     shared_files = SharedFiles(config)
     config.pluginmanager.register(shared_files, "agentic_test_shared_files")
     config.pluginmanager.register(Summary(config, shared_files.dropped), "agentic_test_summary")

@@ -4,18 +4,22 @@ Such a fixture runs before whichever of its tests comes first, so its calls belo
 Its teardown has a second cassette.
 """
 
+import hashlib
 import inspect
+import json
 import re
 import time
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from agentic_test.errors import AgenticTestError
 from agentic_test.files import safe_name
 from agentic_test.pytest_plugin.markers import has_cassette, marker_arguments
+from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
 from agentic_test.pytest_plugin.selection import is_filtered
 from agentic_test.settings import find_project
 
@@ -53,8 +57,16 @@ def _parameters(name: str, item: Any) -> Iterator[str]:
         sorted(_needed_by(name, item, set()) & callspec.params.keys()) if callspec else ()
     ):
         value = item.callspec.params[fixture]
-        is_plain = isinstance(value, str | int | float | None)
-        yield str(value if is_plain else item.callspec.indices[fixture])
+        if isinstance(value, str | int | float | None):
+            yield str(value)
+            continue
+        try:
+            yield hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+        except (TypeError, ValueError):
+            # Each test that parametrises a fixture itself counts its values from 0.
+            definitions = item._fixtureinfo.name2fixturedefs.get(fixture, ())  # noqa: SLF001
+            yield from () if definitions and definitions[-1].params else (item.originalname,)
+            yield str(item.callspec.indices[fixture])
 
 
 def _path(fixturedef: pytest.FixtureDef[Any], node: Any, item: pytest.Item) -> Path:
@@ -75,10 +87,25 @@ def _path(fixturedef: pytest.FixtureDef[Any], node: Any, item: pytest.Item) -> P
     return home.parent / "cassettes" / safe_name(home.stem) / f"{safe_name('-'.join(parts))}.json"
 
 
+@contextmanager
+def _failing_with(fixturedef: Any, error: Exception) -> Iterator[None]:
+    """Make the fixture itself raise. After an error from a hook, pytest cannot set it up again."""
+
+    def fail(*args: object, **kwargs: object) -> None:
+        raise error
+
+    function, fixturedef.func = fixturedef.func, fail
+    try:
+        yield
+    finally:
+        fixturedef.func = function
+
+
 class WideFixtures:
     """Opens the cassettes around the set-up and the teardown of such fixtures."""
 
-    def __init__(self) -> None:
+    def __init__(self, renewed: RenewedFixtures) -> None:
+        self._renewed = renewed
         self._started = time.time()
         self._collected = 0
         self._marked: list[pytest.Item] = []
@@ -136,20 +163,31 @@ class WideFixtures:
             _path(fixturedef, request.node, item),
             self._is_partial(fixturedef, item.session),
         )
-        options = resolve_options(_merged_arguments(users), find_project(item.path.parent))
+        project, setup, teardown = find_project(item.path.parent), ExitStack(), ExitStack()
 
-        def recording(path: Path) -> AbstractContextManager[None]:
+        def recording(path: Path, tests: list[pytest.Item]) -> AbstractContextManager[None]:
+            options = resolve_options(_merged_arguments(tests), project)
             return recording_setup(path, options, started=self._started, is_partial=is_partial)
 
-        teardown = ExitStack()
+        self._renewed.watch(path, users, is_partial=is_partial)
+        # One test's wrong marker must fail only that test.
+        choices: list[list[pytest.Item]] = [users, [item] if item in users else [], []]
+        for tests in choices:
+            try:
+                setup.enter_context(recording(path, tests))
+                break
+            except (AgenticTestError, TypeError, ValueError) as error:
+                if tests is choices[-1]:
+                    with _failing_with(fixturedef, error):
+                        return (yield)
 
         def begin_teardown() -> None:
             if not someone_answers():
-                teardown.enter_context(recording(path.with_suffix(".teardown.json")))
+                teardown.enter_context(recording(path.with_suffix(".teardown.json"), tests))
 
         # Finalizers run in reverse, so these two come after and before the fixture's own.
         fixturedef.addfinalizer(teardown.close)
-        with recording(path):
+        with setup:
             result = yield
         fixturedef.addfinalizer(begin_teardown)
         return result

@@ -14,14 +14,22 @@ from agentic_test.cassette.interactions import (
     Note,
     ToolRun,
 )
+from agentic_test.cassette.tools.typed_values import without_types
 from agentic_test.dialects.conversation import Message, ToolRequest, Usage
-from agentic_test.text import for_markdown, printable
+from agentic_test.text import counted, for_markdown, printable
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.messages import SOCKET_METHOD
+
+_LONGEST = 300
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _short(value: Any) -> str:
+    text = _json(value)
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} ..."
 
 
 def _speech_lines(who: str, text: str) -> list[str]:
@@ -58,7 +66,7 @@ def _exchange_lines(
     )
     if reply is None and request.method != SOCKET_METHOD:
         body = response.body
-        summary = _json(body.value)[:300] if isinstance(body, JsonBody) else body.kind
+        summary = _short(body.value) if isinstance(body, JsonBody) else body.kind
         yield f"  status {response.status}: {summary}"
     yield from reply_lines
     if response.cut:
@@ -71,19 +79,19 @@ def _exchange_lines(
 def _invocation_lines(interaction: FunctionCall | Note | ToolRun | McpCall) -> list[str]:
     request, purpose = interaction.request, interaction.purpose
     if isinstance(interaction, McpCall):
-        sent = f"  given: {_json(request.body.value)[:300]}"
-        return [f"MCP {request.name}", sent, *(f"  {_json(m)[:300]}" for m in interaction.messages)]
+        sent = f"  given: {_short(request.body.value)}"
+        return [f"MCP {request.name}", sent, *(f"  {_short(m)}" for m in interaction.messages)]
     if isinstance(interaction, ToolRun):
-        title = f"tool {request.name}({_json(request.body.value)[:300]})"
+        title = f"tool {request.name}({_short(request.body.value)})"
         if interaction.ending == "runs":
             return [title, "  (it runs in replay too)"]
-        return [title, f"  {interaction.ending}: {_json(interaction.result)[:300]}"]
+        return [title, f"  {interaction.ending}: {_short(without_types(interaction.result))}"]
     if isinstance(interaction, Note):
         title = f"note: {request.name}"
     else:
         title = f"function call ({purpose})" if purpose else "function call"
-    given = [f"  given: {_json(request.body.value)[:300]}"] if request.body.value else []
-    return [title, *given, f"  result: {_json(interaction.result)[:300]}"]
+    given = [f"  given: {_short(request.body.value)}"] if request.body.value else []
+    return [title, *given, f"  result: {_short(interaction.result)}"]
 
 
 def show(contents: Contents) -> str:
@@ -102,8 +110,12 @@ def show(contents: Contents) -> str:
             lines += _invocation_lines(interaction)
         lines.append("")
     trace = trace_of(contents)
-    tools, tokens = len(trace.tool_calls), trace.usage.total_tokens
-    return "\n".join([*lines, f"{trace.steps} steps, {tools} tool calls, {tokens} tokens"])
+    totals = (
+        counted(trace.steps, "step"),
+        counted(len(trace.tool_calls), "tool call"),
+        f"{trace.usage.total_tokens} tokens",
+    )
+    return "\n".join([*lines, ", ".join(totals)])
 
 
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:

@@ -25,6 +25,8 @@ def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
             given = {"responses": given}
         elif isinstance(given, dict) and given.keys().isdisjoint(Mock.model_fields):
             given = {"response": given}
+        elif not isinstance(given, dict | Mock):
+            raise FakeError(f'The mock of "{name}" is wrong: write it as {{"output": {given!r}}}.')
         try:
             read[name] = Mock.model_validate(given)
         except ValidationError as error:

@@ -55,7 +55,15 @@ class ToolLog:
         """Note that a tool is about to run or to be answered."""
         # Only plain values are compared, so nothing else is kept alive.
         plain = {k: v if _is_scalar(v) else ... for k, v in use.arguments.items()}
-        self.add(Run(use.name, plain, use.call_id, use.function is not None))
+        self.add(run := Run(use.name, plain, use.call_id, use.function is not None))
+        if is_refusal := use.is_refusal:
+
+            def forget_if_refused(result: Any, error: BaseException | None) -> None:
+                if error and is_refusal(error):
+                    self.runs.remove(run)
+                    self.changes += 1
+
+            use.listeners.append(forget_if_refused)
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Note whether we can see these tools run. One that once ran unseen stays unreachable."""

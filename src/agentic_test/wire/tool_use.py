@@ -36,6 +36,10 @@ class ToolUse:
     # These turn a mock's output, and its error, into what the framework expects.
     from_output: Callable[[Any], Any] = _unchanged
     from_error: Callable[[Exception], Any] = _raise
+    # Returns what a person has answered since the tool paused.
+    resumed_with: Callable[[], list[Any]] = list
+    # For a framework that checks the arguments further in: whether this error is its refusal.
+    is_refusal: Callable[[BaseException], bool] | None = None
 
     # All the handlers that see it, outermost first.
     handlers: Sequence[Any] = ()

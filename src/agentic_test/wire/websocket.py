@@ -12,9 +12,10 @@ This module does no I/O. The adapters drive it.
 
 import base64
 import hashlib
+import re
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -59,8 +60,13 @@ class Closed(NamedTuple):
     reason: str
 
 
-def conversation_for(url: str, headers: dict[str, str]) -> "Conversation | None":
+def conversation_for(
+    url: str, headers: dict[str, str], subprotocols: Collection[str] = ()
+) -> "Conversation | None":
     """A conversation, if a handler may want this WebSocket and we can record it."""
+    # A client that cannot set headers sends its key as a subprotocol. Redaction must learn it.
+    keys = [found[1] for name in subprotocols if (found := re.search(r"api-key\.(.+)", name))]
+    headers = {"x-api-key": keys[0], **headers} if keys else headers
     handshake = Request("GET", url, headers)
     handshake.protocol = "WebSocket"
     handlers = () if is_sending.get() else scope.owners()[0]
@@ -69,7 +75,9 @@ def conversation_for(url: str, headers: dict[str, str]) -> "Conversation | None"
     protocol = next(filter(None, (find(handshake) for find in protocol_finders)), None)
     if protocol is None:
         return None
-    return Conversation(handshake, protocol, any(handler.may_answer for handler in handlers))
+    conversation = Conversation(handshake, protocol, any(h.may_answer for h in handlers))
+    conversation.subprotocol = next(iter(subprotocols), None)
+    return conversation
 
 
 def _event_of(frame: Frame) -> Event:
@@ -96,6 +104,9 @@ def _caller() -> object:
 
 class Conversation:
     """One connection's calls. It is `live` once an adapter has opened the real connection."""
+
+    # The subprotocol that a server would choose, for a connection that is never made.
+    subprotocol: str | None = None
 
     def __init__(self, handshake: Request, protocol: SocketProtocol, may_replay: bool) -> None:
         self._handshake, self._protocol = handshake, protocol

@@ -14,6 +14,8 @@ from agentic_test.cassette.redaction.randomness import looks_random
 from agentic_test.wire.messages import Request, lowercase_headers
 
 _WORD = re.compile(r"[@A-Za-z][\w@./-]{0,79}")
+# A long flag, with its value if that is one word.
+_FLAG = re.compile(r"(--[a-z][a-z-]{0,39})(?:(=[A-Za-z][\w-]{0,39})|=.*)?", re.S)
 _SCRIPT = re.compile(r"\.(py|[cm]?js|ts|sh|rb|jar|exe)$")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|pass|credential|header", re.I)
 
@@ -27,11 +29,17 @@ class Server(NamedTuple):
     url: Request | None = None
 
 
+def _is_secret_flag(argument: str) -> bool:
+    return argument.startswith("-") and "=" not in argument and bool(_SECRET_NAME.search(argument))
+
+
 def _plain_words(arguments: Sequence[str]) -> Iterator[str]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        if (before.startswith("-") and _SECRET_NAME.search(before)) or looks_random(argument):
+        if _is_secret_flag(before) or looks_random(argument.rpartition("=")[2]):
             continue
-        if _SCRIPT.search(argument):
+        if flag := _FLAG.fullmatch(argument):
+            yield flag[1] if _is_secret_flag(flag[1]) or not flag[2] else argument
+        elif _SCRIPT.search(argument):
             yield from _WORD.findall(PureWindowsPath(argument).name)[:1]
         elif _WORD.fullmatch(argument):
             yield argument
@@ -45,7 +53,12 @@ def _secrets_of_command(arguments: Sequence[str], environment: Mapping[str, str]
         yield from credentials.in_text(text)
     for before, argument in zip(["", *arguments], arguments, strict=False):
         value = re.split(r"[= ]", argument)[-1]
-        if looks_random(value) and (_SECRET_NAME.search(before + argument) or "/" not in value):
+        is_named = _is_secret_flag(before) or (
+            "=" in argument and _is_secret_flag(argument.partition("=")[0])
+        )
+        if (is_named and not value.startswith(("/", "-", "./"))) or (
+            looks_random(value) and (_SECRET_NAME.search(before + argument) or "/" not in value)
+        ):
             yield value
 
 

@@ -99,7 +99,7 @@ class ValueRedactor:
             return value
         if key in ("$model", "$type"):
             return self.secrets.scrub(value)
-        if key == "$base64":
+        if key == "$base64" or (key == "blob" and "uri" in holder):  # The latter is MCP's.
             with suppress(ValueError):
                 data = self.secrets.scrub_bytes(base64.b64decode(value, validate=True))
                 return base64.b64encode(data).decode()

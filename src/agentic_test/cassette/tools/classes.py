@@ -37,3 +37,9 @@ def find_class(name: str, base: type = object) -> type | None:
         k for k in _subclasses(base) if k.__qualname__ == qualified_name and name_of(k) == name
     ]
     return named[-1] if named else None
+
+
+def is_of_a_library(module_name: str) -> bool:
+    """Whether an imported module is part of Python or of an installed package."""
+    file = str(getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__"))
+    return "site-packages" in file or module_name.partition(".")[0] in sys.stdlib_module_names

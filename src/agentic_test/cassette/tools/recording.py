@@ -1,5 +1,6 @@
 """`ToolRecorder`: record and replay the tools that `tools=` chooses, in a recorder's cassette."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,10 +10,11 @@ from typing import Any, Self
 from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.interactions import Invocation, ToolRun
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.tools.arguments import arguments_of, as_json
 from agentic_test.cassette.tools.errors import rebuild_error, store_error
 from agentic_test.cassette.tools.selection import (
     ToolSelection,
-    arguments_of,
+    find_import_path,
     load_functions,
     suggest_import_path,
 )
@@ -26,7 +28,8 @@ from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
 from agentic_test.mode_names import CassetteMode
 from agentic_test.settings import find_project
-from agentic_test.trace.model import Trace
+from agentic_test.trace.model import ModelCall, Trace
+from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
@@ -70,6 +73,23 @@ def _steers_the_agent(result: Any, error: BaseException | None) -> bool:
     return "GraphBubbleUp" in names or ("Command" in names and bool(getattr(result, "goto", None)))
 
 
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)
+
+
+def _ids_in(value: Any) -> Iterator[str]:
+    """The values inside JSON that could identify something."""
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _ids_in(inner)
+    elif type(value) in (str, int):
+        yield from re.findall(r"[\w-]*\d[\w-]*", str(value))
+
+
 class ToolRecorder(Handler):
     """Answers a tool's call from the cassette, or lets the tool run and stores what comes of it."""
 
@@ -80,14 +100,19 @@ class ToolRecorder(Handler):
         self._selection = ToolSelection(recorder.options.tools)
         # Each function that has been taken over, with the name under which its calls are stored.
         self._functions: dict[FunctionType, str] = {}
+        # The calls that may have paused for a person, whose answer then counts as an argument.
+        self._paused: set[tuple[str, str]] = set()
+        # In an update: the ids that replayed tools have given out, each with its tool.
+        self._replayed_ids: dict[str, str] = {}
 
     @contextmanager
     def attached(self) -> Iterator[Self]:
         """Get the tool calls of a block. At its end, fail if a chosen tool has run unseen."""
         with TOOL_HOOKS.held(), interception.attached(self):
             yield self
-        if self._recorder.can_save:
+        if self._recorder.mode is not CassetteMode.LIVE:
             self._refuse_unreached_tools()
+            self._warn_of_misspellings()
 
     @contextmanager
     def taking_over_functions(self) -> Iterator[None]:
@@ -125,7 +150,7 @@ class ToolRecorder(Handler):
 
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """A tool that should be recorded must not run without its cassette."""
-        if self._stored_name(use) is None or (late and self._recorder.is_setup):
+        if self._stored_name(use) is None or (late and self._recorder.allows_late_calls):
             return None
         if late:
             return CassetteError(
@@ -148,18 +173,22 @@ class ToolRecorder(Handler):
             return
         use.taken = True
         with recorder.failing_on_error():
-            request = Invocation(name, JsonBody(arguments_of(use)), "TOOL")
+            arguments = arguments_of(use)
+            if (use.name, use.call_id) in self._paused and (answers := use.resumed_with()):
+                arguments["(resumed with)"] = as_json(answers)
+            request = Invocation(name, JsonBody(arguments), "TOOL")
             if use.mocked:
                 recorder.spare(request, use.call_id)
                 return
             call = recorder.begin(request, call_id=use.call_id)
             if isinstance(call.recording, ToolRun):
-                if not use.restore_nodes or use.restore_nodes(call.recording.nodes):
-                    self._replay(use, call.recording)
-                    return
-                if recorder.replay_only:
-                    raise self._mocks_changed(use)
+                try:
+                    return self._replay(use, call.recording)
+                except CassetteError:
+                    if recorder.replay_only:
+                        raise
                 call.discard_recording()
+            self._warn_of_replayed_ids(use.name, request)
         running = _RunningTool(hides_calls=use.function is not None)
         use.inner_handlers.append(running)
         use.listeners.append(partial(self._record, use, request, call, running))
@@ -173,7 +202,10 @@ class ToolRecorder(Handler):
         )
 
     def _replay(self, use: ToolUse, recording: ToolRun) -> None:
+        if use.restore_nodes and not use.restore_nodes(recording.nodes):
+            raise self._mocks_changed(use)
         if recording.ending == "runs":
+            self._paused.add((use.name, use.call_id))
             return
         try:
             raised = recording.ending == "raised"
@@ -190,6 +222,18 @@ class ToolRecorder(Handler):
             return result
 
         use.answer = answer
+        if not self._recorder.replay_only:
+            new_ids = set(_ids_in(recording.result)) - set(_ids_in(recording.request.body.value))
+            self._replayed_ids |= dict.fromkeys(new_ids, use.name)
+
+    def _warn_of_replayed_ids(self, name: str, request: Invocation) -> None:
+        given = (self._replayed_ids.get(id) for id in _ids_in(request.body.value))
+        if giver := next(filter(None, given), None):
+            self._recorder.warn(
+                f"{name} ran for real with a value from {giver}, which was replayed and so had no "
+                f"effect. Check its result in {self._recorder.name}, or record the whole again: "
+                f"{self._recorder.wording.record_command()}"
+            )
 
     def _record(
         self,
@@ -204,16 +248,14 @@ class ToolRecorder(Handler):
             call.progress.fail(error)  # It was stopped, so this is not what the tool does.
             return
         if not use.function and (running.generates or _steers_the_agent(result, error)):
+            self._paused.add((use.name, use.call_id))
             call.complete(ToolRun(request, "runs", call_id=use.call_id))
             return
         try:
-            stored = store(result) if error is None else store_error(error)
+            stored = self._stored(result, error)
         except (UnstorableError, RecursionError) as problem:
-            kind = (
-                problem
-                if isinstance(problem, UnstorableError)
-                else "value that is nested too deeply"
-            )
+            too_deep = isinstance(problem, RecursionError)
+            kind = "value that is nested too deeply" if too_deep else problem
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(
                 CassetteError(
@@ -227,21 +269,50 @@ class ToolRecorder(Handler):
             ToolRun(request, "returned" if error is None else "raised", stored, use.call_id, nodes)
         )
 
+    def _stored(self, result: Any, error: Exception | None) -> Any:
+        """The result or the error as JSON. Raises UnstorableError if replay could not make it."""
+        if error is not None:
+            stored = store_error(error)
+            if not isinstance(rebuild_error(stored), type(error)):
+                raise UnstorableError(type(error).__name__)
+            return stored
+        stored = store(result)
+        if not _is_json(result):
+            try:
+                rebuild(stored)
+            except NotRebuiltError:
+                raise UnstorableError(type(result).__name__) from None
+            # The stored form may part a credential from the name that gives it away.
+            self._recorder.redactor().result(as_json(result))
+        return stored
+
+    def _is_unreached(self, tool: ToolCall, model_call: ModelCall) -> bool:
+        unseen = tool.ran is None and self._recorder.tool_log.reach.get(tool.name) != "exempt"
+        if not (unseen and self._selection.matches(tool.name)):
+            return False
+        # A call of a tool that does not exist gets an error as its result.
+        exists = not model_call.tools or any(t["name"] == tool.name for t in model_call.tools)
+        # Without a result it may only have carried structured output.
+        return exists and (tool.has_result or find_import_path(tool.name) is not None)
+
     def _refuse_unreached_tools(self) -> None:
-        log = self._recorder.tool_log
-        for model_call in Trace(self._recorder.observed_calls, log).calls:
-            for tool in model_call.tool_calls:
-                unseen = tool.ran is None and log.reach.get(tool.name) != "exempt"
-                # A call of a tool that does not exist gets an error as its result.
-                exists = not model_call.tools or any(
-                    t["name"] == tool.name for t in model_call.tools
+        if not self._selection.has_globs:
+            return
+        calls = Trace(self._recorder.observed_calls, self._recorder.tool_log).calls
+        names = (t.name for call in calls for t in call.tool_calls if self._is_unreached(t, call))
+        if name := next(names, None):
+            self._recorder.fail(
+                CassetteError(
+                    f"tools= chooses {name}, but no framework that we know ran it, so replay "
+                    "cannot keep it from running. Name its function, as in "
+                    f'tools=["{suggest_import_path(name)}"], or add "!{name}".'
                 )
-                if unseen and exists and tool.has_result and self._selection.matches(tool.name):
-                    self._recorder.fail(
-                        CassetteError(
-                            f"tools= chooses {tool.name}, but no framework that we know ran it, "
-                            "so it would run for real in replay. Name its function, as in "
-                            f'tools=["{suggest_import_path(tool.name)}"], or add "!{tool.name}".'
-                        )
-                    )
-                    return
+            )
+
+    def _warn_of_misspellings(self) -> None:
+        log = self._recorder.tool_log
+        for entry, name in self._selection.misspellings(log.reach, {r.name for r in log.runs}):
+            self._recorder.warn(
+                f'tools= has "{entry}", and the agent has no such tool. Did you mean "{name}", '
+                f'which runs for real? If not, add "!{name}".'
+            )

@@ -6,10 +6,10 @@ from their fields without calling their class, so no constructor runs because of
 
 import base64
 import dataclasses
+import ipaddress
 import math
-import sys
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -20,9 +20,10 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel, SecretStr
+from pydantic import AnyUrl, BaseModel, SecretStr
 
-from agentic_test.cassette.tools.classes import find_class, name_of
+from agentic_test.cassette.tools import library_values
+from agentic_test.cassette.tools.classes import find_class, is_of_a_library, name_of
 from agentic_test.wire.jsontext import compact
 
 TYPE, VALUE, BASE64 = "$type", "$value", "$base64"
@@ -73,7 +74,16 @@ _SIMPLE: tuple[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]], ...
     (Counter, "counter", dict, Counter),
     (dict, "pairs", lambda value: list(map(list, value.items())), dict),
 )
-_READERS = {name: read for _, name, _, read in _SIMPLE} | {"bytes": str.encode}
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool)}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{name: read for _, name, _, read in _SIMPLE},
+    "bytes": str.encode,
+    "defaultdict": lambda pair: defaultdict(_FACTORIES[pair[0]], pair[1]),
+}
+# These are made from their text.
+_WRITTEN_AS_TEXT = (AnyUrl, ipaddress.IPv4Address, ipaddress.IPv6Address)
+# The key for the attributes that an object has besides its fields or items.
+_MORE = "__dict__"
 
 
 def _typed(name: str, contents: Any) -> dict[str, Any]:
@@ -90,15 +100,22 @@ def store(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return _typed(name_of(kind), _model_fields(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _typed(
-            name_of(kind),
-            {f.name: store(getattr(value, f.name)) for f in dataclasses.fields(value)},
-        )
+        fields = {f.name: store(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return _typed(name_of(kind), fields | _other_attributes(value, fields))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return _typed(name_of(kind), store(value._asdict()))
-    if isinstance(value, list):
+    if isinstance(value, _WRITTEN_AS_TEXT):
+        return _typed(name_of(kind), str(value))
+    if kind is list:
         return list(map(store, value))
-    if isinstance(value, dict) and not isinstance(value, OrderedDict | Counter):
+    if kind is defaultdict:
+        if value.default_factory not in _FACTORIES.values():
+            raise UnstorableError("defaultdict with a factory of its own")
+        return _typed("defaultdict", [value.default_factory.__name__, store(dict(value))])
+    if isinstance(value, dict | list) and kind not in (dict, OrderedDict, Counter):
+        items = store(dict(value) if isinstance(value, dict) else list(value))
+        return _typed(name_of(kind), {"items": items} | _other_attributes(value, ()))
+    if kind is dict:
         if all(type(key) is str and key not in (TYPE, BASE64) for key in value):
             return {key: store(inner) for key, inner in value.items()}
     elif isinstance(value, bytes | bytearray):
@@ -111,29 +128,38 @@ def store(value: Any) -> Any:
     for base_class, name, write, _ in _SIMPLE:
         if isinstance(value, base_class):
             return _typed(name, store(write(value)))
-    return _store_library_value(value)
+    if simple := library_values.simplified(value):
+        return _typed(simple[0], store(simple[1]))
+    raise UnstorableError(name_of(kind).removeprefix("builtins:").replace(":", "."))
+
+
+def storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an object's further attributes that can be stored. A lock or a client cannot."""
+    kept = {}
+    for name, value in attributes.items():
+        with suppress(UnstorableError, RecursionError):
+            kept[name] = store(value)
+    return kept
+
+
+def _other_attributes(value: Any, fields: Container[str]) -> dict[str, Any]:
+    others = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in fields}
+    return {_MORE: kept} if (kept := storable(others)) else {}
 
 
 def _model_fields(model: BaseModel) -> dict[str, Any]:
     try:
         fields = {name: store(value) for name, value in model}
-    except UnstorableError:  # It may have a field that only pydantic can write, such as a URL.
+    except UnstorableError:  # It may have a field that only pydantic can write.
         with suppress(ValueError):
-            return {"json": model.model_dump(mode="json", by_alias=True, round_trip=True)}
+            written = model.model_dump(mode="json", by_alias=True, round_trip=True)
+            if type(model).model_validate_json(compact(written)) == model:
+                return {"json": written}
         raise
-    unset = sorted(fields.keys() - model.model_fields_set)
-    return {"fields": fields, "unset": unset} if unset else {"fields": fields}
-
-
-def _store_library_value(value: Any) -> Any:
-    package, name = type(value).__module__.partition(".")[0], type(value).__name__
-    if package == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufU":
-        contents = {"dtype": str(value.dtype), "items": store(value.tolist())}
-        return _typed("numpy", contents)
-    if package in ("httpx", "httpx2") and name == "Response" and value.is_stream_consumed:
-        content_type = value.headers.get("content-type", "")
-        return _typed(package, [value.status_code, content_type, store(value.content)])
-    raise UnstorableError(name)
+    # Without the underscore, redaction knows a name such as _api_key.
+    private = {k.lstrip("_"): v for k, v in (model.__pydantic_private__ or {}).items()}
+    more = {"unset": sorted(fields.keys() - model.model_fields_set), "private": storable(private)}
+    return {"fields": fields} | {key: value for key, value in more.items() if value}
 
 
 def rebuild(stored: Any) -> Any:
@@ -158,15 +184,12 @@ def rebuild(stored: Any) -> Any:
 
 
 def _rebuild_object(name: str, contents: Any) -> Any:
-    if name in ("numpy", "httpx", "httpx2") and (library := sys.modules.get(name)):
-        if name == "numpy":
-            return library.array(rebuild(contents["items"]), contents["dtype"])[()]
-        status, content_type, content = rebuild(contents)
-        return library.Response(status, headers={"content-type": content_type}, content=content)
+    if read := library_values.reader_for(name):
+        return read(rebuild(contents))
     kind: Any = find_class(name)
     if kind is None:
         raise NotRebuiltError(f"it holds a {name}, which is not imported. Import it in the test")
-    if issubclass(kind, Enum):
+    if issubclass(kind, (Enum, *_WRITTEN_AS_TEXT)):
         return kind(rebuild(contents))
     if issubclass(kind, BaseModel):
         return _rebuild_model(kind, contents)
@@ -174,11 +197,19 @@ def _rebuild_object(name: str, contents: Any) -> Any:
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         _require_fields(name, fields, kind._fields)
         return tuple.__new__(kind, map(fields.get, kind._fields))
-    if not dataclasses.is_dataclass(kind):
+    more = fields.pop(_MORE, {})
+    instance: Any
+    if dataclasses.is_dataclass(kind):
+        _require_fields(name, fields, [field.name for field in dataclasses.fields(kind)])
+        instance, more = object.__new__(kind), fields | more  # type: ignore[arg-type]
+    elif issubclass(kind, dict):
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        base.update(instance := base.__new__(kind), fields["items"])
+    elif issubclass(kind, list):
+        list.extend(instance := list.__new__(kind), fields["items"])
+    else:
         raise NotRebuiltError(f"{name} is not a dataclass, a model or an enum")
-    _require_fields(name, fields, [field.name for field in dataclasses.fields(kind)])
-    instance: Any = object.__new__(kind)  # type: ignore[arg-type]
-    for field, value in fields.items():
+    for field, value in more.items():
         object.__setattr__(instance, field, value)
     return instance
 
@@ -195,27 +226,27 @@ def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
     if "json" in contents:
         return kind.model_validate_json(compact(contents["json"]))
     fields = rebuild(contents["fields"])
-    required = [name for name, field in kind.model_fields.items() if field.is_required()]
-    _require_fields(name_of(kind), fields, required, exactly=False)
-    return kind.model_construct(fields.keys() - set(contents.get("unset", ())), **fields)
+    # A library's new optional field must not make every recording stale. A field of yours does.
+    is_ours = not is_of_a_library(kind.__module__)
+    needed = [name for name, field in kind.model_fields.items() if is_ours or field.is_required()]
+    _require_fields(name_of(kind), fields, needed, exactly=False)
+    model = kind.model_construct(fields.keys() - set(contents.get("unset", ())), **fields)
+    private = rebuild(contents.get("private", {}))
+    for name in kind.__private_attributes__:
+        if name.lstrip("_") in private:
+            setattr(model, name, private[name.lstrip("_")])
+    return model
 
 
 def without_types(stored: Any) -> Any:
-    """A stored value without the names of its types, as a model would have written it."""
+    """A stored value without the names of its types, for matching and for people to read."""
     if isinstance(stored, list):
         return list(map(without_types, stored))
     if not isinstance(stored, dict):
         return stored
     if TYPE not in stored:
         return {key: without_types(inner) for key, inner in stored.items()}
-    contents = stored[VALUE]
-    if (
-        ":" in stored[TYPE]
-        and isinstance(contents, dict)
-        and contents.keys() <= {"fields", "unset", "json"}
-    ):
-        # A field that was not given may have a default that changes, such as a fresh id.
-        fields = contents.get("fields", contents.get("json", contents))
-        if isinstance(fields, dict):
-            contents = {key: fields[key] for key in fields if key not in contents.get("unset", ())}
+    contents = stored.get(VALUE)
+    if isinstance(contents, dict) and contents.keys() <= {"fields", "unset", "private", "json"}:
+        contents = contents.get("fields", contents.get("json", contents))
     return without_types(contents)

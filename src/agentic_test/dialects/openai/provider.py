@@ -8,8 +8,13 @@ class _OpenAI(Provider):
     """Its APIs have errors in places other than the top level."""
 
     def error_in_payload(self, payload: Json) -> Json:
-        # The Responses API puts it in the response, and OpenRouter in the choice.
-        return obj(payload, "response", "error") or obj(first(payload, "choices"), "error")
+        # The Responses API puts it in the response, Realtime in that response's status, and
+        # OpenRouter in the choice.
+        return (
+            obj(payload, "response", "error")
+            or obj(payload, "response", "status_details", "error")
+            or obj(first(payload, "choices"), "error")
+        )
 
 
 OPENAI = _OpenAI(

@@ -103,7 +103,8 @@ def wrap_connect(connect: Callable[..., Awaitable[Any]]) -> Callable[..., Awaita
         headers = lowercase_headers(
             {**session.headers, **dict(options.get("headers") or {})}.items()
         )
-        if (conversation := conversation_for(str(address), headers)) is None:
+        conversation = conversation_for(str(address), headers, options.get("protocols") or ())
+        if conversation is None:
             return await connect(session, url, **options)
         driver = AsyncDriver(conversation, lambda: connect(session, url, **options), _write, _read)
         await driver.open()

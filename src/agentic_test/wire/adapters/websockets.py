@@ -18,16 +18,28 @@ from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.messages import lowercase_headers
 from agentic_test.wire.websocket import Closed, Conversation, Frame, conversation_for
 
+# A connector keeps them only inside a closure.
+_SUBPROTOCOLS = "agentic_test_subprotocols"
 _ABNORMAL = 1006
 # A reader of a live connection looks this often for frames that a recording has answered.
 _POLL_SECONDS = 0.05
+
+
+def _wrap_init(init: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(connector: Any, *args: Any, **kwargs: Any) -> None:
+        init(connector, *args, **kwargs)
+        setattr(connector, _SUBPROTOCOLS, kwargs.get("subprotocols") or ())
+
+    return wrapper
 
 
 def _conversation(connector: Any) -> Conversation | None:
     headers = lowercase_headers(
         Headers(getattr(connector, "additional_headers", None) or {}).raw_items()
     )
-    return conversation_for(connector.uri, headers) if hasattr(connector, "uri") else None
+    if not hasattr(connector, "uri"):
+        return None
+    return conversation_for(connector.uri, headers, getattr(connector, _SUBPROTOCOLS, ()))
 
 
 def _closed(error: Any) -> Closed:
@@ -66,7 +78,8 @@ class _Connection:
         if self.real is not None:
             return getattr(self.real, name)
         response = SimpleNamespace(status_code=101, headers=Headers())
-        values = {"response": response, "subprotocol": None, "latency": 0.0, "id": uuid4()}
+        values = {"response": response, "latency": 0.0, "id": uuid4()}
+        values["subprotocol"] = self._conversation.subprotocol
         if name not in values:
             raise AttributeError(f"A replayed WebSocket has no attribute {name!r}.")
         return values[name]
@@ -242,7 +255,14 @@ def _wrap_connect(connect: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `websockets.asyncio.client` or `websockets.sync.client`."""
+    wrap: Callable[[Any], Any]
     if "asyncio" in module.__name__:
-        return [AttributePatch(module.connect, "__await__", _wrap_await)]
-    connector = getattr(module, "reconnect", None)  # Older releases have none, and are refused.
-    return [AttributePatch(connector, "connect", _wrap_connect)] if connector else []
+        connector, name, wrap = module.connect, "__await__", _wrap_await
+    elif connector := getattr(module, "reconnect", None):
+        name, wrap = "connect", _wrap_connect
+    else:
+        return []  # The calls of an older release are refused.
+    return [
+        AttributePatch(connector, name, wrap),
+        AttributePatch(connector, "__init__", _wrap_init),
+    ]

@@ -16,6 +16,17 @@ from agentic_test.wire.tool_dispatch import note_tools, run_async_tool, run_tool
 from agentic_test.wire.tool_use import ToolUse
 
 
+def _resume_values() -> list[Any]:
+    """What LangGraph's `interrupt` would return, read without using it up."""
+    from langchain_core.runnables.config import ensure_config
+
+    scratchpad = ensure_config().get("configurable", {}).get("__pregel_scratchpad")
+    if scratchpad is None:
+        return []
+    latest = scratchpad.get_null_resume(False)
+    return [*scratchpad.resume, *([] if latest is None else [latest])]
+
+
 def _use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
     if not isinstance(given, dict):
         arguments = {"input": given}
@@ -23,7 +34,7 @@ def _use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
         arguments = without_injected(given)
     else:
         arguments = {name: value for name, value in given.items() if name in tool.args}
-    use = ToolUse(tool.name, arguments, call_id or "", tool=tool)
+    use = ToolUse(tool.name, arguments, call_id or "", tool=tool, resumed_with=_resume_values)
     if tool.response_format == "content_and_artifact":
         use.from_output = lambda output: (output, None)
     return use

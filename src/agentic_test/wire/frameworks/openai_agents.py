@@ -17,6 +17,10 @@ from agentic_test.wire.tool_dispatch import Asked, asked, note_tools, run_async_
 from agentic_test.wire.tool_use import ToolUse
 
 
+def _is_refusal(error: BaseException) -> bool:
+    return type(error).__name__ == "ModelBehaviorError" and "Invalid JSON input" in str(error)
+
+
 def _with_our_function(tool: Any, call_id: str) -> Any:
     stand_in = holder = copy.copy(tool)
     field = "on_invoke_tool"
@@ -31,6 +35,7 @@ def _with_our_function(tool: Any, call_id: str) -> Any:
         use = ToolUse(
             tool.name, given if isinstance(given, dict) else {"input": text}, call_id, tool=tool
         )
+        use.is_refusal = _is_refusal
         return await run_async_tool(use, lambda: real(context, text))
 
     setattr(holder, field, ours)
