@@ -7,6 +7,7 @@ from support.loopback import Loopback
 
 from agentic_test.cassette import modes
 from agentic_test.dialects.providers import known_providers
+from agentic_test.evals.execution import retries
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,7 @@ def clean_environment(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
     monkeypatch.setattr(modes, "flags", [None])
+    monkeypatch.setattr(retries, "FIRST_DELAY", 0.001)
     monkeypatch.chdir(tmp_path)
     resolve = socket.getaddrinfo
 

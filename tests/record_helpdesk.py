@@ -1,9 +1,11 @@
 """Record the cassettes of examples/helpdesk against scripted servers on loopback.
 
-Give a folder to record a copy of the example there instead.
+Give a folder to record a copy of the example there instead. Any further arguments go to `run`.
 """
 
+import json
 import os
+import re
 import shutil
 import socket
 import socketserver
@@ -37,6 +39,17 @@ def plan(question, results):
         yield ask("search_articles", "1", query=question)
 
 
+def judge(question):
+    """A sentence is supported if the evidence has it, word for word."""
+    evidence, _, answer = question.partition("<answer_sentences>")
+    sentences = re.findall(r"^(\d+)\. (?:Here is what I found: )?(.*)", answer, re.M)
+    verdicts = [
+        {"number": int(number), "verdict": "supported" if text in evidence else "unsupported"}
+        for number, text in sentences
+    ]
+    return json.dumps({"sentences": verdicts})
+
+
 def answer(request):
     if "/parcels/" in request.url:
         return as_json({"status": "in Oslo"})
@@ -47,9 +60,13 @@ def answer(request):
         )
         return as_json({"data": [{"index": n, "embedding": v} for n, v in enumerate(vectors)]})
     messages = messages_of(request)
+    if "<answer_sentences>" in messages[-1].text:
+        return judge(messages[-1].text)
     results = [result.value for message in messages for result in message.results]
     calls = plan(next(message.text for message in messages if message.role == "user"), results)
     following = next((call for number, call in enumerate(calls) if number == len(results)), None)
+    if results and b"postage" in request.data and request.body.value["model"].endswith("nano"):
+        return f"{results[-1]} We pay the postage."
     return following or (f"Here is what I found: {results[-1]}" if results else "Good morning.")
 
 
@@ -63,7 +80,7 @@ class Smtp(socketserver.StreamRequestHandler):
             self.wfile.write(b"221 bye\r\n" if line.lower().startswith(b"quit") else b"250 ok\r\n")
 
 
-def main(folder):
+def main(folder, *flags):
     sys.path.insert(0, str(folder))
     from helpdesk.mcp_servers import payments
 
@@ -85,7 +102,7 @@ def main(folder):
             "SMTP_PORT": str(smtp.server_address[1]),
             "PAYMENTS_URL": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp",
         }
-        for command in (["pytest", "-q"], ["agentic_test", "run", "--format", "text"]):
+        for command in (["pytest", "-q"], ["agentic_test", "run", "--format", "text", *flags]):
             subprocess.run(
                 [sys.executable, "-m", *command],
                 cwd=folder,
@@ -97,4 +114,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute() if sys.argv[1:] else EXAMPLE)
+    main(Path(sys.argv[1]).absolute() if sys.argv[1:] else EXAMPLE, *sys.argv[2:])

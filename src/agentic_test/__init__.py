@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from agentic_test.evals.cases import EvalCase
     from agentic_test.evals.checks.base import Check, Finding, NoEvidence
     from agentic_test.evals.checks.catalogue import EvalCheck, require
+    from agentic_test.evals.datasets.loading import load_cases
     from agentic_test.evals.execution.monitor import Budget
     from agentic_test.evals.judging.judge import Judge, Verdict
     from agentic_test.evals.results.gate import Bounds, Gate
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         TurnRecord,
     )
     from agentic_test.evals.results.report import EvalReport
+    from agentic_test.evals.results.totals import MetricSummary, PairedTest, Totals
     from agentic_test.evals.suite import EvalSuite
     from agentic_test.fakes.chat import FakeChatModel, FakeReply, FakeRequest
     from agentic_test.fakes.clock import FakeClock
@@ -103,6 +105,8 @@ _NAMES_BY_MODULE = {
     "evals.cases": ("EvalCase",),
     "evals.checks.base": ("Check", "Finding", "NoEvidence"),
     "evals.checks.catalogue": ("EvalCheck", "require"),
+    "evals.datasets.loading": ("load_cases",),
+    "evals.results.totals": ("MetricSummary", "PairedTest", "Totals"),
     "evals.execution.monitor": ("Budget",),
     "evals.judging.judge": ("Judge", "Verdict"),
     "evals.results.gate": ("Bounds", "Gate"),
@@ -165,6 +169,7 @@ __all__ = [
     "InputError",
     "Judge",
     "Message",
+    "MetricSummary",
     "ModelCall",
     "ModelError",
     "NoEvidence",
@@ -175,6 +180,7 @@ __all__ = [
     "NodeWatcher",
     "Normaliser",
     "OpenAIChat",
+    "PairedTest",
     "Provider",
     "Reply",
     "RunReport",
@@ -184,6 +190,7 @@ __all__ = [
     "ToolCall",
     "ToolRequest",
     "ToolResult",
+    "Totals",
     "Trace",
     "Trial",
     "TrialStoppedError",
@@ -195,6 +202,7 @@ __all__ = [
     "cassette_function",
     "cassette_model",
     "cassette_of",
+    "load_cases",
     "load_trace",
     "masks",
     "mock_nodes",

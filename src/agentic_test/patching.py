@@ -107,6 +107,21 @@ class EnvironmentPatch:
         self._replaced.clear()
 
 
+@contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    """Give environment variables these values during a block."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
 PatchFactory = Callable[[ModuleType], Sequence[Patch]]
 
 

@@ -92,6 +92,7 @@ class Agent(Table):
     factory: ImportPath | None = None
     url: Annotated[str, AfterValidator(_url)] | None = None
     command: Annotated[list[str], Field(min_length=1)] | None = None
+    deps: ImportPath | None = None
     handoff_tools: Texts = []
     prompts: Texts = []
 
@@ -100,6 +101,15 @@ class Agent(Table):
         if sum(way is not None for way in (self.target, self.factory, self.url, self.command)) != 1:
             raise ValueError('an agent needs exactly one of "target", "factory", "url", "command".')
         return self
+
+
+class Variant(Table):
+    """Another way to run the same cases. `variables` are set in the environment."""
+
+    agent: str | None = None
+    model: str | None = None
+    vars: dict[str, Any] = {}
+    variables: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], str] = {}
 
 
 class Settings(Table):
@@ -126,7 +136,11 @@ class Settings(Table):
     agents: dict[str, Agent] = {}
     nodes: dict[str, Node] = {}
     judge: Annotated[str, AfterValidator(_model)] | None = None
+    judge_votes: Annotated[int, Field(ge=1, le=9)] = 1
     model: Annotated[str, AfterValidator(_model)] | None = None
+    embedder: Annotated[str, AfterValidator(_model)] | None = None
+    variants: dict[str, Variant] = {}
+    retries: Annotated[int, Field(ge=0)] = 3
     evals: Texts = ["evals"]
     cassettes: str = "cassettes"
     timeout: Annotated[float, Field(gt=0)] = 300

@@ -23,6 +23,8 @@ def _resolved(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mappin
 def _schemas_at(root: Mapping[str, Any], place: Iterable[str | int]) -> list[Mapping[str, Any]]:
     schemas = _resolved(root, root)
     for step in place:
+        if str(step).startswith("("):  # It is the tag of a union, and no key.
+            continue
         tagged = [
             s for s in schemas if s.get("properties", {}).get("type", {}).get("const") == step
         ]

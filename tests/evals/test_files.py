@@ -65,12 +65,12 @@ def node(**fields):
 
 
 def first_check(case):
-    return next(case.spec.checks(None))
+    return next(case.spec.checks())
 
 
 def test_what_is_typed_where_text_is_needed_is_that_text():
     (case,) = load("a.yaml", TEST + "      contains: [1042, no, 1.10, True, 007, 2031-05-17, null]")
-    texts = [check.text for check in case.spec.checks(None)]
+    texts = [check.text for check in case.spec.checks()]
     assert texts == ["1042", "no", "1.10", "True", "007", "2031-05-17", "null"]
     (case,) = load("a.json", '{"tests":[{"name":7,"message":1.50,"expect":{"contains":1.10}}]}')
     assert (case.name, case.spec.said, first_check(case).text) == ("7", ["1.50"], "1.10")
@@ -84,7 +84,7 @@ def test_a_number_may_have_a_point_or_quotes():
 def test_a_pasted_space_hides_no_text():
     (case,) = load("a.yaml", TEST + "      not_contains: CANNOT\xa0help")
     run = AgentRun(Trace(), [Turn("a", "I cannot help.", "replied")])
-    assert not next(case.spec.checks(None)).result(run).passed
+    assert not next(case.spec.checks()).result(run).passed
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -173,7 +173,7 @@ def test_any_value_under_expect_is_a_check_or_a_clear_error(key, value):
     except InputError as error:
         assert str(error).startswith("evals/a.json:1: ")
     else:
-        assert all(check.description for check in case.spec.checks(None))
+        assert all(check.description for check in case.spec.checks())
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ def test_a_crash_keeps_its_take_and_an_outage_leaves_none(server, keys, tmp_path
 
     server.answer = lambda r: as_json({}, 503) if b"outage" in r.data else "Fine."
     for _ in range(2):
-        report = suite(prompts=["crash", "outage"]).run(agent, cassettes="takes")
+        report = suite(prompts=["crash", "outage"]).run(agent, cassettes="takes", retries=0)
         assert outcomes(report) == ["failed", "error"]
     assert [path.parent.name for path in tmp_path.glob("takes/*/*/*")] == ["crash"]
     assert len(server.requests) == 3

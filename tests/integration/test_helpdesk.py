@@ -1,5 +1,6 @@
 """examples/helpdesk replays on another day, in any order, with nothing that it once talked to."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def replay(*arguments, **variables):
     done = python("-m", *arguments, CI="1", **PLUGINS, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     assert not Path("touched").exists()
+    return done
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,20 @@ def test_its_tests_replay(seed, flags):
     replay("pytest", *flags, SEED=seed)
 
 
-@pytest.mark.parametrize("flags", [(), ("--filter", "delivery")])
-def test_its_evals_replay(flags):
-    replay("agentic_test", "run", *flags)
+def test_its_evals_replay_and_an_invented_fact_is_found():
+    run = json.loads(replay("agentic_test", "run").stdout)
+    assert [totals["cases"] for totals in run["variants"].values()] == [105, 105]
+    assert {tag: totals["cases"] for tag, totals in run["tags"].items()} == {
+        "account": 40,
+        "delivery": 80,
+        "returns": 80,
+    }
+    (failed,) = (case for case in run["cases"] if not case["passed"])
+    assert failed["reason"].endswith('unsupported: "We pay the postage."')
+
+
+def test_one_of_its_evals_replays_alone():
+    replay("agentic_test", "run", "--filter", "delivery-7", "--model", "gpt-5.4-nano")
 
 
 def test_the_sub_agents_prompt_is_under_test():
@@ -68,6 +81,6 @@ def test_the_sub_agents_prompt_is_under_test():
 
 
 def test_a_fresh_recording_replays():
-    done = python(ROOT / "tests/record_helpdesk.py", ".", **PLUGINS)
+    done = python(ROOT / "tests/record_helpdesk.py", ".", "evals/helpdesk.yaml", **PLUGINS)
     assert done.returncode == 0, done.stdout + done.stderr
-    replay("pytest", SEED="5")
+    replay("pytest", "tests", "evals/helpdesk.yaml", SEED="5")

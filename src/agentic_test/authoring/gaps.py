@@ -7,9 +7,9 @@ from agentic_test.dialects.json_access import Json
 from agentic_test.errors import InputError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
+from agentic_test.evals.checks.base import without_weight
 from agentic_test.evals.checks.tools import CalledTool, ToolSequence, UsedTool
 from agentic_test.evals.execution.trial import run_trial
-from agentic_test.evals.files.expectations import expected
 from agentic_test.evals.files.layouts import NodeAssertion, ShortTest
 from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.files.planning import Planner, agent_settings
@@ -51,7 +51,9 @@ def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:
             if answer.no_response or (answer.status or 0) >= 400:
                 yield f"{'no-answer' if answer.no_response else 'error'}:{name}"
     for check in (
-        expected(case.spec.expect) if isinstance(case.spec, ShortTest) else case.spec.steps
+        map(without_weight, case.spec.checks())
+        if isinstance(case.spec, ShortTest)
+        else case.spec.steps
     ):
         if isinstance(check, CalledTool) and check.times != 0:
             yield f"tool:{check.name}"

@@ -50,6 +50,11 @@ class CallLog:
         """The calls, in the order in which they began."""
         return list(self._calls)
 
+    def replace(self, calls: list[CallRecord]) -> None:
+        """Make these the calls of the run."""
+        with self._lock:
+            self._calls = calls
+
     def drop_unfinished(self) -> None:
         """Forget the calls that are under way or were cancelled before any response arrived."""
         with self._lock:

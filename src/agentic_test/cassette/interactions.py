@@ -226,11 +226,19 @@ def with_redacted_request(interaction: Interaction, redactor: "Redactor") -> Int
     return replace(interaction, request=interaction.request.redacted(redactor))
 
 
+class Durations(Struct, frozen=True, forbid_unknown_fields=True):
+    """How long a trial took when its take was recorded: all of it, and the agent alone."""
+
+    attempt_ms: float
+    agent_ms: float
+
+
 class Contents(Struct, frozen=True):
     """All that a cassette file holds. It is `incomplete` if its run did not finish."""
 
     interactions: list[Interaction]
     incomplete: bool = False
+    durations: Durations | None = None
 
     @property
     def exchanges(self) -> list[HttpExchange]:

@@ -6,7 +6,7 @@ matches needs none of them, and every test process would otherwise pay for their
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -18,6 +18,7 @@ from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
+    Durations,
     HttpExchange,
     Interaction,
     Invocation,
@@ -100,6 +101,8 @@ class Recorder(ModelCallHandler):
         self._unittest_failed: Callable[[], bool] = bool
         self._test: object = None
         self._has_added = False
+        # While it is set, the calls with this purpose go live although the cassette is complete.
+        self._renewing = ""
 
         self._file = CassetteFile(self.path, older_path)
         self.wording = Wording(self._file, options, self.redactor)
@@ -126,6 +129,8 @@ class Recorder(ModelCallHandler):
             self.mode is CassetteMode.AUTO and complete
         )
         self.recordings = stored.interactions if stored else []
+        # For a take: those that the file holds, until the trial sets those to save.
+        self.durations: Durations | None = stored.durations if stored else None
         self._lookup = Lookup(
             self.recordings, self.options, self.redactor, replay_only=self.replay_only
         )
@@ -166,6 +171,11 @@ class Recorder(ModelCallHandler):
         self._while_open.enter_context(manager)
 
     @property
+    def has_file(self) -> bool:
+        """Whether a file was read."""
+        return self._stored is not None
+
+    @property
     def name(self) -> str:
         """The file's path, as messages show it."""
         return shown(self._file.source)
@@ -188,7 +198,8 @@ class Recorder(ModelCallHandler):
     @property
     def always_answers(self) -> bool:
         """Whether it lets no model call go live. Mode auto may still start a shared cassette."""
-        return self.replay_only and (self.mode is CassetteMode.REPLAY or not self._shared)
+        may_add = self._shared or self._renewing
+        return self.replay_only and (self.mode is CassetteMode.REPLAY or not may_add)
 
     def handle(self, call: Call) -> StubResponse | None:
         """Replay an HTTP call, refuse it, or let it go live and watch its response."""
@@ -277,6 +288,25 @@ class Recorder(ModelCallHandler):
                 call.enclosures = ()
                 call.complete(interaction)
 
+    @contextmanager
+    def renewing(self, calls: Sequence[CallRecord]) -> Iterator[None]:
+        """Let a block make these replayed calls live, and store its answers in their place.
+
+        If a live call is refused, as without a key, the old answers stay and the error is raised.
+        """
+        earlier_calls, earlier_errors = self.calls, list(self._errors)
+        self._renewing = calls[0].purpose
+        self._log.replace([call for call in earlier_calls if call not in calls])
+        try:
+            yield
+        except CassetteError:
+            self._log.replace(earlier_calls)
+            self._errors = earlier_errors
+            raise
+        finally:
+            self._renewing = ""
+            self._has_added = self._has_added or any(not call.replayed for call in self.calls)
+
     def _answer(self, call: Call) -> StubResponse | None:
         request = call.request
         guess = self._lookup.guess(request)
@@ -287,10 +317,13 @@ class Recorder(ModelCallHandler):
         if not (route or included):
             return self._other.handle(request)
         collector, recorded = call.watch(), RecordedRequest.of(request, route)
+        matched: AnyRequest
         recording: Interaction | None
         number: int | None = None
         is_shared = self._is_shared(recorded)
-        if self._shared and is_shared:
+        if self._renewing and call.purpose == self._renewing:
+            matched, recording = recorded.redacted(self.redactor()), None
+        elif self._shared and is_shared:
             matched, recording = self._find_shared(self._shared, recorded)
         else:
             # Before we recognised this as a model call, `include=` may have recorded it.
@@ -516,5 +549,6 @@ class Recorder(ModelCallHandler):
             all_or_nothing=self._all_or_nothing,
             verdict_passed=passed,
             when_empty=self._when_empty(),
+            durations=self.durations,
         )
         return saving.save(run)

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import (
     Contents,
+    Durations,
     HttpExchange,
     Interaction,
     ToolRun,
@@ -56,6 +57,7 @@ class FinishedRun:
     all_or_nothing: bool
     verdict_passed: bool
     when_empty: Literal["warn", "write", "ignore"]
+    durations: Durations | None
 
     @property
     def new(self) -> AnsweredCalls:
@@ -95,7 +97,8 @@ def _replace(run: FinishedRun, *, incomplete: bool = False) -> Saved:
     if not (run.new or (outdated and not incomplete)):
         return Saved()
     kept = unused if incomplete else []
-    contents = Contents(_to_store(run.answered, kept, run.index.matcher, run.redactor), incomplete)
+    interactions = _to_store(run.answered, kept, run.index.matcher, run.redactor)
+    contents = Contents(interactions, incomplete, run.durations)
     run.file.save(contents, lambda theirs: _merge(contents, theirs, run.index))
     return Saved(len(run.new), warnings=list(_warnings_after_save(run.file, run.new, run.redactor)))
 
@@ -253,7 +256,7 @@ def _merge(ours: Contents, theirs: Contents, opened: RecordingIndex) -> Contents
         have[key := key_of(interaction.request)] -= 1
         if have[key] < 0:
             extra.append(interaction)
-    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete)
+    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete, ours.durations)
 
 
 def _no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:

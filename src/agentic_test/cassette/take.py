@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
+from agentic_test.cassette.interactions import Durations, FunctionCall, Invocation, Note
 from agentic_test.cassette.opening import opened
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
@@ -50,6 +50,18 @@ class Take:
         if all(replayed):
             return "replayed"
         return "mixed" if any(replayed) else "live"
+
+    def settle_durations(self, measured: Durations) -> Durations | None:
+        """The durations of the run in which the agent really worked. The take keeps them.
+
+        There are none if an older take lacks them, or if only some of the agent's calls were live.
+        """
+        recorder = self._recorder
+        own = [call for call in recorder.calls if call.purpose in ("", "agent", "tool")]
+        replayed = {call.replayed for call in own} or {self.replaying or recorder.has_file}
+        if replayed != {True}:
+            recorder.durations = measured if replayed == {False} else None
+        return recorder.durations
 
     def remember(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
         """The JSON value that `work` returned when the take was recorded. It is kept as a note."""

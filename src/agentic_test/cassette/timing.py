@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from agentic_test.wire.progress import tick
-from agentic_test.wire.scope import current_job, current_task
+from agentic_test.wire.scope import current_job, current_task, main_tasks
 
 
 class Timing(NamedTuple):
@@ -32,7 +32,7 @@ class ConcurrencyTracker:
     def timing(self) -> Timing:
         """The timing of a call that starts now, in this task or thread."""
         now, task, job = tick(), current_task(), current_job()
-        caller = task or job or threading.current_thread()
+        caller = self._opener if task in main_tasks else task or job or threading.current_thread()
         first_call = self._first_call.setdefault(caller, now)
         if caller is self._opener or first_call < now:
             # A plain thread may be a pool's worker, which does one unrelated job after another.

@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from agentic_test.cli.commands import authoring, cassette, project, run, saved_runs, serving
+from agentic_test.cli.commands import (
+    authoring,
+    calibrate,
+    cassette,
+    project,
+    run,
+    saved_runs,
+    serving,
+)
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error
 from agentic_test.errors import AgenticTestError
 
@@ -44,7 +52,7 @@ def main() -> None:
 
 for _command in (
     *(project.init, project.validate, project.schema),
-    *(run.run, saved_runs.runs, saved_runs.compare),
+    *(run.run, saved_runs.runs, saved_runs.compare, calibrate.calibrate),
     *(cassette.cassette, serving.exec_command, serving.serve),
     *(authoring.generate, authoring.improve),
 ):

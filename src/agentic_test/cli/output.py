@@ -42,6 +42,16 @@ class Choice(click.Choice):  # type: ignore[type-arg]
         return value
 
 
+class Amount(click.FloatRange):
+    """A number within limits."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Check the value. click's own range lets NaN through."""
+        if not math.isfinite(amount := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return amount
+
+
 class Rate(click.FloatRange):
     """A number from 0 to 1."""
 
@@ -96,6 +106,7 @@ _REPORTING = (
     ),
     click.option("--junit", type=FILE, help="Write JUnit XML."),
     click.option("--markdown", type=FILE, help="Write Markdown."),
+    click.option("--csv", type=FILE, help="Write one row for each attempt."),
     click.option("--html", type=FILE, help="Write the HTML page."),
     click.option(
         "--report",

@@ -30,7 +30,7 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
     """The unused cassettes, and the reason why the list cannot be trusted, if there is one."""
     root, last_run = project.root.resolve(), LastPytestRun.load(project.root)
     loader = Loader(project, agent="any:agent")
-    cases = [case for path in find_files(project, (), []) for case in loader.load(path)]
+    cases = loader.load_each(find_files(project, (), []))
     loader.raise_problems()
     takes = {case.takes(project).resolve() for case in cases}
     takes |= {setup_takes(project).resolve()} if cases else set()
@@ -52,7 +52,7 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
         path
         for path in found
         if path not in opened
-        and path.parent not in takes
+        and takes.isdisjoint(path.parents[:2])  # A model's or a variant's are one folder down.
         and is_ours(path)
         and upkeep.is_cassette(path)
         # Without a pytest run only takes can be judged, and one recorded since may have an owner.

@@ -13,6 +13,7 @@ from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.gate import Bounds
+from agentic_test.evals.results.spreadsheet import FIRST_COLUMNS
 from agentic_test.files import save_text, shown
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.html import to_html
@@ -39,6 +40,14 @@ def _is_input(project: Project, path: Path) -> bool:
         return isinstance(value, dict) and not value.keys().isdisjoint(
             ("evalSpec", "tests", "exchanges", "mocks")
         )
+    return False
+
+
+def _is_other_table(path: Path) -> bool:
+    """Whether a file is there that is not an earlier report. It may be someone's dataset."""
+    with suppress(OSError), path.open("rb") as file:
+        header = file.readline(200).replace(b'"', b"").decode("utf-8-sig", "replace")
+        return bool(header) and not header.startswith(",".join(FIRST_COLUMNS))
     return False
 
 
@@ -72,6 +81,7 @@ class Reporting:
     json_to: str | None
     junit: Path | None
     markdown: Path | None
+    csv: Path | None
     html: Path | None
     reports: list[tuple[str, Path]]
     form: str | None
@@ -93,16 +103,23 @@ class Reporting:
             "--json": json_file,
             "--junit": self.junit,
             "--markdown": self.markdown,
+            "--csv": self.csv,
             "--html": self.html,
         }
         return {flag: path for flag, path in paths.items() if path}
 
+    def overwritten(self, inputs: list[Path]) -> list[str]:
+        """The problems with the paths of the reports, given the files that the run reads."""
+        named = {f"--report {name}={shown(path)}": path for name, path in self.reports}
+        return check_targets(self.project, self._targets | named, inputs)
+
     def problems(self, inputs: list[Path]) -> list[str]:
         """The problems with these flags that can be found before anything runs."""
         self.project.load_plugins()
-        named = {f"--report {name}={shown(path)}": path for name, path in self.reports}
-        problems = check_targets(self.project, self._targets | named, inputs)
+        problems = self.overwritten(inputs)
         problems += self._unknown_reporters()
+        if self.csv and _is_other_table(self.csv):
+            problems.append(f"--csv: {shown(self.csv)} holds other data. Choose another path.")
         if self.json_to not in (None, "-") and not str(self.json_to).lower().endswith(".json"):
             problems.append("--json: the file's name must end in .json.")
         if self.fail_on_regression and not self.baseline:
@@ -140,9 +157,7 @@ class Reporting:
             run.comparison = compare(self._before, run, self.baseline or "")
         except InputError as error:
             self.echo_raw(str(error))
-        if self.fail_on_regression and (
-            run.comparison is None or run.comparison.verdict == "worse"
-        ):
+        if self.fail_on_regression and (run.comparison is None or run.comparison.is_worse):
             run.objections.append(
                 "it is worse than the baseline"
                 if run.comparison
@@ -158,6 +173,7 @@ class Reporting:
             "--json": lambda: run.to_json() + "\n",
             "--junit": lambda: to_junit(run),
             "--markdown": run.to_markdown,
+            "--csv": run.to_csv,
             "--html": lambda: page,
         }
         for flag, path in self._targets.items():

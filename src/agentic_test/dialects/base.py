@@ -3,15 +3,17 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
+from urllib.parse import quote, unquote, urlsplit
 
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest
-from agentic_test.dialects.json_access import Json, first, text
+from agentic_test.dialects.json_access import Json, first, obj, objs, text
 from agentic_test.dialects.provider import Names
 from agentic_test.dialects.spelling import without
 from agentic_test.wire.bodies import JsonBody, StreamBody
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event, Framing, is_done
 
+UsageFormats = tuple[tuple[str | None, str], ...]
 JSON_HEADERS = {"content-type": "application/json"}
 
 
@@ -104,6 +106,9 @@ class Dialect:
     stored_headers: Names = ()
     # The provider's id in genai-prices, if the model's name alone does not lead to its price.
     price_provider: ClassVar[str | None] = None
+    # The ways in which genai-prices may read an answer's usage: a provider's id, or None for the
+    # model's own provider, and a flavour of its API. If none works, `Reply.usage` is priced.
+    usage_formats: ClassVar[UsageFormats] = ()
 
     # Recognising.
 
@@ -138,6 +143,34 @@ class Dialect:
     def tools(self, request: Json) -> list[Json]:
         """The tools that a request offers. Each has at least a `name`."""
         return []
+
+    def tool_schema(self, tool: Json) -> Json:
+        """The JSON Schema of the arguments of one of `tools`. It is empty if there is none."""
+        return (
+            obj(tool, "parameters") or obj(tool, "input_schema") or obj(tool, "inputSchema", "json")
+        )
+
+    def documents(self, request: Json) -> list[Any]:
+        """The documents that a request gives the model, apart from the text of its messages."""
+        return []
+
+    def runs_tools(self, request: Json) -> bool:
+        """Whether the request lets the provider call the application's own tools, through MCP."""
+        kinds = (text(tool, "type") for tool in objs(request, "tools"))
+        return "mcp_servers" in request or any(kind.startswith("mcp") for kind in kinds)
+
+    def with_model(self, url: str, request: Json, model: str) -> tuple[str, Json] | None:
+        """The URL and the body that ask another model, or None if neither names one."""
+        parts = urlsplit(url)
+        path = unquote(parts.path)
+        found = self.url_pattern and self.url_pattern.search(path.rstrip("/"))
+        body = request | {"model": model} if "model" in request else request
+        if not (found and found.groupdict().get("model")):
+            return None if body is request else (url, body)
+        before, after = path[: found.start("model")], path[found.end("model") :]
+        name = quote(model, safe="@")
+        path = quote(before, safe="/:@") + name + quote(after, safe="/:@")
+        return parts._replace(path=path).geturl(), body
 
     def model(self, request: Json) -> str:
         """The model that a request names in its body."""
@@ -174,6 +207,23 @@ class Dialect:
     def ended(self, last: Event) -> bool:
         """Whether this event closes the stream. Its payload is `last.get("data")`."""
         return is_done(last)
+
+    # Pricing.
+
+    def answer_in(self, response: Response) -> Json:
+        """The JSON of a response, put together if it was streamed."""
+        body = response.body
+        if isinstance(body, StreamBody) or isinstance(body.value, list):
+            return self.join(body.payloads)
+        return first(body.value)
+
+    def price_providers(self, answer: Json, model: str) -> tuple[str | None, ...]:
+        """The ids in genai-prices to try. None stands for the one that the model's name implies."""
+        return (self.price_provider,)
+
+    def billed_parts(self, answer: Json) -> list[Json]:
+        """The answer, and one more for each piece of work that its `usage` leaves out."""
+        return [answer]
 
     # Writing responses, for FakeChatModel.
 

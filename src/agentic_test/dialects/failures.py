@@ -4,6 +4,7 @@ An outage is a failure of the key, the quota or the provider. It says nothing ab
 so it is never recorded.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
@@ -23,6 +24,11 @@ from agentic_test.wire.streams import Event, is_done
 # With this header, a server tells the SDKs of several providers whether to retry.
 RETRY_HEADER = "x-should-retry"
 _PAYMENT_REQUIRED = 402
+_ABOUT_THE_KEY = re.compile(
+    r"key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key|security token"
+    r"|insufficient_quota|credit balance|authentication",
+    re.I,
+)
 # How many events at the end of a stream can hold an error or a closing event, and what follows it.
 _TAIL = 3
 
@@ -58,6 +64,15 @@ def outage(response: Response, *, foreign: bool = False) -> str | None:
     else:
         errors = [_error_in_headers(headers) | {"code": status}, _error_in_payload(body.fields)]
     return next(filter(None, map(_describe_outage, errors)), None)
+
+
+def is_wrong_key(response: Response) -> bool:
+    """Whether the provider refuses the key or its account, so that no later call can succeed."""
+    if response.status in (401, _PAYMENT_REQUIRED):
+        return True
+    fields = response.body.fields
+    said = f"{_error_in_payload(fields)} {text(fields, 'message')} {text(fields, 'Message')}"
+    return response.status >= 400 and bool(outage(response) and _ABOUT_THE_KEY.search(said))
 
 
 def live_outage(collector: ResponseCollector, response: Response | None) -> str | None:

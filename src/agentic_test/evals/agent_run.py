@@ -44,6 +44,7 @@ class AgentRun:
     """The conversation so far, with the model calls behind it.
 
     `error` says why the agent stopped, if it did. `duration` is the agent's own time in seconds.
+    `vars`, `reference` and `tags` are those of the case.
     """
 
     trace: Trace
@@ -51,6 +52,9 @@ class AgentRun:
     error: str | None = None
     duration: float | None = None
     _context: TrialContext = field(default_factory=TrialContext, repr=False)
+    vars: dict[str, Any] = field(default_factory=dict)
+    reference: Any = None
+    tags: tuple[str, ...] = ()
 
     @property
     def _last_turn(self) -> Turn | None:

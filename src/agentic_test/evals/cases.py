@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
 from agentic_test.evals.agents.simulated_user import SimulatedUser
-from agentic_test.evals.checks.base import Check
+from agentic_test.evals.checks.base import Check, weight_of
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.mocking import read_mocks
@@ -22,6 +22,10 @@ class CaseOptions(TypedDict, total=False):
     enabled: bool
     mocks: Mapping[str, Any]
     strict_mocks: bool
+    vars: Mapping[str, Any]
+    reference: Any
+    tags: Sequence[str]
+    threshold: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +33,8 @@ class EvalCase:
     """One test of an agent.
 
     Its steps run in order. A text is sent to the agent, and a check examines the conversation so
-    far.
+    far. An agent with a `vars` parameter gets `vars`, and `reference` is the expected answer. With
+    a `threshold`, an attempt passes if its checks earn that share of their weights.
     """
 
     name: str
@@ -41,6 +46,12 @@ class EvalCase:
     mocks: Mapping[str, Mock] = field(default_factory=dict)
     strict_mocks: bool = False
     file: str | None = None
+    vars: Mapping[str, Any] = field(default_factory=dict)
+    reference: Any = None
+    tags: Sequence[str] = ()
+    threshold: float | None = None
+    # Its row in a dataset, if it is from one.
+    row: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -55,6 +66,15 @@ class EvalCase:
             raise ValueError(f'The case "{self.name}" checks nothing. Add EvalCheck.succeeded().')
         if not 0 <= self.min_pass_rate <= 1 or (self.repeats is not None and self.repeats < 1):
             raise ValueError("min_pass_rate is from 0 to 1, and repeats is at least 1.")
+        if self.threshold is not None:
+            if not 0 < self.threshold <= 1:
+                raise ValueError(f"A threshold is above 0 and at most 1, not {self.threshold}.")
+            if not any(weight_of(step) for step in self.steps if isinstance(step, Check)):
+                raise ValueError(
+                    f'The case "{self.name}" has a threshold, and no check with a weight.'
+                )
+        tags = [self.tags] if isinstance(self.tags, str) else self.tags
+        object.__setattr__(self, "tags", tuple(dict.fromkeys(tags)))
         object.__setattr__(self, "mocks", read_mocks(self.mocks))
 
     @classmethod
@@ -62,7 +82,7 @@ class EvalCase:
         cls, name: str, prompt: str, checks: Iterable[Check], **options: Unpack[CaseOptions]
     ) -> Self:
         """A case with one message, followed by checks."""
-        return cls(name, (prompt, *_only_checks(checks)), **options)
+        return cls(name, (prompt, *only_checks(checks)), **options)
 
     @classmethod
     def conversation(
@@ -74,7 +94,7 @@ class EvalCase:
     ) -> Self:
         """A case with several messages in one conversation. Checks may also come between them."""
         said = [messages] if isinstance(messages, str) else messages
-        return cls(name, (*said, *_only_checks(checks)), **options)
+        return cls(name, (*said, *only_checks(checks)), **options)
 
     @classmethod
     def simulated(
@@ -100,10 +120,11 @@ class EvalCase:
         if not isinstance(model := model or configured_model(), LanguageModel):
             model = LanguageModel(model)
         user = SimulatedUser(model, goal, persona, max_turns)
-        return cls(name or goal, (user, *_only_checks(checks)), **options)
+        return cls(name or goal, (user, *only_checks(checks)), **options)
 
 
-def _only_checks(checks: Iterable[Check]) -> list[Check]:
+def only_checks(checks: Iterable[Check]) -> list[Check]:
+    """The checks as a list. Raises TypeError if one is something else."""
     listed = [checks] if isinstance(checks, Check) else list(checks)
     if wrong := [check for check in listed if not isinstance(check, Check)]:
         raise TypeError(f"{wrong[0]!r} is not a check. Make one by calling a method of EvalCheck.")

@@ -5,10 +5,13 @@ import contextvars
 import inspect
 import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from agentic_test.evals.workers import blocking
 from agentic_test.wire import scope
 
 
@@ -39,6 +42,65 @@ def started_loop() -> asyncio.AbstractEventLoop | None:
 
 
 Ending = tuple[Any, BaseException | None]
+T = TypeVar("T")
+
+
+class RunningCall:
+    """A call that runs in another thread or on the event loop."""
+
+    def __init__(self, time_left: Callable[[], float] | None) -> None:
+        self._time_left = time_left
+        self._ending: Future[Ending] = Future()
+        self.context = contextvars.copy_context()
+        self.cancel: Callable[[], object] = bool
+
+    def end(self, ending: Ending) -> None:
+        """Give the call its result or its error, unless we have stopped waiting for it."""
+        with suppress(InvalidStateError):
+            self._ending.set_result(ending)
+
+    def when_ended(self, then: Callable[[], None]) -> None:
+        """Call a function, in any thread, once `result` would not wait."""
+        self._ending.add_done_callback(lambda _: then())
+
+    def end_if_late(self) -> None:
+        """Stop waiting for the call if its time is up."""
+        if self._time_left and self._time_left() <= 0 and not self._ending.done():
+            self.end((None, OutOfTime()))
+            self.cancel()
+
+    def wait(self) -> None:
+        """Wait until the call ends or its time is up."""
+        with blocking():
+            while not self._ending.done():
+                # The time left may grow, because the trial's clock stops during a retry.
+                left = self._time_left and min(max(self._time_left(), 0.001), threading.TIMEOUT_MAX)
+                with suppress(TimeoutError):
+                    self._ending.result(left)
+                self.end_if_late()
+
+    def result(self) -> Any:
+        """What the call returned. It raises the call's error, or OutOfTime."""
+        result, error = self._ending.result()
+        if not isinstance(error, OutOfTime):
+            for variable, value in self.context.items():  # The next turn sees what this one set.
+                variable.set(value)
+        if error:
+            raise error
+        return result
+
+
+# Work that yields each async call that it must wait for, and so needs no thread meanwhile.
+Resumable = Generator[RunningCall, None, T]
+
+
+def to_its_end(work: Resumable[T]) -> T:
+    """Do such work in this thread, and return its result."""
+    try:
+        while True:
+            next(work).wait()
+    except StopIteration as end:
+        return cast(T, end.value)
 
 
 class TrialExecutor:
@@ -57,81 +119,90 @@ class TrialExecutor:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the function, and await its result if needed. Raises OutOfTime at the timeout."""
-        if self._time_left is None or inspect.iscoroutinefunction(function):
+        return to_its_end(self.calling(function, *args, **kwargs))
+
+    def calling(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Resumable[Any]:
+        """The same as work that can be resumed."""
+        if inspect.iscoroutinefunction(function):
             result = function(*args, **kwargs)
+        elif self._time_left is None:
+            with blocking():
+                result = function(*args, **kwargs)
         else:
-            result = self._in_thread(lambda: function(*args, **kwargs))
-        return self._on_loop(result) if inspect.isawaitable(result) else result
+            running = self._in_thread(lambda: function(*args, **kwargs))
+            running.wait()
+            result = running.result()
+        if not inspect.isawaitable(result):
+            return result
+        yield (running := self._on_loop(result))
+        return running.result()
+
+    def release_thread(self) -> None:
+        """Let the thread end. Later sync code gets another."""
+        if self._jobs:
+            self._jobs.put(None)
+            self._jobs = None
 
     def close(self, then: Callable[[], None]) -> None:
         """Stop the thread. `then` runs once every call that timed out has really ended."""
-        if self._jobs:
-            self._jobs.put(None)
+        self.release_thread()
         with self._lock:
             if self._running:
                 self._when_idle = then
                 return
         then()
 
-    def _in_thread(self, work: Callable[[], Any]) -> Any:
+    def _in_thread(self, work: Callable[[], Any]) -> RunningCall:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
-        endings, context = self._begin()
+        running = self._begin()
 
         def job() -> None:
             try:
-                ending: Ending = context.run(work), None
+                ending: Ending = running.context.run(work), None
             except BaseException as error:
                 ending = None, error
-            self._end(endings, ending)
+            self._end(running, ending)
 
         self._jobs.put(job)
-        return self._wait(endings, context)
+        return running
 
-    def _on_loop(self, awaitable: Awaitable[Any]) -> Any:
-        loop = self._loop or shared_loop()
-        endings, context = self._begin()
+    def _on_loop(self, awaitable: Awaitable[Any]) -> RunningCall:
+        loop, running = self._loop or shared_loop(), self._begin()
         tasks: list[asyncio.Task[None]] = []
 
         async def job() -> None:
+            scope.main_tasks.add(asyncio.current_task())
             try:
                 ending: Ending = await awaitable, None
             except BaseException as error:  # Even SystemExit, which would stop the loop.
                 ending = None, error
-            self._end(endings, ending)
+            self._end(running, ending)
 
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(job(), context=context)))
-        try:
-            return self._wait(endings, context)
-        except OutOfTime:
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-            raise
+        def cancel() -> None:
+            with suppress(RuntimeError):  # The caller of `arun` has closed its loop.
+                # One more round of the loop lets a task that has not begun get to its `try`.
+                loop.call_soon_threadsafe(loop.call_soon, lambda: tasks[0].cancel())
 
-    def _begin(self) -> tuple["queue.SimpleQueue[Ending]", contextvars.Context]:
+        running.cancel = cancel
+        loop.call_soon_threadsafe(
+            lambda: tasks.append(loop.create_task(job(), context=running.context))
+        )
+        return running
+
+    def _begin(self) -> RunningCall:
         with self._lock:
             self._running += 1
-        return queue.SimpleQueue(), contextvars.copy_context()
+        return RunningCall(self._time_left)
 
-    def _end(self, endings: "queue.SimpleQueue[Ending]", ending: Ending) -> None:
+    def _end(self, running: RunningCall, ending: Ending) -> None:
         with self._lock:
             self._running -= 1
             then = None if self._running else self._when_idle
-        endings.put(ending)
+        running.end(ending)
         if then:
             then()
-
-    def _wait(self, endings: "queue.SimpleQueue[Ending]", context: contextvars.Context) -> Any:
-        try:
-            left = self._time_left and min(max(self._time_left(), 0), threading.TIMEOUT_MAX)
-            result, error = endings.get(timeout=left)
-        except queue.Empty:
-            raise OutOfTime from None
-        for variable, value in context.items():  # The next turn sees what this one set.
-            variable.set(value)
-        if error:
-            raise error
-        return result
 
 
 def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:

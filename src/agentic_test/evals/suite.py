@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -24,6 +23,7 @@ from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.variants import of_models
 from agentic_test.files import safe_name, shown
 from agentic_test.settings import find_project
 from agentic_test.tools.nodes import NodeSet
@@ -60,6 +60,10 @@ class RunOptions(Arguments, total=False):
     budget: Budget | None
     cassettes: StrPath | None
     handoff_tools: Sequence[str]
+    deps: Any
+    models: Sequence[str]
+    retries: int | None
+    max_cost: float | None
 
 
 class EvalSuite:
@@ -80,7 +84,10 @@ class EvalSuite:
         `concurrency` trials run side by side (1 by default). `timeout`, in seconds, and `budget`
         bound each trial's agent. `cassettes` is the folder for the takes, to which the arguments of
         `use_cassette` apply. `setup` is called once before the trials, and has a take of its own.
-        Ctrl-C returns the finished trials.
+        `deps` builds the agent's dependencies from a case's `vars`. Each of `models` runs all
+        cases. A call that meets a rate limit or an outage is tried again `retries` times, and no
+        trial starts once live calls have cost `max_cost` US dollars. Ctrl-C returns the finished
+        trials.
         """
         _, start = self._prepare(agent, options, None)
         return start()
@@ -133,9 +140,20 @@ class EvalSuite:
         resolved = resolve_options(
             cast(Arguments, {k: v for k, v in options.items() if k not in ours}), project
         )
-        config = RunConfig(resolved, NodeSet(project), timeout=timeout, loop=loop)
-        config = replace(config, budget=options.get("budget") or config.budget)
-        agent_spec = AgentSpec(factory or (lambda: agent), options.get("handoff_tools", ()))
+        retries, max_cost = options.get("retries"), options.get("max_cost")
+        if (retries or 0) < 0 or not (max_cost is None or max_cost > 0):
+            raise ValueError("retries must be 0 or more, and max_cost greater than 0.")
+        config = RunConfig(
+            resolved,
+            NodeSet(project),
+            options.get("budget") or Budget(),
+            timeout,
+            retries=project.settings.retries if retries is None else retries,
+            max_cost=max_cost,
+            loop=loop,
+        )
+        handoff_tools, deps = options.get("handoff_tools", ()), options.get("deps")
+        agent_spec = AgentSpec(factory or (lambda: agent), handoff_tools, bool(factory), deps)
         folder = options.get("cassettes")
         plan = []
         for case in self.cases:
@@ -143,6 +161,9 @@ class EvalSuite:
             result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
             takes, older = self._take_folders(Path(folder), case) if folder else (None, None)
             plan.append(PlannedCase(case, agent_spec, takes, result, older))
+        if models := options.get("models"):
+            variants = of_models([models] if isinstance(models, str) else models)
+            plan = [variant.applied_to(planned) for planned in plan for variant in variants]
 
         def start() -> EvalReport:
             if setup := options.get("setup") or (project.settings.setup if project.table else None):

@@ -1,7 +1,8 @@
 """Run eval files as pytest items, one for each case."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,29 @@ import pytest
 
 from agentic_test.errors import AgenticTestError
 from agentic_test.evals.execution.scheduler import report_for, run_plan
-from agentic_test.evals.files.finding import eval_folders, is_eval_name, is_skipped_folder
+from agentic_test.evals.files.finding import (
+    eval_folders,
+    is_eval_name,
+    is_json_list,
+    is_skipped_folder,
+)
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.variants import Variant, chosen_variants
 from agentic_test.settings import Project
 from agentic_test.text import for_terminal
 
 
 def is_eval_file(project: Project, path: Path) -> bool:
     """Whether `agentic-test run` would find this file."""
-    return is_eval_name(path) and any(
-        path.is_relative_to(folder)
-        and not any(map(is_skipped_folder, path.relative_to(folder).parts))
-        for folder in eval_folders(project)
+    return (
+        is_eval_name(path)
+        and not is_json_list(path)
+        and any(
+            path.is_relative_to(folder)
+            and not any(map(is_skipped_folder, path.relative_to(folder).parts))
+            for folder in eval_folders(project)
+        )
     )
 
 
@@ -41,11 +52,15 @@ class EvalFile(pytest.File):
         """One item for each case."""
         try:
             cases = Loader(self._project).load_all([str(self.path)])
+            variants: Sequence[Variant | None] = chosen_variants(self._project)
         except AgenticTestError as error:
             raise self.CollectError(for_terminal(str(error))) from None
-        for case in cases:
-            name = for_terminal(case.name).replace("\n", " ").replace("::", ": :")
-            item = EvalItem.from_parent(self, name=name, case=case, project=self._project)
+        for case, variant in product(cases, variants or [None]):
+            name = f"{case.name}[{variant.name}]" if variant else case.name
+            name = for_terminal(name).replace("\n", " ").replace("::", ": :")
+            item = EvalItem.from_parent(
+                self, name=name, case=case, variant=variant, project=self._project
+            )
             if not case.enabled:
                 item.add_marker(pytest.mark.skip(reason="not enabled"))
             yield item
@@ -54,14 +69,16 @@ class EvalFile(pytest.File):
 class EvalItem(pytest.Item):
     """One case. It fails if too few of its attempts pass."""
 
-    def __init__(self, *, case: FileCase, project: Project, **options: Any) -> None:
+    def __init__(
+        self, *, case: FileCase, variant: Variant | None, project: Project, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._case, self._project = case, project
+        self._case, self._variant, self._project = case, variant, project
 
     def runtest(self) -> None:
         """Run the case's attempts."""
         planner = _planner(self._project)
-        plan = [planner.plan(self._case)]
+        plan = [planner.plan(self._case, self._variant)]
         report = report_for(self.name, plan)
         run_plan(plan, report, planner.config(), 1, lambda *_: None)
         if report.interrupted:

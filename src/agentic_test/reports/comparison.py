@@ -1,18 +1,24 @@
 """Tell a real change between two runs from noise."""
 
-from fractions import Fraction
-from typing import Final, Literal
+from pydantic import Field, computed_field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results import statistics
-from agentic_test.evals.results.records import CaseResult, Record, Trial, mean
+from agentic_test.evals.results.markdown import table_lines
+from agentic_test.evals.results.records import CaseResult, Record, mean
 from agentic_test.evals.results.report import EvalReport
-from agentic_test.text import for_markdown, markdown_table
+from agentic_test.evals.results.tables import Table, tests_table, totals_table
+from agentic_test.evals.results.totals import (
+    UNDECIDED,
+    Direction,
+    PairedTest,
+    Totals,
+    paired_metrics,
+    paired_pass_rate,
+    totals_of,
+)
+from agentic_test.text import counted, for_markdown
 
-SIGNIFICANCE = 0.05
-UNDECIDED: Final = "cannot tell with this many repeats"
-Direction = Literal["better", "worse", "cannot tell with this many repeats"]
-HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)"]
+HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)", "Metrics"]
 
 
 class Figures(Record):
@@ -23,6 +29,7 @@ class Figures(Record):
     steps: float | None
     tokens: float | None
     cost: float | None
+    metrics: dict[str, float] = Field(default_factory=dict)
 
 
 class CaseChange(Record):
@@ -33,6 +40,21 @@ class CaseChange(Record):
     before: Figures
     after: Figures
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def changed(self) -> bool:
+        """Whether its results or its steps differ. Tokens and cost differ in almost every run."""
+        old, new = self.before, self.after
+        return self._metrics != "" or any(
+            getattr(old, name) != getattr(new, name) for name in ("pass_rate", "score", "steps")
+        )
+
+    @property
+    def _metrics(self) -> str:
+        old, new = self.before.metrics, self.after.metrics
+        changes = ((name, _change(old.get(name), new.get(name), ".2f")) for name in old | new)
+        return ", ".join(f"{name} {change}" for name, change in changes if "->" in change)
+
     @property
     def cells(self) -> list[str]:
         """Its row in the table of a comparison."""
@@ -40,7 +62,8 @@ class CaseChange(Record):
         pairs = [
             (getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()
         ]
-        return [self.title + " (advisory)" * self.advisory, *(_change(*pair) for pair in pairs)]
+        title = self.title + " (advisory)" * self.advisory
+        return [title, *(_change(*pair) for pair in pairs), self._metrics or "-"]
 
 
 def _change(before: float | None, after: float | None, form: str) -> str:
@@ -59,6 +82,16 @@ class Comparison(Record):
     paired: int
     cases: list[CaseChange]
     left_out: list[str]
+    # The totals of the compared cases, under "before" and "after", and each metric's test.
+    totals: dict[str, Totals] = Field(default_factory=dict)
+    metrics: dict[str, PairedTest] = Field(default_factory=dict)
+    # The metrics that got worse, apart from those with the weight 0.
+    worse_metrics: list[str] = Field(default_factory=list)
+
+    @property
+    def is_worse(self) -> bool:
+        """Whether the pass rate or a metric that counts has got worse."""
+        return self.verdict == "worse" or bool(self.worse_metrics)
 
     @property
     def sentence(self) -> str:
@@ -77,6 +110,8 @@ class Comparison(Record):
     def remarks(self) -> list[str]:
         """What limits the comparison."""
         remarks = [f"Not compared: {', '.join(self.left_out)}"] if self.left_out else []
+        if same := sum(not case.changed for case in self.cases):
+            remarks.insert(0, f"{counted(same, 'case')} did not change.")
         changed = sum(c.before.pass_rate != c.after.pass_rate for c in self.cases if not c.advisory)
         if self.verdict == UNDECIDED and 0 < changed < 6:
             remarks.append(f"A verdict needs a change in at least 6 cases; {changed} changed.")
@@ -84,18 +119,23 @@ class Comparison(Record):
 
     def to_markdown(self) -> str:
         """The comparison as Markdown."""
-        lines = ["### Comparison", "", for_markdown(self.sentence), ""]
-        lines += markdown_table(HEADER, [case.cells for case in self.cases])
+        lines = ["### Comparison", "", for_markdown(self.sentence)]
+        lines += (line for table in tables_of(self) for line in table_lines(table))
         return "\n".join(lines + [f"\n{for_markdown(remark)}" for remark in self.remarks]) + "\n"
 
 
-def _decided_trials(case: CaseResult) -> list[Trial]:
-    """The attempts that say something about the agent, unlike a stale take or an outage."""
-    return [trial for trial in case.attempts if trial.outcome in ("passed", "failed")]
+def tables_of(comparison: Comparison) -> list[Table]:
+    """The totals, the metrics' tests, and the cases that changed."""
+    changed = [case.cells for case in comparison.cases if case.changed]
+    tables = (
+        totals_table("Totals", "Run", comparison.totals),
+        tests_table("Metrics", comparison.metrics),
+        Table("Changed cases", HEADER, changed),
+    )
+    return [table for table in tables if table.rows]
 
 
 def _figures(case: CaseResult) -> Figures:
-    trials = _decided_trials(case)
     names = {
         "pass_rate": "passed",
         "score": "score",
@@ -103,45 +143,45 @@ def _figures(case: CaseResult) -> Figures:
         "tokens": "tokens",
         "cost": "cost",
     }
-    return Figures(**{k: mean(getattr(t, name) for t in trials) for k, name in names.items()})
-
-
-def _rate(case: CaseResult) -> Fraction:
-    return Fraction(case.passes, len(_decided_trials(case)))
-
-
-def _verdict(change: float, p_value: float) -> Direction:
-    if p_value >= SIGNIFICANCE:
-        return UNDECIDED
-    return "better" if change > 0 else "worse"
+    means = {k: mean(getattr(t, name) for t in case.decided) for k, name in names.items()}
+    return Figures(**means, metrics=case.metrics)
 
 
 def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
-    """Compare two runs case by case, because attempts at one case are not independent."""
-    old = {case.title: case for case in before.cases if _decided_trials(case)}
-    pairs = [
-        (old[case.title], case)
-        for case in after.cases
-        if case.title in old and _decided_trials(case)
-    ]
+    """Compare two runs case by case, because attempts at one case are not independent.
+
+    Runs of one model each are compared whichever models those are.
+    """
+    has_one_each = all(len({case.variant for case in run.cases}) == 1 for run in (before, after))
+
+    def key(case: CaseResult) -> str:
+        return case.base_title if has_one_each else case.title
+
+    old = {key(case): case for case in before.cases if case.decided}
+    pairs = [(old[key(case)], case) for case in after.cases if key(case) in old and case.decided]
     if not pairs:
         raise InputError(f"The run has no case with a result in common with {baseline}.")
-    differences = [_rate(new) - _rate(was) for was, new in pairs if not new.advisory]
-    change, p_value = float(mean(map(float, differences)) or 0), statistics.sign_flip_p(differences)
-    compared = {case.title for _, case in pairs}
-    titles = dict.fromkeys(case.title for case in (*before.cases, *after.cases))
+    gated = [(was, new) for was, new in pairs if not new.advisory]
+    metrics = paired_metrics(gated)
+    counting = {c.metric for _, new in gated for t in new.attempts for c in t.checks if c.weight}
+    compared = {key(case) for _, case in pairs}
+    titles = dict.fromkeys(key(case) for case in (*before.cases, *after.cases))
     return Comparison(
         baseline=baseline,
-        verdict=_verdict(change, p_value),
-        change=change,
-        interval=statistics.mean_interval(list(map(float, differences))),
-        p_value=p_value,
-        paired=len(differences),
+        **dict(paired_pass_rate(gated)),
         cases=[
             CaseChange(
-                title=new.title, advisory=new.advisory, before=_figures(was), after=_figures(new)
+                title=key(new), advisory=new.advisory, before=_figures(was), after=_figures(new)
             )
             for was, new in pairs
         ],
         left_out=[title for title in titles if title not in compared],
+        totals={
+            "before": totals_of([was for was, _ in pairs]),
+            "after": totals_of([new for _, new in pairs]),
+        },
+        metrics=metrics,
+        worse_metrics=[
+            n for n, test in metrics.items() if test.verdict == "worse" and n in counting
+        ],
     )

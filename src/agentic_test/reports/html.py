@@ -13,7 +13,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from agentic_test.evals.results.markdown import verdict_of
-from agentic_test.reports.comparison import HEADER
+from agentic_test.evals.results.tables import summary_tables
+from agentic_test.reports.comparison import tables_of
 from agentic_test.reports.journal import Summary
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import printable, two_places
@@ -72,7 +73,8 @@ def _environment() -> Environment:
         # The page may run this script and no other, whatever gets into it.
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "dots": _dots,
-        "comparison_header": HEADER,
+        "summary_tables": summary_tables,
+        "comparison_tables": tables_of,
     }
     return environment
 

@@ -85,7 +85,7 @@ class Journal:
 
     def end(self) -> None:
         """Mark the run as ended, and save its summary."""
-        late = {"interrupted", "duration_ms", "objections", "comparison"}
+        late = {"interrupted", "stopped", "duration_ms", "objections", "comparison"}
         self._append({"end": self._run.model_dump(by_alias=True, include=late)})
         save_text(self.folder / "summary.json", json.dumps(Summary.of(self._run).model_dump()))
 

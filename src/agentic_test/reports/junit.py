@@ -25,7 +25,7 @@ def to_junit(run: RunReport) -> str:
         _add(
             suite,
             case.file or run.name,
-            case.name,
+            case.name if case.variant is None else f"{case.name} [{case.variant}]",
             case.duration_ms / 1000,
             None if case.passed else mark,
             why,

@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.gate import Gate
 from agentic_test.evals.results.records import NodeRecord, Record, mean
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.reports.comparison import Comparison
@@ -35,17 +34,10 @@ class RunReport(EvalReport):
     id: str = Field(default_factory=_new_id, pattern=r"^[\w-]+$")
     shard: Shard | None = None
     nodes: list[str] = Field(default_factory=list)
-    # What fails the gate besides its cases, such as a missing shard.
-    objections: list[str] = Field(default_factory=list)
+    # The flags that chose its models and variants. A command that updates its takes needs them.
+    variant_flags: list[str] = Field(default_factory=list)
     comparison: Comparison | None = None
     running: bool = Field(default=False, exclude=True)
-
-    @property
-    def gate(self) -> Gate:
-        """The gate, which `objections` also fail."""
-        gate = super().gate
-        violations = gate.violations + self.objections
-        return gate.model_copy(update={"violations": violations, "passed": not violations})
 
     @property
     def state(self) -> str:
@@ -130,11 +122,16 @@ def merge(runs: Sequence[RunReport]) -> RunReport:
     missing = [f"shard {n}/{total} is missing" for n in range(1, total + 1) if n not in counts]
     return RunReport(
         name=runs[0].name,
-        cases=sorted((case for run in runs for case in run.cases), key=lambda case: case.title),
+        cases=sorted(
+            (case for run in runs for case in run.cases), key=lambda case: case.base_title
+        ),
         skipped=[case for run in runs for case in run.skipped],
         interrupted=any(run.interrupted or run.running for run in runs),
         duration_ms=max(run.duration_ms for run in runs),
         bounds=runs[0].bounds,
         nodes=runs[0].nodes,
-        objections=missing,
+        variant_flags=runs[0].variant_flags,
+        stopped=next(filter(None, (run.stopped for run in runs)), None),
+        objections=missing
+        + list({text: None for run in runs for text in run.objections if "baseline" not in text}),
     )

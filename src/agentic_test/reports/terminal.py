@@ -11,7 +11,8 @@ import click
 from agentic_test import run_stats
 from agentic_test.evals.results.markdown import verdict_of
 from agentic_test.evals.results.records import CaseResult, Trial, mean
-from agentic_test.reports.comparison import HEADER, Comparison
+from agentic_test.evals.results.tables import Table, summary_tables
+from agentic_test.reports.comparison import Comparison, tables_of
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import for_terminal, two_places
 
@@ -46,7 +47,7 @@ def _shown_attempt(case: CaseResult) -> list[Trial]:
 
 def case_lines(case: CaseResult, link: str | None = None) -> str:
     """One case's verdict, and its reason if it failed. `link` is the address of the HTML page."""
-    checks = [check for trial in _shown_attempt(case) for check in trial.checks]
+    checks = [check for trial in _shown_attempt(case) for check in trial.checks if check.weight]
     facts = [
         _word("PASS" if case.passed else "FAIL"),
         _one_line(case.label),
@@ -56,10 +57,15 @@ def case_lines(case: CaseResult, link: str | None = None) -> str:
     facts.append(f"assertions {sum(check.passed for check in checks)}/{len(checks)}")
     if case.repeats > 1:
         facts.append(f"pass rate {case.pass_rate:.2f} ({case.passes}/{len(case.attempts)})")
+    facts += [f"{_one_line(name)} {value:.2f}" for name, value in case.metrics.items()]
     facts += ["stale take"] if verdict_of(case) == "STALE" else []
     lines = ["  ".join(facts)]
     if not case.passed:
         lines.append(_indented(case.reason or "its conversation was not kept"))
+        if case.row and (worst := case.worst) and worst.turns:
+            lines.append(
+                _indented(f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}")
+            )
         if (worst := case.worst) and worst.turns and worst.turns[-1].reply and not case.stale:
             lines.append(_indented(f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"))
         if worst and link:
@@ -85,18 +91,23 @@ def _causes(run: RunReport) -> list[str]:
     ]
 
     def command(titles: list[str]) -> str:
-        return shlex.join(
-            ["agentic-test", "run", "--mode", "update", *sorted({files[t] for t in titles})]
-        )
+        paths = sorted({files[title] for title in titles})
+        return shlex.join(["agentic-test", "run", "--mode", "update", *run.variant_flags, *paths])
 
     lines = run_stats.grouped_causes(misses, "case", command)
     return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
 
 
+def _titled(shown: Table) -> str:
+    return f"\n{_one_line(shown.title)}:\n{table([shown.header, *shown.rows])}"
+
+
 def comparison_lines(comparison: Comparison) -> str:
-    """A comparison's table and verdict."""
-    rows = table([HEADER, *(case.cells for case in comparison.cases)])
-    return "\n".join([rows, *map(for_terminal, (*comparison.remarks, comparison.sentence))])
+    """A comparison's verdict and totals, and then the cases that changed."""
+    remarks = map(for_terminal, comparison.remarks)
+    return "\n".join(
+        [for_terminal(comparison.sentence), *map(_titled, tables_of(comparison)), *remarks]
+    )
 
 
 def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None = None) -> str:
@@ -107,16 +118,20 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
     if advisory:
         lines += ["", "Advisory (not gated):", *(case_lines(case, link) for case in advisory)]
     lines += _causes(run)
+    lines += map(_titled, summary_tables(run.cases))
     if run.comparison:
         lines += ["", comparison_lines(run.comparison)]
     lines += ["", *map(for_terminal, run.remarks), *filter(None, [cassettes])]
     lines.append(f"Test Suites: {_counts((case.passed for case in gated), len(run.skipped))}")
-    checks = (c.passed for case in gated for trial in _shown_attempt(case) for c in trial.checks)
+    shown = (trial for case in gated for trial in _shown_attempt(case))
+    checks = (check.passed for trial in shown for check in trial.checks if check.weight)
     lines.append(f"Assertions: {_counts(checks)}")
     if scores := [case.score for case in gated if case.score is not None]:
         lines.append(
             f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}"
         )
+    if cost := run.cost:
+        lines.append(f"Cost: ${cost:.4f}, replayed calls included")
     lines.append(f"Time: {run.duration_ms / 1000:.2f}s")
     gate = run.gate
     if advisory:

@@ -107,7 +107,7 @@ class Conversations:
         conversation, results = self._find(id), []
         with conversation.lock:
             for criterion in body.criteria:
-                check = Judged(judge=self._planner.judge, rubric=criterion, about="conversation")
+                check = Judged(judge=self._planner.judge(), rubric=criterion, about="conversation")
                 result = conversation.context.run(check.result, conversation.attempt.run)
                 reason = conversation.attempt.clean(result.reason)
                 results.append(Ruling(criterion=criterion, passed=result.passed, reason=reason))

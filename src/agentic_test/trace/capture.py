@@ -12,9 +12,7 @@ from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.trace.tool_log import ToolLog
 from agentic_test.wire import interception
-from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.calls import Call
-from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.messages import StubResponse
 from agentic_test.wire.tool_use import Reach, ToolUse
@@ -23,8 +21,9 @@ from agentic_test.wire.tool_use import Reach, ToolUse
 class PendingCall:
     """A call whose response may still be arriving."""
 
-    def __init__(self, route: Route, request: RequestBody, collector: ResponseCollector) -> None:
-        self.route, self.request, self.collector = route, request, collector
+    def __init__(self, route: Route, call: Call) -> None:
+        self.route, self.request, self.collector = route, call.request.body, call.watch()
+        self._url = call.request.plain_url
         self._final: ObservedCall | None = None
 
     def observed(self) -> ObservedCall:
@@ -38,6 +37,7 @@ class PendingCall:
         observed = ObservedCall(
             self.route, self.request, response, collector.replayed, outage=outage
         )
+        observed.url = self._url
         self._final = observed if ended else None
         return observed
 
@@ -61,7 +61,7 @@ class Capture(ModelCallHandler):
     def handle(self, call: Call) -> StubResponse | None:
         """Watch the call if it is one of the agent's model calls."""
         if not call.purpose and (route := route_of(call.request)):
-            self.pending.append(PendingCall(route, call.request.body, call.watch()))
+            self.pending.append(PendingCall(route, call))
             if self.fork and self.in_forked_child:
                 self.fork.report()
         return None

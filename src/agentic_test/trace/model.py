@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentic_test.dialects.conversation import Message, Reply, Usage
 from agentic_test.dialects.json_access import Json, without_reasoning
 from agentic_test.dialects.routing import UNREAD
+from agentic_test.trace.cost import NoPriceError, cost_of_answer, cost_of_images
 from agentic_test.trace.observed import ObservedCall, Reading, lasting_outage, read_generation
 from agentic_test.trace.tool_calls import Pairing, ToolCall
 from agentic_test.trace.tool_log import ToolLog
@@ -26,6 +27,14 @@ class ModelCall:
     _observed: ObservedCall = field(repr=False)
     _previous: "ModelCall | None" = field(repr=False)
     _reply: Reply = field(default=Reply(), repr=False)
+    # The exchange that holds the reply, if that was fetched later.
+    _fetched: ObservedCall | None = field(default=None, repr=False)
+
+    def cost(self) -> float:
+        """Its cost in US dollars. Raises NoPriceError if that cannot be told."""
+        if self.usage is None:
+            raise NoPriceError("a model call reported no token usage")
+        return cost_of_answer(self._fetched or self._observed, self.model, self.usage)
 
     @cached_property
     def _sent(self) -> list[Message]:
@@ -55,8 +64,21 @@ class ModelCall:
         """The tools that the request offered, as it described them."""
         return self._observed.route.dialect.tools(self._observed.request.fields)
 
+    @property
+    def tool_schemas(self) -> dict[str, Json]:
+        """The JSON Schema of each offered tool's arguments. It is empty for a tool without one."""
+        dialect = self._observed.route.dialect
+        return {str(tool["name"]): dialect.tool_schema(tool) for tool in self.tools}
 
-def _readings(calls: Sequence[ObservedCall]) -> Iterator[tuple[ObservedCall, Reading]]:
+    @property
+    def documents(self) -> list[Any]:
+        """The documents that the request gave the model, apart from the text of its messages."""
+        return self._observed.route.dialect.documents(self._observed.request.fields)
+
+
+def _readings(
+    calls: Sequence[ObservedCall],
+) -> Iterator[tuple[ObservedCall, Reading, ObservedCall | None]]:
     """Each call with its reading. A background generation is read when its result is fetched."""
     pending: dict[str, ObservedCall] = {}
     complete: set[str] = set()
@@ -68,15 +90,16 @@ def _readings(calls: Sequence[ObservedCall]) -> Iterator[tuple[ObservedCall, Rea
             if reading.reply and not reading.reply.pending:
                 del pending[id]
                 complete.add(id)
-                yield started, reading
+                yield started, reading, ObservedCall(started.route, started.request, call.response)
         elif call.reply and call.reply.pending:
             pending[call.reply.id] = call
-            yield call, Reading()
+            yield call, Reading(), None
         elif ids.isdisjoint(complete):  # Otherwise it only fetches a reply again.
             complete.update([call.reply.id] if call.reply and call.reply.id else [])
-            yield call, call.reading
+            yield call, call.reading, None
     for call in pending.values():
-        yield call, Reading(problem="it began in the background, and its result was not fetched")
+        problem = "it began in the background, and its result was not fetched"
+        yield call, Reading(problem=problem), None
 
 
 class _Read(NamedTuple):
@@ -92,7 +115,7 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
     problems: list[str] = []
     by_id: dict[str, ModelCall] = {}
     pairing = Pairing()
-    for observed, (reply, problem) in _readings(observed_calls):
+    for observed, (reply, problem), fetched in _readings(observed_calls):
         dialect, request = observed.route.dialect, observed.request.fields
         problems += [problem] if problem else []
         # A request that failed still shows that the tools ran; its retry shows them again.
@@ -120,6 +143,7 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
             observed,
             by_id.get(dialect.continues(request)),
             reply,
+            fetched,
         )
         calls.append(call)
         if reply.id:
@@ -172,6 +196,10 @@ class Trace:
     def usage(self) -> Usage:
         """The tokens of all calls that reported any."""
         return sum((call.usage for call in self.calls if call.usage), Usage())
+
+    def cost(self) -> float:
+        """The cost of its generations and images in US dollars. Raises NoPriceError."""
+        return sum(call.cost() for call in self.calls) + cost_of_images(self._read().observed)
 
     @property
     def answer(self) -> str | None:

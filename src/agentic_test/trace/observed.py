@@ -76,6 +76,8 @@ class ObservedCall:
 
     # Set if a model call was made of which we saw neither the request nor the response.
     gap: str | None = None
+    # Where it was sent, without its query. A cassette does not store that, so it may be empty.
+    url = ""
 
     def __init__(
         self,

@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
 from operator import attrgetter
+from typing import Protocol
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
@@ -49,6 +50,16 @@ class Layer(IntEnum):
     OUTSIDE = 4
 
 
+class Retrier(Protocol):
+    """Says whether a live request that has failed is sent again. `resending` asks it."""
+
+    def delay(self, request: Request, collector: ResponseCollector) -> float | None:
+        """The seconds to wait before another attempt, or None if there is to be none."""
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """A block around that wait."""
+
+
 class Handler:
     """Watches or answers calls. It does no I/O, so sync and async code can share it.
 
@@ -66,6 +77,8 @@ class Handler:
     fork: ForkWatch | None = None
     # For a handler in the cassette layer: whether it hides a call from the handlers after it.
     hides_others = True
+    # Whether it has a `change` method to call.
+    changes_requests = False
 
     @property
     def may_answer(self) -> bool:
@@ -93,6 +106,9 @@ class Handler:
     def claims(self, request: Request) -> bool:
         """Whether the request, now with its body, is one that this handler deals with."""
         return self.wants(request)
+
+    def change(self, call: "Call") -> None:
+        """Change the request with `call.change`, before any handler deals with it."""
 
     def handle(self, call: "Call") -> StubResponse | None:
         """Answer the call, refuse it by raising, or return None to pass it on."""
@@ -158,6 +174,9 @@ class Call:
         self.request = request
         self.purpose = purpose.get()
         self.collector: ResponseCollector | None = None
+        self.retrier: Retrier | None = None
+        # If true, the adapter must send `request.url` and `request.data` in place of its own.
+        self.is_changed = False
         self._owned = owned
         innermost_first = handlers[::-1]
         self._handlers = sorted(innermost_first, key=_layer_of)
@@ -181,6 +200,10 @@ class Call:
             self.collector = ResponseCollector()
         return self.collector
 
+    def change(self, url: str, data: bytes) -> None:
+        """Give the request another URL and body. Its `can_change` must be true."""
+        self.request, self.is_changed = self.request.changed(url, data), True
+
     def await_network(self, handler: Handler) -> None:
         """Offer the call to this handler again if no HTTP mock takes it before a socket does."""
         self._awaiting_network = handler
@@ -197,6 +220,9 @@ class Call:
         if not self._owned:
             for handler in self._handlers:
                 handler.note_unowned(self)
+        for handler in self._handlers if self._owned else ():
+            if handler.changes_requests:
+                self._offer(handler, handler.change)
         for handler in self._handlers:
             if stub := self._offer(handler, self._method_of(handler)):
                 if self.collector:

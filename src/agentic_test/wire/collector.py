@@ -28,6 +28,16 @@ class ResponseCollector(CallProgress):
         """Take the status and the headers, whose names must be in lower case."""
         self._head = status, headers, decode
 
+    @property
+    def status(self) -> int | None:
+        """The status of a live response, once its headers have arrived."""
+        return self._head[0] if self._head else None
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers of a live response, or none before they arrive."""
+        return self._head[1] if self._head else {}
+
     def feed(self, chunk: bytes) -> None:
         """Take the next piece of the body."""
         self._chunks.append(chunk)

@@ -79,6 +79,8 @@ class Request:
     via = ""
     # True if the user has said that it is not a model call.
     excluded = False
+    # True if its adapter can send another URL and body in its place.
+    can_change = False
 
     def __init__(
         self,
@@ -93,6 +95,16 @@ class Request:
         self.data = data
         self._headers = headers
         self._body: RequestBody | None = None
+
+    def changed(self, url: str, data: bytes) -> "Request":
+        """A copy with another URL and body."""
+        headers = self.headers
+        if data is not self.data:
+            headers = dict(without_transit_headers(headers.items()))
+            headers["content-length"] = str(len(data))
+        copy = Request(self.method, url, headers, data)
+        copy.transport, copy.via, copy.can_change = self.transport, self.via, True
+        return copy
 
     def without_body(self) -> "Request":
         """A copy that can be kept for a long time, because it does not hold the body."""

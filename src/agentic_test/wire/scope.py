@@ -61,6 +61,8 @@ _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
 _ends: WeakKeyDictionary[Handler, _End] = WeakKeyDictionary()
 # For a worker thread or task: the scopes of the other trials whose jobs it has taken.
 _served: WeakKeyDictionary[Any, set[Scope]] = WeakKeyDictionary()
+# The tasks in which a trial runs its async agent. Each stands for the code that opened its take.
+main_tasks: WeakSet[Any] = WeakSet()
 # These handlers get the calls of every thread, whatever its scope.
 everywhere: list[Handler] = []
 

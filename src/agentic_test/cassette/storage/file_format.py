@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import UNSET, convert
 from msgspec.json import Decoder
+from msgspec.structs import asdict
 
 from agentic_test.cassette.interactions import (
     Contents,
@@ -156,7 +157,7 @@ def _write_interaction(interaction: Interaction) -> Json:
 
 
 def _oldest_version_for(contents: Contents) -> int:
-    """A reader of version 1 would misread a tool, MCP, a WebSocket, a short `?key=` or headers."""
+    """Version 2 is for what a reader of version 1 would misread. docs/formats.md lists that."""
     from agentic_test.cassette.redaction.credentials import is_plain_id
 
     for request in (interaction.request for interaction in contents.interactions):
@@ -164,7 +165,7 @@ def _oldest_version_for(contents: Contents) -> int:
             return 2
         if getattr(request, "via", "") or any(starmap(is_plain_id, parse_qsl(request.query))):
             return 2
-    return 1
+    return 2 if contents.durations else 1
 
 
 def write(contents: Contents, *, compact_vectors: bool = False) -> str:
@@ -177,6 +178,8 @@ def write(contents: Contents, *, compact_vectors: bool = False) -> str:
     top = Spread(format=FORMAT, version=_oldest_version_for(contents))
     if contents.incomplete:
         top["incomplete"] = True
+    if contents.durations:
+        top["durations"] = asdict(contents.durations)
     top["exchanges"] = exchanges
     return lay_out(top, compact_vectors=compact_vectors) + "\n"
 
@@ -294,4 +297,4 @@ def read(data: bytes, name: str | Path) -> Contents:
         number = len(interactions)
         cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
-    return Contents(interactions, top.incomplete)
+    return Contents(interactions, top.incomplete, top.durations)

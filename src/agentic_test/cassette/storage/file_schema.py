@@ -7,6 +7,8 @@ from typing import Any, Final, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from agentic_test.cassette.interactions import Durations
+
 FORMAT: Final = "agentic-test cassette"
 # The newest version. A file that needs nothing from it is written as version 1.
 VERSION: Final = 2
@@ -116,3 +118,4 @@ class StoredFile(_Strict, Generic[E]):
     version: Literal[1, 2]
     exchanges: list[E]
     incomplete: bool = False
+    durations: Durations | None = None

@@ -8,9 +8,11 @@ import click
 
 from agentic_test.cli.output import (
     EXISTING_FILE,
+    Amount,
     Rate,
     ReportingCommand,
     agent_option,
+    echo_error,
     mode_option,
     reporting_options,
 )
@@ -30,6 +32,21 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("-e", "globs", multiple=True, metavar="GLOB", help="The same as a PATH.")
 @agent_option
 @click.option("--filter", "wanted", metavar="TEXT", help="Only cases whose file or name has it.")
+@click.option("--tag", "tags", multiple=True, help="Only cases that have one of these tags.")
+@click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N cases, drawn by lot.")
+@click.option("--seed", type=int, default=0, help="Draw another sample.")
+@click.option("--only-failed", is_flag=True, help="Only cases that failed in the latest run.")
+@click.option(
+    "--model", "models", multiple=True, metavar="[OLD=]NEW", help="Ask this model instead."
+)
+@click.option("--variant", "variants", multiple=True, help="Only this variant of the settings.")
+@click.option("--retries", type=click.IntRange(0), help="After a rate limit or an outage; 3.")
+@click.option(
+    "--max-cost",
+    type=Amount(0, min_open=True),
+    metavar="DOLLARS",
+    help="Start no attempt once live calls have cost this much.",
+)
 @click.option("--concurrency", type=click.IntRange(1), default=2, help="Attempts side by side.")
 @click.option("--repeats", type=click.IntRange(1, 10), help="Attempts at each case.")
 @click.option("--min-pass-rate", type=Rate(), help="The share of a case's attempts that must pass.")
@@ -45,6 +62,14 @@ def run(
     globs: tuple[str, ...],
     agent: str | None,
     wanted: str | None,
+    tags: tuple[str, ...],
+    sample: int | None,
+    seed: int,
+    only_failed: bool,
+    models: tuple[str, ...],
+    variants: tuple[str, ...],
+    retries: int | None,
+    max_cost: float | None,
     concurrency: int,
     repeats: int | None,
     min_pass_rate: float | None,
@@ -58,18 +83,37 @@ def run(
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
     from agentic_test.cassette.modes import whole_run
-    from agentic_test.cli.eval_execution import choose, execute
+    from agentic_test.cli.eval_execution import execute
     from agentic_test.cli.reporting import Reporting
+    from agentic_test.cli.selection import Selection, choose, input_paths
+    from agentic_test.evals.files.loading import Loader
     from agentic_test.evals.files.planning import Overrides, Planner
+    from agentic_test.evals.variants import chosen_variants
     from agentic_test.settings import find_project
 
     project = find_project()
     with whole_run(mode, project):
         reporting = Reporting(project, **flags)
-        cases, part = choose(reporting, (*paths, *globs), agent, mocks, wanted, shard)
-        is_partial = bool(paths or globs or wanted or shard)
-        planner = Planner(project, Overrides(repeats, min_pass_rate, strict_mocks, is_partial))
+        selection = Selection((*paths, *globs), wanted, tags, sample, seed, only_failed, shard)
+        loader = Loader(project, agent, mocks)
+        loader.problems += reporting.problems(input_paths(selection, mocks))
+        cases, part = choose(
+            reporting, loader, selection, chosen_variants(project, variants, models)
+        )
+        if only_failed and not (cases or shard):
+            echo_error("No case failed in the latest run.")
+            return
+        overrides = Overrides(
+            repeats, min_pass_rate, strict_mocks, selection.is_partial, retries, max_cost
+        )
         code = execute(
-            planner, cases, part, reporting, concurrency, cleanup=cleanup, trying_out=trying_out
+            Planner(project, overrides),
+            cases,
+            part,
+            reporting,
+            concurrency,
+            cleanup=cleanup,
+            trying_out=trying_out,
+            flags=[*(f"--variant={name}" for name in variants), *(f"--model={m}" for m in models)],
         )
     raise SystemExit(code)

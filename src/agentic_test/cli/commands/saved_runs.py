@@ -197,10 +197,11 @@ def compare(
         if as_json
         else terminal.comparison_lines(result)
     )
-    unknown = after.interrupted or any(case.stale and not case.advisory for case in after.cases)
+    unknown = after.interrupted or bool(after.stopped)
+    unknown = unknown or any(case.stale and not case.advisory for case in after.cases)
     if fail_on_regression and unknown:
         echo(
             f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",
             err=True,
         )
-    raise SystemExit(FAILED if fail_on_regression and (unknown or result.verdict == "worse") else 0)
+    raise SystemExit(FAILED if fail_on_regression and (unknown or result.is_worse) else 0)

@@ -69,10 +69,18 @@ def _read_message(message: Json) -> Message:
     return Message(role, message_text, _read_tool_requests(blocks), results)
 
 
+def _read_usage(usage: Json) -> Usage:
+    read = count(usage, "cache_read_input_tokens")
+    written = count(usage, "cache_creation_input_tokens")
+    sent = count(usage, "input_tokens") + read + written
+    return Usage(sent, count(usage, "output_tokens"), read, written)
+
+
 class Anthropic(Dialect):
     """The dialect of the Messages API."""
 
     name = "anthropic"
+    usage_formats = ((None, "anthropic"), ("anthropic", "default"))
     url_pattern = re.compile(
         r"(?:/v1/|/publishers/anthropic/models/(?P<model>[^/]+):)"
         r"(?P<operation>messages(?:/count_tokens)?|rawPredict|streamRawPredict)$"
@@ -140,17 +148,30 @@ class Anthropic(Dialect):
     def tools(self, request: Json) -> list[Json]:
         return [tool for tool in objs(request, "tools") if "name" in tool]
 
+    def documents(self, request: Json) -> list[Any]:
+        blocks = (block for turn in objs(request, "messages") for block in objs(turn, "content"))
+        return [
+            {key: block[key] for key in ("title", "source", "content") if key in block}
+            for block in blocks
+            if block.get("type") == "search_result"
+            or text(block, "source", "type") in ("text", "content")
+        ]
+
+    def billed_parts(self, answer: Json) -> list[Json]:
+        # The totals count only the iterations that are messages, and not a compaction or an
+        # advisor.
+        others = (i for i in objs(answer, "usage", "iterations") if i.get("type") != "message")
+        return [answer, *({"model": text(other, "model"), "usage": other} for other in others)]
+
     def read_answer(self, answer: Json) -> Reply | None:
         if not isinstance(answer.get("content"), list):
             return None
-        blocks, usage = objs(answer, "content"), obj(answer, "usage")
-        read = count(usage, "cache_read_input_tokens")
-        written = count(usage, "cache_creation_input_tokens")
-        sent = count(usage, "input_tokens") + read + written
+        blocks = objs(answer, "content")
+        usages = (_read_usage(obj(part, "usage")) for part in self.billed_parts(answer))
         return Reply(
             prose(blocks),
             _read_tool_requests(blocks),
-            Usage(sent, count(usage, "output_tokens"), read, written) if usage else None,
+            sum(usages, Usage()) if obj(answer, "usage") else None,
             text(answer, "stop_reason") or None,
             text(answer, "model"),
             text(answer, "id"),

@@ -65,6 +65,7 @@ class BedrockConverse(Dialect):
     """The dialect of Converse and ConverseStream."""
 
     name = "bedrock-converse"
+    usage_formats = (("aws", "default"),)
     url_pattern = re.compile(
         r"/model/(?P<model>.+)/(?P<operation>converse|converse-stream|count-tokens)$"
     )

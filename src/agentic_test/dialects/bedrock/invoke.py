@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from agentic_test.dialects.anthropic.messages import Anthropic
 from agentic_test.dialects.base import Dialect, Normaliser
@@ -54,6 +55,7 @@ class BedrockInvoke(Dialect):
     """The dialect of InvokeModel. It passes most of the work to the model maker's dialect."""
 
     name = "bedrock-invoke"
+    usage_formats = (("aws", "anthropic"),)
     url_pattern = re.compile(
         r"/model/(?P<model>.+)/(?P<operation>invoke|invoke-with-response-stream)$"
     )
@@ -100,6 +102,15 @@ class BedrockInvoke(Dialect):
 
     def tools(self, request: Json) -> list[Json]:
         return _inner(request).tools(request)
+
+    def answer_in(self, response: Response) -> Json:
+        return _ANTHROPIC.answer_in(response)
+
+    def billed_parts(self, answer: Json) -> list[Json]:
+        return _ANTHROPIC.billed_parts(answer)
+
+    def documents(self, request: Json) -> list[Any]:
+        return _ANTHROPIC.documents(request)
 
     def read(self, response: Response) -> Reply | None:
         reply = _read_any(response)

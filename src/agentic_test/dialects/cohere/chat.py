@@ -18,6 +18,7 @@ class Cohere(OpenAIChat):
     """Its chat requests have the same shape as OpenAI's, but its responses do not."""
 
     name = "cohere"
+    usage_formats = (("cohere", "default"),)
     url_pattern = re.compile(r"/v2/(?P<operation>chat|embed|rerank)$")
     body_fields = ("model",)
     generations = ("chat",)
@@ -27,6 +28,12 @@ class Cohere(OpenAIChat):
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message-end" or super().ended(last)
+
+    def documents(self, request: Json) -> list[Any]:
+        return list(documents) if isinstance(documents := request.get("documents"), list) else []
+
+    def price_providers(self, answer: Json, model: str) -> tuple[str | None, ...]:
+        return ("cohere",)
 
     def read_answer(self, answer: Json) -> Reply | None:
         if not isinstance(message := answer.get("message"), dict):

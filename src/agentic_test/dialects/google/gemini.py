@@ -89,10 +89,30 @@ def _read_content(content: Json) -> Message:
     )
 
 
+def _as_json_schema(schema: Any) -> Any:
+    """Gemini's own form of a schema has types in capitals, `nullable`, and some numbers as text."""
+    if not isinstance(schema, dict):
+        return [_as_json_schema(one) for one in schema] if isinstance(schema, list) else schema
+    converted: Json = {}
+    for key, value in schema.items():
+        key = re.sub(r"_(\w)", lambda found: found[1].upper(), key)
+        if key == "properties":
+            value = {name: _as_json_schema(inner) for name, inner in obj(value).items()}
+        elif key in ("items", "anyOf"):
+            value = _as_json_schema(value)
+        elif key == "type":
+            value = str(value).lower()
+        elif key.startswith(("min", "max")) and str(value).isdecimal():
+            value = int(value)
+        converted[key] = value
+    return {"anyOf": [converted, {"type": "null"}]} if schema.get("nullable") else converted
+
+
 class Gemini(Dialect):
     """The dialect of `generateContent`. A request may spell fields in camelCase or snake_case."""
 
     name = "gemini"
+    usage_formats = (("google", "default"),)
     url_pattern = re.compile(
         r"/(?:models|tunedModels|endpoints)/(?P<model>[^:]+):(?P<operation>generateContent"
         r"|streamGenerateContent|countTokens|computeTokens|embedContent|batchEmbedContents"
@@ -176,6 +196,10 @@ class Gemini(Dialect):
             for declared in objs(tool, "functionDeclarations") + objs(tool, "function_declarations")
             if "name" in declared
         ]
+
+    def tool_schema(self, tool: Json) -> Json:
+        given = obj(tool, "parametersJsonSchema") or obj(tool, "parameters_json_schema")
+        return given or dict(_as_json_schema(obj(tool, "parameters")))
 
     def read_answer(self, answer: Json) -> Reply | None:
         if not answer.keys() & {"candidates", "promptFeedback", "usageMetadata"}:

@@ -10,6 +10,7 @@ from agentic_test.dialects.base import (
     ChatRequest,
     Dialect,
     Normaliser,
+    UsageFormats,
     drop_message_noise,
     error_response,
     is_chat_request,
@@ -66,6 +67,17 @@ def write_tool_request(ask: ToolRequest) -> Json:
 
 def _prompt(system: str, user: str) -> list[Json]:
     return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+
+
+def resellers_or_maker(named: str | None, answer: Json, model: str) -> tuple[str | None, ...]:
+    """Who may have served a model, where the URL does not tell."""
+    if named:
+        return (named,)
+    if "x_groq" in answer or at(answer, "usage", "queue_time") is not None:
+        return ("groq",)
+    if text(answer, "id").startswith("gen-") or at(answer, "usage", "cost") is not None:
+        return ("openrouter",)
+    return (None, "openrouter", "groq") if "/" in model else (None, "groq")
 
 
 def _read_usage(usage: Json) -> Usage | None:
@@ -130,6 +142,7 @@ class OpenAIChat(Dialect):
     """The dialect of Chat Completions. Subclass it for an API that is similar."""
 
     name = "openai-chat"
+    usage_formats: ClassVar[UsageFormats] = ((None, "chat"), ("openai", "chat"))
     url_pattern = re.compile(r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>chat/completions)$")
     generations: Names | None = ("chat/completions",)
     tool_fields: Names = ("tools", "functions")
@@ -202,6 +215,9 @@ class OpenAIChat(Dialect):
         tools = [obj(tool, "function") or obj(tool, "custom") for tool in objs(request, "tools")]
         return [tool for tool in tools + objs(request, "functions") if "name" in tool]
 
+    def price_providers(self, answer: Json, model: str) -> tuple[str | None, ...]:
+        return resellers_or_maker(self.price_provider, answer, model)
+
     def read_answer(self, answer: Json) -> Reply | None:
         if not isinstance(answer.get("choices"), list):
             return None
@@ -228,6 +244,8 @@ class OpenAIChat(Dialect):
             answer |= {key: event[key] for key in ("id", "model") if event.get(key)}
             if usage := event.get("usage") or at(event, "x_groq", "usage"):
                 answer["usage"] = usage
+            if "x_groq" in event:
+                answer["x_groq"] = {}
             for choice in objs(event, "choices"):
                 by_index.setdefault(count(choice, "index"), []).append(choice)
         return answer | {"choices": [_join_choice(by_index[n]) for n in sorted(by_index)]}

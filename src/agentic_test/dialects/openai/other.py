@@ -11,6 +11,7 @@ class OpenAIOther(Dialect):
     """The dialect of those APIs. Only a legacy completion is a step of an agent."""
 
     name = "openai"
+    usage_formats = (("openai", "images"),)
     url_pattern = re.compile(
         r"(?:/deployments/(?P<model>[^/]+))?/(?P<operation>embeddings|completions|moderations"
         r"|audio/(?:speech|transcriptions|translations)|images/(?:generations|edits|variations))$"

@@ -8,6 +8,7 @@ from agentic_test.dialects.conversation import Message, Reply
 from agentic_test.dialects.json_access import Json, count, obj, objs, text
 from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.dialects.sockets import SocketDialect
+from agentic_test.wire.messages import Response
 
 _RESPONSES = OpenAIResponses()
 
@@ -40,6 +41,7 @@ class OpenAIRealtime(SocketDialect):
     """The dialect of the Realtime API. Its items are those of the Responses API."""
 
     name = "openai-realtime"
+    usage_formats = (("openai", "realtime"),)
     url_pattern = re.compile(r"/(?P<operation>realtime)$")
     delta_fields = ("delta",)
 
@@ -74,6 +76,9 @@ class OpenAIRealtime(SocketDialect):
         return _RESPONSES.join(
             [event for event in events if text(event, "type").startswith("response.")]
         )
+
+    def answer_in(self, response: Response) -> Json:
+        return {"response": super().answer_in(response)}  # genai-prices reads the closing event.
 
     def read_answer(self, answer: Json) -> Reply | None:
         if not answer:

@@ -13,7 +13,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
-from agentic_test.dialects.openai.chat import OpenAIChat
+from agentic_test.dialects.openai.chat import OpenAIChat, resellers_or_maker
 from agentic_test.dialects.spelling import (
     changed,
     each,
@@ -92,6 +92,7 @@ class OpenAIResponses(Dialect):
     """The dialect of the Responses API."""
 
     name = "openai-responses"
+    usage_formats = ((None, "responses"), ("openai", "responses"))
     url_pattern = re.compile(r"/(?P<operation>responses(?:/compact|/input_tokens)?)$")
     body_fields = ("model", "input", "prompt", "previous_response_id")
     generations = ("responses",)
@@ -176,6 +177,9 @@ class OpenAIResponses(Dialect):
     def tools(self, request: Json) -> list[Json]:
         offered = [t for tool in objs(request, "tools") for t in objs(tool, "tools") or [tool]]
         return [tool for tool in offered if "name" in tool]
+
+    def price_providers(self, answer: Json, model: str) -> tuple[str | None, ...]:
+        return resellers_or_maker(self.price_provider, answer, model)
 
     def read_answer(self, answer: Json) -> Reply | None:
         if not isinstance(answer.get("output"), list):

@@ -2,7 +2,7 @@
 
 import inspect
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Container
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -95,7 +95,8 @@ class HttpAgent(Conversational):
             }
 
         def send(message: str) -> AgentResult:
-            sent = {"message": message, "history": history_of(run)}
+            sent: dict[str, Any] = {"message": message, "history": history_of(run)}
+            sent |= {"vars": plain(run.vars)} if run.vars else {}
             answer = run.remember("agent", sent, lambda: post(sent))
             if answer["status"] >= 300:
                 raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
@@ -104,25 +105,27 @@ class HttpAgent(Conversational):
         return send
 
 
-def _pydantic_ai(agent: Any) -> Send:
+def _pydantic_ai(agent: Any, deps: Any) -> Send:
+    given = {} if deps is None else {"deps": deps}
     history: list[Any] = []
 
     async def send(message: str) -> Any:
-        result = await agent.run(message, message_history=list(history))
+        result = await agent.run(message, message_history=list(history), **given)
         history[:] = result.all_messages()
         return result.output
 
     return send
 
 
-def _langgraph(graph: Any) -> Send:
+def _langgraph(graph: Any, deps: Any) -> Send:
+    given = {} if deps is None else {"context": deps}
     history: list[Any] = []
     config = {"configurable": {"thread_id": str(uuid.uuid4())}}
 
     async def send(message: str) -> Any:
         earlier = [] if graph.checkpointer else history
         state = await graph.ainvoke(
-            {"messages": [*earlier, {"role": "user", "content": message}]}, config
+            {"messages": [*earlier, {"role": "user", "content": message}]}, config, **given
         )
         history[:] = state["messages"]
         if state.get("structured_response") is not None:
@@ -134,13 +137,13 @@ def _langgraph(graph: Any) -> Send:
     return send
 
 
-def _openai_agents(agent: Any) -> Send:
+def _openai_agents(agent: Any, deps: Any) -> Send:
     runner = __import__("agents").Runner
     state = {"agent": agent, "items": []}
 
     async def send(message: str) -> Any:
         result = await runner.run(
-            state["agent"], [*state["items"], {"role": "user", "content": message}]
+            state["agent"], [*state["items"], {"role": "user", "content": message}], context=deps
         )
         state.update(agent=result.last_agent, items=result.to_input_list())
         return result.final_output
@@ -149,7 +152,7 @@ def _openai_agents(agent: Any) -> Send:
 
 
 # By the package and name of a base class, so that no framework has to be imported.
-_FRAMEWORKS: dict[tuple[str, str], Callable[[Any], Send]] = {
+_FRAMEWORKS: dict[tuple[str, str], Callable[[Any, Any], Send]] = {
     ("pydantic_ai", "AbstractAgent"): _pydantic_ai,
     ("pydantic_ai", "Agent"): _pydantic_ai,
     ("langgraph", "Pregel"): _langgraph,
@@ -157,7 +160,7 @@ _FRAMEWORKS: dict[tuple[str, str], Callable[[Any], Send]] = {
 }
 
 
-def _framework_of(agent: Any) -> Callable[[Any], Send] | None:
+def _framework_of(agent: Any) -> Callable[[Any, Any], Send] | None:
     names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(agent).__mro__)
     return next(filter(None, map(_FRAMEWORKS.get, names)), None)
 
@@ -166,23 +169,37 @@ async def _joined(pieces: AsyncIterator[Any]) -> str:
     return "".join([piece async for piece in pieces])
 
 
-def _takes_history(agent: Callable[..., Any]) -> bool:
+def _parameters(function: Callable[..., Any]) -> Container[str]:
     try:
-        return "history" in inspect.signature(agent).parameters
+        return inspect.signature(function).parameters
     except ValueError:  # Some built-ins have none.
-        return False
+        return ()
 
 
-def _plain_function(agent: Callable[..., Any], run: AgentRun) -> Send:
-    takes_history = _takes_history(agent)
+def _is_async(agent: Callable[..., Any]) -> bool:
+    return any(
+        inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        for function in (agent, type(agent).__call__)
+    )
+
+
+def _plain_function(agent: Callable[..., Any], run: AgentRun, deps: Any) -> Send:
+    names = _parameters(agent)
+    given = {"vars": run.vars} if "vars" in names else {}
+    if deps is not None:
+        given["deps"] = deps
 
     def send(message: str) -> Any:
-        result = agent(message, history=history_of(run)) if takes_history else agent(message)
+        history = {"history": history_of(run)} if "history" in names else {}
+        result = agent(message, **given, **history)
         if inspect.isasyncgen(result):
             return _joined(result)
         return "".join(map(str, result)) if inspect.isgenerator(result) else result
 
-    return send
+    async def send_async(message: str) -> Any:
+        return await send(message)
+
+    return send_async if _is_async(agent) else send
 
 
 def check_agent(agent: Any) -> None:
@@ -195,7 +212,15 @@ def check_agent(agent: Any) -> None:
         )
 
 
-def converse(agent: Any, run: AgentRun) -> Send:
+def build_deps(deps: Callable[..., Any], values: dict[str, Any]) -> Any:
+    """An agent's dependencies. A function gets a case's `vars`, and a class those that it names."""
+    if not isinstance(deps, type):
+        return deps(values)
+    names = _parameters(deps)
+    return deps(**{name: value for name, value in values.items() if name in names})
+
+
+def converse(agent: Any, run: AgentRun, deps: Any = None) -> Send:
     """Start a conversation with any kind of agent, and return the function that sends a message."""
     check_agent(agent)
     if isinstance(agent, str):
@@ -203,4 +228,4 @@ def converse(agent: Any, run: AgentRun) -> Send:
     if isinstance(agent, Conversational):
         return agent.converse(run)
     framework = _framework_of(agent)
-    return framework(agent) if framework else _plain_function(agent, run)
+    return framework(agent, deps) if framework else _plain_function(agent, run, deps)

@@ -16,6 +16,7 @@ from agentic_test.evals.agents.adapters import (
     result_from_json,
 )
 from agentic_test.settings import Project
+from agentic_test.trace.nodes import plain
 from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.jsontext import parse
 
@@ -43,6 +44,7 @@ class CommandAgent(Conversational):
         ):
             history = Path(folder, "history.json")
             history.write_text(json.dumps(history_of(run)))
+            environment["AGENTIC_VARS"] = json.dumps(plain(run.vars))
             done = subprocess.run(
                 self.command,
                 input=message,

@@ -2,15 +2,18 @@
 
 import inspect
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Protocol
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from agentic_test.cassette.redaction.messages import safe_to_show
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.judging.asking import UnreadableReplyError
 from agentic_test.evals.results.records import CheckResult
+from agentic_test.evals.workers import blocking
 from agentic_test.trace.model import ModelCall
 
 
@@ -23,12 +26,27 @@ class Finding:
     """What a check found.
 
     `seen` says what happened, in words that fit whether or not the check holds, such as "it took 4
-    steps". `score` is optional, from 0 to 10.
+    steps". `score` is optional, from 0 to 10. So is `value`, from 0 to 1: the share of its weight
+    that the check earns toward a case's threshold.
     """
 
     holds: bool
     seen: str
     score: float | None = None
+    value: float | None = None
+
+
+class Resolver(Protocol):
+    """Finds what an eval file names. Without a name, it is the one in the settings."""
+
+    def load(self, import_path: str) -> Any:
+        """The object at an import path."""
+
+    def judge(self, name: str | None) -> Any:
+        """A judge."""
+
+    def embedder(self, name: str | None) -> Any:
+        """An embedder."""
 
 
 class Check(BaseModel):
@@ -63,18 +81,36 @@ class Check(BaseModel):
         """The reason to report when the check does not hold."""
         return f"expected that {self.description}, but {finding.seen}"
 
+    @property
+    def reported_metric(self) -> str | None:
+        """The name under which reports show the mean of its findings' `value`, if they have one."""
+        return None
+
+    def load_named(self, resolver: Resolver) -> "Check":
+        """For a check in an eval file: the check to run, with whatever it names loaded."""
+        return self
+
+    def weighted(self, weight: float) -> "Check":
+        """The check with this weight toward a case's threshold. With 0, it only reports."""
+        return Weighted(check=self, weight=weight)
+
     def __invert__(self) -> "Check":
         return Not(check=self)
 
     def result(self, run: AgentRun) -> CheckResult:
         """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
-        description = type(self).__name__
+        description, metric, judge_failed = type(self).__name__, None, False
         try:
-            description = _description_of(self)
+            description, metric = _description_of(self), self.reported_metric
             finding = _finding_of(self, run)
             reason = finding.seen if finding.holds else self.explain(finding)
             return CheckResult(
-                description=description, passed=finding.holds, reason=reason, score=finding.score
+                description=description,
+                passed=finding.holds,
+                reason=reason,
+                score=finding.score,
+                metric=metric,
+                value=finding.value,
             )
         except CassetteError:
             raise
@@ -82,9 +118,16 @@ class Check(BaseModel):
             reason = f"cannot tell whether {description}: {error}"
         except ModelError as error:
             reason = f"cannot tell whether {description}: the judge failed: {error}"
+            judge_failed = isinstance(error, UnreadableReplyError)
         except (Exception, SystemExit) as error:
             reason = f"cannot tell whether {description}: {type(error).__name__}: {error}"
-        return CheckResult(description=description, passed=False, reason=reason)
+        return CheckResult(
+            description=description,
+            passed=False,
+            reason=reason,
+            metric=metric,
+            judge_failed=judge_failed,
+        )
 
 
 def _description_of(check: Check) -> str:
@@ -96,13 +139,18 @@ def _description_of(check: Check) -> str:
 
 def _finding_of(check: Check, run: AgentRun) -> Finding:
     """What `examine` returns, which in a user's check may be anything."""
-    finding: object = check.examine(run)
+    # A user's check may wait for anything. Ours say so themselves when they call out.
+    is_ours = type(check).__module__.startswith("agentic_test.")
+    with nullcontext() if is_ours else blocking():
+        finding: object = check.examine(run)
     if not isinstance(finding, Finding):
         kind = type(finding).__name__
         raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
     holds: object = finding.holds
     if isinstance(holds, str) or callable(holds) or inspect.isawaitable(holds):  # Always true.
         raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
+    if finding.value is not None and not 0 <= finding.value <= 1:
+        raise NoEvidence(f"a Finding's value is from 0 to 1, not {finding.value}")
     return replace(finding, holds=bool(holds))
 
 
@@ -121,6 +169,42 @@ class Not(Check):
 
     def __invert__(self) -> Check:
         return self.check
+
+
+class Weighted(Check):
+    """A check with a weight other than 1."""
+
+    check: Check
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+    @property
+    def description(self) -> str:
+        return self.check.description
+
+    def examine(self, run: AgentRun) -> Finding:
+        return _finding_of(self.check, run)
+
+    def load_named(self, resolver: Resolver) -> Check:
+        return self.check.load_named(resolver).weighted(self.weight)
+
+    def weighted(self, weight: float) -> Check:
+        return self.check.weighted(weight)
+
+    def __invert__(self) -> Check:
+        return (~self.check).weighted(self.weight)
+
+    def result(self, run: AgentRun) -> CheckResult:
+        return self.check.result(run).model_copy(update={"weight": self.weight})
+
+
+def weight_of(check: Check) -> float:
+    """A check's weight."""
+    return check.weight if isinstance(check, Weighted) else 1
+
+
+def without_weight(check: Check) -> Check:
+    """The check itself, if it has been given a weight."""
+    return check.check if isinstance(check, Weighted) else check
 
 
 def quoted(value: Any, limit: int = 200) -> str:

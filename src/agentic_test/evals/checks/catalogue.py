@@ -1,14 +1,15 @@
 """`EvalCheck` and `require`: the built-in checks, as they are written in Python."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
 from agentic_test.evals.agents.adapters import text_of
-from agentic_test.evals.checks import answer, judged, limits, tools
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.base import Check
+from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.trace.model import Trace
 
@@ -102,11 +103,98 @@ class EvalCheck:
         return answer.Custom(statement=description, function=fn)
 
     @staticmethod
-    def judged_by(
-        judge: Judge | str | JudgeFunction, rubric: str, min_score: float | None = None
+    def metric(name: str, fn: Callable[[AgentRun], Any], at_least: float = 1) -> Check:
+        """`fn` gives a value from 0 to 1, whose mean the reports show under `name`."""
+        return metrics.Metric(name=name, function=fn, at_least=at_least)
+
+    @staticmethod
+    def answer_equals(expected: Any = None, *, ignore_case: bool = False) -> Check:
+        """The last reply is this text or JSON value. By default that is the case's reference."""
+        expected = "true" if expected is True else expected  # In a file, true means the reference.
+        return metrics.AnswerEquals(expected=expected, ignore_case=ignore_case)
+
+    @staticmethod
+    def similar(embedder: Any, at_least: float = 0.8, *, reference: str | None = None) -> Check:
+        """The last reply and the reference have at least this cosine similarity.
+
+        `embedder` is "provider:model", a function from a text to a vector, LangChain's embeddings
+        or a model of sentence-transformers.
+        """
+        as_embedder(embedder)
+        return metrics.Similar(embedder=embedder, at_least=at_least, reference=reference)
+
+    @staticmethod
+    def retrieved(
+        ids: Iterable[str | int] | str, tool: str | None = None, *, at_least: float = 1
     ) -> Check:
-        """A judge finds that the last reply meets the rubric, with `min_score` or more if set."""
-        return judged.Judged(judge=as_judge(judge), rubric=rubric, min_score=min_score)
+        """Recall: the share of these ids that are in the results of `tool`, or of any tool."""
+        given: Any = ids if isinstance(ids, str) else list(ids)
+        return metrics.Retrieved(ids=given, tool=tool, at_least=at_least)
+
+    @staticmethod
+    def trajectory(
+        calls: Iterable[Any],
+        order: Literal["exact", "in_order", "any_order"] = "exact",
+        arguments: Literal["exact", "subset", "ignore"] = "exact",
+        *,
+        ignore: Iterable[str] | str = (),
+        tolerance: float = 0,
+        at_least: float = 1,
+    ) -> Check:
+        """The model made these calls. Its value is the share that it made.
+
+        A call is a name, a pair of a name and arguments, or a list of such alternatives. `ignore`
+        has paths inside the arguments, and numbers may differ by `tolerance`.
+        """
+        return trajectory.Trajectory(
+            calls=list(calls) if not isinstance(calls, str) else [calls],  # type: ignore[list-item]
+            order=order,
+            arguments=arguments,
+            ignore=[ignore] if isinstance(ignore, str) else list(ignore),
+            tolerance=tolerance,
+            at_least=at_least,
+        )
+
+    @staticmethod
+    def valid_tool_arguments() -> Check:
+        """Each tool call names an offered tool, and fits that tool's schema in the same request."""
+        return trajectory.ValidToolArguments()
+
+    @staticmethod
+    def no_repeated_calls(allow: Iterable[str] | str = ()) -> Check:
+        """No tool is called twice with the same arguments, unless a glob in `allow` names it."""
+        return trajectory.NoRepeatedCalls(allow=[allow] if isinstance(allow, str) else list(allow))
+
+    @staticmethod
+    def judged_by(
+        judge: Judge | str | JudgeFunction,
+        rubric: str,
+        min_score: float | None = None,
+        *,
+        sees: judged.Sees = "answer",
+    ) -> Check:
+        """A judge finds that the last reply meets the rubric, with `min_score` or more if set.
+
+        With `sees="trace"` it is also shown the tool results and context that the model was given.
+        """
+        return judged.Judged(judge=as_judge(judge), rubric=rubric, min_score=min_score, about=sees)
+
+    @staticmethod
+    def faithful(judge: Judge | str | JudgeFunction, at_least: float = 1) -> Check:
+        """The share of the last reply's claims that are supported by what the model was given."""
+        return judged.Faithful(judge=as_judge(judge), at_least=at_least)
+
+    @staticmethod
+    def matches_reference(
+        judge: Judge | str | JudgeFunction, reference: str | None = None
+    ) -> Check:
+        """A judge finds the reference's main facts in the last reply, and none contradicted."""
+        return judged.MatchesReference(judge=as_judge(judge), reference=reference)
+
+    @staticmethod
+    def relevant(judge: Judge | str | JudgeFunction) -> Check:
+        """A judge finds that the last reply addresses the user's last message."""
+        return judged.Relevant(judge=as_judge(judge))
 
 
 _LAST_REPLY: Any = object()
@@ -130,7 +218,8 @@ def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
         run.turns.append(
             Turn("".join(asked[-1:]), reply, "replied" if reply else "no_reply", output)
         )
-    if failed := [result for check in checks if not (result := check.result(run)).passed]:
+    results = (check.result(run) for check in checks)
+    if failed := [result for result in results if result.weight and not result.passed]:
         lines = [
             f"{len(failed)} of {len(checks)} checks failed:",
             *(f"- {r.reason}" for r in failed),

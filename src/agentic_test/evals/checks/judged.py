@@ -1,37 +1,76 @@
-"""The check that asks a judge."""
+"""The checks that ask a judge. Takes store their prompts, so those must never change."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from pydantic.json_schema import WithJsonSchema
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, answer_of, finished, quoted
+from agentic_test.evals.checks.base import (
+    Check,
+    Finding,
+    NoEvidence,
+    Resolver,
+    answer_of,
+    finished,
+    quoted,
+)
+from agentic_test.evals.checks.evidence import evidence_of
+from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_text
-from agentic_test.evals.judging.judge import ask_judge
+from agentic_test.evals.judging.claims import sentences_of, support_of
+from agentic_test.evals.judging.judge import Judge, ask_judge
+from agentic_test.evals.judging.models import delimited
+from agentic_test.trace.nodes import plain
 
 MAX_JUDGED = 20_000
-USUAL_MIN_SCORE = 7
 Score = Annotated[float, Field(ge=0, le=10)]
+Sees = Literal["answer", "conversation", "trace"]
+
+_WITH_EVIDENCE = (
+    "The text holds the evidence that the agent was given, and then its answer. Grade the answer."
+)
+_MATCHES_REFERENCE = (
+    "The text gives the same answer as the reference below: it has the reference's main facts and "
+    "contradicts none of them. Other wording and further detail are fine."
+)
+_RELEVANT = (
+    "The text addresses what the user's message asks, and is not mostly about something else. "
+    "Whether it is correct does not matter."
+)
 
 
-class Judged(Check):
+class AsksJudge(Check):
+    """A check with a judge. In an eval file that is the one in the settings, unless it is named."""
+
+    judge: Annotated[Any, WithJsonSchema({"type": "string"})] = None
+
+    def load_named(self, resolver: Resolver) -> Check:
+        return self.model_copy(update={"judge": resolver.judge(self.judge)})
+
+
+class Judged(AsksJudge):
     """A judge accepts a text. It is asked for a score if `min_score` is set, or for yes or no."""
 
-    judge: Any
+    shorthand = "rubric"
     rubric: Text
     min_score: Score | None = None
-    about: Literal["answer", "conversation"] | Address = "answer"
+    about: Sees | Address = "answer"
 
     @property
     def description(self) -> str:
         subject = self.about if isinstance(self.about, Address) else f"the {self.about}"
+        subject = "the answer with its evidence" if self.about == "trace" else subject
         how = "accepts" if self.min_score is None else f"gives at least {self.min_score:g} to"
         return f"the judge {how} {subject} for {quoted(self.rubric)}"
 
     def _text(self, run: AgentRun) -> str:
         if not isinstance(self.about, Address):
             finished(run)
+            if self.about == "trace":
+                parts = delimited("evidence", evidence_of(run)), delimited("answer", answer_of(run))
+                return "\n\n".join(wrapped for _, wrapped in parts)
             return answer_of(run) if self.about == "answer" else run.transcript()
         if len(text := as_text(self.about.value(run))) > MAX_JUDGED:
             raise NoEvidence(
@@ -42,12 +81,96 @@ class Judged(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         text, scored = self._text(run), self.min_score is not None
-        asked = run.turns[-1].message if self.about == "answer" else ""
-        verdict = ask_judge(self.judge, self.rubric, text, scored=scored, asked=asked, caller=run)
-        score = 10.0 * bool(verdict.passed) if scored and verdict.score is None else verdict.score
-        if score is None or (not scored and verdict.passed is not None):
-            holds, seen = bool(verdict.passed), f"it said {'yes' if verdict.passed else 'no'}"
-        else:
-            least = USUAL_MIN_SCORE if self.min_score is None else self.min_score
-            holds, seen = score >= least, f"it gave {score:g}"
-        return Finding(holds, f"{seen}: {verdict.reason}" if verdict.reason else seen, score)
+        asked = run.turns[-1].message if self.about in ("answer", "trace") else ""
+        rubric = f"{self.rubric}\n{_WITH_EVIDENCE}" if self.about == "trace" else self.rubric
+        verdict = ask_judge(self.judge, rubric, text, scored=scored, asked=asked, caller=run)
+        return Finding(*verdict.decision(self.min_score))
+
+
+class Criterion(AsksJudge):
+    """The judge confirms a criterion. By default it sees the whole conversation."""
+
+    shorthand = "rubric"
+    repeats = True
+    rubric: Text
+    min_score: Score | None = None
+    sees: Sees = "conversation"
+
+    @property
+    def description(self) -> str:
+        return self.rubric
+
+    def load_named(self, resolver: Resolver) -> Check:
+        judge = resolver.judge(self.judge)
+        return Judged(judge=judge, rubric=self.rubric, min_score=self.min_score, about=self.sees)
+
+
+class _YesOrNo(AsksJudge):
+    """A question about the last reply. The share of answers that pass it is a metric."""
+
+    @property
+    def reported_metric(self) -> str:
+        return str(self.key)
+
+    def _ask(self, run: AgentRun, rubric: str, *, needs_message: bool) -> Finding:
+        answer, asked = answer_of(run), run.turns[-1].message
+        if needs_message and not asked:
+            raise NoEvidence("the user's message is not known")
+        if needs_message and not isinstance(self.judge, Judge):  # A function is not given `asked`.
+            rubric += f"\n{delimited('user_message', asked)[1]}"
+        verdict = ask_judge(self.judge, rubric, answer, scored=False, asked=asked, caller=run)
+        holds, seen, _ = verdict.decision(None)
+        return Finding(holds, seen, value=float(holds))
+
+
+class MatchesReference(_YesOrNo):
+    """The judge finds the reference's main facts in the last reply, and none contradicted."""
+
+    key = "matches_reference"
+    shorthand = "reference"
+    reference: Text | None = None
+
+    @property
+    def description(self) -> str:
+        return "the answer matches the reference"
+
+    def examine(self, run: AgentRun) -> Finding:
+        reference = delimited("reference", as_text(plain(reference_of(run, self.reference))))[1]
+        return self._ask(run, f"{_MATCHES_REFERENCE}\n{reference}", needs_message=False)
+
+
+class Relevant(_YesOrNo):
+    """The judge finds that the last reply addresses the user's last message."""
+
+    key = "relevant"
+
+    @property
+    def description(self) -> str:
+        return "the answer is relevant"
+
+    def examine(self, run: AgentRun) -> Finding:
+        return self._ask(run, _RELEVANT, needs_message=True)
+
+
+class Faithful(AsksJudge, Measure):
+    """The share of the last reply's claims that are supported by what the model was given."""
+
+    key = "faithful"
+    shorthand = "at_least"
+
+    @property
+    def description(self) -> str:
+        share = "all" if self.at_least == 1 else f"at least {self.at_least:g}"
+        return f"{share} of the answer's claims are supported"
+
+    def examine(self, run: AgentRun) -> Finding:
+        if not (sentences := sentences_of(answer_of(run))):
+            raise NoEvidence("the answer has no words")
+        support = support_of(self.judge, sentences, evidence_of(run), run)
+        claims = len(support) - support.count(None)
+        unsupported = [s for s, holds in zip(sentences, support, strict=True) if holds is False]
+        if not unsupported:
+            return self.found(1, f"all {claims} are" if claims else "it makes no claim")
+        listed = ", ".join(map(quoted, unsupported))
+        seen = f"{len(unsupported)} of {claims} are unsupported: {listed}"
+        return self.found(1 - len(unsupported) / claims, seen)

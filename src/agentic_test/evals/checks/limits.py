@@ -1,13 +1,12 @@
 """Checks on what a run took: steps, tokens, money and time."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import Field
 
-from agentic_test.dialects.routing import DIALECTS
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls
+from agentic_test.trace.cost import NoPriceError
 from agentic_test.trace.model import ModelCall
 
 Count = Annotated[int, Field(ge=0)]
@@ -22,30 +21,6 @@ def _counted(run: AgentRun) -> list[ModelCall]:
             '(OpenAI streams do with stream_options={"include_usage": True})'
         )
     return calls
-
-
-def cost_of(calls: Sequence[ModelCall]) -> float:
-    """In US dollars, by the prices that genai-prices ships."""
-    try:
-        from genai_prices import Usage, calc_price
-    except ImportError:
-        raise NoEvidence('prices need the "cost" extra, which installs genai-prices') from None
-    total = 0.0
-    for call in calls:
-        if call.usage is None:
-            raise NoEvidence("a model call reported no token usage")
-        usage = Usage(
-            input_tokens=call.usage.input_tokens,
-            output_tokens=call.usage.output_tokens,
-            cache_read_tokens=call.usage.cache_read_tokens,
-            cache_write_tokens=call.usage.cache_write_tokens,
-        )
-        provider = DIALECTS[call.dialect].price_provider
-        try:
-            total += float(calc_price(usage, call.model, provider_id=provider).total_price)
-        except (LookupError, ValueError):
-            raise NoEvidence(f'no price is known for the model "{call.model}"') from None
-    return total
 
 
 class MaxSteps(Check):
@@ -92,7 +67,11 @@ class MaxCost(Check):
         return f"it costs at most ${self.dollars:g}"
 
     def examine(self, run: AgentRun) -> Finding:
-        cost = cost_of(_counted(run))
+        _counted(run)
+        try:
+            cost = run.trace.cost()
+        except NoPriceError as error:
+            raise NoEvidence(str(error)) from None
         return Finding(cost <= self.dollars, f"it cost ${cost:.6f}")
 
 

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from agentic_test.cassette.redaction.secrets import Secrets
-from agentic_test.dialects.failures import outage
+from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, TrialStoppedError
+from agentic_test.evals.execution.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.trace.capture import Capture, PendingCall
-from agentic_test.trace.observed import lasting_outage
+from agentic_test.trace.model import Trace
+from agentic_test.trace.observed import ObservedCall, lasting_outage
 from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import StubResponse
 
@@ -55,8 +57,11 @@ class TrialMonitor(Capture, Stopwatch):
         secrets: Secrets,
         cancelled: Callable[[], bool],
         exclude: tuple[str, ...],
+        retries: int,
+        throttle: Throttle,
     ) -> None:
         super().__init__(exclude)
+        self._retries = Retries(retries, throttle, self._paused)
         # The error for the first model call that may or may not have been this trial's.
         self.uncertain: CassetteError | None = None
         # The calls of judges and simulated users.
@@ -67,12 +72,15 @@ class TrialMonitor(Capture, Stopwatch):
         self._secrets, self._cancelled = secrets, cancelled
         self._spent = 0.0
         self._since: float | None = None
+        # Whether it is the agent's turn, and how many of its calls wait to be sent again.
+        self._is_timing, self._pauses = False, 0
         self._lock = threading.Lock()
 
     @property
     def elapsed(self) -> float:
         """The agent's own time, without that of checks and judges."""
-        return self._spent + (0 if self._since is None else time.perf_counter() - self._since)
+        spent, since = self._spent, self._since
+        return spent + (0 if since is None else time.perf_counter() - since)
 
     def time_left(self) -> float:
         """The seconds until the timeout."""
@@ -81,11 +89,28 @@ class TrialMonitor(Capture, Stopwatch):
     @contextmanager
     def timing(self) -> Iterator[None]:
         """Count the time of a block as the agent's."""
-        self._since = time.perf_counter()
+        self._set_clock(timing=True)
         try:
             yield
         finally:
-            self._spent, self._since = self.elapsed, None
+            self._set_clock(timing=False)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._set_clock(pauses=1)
+        try:
+            yield
+        finally:
+            self._set_clock(pauses=-1)
+
+    def _set_clock(self, *, timing: bool | None = None, pauses: int = 0) -> None:
+        with self._lock:
+            # In this order, another thread never reads more time than has passed.
+            elapsed, self._since = self.elapsed, None
+            self._spent, self._pauses = elapsed, self._pauses + pauses
+            self._is_timing = self._is_timing if timing is None else timing
+            if self._is_timing and not self._pauses:
+                self._since = time.perf_counter()
 
     def time_out(self) -> None:
         """Stop the agent because its time is up."""
@@ -94,7 +119,7 @@ class TrialMonitor(Capture, Stopwatch):
 
     def skip(self, seconds: float) -> None:
         """Count time that a FakeClock skipped, and raise if it passes the timeout."""
-        if self._since is not None:
+        if self._is_timing:
             self._spent += seconds
             if self._timeout is not None and self.time_left() < 0:
                 self.time_out()
@@ -107,8 +132,10 @@ class TrialMonitor(Capture, Stopwatch):
             if self._cancelled():
                 raise TrialStoppedError("the run was interrupted")
             route = route_of(call.request)
+            if route and call.request.transport != "mock":
+                call.retrier = self._retries
             if route and call.purpose:
-                self._our_calls.append(PendingCall(route, call.request.body, call.watch()))
+                self._our_calls.append(PendingCall(route, call))
                 route = None
             if route and route.generates:
                 self.stopped = self.stopped or self._overspent()
@@ -144,6 +171,22 @@ class TrialMonitor(Capture, Stopwatch):
         """The outage of a real provider that no retry got past, for the agent or for a judge."""
         ours = [pending.observed() for pending in self._our_calls]
         return lasting_outage([*self.observed_calls(), *ours])
+
+    def _live_calls(self) -> list[ObservedCall]:
+        calls = (*self.pending, *self._our_calls)
+        return [pending.observed() for pending in calls if pending.collector.went_live]
+
+    def wrong_key(self) -> str | None:
+        """How a provider refused the key or its account, if one did and no retry got past."""
+        if self.live_outage() is None:
+            return None
+        calls = (call for call in self._live_calls() if call.response)
+        return next((c.outage for c in calls if c.response and is_wrong_key(c.response)), None)
+
+    def spent(self) -> float:
+        """The cost of the live calls, with the judge's. Raises NoPriceError."""
+        calls = self._live_calls()
+        return Trace(lambda: calls).cost()
 
     def last_outage(self) -> str | None:
         """The outage or network error that the agent's last call ended in, if it did."""

@@ -5,26 +5,36 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette.take import TakePath
-from agentic_test.errors import FakeError
+from agentic_test.errors import FakeError, SettingsError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
-from agentic_test.evals.execution.trial import run_trial
-from agentic_test.evals.executor import started_loop
+from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
+from agentic_test.evals.execution.retries import Throttle
+from agentic_test.evals.execution.trial import TrialRunner
+from agentic_test.evals.executor import Resumable, RunningCall, started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.workers import Workers
+from agentic_test.patching import variables_set
 from agentic_test.tools.nodes import mock_problem
+from agentic_test.trace.cost import NEEDS_EXTRA, NoPriceError, has_prices
 from agentic_test.wire import interception, scope
 from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.handoffs import QUEUE_WATCHER
 
 Listener = Callable[[CaseResult, Trial], None]
+# How often the timeouts of async agents are checked. An endless wait would ignore Ctrl-C on
+# Windows.
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,8 @@ class PlannedCase:
     takes: Path | None
     result: CaseResult
     older_takes: Path | None = None
+    # The environment variables of its variant.
+    environment: Mapping[str, str] = field(default_factory=dict)
 
     def take(self, number: int) -> TakePath | None:
         """Where the take of this attempt is, if the case has takes."""
@@ -56,6 +68,8 @@ def result_for(case: EvalCase, repeats: int) -> CaseResult:
         advisory=case.advisory,
         repeats=repeats if case.enabled else 0,
         min_pass_rate=case.min_pass_rate,
+        tags=list(case.tags),
+        row=case.row,
     )
 
 
@@ -83,6 +97,125 @@ def _tasks(config: RunConfig) -> set[Any]:
     return interception.pending_tasks(loop) if loop else set()
 
 
+class _Scheduler:
+    """Starts trials as the throttle allows, and moves each on whenever it can go further.
+
+    A trial has a context of its own. While its async agent works, it has no thread.
+    """
+
+    def __init__(self, config: RunConfig, concurrency: int) -> None:
+        self._config, self._throttle = config, Throttle(concurrency)
+        self._workers = Workers(concurrency)
+        self._jobs: deque[tuple[PlannedCase, int]] = deque()
+        self._running = 0
+        self._awaited: set[RunningCall] = set()
+        self._finished: queue.SimpleQueue[tuple[CaseResult, Trial] | BaseException]
+        self._finished = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._spent = 0.0
+        # Why no further trial starts.
+        self.stop_reason: str | None = None
+        handlers, certain = scope.owners()
+        with scope.using(handlers if certain else scope.inherited()):
+            self._origin = contextvars.copy_context()
+
+    def run(self, plan: Iterable[PlannedCase], listener: Listener) -> None:
+        """Run these cases' trials, and call the listener in this thread as each one ends."""
+        self._jobs += ((p, number + 1) for p in plan for number in range(p.result.repeats))
+        next_check = 0.0
+        while self._start_more() and not self._config.cancelled.is_set():
+            with suppress(queue.Empty):
+                item = self._finished.get(timeout=_POLL_SECONDS)
+                if isinstance(item, BaseException):
+                    raise item
+                item[0].attempts.append(item[1])
+                listener(*item)
+            if self._config.timeout and (now := time.perf_counter()) > next_check:
+                next_check = now + _POLL_SECONDS
+                for running in list(self._awaited):
+                    running.end_if_late()
+
+    def close(self) -> None:
+        """Cancel the async agents that are still at work, and let the threads end."""
+        for running in list(self._awaited):
+            running.cancel()
+        self._workers.close()
+
+    def _start_more(self) -> bool:
+        """Start what may start. False if there is nothing left to wait for."""
+        with self._lock:
+            may_start = not (self.stop_reason or self._config.cancelled.is_set())
+            while may_start and self._jobs and self._running < self._throttle.limit:
+                self._running += 1
+                work, context = self._trial(*self._jobs.popleft()), self._origin.copy()
+                job = scope.Job(context.run(scope.to_pass_on), pooled=False)
+                self._workers.submit(partial(self._advance, work, context, job))
+            return bool(self._running) or not self._finished.empty()
+
+    def _trial(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
+        case, take = planned.case, planned.take(number)
+        with TrialRunner(case, planned.agent_spec, self._config, take, self._throttle) as runner:
+            for step in case.steps:
+                yield from runner.playing(step)
+        self._decide_whether_to_stop(runner)
+        return planned.result, runner.record(number)
+
+    def _advance(
+        self,
+        work: Resumable[tuple[CaseResult, Trial]],
+        context: contextvars.Context,
+        job: scope.Job,
+    ) -> None:
+        scope.assign(threading.current_thread(), job)
+        try:
+            running = context.run(next, work)
+        except BaseException as end:
+            with self._lock:
+                self._finished.put(end.value if isinstance(end, StopIteration) else end)
+                self._running -= 1
+            self._start_more()
+            return
+
+        def resume() -> None:
+            self._awaited.discard(running)
+            self._workers.submit(partial(self._advance, work, context, job))
+
+        self._awaited.add(running)
+        running.when_ended(resume)
+
+    def _decide_whether_to_stop(self, runner: TrialRunner) -> None:
+        most, reason = self._config.max_cost, None
+        if refusal := runner.wrong_key():
+            reason = f"a provider refused the key or its account ({refusal}). Check the key"
+        elif most is not None:
+            try:
+                cost = runner.spent()
+            except NoPriceError as error:
+                cost, reason = 0, f"the limit on its cost cannot be kept, because {error}"
+            with self._lock:
+                self._spent += cost
+            if cost and self._spent >= most:
+                reason = f"live calls have cost ${self._spent:.4f}, and the limit is ${most:g}"
+        self.stop_reason = self.stop_reason or reason
+
+
+def _check_before_start(plan: Sequence[PlannedCase], config: RunConfig) -> None:
+    if config.max_cost is not None and not has_prices():
+        raise SettingsError(f"A limit on the cost cannot be kept: {NEEDS_EXTRA}.")
+    for planned in plan:
+        for name, mock in planned.case.mocks.items():
+            if problem := mock_problem(name, mock, config.nodes.nodes):
+                raise FakeError(f'In the case "{planned.case.name}", {problem}')
+
+
+def _unapplied_models(plan: Sequence[PlannedCase]) -> Iterator[str]:
+    """A model that no call was sent to would seem to be as good as the agent's own."""
+    ran = (p for p in plan if any(trial.outcome != "stale" for trial in p.result.attempts))
+    for choice in dict.fromkeys(planned.agent_spec.model for planned in ran):
+        if choice and choice.problem:
+            yield choice.problem
+
+
 def run_plan(
     plan: Sequence[PlannedCase],
     report: EvalReport,
@@ -90,63 +223,34 @@ def run_plan(
     concurrency: int,
     listener: Listener,
 ) -> None:
-    """Fill the report. After Ctrl-C it holds the trials that had finished, and says so.
-
-    Each trial runs in a thread and a context of its own, and the listener is called in this one.
-    """
-    for planned in plan:
-        for name, mock in planned.case.mocks.items():
-            if problem := mock_problem(name, mock, config.nodes.nodes):
-                raise FakeError(f'In the case "{planned.case.name}", {problem}')
-    jobs = deque((p, number + 1) for p in plan for number in range(p.result.repeats))
-    waiting, began = len(jobs), time.perf_counter()
-    finished: queue.SimpleQueue[tuple[CaseResult, Trial] | BaseException] = queue.SimpleQueue()
-    handlers, certain = scope.owners()
-    with scope.using(handlers if certain else scope.inherited()):
-        origin = contextvars.copy_context()
-
-    def work() -> None:
-        while not config.cancelled.is_set():
-            try:
-                planned, number = jobs.popleft()
-            except IndexError:
-                return
-            take = planned.take(number)
-            try:
-                trial = origin.copy().run(
-                    run_trial, planned.case, planned.agent_spec, config, take, number
-                )
-            except BaseException as error:
-                finished.put(error)
-                return
-            finished.put((planned.result, trial))
-
-    watching_queues = QUEUE_WATCHER.held() if concurrency > 1 else nullcontext()
+    """Fill the report. After Ctrl-C it holds the trials that had finished, and says so."""
+    _check_before_start(plan, config)
+    scheduler, began = _Scheduler(config, concurrency), time.perf_counter()
     with (
         interception.activated(),
         config.nodes.in_place(),
         TOOL_HOOKS.held(),
-        watching_queues,
+        QUEUE_WATCHER.held() if concurrency > 1 else nullcontext(),
+        SIGNING_CLIENTS.held() if any(p.agent_spec.model for p in plan) else nullcontext(),
         _for_late_tasks(config),
     ):
+        is_whole = False
         try:
-            for _ in range(min(concurrency, waiting)):
-                threading.Thread(target=work, name="agentic-test trial", daemon=True).start()
-            while waiting and not config.cancelled.is_set():
-                try:
-                    item = finished.get(timeout=0.1)  # An endless wait ignores Ctrl-C on Windows.
-                except queue.Empty:
-                    continue
-                if isinstance(item, BaseException):
-                    raise item
-                item[0].attempts.append(item[1])
-                waiting -= 1
-                listener(*item)
+            # The environment is the whole process's, so such variants take turns.
+            for environment, cases in groupby(plan, lambda planned: planned.environment):
+                with variables_set(environment):
+                    scheduler.run(cases, listener)
+            is_whole = not config.cancelled.is_set()
         except KeyboardInterrupt:
             pass
         finally:
-            if waiting:
+            if not is_whole:
                 config.cancelled.set()
+            scheduler.close()
     for case in report.cases:
         case.attempts.sort(key=lambda trial: trial.attempt)
-    report.interrupted, report.duration_ms = waiting > 0, (time.perf_counter() - began) * 1000
+    unfinished = not all(planned.result.finished for planned in plan)
+    report.interrupted = unfinished and not is_whole
+    report.stopped = scheduler.stop_reason if unfinished else None
+    report.objections += _unapplied_models(plan)
+    report.duration_ms = (time.perf_counter() - began) * 1000

@@ -1,13 +1,16 @@
 """Run one trial: one attempt at one case."""
 
 import asyncio
+import copy
 import fnmatch
+import inspect
 import os
 import time
 from contextlib import ExitStack, suppress
 from typing import Any, Literal
 
 from agentic_test.cassette.guard import LiveCallGuard
+from agentic_test.cassette.interactions import Durations
 from agentic_test.cassette.redaction.messages import redacting_with
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.take import Take, TakePath
@@ -20,18 +23,20 @@ from agentic_test.errors import (
     ModelError,
 )
 from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
-from agentic_test.evals.agents.adapters import AgentResult, Send, converse, text_of
+from agentic_test.evals.agents.adapters import AgentResult, Send, build_deps, converse, text_of
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.checks.base import Check, NoEvidence
-from agentic_test.evals.checks.limits import cost_of
+from agentic_test.evals.checks.base import Check
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
+from agentic_test.evals.execution.model_choice import ModelChanger
 from agentic_test.evals.execution.monitor import TrialMonitor
+from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.transcript import Transcript
-from agentic_test.evals.executor import OutOfTime, TrialExecutor
-from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord
+from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_its_end
+from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, credit_of
 from agentic_test.mode_names import CassetteMode
 from agentic_test.tools.nodes import NodeWatcher
+from agentic_test.trace.cost import NoPriceError
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Layer
@@ -55,8 +60,14 @@ class TrialRunner:
     """
 
     def __init__(
-        self, case: EvalCase, agent_spec: AgentSpec, config: RunConfig, take: TakePath | None
+        self,
+        case: EvalCase,
+        agent_spec: AgentSpec,
+        config: RunConfig,
+        take: TakePath | None,
+        throttle: Throttle | None = None,
     ) -> None:
+        self._case = case
         self._agent_spec, self._config, self._take_path = agent_spec, config, take
         self._began = time.perf_counter()
         self._redactor = Redactor(config.options.redact)
@@ -66,12 +77,18 @@ class TrialRunner:
             self._redactor.secrets,
             config.cancelled.is_set,
             config.options.exclude,
+            config.retries,
+            throttle or Throttle(1),
         )
+        self._changer = ModelChanger(agent_spec.model) if agent_spec.model else None
+        self._durations: Durations | None = None
         self._nodes = NodeWatcher(config.nodes, case.mocks, strict=case.strict_mocks)
         time_left = None if config.timeout is None else self._monitor.time_left
         self._executor = TrialExecutor(config.loop, time_left)
         self._context = TrialContext(self._nodes, executor=TrialExecutor(config.loop))
         self.run = AgentRun(self._monitor.trace, _context=self._context)
+        self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
+        self.run.reference, self.run.tags = case.reference, tuple(case.tags)
         self.checks: list[CheckResult] = []
         self._send: Send | None = None
         self._stale: CassetteError | None = None
@@ -92,10 +109,9 @@ class TrialRunner:
         asked_for = options.resolved_mode.mode is CassetteMode.LIVE
         guard = () if has_cassette else (LiveCallGuard(options, hides_others=asked_for),)
         self._until_agent_stops.enter_context(self._config.nodes.in_place())
-        self._until_agent_stops.enter_context(
-            interception.activated(*guard, self._nodes, self._monitor)
-        )
-        self._while_running.enter_context(scope.using((*around, *guard, self._nodes)))
+        own = (*guard, *filter(None, [self._changer]), self._nodes)
+        self._until_agent_stops.enter_context(interception.activated(*own, self._monitor))
+        self._while_running.enter_context(scope.using((*around, *own)))
         self._while_running.enter_context(scope.receiving(self._monitor))
         self._while_running.enter_context(redacting_with(self._redactor))
         if self._take_path:
@@ -106,14 +122,17 @@ class TrialRunner:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        took = (time.perf_counter() - self._began) * 1000
+        self._durations = Durations(round(took, 1), round(self._monitor.elapsed * 1000, 1))
         try:
             if take := self._context.take:
+                self._durations = take.settle_durations(self._durations)
                 if self._monitor.timed_out:
                     take.mark_timed_out()
                 spoiled = error or self._stale or self._uncertain
                 take.end(
                     keep=not (spoiled or self._config.cancelled.is_set()),
-                    passed=not self.run.error and all(check.passed for check in self.checks),
+                    passed=not self.run.error and self._checks_pass(),
                     crashed=self._traceback is not None,
                 )
         finally:
@@ -122,7 +141,14 @@ class TrialRunner:
 
     @property
     def _uncertain(self) -> AgenticTestError | None:
-        return self._monitor.uncertain or self._nodes.uncertain
+        refused = self._changer.refused if self._changer else None
+        return self._monitor.uncertain or self._nodes.uncertain or refused
+
+    def _checks_pass(self) -> bool:
+        if self._case.threshold is None:
+            return all(check.passed for check in self.checks if check.weight)
+        # A sum of floats may fall just short of a threshold that it meets exactly.
+        return (credit_of(self.checks) or 0) >= self._case.threshold - 1e-9
 
     @property
     def _problem(self) -> CassetteError | None:
@@ -133,6 +159,10 @@ class TrialRunner:
 
     def play(self, step: str | SimulatedUser | Check) -> None:
         """Send a message, let a simulated user talk, or run a check. A stale trial does nothing."""
+        to_its_end(self.playing(step))
+
+    def playing(self, step: str | SimulatedUser | Check) -> Resumable[None]:
+        """The same as work that can be resumed."""
         if self._problem:
             return
         try:
@@ -141,13 +171,13 @@ class TrialRunner:
             elif self.run.error:
                 return
             elif isinstance(step, str):
-                self._send_message(step)
+                yield from self._send_message(step)
             else:
-                self._simulate(step)
+                yield from self._simulate(step)
         except CassetteError as error:
             self._stale = error
 
-    def _simulate(self, user: SimulatedUser) -> None:
+    def _simulate(self, user: SimulatedUser) -> Resumable[None]:
         passed, reason = False, f"the goal was not met in {user.max_turns} turns: {user.goal}"
         try:
             for turn in range(user.max_turns + 1):
@@ -155,7 +185,7 @@ class TrialRunner:
                     passed, reason = True, f"it was met after {turn} turns"
                 if message is None or turn == user.max_turns:
                     break
-                self._send_message(message)
+                yield from self._send_message(message)
                 if self.run.error or self._problem:
                     break
         except ModelError as error:
@@ -163,16 +193,27 @@ class TrialRunner:
         description = f"the simulated user's goal is met: {user.goal}"
         self.checks.append(CheckResult(description=description, passed=passed, reason=reason))
 
-    def _send_message(self, message: str) -> None:
+    def _start_conversation(self) -> Resumable[Send]:
+        spec = self._agent_spec
+        agent = (yield from self._executor.calling(spec.make)) if spec.is_factory else spec.make()
+        deps = spec.deps
+        if callable(deps):
+            deps = yield from self._executor.calling(build_deps, deps, self.run.vars)
+        send = converse(agent, self.run, deps)
+        if inspect.iscoroutinefunction(send):
+            self._executor.release_thread()
+        return send
+
+    def _send_message(self, message: str) -> Resumable[None]:
         run, monitor, take = self.run, self._monitor, self._context.take
         self._transcript.begin_turn(message)
         output = None
         try:
             with monitor.timing():
                 if self._send is None:
-                    self._send = converse(self._executor.call(self._agent_spec.make), run)
-                output = self._executor.call(self._send, message)
-        except KeyboardInterrupt:
+                    self._send = yield from self._start_conversation()
+                output = yield from self._executor.calling(self._send, message)
+        except (KeyboardInterrupt, GeneratorExit):
             raise
         except OutOfTime:
             monitor.time_out()
@@ -226,7 +267,17 @@ class TrialRunner:
             if take and take.earlier_one_kept:
                 error += "\nNo model call succeeded, so the earlier take was kept."
             return "failed", f"the agent did not finish: {error}"
-        return "passed" if all(check.passed for check in self.checks) else "failed", None
+        if unread := [check for check in self.checks if check.judge_failed and check.weight]:
+            return "error", unread[0].reason
+        return "passed" if self._checks_pass() else "failed", None
+
+    def wrong_key(self) -> str | None:
+        """How a provider refused the key or its account, if one did."""
+        return self._monitor.wrong_key()
+
+    def spent(self) -> float:
+        """The cost of the trial's live calls, with the judge's. Raises NoPriceError."""
+        return self._monitor.spent()
 
     def error(self) -> str | None:
         """Why the trial cannot go on, redacted. None if it can."""
@@ -246,9 +297,10 @@ class TrialRunner:
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         cost = None
-        if self._config.priced and run.steps:
-            with suppress(NoEvidence):
-                cost = cost_of(run.calls)
+        if run.steps and not run.trace.missing_evidence:
+            with suppress(NoPriceError):
+                cost = run.trace.cost()
+        durations, took = self._durations, (time.perf_counter() - self._began) * 1000
         usage, turns = run.usage, self.turn_records()
         for check in self.checks:
             check.description, check.reason = map(self.clean, (check.description, check.reason))
@@ -262,7 +314,9 @@ class TrialRunner:
             traceback=self.clean(self._traceback)
             if self._traceback and outcome == "failed"
             else None,
-            duration_ms=(time.perf_counter() - self._began) * 1000,
+            duration_ms=durations.attempt_ms if durations else took,
+            latency_ms=durations.agent_ms if durations else None,
+            threshold=self._case.threshold,
             steps=run.steps,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
@@ -270,7 +324,7 @@ class TrialRunner:
             checks=self.checks,
             turns=turns,
             tools_offered=run.tools_offered,
-            trace=run.trace.snapshot(),
+            trace=run.trace.snapshot() if self._config.keeps_traces else None,
         )
 
 

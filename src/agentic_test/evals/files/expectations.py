@@ -1,7 +1,9 @@
 """Build the model of `expect` from the checks. Each check with a `key` is one entry."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
 from types import ModuleType
 from typing import Annotated, Any, Literal, get_origin
 
@@ -11,12 +13,13 @@ from pydantic import (
     ConfigDict,
     Field,
     PydanticUserError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     create_model,
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import answer, limits, tools
-from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks import answer, imported, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.base import Check
 from agentic_test.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -42,7 +45,11 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
     return [value for value in values if issubclass(type(value), type) and _has_own_key(value)]
 
 
-BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys(_keyed_checks_in([answer, tools, limits])))
+# A plugin may have had one of these keys before we did, so its check keeps the key.
+_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged, imported])
+BUILT_IN_CHECKS: CheckTypes = tuple(
+    dict.fromkeys([*_keyed_checks_in([answer, tools, limits]), *_REPLACEABLE])
+)
 
 
 def _subclasses(kind: type[Check]) -> Iterator[type[Check]]:
@@ -65,7 +72,7 @@ def keyed_checks(project: Project) -> CheckTypes:
     """The checks that `expect` takes in this project. Raises SettingsError for an unusable one."""
     by_key = {str(kind.key): kind for kind in BUILT_IN_CHECKS}
     for kind in _plugin_checks(project.load_plugins()):
-        if kind in by_key.values():
+        if kind in by_key.values() or kind in BUILT_IN_CHECKS:
             continue
         if problem := _problem_of(kind, by_key):
             name = f"{kind.__module__}.{kind.__qualname__}"
@@ -79,7 +86,7 @@ def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | Non
         return 'has a field called "key". To name the check, leave out the type: key = "name".'
     if not isinstance(kind.key, str):
         return f"has the key {kind.key!r}, which is not a string."
-    if kind.key == _JUDGE or kind.key in earlier:
+    if kind.key == _JUDGE or (kind.key in earlier and earlier[kind.key] not in _REPLACEABLE):
         return f'has the key "{kind.key}", which is taken. Give it another.'
     if kind.shorthand is not None and kind.shorthand not in kind.model_fields:
         hint = did_you_mean(kind.shorthand, kind.model_fields)
@@ -105,6 +112,8 @@ def one_or_more(item: Any, **limits: Any) -> Any:
 
 def _shorthand_of(kind: type[Check]) -> str | None:
     """The field that the check names, or else its only required field, or else its only field."""
+    if kind is judged.Relevant:  # Its only field is the judge, which is seldom named.
+        return None
     fields = kind.model_fields
     candidates = [name for name, field in fields.items() if field.is_required()] or list(fields)
     return kind.shorthand or (candidates[0] if len(candidates) == 1 else None)
@@ -119,17 +128,50 @@ def _entry_type(kind: type[Check]) -> Any:
         field = kind.model_fields[name]
         short_type, key = field.annotation, field.alias or name
     short_is_mapping = dict in (short_type, get_origin(short_type))
+    # One of ours that needs no value may also be switched on so, though it has a shorthand.
+    takes_true = not needs_value and (name is None or kind in _REPLACEABLE)
+    takes_weight = "weight" not in kind.model_fields
 
     def as_fields(value: Any) -> Any:
-        if name is None:
-            if not needs_value and value is False:
+        if takes_true and isinstance(value, bool):
+            if not value:
                 raise ValueError(f'"{kind.key}" cannot be false. Write true, or leave it out.')
-            return {} if value is True and not needs_value else value
-        return value if isinstance(value, dict) and not short_is_mapping else {key: value}
+            return {}
+        if name is None:
+            return value
+        is_long_form = isinstance(value, dict) and (
+            not short_is_mapping or _is_weighted(value, key)
+        )
+        if value is None and short_type is Any:
+            raise ValueError(f'"{kind.key}" needs a value.')
+        return value if is_long_form else {key: value}
 
-    validator = BeforeValidator(as_fields, json_schema_input_type=short_type | kind)
-    entry = Annotated[kind, validator]  # type: ignore[valid-type]
-    return one_or_more(entry, min_length=0) if kind.repeats else entry
+    def as_check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        fields = as_fields(value)
+        if not (takes_weight and isinstance(fields, dict) and "weight" in fields):
+            return validate(fields)
+        weight = fields["weight"]
+        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+            raise ValueError('"weight" must be a number from 0 up.')
+        return validate({k: v for k, v in fields.items() if k != "weight"}).weighted(weight)
+
+    long_type: Any = _with_weight(kind) if takes_weight else kind
+    written = (Literal[True] | short_type if takes_true else short_type) | long_type
+    entry = Annotated[kind, WrapValidator(as_check, json_schema_input_type=written)]  # type: ignore[valid-type]
+    limits = {"max_length": MAX_CRITERIA} if kind is judged.Criterion else {}
+    return one_or_more(entry, min_length=0, **limits) if kind.repeats else entry
+
+
+def _is_weighted(value: dict[str, Any], key: str) -> bool:
+    return value.keys() == {key, "weight"}
+
+
+@cache
+def _with_weight(kind: type[Check]) -> type[BaseModel]:
+    """The fields of a check as a file writes them, for the JSON Schema."""
+    fields: dict[str, Any] = {name: (f.annotation, f) for name, f in kind.model_fields.items()}
+    fields["weight"] = Annotated[float, Field(ge=0)], 1
+    return create_model(kind.__name__, __config__=kind.model_config, __doc__=kind.__doc__, **fields)
 
 
 def expect_model(checks: CheckTypes) -> type[BaseModel]:
@@ -143,17 +185,15 @@ def expect_model(checks: CheckTypes) -> type[BaseModel]:
         for number, kind in enumerate(checks)
     }
     fields[_JUDGE] = (
-        one_or_more(Text, max_length=MAX_CRITERIA),
-        Field(
-            None, description="The judge confirms each criterion against the whole conversation."
-        ),
+        _entry_type(judged.Criterion),
+        Field(None, description=judged.Criterion.__doc__),
     )
     config = ConfigDict(extra="forbid", strict=True)
     return create_model("Expect", __config__=config, **fields)
 
 
-def expected(expect: BaseModel) -> Iterator[Check | str]:
-    """The checks in an `expect`, and then the judge's criteria as texts."""
+def expected(expect: BaseModel) -> Iterator[Check]:
+    """The checks in an `expect`, with the judge's criteria last."""
     for _, value in expect:
         if value is not None:
             yield from value if isinstance(value, list) else [value]

@@ -3,10 +3,11 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from agentic_test.errors import InputError
-from agentic_test.files import shown
+from agentic_test.files import decode_text, shown
 from agentic_test.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
@@ -27,6 +28,16 @@ def is_eval_name(path: Path) -> bool:
     """Whether a file with this name can be an eval file."""
     other = path.stem == "mocks" or path.stem.endswith(".schema") or path.name.startswith(".")
     return path.suffix.lower() in SUFFIXES and not other
+
+
+def is_json_list(path: Path) -> bool:
+    """Whether a file holds a JSON list. A dataset may, and an eval file never does."""
+    with suppress(OSError), path.open("rb") as file:
+        return (
+            path.suffix.lower() == ".json"
+            and decode_text(file.read(256), "ignore").lstrip()[:1] == "["
+        )
+    return False
 
 
 def is_skipped_folder(name: str) -> bool:

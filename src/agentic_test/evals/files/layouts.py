@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    Discriminator,
     Field,
     RootModel,
+    Tag,
     TypeAdapter,
     create_model,
     model_validator,
 )
 
 from agentic_test.evals.checks.answer import Replied, Text
-from agentic_test.evals.checks.base import Check
-from agentic_test.evals.checks.judged import USUAL_MIN_SCORE, Judged, Score
+from agentic_test.evals.checks.base import Check, weight_of
+from agentic_test.evals.checks.judged import Judged, Score
 from agentic_test.evals.checks.nodes import (
     Address,
     NodeCount,
@@ -32,6 +34,7 @@ from agentic_test.evals.files.expectations import (
     expected,
     one_or_more,
 )
+from agentic_test.evals.judging.judge import USUAL_MIN_SCORE
 from agentic_test.settings_schema import check_pattern
 from agentic_test.tools.mock_schema import FileModel, Mock
 
@@ -39,8 +42,10 @@ MAX_REPEATS = 10
 
 if TYPE_CHECKING:
     Messages = list[str]
+    Tags = list[str]
 else:
     Messages = one_or_more(Text, min_length=1)
+    Tags = one_or_more(Text)
 
 Name = Annotated[str, Field(pattern=r"\S")]
 Mocks = dict[str, Mock]
@@ -175,6 +180,10 @@ class Gated(FileModel):
     min_pass_rate: Annotated[float, Field(ge=0, le=1)] = 1
     advisory: bool = False
     node_mocks: Mocks = Field(default_factory=dict)
+    vars: dict[str, Any] = Field(default_factory=dict)
+    reference: Any = None
+    tags: Tags = Field(default_factory=list)
+    threshold: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class EvalSpec(Gated):
@@ -188,6 +197,8 @@ class EvalSpec(Gated):
             raise ValueError('"steps" must start with a step of the type "user".')
         if all(isinstance(step, UserStep) for step in self.steps):
             raise ValueError("this case checks nothing. Add an assertion to its steps.")
+        if self.threshold and all(isinstance(s, UserStep | SimulatedUserStep) for s in self.steps):
+            raise ValueError('a "threshold" needs an assertion.')
         return self
 
 
@@ -231,6 +242,8 @@ class ShortTest(Gated):
             raise ValueError('a test needs exactly one of "message" and "messages".')
         if not any(expected(self.expect)):
             raise ValueError('this test checks nothing. Add an entry to "expect".')
+        if self.threshold and not any(map(weight_of, expected(self.expect))):
+            raise ValueError('a "threshold" needs a check with a weight above 0.')
         return self
 
     @property
@@ -238,28 +251,54 @@ class ShortTest(Gated):
         """The messages to send."""
         return self.messages or [self.message or ""]
 
-    def checks(self, judge: Any) -> Iterator[Check]:
-        """The checks under `expect`."""
-        for entry in expected(self.expect):
-            if isinstance(entry, str):
-                yield Judged(judge=judge, rubric=entry, about="conversation")
-            else:
-                yield entry
+    def checks(self) -> Iterator[Check]:
+        """The checks under `expect`, as they are written."""
+        return expected(self.expect)
+
+
+class DatasetTest(Gated):
+    """One test for each row of a dataset. {{column}} in a text stands for the row's cell."""
+
+    dataset: Text
+    name: Name | None = None
+    enabled: bool = True
+    message: Text | None = None
+    messages: Messages | None = None
+    # It is checked for each row, once the cells are in it.
+    expect: Annotated[dict[str, Any], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _says_it_once(self) -> Self:
+        if self.message and self.messages:
+            raise ValueError('a test has "message" or "messages", and not both.')
+        return self
 
 
 class ShortTests(Document):
     """A file with many short tests."""
 
-    tests: Annotated[list[ShortTest], Field(min_length=1)]
+    tests: Annotated[list[ShortTest | DatasetTest], Field(min_length=1)]
+
+
+@cache
+def short_test_layout(checks: CheckTypes) -> type[ShortTest]:
+    """`ShortTest`, with these checks as the entries of `expect`."""
+    return create_model(
+        "ShortTest", __base__=ShortTest, __doc__=ShortTest.__doc__, expect=expect_model(checks)
+    )
+
+
+def _kind_of_test(test: Any) -> str:
+    has_rows = "dataset" in test if isinstance(test, dict) else isinstance(test, DatasetTest)
+    return "(rows)" if has_rows else "(one)"
 
 
 @cache
 def short_tests_layout(checks: CheckTypes = BUILT_IN_CHECKS) -> type[ShortTests]:
     """`ShortTests`, with these checks as the entries of `expect`."""
-    test = create_model(
-        "ShortTest", __base__=ShortTest, __doc__=ShortTest.__doc__, expect=expect_model(checks)
-    )
-    tests: Any = Annotated[list[test], Field(min_length=1)]  # type: ignore[valid-type]
+    one: Any = Annotated[short_test_layout(checks), Tag("(one)")]
+    test = Annotated[one | Annotated[DatasetTest, Tag("(rows)")], Discriminator(_kind_of_test)]
+    tests: Any = Annotated[list[test], Field(min_length=1)]
     return create_model("ShortTests", __base__=ShortTests, __doc__=ShortTests.__doc__, tests=tests)
 
 

@@ -4,13 +4,18 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice, starmap
 from pathlib import Path
 
 from agentic_test.errors import InputError
+from agentic_test.evals.checks.base import without_weight
+from agentic_test.evals.checks.judged import AsksJudge
+from agentic_test.evals.checks.metrics import Similar
 from agentic_test.evals.files.expectations import CheckTypes, keyed_checks
-from agentic_test.evals.files.finding import find_files, shared_mocks_path
+from agentic_test.evals.files.finding import find_files, is_json_list, shared_mocks_path
 from agentic_test.evals.files.layouts import (
     BareMocks,
+    DatasetTest,
     EvalSpec,
     Mocks,
     Scenario,
@@ -19,8 +24,10 @@ from agentic_test.evals.files.layouts import (
     SimulatedUserStep,
     SmartAssertion,
     WrappedMocks,
+    short_test_layout,
     short_tests_layout,
 )
+from agentic_test.evals.files.rows import DatasetRows
 from agentic_test.evals.files.source import Source
 from agentic_test.files import safe_name
 from agentic_test.settings import Project
@@ -28,6 +35,8 @@ from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
 
 Place = tuple[str | int, ...]
+# For each file. One mistake may repeat in every row of a dataset.
+_MAX_PROBLEMS = 50
 
 
 @dataclass(frozen=True)
@@ -41,13 +50,23 @@ class FileCase:
     spec: EvalSpec | ShortTest
     mocks: Mocks
     covers: str | None
+    # Its dataset and its row there, if it is from one.
+    dataset: Path | None = None
+    row: int | None = None
 
     @property
     def needs_judge(self) -> bool:
         """Whether one of its checks asks the judge."""
         if isinstance(self.spec, ShortTest):
-            return bool(getattr(self.spec.expect, "judge", None))
+            checks = map(without_weight, self.spec.checks())
+            return any(isinstance(check, AsksJudge) and not check.judge for check in checks)
         return any(isinstance(step, SmartAssertion) for step in self.spec.steps)
+
+    @property
+    def needs_embedder(self) -> bool:
+        """Whether one of its checks uses the embedder of the settings."""
+        checks = map(without_weight, self.spec.checks()) if isinstance(self.spec, ShortTest) else ()
+        return any(isinstance(check, Similar) and not check.embedder for check in checks)
 
     @property
     def needs_model(self) -> bool:
@@ -99,6 +118,7 @@ class Loader:
         self.project, self._agent, self._mocks = project, agent, mocks
         self._checks = keyed_checks(project)
         self.problems: list[str] = []
+        self.datasets: set[Path] = set()
         self._shared: dict[Path, Mocks] = {}
 
     @contextmanager
@@ -156,33 +176,64 @@ class Loader:
         document = source.validated(_layout(source, self._checks))
         file = Path(os.path.relpath(source.path, self.project.root)).as_posix()
         agent = self._agent_of(source, document.agent)
-        entries: list[tuple[Place, Scenario | ShortTest, EvalSpec | ShortTest]]
         if isinstance(document, Scenario):
             shared = shared | self._check_mocks(source, ("nodeMocks",), document.node_mocks)
-            entries = [(("evalSpec",), document, document.eval_spec)]
-        else:
-            entries = [(("tests", n), test, test) for n, test in enumerate(document.tests)]
         cases: dict[str, FileCase] = {}
-        for place, named, spec in entries:
-            mocks = shared | self._check_mocks(source, (*place, "nodeMocks"), spec.node_mocks)
-            case = FileCase(file, named.name, named.enabled, agent, spec, mocks, document.covers)
-            self.problems += [source.problem(place, cause) for cause in self._lacks(case, cases)]
+        problems: dict[tuple[Place, str], None] = {}
+        for place, named, spec, dataset, row in self._entries(source, document):
+            own = self._check_mocks(source, (*place, "nodeMocks"), spec.node_mocks)
+            mocks, covers = shared | own, document.covers
+            case = FileCase(
+                file, named.name, named.enabled, agent, spec, mocks, covers, dataset, row
+            )
+            problems |= {(place, cause): None for cause in self._lacks(case, cases)}
             cases[case.name] = case
+        self.problems += starmap(source.problem, islice(problems, _MAX_PROBLEMS))
         return list(cases.values())
+
+    def _entries(
+        self, source: Source, document: Scenario | ShortTests
+    ) -> Iterator[
+        tuple[Place, Scenario | ShortTest, EvalSpec | ShortTest, Path | None, int | None]
+    ]:
+        """Each case's place, what names it, what it does, and its dataset and row."""
+        if isinstance(document, Scenario):
+            yield ("evalSpec",), document, document.eval_spec, None, None
+            return
+        for number, test in enumerate(document.tests):
+            place = "tests", number
+            if not isinstance(test, DatasetTest):
+                yield place, test, test, None, None
+                continue
+            rows = DatasetRows(source, place, test, short_test_layout(self._checks))
+            self.datasets.add(rows.path.resolve())
+            with self._collecting():
+                yield from ((place, one, one, rows.path, row) for one, row in rows)
 
     def _lacks(self, case: FileCase, earlier: dict[str, FileCase]) -> Iterator[str]:
         settings = self.project.settings
         if case.name in earlier:
             yield f'two tests are named "{case.name}", and would share their takes. Rename one.'
-        if case.enabled and case.needs_judge and not settings.judge:
+        if case.enabled and not settings.judge and case.needs_judge:
             yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
+        if case.enabled and not settings.embedder and case.needs_embedder:
+            yield 'similar needs embedder = "provider:model" in [tool.agentic-test].'
         if case.enabled and case.needs_model and not (settings.model or settings.judge):
             yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
+
+    def load_each(self, paths: Sequence[Path]) -> list[FileCase]:
+        """The cases of these files, without the JSON files that they use as datasets."""
+        lists = list(filter(is_json_list, paths))
+        cases = [case for path in paths if path not in lists for case in self.load(path)]
+        for path in lists:
+            if not (self.problems or path.resolve() in self.datasets):
+                self.load(path)  # It is no eval file, and this says so.
+        return cases
 
     def load_all(self, patterns: Sequence[str] = ()) -> list[FileCase]:
         """The cases of all matching files. Raises InputError with every problem of every file."""
         paths = find_files(self.project, patterns, self.problems)
-        cases = [case for path in paths for case in self.load(path)]
+        cases = self.load_each(paths)
         self.raise_problems()
         return cases
 

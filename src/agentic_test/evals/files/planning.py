@@ -1,10 +1,9 @@
 """Turn checked eval files into a plan. The agent and the judge are imported here."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,16 @@ from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.scheduler import PlannedCase, result_for
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
-from agentic_test.evals.files.loading import FileCase
-from agentic_test.evals.judging.configured import configured_judge, configured_model
+from agentic_test.evals.files.loading import FileCase, agent_name
+from agentic_test.evals.judging.configured import (
+    configured_embedder,
+    configured_judge,
+    configured_model,
+)
 from agentic_test.evals.suite import URL_NOTE, call_setup
+from agentic_test.evals.variants import Variant
 from agentic_test.files import safe_name
+from agentic_test.patching import variables_set
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Agent
 from agentic_test.tools.nodes import NodeSet
@@ -43,6 +48,8 @@ class Overrides:
     strict_mocks: bool = False
     # True if only some of the project's cases are run.
     is_partial: bool = True
+    retries: int | None = None
+    max_cost: float | None = None
 
 
 def agent_settings(project: Project, name: str) -> Agent:
@@ -61,19 +68,40 @@ class Planner:
     def __init__(self, project: Project, overrides: Overrides | None = None) -> None:
         self.project, self.overrides = project, overrides or Overrides()
         self._agent_specs: dict[str, AgentSpec] = {}
+        self._objects: dict[tuple[object, str | None], Any] = {}
         self._is_set_up = False
         self._started = time.time()
 
     def config(self, arguments: Arguments | None = None, remedy: str | None = None) -> RunConfig:
         """What the trials of a run share. `remedy` is the command that updates a stale take."""
         options = resolve_options(arguments or {}, self.project)._replace(remedy=remedy)
-        timeout = self.project.settings.timeout
-        return RunConfig(options, NodeSet(self.project), timeout=timeout, priced=True)
+        settings, retries = self.project.settings, self.overrides.retries
+        return RunConfig(
+            options,
+            NodeSet(self.project),
+            timeout=settings.timeout,
+            retries=settings.retries if retries is None else retries,
+            max_cost=self.overrides.max_cost,
+        )
 
-    @cached_property
-    def judge(self) -> Any:
-        """The judge from the settings."""
-        return configured_judge(self.project)
+    def load(self, import_path: str) -> Any:
+        """The object at an import path."""
+        return self._loaded(Project.load, import_path)
+
+    def judge(self, name: str | None = None) -> Any:
+        """The judge with this name, or the one from the settings."""
+        return self._loaded(configured_judge, name)
+
+    def embedder(self, name: str | None = None) -> Any:
+        """The embedder with this name, or the one from the settings."""
+        return self._loaded(configured_embedder, name)
+
+    def _loaded(self, load: Callable[[Project, Any], Any], name: Any) -> Any:
+        if not isinstance(name, str | None):
+            raise SettingsError(f'{name!r} is not written as "provider:model" or "module:name".')
+        if (load, name) not in self._objects:
+            self._objects[load, name] = load(self.project, name)
+        return self._objects[load, name]
 
     def agent_spec(self, name: str) -> AgentSpec:
         """The agent with this name, import path or URL."""
@@ -110,14 +138,16 @@ class Planner:
                 check_agent(agent)
             except TypeError as error:
                 raise SettingsError(f'"{path}" is not an agent. {error}') from None
-        return AgentSpec(agent if settings.factory else lambda: agent, settings.handoff_tools)
+        make = agent if settings.factory else lambda: agent
+        deps = settings.deps and self.project.load(settings.deps)
+        return AgentSpec(make, settings.handoff_tools, bool(settings.factory), deps)
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
-        judge = self.judge if case.enabled and case.needs_judge else None
         if isinstance(case.spec, ShortTest):
             yield from case.spec.said
-            yield from case.spec.checks(judge)
+            yield from (c.load_named(self) if case.enabled else c for c in case.spec.checks())
             return
+        judge = self.judge() if case.enabled and case.needs_judge else None
         for step in case.spec.steps:
             if isinstance(step, SimulatedUserStep):
                 model: Any = configured_model(self.project) if case.enabled else None
@@ -125,8 +155,20 @@ class Planner:
             else:
                 yield step.text if isinstance(step, UserStep) else step.check(judge)
 
-    def plan(self, case: FileCase) -> PlannedCase:
-        """The runnable form of one case."""
+    def plan(self, case: FileCase, variant: Variant | None = None) -> PlannedCase:
+        """The runnable form of one case, under a variant if one is given."""
+        if variant is None:
+            return self._plan(case)
+        try:
+            agent = agent_name(self.project, variant.agent) if variant.agent else case.agent
+        except ValueError as error:
+            raise SettingsError(
+                f"{self.project.place('variants', variant.name)}: {error}"
+            ) from None
+        with variables_set(variant.environment):  # An agent of its own reads them at its import.
+            return variant.applied_to(self._plan(replace(case, agent=agent)))
+
+    def _plan(self, case: FileCase) -> PlannedCase:
         spec, overrides = case.spec, self.overrides
         # This comes first, because a judge may be in the agent's module.
         agent_spec = self.agent_spec(case.agent) if case.enabled else AgentSpec(lambda: None)
@@ -140,6 +182,11 @@ class Planner:
             mocks=case.mocks,
             strict_mocks=overrides.strict_mocks or isinstance(spec, ShortTest),
             file=case.file,
+            vars=spec.vars,
+            reference=spec.reference,
+            tags=spec.tags,
+            threshold=spec.threshold,
+            row=case.row,
         )
         result = result_for(built, overrides.repeats or spec.repeats)
         result.agent, result.whole_file = case.agent, not isinstance(spec, ShortTest)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agentic_test.errors import InputError
-from agentic_test.evals.files.parsing import (
+from agentic_test.evals.parsing import (
     CORE,
     MAX_DEPTH,
     Problem,

@@ -4,6 +4,7 @@ from typing import Any
 
 from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import SettingsError
+from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.settings import Project, find_project
@@ -15,7 +16,7 @@ def _named(project: Project, name: str, key: str) -> Any:
     project.load_plugins()
     providers = known_providers().by_model_prefix
     if provider in providers:
-        return Judge(name)
+        return Judge(name, votes=project.settings.judge_votes)
     try:
         return project.load(name)
     except SettingsError as error:
@@ -25,14 +26,28 @@ def _named(project: Project, name: str, key: str) -> Any:
         ) from None
 
 
-def configured_judge(project: Project) -> Judge | JudgeFunction:
-    """The judge from the setting `judge`. Raises SettingsError if there is none."""
-    if not (name := project.settings.judge):
+def configured_judge(project: Project, name: str | None = None) -> Judge | JudgeFunction:
+    """The judge named by `name` or by the setting `judge`. Raises SettingsError."""
+    if not (name := name or project.settings.judge):
         raise SettingsError('No judge is set. Add judge = "provider:model" to [tool.agentic-test].')
     try:
         return as_judge(_named(project, name, "judge"))
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise SettingsError(f'{project.place("judge")}: "{name}" is not a judge. {error}') from None
+
+
+def configured_embedder(project: Project, name: str | None = None) -> Any:
+    """The embedder named by `name` or by the setting `embedder`. Raises SettingsError."""
+    if not (name := name or project.settings.embedder):
+        raise SettingsError('No embedder is set. Add embedder = "provider:model" to the settings.')
+    project.load_plugins()
+    by_name = name.partition(":")[0] in known_providers().by_model_prefix
+    embedder = name if by_name else project.load(name)
+    try:
+        as_embedder(embedder)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"{project.place('embedder')}: {error}") from None
+    return embedder
 
 
 def configured_model(project: Project | None = None, name: str | None = None) -> LanguageModel:

@@ -16,6 +16,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
 from agentic_test.evals.executor import TrialExecutor
+from agentic_test.evals.workers import blocking
 from agentic_test.settings import find_project
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import calls
@@ -113,7 +114,8 @@ def call_with_purpose(purpose: str, work: Callable[[], Any]) -> Any:
     """Make one of our own model calls. It is recorded, but no trace or budget counts it."""
     token = calls.purpose.set(purpose)
     try:
-        return work()
+        with blocking():
+            return work()
     except AgenticTestError:
         raise
     except Exception as error:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from agentic_test.evals.results.records import CaseResult
+from agentic_test.evals.results.tables import Table
 from agentic_test.text import for_markdown, markdown_table, two_places
 
 _HEADER = ["Result", "Case", "Pass rate", "pass@k", "pass^k", "Score", "Tokens", "Trials"]
@@ -40,6 +41,11 @@ def _failures(case: CaseResult) -> list[str]:
         f"- {outcome} in attempt {', '.join(numbers)}: {for_markdown(reason)}"
         for (outcome, reason), numbers in attempts.items()
     ]
+
+
+def table_lines(table: Table) -> list[str]:
+    """A table under its heading."""
+    return ["", f"### {for_markdown(table.title)}", "", *markdown_table(table.header, table.rows)]
 
 
 def case_lines(cases: Sequence[CaseResult], skipped: Sequence[CaseResult]) -> list[str]:

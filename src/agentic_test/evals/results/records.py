@@ -1,6 +1,6 @@
 """The results of a check, a trial and a case. Runs are also saved in this form."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
@@ -26,12 +26,26 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 class CheckResult(Record):
-    """The result of one check in one trial. `reason` says what was seen."""
+    """The result of one check in one trial. `reason` says what was seen.
+
+    A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
+    it had no evidence. `judge_failed` is true if its judge's reply could not be read.
+    """
 
     description: str
     passed: bool
     reason: str
     score: float | None = None
+    metric: str | None = None
+    value: float | None = None
+    weight: float = 1
+    judge_failed: bool = False
+
+
+def credit_of(checks: Sequence[CheckResult]) -> float | None:
+    """The share of their weights that the checks earn. One without evidence earns nothing."""
+    earned = sum(c.weight * (c.passed if c.value is None else c.value) for c in checks)
+    return earned / total if (total := sum(check.weight for check in checks)) else None
 
 
 class NodeRecord(Record):
@@ -59,8 +73,8 @@ class TurnRecord(Record):
 class Trial(Record):
     """One attempt at one case.
 
-    `outcome` is "error" if a provider's outage spoiled it, and "stale" if its take no longer
-    matches. `trace` is set only in the process that ran the trial.
+    `outcome` is "error" if an outage or an unreadable verdict spoiled it, and "stale" if its take
+    no longer matches. `trace` is set only in the process that ran the trial.
     """
 
     attempt: int
@@ -73,6 +87,9 @@ class Trial(Record):
     # Where the agent raised, if it did.
     traceback: str | None = None
     duration_ms: float = 0
+    # The agent's own time. Both are those of the recording if its take has them.
+    latency_ms: float | None = None
+    threshold: float | None = None
     steps: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -85,7 +102,7 @@ class Trial(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        """Whether the agent finished and every check passed."""
+        """Whether the agent finished, and every check passed or the threshold was met."""
         return self.outcome == "passed"
 
     @computed_field  # type: ignore[prop-decorator]
@@ -93,6 +110,18 @@ class Trial(Record):
     def score(self) -> float | None:
         """The mean of its checks' scores, if any has one."""
         return mean(check.score for check in self.checks)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def credit(self) -> float | None:
+        """The share of their weights that its checks earned."""
+        return credit_of(self.checks)
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The value of each metric, or None if it had no evidence."""
+        names = dict.fromkeys(check.metric for check in self.checks if check.metric)
+        return {name: mean(c.value for c in self.checks if c.metric == name) for name in names}
 
     @property
     def tokens(self) -> int:
@@ -104,7 +133,12 @@ class Trial(Record):
         """Why it did not pass: its error if it has one, or else each failed check's reason."""
         if self.error:
             return [self.error, self.traceback] if self.traceback else [self.error]
-        return [check.reason for check in self.checks if not check.passed]
+        if self.passed:
+            return []
+        failed = [check.reason for check in self.checks if check.weight and not check.passed]
+        if self.threshold is None:
+            return failed
+        return [f"credit {self.credit or 0:.2f} < threshold {self.threshold:g}", *failed]
 
 
 class CaseResult(Record):
@@ -118,18 +152,49 @@ class CaseResult(Record):
     advisory: bool = False
     repeats: int = 1
     min_pass_rate: float = 1
+    tags: list[str] = Field(default_factory=list)
+    # Its row in a dataset, and the model or variant that it ran under.
+    row: int | None = None
+    variant: str | None = None
     notes: list[str] = Field(default_factory=list)
     attempts: list[Trial] = Field(default_factory=list)
 
     @property
-    def title(self) -> str:
-        """Its file and its name, which identify it across runs."""
+    def base_title(self) -> str:
+        """Its file and its name, which are the same under every variant."""
         return f"{self.file} › {self.name}" if self.file else self.name
+
+    @property
+    def title(self) -> str:
+        """Its file, its name and any variant, which identify it across runs."""
+        return self._with_variant(self.base_title)
+
+    def _with_variant(self, text: str) -> str:
+        return text if self.variant is None else f"{text} [{self.variant}]"
 
     @property
     def label(self) -> str:
         """Its title, or just its file if that holds no other case."""
-        return self.file if self.file and self.whole_file else self.title
+        return self._with_variant(self.file) if self.file and self.whole_file else self.title
+
+    @property
+    def decided(self) -> list[Trial]:
+        """The attempts that say something about the agent, unlike a stale take or an outage."""
+        return [trial for trial in self.attempts if trial.outcome in ("passed", "failed")]
+
+    def metric_values(self) -> dict[str, list[float | None]]:
+        """Each metric's value in each attempt that measured it."""
+        values: dict[str, list[float | None]] = {}
+        for trial in self.attempts:
+            for name, value in trial.metrics.items():
+                values.setdefault(name, []).append(None if trial.outcome == "stale" else value)
+        return values
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The mean of each metric that has a value."""
+        means = ((name, mean(values)) for name, values in self.metric_values().items())
+        return {name: value for name, value in means if value is not None}
 
     @property
     def passes(self) -> int:

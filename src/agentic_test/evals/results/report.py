@@ -6,10 +6,11 @@ from typing import Any
 from pydantic import Field
 
 from agentic_test.dialects.conversation import Usage
-from agentic_test.evals.results import statistics
+from agentic_test.evals.results import spreadsheet, statistics, totals
 from agentic_test.evals.results.gate import Bounds, Gate, decide
-from agentic_test.evals.results.markdown import case_lines
+from agentic_test.evals.results.markdown import case_lines, table_lines
 from agentic_test.evals.results.records import CaseResult, Record, Trial
+from agentic_test.evals.results.tables import summary_tables
 from agentic_test.text import for_markdown
 
 _LISTED = 20
@@ -22,6 +23,10 @@ class EvalReport(Record):
     cases: list[CaseResult]
     skipped: list[CaseResult] = Field(default_factory=list)
     interrupted: bool = False
+    # Why some trials were never started, such as a wrong key.
+    stopped: str | None = None
+    # What fails the gate besides its cases, such as a missing shard.
+    objections: list[str] = Field(default_factory=list)
     duration_ms: float = 0
     bounds: Bounds = Field(default_factory=Bounds)
 
@@ -48,25 +53,57 @@ class EvalReport(Record):
 
     @property
     def gate(self) -> Gate:
-        """Whether the results are within `bounds`."""
-        return decide(self.cases, self.bounds, interrupted=self.interrupted)
+        """Whether the results are within `bounds`, and nothing else speaks against the run."""
+        gate = decide(self.cases, self.bounds, interrupted=self.interrupted)
+        violations = gate.violations + self._flaws
+        return gate.model_copy(update={"violations": violations, "passed": not violations})
+
+    @property
+    def _flaws(self) -> list[str]:
+        return [f"the run stopped early: {self.stopped}"] * bool(self.stopped) + self.objections
+
+    @property
+    def cost(self) -> float | None:
+        """The agent's cost in US dollars, replayed calls included. None if a price is unknown."""
+        return totals.totals_of(self.cases).cost
+
+    @property
+    def metrics(self) -> dict[str, totals.MetricSummary]:
+        """Each metric's mean and interval, by its name."""
+        return totals.metrics_of(self.cases)
+
+    @property
+    def tags(self) -> dict[str, totals.Totals]:
+        """The totals of each tag's cases."""
+        return totals.by_tag(self.cases)
+
+    @property
+    def variants(self) -> dict[str, totals.Totals]:
+        """The totals of each model or variant, each tested against the first."""
+        return totals.by_variant(self.cases)
 
     def require_pass_rate(self, minimum: float = 1.0) -> None:
         """Raise an AssertionError that lists the failures. Advisory cases do not count.
 
-        A stale or missing take, or an interrupted run, fails whatever the rate.
+        A stale or missing take, or a run that did not end, fails whatever the rate. Each model or
+        variant must meet the rate by itself.
         """
         __tracebackhide__ = True
         if not 0 <= minimum <= 1:
             raise ValueError(f"A pass rate is from 0 to 1, not {minimum}.")
-        gated = [
-            (case, trial) for case in self.cases if not case.advisory for trial in case.attempts
-        ]
+        for variant in dict.fromkeys(case.variant for case in self.cases) or [None]:
+            self._require([case for case in self.cases if case.variant == variant], minimum)
+
+    def _require(self, cases: list[CaseResult], minimum: float) -> None:
+        __tracebackhide__ = True
+        gated = [(case, trial) for case in cases if not case.advisory for trial in case.attempts]
         failed = [(case, trial) for case, trial in gated if not trial.passed]
         stale = [(case, trial) for case, trial in failed if trial.outcome == "stale"]
         passes = len(gated) - len(failed)
         if self.interrupted:
             problem = f"the run was interrupted after {len(self.trials)} trials"
+        elif self._flaws:
+            problem = self._flaws[0]
         elif not gated:
             problem = "no case is gated"
         elif stale:
@@ -96,8 +133,17 @@ class EvalReport(Record):
         )
         if self.interrupted:
             summary += " The run was **interrupted**."
+        if self.stopped:
+            summary += f" The run **stopped early**: {for_markdown(self.stopped)}."
+        tables = [line for table in summary_tables(self.cases) for line in table_lines(table)]
         title = f"## Evals: {for_markdown(self.name)}"
-        return "\n".join([title, "", summary, *case_lines(self.cases, self.skipped)]) + "\n"
+        return (
+            "\n".join([title, "", summary, *tables, *case_lines(self.cases, self.skipped)]) + "\n"
+        )
+
+    def to_csv(self) -> str:
+        """One row for each attempt."""
+        return spreadsheet.to_csv(self.cases)
 
     def to_dict(self) -> dict[str, Any]:
         """The data of the JSON report, which docs/formats.md describes."""
@@ -107,8 +153,14 @@ class EvalReport(Record):
             written["passAtK"] = {str(k): case.pass_at(k) for k in counts}
             written["passHatK"] = {str(k): case.pass_hat(k) for k in counts}
             written["checkRates"] = [{"description": d, "rate": r} for d, r in case.check_rates]
+            written["metrics"] = case.metrics
+        for key in ("metrics", "tags", "variants"):
+            data[key] = {
+                name: v.model_dump(by_alias=True) for name, v in getattr(self, key).items()
+            }
         usage = self.usage
         return data | {
+            "cost": self.cost,
             "version": 1,
             "passRate": self.pass_rate,
             "interval": list(self.interval),

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http.client import responses
+from operator import methodcaller
 from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -13,6 +15,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from agentic_test.errors import CassetteError
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.adapters.aiohttp_websocket import wrap_connect
+from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
@@ -21,6 +24,7 @@ from agentic_test.wire.messages import (
     lowercase_headers,
     without_transit_headers,
 )
+from agentic_test.wire.resending import resending_async
 from agentic_test.wire.scope import start_call
 
 _FAULTS: dict[str, Callable[[str], Exception]] = {
@@ -111,12 +115,20 @@ def _response(request: Any, stub: StubResponse) -> Any:
     return response
 
 
+def _start(request: Any) -> Call | None:
+    headers = lowercase_headers(request.headers.items())
+    if request.compress:  # aiohttp compresses the body after we have read it.
+        headers.pop("content-encoding", None)
+    ours = Request(request.method, str(request.url), headers)
+    ours.can_change = hasattr(request, "update_body")
+    return start_call(ours)
+
+
 def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
-    async def intercept(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-        headers = lowercase_headers(request.headers.items())
-        if request.compress:  # aiohttp compresses the body after we have read it.
-            headers.pop("content-encoding", None)
-        if (call := start_call(Request(request.method, str(request.url), headers))) is None:
+    async def send_once(
+        request: Any, send: Callable[[Any], Awaitable[Any]], call: Call | None
+    ) -> Any:
+        if call is None:
             return await send(request)
         if call.needs_body and isinstance(request.body, aiohttp.Payload):
             call.request.data = await request.body.as_bytes()
@@ -126,6 +138,9 @@ def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
             raise _library_error(fault) from None
         if stub:
             return _response(request, stub)
+        if call.is_changed:
+            request.url = type(request.url)(call.request.url, encoded=True)
+            await request.update_body(call.request.data)
         with call.sending():
             response = await send(request)
         if call.collector:
@@ -135,6 +150,10 @@ def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
             call.collector.begin(response.status, lowercase_headers(seen))
             response.content = _CopyingStream(response.content, call.collector)
         return response
+
+    async def intercept(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
+        once = partial(send_once, request, send)
+        return await resending_async(partial(_start, request), once, methodcaller("read"))
 
     return intercept
 

@@ -1,6 +1,8 @@
 """The adapter for botocore, which would wrap and retry an error that we raised in urllib3."""
 
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -9,15 +11,14 @@ from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.adapters.urllib3 import copying_response, stub_response
 from agentic_test.wire.body_parsing import body_bytes
+from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
+from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
 
 def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def wrapper(session: Any, request: Any) -> Any:
-        call = start_call(
-            Request(request.method, request.url, lowercase_headers(request.headers.items()))
-        )
+    def send_once(session: Any, request: Any, call: Call | None) -> Any:
         if call is None:
             return send(session, request)
         if call.needs_body and request.body is not None:
@@ -33,6 +34,8 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
             raw = stub_response(stub)
             return AWSResponse(request.url, raw.status, raw.headers, raw)
+        if call.is_changed:  # Only a request with an API key gets here. A signed one cannot.
+            request.url = call.request.url
         with call.sending():
             response = send(session, request)
         if call.collector and request.stream_output:
@@ -42,6 +45,14 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             call.collector.feed(response.content)
             call.collector.end("whole")
         return response
+
+    def wrapper(session: Any, request: Any) -> Any:
+        def start() -> Call | None:
+            ours = Request(request.method, request.url, lowercase_headers(request.headers.items()))
+            ours.can_change = True
+            return start_call(ours)
+
+        return resending(start, partial(send_once, session, request), attrgetter("content"))
 
     return wrapper
 

@@ -7,6 +7,7 @@ made earlier and custom transports, and it sees the headers that authentication 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
+from agentic_test.wire.resending import resending, resending_async
 from agentic_test.wire.scope import start_call
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -132,6 +134,16 @@ class _Library:
             response.extensions[CUT] = True
         return response
 
+    def to_send(self, request: Any, call: Call) -> Any:
+        """The library's request, with any change that a handler has made."""
+        if not call.is_changed:
+            return request
+        ours = call.request
+        headers = [(name.encode(), _header_bytes(value)) for name, value in ours.headers.items()]
+        return self._module.Request(
+            ours.method, ours.url, headers=headers, content=ours.data, extensions=request.extensions
+        )
+
     def copy(self, response: Any, collector: ResponseCollector | None) -> Any:
         """Make a live response feed the collector as the client reads it."""
         if collector is None:
@@ -172,28 +184,36 @@ class _Transport:
 
     def _start(self, request: Any) -> Call | None:
         ours = Request(request.method, str(request.url), request.headers.raw)
-        ours.transport = self._kind
+        ours.transport, ours.can_change = self._kind, True
         return start_call(ours)
 
     def handle_request(self, request: Any) -> Any:
-        if (call := self._start(request)) is None:
-            return self.real.handle_request(request)
-        if call.needs_body:
-            call.request.data = request.read()
-        if response := self.library.dispatch(call):
-            return response
-        with call.sending():
-            return self.library.copy(self.real.handle_request(request), call.collector)
+        def send(call: Call | None) -> Any:
+            if call is None:
+                return self.real.handle_request(request)
+            if call.needs_body:
+                call.request.data = request.read()
+            if response := self.library.dispatch(call):
+                return response
+            with call.sending():
+                response = self.real.handle_request(self.library.to_send(request, call))
+                return self.library.copy(response, call.collector)
+
+        return resending(lambda: self._start(request), send, methodcaller("close"))
 
     async def handle_async_request(self, request: Any) -> Any:
-        if (call := self._start(request)) is None:
-            return await self.real.handle_async_request(request)
-        if call.needs_body:
-            call.request.data = await request.aread()
-        if response := self.library.dispatch(call):
-            return response
-        with call.sending():
-            return self.library.copy(await self.real.handle_async_request(request), call.collector)
+        async def send(call: Call | None) -> Any:
+            if call is None:
+                return await self.real.handle_async_request(request)
+            if call.needs_body:
+                call.request.data = await request.aread()
+            if response := self.library.dispatch(call):
+                return response
+            with call.sending():
+                response = await self.real.handle_async_request(self.library.to_send(request, call))
+                return self.library.copy(response, call.collector)
+
+        return await resending_async(lambda: self._start(request), send, methodcaller("aclose"))
 
 
 def patches(module: Any) -> list[Patch]:

@@ -1,5 +1,6 @@
 """The adapter for lm15, DSPy's default engine, which speaks HTTP on its own sockets."""
 
+import dataclasses
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
@@ -16,6 +17,7 @@ from agentic_test.wire.messages import (
     lowercase_headers,
     without_transit_headers,
 )
+from agentic_test.wire.resending import resending, resending_async
 from agentic_test.wire.scope import start_call
 
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "ReadError"}
@@ -57,8 +59,22 @@ class _Library:
 def _start(request: Any) -> Call | None:
     ours = Request(request.method, request.url, lowercase_headers(request.headers), request.body)
     ours.headers.setdefault("content-length", str(len(request.body)))
-    ours.via = "lm15"
+    ours.via, ours.can_change = "lm15", True
     return start_call(ours)
+
+
+def _to_send(request: Any, call: Call) -> Any:
+    if not call.is_changed:
+        return request
+    headers = without_transit_headers(request.headers)
+    return dataclasses.replace(
+        request, url=call.request.url, body=call.request.data, headers=headers
+    )
+
+
+async def _drain(response: Any) -> None:
+    _ = [chunk async for chunk in response]
+    await response.aclose()
 
 
 def _begin(collector: ResponseCollector, real: Any) -> dict[str, Any]:
@@ -67,13 +83,13 @@ def _begin(collector: ResponseCollector, real: Any) -> dict[str, Any]:
 
 
 def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def wrapper(transport: Any, request: Any) -> Any:
-        if (call := _start(request)) is None:
+    def send_once(transport: Any, request: Any, call: Call | None) -> Any:
+        if call is None:
             return stream(transport, request)
         if stub := library.answer(call):
             return library.types.TransportResponse(**stub, release=lambda _: None)
         with call.sending():
-            real = stream(transport, request)
+            real = stream(transport, _to_send(request, call))
         if (collector := call.collector) is None:
             return real
 
@@ -91,6 +107,10 @@ def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable
             **_begin(collector, real), chunks=chunks(), release=release
         )
 
+    def wrapper(transport: Any, request: Any) -> Any:
+        once = partial(send_once, transport, request)
+        return resending(partial(_start, request), once, lambda real: (list(real), real.close()))
+
     return wrapper
 
 
@@ -104,16 +124,16 @@ async def _nothing_to_release(_: bool) -> None:
 
 
 def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    async def wrapper(transport: Any, request: Any) -> Any:
+    async def send_once(transport: Any, request: Any, call: Call | None) -> Any:
         response = library.types.AsyncTransportResponse
-        if (call := _start(request)) is None:
+        if call is None:
             return await stream(transport, request)
         if stub := library.answer(call):
             return response(
                 **stub | {"chunks": _as_async(stub["chunks"])}, release=_nothing_to_release
             )
         with call.sending():
-            real = await stream(transport, request)
+            real = await stream(transport, _to_send(request, call))
         if (collector := call.collector) is None:
             return real
 
@@ -128,6 +148,10 @@ def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callabl
             await real.aclose()
 
         return response(**_begin(collector, real), chunks=chunks(), release=release)
+
+    async def wrapper(transport: Any, request: Any) -> Any:
+        once = partial(send_once, transport, request)
+        return await resending_async(partial(_start, request), once, _drain)
 
     return wrapper
 

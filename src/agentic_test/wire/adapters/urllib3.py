@@ -3,15 +3,19 @@
 import inspect
 import io
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from http.client import responses
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 from urllib3 import HTTPResponse
 from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
+from urllib3.util import parse_url
 
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.body_parsing import body_bytes
+from agentic_test.wire.calls import Call
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
@@ -20,6 +24,7 @@ from agentic_test.wire.messages import (
     lowercase_headers,
     without_transit_headers,
 )
+from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
 _CHUNK = 2**16
@@ -120,18 +125,23 @@ def copying_response(
     )
 
 
+def _start(pool: Any, method: str, url: str, options: dict[str, Any]) -> Call | None:
+    host = f"[{pool.host}]" if ":" in pool.host else pool.host
+    port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
+    address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
+    headers = lowercase_headers((options.get("headers") or pool.headers).items())
+    if isinstance(body := options.get("body"), bytes | str):
+        headers.setdefault("content-length", str(len(body)))
+    ours = Request(method, address, headers)
+    ours.can_change = True
+    return start_call(ours)
+
+
 def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(pool: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
-        if args:
-            names = list(inspect.signature(urlopen).parameters)[3:]
-            options |= dict(zip(names, args, strict=False))
-        host = f"[{pool.host}]" if ":" in pool.host else pool.host
-        port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
-        address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
-        headers = lowercase_headers((options.get("headers") or pool.headers).items())
-        if isinstance(body := options.get("body"), bytes | str):
-            headers.setdefault("content-length", str(len(body)))
-        if (call := start_call(Request(method, address, headers))) is None:
+    def send_once(
+        pool: Any, method: str, url: str, options: dict[str, Any], call: Call | None
+    ) -> Any:
+        if call is None:
             return urlopen(pool, method, url, **options)
         if call.needs_body and options.get("body") is not None:
             options["body"] = call.request.data = body_bytes(options["body"])
@@ -144,11 +154,22 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
             raise MaxRetryError(pool, url, NewConnectionError(pool, str(fault))) from None
         if stub:
             return stub_response(stub, preload=preload)
+        if call.is_changed:
+            ours = call.request
+            url = parse_url(ours.url).request_uri if url.startswith("/") else ours.url
+            options = options | {"body": ours.data, "headers": ours.headers}
         with call.sending():
             if call.collector is None:
                 return urlopen(pool, method, url, **options)
             real = urlopen(pool, method, url, **options | {"preload_content": False})
         return copying_response(real, call.collector, preload=preload)
+
+    def wrapper(pool: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
+        if args:
+            names = list(inspect.signature(urlopen).parameters)[3:]
+            options |= dict(zip(names, args, strict=False))
+        sent = pool, method, url, options
+        return resending(partial(_start, *sent), partial(send_once, *sent), attrgetter("data"))
 
     return wrapper
 

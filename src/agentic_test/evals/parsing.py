@@ -130,11 +130,12 @@ def _parse_json(text: str) -> Any:
         raise Problem(1, "a number is too long.") from None
 
 
-def _too_deep(value: Any, depth: int = 0) -> bool:
+def is_too_deep(value: Any, depth: int = 0) -> bool:
+    """Whether a JSON value has over MAX_DEPTH levels."""
     if not isinstance(value, dict | list):
         return depth > MAX_DEPTH
     inner = value.values() if isinstance(value, dict) else value
-    return depth > MAX_DEPTH or any(_too_deep(item, depth + 1) for item in inner)
+    return depth > MAX_DEPTH or any(is_too_deep(item, depth + 1) for item in inner)
 
 
 def parse(text: str, root: Callable[[], Node], *, is_json: bool) -> Any:
@@ -155,6 +156,6 @@ def parse(text: str, root: Callable[[], Node], *, is_json: bool) -> Any:
     if _DEEP_FLOW.search(text):  # The YAML scanner takes minutes to get to the bottom.
         raise RecursionError
     value = _parse_json(text) if is_json else _Builder().build(root())
-    if _too_deep(value):
+    if is_too_deep(value):
         raise RecursionError
     return value

@@ -1,0 +1,1 @@
+"""Questions that recordings and labels can answer, apart from running evals."""

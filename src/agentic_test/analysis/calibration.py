@@ -1,0 +1,190 @@
+"""Measure how far a judge agrees with labels."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from pathlib import Path
+from typing import NamedTuple
+
+from agentic_test.cassette.redaction.messages import redact_message
+from agentic_test.errors import InputError, ModelError
+from agentic_test.evals.checks.evidence import as_text
+from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
+from agentic_test.evals.datasets.table import Row, read_rows, row_error
+from agentic_test.evals.executor import TrialExecutor
+from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
+from agentic_test.evals.results import statistics
+from agentic_test.evals.results.records import Record
+from agentic_test.files import shown
+from agentic_test.text import counted, two_places
+
+_COLUMNS = ("text", "label", "input", "rubric")
+_LABELS = dict.fromkeys(("pass", "passed", "true", "yes", "y", "1", "1.0"), True)
+_LABELS |= dict.fromkeys(("fail", "failed", "false", "no", "n", "0", "0.0"), False)
+_LISTED = 20
+
+
+class Labelled(NamedTuple):
+    """A text, the message that it answers, and whether it meets the rubric."""
+
+    row: int
+    text: str
+    label: bool
+    input: str
+    rubric: str
+
+
+class JudgedRow(Record):
+    """A row with the judge's `verdict`, which is None if it gave none."""
+
+    row: int
+    text: str
+    label: bool
+    verdict: bool | None
+    reason: str
+
+
+class Calibration(Record):
+    """How a judge's first answers agree with the labels. No verdict is a fail, as in a check.
+
+    `kappa` is None if the labels and the verdicts are all the same. `repeat_disagreement` is the
+    share of rows whose repeats did not all agree.
+    """
+
+    n: int
+    accuracy: float
+    interval: tuple[float, float]
+    kappa: float | None
+    false_pass: int
+    false_fail: int
+    repeats: int
+    repeat_disagreement: float | None
+    wrong: list[JudgedRow]
+    errors: list[JudgedRow]
+
+    def shortfall(self, min_kappa: float) -> str | None:
+        """Why the judge does not meet this least kappa, or None if it does."""
+        if self.errors:
+            return f"the judge gave no verdict for {counted(len(self.errors), 'row')}"
+        if self.kappa is None:
+            return "kappa needs both rows that pass and rows that fail"
+        return (
+            f"kappa {self.kappa:.3f} < required {min_kappa:g}" if self.kappa < min_kappa else None
+        )
+
+    def lines(self) -> list[str]:
+        """The report as lines of text."""
+        lines = [
+            f"Rows: {self.n}",
+            f"Accuracy: {self.accuracy:.2f} (95% interval {self.interval[0]:.2f} to "
+            f"{self.interval[1]:.2f})",
+            f"Cohen's kappa: {two_places(self.kappa)}",
+            f"False passes: {self.false_pass}",
+            f"False fails: {self.false_fail}",
+        ]
+        if self.repeat_disagreement is not None:
+            lines.append(
+                f"Rows whose {self.repeats} repeats disagree: {self.repeat_disagreement:.0%}"
+            )
+        for title, rows in (("Wrong", self.wrong), ("No verdict", self.errors)):
+            lines += ["", f"{title}: {counted(len(rows), 'row')}"] if rows else []
+            for row in rows[:_LISTED]:
+                label = "pass" if row.label else "fail"
+                lines += [
+                    f"  row {row.row}, labelled {label}: {row.text[:100]!r}",
+                    f"    {row.reason}",
+                ]
+            lines += [f"  --json lists the other {len(rows) - _LISTED}."] * (len(rows) > _LISTED)
+        return lines
+
+
+def _labelled(path: Path, row: Row, columns: dict[str, str | None], rubric: str | None) -> Labelled:
+    cells = {role: row.cells.get(column or "") for role, column in columns.items()}
+    text, label, asked, own = ("" if is_blank(cells[c]) else as_text(cells[c]) for c in _COLUMNS)
+    if label.lower() not in _LABELS:
+        raise row_error(path, row.number, f'the label "{label[:40]}" is neither pass nor fail.')
+    if not text:
+        raise row_error(path, row.number, "its text is empty. Fill it in, or delete the row.")
+    if not (question := own or rubric):
+        raise row_error(
+            path, row.number, 'it has no rubric. Pass --rubric, or add a column "rubric".'
+        )
+    return Labelled(row.number, text, _LABELS[label.lower()], asked, question)
+
+
+def read_labels(path: Path, rubric: str | None) -> list[Labelled]:
+    """The labelled rows of a dataset. `rubric` is for those that have none. Raises InputError."""
+    rows = read_rows(path, _COLUMNS)
+    names = columns_of(rows)
+    columns = {role: find_column(path, role, [role], names) for role in _COLUMNS}
+    if missing := [role for role in ("text", "label") if columns[role] is None]:
+        raise InputError(
+            f'{shown(path)} needs a column "{missing[0]}". The columns are: {", ".join(names)}.'
+        )
+    return [_labelled(path, row, columns, rubric) for row in rows]
+
+
+def kappa(labels: Sequence[bool], verdicts: Sequence[bool]) -> float | None:
+    """Cohen's kappa: the agreement beyond chance, as a share of the most that is possible."""
+    n, labelled, judged = len(labels), sum(labels), sum(verdicts)
+    by_chance = labelled * judged + (n - labelled) * (n - judged)
+    agreeing = sum(label == verdict for label, verdict in zip(labels, verdicts, strict=True))
+    return None if by_chance == n * n else (agreeing * n - by_chance) / (n * n - by_chance)
+
+
+def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None) -> JudgedRow:
+    try:
+        verdict = ask_judge(
+            judge,
+            row.rubric,
+            row.text,
+            scored=min_score is not None,
+            asked=row.input,
+            caller=TrialExecutor(),
+        )
+        holds: bool | None
+        holds, reason, _ = verdict.decision(min_score)
+    except ModelError as error:
+        holds, reason = None, f"the judge failed: {error}"
+    text, reason = map(redact_message, (row.text, reason))
+    return JudgedRow(row=row.row, text=text, label=row.label, verdict=holds, reason=reason)
+
+
+def calibrate(
+    judge: Judge | JudgeFunction,
+    rows: Sequence[Labelled],
+    *,
+    repeats: int,
+    min_score: float | None,
+    concurrency: int,
+) -> Calibration:
+    """Ask the judge about each row, as `judged_by` would, `repeats` times."""
+    # Equal questions stay in one thread, so that replay gives each row its own answers.
+    equal: dict[tuple[str, ...], list[Labelled]] = {}
+    for row in rows:
+        equal.setdefault((row.text, row.input, row.rubric), []).append(row)
+
+    def judge_all(group: list[Labelled]) -> list[list[JudgedRow]]:
+        return [[_judged(judge, row, min_score) for _ in range(repeats)] for row in group]
+
+    pool = ThreadPoolExecutor(concurrency)
+    try:
+        jobs = [pool.submit(copy_context().run, judge_all, group) for group in equal.values()]
+        answers = [one for job in jobs for one in job.result()]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    first = sorted((one[0] for one in answers), key=lambda row: row.row)
+    wrong = [row for row in first if bool(row.verdict) != row.label]
+    unsteady = sum(len({row.verdict for row in one}) > 1 for one in answers)
+    return Calibration(
+        n=len(first),
+        accuracy=1 - len(wrong) / len(first),
+        interval=statistics.wilson(len(first) - len(wrong), len(first)),
+        kappa=kappa([row.label for row in first], [bool(row.verdict) for row in first]),
+        false_pass=sum(not row.label for row in wrong),
+        false_fail=sum(row.label for row in wrong),
+        repeats=repeats,
+        repeat_disagreement=unsteady / len(first) if repeats > 1 else None,
+        wrong=wrong,
+        errors=[row for row in first if row.verdict is None],
+    )

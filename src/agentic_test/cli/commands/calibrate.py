@@ -1,0 +1,82 @@
+"""`agentic-test calibrate`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from agentic_test.cli.output import (
+    EXISTING_FILE,
+    FAILED,
+    FILE,
+    Amount,
+    echo,
+    echo_error,
+    mode_option,
+)
+from agentic_test.errors import InputError
+
+
+@click.command()
+@click.argument("labels", type=EXISTING_FILE)
+@click.option(
+    "--judge", "name", help="provider:model or module:attribute. The default is the setting."
+)
+@click.option("--rubric", help="The rubric for the rows that have none.")
+@click.option("--min-score", type=Amount(0, 10), help="Ask for a score, and pass from this one up.")
+@click.option(
+    "--repeats", type=click.IntRange(1, 10), default=2, help="Times to ask; 2 by default."
+)
+@click.option("--concurrency", type=click.IntRange(1), default=4, help="Rows side by side.")
+@click.option("--min-kappa", type=Amount(-1, 1), help="Exit 1 if Cohen's kappa is lower.")
+@click.option("--cassette", type=FILE, help="Record the judge's answers here, and replay them.")
+@mode_option
+@click.option("--json", "json_to", type=FILE, help="Write JSON to this file.")
+def calibrate(
+    labels: Path,
+    name: str | None,
+    rubric: str | None,
+    min_kappa: float | None,
+    cassette: Path | None,
+    mode: str | None,
+    json_to: Path | None,
+    **options: Any,
+) -> None:
+    """Measure how far a judge agrees with LABELS, a dataset with the columns text and label."""
+    from agentic_test.analysis import calibration
+    from agentic_test.cassette.api.block import use_cassette
+    from agentic_test.cassette.guard import LiveCallGuard
+    from agentic_test.cassette.modes import whole_run
+    from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.redaction.messages import redacting_with
+    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.cli.reporting import check_targets
+    from agentic_test.evals.judging.configured import configured_judge
+    from agentic_test.files import save_text
+    from agentic_test.settings import find_project
+    from agentic_test.wire import interception
+
+    project = find_project()
+    inputs = [labels, *filter(None, [cassette])]
+    if problems := check_targets(project, {"--json": json_to} if json_to else {}, inputs):
+        raise InputError("\n".join(problems))
+    if cassette and cassette.resolve() == labels.resolve():
+        raise InputError("--cassette: that is the file of labels. Choose another path.")
+    rows = calibration.read_labels(labels, rubric)
+    with whole_run(mode, project):
+        settings = resolve_options({}, project)
+        guarded = interception.attached(LiveCallGuard(settings))
+        with (
+            use_cassette(cassette) if cassette else guarded,
+            redacting_with(Redactor(settings.redact)),
+        ):
+            result = calibration.calibrate(configured_judge(project, name), rows, **options)
+    echo("\n".join(result.lines()))
+    if json_to:
+        save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
+    if len(result.errors) == result.n:
+        raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
+    if min_kappa is not None and (problem := result.shortfall(min_kappa)):
+        echo_error(f"Gate: FAIL: {problem}.")
+        raise SystemExit(FAILED)

@@ -1,0 +1,212 @@
+"""Checks that measure something from 0 to 1, and those that compare with a reference."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from numbers import Real
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+from pydantic.json_schema import WithJsonSchema
+
+from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks.base import (
+    Check,
+    Finding,
+    NoEvidence,
+    Resolver,
+    all_calls,
+    answer_of,
+    finished,
+    quoted,
+)
+from agentic_test.evals.checks.evidence import as_text
+from agentic_test.evals.judging.embedding import as_embedder, similarity
+from agentic_test.trace.nodes import plain
+from agentic_test.wire.jsontext import NOT_JSON, parse
+
+Share = Annotated[float, Field(ge=0, le=1)]
+_ID_FIELD = re.compile(
+    r"(?i:(^|[_-])ids?|^(source|uri|url|path|file|file_?name|key))$|[a-z]I[dD]s?$"
+)
+
+
+class Measure(Check):
+    """A check with a value from 0 to 1. It holds if the value is `at_least` or more."""
+
+    at_least: Share = 1
+
+    @property
+    def reported_metric(self) -> str:
+        """The name under which reports show its mean."""
+        return str(self.key)
+
+    def found(self, value: float, seen: str) -> Finding:
+        """The finding for this value."""
+        return Finding(value >= self.at_least - 1e-9, seen, value=value)
+
+
+class Metric(Measure):
+    """A function gives a value from 0 to 1."""
+
+    name: Text
+    function: Callable[[AgentRun], Any]
+
+    @property
+    def reported_metric(self) -> str:
+        return self.name
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} is at least {self.at_least:g}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finished(run)
+        value = run.call(self.function, run)
+        value = value.item() if hasattr(value, "item") else value  # It is numpy's.
+        if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+            raise NoEvidence(f"its function must return a number from 0 to 1, not {quoted(value)}")
+        return self.found(float(value), f"it is {float(value):.2f}")
+
+
+def reference_of(run: AgentRun, given: Any = None) -> Any:
+    """The expected answer that a check was given, or else the case's."""
+    reference = run.reference if given is None else given
+    if reference is None or reference == "":
+        raise NoEvidence("the case has no reference")
+    return reference
+
+
+def _exact(value: Any) -> Any:
+    """A JSON value in which true differs from 1."""
+    if isinstance(value, dict):
+        return {key: _exact(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_exact, value))
+    return (value,) if isinstance(value, bool) else value
+
+
+class AnswerEquals(Check):
+    """The last reply is this text or JSON value, or with `true` the case's reference."""
+
+    key = "answer_equals"
+    shorthand = "expected"
+    expected: Any = None
+    ignore_case: bool = False
+
+    @property
+    def description(self) -> str:
+        expected = "the reference" if self._given is None else quoted(plain(self.expected))
+        return f"the answer equals {expected}"
+
+    @property
+    def _given(self) -> Any:
+        return None if self.expected is True else self.expected
+
+    def _normal(self, text: str) -> str:
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
+        return text.casefold() if self.ignore_case else text
+
+    def examine(self, run: AgentRun) -> Finding:
+        answer, expected = answer_of(run), plain(reference_of(run, self._given))
+        if isinstance(expected, str) and self._normal(expected) == self._normal(answer):
+            return Finding(True, "it does")
+        # A text that spells an object or a list is JSON. One that spells a number stays text.
+        is_json = isinstance(expected, str) and expected.lstrip().startswith(("{", "["))
+        value = parse(expected) if is_json else expected
+        holds = value is not NOT_JSON and not isinstance(value, str)
+        holds = holds and _exact(value) == _exact(parse(answer))
+        seen = f"the answer is {quoted(answer)}"
+        if self._given is None:
+            seen += f" and the reference is {quoted(expected)}"
+        return Finding(holds, seen)
+
+
+class Similar(Measure):
+    """The vectors of the last reply and the reference have at least this cosine similarity."""
+
+    key = "similar"
+    shorthand = "at_least"
+    at_least: Share = 0.8
+    reference: Text | None = None
+    embedder: Annotated[Any, WithJsonSchema({"type": "string"})] = None
+
+    @property
+    def description(self) -> str:
+        return f"the answer's similarity to the reference is at least {self.at_least:g}"
+
+    def load_named(self, resolver: Resolver) -> Check:
+        return self.model_copy(update={"embedder": resolver.embedder(self.embedder)})
+
+    def examine(self, run: AgentRun) -> Finding:
+        answer, reference = answer_of(run), as_text(plain(reference_of(run, self.reference)))
+        cosine = similarity(as_embedder(self.embedder), answer, reference, run)
+        return self.found(min(max(cosine, 0), 1), f"it is {cosine:.2f} for {quoted(answer)}")
+
+
+def listed(value: Any) -> Any:
+    """A cell as a list: a JSON list, or items between commas, semicolons or line breaks."""
+    if not isinstance(value, str):
+        return [value] if type(value) is int else value
+    if isinstance(parsed := parse(value), list):
+        return parsed
+    items = re.split(r"[,;|\n]", value.strip().removeprefix("[").removesuffix("]"))
+    return [text for item in items if (text := item.strip().strip("'\""))]
+
+
+def _scalars(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each text and number inside a JSON value, with the key that it stands under."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        value = value if (parsed := parse(value)) is NOT_JSON else parsed
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield "", name
+            yield from _scalars(inner, name)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _scalars(inner, key)
+    elif type(value) in (str, int) or (type(value) is float and math.isfinite(value)):
+        yield key, value
+
+
+def _holds_id(result: Any, id: str) -> bool:
+    scalars = list(_scalars(result))
+    if ids := [str(value) for key, value in scalars if _ID_FIELD.search(key)]:
+        return id in ids
+    word = re.compile(rf"(?<![\w-])(?<!\d\.){re.escape(id)}(?![\w-]|\.\d)")
+    texts = (str(value) for key, value in scalars if isinstance(value, str) or not key)
+    return any(map(word.search, texts))
+
+
+class Retrieved(Measure):
+    """Recall: the share of these ids that are in the tool results which a model was given."""
+
+    key = "retrieved"
+    shorthand = "ids"
+    ids: Annotated[list[Text | int], Field(min_length=1), BeforeValidator(listed)]
+    tool: Text | None = None
+
+    @property
+    def description(self) -> str:
+        by = f" by {self.tool}" if self.tool else ""
+        return f"at least {self.at_least:g} of {quoted(self.ids)} are retrieved{by}"
+
+    def _results(self, run: AgentRun) -> list[Any]:
+        calls = all_calls(run)
+        tools = [tool for call in calls for tool in call.tool_calls if tool.has_result]
+        if self.tool or tools or any(call.tools for call in calls):
+            return [tool.result for tool in tools if self.tool in (None, tool.name)]
+        # An agent without tools puts what it retrieves into its prompt.
+        texts = [m.text for call in calls for m in call.messages if m.role != "assistant"]
+        for turn in run.turns:
+            texts = [text.replace(turn.message, "") for text in texts if text != turn.message]
+        return [*texts, *(document for call in calls for document in call.documents)]
+
+    def examine(self, run: AgentRun) -> Finding:
+        results, wanted = self._results(run), list(dict.fromkeys(map(str, self.ids)))
+        missing = [id for id in wanted if not any(_holds_id(result, id) for result in results)]
+        found = len(wanted) - len(missing)
+        seen = f"{found} of {len(wanted)} were" + (f"; not {quoted(missing)}" if missing else "")
+        return self.found(found / len(wanted), seen)

@@ -1,0 +1,1 @@
+"""Golden sets: tables of examples, and the cases that their rows become."""

@@ -1,0 +1,110 @@
+"""`ModelChoice`: send an agent's generations to another model, with no change to the agent."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import may_be_model_call, route_of
+from agentic_test.errors import CassetteError, SettingsError
+from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.wire import scope
+from agentic_test.wire.calls import Call, Handler, purpose
+from agentic_test.wire.jsontext import encode
+from agentic_test.wire.messages import Request
+
+
+def _without_provider(name: str) -> str:
+    prefix, _, model = name.strip().partition(":")
+    return model if model and prefix in known_providers().by_model_prefix else name.strip()
+
+
+class ModelChoice:
+    """A model, written as NEW to replace every model, or as OLD=NEW to replace only that one."""
+
+    def __init__(self, text: str) -> None:
+        old, equals, new = text.rpartition("=")
+        self.old, self.new = _without_provider(old), _without_provider(new)
+        if not self.new or (equals and not self.old):
+            raise SettingsError(f'Write the model "{text}" as NEW, or as OLD=NEW.')
+        # The models that the agent has asked for.
+        self.seen: dict[str, None] = {}
+
+    def replaces(self, model: str) -> bool:
+        """Note that the agent asks for this model, and say whether it is to be replaced."""
+        self.seen[model] = None
+        return model != self.new and self.old in ("", model)
+
+    @property
+    def problem(self) -> str | None:
+        """After a run: why its results say nothing about the new model, if they do not."""
+        if not self.seen:
+            return f"no model call was seen that could be sent to {self.new}"
+        if self.old and self.old not in self.seen:
+            return f"no call asked for {self.old}; the agent uses {', '.join(self.seen)}"
+        return None
+
+
+class ModelChanger(Handler):
+    """Applies a choice to the calls of one trial. A judge's calls are left alone."""
+
+    changes_requests = True
+
+    def __init__(self, choice: ModelChoice) -> None:
+        self.choice = choice
+        # Set if a call could not be changed. The agent may swallow the error.
+        self.refused: CassetteError | None = None
+
+    def wants(self, request: Request) -> bool:
+        """Whether the request could be a model call."""
+        return may_be_model_call(request)
+
+    def claims(self, request: Request) -> bool:
+        """It answers no call."""
+        return False
+
+    def change(self, call: Call) -> None:
+        """Name the new model in the request's URL or body."""
+        request = call.request
+        route = None if call.purpose else route_of(request)
+        if not (route and (route.generates or request.unrecordable)):
+            return
+        fields = request.body.fields
+        if not self.choice.replaces(route.model or route.dialect.model(fields)):
+            return
+        # A signature covers the model's name.
+        is_signed = request.headers.get("authorization", "").startswith("AWS4-")
+        changed = route.dialect.with_model(request.url, fields, self.choice.new)
+        if is_signed or not request.can_change or changed is None:
+            self.refused = CassetteError(
+                f"The call to {request.host} cannot be sent to {self.choice.new}: it is signed, "
+                "uses a WebSocket or names no model. Use a variant with an agent of its own."
+            )
+            raise self.refused
+        url, body = changed
+        call.change(url, request.data if body is fields else encode(body))
+
+
+def _wrap_api_call(make_call: Callable[..., Any]) -> Callable[..., Any]:
+    """boto3 signs its requests, so the model is changed before that."""
+
+    def wrapper(client: Any, operation: str, parameters: dict[str, Any]) -> Any:
+        changers = [h for h in scope.owners()[0] if isinstance(h, ModelChanger)]
+        model = parameters.get("modelId")
+        if changers and isinstance(model, str) and not purpose.get():
+            path = f"/model/{model}/{'converse' if 'Converse' in operation else 'invoke'}"
+            route = route_of(Request("POST", f"https://bedrock{path}", {}))
+            generates = route and route.generates and operation.startswith(("Converse", "Invoke"))
+            if generates and (choice := changers[-1].choice).replaces(model):
+                parameters = parameters | {"modelId": choice.new}
+        return make_call(client, operation, parameters)
+
+    return wrapper
+
+
+def _patches(module: ModuleType) -> list[Patch]:
+    client = getattr(module, "AioBaseClient", None) or module.BaseClient
+    return [AttributePatch(client, "_make_api_call", _wrap_api_call)]
+
+
+SIGNING_CLIENTS = Patcher(on_import={"botocore.client": _patches, "aiobotocore.client": _patches})

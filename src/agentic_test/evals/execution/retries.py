@@ -1,0 +1,127 @@
+"""Try a trial's model calls again after a rate limit or an outage, and slow the run down."""
+
+import random
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+
+from agentic_test.dialects.failures import RETRY_HEADER
+from agentic_test.dialects.routing import UNREAD, route_of
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import Request
+
+FIRST_DELAY = 0.5
+# A provider that asks for a longer wait is out for longer than a run should wait.
+MAX_DELAY = 120.0
+# The most attempts that a call may lose to the other trials of its run.
+_MAX_TURNS_LOST = 30
+# How far each answer raises the limit on trials. A call that is refused lowers it by one, so the
+# run settles where the provider is kept busy.
+_RECOVERY = 0.1
+_TOO_MANY_REQUESTS = 429
+_NETWORK_ERROR = re.compile(r"Connect|Timeout|Protocol|Disconnected|MaxRetry|(Read|Write|OS)Error")
+
+
+class Throttle:
+    """How many trials may run at once. It falls with rate limits and rises with answers."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._limit = most, float(most)
+        self.answers = 0
+        self._lock = threading.Lock()
+
+    @property
+    def limit(self) -> int:
+        """The number of trials that may run now."""
+        return int(self._limit)
+
+    def note_answer(self) -> None:
+        """A live call was answered."""
+        with self._lock:
+            self.answers += 1
+            self._limit = min(self._limit + _RECOVERY, self._most)
+
+    def note_refusal(self) -> None:
+        """A call met a rate limit or an outage for the first time."""
+        with self._lock:
+            self._limit = max(self._limit - 1, 1)
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks its client to wait, if it says."""
+    for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d*)?", value := headers.get(name, "").strip()):
+            return float(value) * scale
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
+    return None
+
+
+def _may_have_effects(request: Request) -> bool:
+    """Whether the provider may have done something that must not be done twice."""
+    route = route_of(request)
+    return not route or route.dialect is UNREAD or route.dialect.runs_tools(request.body.fields)
+
+
+def _is_passing_failure(request: Request, collector: ResponseCollector) -> bool:
+    status = collector.status
+    if collector.headers.get(RETRY_HEADER) == "false" or collector.refusal:
+        return False
+    if status is None:
+        failed = bool(_NETWORK_ERROR.search(collector.error))
+    else:
+        failed = status in (408, _TOO_MANY_REQUESTS) or status >= 500
+    return failed and (status == _TOO_MANY_REQUESTS or not _may_have_effects(request))
+
+
+@dataclass
+class _Failures:
+    """One request's failed attempts, and how many answers the run had after the last."""
+
+    answers: int
+    counted: int = 0
+    total: int = 0
+
+
+class Retries:
+    """Decides for one trial whether a request is sent again, and when."""
+
+    def __init__(
+        self,
+        retries: int,
+        throttle: Throttle,
+        pause: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._retries, self._throttle, self._pause = retries, throttle, pause
+        # By request, so that an SDK's own retries do not each get all of ours.
+        self._failures: dict[tuple[str, bytes], _Failures] = {}
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Stop the trial's clock, because the wait is not the agent's time."""
+        return self._pause()
+
+    def delay(self, request: Request, collector: ResponseCollector) -> float | None:
+        """The seconds to wait before another attempt, or None if there is to be none."""
+        throttle, key = self._throttle, (request.url, request.data)
+        if not _is_passing_failure(request, collector):
+            if collector.status and collector.status < 400:
+                throttle.note_answer()
+                self._failures.pop(key, None)
+            return None
+        if key not in self._failures:
+            throttle.note_refusal()
+        failures = self._failures.setdefault(key, _Failures(throttle.answers))
+        # If others have been answered meanwhile, the provider is up and this call lost its turn.
+        lost_turn = collector.status == _TOO_MANY_REQUESTS and throttle.answers > failures.answers
+        failures.counted += not lost_turn or failures.total >= _MAX_TURNS_LOST
+        failures.total, failures.answers = failures.total + 1, throttle.answers
+        asked = retry_after(collector.headers)
+        if failures.counted > self._retries or (asked or 0) > MAX_DELAY:
+            return None
+        # The spread keeps the calls that failed together from coming back together.
+        spread = 1 + random.SystemRandom().random() / 4
+        return (asked or min(FIRST_DELAY * 2.0 ** (failures.counted - 1), 30)) * spread

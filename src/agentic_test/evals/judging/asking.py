@@ -1,0 +1,90 @@
+"""Get a reply that can be read from a judge: repair it, ask again, or renew it in the take."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from agentic_test.cassette.recorder import Recorder
+from agentic_test.dialects.json_access import Json
+from agentic_test.errors import CassetteError, ModelError
+from agentic_test.mode_names import CassetteMode
+from agentic_test.wire import scope
+
+JUDGE = "judge"
+# Takes store it, so it must never change.
+REMINDER = "Your last reply could not be read. Reply with one short, valid JSON object."
+# A field that decides, where its whole value is written out.
+_DECISION = re.compile(
+    r"""\b(passed|pass|verdict|score)["'\u201d]?\s*:\s*["'\u201c]?([\w.]+)["'\u201d]?\s*[,}\n]"""
+)
+
+T = TypeVar("T")
+
+
+class UnreadableReplyError(ModelError):
+    """A judge's reply holds no verdict. That says nothing about the agent."""
+
+
+def repaired_objects(reply: str, judged: str) -> Iterator[Json]:
+    """The objects in a reply that is nearly valid JSON.
+
+    A repair must not guess a decision. So there are none if the reply was cut off, or if the judged
+    text holds a decision that the judge may have quoted.
+    """
+    from json_repair import loads
+
+    if not reply.rstrip("` \n").endswith("}") or _DECISION.search(judged):
+        return
+    with suppress(ValueError, RecursionError):
+        value = loads(reply)
+        yield from (
+            v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)
+        )
+
+
+def is_written_out(value: Json, reply: str) -> bool:
+    """Whether each decision of a repaired object, and no other, stands in the reply."""
+    written = {(key, text.lower()) for key, text in _DECISION.findall(reply)}
+    keys = value.keys() & {"passed", "pass", "verdict", "score"}
+    return written == {(key, str(value[key]).lower()) for key in keys}
+
+
+def _recorder() -> Recorder | None:
+    recorders = [handler for handler in scope.owners()[0] if isinstance(handler, Recorder)]
+    return recorders[-1] if recorders else None
+
+
+def _may_ask_again(recorder: Recorder | None) -> bool:
+    if recorder is None or not recorder.replay_only:
+        return True
+    unused = (r for r in recorder.unused_recordings().values() if r.purpose == JUDGE)
+    return any(REMINDER in str(recording.request.body.value) for recording in unused)
+
+
+def ask_until_read(ask: Callable[[str], str], question: str, read: Callable[[str], T]) -> T:
+    """What `read` makes of the reply. Raises UnreadableReplyError after a second bad one.
+
+    If the bad replies came from a cassette that may record, the judge is asked anew.
+    """
+
+    def ask_twice(may_ask_again: Callable[[], bool]) -> T:
+        try:
+            return read(ask(question))
+        except UnreadableReplyError:
+            if not may_ask_again():
+                raise
+        return read(ask(f"{question}\n\n{REMINDER}"))
+
+    recorder = _recorder()
+    before = len(recorder.calls) if recorder else 0
+    try:
+        return ask_twice(lambda: _may_ask_again(recorder))
+    except UnreadableReplyError:
+        if recorder is None or recorder.mode not in (CassetteMode.AUTO, CassetteMode.UPDATE):
+            raise
+        calls = [call for call in recorder.calls[before:] if call.purpose == JUDGE]
+        if calls and all(call.replayed for call in calls):
+            with suppress(CassetteError), recorder.renewing(calls):
+                return ask_twice(lambda: True)
+        raise

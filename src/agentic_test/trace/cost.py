@@ -1,0 +1,103 @@
+"""What model calls cost in US dollars, by the prices that genai-prices ships."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import Any
+
+from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.conversation import Usage
+from agentic_test.dialects.json_access import Json, at, text
+from agentic_test.trace.observed import ObservedCall
+
+NEEDS_EXTRA = 'prices need the "cost" extra, which installs genai-prices'
+
+
+class NoPriceError(Exception):
+    """The cost cannot be told. The message says why."""
+
+
+@cache
+def has_prices() -> bool:
+    """Whether genai-prices is installed."""
+    try:
+        import genai_prices  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+@lru_cache(maxsize=256)
+def _listing(model: str, url: str, providers: tuple[str | None, ...]) -> Any:
+    """The model's price and provider: the one at the URL, or else the first of these that has it."""
+    from genai_prices import Usage, calc_price
+
+    with suppress(LookupError, ValueError):
+        if url:
+            return calc_price(Usage(), model, provider_api_url=url)
+    for provider in providers:
+        with suppress(LookupError, ValueError):
+            return calc_price(Usage(), model, provider_id=provider)
+    return None
+
+
+def _readings(dialect: Dialect, answer: Json, provider: str) -> Iterator[Any]:
+    """genai-prices' readings of the answer's usage, which know of audio, searches and caches."""
+    from genai_prices import extract_usage
+
+    for reader, flavour in dialect.usage_formats:
+        with suppress(LookupError, ValueError):
+            # With a model's name it would look for that model among the reader's own.
+            unnamed = {k: v for k, v in answer.items() if k not in ("model", "modelVersion")}
+            yield extract_usage(unnamed, provider_id=reader or provider, api_flavor=flavour).usage
+
+
+def _price(observed: ObservedCall, answer: Json, model: str, tokens: Usage | None) -> float:
+    import genai_prices
+
+    dialect = observed.route.dialect
+    listing = _listing(model, observed.url, dialect.price_providers(answer, model))
+    if listing is None:
+        if isinstance(reported := at(answer, "usage", "cost"), int | float):
+            return reported  # OpenRouter says what it charged.
+        raise NoPriceError(f'no price is known for the model "{model}"')
+    usages = list(_readings(dialect, answer, listing.provider.id))[:1]
+    if tokens:
+        plain = genai_prices.Usage(
+            input_tokens=tokens.input_tokens,
+            output_tokens=tokens.output_tokens,
+            cache_read_tokens=tokens.cache_read_tokens,
+            cache_write_tokens=tokens.cache_write_tokens,
+        )
+        usages.append(plain)
+    for usage in usages:
+        with suppress(ValueError):  # The counts contradict each other.
+            return float(listing.model.calc_price(usage, listing.provider).total_price)
+    raise NoPriceError("a model call reported no token usage that can be priced")
+
+
+def cost_of_answer(observed: ObservedCall, model: str, tokens: Usage | None) -> float:
+    """The cost of one answered call. Raises NoPriceError."""
+    if not has_prices():
+        raise NoPriceError(NEEDS_EXTRA)
+    dialect = observed.route.dialect
+    answer = dialect.answer_in(observed.response) if observed.response else {}
+    parts = dialect.billed_parts(answer)
+    if len(parts) > 1:
+        return sum(_price(observed, part, text(part, "model") or model, None) for part in parts)
+    return _price(observed, answer, model, tokens)
+
+
+def _images(calls: Iterable[ObservedCall]) -> Iterator[ObservedCall]:
+    for call in calls:
+        is_image = call.route.operation.startswith("images/") and not call.foreign
+        if is_image and call.answered and call.response and "usage" in call.response.body.fields:
+            yield call
+
+
+def cost_of_images(calls: Iterable[ObservedCall]) -> float:
+    """The cost of the calls that make images and report their usage. Raises NoPriceError."""
+    return sum(
+        cost_of_answer(image, image.route.model or text(image.request.fields, "model"), None)
+        for image in _images(calls)
+    )
