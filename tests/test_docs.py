@@ -42,7 +42,8 @@ def test_the_settings_and_eval_files_are_valid():
     copy_shop()
     for number, block in enumerate(blocks("yaml")):
         write(f"docs/{number}.yaml", block)
-    assert command("validate", "docs").stdout == "Valid: 2 cases in 2 files.\n"
+    write("docs/golden.csv", "input,target,order\nWhere is order 77?,On its way,77")
+    assert command("validate", "docs").stdout == "Valid: 3 cases in 3 files.\n"
 
 
 def test_the_commands_and_their_flags_exist():

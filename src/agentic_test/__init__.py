@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         InputError,
         ModelError,
         NodeError,
+        NoPriceError,
         SettingsError,
         TrialStoppedError,
     )
@@ -97,6 +98,7 @@ _NAMES_BY_MODULE = {
         "InputError",
         "ModelError",
         "NodeError",
+        "NoPriceError",
         "SettingsError",
         "TrialStoppedError",
     ),
@@ -173,6 +175,7 @@ __all__ = [
     "ModelCall",
     "ModelError",
     "NoEvidence",
+    "NoPriceError",
     "Node",
     "NodeError",
     "NodeRecord",

@@ -95,6 +95,10 @@ class TrialStoppedError(AgenticTestError):
     """The trial is over, so its agent may call no model."""
 
 
+class NoPriceError(AgenticTestError):
+    """The cost of a model call cannot be told. The message says why."""
+
+
 class ModelError(AgenticTestError):
     """A model that we asked could not be reached, or its reply cannot be used."""
 

@@ -57,7 +57,7 @@ class Take:
         There are none if an older take lacks them, or if only some of the agent's calls were live.
         """
         recorder = self._recorder
-        own = [call for call in recorder.calls if call.purpose in ("", "agent", "tool")]
+        own = [c for c in recorder.calls if c.purpose in ("", "agent", "tool") and not c.is_shared]
         replayed = {call.replayed for call in own} or {self.replaying or recorder.has_file}
         if replayed != {True}:
             recorder.durations = measured if replayed == {False} else None

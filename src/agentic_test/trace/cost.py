@@ -8,13 +8,10 @@ from typing import Any
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.conversation import Usage
 from agentic_test.dialects.json_access import Json, at, text
+from agentic_test.errors import NoPriceError
 from agentic_test.trace.observed import ObservedCall
 
 NEEDS_EXTRA = 'prices need the "cost" extra, which installs genai-prices'
-
-
-class NoPriceError(Exception):
-    """The cost cannot be told. The message says why."""
 
 
 @cache
@@ -29,7 +26,7 @@ def has_prices() -> bool:
 
 @lru_cache(maxsize=256)
 def _listing(model: str, url: str, providers: tuple[str | None, ...]) -> Any:
-    """The model's price and provider: the one at the URL, or else the first of these that has it."""
+    """The model's price from the provider at the URL, or else from the first of these."""
     from genai_prices import Usage, calc_price
 
     with suppress(LookupError, ValueError):

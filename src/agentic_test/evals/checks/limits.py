@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from agentic_test.errors import NoPriceError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls
-from agentic_test.trace.cost import NoPriceError
 from agentic_test.trace.model import ModelCall
 
 Count = Annotated[int, Field(ge=0)]

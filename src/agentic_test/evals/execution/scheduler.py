@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette.take import TakePath
-from agentic_test.errors import FakeError, SettingsError
+from agentic_test.errors import FakeError, NoPriceError, SettingsError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
@@ -26,7 +26,7 @@ from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.workers import Workers
 from agentic_test.patching import variables_set
 from agentic_test.tools.nodes import mock_problem
-from agentic_test.trace.cost import NEEDS_EXTRA, NoPriceError, has_prices
+from agentic_test.trace.cost import NEEDS_EXTRA, has_prices
 from agentic_test.wire import interception, scope
 from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.handoffs import QUEUE_WATCHER

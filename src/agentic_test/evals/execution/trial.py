@@ -21,6 +21,7 @@ from agentic_test.errors import (
     CassetteMissingError,
     CassetteNotExhaustedError,
     ModelError,
+    NoPriceError,
 )
 from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
 from agentic_test.evals.agents.adapters import AgentResult, Send, build_deps, converse, text_of
@@ -36,7 +37,6 @@ from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_
 from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, credit_of
 from agentic_test.mode_names import CassetteMode
 from agentic_test.tools.nodes import NodeWatcher
-from agentic_test.trace.cost import NoPriceError
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Layer
