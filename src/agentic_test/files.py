@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 import re
-import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
@@ -40,23 +40,30 @@ def writing_to(path: Path) -> Iterator[None]:
 def save_text(path: Path, text: str) -> None:
     """Replace the file in one step, so that a reader or a crash sees the old text or the new."""
     with writing_to(path):
-        _replace(path.resolve(), text)
+        _replace(
+            os.path.realpath(path) if os.path.islink(path) else os.fspath(path.absolute()), text
+        )
 
 
-def _replace(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.tmp")
+def _replace(path: str, text: str) -> None:
+    """It uses few system calls, because a run saves thousands of takes beside a busy event loop."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb") as file:
             # A lone surrogate becomes \udxxx, which JSON reads back as itself.
             file.write(text.encode(errors="backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
 
 
 def shown(path: Path) -> str:

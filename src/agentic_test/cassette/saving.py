@@ -99,7 +99,10 @@ def _replace(run: FinishedRun, *, incomplete: bool = False) -> Saved:
     kept = unused if incomplete else []
     interactions = _to_store(run.answered, kept, run.index.matcher, run.redactor)
     contents = Contents(interactions, incomplete, run.durations)
-    run.file.save(contents, lambda theirs: _merge(contents, theirs, run.index))
+    if run.all_or_nothing:  # A take is one attempt. Two attempts' calls together would be stale.
+        run.file.replace(contents)
+    else:
+        run.file.save(contents, lambda theirs: _merge(contents, theirs, run.index))
     return Saved(len(run.new), warnings=list(_warnings_after_save(run.file, run.new, run.redactor)))
 
 
@@ -256,7 +259,7 @@ def _merge(ours: Contents, theirs: Contents, opened: RecordingIndex) -> Contents
         have[key := key_of(interaction.request)] -= 1
         if have[key] < 0:
             extra.append(interaction)
-    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete, ours.durations)
+    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete)
 
 
 def _no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:

@@ -61,9 +61,11 @@ def outage(response: Response, *, foreign: bool = False) -> str | None:
         errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
     elif status >= 400 and response.cut and not body.fields:
         return f"status {status} with a body that was not read"  # It may have named an outage.
+    elif status < 300:
+        errors = [_error_in_payload(body.fields)]
     else:
         errors = [_error_in_headers(headers) | {"code": status}, _error_in_payload(body.fields)]
-    return next(filter(None, map(_describe_outage, errors)), None)
+    return next(filter(None, map(_describe_outage, filter(None, errors))), None)
 
 
 def is_wrong_key(response: Response) -> bool:
@@ -106,7 +108,7 @@ def _error_in_headers(headers: Mapping[str, str]) -> Json:
 
 
 def _error_in_payload(payload: Json) -> Json:
-    elsewhere = (provider.error_in_payload(payload) for provider in known_providers().all)
+    elsewhere = (read(payload) for read in known_providers().payload_error_readers)
     if error := obj(payload, "error") or _first_error(elsewhere):
         return error
     return payload if payload.get("type") == "error" else {}

@@ -46,6 +46,11 @@ class ProviderTable:
             for name in (provider.name, *provider.aliases)
             if provider.dialect
         }
+        self.payload_error_readers = [
+            provider.error_in_payload
+            for provider in self.all
+            if type(provider).error_in_payload is not Provider.error_in_payload
+        ]
         self.key_variables = self._union(lambda p: p.key_variables)
         self.token_variables = self._union(lambda p: p.token_variables)
         self.telemetry_paths = self._union(lambda p: p.telemetry_paths)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from agentic_test.wire import scope
 
-# This many may do our own work at once, such as waiting for a take to reach the disk.
-_BUSY = 2
+# This many may do our own work at once. More would only take turns with the event loop.
+_BUSY = 1
 
 _own = threading.local()
 

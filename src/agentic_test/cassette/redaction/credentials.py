@@ -211,8 +211,21 @@ def in_key_variables() -> Iterator[str]:
     return (os.environ.get(name, "") for name in known_providers().key_variables)
 
 
-def in_environment() -> Iterator[str]:
+# The environment and the providers at the last search, and what it found.
+_last_search: tuple[object, tuple[str, ...]] = None, ()
+
+
+def in_environment() -> tuple[str, ...]:
     """The providers' keys, and the random-looking values of variables named like a secret."""
+    global _last_search
+    # Each call asks, and comparing the encoded variables is many times quicker than reading them.
+    state = dict(getattr(os.environ, "_data", os.environ)), known_providers()
+    if (last := _last_search)[0] != state:
+        last = _last_search = state, tuple(filter(None, _search_environment()))
+    return last[1]
+
+
+def _search_environment() -> Iterator[str]:
     yield from in_key_variables()
     yield from (os.environ.get(name, "") for name in known_providers().token_variables)
     values = (os.environ.get(name, "").strip() for name in list(os.environ) if _is_secret(name))

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -101,6 +101,11 @@ class CassetteFile:
 
         self.rewrite(merged)
 
+    def replace(self, contents: Contents) -> None:
+        """Replace a file that is never merged with another's, and so needs no lock."""
+        with self._saving():
+            self._write(contents)
+
     def read_target(self) -> Contents | None:
         """What the target holds now."""
         data = read_bytes(self.target)
@@ -119,14 +124,20 @@ class CassetteFile:
         self, new_contents: Callable[[], Contents | None], *, compact_vectors: bool = False
     ) -> None:
         """Under a lock, replace the file with what the function returns, unless that is None."""
+        with self._saving(), self.lock(digits=2):
+            if (contents := new_contents()) is not None:
+                self._write(contents, compact_vectors=compact_vectors)
+
+    def _write(self, contents: Contents, *, compact_vectors: bool = False) -> None:
+        text = file_format.write(contents, compact_vectors=compact_vectors)
+        if len(text) > MAX_FILE_SIZE:
+            raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
+        save_text(self.target, text)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
         try:
-            with self.lock(digits=2):
-                if (contents := new_contents()) is None:
-                    return
-                text = file_format.write(contents, compact_vectors=compact_vectors)
-                if len(text) > MAX_FILE_SIZE:
-                    raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
-                save_text(self.target, text)
+            yield
         except OSError as error:
             raise CassetteError(
                 f"Cannot save the cassette {shown(self.target)}: {error.strerror}. "

@@ -1,6 +1,7 @@
 """Run the trials of many cases concurrently."""
 
 import contextvars
+import gc
 import queue
 import threading
 import time
@@ -90,6 +91,18 @@ def _for_late_tasks(config: RunConfig) -> Iterator[None]:
         yield
     finally:
         interception.hold_until_done(_tasks(config) - before)
+
+
+@contextmanager
+def _collecting_less_often(concurrency: int) -> Iterator[None]:
+    """Each trial under way holds some hundred objects, which would trigger a collection each."""
+    before = gc.get_threshold()
+    if before[0]:
+        gc.set_threshold(max(before[0], 200 * concurrency), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _tasks(config: RunConfig) -> set[Any]:
@@ -233,6 +246,7 @@ def run_plan(
         QUEUE_WATCHER.held() if concurrency > 1 else nullcontext(),
         SIGNING_CLIENTS.held() if any(p.agent_spec.model for p in plan) else nullcontext(),
         _for_late_tasks(config),
+        _collecting_less_often(concurrency),
     ):
         is_whole = False
         try:
