@@ -16,7 +16,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def _resolved(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     if "$ref" in schema:
         return _resolved(root["$defs"][schema["$ref"].rpartition("/")[2]], root)
-    choices = schema.get("anyOf") or schema.get("oneOf")
+    choices = None if "properties" in schema else schema.get("anyOf") or schema.get("oneOf")
     return [one for choice in choices for one in _resolved(choice, root)] if choices else [schema]
 
 

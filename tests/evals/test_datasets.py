@@ -14,6 +14,7 @@ from support.command import command, echo_project, report, write
 from agentic_test import EvalCheck, EvalSuite, InputError, load_cases
 from agentic_test.evals.datasets import table
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*any answer passes")
 CLEAN = 'ID,Question,Expected_Output,tags,zip\na,"Hi, you",HI,"x, y",007\nb,"two\nlines",,,1.50\n'
 ROWS = [
     {"id": "a", "question": "Hi, you", "expected_output": "HI", "tags": ["x", "y"], "zip": "007"},
@@ -82,7 +83,7 @@ def test_one_column_keeps_its_commas_and_a_header_without_known_names_is_found()
         ("a.csv", "input,target,reference\na,b,c", '"target" and "reference"'),
         ("a.csv", "foo,bar\na,b", "no column holds the message.*foo, bar"),
         ("a.csv", "input,x\na,b\nc,d,e", "row 3: it has 3 cells"),
-        ("a.csv", "input,x\na\nb,c", "row 2: it has 1 cells"),
+        ("a.csv", "input,x\na\nb,c", "row 2: it has 1 cell,"),
         ("a.csv", 'input,x\na,b\n"c,d\ne,f', "row 3: a quote is not closed"),
         ("a.csv", "input,x\n\na,b\n,c", "row 4: its message is empty"),
         ("a.csv", "id,input\n1,a\n1,b", 'row 3: row 2 is named "1" too'),
@@ -188,6 +189,8 @@ def test_a_cell_is_data_and_gets_the_type_that_its_place_needs():
     [
         ({"contains": "{{wnted}}"}, 'golden.json, row 1: there is no column "wnted". Did you mean'),
         ({"contains": "{{wanted}}"}, 'golden.json, row 2: "wanted" is empty'),
+        ({"answer_matches": "(?i){{wanted}}"}, 'golden.json, row 2: "wanted" is empty'),
+        ({"answer_equals": True}, "golden.json, row 1, has no reference"),
         ({"max_steps": "{{wanted}}"}, 'golden.json, row 1: in the column "wanted"'),
         ({"contians": "a"}, 'a.json:7: unknown key "contians". Did you mean "contains"?'),
         ({"python": "{{wanted}}"}, "a.json:7: a cell cannot name code"),
@@ -211,13 +214,14 @@ def test_tags_a_sample_and_failures_select():
     ]
     dataset_project(rows, {"contains": "yes"})
     assert names("--tag", "T1") == ["r1", "r3", "r5", "r7", "r9", "r11"]
-    assert command("run", "--only-failed").stderr == "No case failed in the latest run.\n"
+    assert command("run", "--only-failed").stderr == "No case failed when it last ran.\n"
     assert 'Did you mean "t1"' in command("run", "--tag", "t11").stderr
     whole = report("run", code=1)
     assert {tag: totals["passRate"] for tag, totals in whole["tags"].items()} == {
         "t0": 0.5,
         "t1": 1,
     }
+    names("--tag", "t1")
     assert names("--only-failed", code=1) == ["r0", "r4", "r8"]
     sample = ("--sample", 4, "--max-failures", 9)
     drawn = names(*sample)
@@ -243,3 +247,35 @@ def test_a_report_never_replaces_a_dataset():
     for flag, name in (("--markdown", "golden.jsonl"), ("--csv", "other.csv")):
         before = Path(name).read_text()
         assert command("run", flag, name).returncode == 2 and Path(name).read_text() == before
+
+
+def test_a_row_that_holds_column_names_is_not_the_header():
+    saved("a.csv", "input,intent,slot\nhi,greet,\nI am Bob,message,name\nthanks,thank,")
+    assert [case.steps[0] for case in load_cases("a.csv")] == ["hi", "I am Bob", "thanks"]
+
+
+def test_a_reference_with_another_name():
+    saved("a.jsonl", json.dumps({"name": None, "vars": {"Question": "a", "Truth": "A"}}))
+    with pytest.warns(UserWarning, match="any answer passes.*Truth"):
+        load_cases("a.jsonl")
+    for written in ("truth", "{{truth}}"):
+        (case,) = load_cases("a.jsonl", lambda row: row["question"], reference=written)
+        assert case.reference == "A" and "Truth" not in case.vars
+        assert not EvalSuite("s", [case]).run(str).trials[0].passed
+    with pytest.raises(ValueError, match="is not filled"):
+        load_cases("a.jsonl", checks=[~EvalCheck.answer_contains("{{truth}}")])
+
+
+def test_a_list_in_a_cell_and_the_vars_of_a_plain_test_are_filled():
+    expect = {"not_contains": "{{banned}}"}
+    values = {"what": "five days", "banned": '["banana", "days"]'}
+    echo_project([{"name": "a", "vars": values, "message": "In {{what}}.", "expect": expect}])
+    (case,) = report("run", code=1)["cases"]
+    assert case["name"] == "a" and 'contains "days", but one says "In five days."' in case["reason"]
+
+
+def test_a_name_with_a_key_in_it_is_refused(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-k3y0a1b2c3d4e5f6")
+    dataset_project([{"input": f"Use {key}"}], {"contains": "Use"}, name="{{input}}")
+    done = command("run")
+    assert done.returncode == 2 and "credential" in done.stderr and key not in done.stderr

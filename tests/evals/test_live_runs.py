@@ -1,6 +1,7 @@
 """Rate limits, wrong keys, other models, cost and latency."""
 
 import asyncio
+import contextvars
 import json
 import threading
 import time
@@ -341,3 +342,24 @@ def test_a_real_answer_costs_what_genai_prices_reads_from_it(conversation):
         except (LookupError, ValueError):
             continue
         assert trace.cost() == pytest.approx(theirs), request["url"]
+
+
+def test_a_model_of_another_provider_is_refused(server):
+    (trial,) = suite().run(once, models=["anthropic:claude"]).trials
+    assert "cannot be sent to a model of anthropic" in trial.error and not server.requests
+
+
+def test_a_check_runs_in_the_thread_of_the_factory_that_it_may_depend_on():
+    made_in = contextvars.ContextVar("thread")
+
+    async def agent(message):
+        return await asyncio.sleep(0.01, message)
+
+    def factory():
+        made_in.set(threading.get_ident())
+        return agent
+
+    same = EvalCheck.custom(
+        "same", lambda _: None if made_in.get() == threading.get_ident() else "no"
+    )
+    suite(20, same).run(factory=factory, concurrency=4).require_pass_rate()

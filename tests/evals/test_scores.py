@@ -25,6 +25,7 @@ from agentic_test import (
     capture,
     require,
 )
+from agentic_test.evals.checks.metrics import _holds_id
 from agentic_test.evals.checks.trajectory import _most_in_any_order, _most_in_order
 
 pytestmark = pytest.mark.usefixtures("keys")
@@ -51,6 +52,9 @@ def metric(value, **options):
         ([~YES.weighted(3), YES], 0.5, False, 0.25),
         ([YES, UNKNOWN], 0.6, False, 0.5),
         ([YES, ~UNKNOWN], 0.6, False, 0.5),
+        ([YES, UNKNOWN], 0.5, True, 0.5),
+        ([YES, metric(7)], 0.5, False, 0.5),
+        ([YES, EvalCheck.judged_by(lambda *_: 1 / 0, "Right?")], 0.5, False, 0.5),
         ([YES, metric(0.4)], 0.7, True, 0.7),
         ([metric(0.4, at_least=0.4)], None, True, 0.4),
         ([metric(0.4, at_least=0.5)], None, False, 0.4),
@@ -239,6 +243,22 @@ def test_retrieved(ids, tool, recall, server):
     assert trial.metrics == {"retrieved": recall}
 
 
+@pytest.mark.parametrize(
+    ("result", "id", "found"),
+    [
+        ([{"id": 9, "user_id": 3}], "3", False),
+        ([{"productId": 3}], "3", True),
+        ("Found 3 documents: [id=8]", "3", False),
+        ("Found 3 documents: [id=8]", "8", True),
+        ([3, 4], "3", True),
+        ("Error: doc-7 not found", "doc-7", False),
+        ({"error": "not found", "id": "doc-7"}, "doc-7", False),
+    ],
+)
+def test_what_counts_as_an_id(result, id, found):
+    assert _holds_id(result, id) == found
+
+
 def test_retrieved_reads_the_prompt_of_an_agent_without_tools(server):
     agent = lambda message: say(server, f"[doc-10] Text. Question: {message}")  # noqa: E731
     check = EvalCheck.retrieved(["doc-10", "doc-1", "doc-2"])
@@ -371,3 +391,14 @@ reply, agree, embed = with_pydantic_ai(search), lambda rubric, text: True, lambd
         checks = report("run", **variables)["cases"][0]["attempts"][0]["checks"]
         assert [check["passed"] for check in checks] == [True] * len(expect)
     assert len(server.requests) == 3
+
+
+@given(
+    st.lists(st.sampled_from("abc"), min_size=1, max_size=5),
+    st.lists(st.sampled_from("abc"), min_size=1, max_size=5),
+)
+def test_the_calls_in_order_are_those_that_pydantic_evals_counts(expected, made):
+    from pydantic_evals.evaluators.agentic import _longest_common_subsequence_length
+
+    found = _most_in_order(lambda w, m: expected[w] == made[m], len(expected), len(made))
+    assert len(found) == _longest_common_subsequence_length(made, expected)

@@ -33,7 +33,8 @@ def outcome(replies, text="a", min_score=None, votes=1):
     [
         r'{"reason": "It gives \(\sigma\).", "passed": VERDICT}',
         '```json\n{"reason": "a", "passed": VERDICT,}\n```',
-        "{'reason': 'a', 'passed': VERDICT}",
+        "My verdict: {'reason': 'a', 'passed': VERDICT}",
+        '{"reason": "It has an open [ and {", "passed": VERDICT}',
         '{"reason": "It says "a", twice", passed: VERDICT}',
     ],
 )
@@ -52,6 +53,9 @@ def test_nearly_valid_json_is_read_at_once(reply):
         ('{"reason": "a", "score": 9', 5),
         ('{"score": <9 if it fails, up to 10>}', 5),
         ('{"score": 90}', 5),
+        ('{"criteria": [{"name": "grammar", "passed": true}', None),
+        ('{"passed": true, "reason": "fine at first, but the {name}', None),
+        ('A good one gets {passed: true}. This one fails: {"result": "fail"}', None),
         ("", None),
     ],
 )
@@ -112,6 +116,22 @@ def test_an_older_take_with_one_unreadable_reply_is_an_error_and_not_stale(serve
     assert (outcomes, len(server.requests)) == (["error", "passed"], 3)
 
 
+def test_asking_the_judge_anew_loses_nothing(server, keys):
+    def run(*rubrics):
+        checks = [EvalCheck.judged_by("openai:m", rubric) for rubric in rubrics]
+        suite = EvalSuite("s", [EvalCase.text("c", "a", checks)])
+        return suite.run(str, cassettes="takes").trials[0].outcome
+
+    server.answer = lambda request: CUT if b"First?" in request.data else YES
+    assert run("First?", "Second?") == "error"
+    before = Path("takes/s/c/take-1.json").read_text()
+    server.answer = lambda _: as_json({}, 404)
+    assert run("First?", "Second?") == "error"
+    server.answer = lambda _: YES
+    assert run("First?") == "stale"
+    assert Path("takes/s/c/take-1.json").read_text() == before
+
+
 @given(st.lists(st.tuples(st.booleans(), st.booleans()), min_size=1, max_size=30))
 def test_kappa_agrees_with_scikit_learn(pairs):
     labels, verdicts = zip(*pairs, strict=True)
@@ -157,6 +177,7 @@ def test_calibrate_reports_gates_and_replays(server, keys):
         ("text,verdict\na,pass", (), 'needs a column "label"'),
         ("text,label\na,pass", ("--json", "labels.csv"), "Choose another path"),
         ("text,label\na,pass", (), "no verdict at all"),
+        ("text,label\na,pass", ("--mode", "replay"), "give --cassette"),
     ],
 )
 def test_calibrate_names_what_is_wrong(labels, flags, message, server, keys):

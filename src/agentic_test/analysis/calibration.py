@@ -86,7 +86,8 @@ class Calibration(Record):
             lines.append(
                 f"Rows whose {self.repeats} repeats disagree: {self.repeat_disagreement:.0%}"
             )
-        for title, rows in (("Wrong", self.wrong), ("No verdict", self.errors)):
+        misjudged = [row for row in self.wrong if row.verdict is not None]
+        for title, rows in (("Wrong", misjudged), ("No verdict, counted as a fail", self.errors)):
             lines += ["", f"{title}: {counted(len(rows), 'row')}"] if rows else []
             for row in rows[:_LISTED]:
                 label = "pass" if row.label else "fail"

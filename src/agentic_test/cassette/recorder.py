@@ -292,14 +292,14 @@ class Recorder(ModelCallHandler):
     def renewing(self, calls: Sequence[CallRecord]) -> Iterator[None]:
         """Let a block make these replayed calls live, and store its answers in their place.
 
-        If a live call is refused, as without a key, the old answers stay and the error is raised.
+        If the block raises, as it does without a key, the old answers stay.
         """
         earlier_calls, earlier_errors = self.calls, list(self._errors)
         self._renewing = calls[0].purpose
         self._log.replace([call for call in earlier_calls if call not in calls])
         try:
             yield
-        except CassetteError:
+        except Exception:
             self._log.replace(earlier_calls)
             self._errors = earlier_errors
             raise

@@ -100,7 +100,9 @@ class Take:
         """
         recorder = self._recorder
         try:
-            recorder.finish(succeeded=keep, raise_error=False, passed=passed)
+            # A stale take must not lose what this trial did not ask for.
+            is_stale = self.replaying and bool(recorder.unused_recordings())
+            recorder.finish(succeeded=keep and not is_stale, raise_error=False, passed=passed)
             if recorder.can_save and (lost := recorder.lost_calls()):
                 self.outage = lost[0].reason
             if keep and not (self.problem or crashed):

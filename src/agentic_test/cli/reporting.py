@@ -166,15 +166,18 @@ class Reporting:
 
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
         """Write the reports, and return the exit code. `stopped` means by Ctrl-C."""
-        page = to_html(run, self.store.history(run)) if keep_page or self.html else ""
+
+        def page() -> str:
+            return to_html(run, self.store.history(run))
+
         if keep_page:
-            save_text(self.store.folder / run.id / "report.html", page)
+            save_text(self.store.folder / run.id / "report.html", page())
         writers: dict[str, Callable[[], str]] = {
             "--json": lambda: run.to_json() + "\n",
             "--junit": lambda: to_junit(run),
             "--markdown": run.to_markdown,
             "--csv": run.to_csv,
-            "--html": lambda: page,
+            "--html": page,
         }
         for flag, path in self._targets.items():
             save_text(path, writers[flag]())

@@ -15,6 +15,7 @@ from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 
 Chosen = tuple[FileCase, Variant | None]
+_RUNS_SEARCHED = 50
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,27 @@ def _sampled(cases: list[FileCase], size: int, seed: int) -> list[FileCase]:
 
 
 def _failed_last_time(reporting: Reporting, chosen: list[Chosen]) -> list[Chosen]:
-    try:
-        last = reporting.store.load()
-    except InputError as error:
-        raise InputError(f"--only-failed: {error}") from None
-    failed = {(case.file, case.name, case.variant) for case in last.cases if not case.passed}
-    again = [(c, v) for c, v in chosen if (c.file, c.name, v.name if v else None) in failed]
-    if failed and not again:
-        flags = f" It had: {' '.join(last.variant_flags)}" if last.variant_flags else ""
-        raise InputError(f"--only-failed: none of these cases failed in the run {last.id}.{flags}")
+    """The cases that did not pass when they last ran. The latest run may have left some out."""
+    keys = [(case.file, case.name, variant.name if variant else None) for case, variant in chosen]
+    wanted = {key for key, (case, _) in zip(keys, chosen, strict=True) if case.enabled}
+    passed: dict[tuple[str | None, str, str | None], bool] = {}
+    newest = None
+    for id in reversed(reporting.store.ids()[-_RUNS_SEARCHED:]):
+        run = reporting.store.load(id)
+        newest = newest or run
+        passed = {(case.file, case.name, case.variant): case.passed for case in run.cases} | passed
+        if wanted <= passed.keys():
+            break
+    if newest is None:
+        raise InputError("--only-failed: no run is saved. `agentic-test run` saves one.")
+    again = [one for one, key in zip(chosen, keys, strict=True) if not passed.get(key, True)]
+    if not again and (wanted.isdisjoint(passed) or not newest.gate.passed):
+        flags = f" Its flags: {' '.join(newest.variant_flags)}." if newest.variant_flags else ""
+        why = "".join(f"\n- {violation}" for violation in newest.gate.violations)
+        raise InputError(
+            f"--only-failed: none of these cases has failed, and the run {newest.id} does not show "
+            f"that they pass.{flags}{why}"
+        )
     return again
 
 

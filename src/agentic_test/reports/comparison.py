@@ -160,7 +160,9 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     old = {key(case): case for case in before.cases if case.decided}
     pairs = [(old[key(case)], case) for case in after.cases if key(case) in old and case.decided]
     if not pairs:
-        raise InputError(f"The run has no case with a result in common with {baseline}.")
+        has_variants = any(case.variant for run in (before, after) for case in run.cases)
+        hint = " Compare runs of the same variants, or of one model each." * has_variants
+        raise InputError(f"The run has no case with a result in common with {baseline}.{hint}")
     gated = [(was, new) for was, new in pairs if not new.advisory]
     metrics = paired_metrics(gated)
     counting = {c.metric for _, new in gated for t in new.attempts for c in t.checks if c.weight}

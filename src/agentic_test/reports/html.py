@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
+from itertools import islice
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -82,7 +83,10 @@ def _environment() -> Environment:
 def to_html(run: RunReport, history: Sequence[Summary] = ()) -> str:
     """The page of one run. `history` is for its plots."""
     cases = sorted(run.cases, key=lambda case: case.passed)
-    return _environment().get_template("run.html").render(run=run, cases=cases, history=history)
+    template = _environment().get_template("run.html")
+    pieces = template.generate(run=run, cases=cases, history=history)
+    # Joined in parts, a large page needs much less memory.
+    return "".join(iter(lambda: "".join(islice(pieces, 10_000)), ""))
 
 
 def index_html(summaries: Sequence[Summary]) -> str:

@@ -12,7 +12,7 @@ from agentic_test.errors import InputError
 from agentic_test.evals.results.records import NodeRecord, Record, mean
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.reports.comparison import Comparison
-from agentic_test.text import for_markdown
+from agentic_test.text import counted, for_markdown
 
 
 class Shard(Record):
@@ -91,12 +91,15 @@ class RunReport(EvalReport):
         lines = [
             f"{label}: {', '.join(coverage[key])}" for key, label in labels.items() if coverage[key]
         ]
+        passed = (trial for trial in self.trials if trial.passed)
+        if undecided := [check for trial in passed for check in trial.checks if check.undecided]:
+            count = counted(len(undecided), "check")
+            lines.append(f"{count} in passed attempts could not decide: {undecided[0].reason}")
         notes = Counter(note for case in self.cases for note in case.notes)
         return lines + [f"Note on {count} of the cases: {note}" for note, count in notes.items()]
 
-    def to_dict(self) -> dict[str, Any]:
-        """The data of the JSON report, with the score and the coverage."""
-        return super().to_dict() | {"score": self.score, "coverage": self.coverage}
+    def _dict_without_cases(self) -> dict[str, Any]:
+        return super()._dict_without_cases() | {"score": self.score, "coverage": self.coverage}
 
     def to_markdown(self) -> str:
         """The report as Markdown, with the gate first and any comparison last."""

@@ -131,7 +131,7 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
             f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}"
         )
     if cost := run.cost:
-        lines.append(f"Cost: ${cost:.4f}, replayed calls included")
+        lines.append(f"Cost: ${cost:.4f} for the agent's calls, live or replayed")
     lines.append(f"Time: {run.duration_ms / 1000:.2f}s")
     gate = run.gate
     if advisory:

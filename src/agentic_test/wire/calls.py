@@ -56,7 +56,7 @@ class Retrier(Protocol):
     def delay(self, request: Request, collector: ResponseCollector) -> float | None:
         """The seconds to wait before another attempt, or None if there is to be none."""
 
-    def waiting(self) -> AbstractContextManager[None]:
+    def waiting(self, seconds: float) -> AbstractContextManager[None]:
         """A block around that wait."""
 
 

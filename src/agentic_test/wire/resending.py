@@ -43,7 +43,7 @@ def resending(
             with suppress(Exception):
                 discard(response)
         assert call and call.retrier
-        with call.retrier.waiting():
+        with call.retrier.waiting(delay):
             threading.Event().wait(delay)  # A FakeClock would skip time.sleep.
 
 
@@ -78,5 +78,5 @@ async def resending_async(
             with suppress(Exception):
                 await discard(response)
         assert call and call.retrier
-        with call.retrier.waiting():
+        with call.retrier.waiting(delay):
             await _sleep(delay)

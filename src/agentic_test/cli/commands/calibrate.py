@@ -66,17 +66,20 @@ def calibrate(
     rows = calibration.read_labels(labels, rubric)
     with whole_run(mode, project):
         settings = resolve_options({}, project)
+        chosen, source, _ = settings.resolved_mode
+        if not cassette and chosen == "replay" and source != "CI":  # The guard deals with CI.
+            raise InputError(f"The mode is replay (set by {source}), so give --cassette FILE.")
         guarded = interception.attached(LiveCallGuard(settings))
         with (
             use_cassette(cassette) if cassette else guarded,
             redacting_with(Redactor(settings.redact)),
         ):
             result = calibration.calibrate(configured_judge(project, name), rows, **options)
+    if len(result.errors) == result.n:
+        raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
     echo("\n".join(result.lines()))
     if json_to:
         save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
-    if len(result.errors) == result.n:
-        raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
     if min_kappa is not None and (problem := result.shortfall(min_kappa)):
         echo_error(f"Gate: FAIL: {problem}.")
         raise SystemExit(FAILED)

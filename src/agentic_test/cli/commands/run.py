@@ -35,7 +35,7 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--tag", "tags", multiple=True, help="Only cases that have one of these tags.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N cases, drawn by lot.")
 @click.option("--seed", type=int, default=0, help="Draw another sample.")
-@click.option("--only-failed", is_flag=True, help="Only cases that failed in the latest run.")
+@click.option("--only-failed", is_flag=True, help="Only cases that failed when they last ran.")
 @click.option(
     "--model", "models", multiple=True, metavar="[OLD=]NEW", help="Ask this model instead."
 )
@@ -101,7 +101,7 @@ def run(
             reporting, loader, selection, chosen_variants(project, variants, models)
         )
         if only_failed and not (cases or shard):
-            echo_error("No case failed in the latest run.")
+            echo_error("No case failed when it last ran.")
             return
         overrides = Overrides(
             repeats, min_pass_rate, strict_mocks, selection.is_partial, retries, max_cost

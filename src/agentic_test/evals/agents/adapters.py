@@ -1,6 +1,7 @@
 """Hold one conversation with an agent, whatever it is built on."""
 
 import inspect
+import re
 import uuid
 from collections.abc import AsyncIterator, Callable, Container
 from dataclasses import dataclass
@@ -217,7 +218,11 @@ def build_deps(deps: Callable[..., Any], values: dict[str, Any]) -> Any:
     if not isinstance(deps, type):
         return deps(values)
     names = _parameters(deps)
-    return deps(**{name: value for name, value in values.items() if name in names})
+    spelled = {re.sub(r"[ -]", "_", name.lower()): value for name, value in values.items()} | values
+    try:
+        return deps(**{name: value for name, value in spelled.items() if name in names})
+    except TypeError as error:
+        raise TypeError(f"{error}. The case's vars are: {', '.join(values) or 'none'}") from None
 
 
 def converse(agent: Any, run: AgentRun, deps: Any = None) -> Send:

@@ -99,7 +99,8 @@ class Check(BaseModel):
 
     def result(self, run: AgentRun) -> CheckResult:
         """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
-        description, metric, judge_failed = type(self).__name__, None, False
+        description, metric = type(self).__name__, None
+        undecided: Any = "error"
         try:
             description, metric = _description_of(self), self.reported_metric
             finding = _finding_of(self, run)
@@ -115,10 +116,11 @@ class Check(BaseModel):
         except CassetteError:
             raise
         except NoEvidence as error:
-            reason = f"cannot tell whether {description}: {error}"
+            reason, undecided = f"cannot tell whether {description}: {error}", "no evidence"
         except ModelError as error:
             reason = f"cannot tell whether {description}: the judge failed: {error}"
-            judge_failed = isinstance(error, UnreadableReplyError)
+            if isinstance(error, UnreadableReplyError):
+                undecided = "unreadable verdict"
         except (Exception, SystemExit) as error:
             reason = f"cannot tell whether {description}: {type(error).__name__}: {error}"
         return CheckResult(
@@ -126,7 +128,7 @@ class Check(BaseModel):
             passed=False,
             reason=reason,
             metric=metric,
-            judge_failed=judge_failed,
+            undecided=undecided,
         )
 
 
@@ -150,7 +152,7 @@ def _finding_of(check: Check, run: AgentRun) -> Finding:
     if isinstance(holds, str) or callable(holds) or inspect.isawaitable(holds):  # Always true.
         raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
     if finding.value is not None and not 0 <= finding.value <= 1:
-        raise NoEvidence(f"a Finding's value is from 0 to 1, not {finding.value}")
+        raise ValueError(f"a Finding's value is from 0 to 1, not {finding.value}")
     return replace(finding, holds=bool(holds))
 
 
@@ -195,6 +197,14 @@ class Weighted(Check):
 
     def result(self, run: AgentRun) -> CheckResult:
         return self.check.result(run).model_copy(update={"weight": self.weight})
+
+
+def runs_own_code(check: Check) -> bool:
+    """Whether a check is a user's, or calls a user's function."""
+    fields = [value for _, value in check]
+    inner = any(runs_own_code(value) for value in fields if isinstance(value, Check))
+    is_ours = type(check).__module__.startswith("agentic_test.")
+    return inner or not is_ours or any(map(callable, fields))
 
 
 def weight_of(check: Check) -> float:

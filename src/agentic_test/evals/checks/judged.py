@@ -134,6 +134,10 @@ class MatchesReference(_YesOrNo):
     def description(self) -> str:
         return "the answer matches the reference"
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.reference is None
+
     def examine(self, run: AgentRun) -> Finding:
         reference = delimited("reference", as_text(plain(reference_of(run, self.reference))))[1]
         return self._ask(run, f"{_MATCHES_REFERENCE}\n{reference}", needs_message=False)
@@ -160,8 +164,7 @@ class Faithful(AsksJudge, Measure):
 
     @property
     def description(self) -> str:
-        share = "all" if self.at_least == 1 else f"at least {self.at_least:g}"
-        return f"{share} of the answer's claims are supported"
+        return f"{self.share} of the answer's claims are supported"
 
     def examine(self, run: AgentRun) -> Finding:
         if not (sentences := sentences_of(answer_of(run))):

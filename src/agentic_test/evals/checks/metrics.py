@@ -25,12 +25,17 @@ from agentic_test.evals.checks.base import (
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.judging.embedding import as_embedder, similarity
 from agentic_test.trace.nodes import plain
+from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 Share = Annotated[float, Field(ge=0, le=1)]
-_ID_FIELD = re.compile(
-    r"(?i:(^|[_-])ids?|^(source|uri|url|path|file|file_?name|key))$|[a-z]I[dD]s?$"
+# The fields that name a document, and those that may if it has none of these.
+_OWN_ID = re.compile(
+    r"_?((doc|document|chunk|source|file|page|node|article|passage)_?)?ids?"
+    r"|source|uri|url|path|file(_?name)?",
+    re.I,
 )
+_ANY_ID = re.compile(r".*(_id|Id|ID)s?|key")
 
 
 class Measure(Check):
@@ -42,6 +47,11 @@ class Measure(Check):
     def reported_metric(self) -> str:
         """The name under which reports show its mean."""
         return str(self.key)
+
+    @property
+    def share(self) -> str:
+        """`at_least` in words."""
+        return "all" if self.at_least == 1 else f"at least {self.at_least:.0%}"
 
     def found(self, value: float, seen: str) -> Finding:
         """The finding for this value."""
@@ -67,7 +77,7 @@ class Metric(Measure):
         value = run.call(self.function, run)
         value = value.item() if hasattr(value, "item") else value  # It is numpy's.
         if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-            raise NoEvidence(f"its function must return a number from 0 to 1, not {quoted(value)}")
+            raise ValueError(f"its function must return a number from 0 to 1, not {quoted(value)}")
         return self.found(float(value), f"it is {float(value):.2f}")
 
 
@@ -100,6 +110,10 @@ class AnswerEquals(Check):
     def description(self) -> str:
         expected = "the reference" if self._given is None else quoted(plain(self.expected))
         return f"the answer equals {expected}"
+
+    @property
+    def needs_reference(self) -> bool:
+        return self._given is None
 
     @property
     def _given(self) -> Any:
@@ -137,6 +151,10 @@ class Similar(Measure):
     def description(self) -> str:
         return f"the answer's similarity to the reference is at least {self.at_least:g}"
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.reference is None
+
     def load_named(self, resolver: Resolver) -> Check:
         return self.model_copy(update={"embedder": resolver.embedder(self.embedder)})
 
@@ -171,11 +189,20 @@ def _scalars(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
+def _is_error(result: Any) -> bool:
+    if isinstance(result, dict):
+        return bool(result.get("error"))
+    return isinstance(result, str) and bool(re.match(r"\W*(an )?\w*error\b", result, re.I))
+
+
 def _holds_id(result: Any, id: str) -> bool:
-    scalars = list(_scalars(result))
-    if ids := [str(value) for key, value in scalars if _ID_FIELD.search(key)]:
-        return id in ids
-    word = re.compile(rf"(?<![\w-])(?<!\d\.){re.escape(id)}(?![\w-]|\.\d)")
+    scalars = [] if _is_error(result) else list(_scalars(result))
+    for field in (_OWN_ID, _ANY_ID):
+        if ids := [str(value) for key, value in scalars if field.fullmatch(key)]:
+            return id in ids
+    # A number in prose may count something, so it needs a sign that it is an id.
+    before = r"(?:^|[\[#]|(?i:\b(?:id|doc|document))\W{1,3})" if id.isdecimal() else r"(?<![\w-])"
+    word = re.compile(rf"{before}{re.escape(id)}(?![\w-]|\.\d)", re.M)
     texts = (str(value) for key, value in scalars if isinstance(value, str) or not key)
     return any(map(word.search, texts))
 
@@ -191,7 +218,7 @@ class Retrieved(Measure):
     @property
     def description(self) -> str:
         by = f" by {self.tool}" if self.tool else ""
-        return f"at least {self.at_least:g} of {quoted(self.ids)} are retrieved{by}"
+        return f"{self.share} of {quoted(self.ids)} are retrieved{by}"
 
     def _results(self, run: AgentRun) -> list[Any]:
         calls = all_calls(run)
@@ -209,4 +236,6 @@ class Retrieved(Measure):
         missing = [id for id in wanted if not any(_holds_id(result, id) for result in results)]
         found = len(wanted) - len(missing)
         seen = f"{found} of {len(wanted)} were" + (f"; not {quoted(missing)}" if missing else "")
+        if self.tool and self.tool not in run.tools_offered:
+            seen += f". No such tool was offered.{did_you_mean(self.tool, run.tools_offered)}"
         return self.found(found / len(wanted), seen)

@@ -25,7 +25,7 @@ class ExpectedCall(BaseModel):
 
     name: Text
     arguments: dict[str, Any] | None = Field(
-        None, validation_alias=AliasChoices("arguments", "args")
+        None, validation_alias=AliasChoices("arguments", "args", "input_parameters")
     )
 
     def __str__(self) -> str:

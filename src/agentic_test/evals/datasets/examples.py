@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from agentic_test.cassette.redaction import credentials
+from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.errors import InputError
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.checks.metrics import listed
-from agentic_test.evals.datasets.table import Row, column_key, read_rows, row_error
+from agentic_test.evals.datasets.table import Cells, Row, column_key, read_rows, row_error
 from agentic_test.files import shown
 from agentic_test.text import printable
 from agentic_test.validation_messages import did_you_mean
@@ -24,6 +26,15 @@ ROLES = {
     "tags": ("tags",),
 }
 PLACEHOLDER = re.compile(r"\{\{\s*([^{}\n]+?)\s*\}\}")
+
+
+def column_named(written: Any) -> str | None:
+    """The column that a text names, with or without braces, if that is all it holds."""
+    if not isinstance(written, str):
+        return None
+    if whole := PLACEHOLDER.fullmatch(written):
+        return whole[1]
+    return None if PLACEHOLDER.search(written) else written
 
 
 def is_blank(cell: Any) -> bool:
@@ -66,12 +77,22 @@ class Example:
 
     def cell(self, column: str) -> Any:
         """The cell in a column, whose name may be in any letter case."""
-        cells, key = self.row.cells, column_key(column)
-        if column in cells:
-            return cells[column]
-        if (name := next((name for name in cells if column_key(name) == key), None)) is not None:
-            return cells[name]
-        raise self.error(f'there is no column "{column}".{did_you_mean(column, cells)}')
+        try:
+            return Cells(self.row.cells)[column]
+        except KeyError:
+            hint = did_you_mean(column, self.row.cells)
+            raise self.error(f'there is no column "{column}".{hint}') from None
+
+    def value_of(self, written: str) -> Any:
+        """The cell of the column with this name, or else this text with its cells filled in."""
+        column = column_named(written)
+        return self.cell(column) if column else self.fill(written)
+
+    def checked_name(self, name: str) -> str:
+        """The name of its case. Names are not redacted, so it must hold no credential."""
+        if Secrets().scrub(name) != name or any(credentials.in_text(name)):
+            raise self.error("its name would hold a credential. Give the row an id.")
+        return name
 
     def fill(self, template: str, escape: Callable[[str], str] = str) -> str:
         """The text with each {{column}} replaced. What a cell holds is never replaced in turn."""
@@ -120,13 +141,26 @@ def _with_unique_names(examples: list[Example], *, are_given: bool) -> list[Exam
     return examples
 
 
-def read_examples(path: Path, used: Collection[str] = (), *, needs_message: bool) -> list[Example]:
-    """A dataset's examples. `used` are the columns that templates name. Raises InputError."""
+def read_examples(
+    path: Path, used: Collection[str] = (), *, needs_message: bool, reference: str | None = None
+) -> list[Example]:
+    """A dataset's examples. Raises InputError.
+
+    `used` are the columns that templates name. `reference` is the column for that role, if it has
+    no usual name.
+    """
     known = {*(name for names in ROLES.values() for name in names), *map(column_key, used)}
     rows = read_rows(path, known)
     columns = columns_of(rows)
-    roles = {r: names for r, names in ROLES.items() if needs_message or r != "message"}
-    found = {role: find_column(path, role, names, columns) for role, names in roles.items()}
+    roles: dict[str, Sequence[str]] = {
+        r: names for r, names in ROLES.items() if needs_message or r != "message"
+    }
+    if reference:
+        roles["reference"] = (column_key(reference),)
+    # An export has all of its tool's columns, and some are empty throughout.
+    filled = {name for row in rows for name, cell in row.cells.items() if not is_blank(cell)}
+    usable = [name for name in columns if name in filled or column_key(name) in ROLES["message"]]
+    found = {role: find_column(path, role, names, usable) for role, names in roles.items()}
     if needs_message and found["message"] is None:
         raise InputError(
             printable(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from agentic_test.errors import InputError
 from agentic_test.evals.parsing import MAX_DEPTH, Problem, is_too_deep
 from agentic_test.files import decode_text, shown
-from agentic_test.text import printable
+from agentic_test.text import counted, printable
 
 MAX_SIZE = 2**26
 MAX_ROWS = 100_000
@@ -35,6 +35,16 @@ class Row(NamedTuple):
 def column_key(name: str) -> str:
     """A column's name in the form in which names are compared."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+class Cells(dict[str, Any]):
+    """A row's cells. A column is also found by its name in another letter case."""
+
+    def __missing__(self, column: str) -> Any:
+        for name, cell in self.items():
+            if column_key(name) == column_key(str(column)):
+                return cell
+        raise KeyError(column)
 
 
 def row_error(path: Path, number: int, cause: str) -> InputError:
@@ -73,26 +83,33 @@ def _head(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return head
 
 
-def _find_header(text: str, delimiters: str, known: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the number of the header's row: the one with the most known names.
+def _header_in(head: list[tuple[int, list[str]]], known: Collection[str]) -> tuple[int, ...]:
+    """The header's rank against those under other delimiters, and then its row's number.
 
-    Among equals it is the one that fills its row, and that most of the later rows agree with.
+    It is the first row that has a known name and is no title. A title fills few of its cells.
     """
     candidates = []
-    for delimiter in delimiters:
-        head = _head(text, delimiter)
-        for place, (number, cells) in enumerate(head):
-            later = [other for _, other in head[place + 1 :]]
-            names = len({column_key(cell) for cell in cells}.intersection(known))
-            agreeing = sum(len(other) == len(cells) for other in later)
-            fits = 2 * agreeing > len(later)
-            filled = sum(map(bool, cells))
-            rank = names, filled if fits or names else 0, fits, -number, agreeing
-            candidates.append((rank, delimiter, number))
-    if not candidates:
+    for place, (number, cells) in enumerate(head):
+        later = [other for _, other in head[place + 1 :]]
+        names = len({column_key(cell) for cell in cells}.intersection(known))
+        filled = sum(map(bool, cells))
+        is_full = 2 * filled > max((sum(map(bool, other)) for other in later), default=0)
+        agreeing = sum(len(other) == len(cells) for other in later)
+        fits = 2 * agreeing > len(later)
+        rank = names, filled if fits or names else 0, agreeing, number
+        candidates.append(((bool(names), is_full and (fits or bool(names)), -number), rank))
+    return max(candidates)[1]
+
+
+def _find_header(text: str, delimiters: str, known: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and the number of the header's row."""
+    heads = {delimiter: _head(text, delimiter) for delimiter in delimiters}
+    ranks = {delimiter: _header_in(head, known) for delimiter, head in heads.items() if head}
+    if not ranks:
         list(_records(text, delimiters[0]))  # It raises if a quote is the cause.
         raise Problem(1, "it has no rows.")
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+    delimiter = max(ranks, key=lambda delimiter: ranks[delimiter][:-1])
+    return delimiter, ranks[delimiter][-1]
 
 
 def _delimited_rows(text: str, known: Collection[str]) -> Iterator[Row]:
@@ -110,11 +127,16 @@ def _delimited_rows(text: str, known: Collection[str]) -> Iterator[Row]:
         if len(cells) < width or any(cells[width:]):
             raise Problem(
                 number,
-                f"it has {len(cells)} cells, and the header in row {first} names {width} columns. "
+                f"it has {counted(len(cells), 'cell')}, and the header in row {first} names "
+                f"{width} columns. "
                 "Put a cell in quotes if it holds a line break or the delimiter.",
             )
         if cells != header:  # Files that were joined repeat it.
             yield Row(number, {name: c for name, c in zip(header, cells, strict=False) if name})
+
+
+class _NotJson(Problem):
+    """A line of the file is not valid JSON."""
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -132,8 +154,7 @@ def _parsed(text: str, number: int) -> Any:
         raise Problem(number, f"it has over {MAX_DEPTH} levels.") from None
     except ValueError as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:100]
-        line = f" in line {error.lineno}" if "\n" in text and hasattr(error, "lineno") else ""
-        raise Problem(number, f"this is not valid JSON{line}: {cause}.") from None
+        raise _NotJson(number - 1 + getattr(error, "lineno", 1), cause) from None
 
 
 def _json_rows(text: str, *, one_a_line: bool) -> Iterator[Row]:
@@ -150,6 +171,8 @@ def _json_rows(text: str, *, one_a_line: bool) -> Iterator[Row]:
             raise Problem(number, 'it must be an object, such as {"input": "Hello"}.')
         if is_too_deep(value):
             raise Problem(number, f"it has over {MAX_DEPTH} levels.")
+        if isinstance(value.get("vars"), dict):  # promptfoo keeps the columns there.
+            value = value.pop("vars") | value
         yield Row(number, value)
 
 
@@ -196,6 +219,10 @@ def read_rows(path: Path, known: Collection[str]) -> list[Row]:
                 rows = list(islice(_delimited_rows(text, known), MAX_ROWS + 1))
         else:
             rows = list(islice(_json_rows(text, one_a_line=suffix in _JSON_LINES), MAX_ROWS + 1))
+    except _NotJson as problem:
+        hint = "JSON has no comments, fences or commas before a closing bracket."
+        cause = printable(f"this is not valid JSON: {problem.cause}. {hint}")
+        raise InputError(f"{shown(path)}, line {problem.line}: {cause}") from None
     except Problem as problem:
         raise row_error(path, problem.line, problem.cause) from None
     if not 0 < len(rows) <= MAX_ROWS:

@@ -25,6 +25,9 @@ class ModelChoice:
     def __init__(self, text: str) -> None:
         old, equals, new = text.rpartition("=")
         self.old, self.new = _without_provider(old), _without_provider(new)
+        prefix, _, _ = new.strip().rpartition(f":{self.new}")
+        # The provider that the text names, as in "openai:gpt-5".
+        self.provider = known_providers().by_model_prefix.get(prefix)
         if not self.new or (equals and not self.old):
             raise SettingsError(f'Write the model "{text}" as NEW, or as OLD=NEW.')
         # The models that the agent has asked for.
@@ -72,6 +75,13 @@ class ModelChanger(Handler):
         fields = request.body.fields
         if not self.choice.replaces(route.model or route.dialect.model(fields)):
             return
+        named = self.choice.provider
+        if named and named.dialect.partition("-")[0] != route.dialect.name.partition("-")[0]:
+            self.refused = CassetteError(
+                f"The agent uses the API {route.dialect.name}, so it cannot be sent to a model of "
+                f"{named.name}. Use a variant with an agent of its own."
+            )
+            raise self.refused
         # A signature covers the model's name.
         is_signed = request.headers.get("authorization", "").startswith("AWS4-")
         changed = route.dialect.with_model(request.url, fields, self.choice.new)

@@ -4,8 +4,8 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
@@ -19,9 +19,12 @@ FIRST_DELAY = 0.5
 MAX_DELAY = 120.0
 # The most attempts that a call may lose to the other trials of its run.
 _MAX_TURNS_LOST = 30
-# How far each answer raises the limit on trials. A call that is refused lowers it by one, so the
-# run settles where the provider is kept busy.
-_RECOVERY = 0.1
+# How far each answer raises the limit on trials, and each call that is refused lowers it. With
+# these the run settles where the provider is kept busy.
+_RECOVERY, _BACK_OFF = 0.1, 0.5
+# In a short wait, a trial leaves its place to another after this many seconds. Otherwise nobody
+# would use a limit that opens again sooner than it said.
+_PLACE_KEPT, _SHORT_WAIT = 0.25, 2.0
 _TOO_MANY_REQUESTS = 429
 _NETWORK_ERROR = re.compile(r"Connect|Timeout|Protocol|Disconnected|MaxRetry|(Read|Write|OS)Error")
 
@@ -32,12 +35,27 @@ class Throttle:
     def __init__(self, most: int) -> None:
         self._most, self._limit = most, float(most)
         self.answers = 0
+        # For each call in a short wait: when it leaves its place.
+        self._leaving: dict[object, float] = {}
         self._lock = threading.Lock()
 
     @property
     def limit(self) -> int:
         """The number of trials that may run now."""
-        return int(self._limit)
+        now = time.perf_counter()
+        vacant = sum(moment < now for moment in list(self._leaving.values()))
+        return min(int(self._limit) + vacant, self._most)
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        """A block in which a call waits to be sent again."""
+        token = object()
+        if seconds <= _SHORT_WAIT:
+            self._leaving[token] = time.perf_counter() + _PLACE_KEPT
+        try:
+            yield
+        finally:
+            self._leaving.pop(token, None)
 
     def note_answer(self) -> None:
         """A live call was answered."""
@@ -48,7 +66,7 @@ class Throttle:
     def note_refusal(self) -> None:
         """A call met a rate limit or an outage for the first time."""
         with self._lock:
-            self._limit = max(self._limit - 1, 1)
+            self._limit = max(self._limit - _BACK_OFF, 1)
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -100,9 +118,11 @@ class Retries:
         # By request, so that an SDK's own retries do not each get all of ours.
         self._failures: dict[tuple[str, bytes], _Failures] = {}
 
-    def waiting(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
         """Stop the trial's clock, because the wait is not the agent's time."""
-        return self._pause()
+        with self._pause(), self._throttle.waiting(seconds):
+            yield
 
     def delay(self, request: Request, collector: ResponseCollector) -> float | None:
         """The seconds to wait before another attempt, or None if there is to be none."""

@@ -17,6 +17,7 @@ from typing import Any
 from agentic_test.cassette.take import TakePath
 from agentic_test.errors import FakeError, NoPriceError, SettingsError
 from agentic_test.evals.cases import EvalCase
+from agentic_test.evals.checks.base import Check, runs_own_code
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
 from agentic_test.evals.execution.retries import Throttle
@@ -167,9 +168,18 @@ class _Scheduler:
 
     def _trial(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
         case, take = planned.case, planned.take(number)
+        # A check may use what the factory made, such as a sqlite connection, which needs its
+        # thread.
+        keeps_thread = planned.agent_spec.is_factory and self._config.timeout is None
+        keeps_thread = keeps_thread and any(
+            isinstance(step, Check) and runs_own_code(step) for step in case.steps
+        )
         with TrialRunner(case, planned.agent_spec, self._config, take, self._throttle) as runner:
             for step in case.steps:
-                yield from runner.playing(step)
+                if keeps_thread:
+                    runner.play(step)
+                else:
+                    yield from runner.playing(step)
         self._decide_whether_to_stop(runner)
         return planned.result, runner.record(number)
 

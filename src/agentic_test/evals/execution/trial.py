@@ -147,6 +147,8 @@ class TrialRunner:
     def _checks_pass(self) -> bool:
         if self._case.threshold is None:
             return all(check.passed for check in self.checks if check.weight)
+        if any(check.undecided == "error" and check.weight for check in self.checks):
+            return False  # A broken check must not hide behind the others' credit.
         # A sum of floats may fall just short of a threshold that it meets exactly.
         return (credit_of(self.checks) or 0) >= self._case.threshold - 1e-9
 
@@ -267,7 +269,7 @@ class TrialRunner:
             if take and take.earlier_one_kept:
                 error += "\nNo model call succeeded, so the earlier take was kept."
             return "failed", f"the agent did not finish: {error}"
-        if unread := [check for check in self.checks if check.judge_failed and check.weight]:
+        if unread := [c for c in self.checks if c.undecided == "unreadable verdict" and c.weight]:
             return "error", unread[0].reason
         return "passed" if self._checks_pass() else "failed", None
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    ConfigDict,
     Discriminator,
     Field,
     RootModel,
@@ -257,9 +258,16 @@ class ShortTest(Gated):
 
 
 class DatasetTest(Gated):
-    """One test for each row of a dataset. {{column}} in a text stands for the row's cell."""
+    """One test for each row of a dataset. {{column}} in a text stands for the row's cell.
 
-    dataset: Text
+    Without a dataset, its `vars` are the only row.
+    """
+
+    model_config = ConfigDict(
+        json_schema_extra={"anyOf": [{"required": ["dataset"]}, {"required": ["vars"]}]}
+    )
+
+    dataset: Text | None = None
     name: Name | None = None
     enabled: bool = True
     message: Text | None = None
@@ -271,6 +279,8 @@ class DatasetTest(Gated):
     def _says_it_once(self) -> Self:
         if self.message and self.messages:
             raise ValueError('a test has "message" or "messages", and not both.')
+        if not (self.dataset or (self.vars and self.name)):
+            raise ValueError('a test needs a "dataset", or a "name" and "vars".')
         return self
 
 
@@ -289,7 +299,9 @@ def short_test_layout(checks: CheckTypes) -> type[ShortTest]:
 
 
 def _kind_of_test(test: Any) -> str:
-    has_rows = "dataset" in test if isinstance(test, dict) else isinstance(test, DatasetTest)
+    has_rows = isinstance(test, DatasetTest)
+    if isinstance(test, dict):
+        has_rows = "dataset" in test or (bool(test.get("vars")) and "{{" in repr(test))
     return "(rows)" if has_rows else "(one)"
 
 

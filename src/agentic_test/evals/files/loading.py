@@ -11,6 +11,7 @@ from agentic_test.errors import InputError
 from agentic_test.evals.checks.base import without_weight
 from agentic_test.evals.checks.judged import AsksJudge
 from agentic_test.evals.checks.metrics import Similar
+from agentic_test.evals.datasets.examples import is_blank
 from agentic_test.evals.files.expectations import CheckTypes, keyed_checks
 from agentic_test.evals.files.finding import find_files, is_json_list, shared_mocks_path
 from agentic_test.evals.files.layouts import (
@@ -29,7 +30,7 @@ from agentic_test.evals.files.layouts import (
 )
 from agentic_test.evals.files.rows import DatasetRows
 from agentic_test.evals.files.source import Source
-from agentic_test.files import safe_name
+from agentic_test.files import safe_name, shown
 from agentic_test.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
@@ -67,6 +68,12 @@ class FileCase:
         """Whether one of its checks uses the embedder of the settings."""
         checks = map(without_weight, self.spec.checks()) if isinstance(self.spec, ShortTest) else ()
         return any(isinstance(check, Similar) and not check.embedder for check in checks)
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether one of its checks compares with the case's reference."""
+        checks = map(without_weight, self.spec.checks()) if isinstance(self.spec, ShortTest) else ()
+        return any(getattr(check, "needs_reference", False) for check in checks)
 
     @property
     def needs_model(self) -> bool:
@@ -206,7 +213,7 @@ class Loader:
                 yield place, test, test, None, None
                 continue
             rows = DatasetRows(source, place, test, short_test_layout(self._checks))
-            self.datasets.add(rows.path.resolve())
+            self.datasets |= {rows.path.resolve()} if rows.path else set()
             with self._collecting():
                 yield from ((place, one, one, rows.path, row) for one, row in rows)
 
@@ -218,6 +225,9 @@ class Loader:
             yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
         if case.enabled and not settings.embedder and case.needs_embedder:
             yield 'similar needs embedder = "provider:model" in [tool.agentic-test].'
+        if case.enabled and is_blank(case.spec.reference) and case.needs_reference:
+            where = f"{shown(case.dataset)}, row {case.row}," if case.dataset else "this test"
+            yield f'{where} has no reference, and a check needs one. Give it a "reference".'
         if case.enabled and case.needs_model and not (settings.model or settings.judge):
             yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
 

@@ -1,9 +1,11 @@
 """Turn a test that has a `dataset` into one test for each row."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -11,13 +13,22 @@ from pydantic_core import ErrorDetails
 from agentic_test.errors import InputError
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.checks.metrics import listed
-from agentic_test.evals.datasets.examples import PLACEHOLDER, Example, is_blank, read_examples
+from agentic_test.evals.datasets.examples import (
+    PLACEHOLDER,
+    Example,
+    column_named,
+    is_blank,
+    read_examples,
+)
+from agentic_test.evals.datasets.table import Row
 from agentic_test.evals.files.layouts import DatasetTest, ShortTest
 from agentic_test.evals.files.source import Source
 from agentic_test.validation_messages import cause_of
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 Place = tuple[str | int, ...]
+_TAKE_TEXTS = ("contains", "not_contains", "answer_contains")
+_TAKE_TOOLS = ("tools", "no_tools", "did_not_call_tool")
 
 
 def _texts(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
@@ -51,12 +62,18 @@ class _Filled:
             return [self._fill(inner, (*place, n)) for n, inner in enumerate(value)]
         if not isinstance(value, str):
             return value
+        is_argument = not {"where", "arguments", "args"}.isdisjoint(place[:-1])
+        for column in () if is_argument or place[0] == "trajectory" else PLACEHOLDER.findall(value):
+            if is_blank(cell := self._example.cell(column)) or cell == []:
+                raise self._example.error(f'"{column}" is empty, and {place[0]} needs it.')
         if not (whole := PLACEHOLDER.fullmatch(value.strip())):
             return self._example.fill(value, re.escape if place[0] == "answer_matches" else str)
         self.columns[place], cell = whole[1], self._example.cell(whole[1])
-        is_argument = not {"where", "arguments", "args"}.isdisjoint(place[:-1])
-        if (is_blank(cell) or cell == []) and not (is_argument or place[0] == "trajectory"):
-            raise self._example.error(f'"{whole[1]}" is empty, and {place[0]} needs it.')
+        if len(place) == 1 and isinstance(cell, str):
+            # Taken as one text, a list would never be found, and `not_contains` could not fail.
+            is_list = place[0] in _TAKE_TEXTS and isinstance(parse(cell), list)
+            if is_list or place[0] in _TAKE_TOOLS:
+                return list(map(as_text, listed(cell)))
         if len(place) == 1 and isinstance(cell, dict | bool) and place[0] != "answer_is":
             # Taken as it is, it would set the check's options.
             return as_text(cell)
@@ -94,6 +111,21 @@ class _Filled:
         return True
 
 
+@dataclass(frozen=True, slots=True)
+class _Inline(Example):
+    """The `vars` of a test without a dataset. An error in them is at the test's line."""
+
+    describe: Callable[[str], str]
+
+    @classmethod
+    def of(cls, source: Source, place: Place, values: dict[str, Any]) -> Self:
+        describe = partial(source.problem, place)
+        return cls(source.path, Row(1, values), "", None, None, (), values, describe)
+
+    def error(self, cause: str) -> InputError:
+        return InputError(self.describe(cause))
+
+
 class DatasetRows:
     """The tests that one test with a `dataset` stands for. `model` is that of a short test."""
 
@@ -101,40 +133,47 @@ class DatasetRows:
         self, source: Source, place: Place, test: DatasetTest, model: type[ShortTest]
     ) -> None:
         self._source, self._place, self._test, self._model = source, place, test, model
-        self.path = Path(source.path.parent, test.dataset)
+        self.path = Path(source.path.parent, test.dataset) if test.dataset else None
         self._shared = {
             name: getattr(test, name) for name in test.model_fields_set - {"dataset", "expect"}
         }
 
-    def __iter__(self) -> Iterator[tuple[ShortTest, int]]:
+    def __iter__(self) -> Iterator[tuple[ShortTest, int | None]]:
         """Each test, with the number of its row. Raises InputError."""
         test = self._test
         for place, text in _texts(test.expect):
             if PLACEHOLDER.search(text) and _names_code(place):
                 cause = "a cell cannot name code or a model. Write the name here."
                 raise InputError(self._source.problem((*self._place, "expect", *place), cause))
-        templates = _texts([test.name, test.message, test.messages, test.reference, test.expect])
+        templates = _texts(
+            [test.name, test.message, test.messages, test.reference, test.tags, test.expect]
+        )
         used = {column for _, text in templates for column in PLACEHOLDER.findall(text)}
         said = test.messages or ([test.message] if test.message else [])
-        for example in read_examples(self.path, used, needs_message=not said):
+        if self.path is None:  # Its `vars` are its only row.
+            yield self._test_for(_Inline.of(self._source, self._place, test.vars), said), None
+            return
+        reference = column_named(test.reference)
+        for example in read_examples(self.path, used, needs_message=not said, reference=reference):
             yield self._test_for(example, said), example.row.number
 
     def _name(self, example: Example) -> str:
         name = self._test.name
         if name and PLACEHOLDER.search(name):
             return example.fill(name)
-        return f"{name}: {example.name}" if name else example.name
+        return ": ".join(filter(None, (name, example.name)))
 
     def _test_for(self, example: Example, said: Sequence[str]) -> ShortTest:
         test, filled = self._test, _Filled(self._test.expect, example)
         messages = list(map(example.fill, said)) or [example.message]
-        reference = example.fill(r) if isinstance(r := test.reference, str) else r
+        if isinstance(reference := test.reference, str):
+            reference = example.value_of(reference) if self.path else example.fill(reference)
         fields = self._shared | {
-            "name": self._name(example),
+            "name": example.checked_name(self._name(example)),
             "message": None,
             "messages": list(map(example.checked_message, messages)),
             "vars": test.vars | example.vars,
-            "tags": [*test.tags, *example.tags],
+            "tags": [*filter(None, map(example.fill, test.tags)), *example.tags],
             "reference": example.reference if reference is None else reference,
             "expect": filled.value,
         }

@@ -19,6 +19,8 @@ _DECISION = re.compile(
     r"""\b(passed|pass|verdict|score)["'\u201d]?\s*:\s*["'\u201c]?([\w.]+)["'\u201d]?\s*[,}\n]"""
 )
 
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"(?=\s*[:,}\]])', re.S)
+
 T = TypeVar("T")
 
 
@@ -26,21 +28,31 @@ class UnreadableReplyError(ModelError):
     """A judge's reply holds no verdict. That says nothing about the agent."""
 
 
-def repaired_objects(reply: str, judged: str) -> Iterator[Json]:
-    """The objects in a reply that is nearly valid JSON.
+def is_cut_off(reply: str) -> bool:
+    """Whether a reply opens a JSON object or list that it does not close."""
+    depth = 0
+    for mark in re.findall(r"""\{\s*["']|[{}\[\]]""", _STRING.sub("'", reply)):
+        if depth or len(mark) > 1:  # A bracket in the prose around it opens nothing.
+            depth += -1 if mark in "}]" else 1
+    return depth > 0
 
-    A repair must not guess a decision. So there are none if the reply was cut off, or if the judged
-    text holds a decision that the judge may have quoted.
+
+def repaired_objects(reply: str, judged: str) -> Iterator[Json]:
+    """The object in a reply that is nearly valid JSON.
+
+    A repair must not guess a decision. So there is none if the reply was cut off or holds several,
+    or if the judged text holds a decision that the judge may have quoted.
     """
     from json_repair import loads
 
-    if not reply.rstrip("` \n").endswith("}") or _DECISION.search(judged):
+    if not reply.rstrip("` \n").endswith("}") or is_cut_off(reply) or _DECISION.search(judged):
+        return
+    # The library would join two objects into one.
+    if re.search(r"\}[^{},\]]*[^\s{},\]][^{}]*\{", _STRING.sub("", reply)):
         return
     with suppress(ValueError, RecursionError):
-        value = loads(reply)
-        yield from (
-            v for v in (value if isinstance(value, list) else [value]) if isinstance(v, dict)
-        )
+        if isinstance(value := loads(reply), dict):
+            yield value
 
 
 def is_written_out(value: Json, reply: str) -> bool:
@@ -85,6 +97,6 @@ def ask_until_read(ask: Callable[[str], str], question: str, read: Callable[[str
             raise
         calls = [call for call in recorder.calls[before:] if call.purpose == JUDGE]
         if calls and all(call.replayed for call in calls):
-            with suppress(CassetteError), recorder.renewing(calls):
+            with suppress(CassetteError, ModelError), recorder.renewing(calls):
                 return ask_twice(lambda: True)
         raise

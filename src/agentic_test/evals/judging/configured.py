@@ -20,6 +20,10 @@ def _named(project: Project, name: str, key: str) -> Any:
     try:
         return project.load(name)
     except SettingsError as error:
+        if ":" not in name:
+            raise SettingsError(
+                f'Write the {key} "{name}" as provider:model, such as openai:{name}.'
+            ) from None
         hint = did_you_mean(provider, providers)
         raise SettingsError(
             f'{project.place(key)}: {error}\nAnd "{provider}" is not a provider.{hint}'

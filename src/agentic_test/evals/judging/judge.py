@@ -12,6 +12,7 @@ from agentic_test.evals.judging.asking import (
     JUDGE,
     UnreadableReplyError,
     ask_until_read,
+    is_cut_off,
     is_written_out,
     repaired_objects,
 )
@@ -149,6 +150,10 @@ def _verdict_in(value: Json) -> Verdict | None:
 
 
 def _read(reply: str, judged: str, scored: bool) -> Verdict:
+    if is_cut_off(reply):
+        raise UnreadableReplyError(
+            f"its reply was cut off, and holds no verdict: {excerpt(reply)!r}"
+        )
     # A judge that quotes the text quotes any verdict in it. That one is not the judge's own.
     quoted = [_verdict_in(value) for value in objects_in(judged)]
     verdicts = [v for v in map(_verdict_in, objects_in(reply)) if v and v not in quoted]

@@ -39,21 +39,22 @@ def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = F
     failures = sum(not case.passed for case in gated)
     rate = (len(gated) - failures) / len(gated) if gated else None
     least, most = bounds.suite_min_pass_rate, bounds.max_failures
-    violations = []
+    unstarted = sum(not case.attempts for case in gated)
+    violations, not_run = [], f", counting {unstarted} that did not run" if unstarted else ""
     if interrupted:
         violations.append("the run was interrupted")
     if stale := sum(bool(case.stale) for case in gated):
         violations.append(f"{stale} of {len(gated)} gated cases have a stale or missing take")
     if least is None and most is None:
         if failures:
-            violations.append(f"{failures} of {len(gated)} gated cases failed")
+            violations.append(f"{failures} of {len(gated)} gated cases failed{not_run}")
     elif rate is None:
         violations.append("a bound was asked for, and no case is gated")
     else:
         if least is not None and rate < least:
             violations.append(_rate_violation(rate, least))
         if most is not None and failures > most:
-            violations.append(f"{failures} failed cases > allowed {most}")
+            violations.append(f"{failures} failed cases > allowed {most}{not_run}")
     return Gate(
         passed=not violations,
         gated=len(gated),

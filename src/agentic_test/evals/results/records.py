@@ -29,7 +29,7 @@ class CheckResult(Record):
     """The result of one check in one trial. `reason` says what was seen.
 
     A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
-    it had no evidence. `judge_failed` is true if its judge's reply could not be read.
+    it had no evidence. `undecided` says why it could not decide, if so.
     """
 
     description: str
@@ -39,7 +39,7 @@ class CheckResult(Record):
     metric: str | None = None
     value: float | None = None
     weight: float = 1
-    judge_failed: bool = False
+    undecided: Literal["no evidence", "error", "unreadable verdict"] | None = None
 
 
 def credit_of(checks: Sequence[CheckResult]) -> float | None:
@@ -136,7 +136,7 @@ class Trial(Record):
         if self.passed:
             return []
         failed = [check.reason for check in self.checks if check.weight and not check.passed]
-        if self.threshold is None:
+        if self.threshold is None or (self.credit or 0) >= self.threshold:
             return failed
         return [f"credit {self.credit or 0:.2f} < threshold {self.threshold:g}", *failed]
 

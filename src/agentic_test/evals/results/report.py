@@ -1,6 +1,8 @@
 """`EvalReport`: the results of a suite."""
 
+import io
 import json
+from itertools import islice
 from typing import Any
 
 from pydantic import Field
@@ -145,30 +147,44 @@ class EvalReport(Record):
         """One row for each attempt."""
         return spreadsheet.to_csv(self.cases)
 
+    def _dict_without_cases(self) -> dict[str, Any]:
+        data = self.model_dump(by_alias=True, exclude={"cases"})
+        for key in ("metrics", "tags", "variants"):
+            data[key] = {n: v.model_dump(by_alias=True) for n, v in getattr(self, key).items()}
+        usage = self.usage
+        # The cases keep their place after the name.
+        return (
+            {"name": self.name, "cases": []}
+            | data
+            | {
+                "cost": self.cost,
+                "version": 1,
+                "passRate": self.pass_rate,
+                "interval": list(self.interval),
+                "tokens": {"input": usage.input_tokens, "output": usage.output_tokens},
+                "gate": self.gate.model_dump(by_alias=True),
+            }
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """The data of the JSON report, which docs/formats.md describes."""
-        data = self.model_dump(by_alias=True)
-        for case, written in zip(self.cases, data["cases"], strict=True):
-            counts = range(1, len(case.attempts) + 1)
-            written["passAtK"] = {str(k): case.pass_at(k) for k in counts}
-            written["passHatK"] = {str(k): case.pass_hat(k) for k in counts}
-            written["checkRates"] = [{"description": d, "rate": r} for d, r in case.check_rates]
-            written["metrics"] = case.metrics
-        for key in ("metrics", "tags", "variants"):
-            data[key] = {
-                name: v.model_dump(by_alias=True) for name, v in getattr(self, key).items()
-            }
-        usage = self.usage
-        return data | {
-            "cost": self.cost,
-            "version": 1,
-            "passRate": self.pass_rate,
-            "interval": list(self.interval),
-            "tokens": {"input": usage.input_tokens, "output": usage.output_tokens},
-            "gate": self.gate.model_dump(by_alias=True),
-        }
+        return self._dict_without_cases() | {"cases": list(map(_case_as_dict, self.cases))}
 
     def to_json(self) -> str:
         """The JSON report as text."""
-        # GitHub's runner would obey "##[" wherever it is printed.
-        return json.dumps(self.to_dict(), indent=1).replace("##[", "#\\u0023[")
+        # One case at a time is turned into data, because a dataset may have very many.
+        data, text = self._dict_without_cases() | {"cases": self.cases}, io.StringIO()
+        pieces = json.JSONEncoder(indent=1, default=_case_as_dict).iterencode(data)
+        while chunk := "".join(islice(pieces, 10_000)):
+            text.write(chunk.replace("##[", "#\\u0023["))  # GitHub's runner would obey that.
+        return text.getvalue()
+
+
+def _case_as_dict(case: CaseResult) -> dict[str, Any]:
+    counts = range(1, len(case.attempts) + 1)
+    return case.model_dump(by_alias=True) | {
+        "passAtK": {str(k): case.pass_at(k) for k in counts},
+        "passHatK": {str(k): case.pass_hat(k) for k in counts},
+        "checkRates": [{"description": d, "rate": r} for d, r in case.check_rates],
+        "metrics": case.metrics,
+    }

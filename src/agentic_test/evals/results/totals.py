@@ -86,7 +86,7 @@ def totals_of(cases: Sequence[CaseResult]) -> Totals:
     costs = [trial.cost for trial in trials if trial.steps]
     latencies = [trial.latency_ms for trial in trials if trial.latency_ms is not None]
     return Totals(
-        cases=len(cases),
+        cases=sum(bool(case.attempts) for case in cases),
         attempts=len(trials),
         pass_rate=passes / len(trials) if trials else 0,
         interval=statistics.wilson(passes, len(trials)),
