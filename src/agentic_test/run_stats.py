@@ -1,9 +1,19 @@
 """Collect what cassettes did during a run, for the summary of pytest or of the command."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from agentic_test.files import shown
+from agentic_test.text import counted, word_edits
+
 _VALUE_LINES = ("  recorded: ", "  actual:   ")
+_EDITS_SHOWN = 3
+_COPIES_SHOWN = 10
+STALE_NOTE = (
+    "These ran on answers to an older prompt or model, and will fail in CI until a maintainer with "
+    "a key runs the update command."
+)
 
 
 class CassetteStats(NamedTuple):
@@ -20,16 +30,53 @@ class CassetteStats(NamedTuple):
     difference: str = ""
     # How many recordings it did not use and kept, because other tests may need them.
     kept: int = 0
+    # The file of a renamed test from which it was copied.
+    copied_from: str = ""
+
+
+class Miss(NamedTuple):
+    """The cause of a miss, and the lines that show its first difference."""
+
+    cause: str
+    difference: str
+
+    @classmethod
+    def of(cls, cause: str, message: str) -> "Miss":
+        """The miss that an error's message describes."""
+        return cls(cause, first_difference(message))
+
+    @property
+    def edit(self) -> tuple[str, str]:
+        """The first words that were removed and added. One edit gives the same in every test."""
+        sides = [line[len(_VALUE_LINES[0]) :] for line in self.difference.splitlines()[:2]]
+        return next(iter(word_edits(*sides)), ("", "")) if len(sides) == 2 else ("", "")
+
+
+class ShownMisses:
+    """Decides which misses are shown in full: each edit once, and a few edits for each cause."""
+
+    def __init__(self) -> None:
+        self._edits: dict[str, set[tuple[str, str]]] = {}
+
+    def is_new(self, miss: Miss) -> bool:
+        """Whether to show this miss in full. If so, it counts as shown from now on."""
+        edits = self._edits.setdefault(miss.cause, set())
+        if len(edits) >= _EDITS_SHOWN or miss.edit in edits:
+            return False
+        edits.add(miss.edit)
+        return True
 
 
 # Each listener is called when a cassette closes, with a function that returns the cassette's stats.
 listeners: list[Callable[[Callable[[], CassetteStats]], None]] = []
+# Each is called when a stale recording is allowed to answer a request.
+stale_listeners: list[Callable[[Miss], None]] = []
 # The path of every cassette that is opened is added to each of these sets.
 opened: list[set[str]] = []
 
 
 def summary_line(all_stats: Sequence[CassetteStats]) -> str:
-    """One line with the calls and tokens of all cassettes."""
+    """One line with the calls and tokens of all cassettes, after any about copied files."""
 
     def total(figure: str) -> int:
         return sum(getattr(stats, figure) for stats in all_stats)
@@ -38,7 +85,22 @@ def summary_line(all_stats: Sequence[CassetteStats]) -> str:
     if unsaved := total("live") - total("recorded"):
         line += f", {unsaved} live and not saved"
     line += f", {total('tokens_saved'):,} tokens not spent"
-    return f"{line}, {total('tokens_spent'):,} spent" if total("live") else line
+    line += f", {total('tokens_spent'):,} spent" if total("live") else ""
+    return "\n".join([*_copy_lines(all_stats), line])
+
+
+def _copy_lines(all_stats: Sequence[CassetteStats]) -> list[str]:
+    copies = [stats for stats in all_stats if stats.copied_from]
+    lines = [
+        f"copied {shown(Path(stats.copied_from))} to {shown(Path(stats.path))}"
+        for stats in copies[:_COPIES_SHOWN]
+    ]
+    if copies:
+        lines.append(
+            f"{counted(len(copies), 'recording')} copied after a rename. The old files stay until "
+            "you run: agentic-test cassette prune --yes"
+        )
+    return lines
 
 
 def first_difference(message: str) -> str:
@@ -60,5 +122,7 @@ def grouped_causes(
     for cause, owners in sorted(groups.items(), key=lambda group: -len(group[1])):
         names = sorted(owners)
         lines.append(f"{len(names)} {noun}{'s' * (len(names) != 1)}: {cause}")
-        lines += [*owners[names[0]].splitlines(), f"  update: {command(names)}"]
+        seen = ShownMisses()
+        differences = [owners[name] for name in names if seen.is_new(Miss(cause, owners[name]))]
+        lines += [*"\n".join(differences).splitlines(), f"  update: {command(names)}"]
     return lines

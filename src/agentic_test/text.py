@@ -44,3 +44,15 @@ def two_places(number: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     """A number with its noun, such as "1 step" or "2 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def word_edits(old: str, new: str) -> list[tuple[str, str]]:
+    """The words that were removed and added at each place where two texts differ."""
+    from difflib import SequenceMatcher
+
+    was, now = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    return [
+        ("".join(was[i1:i2]).strip(), "".join(now[j1:j2]).strip())
+        for tag, i1, i2, j1, j2 in SequenceMatcher(None, was, now).get_opcodes()
+        if tag != "equal"
+    ]

@@ -15,6 +15,8 @@ _TRUE = ("1", "true", "yes", "on")
 
 # The values of `--cassette-mode` or `--mode`. Runs can nest in one process, so the last one counts.
 flags: list[CassetteMode | None] = [None]
+# For each run: the name of the flag that allows stale answers, if it was given.
+_stale_flags: list[str] = [""]
 
 
 class ResolvedMode(NamedTuple):
@@ -24,6 +26,8 @@ class ResolvedMode(NamedTuple):
     source: str
     # False in CI, unless whoever started the run asked for live calls.
     may_spend: bool
+    # If true, a recording also answers a request with another prompt or model.
+    allow_stale: bool = False
 
 
 def parse_mode(value: object, source: str) -> CassetteMode:
@@ -48,10 +52,29 @@ def _from_flag_or_variable() -> tuple[CassetteMode, str] | None:
     return (variable, "AGENTIC_MODE") if variable else None
 
 
+def _in_ci() -> bool:
+    return os.environ.get("CI", "").strip().lower() not in _FALSE
+
+
+def _check_stale_flag(flag: str) -> None:
+    if _in_ci():
+        raise SettingsError(
+            f"{flag} is refused in CI: a stale recording says nothing about the new prompt or "
+            "model. Update the recordings, and commit them."
+        )
+    if (outside := _from_flag_or_variable()) and outside[0] is not CassetteMode.REPLAY:
+        raise SettingsError(
+            f"{flag} only replays, but the mode is {outside[0]} (set by {outside[1]}). Give one "
+            "of the two."
+        )
+
+
 def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
     """The first of: `mode=`, a flag, a variable, replay in CI, the setting, and auto."""
     outside = _from_flag_or_variable()
-    in_ci = os.environ.get("CI", "").strip().lower() not in _FALSE
+    in_ci = _in_ci()
+    if _stale_flags[-1] and in_code != CassetteMode.LIVE:
+        return ResolvedMode(CassetteMode.REPLAY, _stale_flags[-1], not in_ci, allow_stale=True)
     may_spend = not in_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
     if in_code is not None:
         return ResolvedMode(parse_mode(in_code, "mode="), "mode=", may_spend)
@@ -66,14 +89,19 @@ def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> Resolv
 
 
 @contextmanager
-def whole_run(flag: str | None, project: Project) -> Iterator[None]:
+def whole_run(flag: str | None, project: Project, stale_flag: str = "") -> Iterator[None]:
     """Set up a run of pytest or of the command: apply its mode flag and load the plugins.
 
     A run that only replays gets its placeholder keys now, before any import needs them.
+    `stale_flag` is the name of the flag that allows stale answers, if that was given.
     """
     with ExitStack() as stack:
         flags.append(CassetteMode(flag) if flag else None)
         stack.callback(flags.pop)
+        if stale_flag:
+            _check_stale_flag(stale_flag)
+        _stale_flags.append(stale_flag)
+        stack.callback(_stale_flags.pop)
         if resolve_mode(None, project).mode is CassetteMode.REPLAY:
             # Not at the top: every pytest run imports this module, and most never need it.
             from agentic_test.dialects.placeholders import placeholders_for_run

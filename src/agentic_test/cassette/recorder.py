@@ -38,6 +38,7 @@ from agentic_test.dialects.placeholders import placeholders_for_block
 from agentic_test.dialects.routing import is_login, is_telemetry, route_of
 from agentic_test.errors import (
     CassetteError,
+    CassetteMismatchError,
     CassetteWarning,
 )
 from agentic_test.files import shown
@@ -50,6 +51,7 @@ from agentic_test.wire.messages import Request, StubResponse
 from agentic_test.wire.progress import CallProgress
 
 if TYPE_CHECKING:
+    from agentic_test.cassette.renaming import Loan, Orphans
     from agentic_test.cassette.saving import Saved
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -65,7 +67,7 @@ class Recorder(ModelCallHandler):
 
     With `all_or_nothing`, a run that failed or lost a call leaves no file, and any other leaves one
     even if it made no call. Eval takes are saved this way. A file that is not at `path` is looked
-    for at `older_path`.
+    for at `older_path`, and then among the `orphans`, in case its test was renamed.
     """
 
     layer = Layer.CASSETTE
@@ -81,6 +83,7 @@ class Recorder(ModelCallHandler):
         *,
         all_or_nothing: bool = False,
         older_path: Path | None = None,
+        orphans: "Orphans | None" = None,
     ) -> None:
         self.path = path.absolute()
         self.options = options
@@ -103,6 +106,10 @@ class Recorder(ModelCallHandler):
         self._has_added = False
         # While it is set, the calls with this purpose go live although the cassette is complete.
         self._renewing = ""
+        # The miss that a stale recording first made up for, if that is allowed.
+        self.stale: CassetteMismatchError | None = None
+        self._orphans = orphans
+        self._loan: Loan | None = None
 
         self._file = CassetteFile(self.path, older_path)
         self.wording = Wording(self._file, options, self.redactor)
@@ -128,6 +135,9 @@ class Recorder(ModelCallHandler):
         self.replay_only = self.mode is CassetteMode.REPLAY or (
             self.mode is CassetteMode.AUTO and complete
         )
+        self._answer_from(stored)
+
+    def _answer_from(self, stored: Contents | None) -> None:
         self.recordings = stored.interactions if stored else []
         # For a take: those that the file holds, until the trial sets those to save.
         self.durations: Durations | None = stored.durations if stored else None
@@ -140,7 +150,12 @@ class Recorder(ModelCallHandler):
         if self.mode in (CassetteMode.RECORD, CassetteMode.LIVE):
             return None
         stored = self._file.load(self.options, self.redactor)
-        if stored is None and self.mode is CassetteMode.REPLAY:
+        if stored is None and self._orphans and self._orphans.exist():
+            from agentic_test.cassette.renaming import Loan
+
+            # In replay the error waits for the first request, which shows the file to name in it.
+            self._loan = Loan(self._orphans, self.path, self.options)
+        elif stored is None and self.mode is CassetteMode.REPLAY:
             raise self.wording.missing()
         return stored
 
@@ -193,7 +208,7 @@ class Recorder(ModelCallHandler):
     @property
     def may_answer(self) -> bool:
         """Whether a call could get its answer from here."""
-        return self.replay_only or bool(self.recordings)
+        return self.replay_only or bool(self.recordings or self._loan)
 
     @property
     def always_answers(self) -> bool:
@@ -367,6 +382,10 @@ class Recorder(ModelCallHandler):
             self._test = test
             self._index.begin_another_test()
         matched, number = self._lookup.take(request, guess, older, call_id)
+        if number is None and self._loan and self._borrow(self._loan, matched):
+            matched, number = self._lookup.take(request, None, older, call_id)
+        if number is None and self.options.resolved_mode.allow_stale:
+            number = self._take_stale(matched)
         if number is not None:
             self._supervisor.note_replay(self.wording.replayed)
         elif self.in_forked_child and self.mode is not CassetteMode.LIVE:
@@ -377,6 +396,32 @@ class Recorder(ModelCallHandler):
                 self.wording.miss(matched, self._index, self.name, incomplete=incomplete)
             )
         return matched, number
+
+    def _borrow(self, loan: "Loan", request: AnyRequest) -> bool:
+        """Answer from a renamed test's file, if one holds this request and all before it."""
+        if self.replay_only:
+            raise self.fail(self.wording.missing(next(iter(loan.candidates(request)), None)))
+        earlier = [call.recording for call in self.calls if not call.is_shared]
+        if self.in_forked_child or None in earlier:
+            return False
+        if found := loan.borrow(request, filter(None, earlier)):
+            self._answer_from(found[0])
+            for number in found[1]:
+                self._index.use(number)
+        return bool(found)
+
+    def _take_stale(self, request: AnyRequest) -> int | None:
+        if not (numbers := self._lookup.stale_candidates(request)):
+            return None
+        from agentic_test.cassette.mismatch.closest import closest
+
+        index = self._index
+        miss = self.wording.miss(request, index, self.name)
+        self.stale = self.stale or miss
+        for listener in run_stats.stale_listeners:
+            listener(run_stats.Miss.of(miss.cause, str(miss)))
+        keys = [index.keys[number] for number in numbers]
+        return index.use(numbers[closest(index.matcher.key(request), keys, ())])
 
     def _is_shared(self, request: AnyRequest) -> bool:
         return self._shared is not None and is_shareable(request)
@@ -494,6 +539,10 @@ class Recorder(ModelCallHandler):
                 self.saved = self._save(succeeded=succeeded, passed=passed)
             except RecursionError:
                 raise CassetteError(f"A response is nested too deeply for {self.name}.") from None
+        if self._loan and self.replay_only and not (self.error and not self.error.expected):
+            self.fail(self.wording.missing())
+        elif self._loan and not self.path.exists():
+            self._loan.give_back()
         is_idle = not (self.calls or self._errors) and self.is_setup
         for listener in () if is_idle else run_stats.listeners:
             listener(lambda: self._stats(shared))
@@ -522,7 +571,10 @@ class Recorder(ModelCallHandler):
         stats = stats_of(
             self.path, answered, shared + (self.saved.recorded if self.saved else 0), self.error
         )
-        return stats._replace(kept=self.saved.kept) if self.saved else stats
+        source = self._loan and self._loan.source
+        return stats._replace(
+            kept=self.saved.kept if self.saved else 0, copied_from=str(source or "")
+        )
 
     # Save.
 

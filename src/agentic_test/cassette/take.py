@@ -8,7 +8,8 @@ from agentic_test.cassette.interactions import Durations, FunctionCall, Invocati
 from agentic_test.cassette.opening import opened
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.errors import CassetteError
+from agentic_test.cassette.renaming import Orphans
+from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.wire.bodies import JsonBody
 
 _TIMEOUT = "timeout"
@@ -19,6 +20,7 @@ class TakePath(NamedTuple):
 
     path: Path
     older: Path | None = None
+    orphans: Orphans | None = None
 
 
 class Take:
@@ -28,7 +30,9 @@ class Take:
     """
 
     def __init__(self, place: TakePath, options: Options) -> None:
-        recorder = Recorder(place.path, options, all_or_nothing=True, older_path=place.older)
+        recorder = Recorder(
+            place.path, options, all_or_nothing=True, older_path=place.older, orphans=place.orphans
+        )
         self._recorder = opened(recorder)
         # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
@@ -37,6 +41,11 @@ class Take:
     def problem(self) -> CassetteError | None:
         """The error that makes the take stale, if there is one."""
         return self._recorder.error
+
+    @property
+    def allowed_miss(self) -> CassetteMismatchError | None:
+        """The first miss that a stale recording was allowed to answer."""
+        return self._recorder.stale
 
     @property
     def replaying(self) -> bool:

@@ -1,5 +1,7 @@
 """`Wording`: the errors and notes of one cassette, each with the command that helps."""
 
+from pathlib import Path
+
 from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.options import Options
@@ -33,13 +35,23 @@ class Wording:
             return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
         return command
 
-    def missing(self) -> CassetteMissingError:
-        """The error for a replay without a file."""
-        return CassetteMissingError(
+    def missing(self, candidate: Path | None = None) -> CassetteMissingError:
+        """The error for a replay without a file. `candidate` may be its file under an old name."""
+        message = (
             f"There is no cassette at {self._name}, and the mode is replay (set by "
-            f"{self._options.resolved_mode.source}). Record it and commit the file: "
-            f"{self.record_command()}"
+            f"{self._options.resolved_mode.source})."
         )
+        if candidate is None:
+            remedy = f"Record it and commit the file: {self.record_command()}"
+        else:
+            from agentic_test.cassette.mismatch.remedies import record_command
+
+            command = record_command(self._options.resolved_mode, "AGENTIC_MODE=update")
+            remedy = (
+                f"Was it renamed? {shown(candidate)} holds its request, and its owner is gone. To "
+                f"copy it, with no model call: {self._options.remedy or command}"
+            )
+        return CassetteMissingError(f"{message} {remedy}")
 
     def miss(
         self, request: AnyRequest, index: RecordingIndex, name: str, *, incomplete: bool = False

@@ -83,6 +83,7 @@ def execute(
         run.bounds, run.shard, run.nodes = reporting.bounds, shard, list(project.settings.nodes)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
+        seen = run_stats.ShownMisses()
         with progress_bar(run.name, sum(case.repeats for case in run.cases)) as advance:
 
             def finished(case: CaseResult, trial: Trial) -> None:
@@ -90,7 +91,7 @@ def execute(
                 advance()
                 if case.finished and not case.advisory:
                     case.attempts.sort(key=lambda attempt: attempt.attempt)
-                    reporting.echo_raw(terminal.case_lines(case, link))
+                    reporting.echo_raw(terminal.case_lines(case, link, seen))
 
             run_plan(plan, run, config, concurrency, finished)
         reporting.compare(run)

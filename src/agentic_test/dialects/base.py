@@ -87,6 +87,11 @@ class Dialect:
     history_field: ClassVar[str] = "messages"
     # The top-level fields that offer tools to the model.
     tool_fields: Names = ("tools",)
+    # The top-level fields that hold the system prompt, if it is not part of the history.
+    system_fields: Names = (
+        *("system", "instructions", "preamble"),
+        *("systemInstruction", "system_instruction"),
+    )
     # The top-level fields that matching ignores.
     volatile_fields: Names = ()
     # Keys inside those fields that count all the same.

@@ -19,6 +19,7 @@ from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
+from agentic_test.evals.execution.orphaned_takes import OrphanedTakes
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.executor import TrialExecutor
@@ -155,12 +156,17 @@ class EvalSuite:
         handoff_tools, deps = options.get("handoff_tools", ()), options.get("deps")
         agent_spec = AgentSpec(factory or (lambda: agent), handoff_tools, bool(factory), deps)
         folder = options.get("cassettes")
-        plan = []
+        plan, orphans = [], dict[Path, OrphanedTakes]()
         for case in self.cases:
             result = result_for(case, repeat or case.repeats or 1)
             result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
             takes, older = self._take_folders(Path(folder), case) if folder else (None, None)
-            plan.append(PlannedCase(case, agent_spec, takes, result, older))
+            if takes and takes.parent not in orphans:
+                orphans[takes.parent] = OrphanedTakes(
+                    find_project().root, takes.parent, _take_owners.copy
+                )
+            beside = orphans[takes.parent] if takes else None
+            plan.append(PlannedCase(case, agent_spec, takes, result, older, orphans=beside))
         if models := options.get("models"):
             variants = of_models([models] if isinstance(models, str) else models)
             plan = [variant.applied_to(planned) for planned in plan for variant in variants]

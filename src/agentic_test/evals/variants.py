@@ -37,6 +37,7 @@ class Variant:
             planned.takes and self.takes(planned.takes),
             planned.result.model_copy(update={"variant": self.name, "attempts": []}),
             environment=self.environment,
+            orphans=planned.orphans,
         )
 
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Container, Generator, Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from agentic_test.cassette.api.expected_errors import marking_expected_errors
 from agentic_test.cassette.api.unclosed import unclosed_recorders
-from agentic_test.files import safe_name
 from agentic_test.pytest_plugin.markers import asks_for_fixture, marker_arguments
+from agentic_test.pytest_plugin.owners import Owners, cassette_path
 from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
@@ -49,14 +48,7 @@ class _TestState:
 _TEST = pytest.StashKey[_TestState]()
 
 
-def cassette_path(item: pytest.Item) -> Path:
-    """The default path of a test's cassette."""
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    name = safe_name(".".join([*classes, item.name]))
-    return item.path.parent / "cassettes" / safe_name(item.path.stem) / f"{name}.json"
-
-
-def _open(item: pytest.Item) -> "Cassette":
+def _open(item: pytest.Item, owners: Owners) -> "Cassette":
     """The test's own cassette, which is opened on first use."""
     from agentic_test.cassette.cassette import Cassette
     from agentic_test.cassette.opening import opened
@@ -67,9 +59,11 @@ def _open(item: pytest.Item) -> "Cassette":
     if test.cassette is None:
         arguments: Any = marker_arguments(item)
         test.allow_unused = arguments.pop("allow_unused", False)
+        is_own = "path" not in arguments
         path = item.config.rootpath / arguments.pop("path", cassette_path(item))
+        orphans = owners.orphans(item) if is_own and not path.exists() else None
         options = resolve_options(arguments, find_project(item.path.parent))
-        test.recorder = opened(Recorder(path, options))
+        test.recorder = opened(Recorder(path, options, orphans=orphans))
         if not test.allow_unused:
             test.recorder.expect_all_used()
         test.cassette = Cassette(test.recorder)
@@ -104,7 +98,8 @@ def _finish(
 class Cassettes:
     """The fixtures and hooks that open each cassette and finish it with its test or fixture."""
 
-    def __init__(self) -> None:
+    def __init__(self, owners: Owners) -> None:
+        self._owners = owners
         self._stopped = False
 
     @pytest.fixture
@@ -113,7 +108,7 @@ class Cassettes:
         item = request.node
         if item.config.pluginmanager.has_plugin("cassetter") and item.get_closest_marker("vcr"):
             return request.getfixturevalue("cassette")
-        return _open(item) if asks_for_fixture(item) else None
+        return _open(item, self._owners) if asks_for_fixture(item) else None
 
     @pytest.fixture(autouse=True)
     def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -123,7 +118,7 @@ class Cassettes:
         item = request.node
         test = item.stash[_TEST] = _TestState()
         if item.get_closest_marker("cassette"):
-            _open(item)
+            _open(item, self._owners)
         yield
         del item.stash[_TEST]
         _finish(test.own_recorders(), succeeded=test.passed, reported=test.reported)

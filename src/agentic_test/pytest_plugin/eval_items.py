@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from agentic_test.errors import AgenticTestError
+from agentic_test.errors import AgenticTestError, CassetteMismatchError
 from agentic_test.evals.execution.scheduler import report_for, run_plan
 from agentic_test.evals.files.finding import (
     eval_folders,
@@ -84,10 +84,12 @@ class EvalItem(pytest.Item):
         if report.interrupted:
             raise KeyboardInterrupt
         (case,) = report.cases
-        if not case.passed:
+        if not (case.passed or case.excused):
             reason = for_terminal(f"{case.passes} of {case.repeats} attempts passed\n{case.reason}")
             if case.advisory:
                 pytest.xfail(f"advisory: {reason}")
+            if case.stale and (cause := case.stale[0].cause):
+                raise CassetteMismatchError(reason, cause=cause)
             pytest.fail(reason, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -1,5 +1,6 @@
 """The hooks that every pytest run has: the flag, the marker and collecting eval files."""
 
+from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,34 +10,47 @@ from agentic_test.cassette.modes import whole_run
 from agentic_test.errors import SettingsError
 from agentic_test.mode_names import MODE_NAMES
 from agentic_test.pytest_plugin.cassettes import Cassettes
+from agentic_test.pytest_plugin.misses import Misses
 from agentic_test.pytest_plugin.outside_calls import OutsideCalls
+from agentic_test.pytest_plugin.owners import Owners
 from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
 from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
 from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
 from agentic_test.settings import find_project
 
+_ALLOW_STALE = "--cassette-allow-stale"
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Add `--cassette-mode`."""
+    """Add `--cassette-mode` and `--cassette-allow-stale`."""
     parser.getgroup("agentic-test").addoption(
         "--cassette-mode",
         choices=MODE_NAMES,
         help="how cassettes behave; the default is auto, and replay in CI",
+    )
+    parser.getgroup("agentic-test").addoption(
+        _ALLOW_STALE,
+        action="store_true",
+        help="replay despite another system prompt, tool description or model; not in CI",
     )
 
 
 _STARTED = pytest.StashKey[bool]()
 
 
-def _start(config: pytest.Config, flag: str | None) -> None:
+def _start(config: pytest.Config, flags: Namespace) -> None:
     if config.stash.get(_STARTED, False):
         return
     config.stash[_STARTED] = True
     stack = ExitStack()
     config.add_cleanup(stack.close)
     try:
-        stack.enter_context(whole_run(flag, find_project()))
+        stack.enter_context(
+            whole_run(
+                flags.cassette_mode, find_project(), _ALLOW_STALE * flags.cassette_allow_stale
+            )
+        )
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -44,23 +58,25 @@ def _start(config: pytest.Config, flag: str | None) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """Set up the run before a conftest imports the application, which may make a client."""
-    _start(early_config, early_config.known_args_namespace.cassette_mode)
+    _start(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     """Register the marker, the fixtures and the summary."""
-    _start(config, config.getoption("cassette_mode"))
+    _start(config, config.option)
     config.addinivalue_line(
         "markers",
         "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=, "
         "exclude=, tools=, mcp=, shared=, subprocesses=): "
         "record this test's model calls once and replay them from then on",
     )
+    shared_files = SharedFiles(config)
+    config.pluginmanager.register(owners := Owners(shared_files.mentions), "agentic_test_owners")
+    config.pluginmanager.register(Misses(config), "agentic_test_misses")
     # Because it is registered this late, our `cassette` fixture overrides cassetter's.
-    config.pluginmanager.register(Cassettes(), "agentic_test_cassettes")
+    config.pluginmanager.register(Cassettes(owners), "agentic_test_cassettes")
     config.pluginmanager.register(renewed := RenewedFixtures(), "agentic_test_renewed_fixtures")
     config.pluginmanager.register(WideFixtures(renewed), "agentic_test_wide_fixtures")
-    shared_files = SharedFiles(config)
     config.pluginmanager.register(shared_files, "agentic_test_shared_files")
     config.pluginmanager.register(Summary(config, shared_files.dropped), "agentic_test_summary")
     try:

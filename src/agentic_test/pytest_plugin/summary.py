@@ -1,10 +1,9 @@
 """The summary of cassettes at the end of a pytest run."""
 
-import os
-import shlex
 import time
 from collections.abc import Callable, Container, Generator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import pytest
 
 from agentic_test import run_stats
 from agentic_test.files import shown
+from agentic_test.pytest_plugin.misses import update_command
 from agentic_test.pytest_plugin.selection import is_dry_run, is_filtered, paths_given
 from agentic_test.settings import find_project
 from agentic_test.text import for_terminal
@@ -107,13 +107,7 @@ class Summary:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         """Print the misses grouped by cause, and the totals."""
         if len(misses := [miss for miss in self._misses if miss[2] in self._failed]) > 1:
-
-            def command(tests: list[str]) -> str:
-                root, here = self._config.rootpath, self._config.invocation_params.dir
-                parts = (test.partition("::") for test in tests)
-                ids = [os.path.relpath(root / file, here) + sep + name for file, sep, name in parts]
-                return shlex.join(["pytest", "--cassette-mode=update", *ids])
-
+            command = partial(update_command, self._config)
             terminalreporter.section("cassette misses, by cause")
             for line in run_stats.grouped_causes(misses, "test", command):
                 terminalreporter.write_line(for_terminal(line))
@@ -127,4 +121,4 @@ class Summary:
                 )
             )
         if self._all_stats:
-            terminalreporter.write_line(run_stats.summary_line(self._all_stats))
+            terminalreporter.write_line(for_terminal(run_stats.summary_line(self._all_stats)))

@@ -19,7 +19,7 @@ def to_junit(run: RunReport) -> str:
     suite = SubElement(root, "testsuite", name=printable(run.name))
     for case in run.cases:
         mark = "error" if case.stale else "failure"
-        if case.advisory:
+        if case.advisory or case.excused:
             mark = "skipped"
         why = "advisory failure: " * case.advisory + (case.reason or "")
         _add(

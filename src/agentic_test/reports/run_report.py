@@ -58,6 +58,8 @@ class RunReport(EvalReport):
         """The gate's verdict, as a line of text."""
         gate = self.gate
         nothing = "" if gate.gated else " (nothing was gated)"
+        if excused := sum(case.excused for case in self.cases):
+            nothing = f" ({counted(excused, 'stale case')} allowed; CI will refuse them)"
         return f"Gate: {'PASS' if gate.passed else 'FAIL'}{nothing}"
 
     def _node_runs(self) -> list[NodeRecord]:

@@ -16,7 +16,7 @@ from agentic_test.reports.comparison import Comparison, tables_of
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import for_terminal, two_places
 
-_COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow"}
+_COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
 _INDENT = " " * 6
 
 
@@ -45,11 +45,16 @@ def _shown_attempt(case: CaseResult) -> list[Trial]:
     return [trial for trial in telling if trial][:1] or case.attempts[:1]
 
 
-def case_lines(case: CaseResult, link: str | None = None) -> str:
-    """One case's verdict, and its reason if it failed. `link` is the address of the HTML page."""
+def case_lines(
+    case: CaseResult, link: str | None = None, seen: run_stats.ShownMisses | None = None
+) -> str:
+    """One case's verdict, and its reason if it failed. `link` is the address of the HTML page.
+
+    A case that is stale for a reason that has been `seen` gets only one line.
+    """
     checks = [check for trial in _shown_attempt(case) for check in trial.checks if check.weight]
     facts = [
-        _word("PASS" if case.passed else "FAIL"),
+        _word("STALE" if case.excused else verdict_of(case).replace("STALE", "FAIL")),
         _one_line(case.label),
         f"{case.duration_ms / 1000:.2f}s",
     ]
@@ -60,25 +65,34 @@ def case_lines(case: CaseResult, link: str | None = None) -> str:
     facts += [f"{_one_line(name)} {value:.2f}" for name, value in case.metrics.items()]
     facts += ["stale take"] if verdict_of(case) == "STALE" else []
     lines = ["  ".join(facts)]
+    if seen and (worst := case.worst) and worst.cause:
+        miss = run_stats.Miss.of(worst.cause, worst.error or "")
+        if miss.difference and not seen.is_new(miss):
+            return f"{lines[0]}: {_one_line(worst.cause)}"
     if not case.passed:
         lines.append(_indented(case.reason or "its conversation was not kept"))
         if case.row and (worst := case.worst) and worst.turns:
             lines.append(
                 _indented(f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}")
             )
-        if (worst := case.worst) and worst.turns and worst.turns[-1].reply and not case.stale:
+        if (
+            (worst := case.worst)
+            and worst.turns
+            and worst.turns[-1].reply
+            and worst.outcome != "stale"
+        ):
             lines.append(_indented(f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"))
         if worst and link:
             lines.append(f"{_INDENT}{link}#thread-{worst.thread_id}")
     return "\n".join(lines)
 
 
-def _counts(passed: Iterable[bool], skipped: int = 0) -> str:
+def _counts(passed: Iterable[bool], skipped: int = 0, stale: int = 0) -> str:
     flags = list(passed)
     more = f"{skipped} skipped, " if skipped else ""
-    return (
-        f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{len(flags) + skipped} total"
-    )
+    more += f"{stale} stale, " if stale else ""
+    total = len(flags) + skipped + stale
+    return f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{total} total"
 
 
 def _causes(run: RunReport) -> list[str]:
@@ -95,6 +109,7 @@ def _causes(run: RunReport) -> list[str]:
         return shlex.join(["agentic-test", "run", "--mode", "update", *run.variant_flags, *paths])
 
     lines = run_stats.grouped_causes(misses, "case", command)
+    lines += [run_stats.STALE_NOTE] if any(case.excused for case in run.cases) else []
     return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
 
 
@@ -116,13 +131,19 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
     advisory = [case for case in run.cases if case.advisory]
     lines = [f"{_word('SKIP')}  {_one_line(case.label)}  not enabled" for case in run.skipped]
     if advisory:
-        lines += ["", "Advisory (not gated):", *(case_lines(case, link) for case in advisory)]
+        seen = run_stats.ShownMisses()
+        lines += ["", "Advisory (not gated):", *(case_lines(c, link, seen) for c in advisory)]
     lines += _causes(run)
     lines += map(_titled, summary_tables(run.cases))
     if run.comparison:
         lines += ["", comparison_lines(run.comparison)]
-    lines += ["", *map(for_terminal, run.remarks), *filter(None, [cassettes])]
-    lines.append(f"Test Suites: {_counts((case.passed for case in gated), len(run.skipped))}")
+    lines += [
+        "",
+        *map(for_terminal, run.remarks),
+        *([for_terminal(cassettes)] if cassettes else []),
+    ]
+    decided = [case.passed for case in gated if not case.excused]
+    lines.append(f"Test Suites: {_counts(decided, len(run.skipped), len(gated) - len(decided))}")
     shown = (trial for case in gated for trial in _shown_attempt(case))
     checks = (check.passed for trial in shown for check in trial.checks if check.weight)
     lines.append(f"Assertions: {_counts(checks)}")
@@ -144,7 +165,8 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
 
 def whole(run: RunReport, link: str | None = None) -> str:
     """The whole run."""
-    cases = [case_lines(case, link) for case in run.cases if not case.advisory]
+    seen = run_stats.ShownMisses()
+    cases = [case_lines(case, link, seen) for case in run.cases if not case.advisory]
     return "\n".join([*cases, closing_lines(run, link)])
 
 

@@ -120,6 +120,10 @@ class Matcher:
         # by its id(). The entry holds the item, which keeps that id unique.
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
 
+    def without_ignored_paths(self) -> "Matcher":
+        """A matcher for requests from which the ignored paths have already been taken."""
+        return Matcher(self._options._replace(ignore=()))
+
     def key_of_meaning(self, request: AnyRequest) -> Key:
         """The key that all redacted requests with this one's meaning share."""
         # The copy's items are seen only once, so a matcher of its own lets them go.

@@ -12,6 +12,7 @@ from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
+    from agentic_test.cassette.matching.stale import StaleSearch
     from agentic_test.cassette.matching.tolerant import TolerantSearch
 
 
@@ -29,6 +30,7 @@ class Lookup:
         self.index = RecordingIndex(recordings, Matcher(options))
         self._redactor, self._replay_only = redactor, replay_only
         self._tolerant: TolerantSearch | None = None
+        self._stale: StaleSearch | None = None
         # The short cut compares requests before redaction, so `redact=` rules it out.
         self._shortcut = Shortcut(self.index) if replay_only and not options.redact else None
         if not self._shortcut:
@@ -67,6 +69,14 @@ class Lookup:
         ):
             return redacted, max((n for n in index.used if index.keys[n] == key), default=None)
         return redacted, index.take_again(key)
+
+    def stale_candidates(self, request: AnyRequest) -> list[int]:
+        """The unused recordings that differ from a redacted request only in prompt or model."""
+        if self._stale is None:
+            from agentic_test.cassette.matching.stale import StaleSearch
+
+            self._stale = StaleSearch(self.index)
+        return self._stale.candidates(request)
 
     def _is_next(self, call_id: str) -> bool:
         upcoming = self.index.recordings[self.index.first_unused : self.index.first_unused + 1]

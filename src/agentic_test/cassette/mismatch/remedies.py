@@ -7,12 +7,12 @@ import sys
 from agentic_test.cassette.modes import ResolvedMode
 
 
-def record_command(resolved_mode: ResolvedMode) -> str:
+def record_command(resolved_mode: ResolvedMode, variable: str = "AGENTIC_RECORD=1") -> str:
     """The command that runs the current test or script again, and records it."""
     if test := os.environ.get("PYTEST_CURRENT_TEST"):
-        command = f"AGENTIC_RECORD=1 pytest {shlex.quote(test.rpartition(' (')[0])}"
+        command = f"{variable} pytest {shlex.quote(test.rpartition(' (')[0])}"
     else:
-        command = f"AGENTIC_RECORD=1 python {shlex.quote(sys.argv[0])}"
+        command = f"{variable} python {shlex.quote(sys.argv[0])}"
     if resolved_mode.source == "mode=":
         return f'{command} (first remove mode="{resolved_mode.mode}", which overrides it)'
     return command

@@ -66,7 +66,7 @@ def calibrate(
     rows = calibration.read_labels(labels, rubric)
     with whole_run(mode, project):
         settings = resolve_options({}, project)
-        chosen, source, _ = settings.resolved_mode
+        chosen, source, *_ = settings.resolved_mode
         if not cassette and chosen == "replay" and source != "CI":  # The guard deals with CI.
             raise InputError(f"The mode is replay (set by {source}), so give --cassette FILE.")
         guarded = interception.attached(LiveCallGuard(settings))

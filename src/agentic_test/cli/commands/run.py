@@ -51,6 +51,11 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--repeats", type=click.IntRange(1, 10), help="Attempts at each case.")
 @click.option("--min-pass-rate", type=Rate(), help="The share of a case's attempts that must pass.")
 @mode_option
+@click.option(
+    "--allow-stale",
+    is_flag=True,
+    help="Replay despite another system prompt, tool description or model. Not in CI.",
+)
 @click.option("--mocks", type=EXISTING_FILE, help="The shared mocks.")
 @click.option("--strict-mocks", is_flag=True, help="Refuse webhooks that have no mock.")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Run one part; see `runs merge`.")
@@ -74,6 +79,7 @@ def run(
     repeats: int | None,
     min_pass_rate: float | None,
     mode: str | None,
+    allow_stale: bool,
     mocks: Path | None,
     strict_mocks: bool,
     shard: tuple[int, int] | None,
@@ -92,7 +98,7 @@ def run(
     from agentic_test.settings import find_project
 
     project = find_project()
-    with whole_run(mode, project):
+    with whole_run(mode, project, "--allow-stale" * allow_stale):
         reporting = Reporting(project, **flags)
         selection = Selection((*paths, *globs), wanted, tags, sample, seed, only_failed, shard)
         loader = Loader(project, agent, mocks)

@@ -20,6 +20,7 @@ from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.base import Check, runs_own_code
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
+from agentic_test.evals.execution.orphaned_takes import OrphanedTakes
 from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.trial import TrialRunner
 from agentic_test.evals.executor import Resumable, RunningCall, started_loop
@@ -53,13 +54,15 @@ class PlannedCase:
     older_takes: Path | None = None
     # The environment variables of its variant.
     environment: Mapping[str, str] = field(default_factory=dict)
+    orphans: OrphanedTakes | None = None
 
     def take(self, number: int) -> TakePath | None:
         """Where the take of this attempt is, if the case has takes."""
         name = f"take-{number}.json"
         if self.takes is None:
             return None
-        return TakePath(self.takes / name, self.older_takes / name if self.older_takes else None)
+        path, older = self.takes / name, self.older_takes / name if self.older_takes else None
+        return TakePath(path, older, self.orphans.for_take(path) if self.orphans else None)
 
 
 def result_for(case: EvalCase, repeats: int) -> CaseResult:

@@ -296,6 +296,10 @@ class TrialRunner:
         """The trial's result. `number` is its attempt number, from 1."""
         run, problem = self.run, self._problem
         outcome, error = self._outcome()
+        take = self._context.take
+        allowed = take.allowed_miss if take and outcome == "passed" else None
+        if allowed:
+            outcome, error, problem = "stale", str(allowed), allowed
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         cost = None
@@ -313,6 +317,7 @@ class TrialRunner:
             thread_id=os.urandom(6).hex(),
             error=error and self.clean(error),
             cause=_cause_of(problem) if outcome == "stale" else None,
+            stale_allowed=bool(allowed),
             traceback=self.clean(self._traceback)
             if self._traceback and outcome == "failed"
             else None,

@@ -1,9 +1,9 @@
 """Read and check eval files in one pass. It imports the plugins, but not the agent."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, starmap
 from pathlib import Path
 
@@ -54,6 +54,8 @@ class FileCase:
     # Its dataset and its row there, if it is from one.
     dataset: Path | None = None
     row: int | None = None
+    # The names of all cases in its file.
+    names_in_file: Collection[str] = field(default=(), compare=False, repr=False)
 
     @property
     def needs_judge(self) -> bool:
@@ -191,7 +193,16 @@ class Loader:
             own = self._check_mocks(source, (*place, "nodeMocks"), spec.node_mocks)
             mocks, covers = shared | own, document.covers
             case = FileCase(
-                file, named.name, named.enabled, agent, spec, mocks, covers, dataset, row
+                file,
+                named.name,
+                named.enabled,
+                agent,
+                spec,
+                mocks,
+                covers,
+                dataset,
+                row,
+                cases.keys(),
             )
             problems |= {(place, cause): None for cause in self._lacks(case, cases)}
             cases[case.name] = case

@@ -1,9 +1,12 @@
 """Turn checked eval files into a plan. The agent and the judge are imported here."""
 
+import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,9 @@ from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
+from agentic_test.evals.execution.orphaned_takes import OrphanedTakes, subfolders
 from agentic_test.evals.execution.scheduler import PlannedCase, result_for
+from agentic_test.evals.files.finding import eval_folders
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
 from agentic_test.evals.files.loading import FileCase, agent_name
 from agentic_test.evals.judging.configured import (
@@ -69,6 +74,7 @@ class Planner:
         self.project, self.overrides = project, overrides or Overrides()
         self._agent_specs: dict[str, AgentSpec] = {}
         self._objects: dict[tuple[object, str | None], Any] = {}
+        self._orphans: dict[str, OrphanedTakes] = {}
         self._is_set_up = False
         self._started = time.time()
 
@@ -194,4 +200,31 @@ class Planner:
         result.notes += [URL_NOTE] if agent.url else []
         if (agent.url or agent.command) and self.project.settings.nodes:
             result.notes.append(COMMAND_NOTE)
-        return PlannedCase(built, agent_spec, case.takes(self.project), result)
+        takes = case.takes(self.project)
+        if case.file not in self._orphans:
+            self._orphans[case.file] = OrphanedTakes(
+                self.project.root,
+                takes.parent,
+                lambda: (takes.parent / safe_name(name) for name in case.names_in_file),
+                lambda: self._takes_of_missing_files,
+            )
+        return PlannedCase(built, agent_spec, takes, result, orphans=self._orphans[case.file])
+
+    @cached_property
+    def _takes_of_missing_files(self) -> list[Path]:
+        """The folders of the cases whose eval file is gone from the evals folders."""
+        root, folders = self.project.root, eval_folders(self.project)
+
+        def name(path: Path) -> str:
+            return safe_name(Path(os.path.relpath(path, root)).as_posix())
+
+        present = {name(path) for folder in folders for path in folder.rglob("*")}
+        starts = tuple(name(folder / "file.yaml").partition("file-yaml")[0] for folder in folders)
+        return [
+            takes
+            for of_file in subfolders(root / self.project.settings.cassettes)
+            if of_file.name not in present
+            and of_file.name.startswith(starts)
+            and re.search(r"-(ya?ml|json)\.\w+$", of_file.name)
+            for takes in subfolders(of_file)
+        ]

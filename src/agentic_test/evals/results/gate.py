@@ -34,16 +34,16 @@ def _rate_violation(rate: float, least: float) -> str:
 
 
 def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = False) -> Gate:
-    """Apply the bounds. A stale take or an interrupted run fails whatever the bounds are."""
+    """Apply the bounds. A stale take, unless it is allowed, or an interrupted run always fails."""
     gated = [case for case in cases if not case.advisory]
-    failures = sum(not case.passed for case in gated)
+    failures = sum(not (case.passed or case.excused) for case in gated)
     rate = (len(gated) - failures) / len(gated) if gated else None
     least, most = bounds.suite_min_pass_rate, bounds.max_failures
     unstarted = sum(not case.attempts for case in gated)
     violations, not_run = [], f", counting {unstarted} that did not run" if unstarted else ""
     if interrupted:
         violations.append("the run was interrupted")
-    if stale := sum(bool(case.stale) for case in gated):
+    if stale := sum(any(not t.stale_allowed for t in case.stale) for case in gated):
         violations.append(f"{stale} of {len(gated)} gated cases have a stale or missing take")
     if least is None and most is None:
         if failures:

@@ -13,7 +13,7 @@ def verdict_of(case: CaseResult) -> str:
     """PASS, STALE or FAIL."""
     if case.passed:
         return "PASS"
-    return "STALE" if case.stale else "FAIL"
+    return "STALE" if case.worst and case.worst.outcome == "stale" else "FAIL"
 
 
 def _row(case: CaseResult) -> list[str]:

@@ -84,6 +84,8 @@ class Trial(Record):
     error: str | None = None
     # Why the take is stale, in a few words that trials with the same problem share.
     cause: str | None = None
+    # True if a stale take was allowed to answer, and all else passed.
+    stale_allowed: bool = False
     # Where the agent raised, if it did.
     traceback: str | None = None
     duration_ms: float = 0
@@ -221,11 +223,21 @@ class CaseResult(Record):
     @property
     def passed(self) -> bool:
         """Whether all attempts ran, none is stale, and enough of them passed."""
+        return self._is_enough(self.passes) and not self.stale
+
+    @property
+    def excused(self) -> bool:
+        """Whether it would have passed, but for stale takes that were allowed to answer."""
+        stale = self.stale
+        allowed = bool(stale) and all(trial.stale_allowed for trial in stale)
+        return allowed and self._is_enough(self.passes + len(stale))
+
+    def _is_enough(self, passes: int) -> bool:
         # Rounded half up, so that 2 of 3 meets 0.67. A rate of 1 still means every attempt.
         total = len(self.attempts) or 1
-        rounded = min((200 * self.passes + total) // (2 * total), 99) / 100
-        enough = max(rounded, self.pass_rate) >= self.min_pass_rate
-        return bool(self.attempts) and self.finished and enough and not self.stale
+        rounded = min((200 * passes + total) // (2 * total), 99) / 100
+        enough = max(rounded, passes / total) >= self.min_pass_rate
+        return bool(self.attempts) and self.finished and enough
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -241,8 +253,9 @@ class CaseResult(Record):
 
     @property
     def worst(self) -> Trial | None:
-        """The first stale attempt, or else the first that failed."""
-        return next(iter(self.stale or [t for t in self.attempts if not t.passed]), None)
+        """The first stale attempt, or else the first that failed. An allowed one comes last."""
+        unpassed = (trial for trial in self.attempts if not trial.passed)
+        return min(unpassed, key=lambda t: (t.stale_allowed, t.outcome != "stale"), default=None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property

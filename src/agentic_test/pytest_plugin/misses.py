@@ -1,0 +1,127 @@
+"""Report each cause of a miss once, and report a test that got a stale answer as stale."""
+
+import os
+import shlex
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from agentic_test import run_stats
+from agentic_test.errors import CassetteMismatchError
+from agentic_test.run_stats import Miss
+from agentic_test.text import for_terminal
+
+_PACKAGE = Path(__file__).parents[1]
+# A command for more tests than this names their files. Mode update leaves the other tests alone.
+_MAX_TESTS_IN_COMMAND = 20
+
+
+def update_command(config: pytest.Config, tests: list[str]) -> str:
+    """The command that updates the recordings of these tests."""
+    if len(tests) > _MAX_TESTS_IN_COMMAND:
+        tests = sorted({test.partition("::")[0] for test in tests})
+    root, here = config.rootpath, config.invocation_params.dir
+    parts = (test.partition("::") for test in tests)
+    ids = [os.path.relpath(root / file, here) + sep + name for file, sep, name in parts]
+    return shlex.join(["pytest", "--cassette-mode=update", *ids])
+
+
+def _is_users(entry: Any) -> bool:
+    path = Path(entry.path)
+    is_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return not (is_library or any(map(path.is_relative_to, (_PACKAGE, Path(os.__file__).parent))))
+
+
+def _short_report(excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
+    """The error under the user's own frames. Those of the SDK say nothing about a miss."""
+    frames = excinfo.traceback.filter(_is_users) or excinfo.traceback[-1:]
+    return excinfo.getrepr(style="short", tbfilter=lambda _: frames, chain=False)
+
+
+class Misses:
+    """Its facts are attached to test reports, because xdist workers send those on."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._in_full = config.getoption("fulltrace", False)
+        self._pending: list[Miss] = []
+        self._stale: dict[str, Miss] = {}
+        self._hidden: dict[str, list[Any]] = {}
+        run_stats.stale_listeners.append(self._pending.append)
+
+    def pytest_unconfigure(self) -> None:
+        """Stop listening."""
+        run_stats.stale_listeners.remove(self._pending.append)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
+        """Note the miss for which a test failed, and any that was allowed."""
+        report = yield
+        error = call.excinfo and call.excinfo.value
+        if call.excinfo and report.failed and isinstance(error, CassetteMismatchError):
+            report.agentic_test_miss = list(Miss.of(error.cause, str(error)))
+            if self._config.getoption("tbstyle", "auto") == "auto" and not self._in_full:
+                report.longrepr = _short_report(call.excinfo)
+        if self._pending and (call.when != "setup" or not report.passed):
+            report.agentic_test_stale = list(self._pending[0])
+            self._pending.clear()
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> Any:
+        """A test that ran on stale answers has not passed."""
+        if report.passed and report.when == "call" and hasattr(report, "agentic_test_stale"):
+            return "stale", "S", ("STALE", {"yellow": True})
+        return None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Collect the stale tests."""
+        if stale := getattr(report, "agentic_test_stale", None):
+            self._stale.setdefault(report.nodeid, Miss(*stale))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_around(self, terminalreporter: Any) -> Generator[None, Any, Any]:
+        """Hide the repeats of a cause while pytest prints its sections of failures and errors."""
+        seen = run_stats.ShownMisses()
+        for kind in () if self._in_full else ("error", "failed"):
+            if reports := terminalreporter.stats.get(kind):
+                self._hidden[kind] = reports
+                terminalreporter.stats[kind] = [r for r in reports if _shown_in_full(r, seen)]
+        try:
+            return (yield)
+        finally:
+            terminalreporter.stats.update(self._hidden)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Bring the repeats back for the short summary, and list the stale tests."""
+        for kind, reports in self._hidden.items():
+            shown = set(map(id, terminalreporter.stats[kind]))
+            terminalreporter.stats[kind] = reports
+            is_listed = terminalreporter.hasopt("f" if kind == "failed" else "E")
+            for report in reports:
+                miss = _miss_of(report)
+                if miss and (crash := getattr(report.longrepr, "reprcrash", None)):
+                    crash.message = for_terminal(f"CassetteMismatchError: {miss.cause}")
+                if miss and id(report) not in shown and not is_listed:
+                    terminalreporter.write_line(for_terminal(f"{report.nodeid}: {miss.cause}"))
+        if self._stale:
+            terminalreporter.section("stale recordings, by cause", yellow=True)
+            misses = [(*miss, test) for test, miss in self._stale.items()]
+            lines = run_stats.grouped_causes(
+                misses, "test", lambda tests: update_command(self._config, tests)
+            )
+            for line in (*lines, run_stats.STALE_NOTE):
+                terminalreporter.write_line(for_terminal(line))
+
+
+def _miss_of(report: Any) -> Miss | None:
+    miss = getattr(report, "agentic_test_miss", None)
+    return Miss(*miss) if miss and miss[0] else None
+
+
+def _shown_in_full(report: Any, seen: run_stats.ShownMisses) -> bool:
+    miss = _miss_of(report)
+    return miss is None or seen.is_new(miss)
