@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from agentic_test.cassette.api.bound import cassette_of
     from agentic_test.cassette.api.function import cassette_function
     from agentic_test.cassette.api.model import cassette_model
-    from agentic_test.cassette.api.reading import load_trace
+    from agentic_test.cassette.api.reading import load_trace, load_traces
     from agentic_test.cassette.cassette import Cassette
     from agentic_test.dialects.base import Caller, ChatRequest, Dialect, Normaliser
     from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
@@ -77,7 +77,7 @@ _NAMES_BY_MODULE = {
     "cassette.api.bound": ("cassette_of",),
     "cassette.api.function": ("cassette_function",),
     "cassette.api.model": ("cassette_model",),
-    "cassette.api.reading": ("load_trace",),
+    "cassette.api.reading": ("load_trace", "load_traces"),
     "cassette.cassette": ("Cassette",),
     "dialects.base": ("Caller", "ChatRequest", "Dialect", "Normaliser"),
     "dialects.conversation": ("Message", "Reply", "ToolRequest", "ToolResult", "Usage"),
@@ -207,6 +207,7 @@ __all__ = [
     "cassette_of",
     "load_cases",
     "load_trace",
+    "load_traces",
     "masks",
     "mock_nodes",
     "register_dialect",

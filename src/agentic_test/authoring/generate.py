@@ -25,7 +25,9 @@ from agentic_test.evals.files.source import Source
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.files import save_text, shown
 from agentic_test.settings import Project
+from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import ModelCall, Trace
+from agentic_test.trace.turns import said_by_user, turns_of
 from agentic_test.validation_messages import did_you_mean
 
 _SYSTEM = """\
@@ -136,18 +138,42 @@ class Review:
         messages = [m.text for m in conversation if m.role == "user" and m.text]
         if not messages:
             raise InputError(f"{shown(source)} holds no conversation with a user's message.")
-        expect: Json = {
-            "max_steps": trace.steps,
-            "tool_sequence": [c.name for c in trace.tool_calls],
-        }
-        if readable := [call for call in trace.tool_calls if isinstance(call.arguments, dict)]:
-            expect["called_tool"] = [
-                {"name": call.name, "where": call.arguments} for call in readable
-            ]
+        test = {"messages": messages, "expect": _as_it_went(trace)}
         header = {"writtenBy": f"the recording {source.name}"}
-        return self._write(
-            f"regression {source.stem}", header, {"messages": messages, "expect": expect}
-        )
+        return self._write(f"regression {source.stem}", header, test)
+
+    def from_conversation(self, conversation: Conversation, source: Path) -> Path:
+        """The same for a conversation from production. Its tools' results become mocks."""
+        trace, redactor = conversation.trace, self._redactor
+        if reason := trace.missing_evidence:
+            raise InputError(reason)
+        if not (messages := said_by_user(trace.calls)):
+            raise InputError("it holds no answered message of a user")
+        expect = _as_it_went(trace)
+        for call in expect.get("called_tool", ()):
+            call["where"] = redactor.data(call["where"])
+        if len(messages) > len(turns_of(trace.calls)):  # The calls of its first turns are unknown.
+            del expect["max_steps"], expect["tool_sequence"]
+        test: Json = {
+            "messages": list(map(redactor.text, messages)),
+            "expect": expect or {"succeeded": True},
+        }
+        test |= {"nodeMocks": mocks} if (mocks := self._mocks(trace)) else {}
+        name = redactor.text(f"regression {conversation.name}")
+        return self._write(name, {"writtenBy": f"the trace {source.name}"}, test)
+
+    def _mocks(self, trace: Trace) -> Json:
+        nodes = self._project.settings.nodes
+        by_function = {(n.target or "").rpartition(":")[2]: name for name, n in nodes.items()}
+        mocks: Json = {}
+        for call in trace.tool_calls:
+            name = call.name if call.name in nodes else by_function.get(call.name, call.name)
+            if call.has_result and not (name in nodes and nodes[name].type == "webhook"):
+                mock = mocks.setdefault(name, {} if name in nodes else {"byName": True})
+                mock.setdefault("responses", []).append(
+                    {"output": self._redactor.data(call.result)}
+                )
+        return mocks
 
     def accept(self, names: Sequence[str]) -> list[Path]:
         """Move proposals into the evals folder. The name "all" means every one."""
@@ -161,6 +187,14 @@ class Review:
         return [
             waiting[n].rename(self.folder.parent / waiting[n].name) for n in dict.fromkeys(chosen)
         ]
+
+
+def _as_it_went(trace: Trace) -> Json:
+    """The checks that hold as long as an agent calls the same tools."""
+    expect: Json = {"max_steps": trace.steps, "tool_sequence": [c.name for c in trace.tool_calls]}
+    if readable := [call for call in trace.tool_calls if isinstance(call.arguments, dict)]:
+        expect["called_tool"] = [{"name": call.name, "where": call.arguments} for call in readable]
+    return expect
 
 
 def _opening_conversation(calls: Sequence[ModelCall]) -> list[Any]:

@@ -10,9 +10,11 @@ from agentic_test.cli.commands import (
     authoring,
     calibrate,
     cassette,
+    drift,
     project,
     run,
     saved_runs,
+    score,
     serving,
 )
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error
@@ -54,6 +56,7 @@ for _command in (
     *(project.init, project.validate, project.schema),
     *(run.run, saved_runs.runs, saved_runs.compare, calibrate.calibrate),
     *(cassette.cassette, serving.exec_command, serving.serve),
+    *(drift.drift, score.score),
     *(authoring.generate, authoring.improve),
 ):
     main.add_command(_command)

@@ -105,3 +105,5 @@ class Reply:
     refused: bool = False
     # True if the provider is still generating it in the background.
     pending: bool = False
+    # True if it comes from a log that did not keep its text and its tool calls.
+    content_missing: bool = False

@@ -1,8 +1,8 @@
-"""Show a cassette as a conversation, and show how the behaviour in two cassettes differs."""
+"""Show a cassette or a trace as a conversation."""
 
-import difflib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from agentic_test.cassette.api.reading import trace_of
@@ -14,9 +14,11 @@ from agentic_test.cassette.interactions import (
     Note,
     ToolRun,
 )
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.tools.typed_values import without_types
-from agentic_test.dialects.conversation import Message, ToolRequest, Usage
-from agentic_test.text import counted, for_markdown, printable
+from agentic_test.dialects.conversation import Message, ToolRequest
+from agentic_test.text import counted
+from agentic_test.trace.model import Trace
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.messages import SOCKET_METHOD
 
@@ -109,57 +111,40 @@ def show(contents: Contents) -> str:
         else:
             lines += _invocation_lines(interaction)
         lines.append("")
-    trace = trace_of(contents)
+    return "\n".join([*lines, _totals(trace_of(contents))])
+
+
+def _totals(trace: Trace) -> str:
     totals = (
         counted(trace.steps, "step"),
         counted(len(trace.tool_calls), "tool call"),
         f"{trace.usage.total_tokens} tokens",
     )
-    return "\n".join([*lines, ", ".join(totals)])
+    return ", ".join(totals)
 
 
-def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
-    trace = trace_of(contents or Contents([]))
-    calls, usage = trace.calls, trace.usage
-    prompts = {m.text: None for call in calls for m in call.messages if m.role == "system"}
-    return {
-        "model": list({call.model: None for call in calls}),
-        "system prompt": "\n".join(prompts).splitlines(),
-        "tools": [f"{call.name}({_json(call.arguments)})" for call in trace.tool_calls],
-        "steps": [str(trace.steps)],
-        "answer": (trace.answer or "").splitlines(),
-        "tokens": []
-        if usage == Usage()
-        else [f"{usage.input_tokens} in, {usage.output_tokens} out"],
-    }
+def show_conversation(name: str, trace: Trace, redactor: Redactor) -> str:
+    """A conversation from production as text, redacted."""
+    lines, before, names = [redactor.text(name)], list[str](), dict[str, str]()
 
+    def redacted_lines(message: Message) -> list[str]:
+        asks = tuple(replace(ask, arguments=redactor.data(ask.arguments)) for ask in message.asks)
+        results = tuple(replace(r, value=redactor.data(r.value)) for r in message.results)
+        return _message_lines(
+            Message(message.role, redactor.text(message.text), asks, results), names
+        )
 
-def behaviour_changes(old: Contents | None, new: Contents | None) -> dict[str, list[str]]:
-    """For each aspect that changed, its removed and added lines. None is a file that is absent."""
-    before, after = _behaviour(old), _behaviour(new)
-    changes = {}
-    for aspect, was in before.items():
-        lines, now = [], after[aspect]
-        for tag, i1, i2, j1, j2 in difflib.SequenceMatcher(None, was, now).get_opcodes():
-            if tag != "equal":
-                lines += [
-                    *(f"- {line}" for line in was[i1:i2]),
-                    *(f"+ {line}" for line in now[j1:j2]),
-                ]
-        if lines:
-            changes[aspect] = lines
-    return changes
-
-
-def changes_text(name: str, changes: dict[str, list[str]], *, markdown: bool) -> str:
-    """The result of `behaviour_changes` as text or Markdown."""
-    lines = [f"### {for_markdown(name)}", ""] if markdown else [name]
-    if not changes:
-        return "\n".join([*lines, "No change in behaviour."])
-    body = [
-        printable(line).replace("\n", "\\n")
-        for aspect, some in changes.items()
-        for line in (f"  {aspect}:", *some)
-    ]
-    # No line of the body can close the fence: each starts with a sign or a known word.
-    return "\n".join([*lines, *(["```diff", *body, "```"] if markdown else body)])
+    for call in trace.calls:
+        sent = [line for message in call.messages for line in redacted_lines(message)]
+        asks = tuple(ToolRequest(tool.id, tool.name, tool.arguments) for tool in call.tool_calls)
+        reply = redacted_lines(Message("assistant", call.text, asks))
+        lines += [*sent[len(before) if sent[: len(before)] == before else 0 :], *reply]
+        if call.usage:
+            lines.append(f"  tokens: {call.usage.input_tokens} in, {call.usage.output_tokens} out")
+        before = sent + reply
+    if reason := trace.missing_evidence:
+        lines.append(f"  (incomplete: {redactor.text(reason)})")
+    totals = _totals(trace)
+    if not all(call.usage for call in trace.calls):
+        totals = f"{totals.rpartition(', ')[0]}, tokens unknown"
+    return "\n".join([*lines, totals])

@@ -37,6 +37,7 @@ class Mock(FileModel):
     """The mock of one node: one answer for every call, or a sequence of answers."""
 
     type: str | None = None
+    by_name: bool = Field(False, description="It is for a framework's tool that is not a node.")
     mode: Literal["staticResponse", "sequence"] | None = None
     response: MockAnswer | None = None
     responses: Annotated[list[MockAnswer], Field(min_length=1)] | None = None

@@ -5,7 +5,7 @@ import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
@@ -30,6 +30,9 @@ from agentic_test.wire.tool_use import ToolUse
 
 def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
     """Why this mock cannot be used with these nodes, or None if it can."""
+    if name not in nodes and mock.by_name:
+        misfit = mock.misfit("tool")
+        return misfit and f'the mock of "{name}" does not fit: {misfit}'
     if name not in nodes:
         hint = did_you_mean(name, nodes) or " Name it under [tool.agentic-test.nodes]."
         return f'"{name}" is not a node in the settings, so it cannot be mocked.{hint}'
@@ -54,6 +57,15 @@ class NodeSet:
                 target = project.load(node.target)
                 self._add(name, node.target, functions_in(target))
                 self._caches += [target] if hasattr(target, "cache_clear") else []
+
+    def with_tools(self, names: Iterable[str]) -> "NodeSet":
+        """These nodes, and the tools with these names that are not among them."""
+        if not (more := set(names) - self.nodes.keys()):
+            return self
+        wider = copy.copy(self)
+        wider.nodes = {**self.nodes, **dict.fromkeys(more, Node.model_construct(type="tool"))}
+        wider.tool_names = self.tool_names | more
+        return wider
 
     def _add(self, name: str, target: str, functions: list[FunctionType]) -> None:
         if not functions or not all(map(returns_a_value, functions)):

@@ -56,6 +56,22 @@ class ModelCall:
         return [message for part in reversed(parts) for message in part]
 
     @property
+    def has_content(self) -> bool:
+        """False if it comes from an export that holds neither its text nor its tool calls."""
+        return not self._reply.content_missing
+
+    @property
+    def request(self) -> Json:
+        """The body of its request, in its dialect."""
+        return self._observed.request.fields
+
+    @property
+    def requested_model(self) -> str:
+        """The model that the request named. `model` is the one that answered."""
+        route = self._observed.route
+        return route.model or route.dialect.model(self.request)
+
+    @property
     def dialect(self) -> str:
         """The name of the call's API, such as "openai-chat"."""
         return self._observed.route.dialect.name
@@ -206,7 +222,7 @@ class Trace:
     def answer(self) -> str | None:
         """The text of the last reply without its reasoning, or None if no model replied."""
         calls = self.calls
-        return without_reasoning(calls[-1].text) if calls else None
+        return without_reasoning(calls[-1].text) if calls and calls[-1].has_content else None
 
     @property
     def unreadable_calls(self) -> list[str]:

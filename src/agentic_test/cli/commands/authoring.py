@@ -1,12 +1,11 @@
 """`agentic-test generate` and `agentic-test improve`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import (
     EXISTING_FILE,
     FAILED,
@@ -19,6 +18,7 @@ from agentic_test.cli.output import (
 from agentic_test.errors import InputError, ModelError
 
 if TYPE_CHECKING:
+    from agentic_test.authoring.generate import Review
     from agentic_test.authoring.improve import Proposal
     from agentic_test.settings import Project
 
@@ -37,33 +37,38 @@ def _agent(project: "Project", asked: str | None) -> str:
         raise InputError(f"--agent: {error}") from None
 
 
-@contextmanager
-def _asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
-    from agentic_test.cassette.api.block import use_cassette
-    from agentic_test.cassette.guard import LiveCallGuard
-    from agentic_test.cassette.modes import whole_run
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.wire import interception
+def _from_traces(review: "Review", source: Path, count: int) -> int:
+    """Propose a case for each conversation, and return the exit code."""
+    from agentic_test.cassette.api.reading import load_conversations
+    from agentic_test.files import shown
 
-    if mode == "replay" and not cassette:
-        raise InputError("--mode replay needs --cassette FILE.")
-    with whole_run(mode, project):
-        live = LiveCallGuard(resolve_options({}, project))
-        with use_cassette(cassette) if cassette else interception.attached(live):
-            yield
+    conversations, made = load_conversations(source), 0
+    for number, conversation in enumerate(conversations):
+        if made == count:
+            echo(f"{len(conversations) - number} more conversations are left. --count takes more.")
+            break
+        try:
+            echo(f"proposed  {shown(review.from_conversation(conversation, source))}")
+            made += 1
+        except InputError as error:
+            echo_error(f"dropped   conversation {number + 1}: {error}")
+    if made:
+        echo(
+            "They expect what production did, and are advisory. After review: agentic-test "
+            "generate --accept NAME"
+        )
+    return 0 if made else FAILED
 
 
 @click.command()
 @agent_option
 @_model_option
-@click.option(
-    "--count", type=click.IntRange(1, 100), default=10, help="The most proposals, one call each."
-)
+@click.option("--count", type=click.IntRange(1, 100), default=10, help="The most proposals.")
 @click.option(
     "--learn-from", type=EXISTING_FILE, help="Learn the agent from a cassette, not a probe."
 )
 @click.option(
-    "--from", "recording", type=EXISTING_FILE, help="Turn a cassette into a case, offline."
+    "--from", "recording", type=EXISTING_FILE, help="Turn a cassette or traces into cases, offline."
 )
 @click.option("--accept", is_flag=True, help="Move the proposals NAME..., or all, into the evals.")
 @_cassette_option
@@ -83,7 +88,7 @@ def generate(
     """Propose eval files for what no case covers, in a review folder that `run` skips."""
     from agentic_test.authoring.gaps import probe
     from agentic_test.authoring.generate import Review
-    from agentic_test.cassette.api.reading import load_trace, read_file
+    from agentic_test.cassette.api.reading import is_cassette_file, load_trace, read_file
     from agentic_test.evals.judging.configured import configured_model
     from agentic_test.files import shown
     from agentic_test.settings import find_project
@@ -92,6 +97,8 @@ def generate(
         raise click.UsageError("Give --accept together with the names of proposals, or with `all`.")
     project = find_project()
     review = Review(project, name := _agent(project, agent))
+    if recording and not is_cassette_file(recording):
+        raise SystemExit(_from_traces(review, recording, count))
     if accept or recording:
         paths = (
             [review.from_recording(read_file(recording), recording)]
@@ -106,7 +113,7 @@ def generate(
         raise InputError(f"{learn_from} holds no model call to learn from.")
     gaps, made = review.gaps(trace)[:count], 0
     echo(f"{len(gaps)} gaps to cover: at most {len(gaps)} model calls.")
-    with _asking(project, cassette, mode):
+    with asking(project, cassette, mode):
         for gap in gaps:
             try:
                 author = model or project.settings.model or project.settings.judge or ""
@@ -183,7 +190,7 @@ def improve(
     writer = configured_model(project, model)
     echo(f"{len(failures)} failed cases: at most 1 model call.")
     try:
-        with _asking(project, cassette, mode):
+        with asking(project, cassette, mode):
             proposals, dropped = work.propose(project, name, failures, writer, count)
     except ModelError as error:
         proposals, dropped = [], [f"The model failed: {error}"]

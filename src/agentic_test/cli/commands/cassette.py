@@ -19,22 +19,30 @@ def cassette() -> None:
 @cassette.command()
 @click.argument("file", type=EXISTING_FILE)
 def show(file: Path) -> None:
-    """Print the conversation, with its tool calls and tokens."""
-    from agentic_test.cassette.api.reading import read_file
+    """Print the conversation, with its tool calls and tokens. FILE may also hold traces."""
+    from agentic_test.cassette.api.reading import is_cassette_file, load_conversations, read_file
+    from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.redaction.redactor import Redactor
     from agentic_test.reports import cassettes
 
-    echo(cassettes.show(read_file(file)))
+    if is_cassette_file(file):
+        echo(cassettes.show(read_file(file)))
+        return
+    redactor = Redactor(resolve_options({}).redact)
+    for number, conversation in enumerate(load_conversations(file)):
+        echo("\n" * bool(number) + cassettes.show_conversation(*conversation, redactor))
 
 
 @cassette.command()
 @click.argument("files", nargs=-1, type=click.Path(path_type=Path), metavar="A B | [PATH]...")
 @click.option("--git", "revision", metavar="REV", help="Compare the working tree with a revision.")
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
+@click.option("--all", "in_full", is_flag=True, help="Follow the summary with every cassette.")
+def diff(files: tuple[Path, ...], revision: str | None, markdown: bool, in_full: bool) -> None:
     """Print what changed in behaviour: tools, arguments, steps, answer and tokens."""
     from agentic_test.cassette.api.reading import read_file
     from agentic_test.cli.revisions import changed_cassettes
-    from agentic_test.reports.cassettes import behaviour_changes, changes_text
+    from agentic_test.reports.cassette_diff import changed_of, changes_text, summary
 
     if revision is not None:
         pairs = list(changed_cassettes(revision, files))
@@ -42,10 +50,10 @@ def diff(files: tuple[Path, ...], revision: str | None, markdown: bool) -> None:
         pairs = [(f"{files[0]} -> {files[1]}", read_file(files[0]), read_file(files[1]))]
     else:
         raise click.UsageError("Give two cassettes, or --git REV.")
-    texts = [
-        changes_text(name, behaviour_changes(old, new), markdown=markdown)
-        for name, old, new in pairs
-    ]
+    changed = changed_of(pairs)
+    texts = [summary(changed, markdown=markdown)] if revision is not None and changed else []
+    if in_full or revision is None:
+        texts += [changes_text(one.name, one.changes, markdown=markdown) for one in changed]
     echo("\n\n".join(texts) or "No cassette changed.")
 
 

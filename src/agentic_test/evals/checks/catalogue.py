@@ -7,7 +7,7 @@ from typing import Any, Literal
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
 from agentic_test.evals.agents.adapters import text_of
-from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.checks import answer, caching, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.base import Check
 from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
@@ -96,6 +96,11 @@ class EvalCheck:
     def max_duration(seconds: float) -> Check:
         """The agent took at most this many seconds, also when its take was recorded."""
         return limits.MaxDuration(seconds=seconds)
+
+    @staticmethod
+    def stable_prefix() -> Check:
+        """Each request extends the one before it in its conversation, as a prompt cache needs."""
+        return caching.StablePrefix()
 
     @staticmethod
     def custom(description: str, fn: Callable[[AgentRun], Any]) -> Check:
@@ -200,14 +205,27 @@ class EvalCheck:
 _LAST_REPLY: Any = object()
 
 
-def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
+def require(trace: Trace | Sequence[Trace], *checks: Check, answer: Any = _LAST_REPLY) -> None:
     """Raise an AssertionError that lists each check that fails on this trace.
 
-    Give `answer` where the agent returns something other than the model's last reply.
+    Give `answer` where the agent returns something other than the model's last reply. With a list
+    of traces, the checks must hold of each.
     """
     __tracebackhide__ = True
     if not checks:
         raise ValueError("require needs at least one check.")
+    if not isinstance(trace, Sequence):
+        message = _failures(trace, checks, answer)
+    elif not trace:
+        raise ValueError("require needs at least one trace.")
+    else:
+        failures = ((n, _failures(one, checks, answer)) for n, one in enumerate(trace, 1))
+        message = "\n".join(f"Trace {n} of {len(trace)}: {text}" for n, text in failures if text)
+    if message:
+        raise AssertionError(redact_message(message))
+
+
+def _failures(trace: Trace, checks: Sequence[Check], answer: Any) -> str:
     run, calls = AgentRun(trace), trace.calls
     if answer is _LAST_REPLY and trace.last_call_failed:
         run.error = "its last model call failed"
@@ -224,4 +242,5 @@ def require(trace: Trace, *checks: Check, answer: Any = _LAST_REPLY) -> None:
             f"{len(failed)} of {len(checks)} checks failed:",
             *(f"- {r.reason}" for r in failed),
         ]
-        raise AssertionError(redact_message("\n".join(lines)))
+        return "\n".join(lines)
+    return ""

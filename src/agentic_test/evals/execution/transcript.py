@@ -10,6 +10,16 @@ from agentic_test.evals.results.records import NodeRecord, TurnRecord
 from agentic_test.trace.nodes import NodeRun, plain
 
 
+def node_record(node: NodeRun, redactor: Redactor) -> NodeRecord:
+    """A run of a node, redacted."""
+    record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
+    record.duration_ms = node.duration_ms
+    record.error = node.error and redact_message(node.error, redactor)
+    with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
+        record.input, record.output = redactor.data(plain([node.input, node.output]))
+    return record
+
+
 class Transcript:
     """Notes which tool calls and node runs belong to which turn."""
 
@@ -32,13 +42,6 @@ class Transcript:
         """The text redacted, or a note in its place if `redact=` fails."""
         return redact_message(text, self._redactor)
 
-    def _node_record(self, node: NodeRun) -> NodeRecord:
-        record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
-        record.duration_ms, record.error = node.duration_ms, node.error and self.clean(node.error)
-        with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
-            record.input, record.output = self._redactor.data(plain([node.input, node.output]))
-        return record
-
     def records(self) -> list[TurnRecord]:
         """Every turn so far, including one that the agent did not finish."""
         run, records = self._run, []
@@ -55,7 +58,7 @@ class Transcript:
                     message=self.clean(message),
                     reply=self.clean(turn.reply) if turn and turn.reply else None,
                     status=turn.status if turn else "error",
-                    nodes=[self._node_record(node) for node in asked + named],
+                    nodes=[node_record(node, self._redactor) for node in asked + named],
                 )
             )
         return records

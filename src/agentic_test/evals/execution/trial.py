@@ -34,7 +34,7 @@ from agentic_test.evals.execution.monitor import TrialMonitor
 from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.transcript import Transcript
 from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_its_end
-from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, credit_of
+from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, checks_pass
 from agentic_test.mode_names import CassetteMode
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.tracebacks import user_traceback
@@ -82,7 +82,9 @@ class TrialRunner:
         )
         self._changer = ModelChanger(agent_spec.model) if agent_spec.model else None
         self._durations: Durations | None = None
-        self._nodes = NodeWatcher(config.nodes, case.mocks, strict=case.strict_mocks)
+        self._nodes = NodeWatcher(
+            config.nodes.with_tools(case.mocks), case.mocks, strict=case.strict_mocks
+        )
         time_left = None if config.timeout is None else self._monitor.time_left
         self._executor = TrialExecutor(config.loop, time_left)
         self._context = TrialContext(self._nodes, executor=TrialExecutor(config.loop))
@@ -145,12 +147,7 @@ class TrialRunner:
         return self._monitor.uncertain or self._nodes.uncertain or refused
 
     def _checks_pass(self) -> bool:
-        if self._case.threshold is None:
-            return all(check.passed for check in self.checks if check.weight)
-        if any(check.undecided == "error" and check.weight for check in self.checks):
-            return False  # A broken check must not hide behind the others' credit.
-        # A sum of floats may fall just short of a threshold that it meets exactly.
-        return (credit_of(self.checks) or 0) >= self._case.threshold - 1e-9
+        return checks_pass(self.checks, self._case.threshold)
 
     @property
     def _problem(self) -> CassetteError | None:
@@ -234,10 +231,26 @@ class TrialRunner:
         if take and take.replays_a_timeout():
             monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
         refused = self._nodes.refused
-        run.error = monitor.stopped or (refused and str(refused)) or run.error
+        run.error = (
+            monitor.stopped or (refused and str(refused)) or run.error or self._missed_mock()
+        )
         run.duration = monitor.elapsed
         if not run.error:
             run.turns.append(self._turn(message, output))
+
+    def _missed_mock(self) -> str | None:
+        """A mock by name reaches only the tools that a framework runs."""
+        if not (by_name := self._nodes.named.tool_names):
+            return None
+        unused = by_name - {run.id for run in self._nodes.runs}
+        for call in self.run.tool_calls:
+            if call.name in unused and call.has_result:
+                return (
+                    f"the tool {call.name} ran without its mock, because no framework that we know "
+                    f"ran it. Give its function as the target of "
+                    f"[tool.agentic-test.nodes.{call.name}]"
+                )
+        return None
 
     def _turn(self, message: str, output: Any) -> Turn:
         result = output if isinstance(output, AgentResult) else AgentResult(output)

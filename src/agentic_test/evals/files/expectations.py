@@ -19,7 +19,16 @@ from pydantic import (
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import answer, imported, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.checks import (
+    answer,
+    caching,
+    imported,
+    judged,
+    limits,
+    metrics,
+    tools,
+    trajectory,
+)
 from agentic_test.evals.checks.base import Check
 from agentic_test.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -46,7 +55,7 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
 
 
 # A plugin may have had one of these keys before we did, so its check keeps the key.
-_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged, imported])
+_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged, imported, caching])
 BUILT_IN_CHECKS: CheckTypes = tuple(
     dict.fromkeys([*_keyed_checks_in([answer, tools, limits]), *_REPLACEABLE])
 )

@@ -48,6 +48,16 @@ def credit_of(checks: Sequence[CheckResult]) -> float | None:
     return earned / total if (total := sum(check.weight for check in checks)) else None
 
 
+def checks_pass(checks: Sequence[CheckResult], threshold: float | None) -> bool:
+    """Whether every check with a weight passed, or together they meet the threshold."""
+    if threshold is None:
+        return all(check.passed for check in checks if check.weight)
+    if any(check.undecided == "error" and check.weight for check in checks):
+        return False  # A broken check must not hide behind the others' credit.
+    # A sum of floats may fall just short of a threshold that it meets exactly.
+    return (credit_of(checks) or 0) >= threshold - 1e-9
+
+
 class NodeRecord(Record):
     """One run of a tool or another node, redacted."""
 

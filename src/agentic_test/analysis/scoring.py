@@ -1,0 +1,119 @@
+"""Run checks over the conversations of production, with no agent."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, create_model
+
+from agentic_test.cassette.redaction.messages import redact_message
+from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.errors import InputError, NoPriceError
+from agentic_test.evals.agent_run import AgentRun, Turn
+from agentic_test.evals.checks.base import Check, weight_of
+from agentic_test.evals.execution.transcript import node_record
+from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
+from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.files.source import Source
+from agentic_test.evals.results.records import CaseResult, Trial, TurnRecord, checks_pass
+from agentic_test.settings import Project
+from agentic_test.tools.mock_schema import FileModel
+from agentic_test.trace.importers.calls import Conversation
+from agentic_test.trace.model import Trace
+from agentic_test.trace.nodes import NodeRun
+from agentic_test.trace.turns import turns_of
+
+
+class Expectation(NamedTuple):
+    """The checks of a file, and the share of their weights that a conversation must earn."""
+
+    checks: list[Check]
+    threshold: float | None
+
+
+def read_expectation(project: Project, path: Path) -> Expectation:
+    """Read an `expect` block, which may stand by itself or under that key."""
+    source, model = Source.read(path), expect_model(keyed_checks(project))
+    threshold = None
+    if isinstance(source.value, dict) and "tests" in source.value:
+        raise InputError(
+            source.problem(["tests"], 'this is an eval file. Give only an "expect" block.')
+        )
+    if isinstance(source.value, dict) and "expect" in source.value:
+        share = Annotated[float, Field(gt=0, le=1)] | None
+        layout = create_model(
+            "Checks", __base__=FileModel, expect=(model, ...), threshold=(share, None)
+        )
+        document: Any = source.validated(layout)
+        expect, threshold = document.expect, document.threshold
+    else:
+        expect = source.validated(model)
+    planner = Planner(project)
+    checks = [check.load_named(planner) for check in expected(expect)]
+    if not checks or (threshold and not any(map(weight_of, checks))):
+        raise InputError(source.problem([], "this file checks nothing. Add a check."))
+    return Expectation(checks, threshold)
+
+
+def empty_results(
+    conversations: Sequence[Conversation], file: str, redactor: Redactor
+) -> list[CaseResult]:
+    """A result for each conversation, under a name that no other has."""
+    seen: Counter[str] = Counter()
+    results = []
+    for conversation in conversations:
+        seen[name := redact_message(conversation.name, redactor)] += 1
+        results.append(
+            CaseResult(name=f"{name} ({seen[name]})" if seen[name] > 1 else name, file=file)
+        )
+    return results
+
+
+def _cost(trace: Trace) -> float | None:
+    try:
+        return trace.cost() if trace.steps and not trace.missing_evidence else None
+    except NoPriceError:
+        return None
+
+
+def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
+    """The result of the checks on one conversation, redacted."""
+    traced, run = turns_of(trace.calls), AgentRun(trace)
+    if trace.last_call_failed:
+        run.error = "its last model call has no answer"
+    records = []
+    for turn in traced:
+        run.turns.append(
+            Turn(turn.message, turn.reply, "replied" if turn.reply else "no_reply", turn.reply)
+        )
+        tools = (NodeRun.of_tool(tool) for call in turn.calls for tool in call.tool_calls)
+        records.append(
+            TurnRecord(
+                message=redact_message(turn.message, redactor),
+                reply=turn.reply and redact_message(turn.reply, redactor),
+                status=run.turns[-1].status,
+                nodes=[node_record(tool, redactor) for tool in tools],
+            )
+        )
+    if not all(call.has_content for call in trace.calls):
+        run.error = run.error or trace.missing_evidence
+    checks = [check.result(run) for check in expectation.checks]
+    for check in checks:
+        check.description = redact_message(check.description, redactor)
+        check.reason = redact_message(check.reason, redactor)
+    return Trial(
+        attempt=1,
+        outcome="passed" if checks_pass(checks, expectation.threshold) else "failed",
+        source="replayed",
+        thread_id=os.urandom(6).hex(),
+        threshold=expectation.threshold,
+        steps=trace.steps,
+        input_tokens=trace.usage.input_tokens,
+        output_tokens=trace.usage.output_tokens,
+        cost=_cost(trace),
+        checks=checks,
+        turns=records,
+        tools_offered=run.tools_offered,
+    )

@@ -1,0 +1,72 @@
+"""`agentic-test score`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from agentic_test.cli.live_calls import asking
+from agentic_test.cli.output import (
+    EXISTING_FILE,
+    FILE,
+    ReportingCommand,
+    mode_option,
+    reporting_options,
+)
+from agentic_test.errors import InputError
+
+
+@click.command(cls=ReportingCommand)
+@click.argument("traces", nargs=-1, required=True, type=EXISTING_FILE)
+@click.option("--checks", required=True, type=EXISTING_FILE, help="A file with an expect block.")
+@click.option("--cassette", type=FILE, help="Record a judge's answers here, and replay them.")
+@mode_option
+@reporting_options
+def score(
+    traces: tuple[Path, ...], checks: Path, cassette: Path | None, mode: str | None, **flags: Any
+) -> None:
+    """Run checks over TRACES: OpenTelemetry exports or message logs. No agent runs."""
+    import sys
+    import time
+    from contextlib import nullcontext, redirect_stdout
+
+    from agentic_test.analysis import scoring
+    from agentic_test.cassette.api.reading import load_conversations
+    from agentic_test.cassette.options import resolve_options
+    from agentic_test.cassette.redaction.messages import redacting_with
+    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.cli.reporting import Reporting
+    from agentic_test.files import shown
+    from agentic_test.reports import terminal
+    from agentic_test.reports.run_report import RunReport
+    from agentic_test.settings import find_project
+
+    project, began = find_project(), time.perf_counter()
+    reporting = Reporting(project, **flags)
+    problems = reporting.problems([*traces, checks, *filter(None, [cassette])])
+    if cassette and cassette.resolve() in map(Path.resolve, [*traces, checks]):
+        problems.append(f"--cassette: {shown(cassette)} is an input. Choose another path.")
+    if problems:
+        raise InputError("\n".join(problems))
+    redactor = Redactor(resolve_options({}, project).redact)
+    run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
+    for path in dict.fromkeys(traces):
+        conversations = load_conversations(path)
+        run.cases += scoring.empty_results(conversations, shown(path), redactor)
+        all_traces += [conversation.trace for conversation in conversations]
+    link = reporting.link(run)
+    with (
+        redirect_stdout(sys.stderr) if reporting.prints_json else nullcontext(),
+        asking(project, cassette, mode),
+        redacting_with(redactor),
+    ):
+        expectation = scoring.read_expectation(project, checks)
+        with reporting.store.journal(run) as journal:
+            for case, trace in zip(run.cases, all_traces, strict=True):
+                case.attempts.append(scoring.score(trace, expectation, redactor))
+                journal.add(case, case.attempts[0])
+                reporting.echo_raw(terminal.case_lines(case, link))
+            run.duration_ms = (time.perf_counter() - began) * 1000
+            reporting.compare(run)
+    reporting.echo_raw(terminal.closing_lines(run, link))
+    raise SystemExit(reporting.finish(run))

@@ -1,0 +1,1 @@
+"""Read the traces of production: OpenTelemetry exports and message logs."""

@@ -1,0 +1,102 @@
+"""Find out the layout of a file of traces, and read its conversations."""
+
+import gc
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from agentic_test.errors import InputError
+from agentic_test.files import decode_text, shown
+from agentic_test.trace.importers.calls import Conversation
+from agentic_test.trace.importers.grouping import Export
+from agentic_test.trace.importers.message_log import is_conversation, is_message, read_conversation
+from agentic_test.trace.importers.spans import is_export, spans_and_events
+
+MAX_FILE_SIZE = 2**29
+KNOWN_LAYOUTS = (
+    "The known layouts are an OpenTelemetry export (OTLP JSON with resourceSpans, as one batch, a "
+    "list of batches or JSON Lines), Jaeger JSON, and a message log (JSON or JSON Lines, each "
+    'conversation a list of OpenAI or Anthropic messages, bare or under "messages").'
+)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+
+
+def _text_of(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_SIZE:
+            raise InputError(
+                f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB. Split it."
+            )
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {shown(path)}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"{shown(path)} is not text in UTF-8. {KNOWN_LAYOUTS}") from None
+
+
+def _documents(path: Path) -> Iterator[tuple[Any, int]]:
+    """Each JSON value in the file with its line. JSON Lines has several."""
+    text, decoder = _text_of(path), json.JSONDecoder()
+    start, end, line = 0, 0, 1
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except ValueError as error:
+            raise InputError(
+                f"{shown(path)}:{getattr(error, 'lineno', line)}: this is not JSON "
+                f"({getattr(error, 'msg', error)}). If the file was cut, remove its last line. "
+                f"{KNOWN_LAYOUTS}"
+            ) from None
+        yield value, line
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycle. Each collection would visit them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _read(path: Path) -> list[Conversation]:
+    export, conversations, loose = Export(), list[Conversation](), []
+    for document, line in _documents(path):
+        is_list = isinstance(document, list) and not is_conversation(document)
+        for number, item in enumerate(document if is_list else [document], 1):
+            place = f"{shown(path)}:{line}" + (f", item {number}" if is_list else "")
+            if is_export(item):
+                export.add(spans_and_events(item))
+            elif is_conversation(item):
+                conversations.append(read_conversation(item, len(conversations) + 1, place))
+            elif is_message(item):  # One conversation, with a message on each line.
+                loose.append(item)
+            elif item != {}:  # That is how OTLP writes an empty batch.
+                raise InputError(f"{place}: the layout is unknown. {KNOWN_LAYOUTS}")
+    if loose:
+        conversations.append(read_conversation(loose, len(conversations) + 1, shown(path)))
+    conversations += export.conversations()
+    if export.spans and not conversations:
+        raise InputError(
+            f"{shown(path)}: none of its {export.spans:,} spans is a model call in the gen_ai or "
+            "the OpenInference conventions."
+        )
+    if not conversations:
+        raise InputError(f"{shown(path)} holds no conversation. {KNOWN_LAYOUTS}")
+    return conversations
+
+
+def read_conversations(path: Path) -> list[Conversation]:
+    """The conversations of an export or a message log. Raises InputError if there is none."""
+    try:
+        with _without_collecting():
+            return _read(path)
+    except RecursionError:
+        raise InputError(f"{shown(path)} is nested too deeply to be read.") from None

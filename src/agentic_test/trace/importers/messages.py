@@ -1,0 +1,97 @@
+"""Bring logged messages, in whichever form, into that of Chat Completions."""
+
+from typing import Any
+
+from agentic_test.dialects.conversation import ToolRequest
+from agentic_test.dialects.json_access import Json, obj, objs, text
+from agentic_test.dialects.openai.chat import read_tool_requests, write_tool_request
+from agentic_test.wire.jsontext import compact
+
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "developer": "system",
+    "function": "tool",
+    "model": "assistant",
+}
+_RESULTS = ("tool_result", "tool_call_response")
+# Blocks of these types are neither a reply nor a call.
+_HARMLESS_BLOCKS = ("reason", "think", "redacted_thinking", "refusal", "compaction", "citation")
+_MEDIA_BLOCKS = ("image", "audio", "file", "document", "blob", "uri")
+
+
+class UnreadableMessage(Exception):
+    """A message holds something that may be a tool call, in a form that we do not know."""
+
+
+def _result(id: Any, name: Any, value: Any) -> Json:
+    return {"role": "tool", "tool_call_id": id, "name": name, "content": value}
+
+
+def _blocks(message: Json) -> list[Json]:
+    content = message.get("parts", message.get("content"))
+    items = content if isinstance(content, list) else [content]
+    blocks = [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+    return objs(blocks)
+
+
+def _call(block: Json) -> Json:
+    arguments = block.get("input", block.get("arguments"))
+    return write_tool_request(ToolRequest.read(block.get("id"), block.get("name"), arguments))
+
+
+def _tool_calls(message: Json) -> list[Json]:
+    """Older conventions put a call's name and arguments beside its id."""
+    calls = [
+        call if call.keys() & {"function", "custom"} else {"id": call.get("id"), "function": call}
+        for call in objs(message, "tool_calls")
+    ]
+    asks = read_tool_requests({"tool_calls": calls, "function_call": obj(message, "function_call")})
+    has_other_form = message.get("tool_calls") and not calls
+    if has_other_form or message.get("toolCalls") or not all(ask.name for ask in asks):
+        raise UnreadableMessage("its tool calls are in an unknown form")
+    if any("args" in call for call in objs(message, "tool_calls")):
+        raise UnreadableMessage('its tool calls have "args" in place of "arguments"')
+    return [write_tool_request(ask) for ask in asks]
+
+
+def chat_messages(message: Any) -> list[Json]:
+    """One message of OpenAI, Anthropic or OpenTelemetry. Each tool result becomes its own."""
+    if not isinstance(message, dict):
+        raise UnreadableMessage("it is not an object")
+    if not (role := _ROLES.get(text(message, "role").lower())):
+        given = compact(message.get("role"))[:40]
+        raise UnreadableMessage(f"its role is {given}, and not one of {', '.join(_ROLES)}")
+    blocks = _blocks(message)
+    if role == "tool" and not any(text(block, "type") in _RESULTS for block in blocks):
+        id, value = message.get("tool_call_id", message.get("id")), message.get("content")
+        return [_result(id, message.get("name"), message.get("parts", value))]
+    said, calls, results, executed = [], _tool_calls(message), [], []
+    for block in blocks:
+        kind = text(block, "type")
+        if kind in _RESULTS:
+            value = next((block[k] for k in ("response", "result", "content") if k in block), None)
+            results.append(
+                _result(block.get("tool_use_id", block.get("id")), block.get("name"), value)
+            )
+        elif kind in ("tool_use", "tool_call"):
+            calls.append(_call(block))
+        elif kind.endswith(("_tool_use", "server_tool_call")):
+            executed.append({"type": block.get("name"), "arguments": block.get("input")})
+        elif kind.endswith("text") or (not kind and "text" in block):
+            said.append(text(block, "text") or text(block, "content"))
+        elif role == "assistant" and not _is_no_call(kind):
+            raise UnreadableMessage(f'it has a block of the unknown type "{kind[:40]}"')
+    written: Json = {"role": role, "content": "".join(said)}
+    written |= {"tool_calls": calls} if calls else {}
+    written |= {"executed_tools": executed} if executed else {}
+    return results if results and not (said or calls) else [*results, written]
+
+
+def _is_no_call(kind: str) -> bool:
+    is_result = kind.endswith(("_result", "_response"))
+    return is_result or kind.startswith(_HARMLESS_BLOCKS) or any(m in kind for m in _MEDIA_BLOCKS)
+
+
+def chat_tools(tools: Any) -> list[Json]:
+    """Tool definitions, with or without OpenAI's wrapper."""
+    return [{"type": "function", "function": obj(tool, "function") or tool} for tool in objs(tools)]
