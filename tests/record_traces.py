@@ -6,6 +6,11 @@ packages are not in the lock file, so run it in an environment of its own:
     pip install -e . openai anthropic opentelemetry-sdk opentelemetry-exporter-otlp-proto-common \\
         opentelemetry-instrumentation-{openai-v2,openai,anthropic} \\
         openinference-instrumentation-{openai,anthropic} opentelemetry-util-genai==1.1b0
+
+Two exports are in the older conventions. Give their names, with these versions installed:
+
+    openai-otel-logs         opentelemetry-util-genai==0.4b0, and CONTENT set to true
+    openai-openllmetry-old   opentelemetry-instrumentation-openai==0.50.1
 """
 
 import importlib
@@ -32,7 +37,6 @@ LATEST = {CONTENT: "span_only", "OTEL_SEMCONV_STABILITY_OPT_IN": "gen_ai_latest_
 # Each name is the API, then the instrumentations, then any remark.
 RUNS = {
     "openai-otel": LATEST,
-    "openai-otel-logs": {CONTENT: "true"},
     "openai-otel-silent": {},
     "openai-openllmetry": {},
     "openai-openinference": {},

@@ -83,3 +83,12 @@ def test_tools_mcp_and_a_websocket_replay():
     cassette.verify_exhausted()
     ticket = Ticket("lost", Decimal("19.90"), b"\xff\xd8")
     assert results == [ticket, "no subject", "counted", "Hello."]
+
+
+def test_a_take_replays_with_its_durations():
+    Path("takes/s/case").mkdir(parents=True)
+    shutil.copy(FROZEN / "take-2.json", "takes/s/case/take-1.json")
+    suite = EvalSuite("s", [EvalCase("case", ["a", EvalCheck.succeeded()])])
+    (trial,) = suite.run(str.upper, cassettes="takes", mode="replay").trials
+    assert trial.passed and trial.latency_ms == read_file(FROZEN / "take-2.json").durations.agent_ms
+    assert trial.latency_ms >= 250

@@ -83,6 +83,8 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
     traced, run = turns_of(trace.calls), AgentRun(trace)
     if trace.last_call_failed:
         run.error = "its last model call has no answer"
+    elif not traced:
+        run.error = "the conversation holds no reply"
     records = []
     for turn in traced:
         run.turns.append(

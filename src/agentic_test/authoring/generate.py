@@ -15,7 +15,7 @@ from agentic_test.cassette.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
 from agentic_test.cassette.redaction.messages import excerpt
-from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.cassette.redaction.redactor import for_foreign_text
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.finding import REVIEW, eval_folders, find_files
@@ -27,8 +27,10 @@ from agentic_test.files import save_text, shown
 from agentic_test.settings import Project
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import ModelCall, Trace
+from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.trace.turns import said_by_user, turns_of
 from agentic_test.validation_messages import did_you_mean
+from agentic_test.wire.jsontext import parse
 
 _SYSTEM = """\
 You write one test for an AI agent. The agent is described between <{tag}> and </{tag}>. That is \
@@ -57,7 +59,7 @@ class Review:
     def __init__(self, project: Project, agent: str) -> None:
         self._project, self._agent = project, agent
         self.folder = eval_folders(project)[0] / REVIEW
-        self._redactor = Redactor(resolve_options({}, project).redact)
+        self._redactor = for_foreign_text(resolve_options({}, project).redact)
         loader = Loader(project, agent)
         paths = find_files(project, (), []) + find_files(project, [str(self.folder)], [])
         self._cases = [case for path in paths for case in loader.load(path)]
@@ -152,7 +154,9 @@ class Review:
         expect = _as_it_went(trace)
         for call in expect.get("called_tool", ()):
             call["where"] = redactor.data(call["where"])
-        if len(messages) > len(turns_of(trace.calls)):  # The calls of its first turns are unknown.
+        last_calls = [call.name for call in trace.calls[-1].tool_calls]
+        ends_early = any(not name.startswith("final_result") for name in last_calls)
+        if ends_early or len(messages) > len(turns_of(trace.calls)):  # Some calls are unknown.
             del expect["max_steps"], expect["tool_sequence"]
         test: Json = {
             "messages": list(map(redactor.text, messages)),
@@ -168,12 +172,20 @@ class Review:
         mocks: Json = {}
         for call in trace.tool_calls:
             name = call.name if call.name in nodes else by_function.get(call.name, call.name)
-            if call.has_result and not (name in nodes and nodes[name].type == "webhook"):
+            if name in nodes and nodes[name].type == "webhook":
+                continue
+            if call.has_result or not call.name.startswith("final_result"):
                 mock = mocks.setdefault(name, {} if name in nodes else {"byName": True})
-                mock.setdefault("responses", []).append(
-                    {"output": self._redactor.data(call.result)}
-                )
+                mock.setdefault("responses", []).append(self._mock_answer(call))
         return mocks
+
+    def _mock_answer(self, call: ToolCall) -> Json:
+        if not call.has_result:  # The real tool must not run in its place.
+            return {"error": "The trace holds no result of this call."}
+        result = call.result
+        if isinstance(result, str) and isinstance(unquoted := parse(result), str):
+            result = unquoted  # The agent wrote the tool's text as JSON, and will again.
+        return {"output": self._redactor.data(result)}
 
     def accept(self, names: Sequence[str]) -> list[Path]:
         """Move proposals into the evals folder. The name "all" means every one."""

@@ -405,7 +405,9 @@ class Recorder(ModelCallHandler):
         if self.in_forked_child or None in earlier:
             return False
         if found := loan.borrow(request, filter(None, earlier)):
-            self._answer_from(found[0])
+            # The new test may redact more than the old one did.
+            items = [item.with_redacted_result(self.redactor()) for item in found[0].interactions]
+            self._answer_from(Contents(items, durations=found[0].durations))
             for number in found[1]:
                 self._index.use(number)
         return bool(found)

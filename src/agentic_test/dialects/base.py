@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
+from agentic_test.dialects import provider_side
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest
 from agentic_test.dialects.json_access import Json, first, obj, objs, text
 from agentic_test.dialects.provider import Names
@@ -15,19 +16,6 @@ from agentic_test.wire.streams import Event, Framing, is_done
 
 UsageFormats = tuple[tuple[str | None, str], ...]
 JSON_HEADERS = {"content-type": "application/json"}
-_STATE_FIELDS = ("conversation", "conversation_id", "container", "cachedContent", "background")
-_PROVIDER_TOOL_FIELDS = (
-    "mcp_servers",
-    "web_search_options",
-    "search_parameters",
-    "connectors",
-    "plugins",
-)
-# The start of the types of the tools that the application runs.
-_OWN_TOOL = re.compile(
-    r"function|custom|namespace|toolSpec|cachePoint|computer|local_shell|apply_patch"
-    r"|(bash|text_editor|memory)_\d"
-)
 
 
 class Normaliser(Protocol):
@@ -178,42 +166,17 @@ class Dialect:
         return "mcp_servers" in request or any(kind.startswith("mcp") for kind in kinds)
 
     def stored_state(self, request: Json) -> str | None:
-        """The field by which a request refers to something that only the provider has."""
+        """What a request refers to that only the provider has, if anything."""
         if self.continues(request):
             return "an earlier reply"
-        if name := next((name for name in _STATE_FIELDS if request.get(name)), None):
-            return name
-        if obj(request, "prompt").get("id"):
-            return "a stored prompt"
-        return next(filter(None, map(_stored_part, objs(request, self.history_field))), None)
+        return provider_side.stored_state(request, self.history_field)
 
     def without_provider_tools(self, request: Json) -> tuple[Json, list[str]]:
         """The request with only the tools that the application runs, and the names of the others.
 
         A tool of a type that is not known to be the application's is removed.
         """
-        removed = [name for name in _PROVIDER_TOOL_FIELDS if request.get(name) is not None]
-        request = {name: value for name, value in request.items() if name not in removed}
-        holder = obj(request, "toolConfig") if "tools" in obj(request, "toolConfig") else request
-        kept = []
-        for tool in objs(holder, "tools"):
-            kind = text(tool, "type")
-            if not kind and "name" not in tool:  # Each key is a kind of tool.
-                own = {key: value for key, value in tool.items() if _OWN_TOOL.match(key)}
-                removed += [key for key in tool if key not in own]
-                kept += [own] if own else []
-            elif not kind or _OWN_TOOL.match(kind):
-                kept.append(tool)
-            else:
-                removed.append(text(tool, "name") or kind)
-        if kept == objs(holder, "tools"):
-            return request, removed
-        if not kept:
-            about_tools = ("tools", "toolConfig", "tool_choice", "parallel_tool_calls")
-            return {k: v for k, v in request.items() if k not in about_tools}, removed
-        if holder is request:
-            return request | {"tools": kept}, removed
-        return request | {"toolConfig": holder | {"tools": kept}}, removed
+        return provider_side.without_tools(request, self.history_field)
 
     def with_model(self, url: str, request: Json, model: str) -> tuple[str, Json] | None:
         """The URL and the body that ask another model, or None if neither names one."""
@@ -343,18 +306,6 @@ class Route(NamedTuple):
     def generates(self) -> bool:
         """Whether the call is a step of an agent, unlike an embedding or a token count."""
         return self.dialect.is_generation(self.operation, self.model)
-
-
-def _stored_part(item: Json) -> str | None:
-    """What an item of a history refers to by an id, if anything."""
-    if item.get("type") == "item_reference":
-        return "a stored item"
-    for block in objs(item, "content") + objs(item, "parts"):
-        holders = (block, obj(block, "file"), obj(block, "source"))
-        uri = text(block, "fileData", "fileUri") or text(block, "fileData", "file_uri")
-        if any(holder.get("file_id") for holder in holders) or "/files/" in uri:
-            return "an uploaded file"
-    return None
 
 
 def has_role_messages(request: Json) -> bool:

@@ -1,11 +1,13 @@
 """`EvalSuite`: run cases against an agent."""
 
 import asyncio
+import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -14,12 +16,13 @@ from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import Arguments, Options, resolve_options
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cassette.setup import recording_setup, someone_answers
+from agentic_test.cassette.storage.upkeep import files_under
 from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
-from agentic_test.evals.execution.orphaned_takes import OrphanedTakes
+from agentic_test.evals.execution.orphaned_takes import OrphanedTakes, subfolders
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.executor import TrialExecutor
@@ -33,6 +36,7 @@ from agentic_test.wire import interception
 
 URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
 
+_STRING = re.compile(r"""(?=(["'])(.{1,200}?)\1)""")
 # For each folder of takes that a suite has used: the suite's Python file, and the case's messages.
 _take_owners: dict[Path, tuple[str, list[str]]] = {}
 
@@ -114,6 +118,21 @@ class EvalSuite:
             )
         return folder, cassettes.absolute() / safe_name(case.name)
 
+    def _owned_folders(self, parent: Path) -> list[Path]:
+        """The folders of takes whose case may still exist. Code can build a suite of some cases.
+
+        So a case counts as gone only if names are written out in the code, and its name is not.
+        """
+        present = subfolders(parent)
+        if all(folder in _take_owners for folder in present):
+            return present
+        sources = [Path(self._defined_in), *files_under([find_project().root], (".py",))]
+        texts = (path.read_text("utf-8", "replace") for path in sources if path.is_file())
+        written = {found[2] for text in texts for found in _STRING.finditer(text)}
+        if not written.issuperset(case.name for case in self.cases):
+            return present
+        return [*_take_owners, *(parent / safe_name(name) for name in written)]
+
     def _recording_setup(
         self, cassettes: StrPath | None, options: Options
     ) -> AbstractContextManager[None]:
@@ -163,7 +182,7 @@ class EvalSuite:
             takes, older = self._take_folders(Path(folder), case) if folder else (None, None)
             if takes and takes.parent not in orphans:
                 orphans[takes.parent] = OrphanedTakes(
-                    find_project().root, takes.parent, _take_owners.copy
+                    find_project().root, takes.parent, partial(self._owned_folders, takes.parent)
                 )
             beside = orphans[takes.parent] if takes else None
             plan.append(PlannedCase(case, agent_spec, takes, result, older, orphans=beside))

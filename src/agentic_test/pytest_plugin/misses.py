@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Generator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +50,27 @@ class Misses:
         self._pending: list[Miss] = []
         self._stale: dict[str, Miss] = {}
         self._hidden: dict[str, list[Any]] = {}
-        run_stats.stale_listeners.append(self._pending.append)
-
-    def pytest_unconfigure(self) -> None:
-        """Stop listening."""
-        run_stats.stale_listeners.remove(self._pending.append)
+        # The wider fixtures that got a stale answer, by name.
+        self._stale_fixtures: dict[str, Miss] = {}
+        self._last_stale: pytest.Item | None = None
+        if config.getoption("cassette_allow_stale"):
+            run_stats.stale_listeners.append(self._pending.append)
+            config.add_cleanup(lambda: run_stats.stale_listeners.remove(self._pending.append))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
+        """Every test that uses a stale fixture is stale."""
+        before = len(self._pending)
+        try:
+            return (yield)
+        finally:
+            if fixturedef.scope != "function" and self._pending[before:]:
+                self._stale_fixtures[fixturedef.argname] = self._pending[before]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[Any]
+    ) -> Generator[None, Any, Any]:
         """Note the miss for which a test failed, and any that was allowed."""
         report = yield
         error = call.excinfo and call.excinfo.value
@@ -64,15 +78,20 @@ class Misses:
             report.agentic_test_miss = list(Miss.of(error.cause, str(error)))
             if self._config.getoption("tbstyle", "auto") == "auto" and not self._in_full:
                 report.longrepr = _short_report(call.excinfo)
-        if self._pending and (call.when != "setup" or not report.passed):
-            report.agentic_test_stale = list(self._pending[0])
+        if call.when != "setup" or not report.passed:
+            used = (
+                m for n, m in self._stale_fixtures.items() if n in getattr(item, "fixturenames", ())
+            )
+            if item is not self._last_stale and (miss := next(chain(self._pending, used), None)):
+                report.agentic_test_stale, self._last_stale = list(miss), item
+                item.user_properties.append(("stale", miss.cause))  # JUnit XML shows these.
             self._pending.clear()
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> Any:
         """A test that ran on stale answers has not passed."""
-        if report.passed and report.when == "call" and hasattr(report, "agentic_test_stale"):
+        if report.passed and hasattr(report, "agentic_test_stale"):
             return "stale", "S", ("STALE", {"yellow": True})
         return None
 

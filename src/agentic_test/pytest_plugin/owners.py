@@ -37,6 +37,7 @@ class _Module:
         self.cassettes: set[Path] = set()
         # The names of its tests without their parameters.
         self.functions: set[str] = set()
+        self.classes: set[str] = set()
         # pytest does not look into a class if another test is asked for by its id.
         self.unread_classes: set[str] = set()
 
@@ -60,6 +61,7 @@ class Owners:
             if isinstance(node, pytest.Item):
                 self._note(node)
             elif isinstance(node, pytest.Class):
+                module.classes.add(node.name)
                 module.unread_classes.add(_full_name(node))
         return made
 
@@ -103,13 +105,16 @@ class Owners:
         own = sorted(folder.glob("*.json"))
         unowned = [*self._unowned(module, own), *_of_missing_modules(folder)]
         orphaned = [p for p in unowned if _is_named_after_a_test(p) and not self._mentions(p)]
-        return Neighbours(orphaned, sorted(set(own) - set(orphaned)))
+        others = set(folder.parent.glob("*/*.json") if orphaned else ())
+        return Neighbours(orphaned, sorted(others - set(orphaned)))
 
     def _unowned(self, path: Path, cassettes: list[Path]) -> Iterator[Path]:
         module = self._modules.get(path, _Module())
         # A test may be defined only on some platforms, or be switched off.
-        written = set(re.findall(r"\b(?:def|class)\s+(\w+)", path.read_text("utf-8", "replace")))
+        source = path.read_text("utf-8", "replace")
+        written = set(re.findall(r"\bdef\s+(\w+)", source))
         classes = {name.rpartition(".")[2] for name in module.unread_classes}
+        classes |= set(re.findall(r"\bclass\s+(\w+)", source)) - module.classes
         absent = {name for name in written - module.functions if name.startswith("test")}
         for cassette in sorted(set(cassettes) - module.cassettes):
             readable = cassette.name.partition(".")[0]

@@ -15,6 +15,7 @@ from agentic_test.text import counted, for_markdown, printable, word_edits
 _INPUTS = ("model", "system prompt", "tool definitions", "user")
 # The summary fits one screen, and GitHub takes a comment of up to 65,536 characters.
 _MAX_SHARED, _MAX_LINES_EACH, _MAX_LINE_WIDTH = 5, 6, 160
+_MAX_RENAMED = 3
 _MAX_LINES = {False: 40, True: 150}
 
 
@@ -125,24 +126,29 @@ def _shared(changed: Sequence[Changed]) -> list[tuple[str, list[Changed]]]:
     return sorted(shared, key=lambda pair: -len(pair[1]))[:_MAX_SHARED]
 
 
-def _without_renamed(changed: Sequence[Changed]) -> tuple[list[Changed], int]:
-    """A deleted cassette and a new one with the same behaviour are one that was renamed."""
+def _without_renamed(changed: Sequence[Changed]) -> tuple[list[Changed], list[str]]:
+    """The cassettes that were not just renamed, and a line for each that was."""
+
+    def behaviour(one: Changed, side: int) -> str:
+        return _json({aspect: _sides(lines)[side] for aspect, lines in one.changes.items()})
+
     deleted: dict[str, list[str]] = defaultdict(list)
     for one in (one for one in changed if one.state == "deleted"):
-        deleted[_json({k: _sides(v)[0] for k, v in one.changes.items()})].append(one.name)
-    renamed = set()
-    for one in (one for one in changed if one.state == "new"):
-        if names := deleted[_json({k: _sides(v)[1] for k, v in one.changes.items()})]:
-            renamed |= {one.name, names.pop()}
-    return [one for one in changed if one.name not in renamed], len(renamed) // 2
+        deleted[behaviour(one, 0)].append(one.name)
+    new_names = {
+        names.pop(): one.name
+        for one in changed
+        if one.state == "new" and (names := deleted[behaviour(one, 1)])
+    }
+    renamed = {*new_names, *new_names.values()}
+    lines = [f"Renamed: {old} to {new}" for old, new in new_names.items()]
+    return [one for one in changed if one.name not in renamed], lines
 
 
 def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
     """Each shared change once, then the cassettes whose behaviour changed, then a count."""
-    title, (changed, renamed) = (
-        f"{counted(len(changed), 'cassette')} changed.",
-        _without_renamed(changed),
-    )
+    changed, renamed = _without_renamed(changed)
+    title = f"{counted(len(changed) + len(renamed), 'cassette')} changed."
     parts, explained = [f"**{title}**" if markdown else title], set()
     for aspect, group in _shared(changed):
         heading = f"In {counted(len(group), 'conversation')}"
@@ -174,7 +180,10 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
     kinds = ("with other tool calls", "with another answer", "new or deleted", "with other changes")
     left = [rank(one) for one in notable[listed:]]
     rest = [f"{left.count(n):,} more {kind}" for n, kind in enumerate(kinds) if n in left]
-    rest += [f"{renamed:,} renamed"] if renamed else []
+    if len(renamed) > _MAX_RENAMED:
+        rest.append(f"{len(renamed):,} renamed")
+    else:
+        parts += map(for_markdown if markdown else printable, renamed)
     if same := len(changed) - len(notable):
         rest.append(f"{same:,} with the same tools and answer")
     if rest:

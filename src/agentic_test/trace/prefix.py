@@ -137,13 +137,17 @@ class _Call:
 
 
 def _alike(one: str, other: str) -> bool:
-    """Whether two prompts begin or end with the same sentence, or are mostly the same."""
+    """Whether two prompts begin or end in the same way, or are mostly the same."""
     old, new = (
         re.split(r"(?<=[.!?:])\s+|\n+", re.sub(r"\d+", "0", p.strip())) for p in (one, other)
     )
     if not (one and other) or old[0] == new[0] or old[-1] == new[-1]:
         return True
-    return SequenceMatcher(None, one.split(), other.split()).ratio() > 0.8
+    was, now = one.split(), other.split()
+    if len(was) > 6 and was[:6] == now[:6]:
+        return True
+    by_letter = SequenceMatcher(None, one[:100], other[:100]).ratio() if len(was) < 10 else 0
+    return by_letter > 0.7 or SequenceMatcher(None, was, now).ratio() > 0.65
 
 
 def continuations(calls: Sequence[ModelCall]) -> list[tuple[int, int]]:

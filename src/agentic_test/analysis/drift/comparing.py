@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from agentic_test.analysis.drift.asking import Answer
+from agentic_test.cassette.matching.keys import canonical
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.json_access import obj, without_reasoning
 
@@ -19,6 +20,8 @@ class Difference(NamedTuple):
 
     kind: Kind
     findings: tuple[str, ...] = ()
+    # For the kind arguments: the calls as they are now.
+    calls: tuple[str, ...] = ()
 
 
 def own_calls(reply: Reply) -> list[ToolRequest]:
@@ -89,7 +92,8 @@ def difference(recorded: Reply, answer: Answer) -> Difference:
     if findings:
         return Difference("action", tuple(findings))
     if findings := _changed_arguments(old, new):
-        return Difference("arguments", tuple(findings))
+        calls = sorted(canonical([call.name, call.arguments]) for call in new)
+        return Difference("arguments", tuple(findings), tuple(calls))
     return (
         Difference("same")
         if words_of(recorded) == words_of(reply)
@@ -97,16 +101,22 @@ def difference(recorded: Reply, answer: Answer) -> Difference:
     )
 
 
+def _is_noise(one: Difference, new: Sequence[Difference], old: Sequence[Difference]) -> bool:
+    """Whether the recorded model, asked again, shows this difference at least half as often."""
+    if one.kind in ("same", "error"):
+        return False
+    if 2 * new.count(one) > len(new):  # If the new model is steady, its very arguments count.
+        return 2 * old.count(one) >= new.count(one)
+    alike = [sum(other[:2] == one[:2] for other in side) for side in (old, new)]
+    return 2 * alike[0] >= alike[1]
+
+
 def verdict(differences: Sequence[Difference], own_noise: Sequence[Difference]) -> tuple[int, bool]:
     """The number of the difference that stands for a step, and whether it is only noise.
 
-    A difference is noise if the recorded model, asked again, shows it at least half as often. The
-    most serious one that is not noise stands for the step, unless an error may hide a worse one.
+    The most serious one that is not noise stands for it, unless an error may hide a worse one.
     """
-    is_noise = [
-        one.kind not in ("same", "error") and 2 * own_noise.count(one) >= differences.count(one)
-        for one in differences
-    ]
+    is_noise = [_is_noise(one, differences, own_noise) for one in differences]
 
     def weight(number: int) -> tuple[float, float]:
         kind = differences[number].kind

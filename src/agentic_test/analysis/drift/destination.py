@@ -115,4 +115,7 @@ class Destination:
                 raise NotSendable("it names no model that could be replaced")
             url, body = changed
         headers = {**JSON_HEADERS, **dict(step.request.headers), **_credentials(provider)}
-        return Request("POST", url, headers | dict(self.headers), encode(body))
+        # They may hold a key, so they never go to a second provider.
+        if urlsplit(base).netloc == urlsplit(self._place(step, recorded_model=False)[0]).netloc:
+            headers |= self.headers
+        return Request("POST", url, headers, encode(body))

@@ -170,9 +170,12 @@ class DriftReport(Record):
         findings = self.findings
         for finding in findings[:_FINDINGS_SHOWN]:
             where = counted(len(finding.cassettes), "conversation")
-            yield f"{finding.kind}: {finding.text} in {where}"
+            text = f"({finding.text})" if finding.kind == "error" else finding.text
+            yield f"{finding.kind}: {text} in {where}"
             step = next(s for s in self.steps if finding.text in s.findings and not s.noise)
             yield f"  for example {step.cassette}, step {step.step}{' (redacted)' * step.redacted}"
+            if len(step.repeats) > 1:
+                yield f"    in {step.repeats.count(step.kind)} of {len(step.repeats)} answers"
             if step.after:
                 yield from (f"    before: {step.before.line}", f"    after:  {step.after.line}")
         if more := findings[_FINDINGS_SHOWN:]:

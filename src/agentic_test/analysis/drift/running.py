@@ -103,7 +103,7 @@ class Runner:
             [comparing.difference(recorded, a) for a in s] for s in (answers, own)
         )
         number, is_noise = comparing.verdict(differences, noise)
-        (kind, findings), (reply, cost, _) = differences[number], answers[number]
+        (kind, findings, _), (reply, cost, _) = differences[number], answers[number]
         meaning = None
         if self.judge and kind == "text":
             texts = (comparing.words_of(answer.reply) for answer in answers if answer.reply)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from agentic_test.cassette.options import RedactFunction
 from agentic_test.cassette.redaction import credentials, headers, responses
+from agentic_test.cassette.redaction.credentials import REDACTED
 from agentic_test.cassette.redaction.protocol_fields import (
     MCP_MESSAGE,
     TOP_LEVEL,
@@ -242,3 +243,13 @@ class Redactor:
             if dialect is UNREAD and not (labelled or isinstance(body, StreamBody | BytesBody)):
                 return responses.with_exact_bytes(response, dialect, self._answers)
         return responses.as_values(body, dialect, self._answers)
+
+
+def for_foreign_text(redact: RedactFunction | None) -> Redactor:
+    """A redactor for text from another machine, whose keys are known to us only by their form."""
+    keys = known_providers().key_pattern
+
+    def without_keys(text: str) -> str:
+        return redact(keys.sub(REDACTED, text)) if redact else keys.sub(REDACTED, text)
+
+    return Redactor(without_keys)

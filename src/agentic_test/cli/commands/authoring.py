@@ -42,13 +42,15 @@ def _from_traces(review: "Review", source: Path, count: int) -> int:
     from agentic_test.cassette.api.reading import load_conversations
     from agentic_test.files import shown
 
-    conversations, made = load_conversations(source), 0
+    conversations, made, by_name = load_conversations(source), 0, False
     for number, conversation in enumerate(conversations):
         if made == count:
             echo(f"{len(conversations) - number} more conversations are left. --count takes more.")
             break
         try:
-            echo(f"proposed  {shown(review.from_conversation(conversation, source))}")
+            path = review.from_conversation(conversation, source)
+            echo(f"proposed  {shown(path)}")
+            by_name = by_name or '"byName": true' in path.read_text("utf-8")
             made += 1
         except InputError as error:
             echo_error(f"dropped   conversation {number + 1}: {error}")
@@ -56,6 +58,12 @@ def _from_traces(review: "Review", source: Path, count: int) -> int:
         echo(
             "They expect what production did, and are advisory. After review: agentic-test "
             "generate --accept NAME"
+        )
+    if by_name:
+        echo(
+            "Mocks with byName reach only a framework's or an MCP server's tools. In a "
+            "hand-written "
+            "loop the real tool would run: first name it under [tool.agentic-test.nodes]."
         )
     return 0 if made else FAILED
 

@@ -22,13 +22,13 @@ def show(file: Path) -> None:
     """Print the conversation, with its tool calls and tokens. FILE may also hold traces."""
     from agentic_test.cassette.api.reading import is_cassette_file, load_conversations, read_file
     from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.cassette.redaction.redactor import for_foreign_text
     from agentic_test.reports import cassettes
 
     if is_cassette_file(file):
         echo(cassettes.show(read_file(file)))
         return
-    redactor = Redactor(resolve_options({}).redact)
+    redactor = for_foreign_text(resolve_options({}).redact)
     for number, conversation in enumerate(load_conversations(file)):
         echo("\n" * bool(number) + cassettes.show_conversation(*conversation, redactor))
 

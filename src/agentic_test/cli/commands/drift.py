@@ -19,7 +19,9 @@ def _headers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
 
 
 def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", value):
+    if value is not None and not re.fullmatch(
+        r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[^\s?#]*)?", value
+    ):
         raise click.BadParameter("write it as https://host/path, and pass a key with --header.")
     return value
 
@@ -46,7 +48,9 @@ def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str |
     metavar="[NAME]",
     help="Ask a judge whether a new text means the same. The default is the setting.",
 )
-@click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N steps, drawn by lot.")
+@click.option(
+    "--sample", type=click.IntRange(1), metavar="N", help="Only N steps, chosen at random."
+)
 @click.option("--seed", type=int, default=0, help="Draw another sample.")
 @click.option(
     "--max-cost", type=Amount(0, min_open=True), metavar="DOLLARS", help="Spend no more than this."

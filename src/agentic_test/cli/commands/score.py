@@ -34,7 +34,7 @@ def score(
     from agentic_test.cassette.api.reading import load_conversations
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.redaction.messages import redacting_with
-    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.cassette.redaction.redactor import for_foreign_text
     from agentic_test.cli.reporting import Reporting
     from agentic_test.files import shown
     from agentic_test.reports import terminal
@@ -48,7 +48,7 @@ def score(
         problems.append(f"--cassette: {shown(cassette)} is an input. Choose another path.")
     if problems:
         raise InputError("\n".join(problems))
-    redactor = Redactor(resolve_options({}, project).redact)
+    redactor = for_foreign_text(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     for path in dict.fromkeys(traces):
         conversations = load_conversations(path)

@@ -2,6 +2,7 @@
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import Check, Finding, all_calls, quoted
+from agentic_test.text import counted
 from agentic_test.trace.prefix import PrefixBreak, continuations, prefix_break
 
 
@@ -26,7 +27,7 @@ class StablePrefix(Check):
         old, new, first = breaks[0]
         seen = (
             f"step {new + 1} differs from step {old + 1} at {first.path} ({_values(first)}), so "
-            f"about {first.tokens:,} tokens lose the cache"
+            f"the cache loses about {counted(first.tokens, 'token')}"
         )
         if breaks[1:]:
             total = sum(change.tokens for *_, change in breaks)

@@ -35,7 +35,9 @@ class OrphanedTakes:
     def _folders(self) -> tuple[list[Path], list[Path]]:
         present, owned = subfolders(self._parent), set(self._owned())
         orphaned = [*(folder for folder in present if folder not in owned), *self._elsewhere()]
-        return orphaned, [folder for folder in present if folder in owned]
+        if orphaned and orphaned[-1].parent != self._parent:  # Any file's case may have copied it.
+            present = [one for file in subfolders(self._parent.parent) for one in subfolders(file)]
+        return orphaned, sorted(set(present) - set(orphaned))
 
     def for_take(self, take: Path) -> Orphans:
         """The orphaned takes of the same attempt and variant as this one."""

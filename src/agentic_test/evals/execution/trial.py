@@ -36,6 +36,7 @@ from agentic_test.evals.execution.transcript import Transcript
 from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_its_end
 from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, checks_pass
 from agentic_test.mode_names import CassetteMode
+from agentic_test.run_stats import first_difference
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
@@ -312,7 +313,9 @@ class TrialRunner:
         take = self._context.take
         allowed = take.allowed_miss if take and outcome == "passed" else None
         if allowed:
-            outcome, error, problem = "stale", str(allowed), allowed
+            outcome, problem = "stale", allowed
+            lines = f"It ran on a stale take: {allowed.cause}.", first_difference(str(allowed))
+            error = "\n".join(lines)
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         cost = None

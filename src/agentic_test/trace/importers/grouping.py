@@ -31,6 +31,7 @@ class _Report:
         self.scopes |= other.scopes
         if _completeness(theirs) > _completeness(ours):
             ours.sent, ours.received, ours.doubt = theirs.sent, theirs.received, theirs.doubt
+            self.span = self.span._replace(trace_id=other.span.trace_id)
         ours.usage, ours.model = ours.usage or theirs.usage, ours.model or theirs.model
         ours.tools, ours.reply_id = ours.tools or theirs.tools, ours.reply_id or theirs.reply_id
 
@@ -56,6 +57,18 @@ def _may_be_one_call(one: LoggedCall, other: LoggedCall) -> bool:
     compared = [_fingerprint(a) == _fingerprint(b) for a, b in pairs if a and b]
     same_figure = (one.reply_id and other.reply_id) or (one.usage and one.usage == other.usage)
     return all(compared) and bool(compared or same_figure) and one.error == other.error
+
+
+def _are_twins(first: _Report, second: _Report) -> bool:
+    """Without a span above them, each report of a call starts a trace of its own."""
+    one, other = first.call, second.call
+    if first.span.trace_id != second.span.trace_id:
+        is_inside = second.span.end <= first.span.end
+        if not (
+            (one.reply_id and other.reply_id) or (is_inside and one.received and other.received)
+        ):
+            return False
+    return _may_be_one_call(one, other)
 
 
 def _without_wrappers(reports: Sequence[_Report], parents: dict[SpanKey, str]) -> list[_Report]:
@@ -100,7 +113,7 @@ def _distinct(reports: Sequence[_Report]) -> list[_Report]:
     for report in sorted(reports, key=lambda report: report.span.start):
         at_once = (r for r in kept[-_MAX_AT_ONCE:] if r.span.end >= report.span.start)
         others = (r for r in at_once if r.scopes.isdisjoint(report.scopes))
-        if twin := next((r for r in others if _may_be_one_call(r.call, report.call)), None):
+        if twin := next((r for r in others if _are_twins(r, report)), None):
             twin.absorb(report)
         else:
             kept.append(report)
@@ -114,9 +127,12 @@ def _note_missing_calls(calls: Sequence[LoggedCall]) -> None:
         sent = call.sent or []
         if sent and sent[-1]["role"] == "tool" and not call.doubt:
             last = next((m for m in reversed(sent) if m["role"] == "assistant"), {})
-            if not {text(c, "function", "name") for c in objs(last, "tool_calls")} <= asked:
+            names = {text(c, "function", "name") for c in objs(last, "tool_calls")}
+            # With a history that the provider keeps, only the result's id is in the request.
+            if not (names or {text(sent[-1], "tool_call_id")}) <= asked:
                 call.doubt = "the export lacks the call that asked for a tool"
-        asked |= {ask.name for m in call.received or () for ask in read_tool_requests(m)}
+        asks = (ask for message in call.received or () for ask in read_tool_requests(message))
+        asked |= {key for ask in asks for key in (ask.id, ask.name)}
 
 
 class Export:
@@ -163,7 +179,7 @@ class Export:
             for of_trace in by_trace.values()
             for report in _distinct(_without_wrappers(of_trace, self._parents))
         ]
-        return sorted(reports, key=lambda report: report.span.start)
+        return _distinct(reports)
 
     def conversations(self) -> Iterator[Conversation]:
         """A trace belongs to the conversation that it names, or whose history it continues."""
@@ -172,6 +188,7 @@ class Export:
         # For each history that ends in a reply: the conversations that may go on from it.
         open_ends: dict[int, list[str]] = defaultdict(list)
         latest: dict[str, int] = {}
+        asked_in: dict[str, str] = {}
         for report in self._reports():
             call, trace_id = report.call, report.span.trace_id
             if trace_id not in name_of:
@@ -182,7 +199,11 @@ class Export:
                 while waiting and latest[waiting[-1]] != end:
                     waiting.pop()
                 name_of[trace_id] = waiting[-1] if waiting else trace_id
+                if sent and not replies and (id := text(sent[-1], "tool_call_id")) in asked_in:
+                    name_of[trace_id] = asked_in.pop(id)
             groups[name := name_of[trace_id]].append(call)
+            for ask in (a for message in call.received or () for a in read_tool_requests(message)):
+                asked_in |= {ask.id: name} if ask.id else {}
             if call.sent and call.received and trace_id not in self._conversation_ids:
                 latest[name] = _fingerprint([*call.sent, *call.received[:1]])
                 open_ends[latest[name]].append(name)

@@ -48,7 +48,8 @@ def _documents(path: Path) -> Iterator[tuple[Any, int]]:
         except ValueError as error:
             raise InputError(
                 f"{shown(path)}:{getattr(error, 'lineno', line)}: this is not JSON "
-                f"({getattr(error, 'msg', error)}). If the file was cut, remove its last line. "
+                f"({str(error).partition(': line')[0].removesuffix(' starting at')}). If the "
+                f"file was cut, remove its last line. "
                 f"{KNOWN_LAYOUTS}"
             ) from None
         yield value, line

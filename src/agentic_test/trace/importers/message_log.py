@@ -3,6 +3,7 @@
 from typing import Any
 
 from agentic_test.dialects.json_access import Json, text
+from agentic_test.dialects.openai.chat import read_tool_requests
 from agentic_test.errors import InputError
 from agentic_test.trace.importers.calls import Conversation, LoggedCall, conversation_of
 from agentic_test.trace.importers.messages import UnreadableMessage, chat_messages, chat_tools
@@ -23,6 +24,16 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_message, value))
 
 
+def _unasked(messages: list[Json], asked: set[str]) -> str | None:
+    """Note the calls in these messages, and say so if one is the result of no earlier call."""
+    for message in messages:
+        asked |= {key for ask in read_tool_requests(message) for key in (ask.id, ask.name)}
+        given = text(message, "tool_call_id") or text(message, "name")
+        if message["role"] == "tool" and (given not in asked if given else not asked):
+            return "the log has the result of a tool, and lacks the call that asked for it"
+    return None
+
+
 def read_conversation(value: Any, number: int, place: str) -> Conversation:
     """Each message of the assistant is one model call. `place` says where it is, for errors."""
     outer: Json = value if isinstance(value, dict) else {"messages": value}
@@ -31,6 +42,8 @@ def read_conversation(value: Any, number: int, place: str) -> Conversation:
     model, tools = text(outer, "model"), chat_tools(outer.get("tools"))
     system = {"role": "system", "content": outer.get("system")}
     history, calls = chat_messages(system) if system["content"] else [], []
+    asked: set[str] = set()
+    doubt = None
     for position, message in enumerate(outer["messages"], 1):
         try:
             *results, last = chat_messages(message)
@@ -40,8 +53,9 @@ def read_conversation(value: Any, number: int, place: str) -> Conversation:
                 "Anthropic's Messages API takes it."
             ) from None
         history += results
+        doubt = doubt or _unasked([*results, last], asked)
         if last["role"] == "assistant":
-            calls.append(LoggedCall(list(history), [last], model, tools))
+            calls.append(LoggedCall(list(history), [last], model, tools, doubt=doubt))
         history.append(last)
     if history and history[-1]["role"] == "tool":  # The model never answered these results.
         calls.append(LoggedCall(history, None, model, tools, error=""))
