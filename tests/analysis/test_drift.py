@@ -10,6 +10,7 @@ import record_helpdesk
 from google import genai
 from support.calls import say
 from support.command import ROOT, command, write
+from support.environment import DUMMY_KEYS
 from support.loopback import Loopback, as_json, ask, messages_of
 
 from agentic_test import use_cassette
@@ -26,6 +27,14 @@ def drift(*arguments, code=0, **variables):
 
 def findings(result):
     return {(one["kind"], one["text"]) for one in result["findings"]}
+
+
+def keys_in(request):
+    return {
+        key
+        for key in DUMMY_KEYS.values()
+        if key in " ".join(request.headers.values()) and len(key) > 9
+    }
 
 
 def record(server, *questions, **fields):
@@ -197,8 +206,7 @@ def test_each_api_is_asked_as_its_sdk_asks_without_state_or_the_providers_tools(
     assert [request.body.value.get("tools") for request in server.requests] == [None, [own], None]
     for theirs, ours in zip([sent[0], *sent[2:]], server.requests, strict=True):
         assert ours.url == theirs.url.replace("/m:", "/new:")
-        names = ours.headers.keys() & {"authorization", "x-api-key", "x-goog-api-key"}
-        assert names and all(ours.headers[name] == theirs.headers[name] for name in names)
+        assert keys_in(ours) == keys_in(theirs) != set()
     assert Path("c.json").read_bytes() == before
 
 
