@@ -15,7 +15,7 @@ from agentic_test.trace.importers.grouping import Export
 from agentic_test.trace.importers.message_log import is_conversation, is_message, read_conversation
 from agentic_test.trace.importers.spans import is_export, spans_and_events
 
-MAX_FILE_SIZE = 2**29
+MAX_FILE_SIZE = 2**28
 KNOWN_LAYOUTS = (
     "The known layouts are an OpenTelemetry export (OTLP JSON with resourceSpans, as one batch, a "
     "list of batches or JSON Lines), Jaeger JSON, and a message log (JSON or JSON Lines, each "
