@@ -64,12 +64,15 @@ def by_openai_responses(streamed, server):
 
 
 def read_claude(message):
-    usage = message.usage
-    cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+    # The totals leave out an advisor's and a compaction's tokens, which are billed too.
+    parts = [message.usage, *(i for i in message.usage.iterations or () if i.type != "message")]
+    cached = sum(
+        (u.cache_read_input_tokens or 0) + (u.cache_creation_input_tokens or 0) for u in parts
+    )
     return (
         "".join(block.text for block in message.content if block.type == "text"),
         [(block.name, block.input) for block in message.content if block.type == "tool_use"],
-        (usage.input_tokens + cached, usage.output_tokens),
+        (sum(u.input_tokens for u in parts) + cached, sum(u.output_tokens for u in parts)),
     )
 
 
