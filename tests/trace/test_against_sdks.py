@@ -65,7 +65,8 @@ def by_openai_responses(streamed, server):
 
 def read_claude(message):
     # The totals leave out an advisor's and a compaction's tokens, which are billed too.
-    parts = [message.usage, *(i for i in message.usage.iterations or () if i.type != "message")]
+    iterations = getattr(message.usage, "iterations", None) or ()
+    parts = [message.usage, *(i for i in iterations if i.type != "message")]
     cached = sum(
         (u.cache_read_input_tokens or 0) + (u.cache_creation_input_tokens or 0) for u in parts
     )
