@@ -51,14 +51,19 @@ def run_command(folder, *arguments):
             assert not end.code, silent.getvalue()[-2000:]
 
 
-def suite(folder, cases):
-    """Cases of five takes each, on the agent that `init` writes, with one client for all calls."""
+def init_project(folder):
+    """The project that `init` writes, with one client for all of its agent's calls."""
     folder.mkdir()
     run_command(folder, "init")
     agent = folder / "example_agent.py"
     agent.write_text(
         agent.read_text().replace("httpx.post", "CLIENT.post") + "CLIENT = httpx.Client()\n"
     )
+
+
+def suite(folder, cases):
+    """Cases of five takes each, on the agent that `init` writes."""
+    init_project(folder)
     (folder / "evals" / "example.yaml").unlink()
     (take,) = folder.glob("cassettes/*/*/take-1.json")
     expect = {"status": "replied", "tools": "get_order", "contains": "DHL"}

@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from scale import run_command
+from scale import init_project
 from timing import table
 
 HERE = Path(__file__).parent
@@ -62,12 +62,7 @@ def unlimited():
 
 def replay(folder, rows):
     """The seconds and the peak megabytes of replaying this many rows with the agent of `init`."""
-    folder.mkdir()
-    run_command(folder, "init")
-    agent = folder / "example_agent.py"
-    agent.write_text(
-        agent.read_text().replace("httpx.post", "CLIENT.post") + "CLIENT = httpx.Client()\n"
-    )
+    init_project(folder)
     (take,) = folder.glob("cassettes/*/*/take-1.json")
     (folder / "evals/example.yaml").write_text(
         'tests: [{dataset: rows.csv, expect: {tools: get_order, contains: "{{target}}"}}]'

@@ -1,5 +1,6 @@
 """Escape users' and models' text, so that it stays text wherever we write it."""
 
+import json
 import re
 
 # Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
@@ -56,3 +57,14 @@ def word_edits(old: str, new: str) -> list[tuple[str, str]]:
         for tag, i1, i2, j1, j2 in SequenceMatcher(None, was, now).get_opcodes()
         if tag != "equal"
     ]
+
+
+def shared_length(one: str, other: str) -> int:
+    """How many characters two texts have in common at their start."""
+    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
+def sorted_json(value: object) -> str:
+    """A value as one line of JSON with sorted keys, so that equal values read the same."""
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -10,7 +10,7 @@ from pydantic import Field, create_model
 
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.errors import InputError, NoPriceError
+from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import AgentRun, Turn
 from agentic_test.evals.checks.base import Check, weight_of
 from agentic_test.evals.execution.transcript import node_record
@@ -21,7 +21,7 @@ from agentic_test.evals.results.records import CaseResult, Trial, TurnRecord, ch
 from agentic_test.settings import Project
 from agentic_test.tools.mock_schema import FileModel
 from agentic_test.trace.importers.calls import Conversation
-from agentic_test.trace.model import Trace
+from agentic_test.trace.model import Trace, known_cost
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.trace.turns import turns_of
 
@@ -71,13 +71,6 @@ def empty_results(
     return results
 
 
-def _cost(trace: Trace) -> float | None:
-    try:
-        return trace.cost() if trace.steps and not trace.missing_evidence else None
-    except NoPriceError:
-        return None
-
-
 def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
     """The result of the checks on one conversation, redacted."""
     traced, run = turns_of(trace.calls), AgentRun(trace)
@@ -114,7 +107,7 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
         steps=trace.steps,
         input_tokens=trace.usage.input_tokens,
         output_tokens=trace.usage.output_tokens,
-        cost=_cost(trace),
+        cost=known_cost(trace),
         checks=checks,
         turns=records,
         tools_offered=run.tools_offered,

@@ -308,6 +308,11 @@ class Route(NamedTuple):
         return self.dialect.is_generation(self.operation, self.model)
 
 
+def family_of(dialect_name: str) -> str:
+    """What the names of one provider's dialects share, such as "openai"."""
+    return dialect_name.partition("-")[0]
+
+
 def has_role_messages(request: Json) -> bool:
     """Whether a request has a list of `messages` that each have the role of a chat."""
     messages = request.get("messages")

@@ -1,15 +1,21 @@
 """Show how the behaviour in cassettes has changed: in one pair, and summed up over many."""
 
 import difflib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agentic_test.cassette.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.dialects.conversation import Usage
-from agentic_test.text import counted, for_markdown, printable, word_edits
+from agentic_test.text import (
+    counted,
+    for_markdown,
+    printable,
+    shared_length,
+    sorted_json,
+    word_edits,
+)
 
 # What the agent sends. One edit changes these in the same way in many conversations.
 _INPUTS = ("model", "system prompt", "tool definitions", "user")
@@ -19,10 +25,6 @@ _MAX_RENAMED = 3
 _MAX_LINES = {False: 40, True: 150}
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
-
-
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     trace = trace_of(contents or Contents([]))
     calls, usage = trace.calls, trace.usage
@@ -30,9 +32,11 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     return {
         "model": list({call.model: None for call in calls}),
         "system prompt": "\n".join(prompts).splitlines(),
-        "tool definitions": list({_json(tool): None for call in calls for tool in call.tools}),
+        "tool definitions": list(
+            {sorted_json(tool): None for call in calls for tool in call.tools}
+        ),
         "user": list({m.text: None for call in calls for m in call.messages if m.role == "user"}),
-        "tools": [f"{call.name}({_json(call.arguments)})" for call in trace.tool_calls],
+        "tools": [f"{call.name}({sorted_json(call.arguments)})" for call in trace.tool_calls],
         "steps": [str(trace.steps)],
         "answer": (trace.answer or "").splitlines(),
         "tokens": []
@@ -97,10 +101,7 @@ def _sides(lines: Sequence[str]) -> tuple[str, str]:
 def _shortened(lines: Sequence[str]) -> list[str]:
     """The first few lines of each side, each cut to the part around its first difference."""
     old, new = _sides(lines)
-    same = next(
-        (n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b),
-        min(len(old), len(new)),
-    )
+    same = shared_length(old, new)
     start = (
         max(same - 40, 0) if len(lines) == 2 and max(len(old), len(new)) > _MAX_LINE_WIDTH else 0
     )
@@ -130,7 +131,7 @@ def _without_renamed(changed: Sequence[Changed]) -> tuple[list[Changed], list[st
     """The cassettes that were not just renamed, and a line for each that was."""
 
     def behaviour(one: Changed, side: int) -> str:
-        return _json({aspect: _sides(lines)[side] for aspect, lines in one.changes.items()})
+        return sorted_json({aspect: _sides(lines)[side] for aspect, lines in one.changes.items()})
 
     deleted: dict[str, list[str]] = defaultdict(list)
     for one in (one for one in changed if one.state == "deleted"):

@@ -1,6 +1,5 @@
 """Show a cassette or a trace as a conversation."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from agentic_test.cassette.interactions import (
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.tools.typed_values import without_types
 from agentic_test.dialects.conversation import Message, ToolRequest
-from agentic_test.text import counted
+from agentic_test.text import counted, sorted_json
 from agentic_test.trace.model import Trace
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.messages import SOCKET_METHOD
@@ -25,12 +24,8 @@ from agentic_test.wire.messages import SOCKET_METHOD
 _LONGEST = 300
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
-
-
 def _short(value: Any) -> str:
-    text = _json(value)
+    text = sorted_json(value)
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} ..."
 
 
@@ -40,14 +35,15 @@ def _speech_lines(who: str, text: str) -> list[str]:
 
 
 def _tool_call_line(ask: ToolRequest) -> str:
-    return f"  {'provider ran' if ask.by_provider else 'call'}: {ask.name}({_json(ask.arguments)})"
+    label = "provider ran" if ask.by_provider else "call"
+    return f"  {label}: {ask.name}({sorted_json(ask.arguments)})"
 
 
 def _message_lines(message: Message, names: dict[str, str]) -> list[str]:
     names |= {ask.id: ask.name for ask in message.asks}
     lines = _speech_lines(message.role, message.text) if message.text else []
     lines += [
-        f"  result of {r.name or names.get(r.id, 'a tool')}: {_json(r.value)}"
+        f"  result of {r.name or names.get(r.id, 'a tool')}: {sorted_json(r.value)}"
         for r in message.results
     ]
     return lines + [_tool_call_line(ask) for ask in message.asks]

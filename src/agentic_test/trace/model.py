@@ -254,3 +254,11 @@ class Trace:
 
     def __repr__(self) -> str:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"
+
+
+def known_cost(trace: Trace) -> float | None:
+    """A trace's cost, or None if it has no call, may lack one, or cannot be priced."""
+    try:
+        return trace.cost() if trace.steps and not trace.missing_evidence else None
+    except NoPriceError:
+        return None

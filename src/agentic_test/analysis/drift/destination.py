@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from agentic_test.analysis.drift.steps import Step
 from agentic_test.cassette.redaction.credentials import REDACTED
-from agentic_test.dialects.base import JSON_HEADERS, Dialect
+from agentic_test.dialects.base import JSON_HEADERS, Dialect, family_of
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
@@ -24,14 +24,12 @@ class NotSendable(Exception):
     """This step cannot be put to the chosen model."""
 
 
-def _family(dialect_name: str) -> str:
-    return dialect_name.partition("-")[0]
-
-
 def _provider_of(dialect: Dialect) -> Provider | None:
     """The provider whose API a dialect is."""
-    family = _family(dialect.name)
-    return next((p for p in known_providers().all if _family(p.dialect or p.name) == family), None)
+    family = family_of(dialect.name)
+    return next(
+        (p for p in known_providers().all if family_of(p.dialect or p.name) == family), None
+    )
 
 
 def _url(base: str, step: Step) -> str:
@@ -44,7 +42,7 @@ def _url(base: str, step: Step) -> str:
     if overlap == own or not found or route.inferred:
         path = path.removeprefix(overlap)
     elif versions := list(re.finditer(f"{_VERSION}(?=/)", path)):
-        has_version = re.search(f"{_VERSION}$", own) or _family(route.dialect.name) == "openai"
+        has_version = re.search(f"{_VERSION}$", own) or family_of(route.dialect.name) == "openai"
         path = path[versions[-1].end() if has_version else versions[-1].start() :]
     else:
         path = path[found.start() :]
@@ -84,7 +82,7 @@ class Destination:
     def _place(self, step: Step, *, recorded_model: bool) -> tuple[str, Provider | None]:
         dialect = step.request.route.dialect
         own, named = _provider_of(dialect), self.choice.provider if self.choice else None
-        if named and _family(named.dialect) != _family(dialect.name):
+        if named and family_of(named.dialect) != family_of(dialect.name):
             raise NotSendable(f"it is in the API {dialect.name}, which is not that of {named.name}")
         if self.base_url:
             return self.base_url, named or own

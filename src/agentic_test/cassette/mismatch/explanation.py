@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from agentic_test.cassette.interactions import AnyRequest, Invocation
@@ -16,6 +15,7 @@ from agentic_test.cassette.mismatch.differences import Change, changes, json_pat
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
+from agentic_test.text import shared_length
 
 _WIDTH = 160
 _CONTEXT = 40
@@ -39,7 +39,7 @@ def _windows(old: Any, new: Any) -> tuple[str, str]:
     one, other = _quoted(old), _quoted(new)
     start = 0
     if max(len(one), len(other)) > _WIDTH:
-        start = max(len(commonprefix([one, other])) - _CONTEXT, 0)
+        start = max(shared_length(one, other) - _CONTEXT, 0)
 
     def window(text: str) -> str:
         end = start + _WIDTH

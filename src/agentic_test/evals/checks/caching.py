@@ -2,7 +2,7 @@
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import Check, Finding, all_calls, quoted
-from agentic_test.text import counted
+from agentic_test.text import counted, shared_length
 from agentic_test.trace.prefix import PrefixBreak, continuations, prefix_break
 
 
@@ -37,8 +37,7 @@ class StablePrefix(Check):
 
 def _values(change: PrefixBreak) -> str:
     was, now = quoted(change.old, 10**9), quoted(change.new, 10**9)
-    same = next((n for n, (a, b) in enumerate(zip(was, now, strict=False)) if a != b), len(was))
-    start = max(same - 30, 0)
+    start = max(shared_length(was, now) - 30, 0)
 
     def window(text: str) -> str:
         return "..." * bool(start) + text[start : start + 80] + "..." * (len(text) > start + 80)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from agentic_test.dialects.base import family_of
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError, SettingsError
@@ -76,7 +77,7 @@ class ModelChanger(Handler):
         if not self.choice.replaces(route.model or route.dialect.model(fields)):
             return
         named = self.choice.provider
-        if named and named.dialect.partition("-")[0] != route.dialect.name.partition("-")[0]:
+        if named and family_of(named.dialect) != family_of(route.dialect.name):
             self.refused = CassetteError(
                 f"The agent uses the API {route.dialect.name}, so it cannot be sent to a model of "
                 f"{named.name}. Use a variant with an agent of its own."

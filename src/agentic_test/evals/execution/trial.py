@@ -6,7 +6,7 @@ import fnmatch
 import inspect
 import os
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from agentic_test.cassette.guard import LiveCallGuard
@@ -21,7 +21,6 @@ from agentic_test.errors import (
     CassetteMissingError,
     CassetteNotExhaustedError,
     ModelError,
-    NoPriceError,
 )
 from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
 from agentic_test.evals.agents.adapters import AgentResult, Send, build_deps, converse, text_of
@@ -38,6 +37,7 @@ from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, c
 from agentic_test.mode_names import CassetteMode
 from agentic_test.run_stats import first_difference
 from agentic_test.tools.nodes import NodeWatcher
+from agentic_test.trace.model import known_cost
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Layer
@@ -318,10 +318,6 @@ class TrialRunner:
             error = "\n".join(lines)
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
-        cost = None
-        if run.steps and not run.trace.missing_evidence:
-            with suppress(NoPriceError):
-                cost = run.trace.cost()
         durations, took = self._durations, (time.perf_counter() - self._began) * 1000
         usage, turns = run.usage, self.turn_records()
         for check in self.checks:
@@ -343,7 +339,7 @@ class TrialRunner:
             steps=run.steps,
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
-            cost=cost,
+            cost=known_cost(run.trace),
             checks=self.checks,
             turns=turns,
             tools_offered=run.tools_offered,
