@@ -7,7 +7,17 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-NAMES = ["cold_start", "replay", "tools", "trials", "throughput", "traces", "scale", "start"]
+NAMES = [
+    "cold_start",
+    "replay",
+    "tools",
+    "trials",
+    "throughput",
+    "traces",
+    "pages",
+    "scale",
+    "start",
+]
 
 if not (ROOT / ".peers").is_dir():
     sys.exit("Run scripts/setup first.")

@@ -46,10 +46,15 @@ class Miss(NamedTuple):
         return cls(cause, first_difference(message))
 
     @property
+    def sides(self) -> tuple[str, str] | None:
+        """The recorded and the actual value, if it shows them."""
+        values = [line[len(_VALUE_LINES[0]) :] for line in self.difference.split("\n")[:2]]
+        return (values[0], values[1]) if len(values) == 2 else None
+
+    @property
     def edit(self) -> tuple[str, str]:
         """The first words that were removed and added. One edit gives the same in every test."""
-        sides = [line[len(_VALUE_LINES[0]) :] for line in self.difference.splitlines()[:2]]
-        return next(iter(word_edits(*sides)), ("", "")) if len(sides) == 2 else ("", "")
+        return next(iter(word_edits(*self.sides)), ("", "")) if self.sides else ("", "")
 
 
 class ShownMisses:

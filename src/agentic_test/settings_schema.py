@@ -43,6 +43,12 @@ def _variables(names: list[str]) -> list[str]:
     return names
 
 
+def _json_lines_name(value: str) -> str:
+    if not value.endswith(".jsonl"):
+        raise ValueError(f'"{value}" must end in .jsonl: the file has one JSON object a line.')
+    return value
+
+
 def _blocking(value: Any) -> Any:
     if not (isinstance(value, bool) or value == "all"):
         raise ValueError('block_network must be true, false or "all".')
@@ -143,6 +149,7 @@ class Settings(Table):
     retries: Annotated[int, Field(ge=0)] = 3
     evals: Texts = ["evals"]
     cassettes: str = "cassettes"
+    labels: Annotated[str, AfterValidator(_json_lines_name)] = "labels.jsonl"
     timeout: Annotated[float, Field(gt=0)] = 300
     plugins: Annotated[
         list[Annotated[str, AfterValidator(_module_name)]], BeforeValidator(_listed)

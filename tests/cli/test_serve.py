@@ -1,12 +1,10 @@
 import json
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import jsonschema
 import pytest
+from support.browser import serving
 from support.command import command, copy_shop, report
 from support.scripted import shop_model
 
@@ -17,15 +15,9 @@ TEST, BASELINE = "/agents/Shop/test", "/agents/Shop/eval-mock-baseline"
 def api(server, keys):
     copy_shop()
     server.answer = shop_model
-    serve = [sys.executable, "-m", "agentic_test", "serve", "--port", "0"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as process:
-        url, token = re.search(r"(http\S+)/\?token=(\S+)", process.stdout.readline()).groups()
-        with httpx.Client(
-            base_url=url, headers={"authorization": f"Bearer {token}"}, timeout=60
-        ) as client:
-            client.token = token
-            yield client
-        process.terminate()
+    with serving() as (url, token), httpx.Client(base_url=url, timeout=60) as client:
+        client.headers["authorization"], client.token = f"Bearer {token}", token
+        yield client
 
 
 @pytest.mark.slow

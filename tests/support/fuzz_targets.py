@@ -14,7 +14,6 @@ from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteFormatError, InputError
 from agentic_test.evals.files.loading import Loader
 from agentic_test.reports.cassettes import show
-from agentic_test.reports.html import to_html
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.junit import to_junit
 from agentic_test.settings import Project
@@ -102,7 +101,7 @@ def saved_run(data):
     Path("run.jsonl").write_bytes(data)
     with suppress(InputError):
         run = read_run(Path("run.jsonl"))
-        run.to_json(), run.to_markdown(), to_junit(run), to_html(run, [])
+        run.to_json(), run.to_markdown(), to_junit(run), run.to_html()
 
 
 TARGETS = {f.__name__: f for f in (answer, cassette, vcrpy_cassette, eval_file, saved_run)}

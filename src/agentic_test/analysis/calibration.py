@@ -1,10 +1,14 @@
 """Measure how far a judge agrees with labels."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
 from typing import NamedTuple
+
+from pydantic import Field
 
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.errors import InputError, ModelError
@@ -16,9 +20,10 @@ from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
 from agentic_test.files import shown
+from agentic_test.pages.rendering import MAX_EAGER, render
 from agentic_test.text import counted, two_places
 
-_COLUMNS = ("text", "label", "input", "rubric")
+_COLUMNS = ("text", "label", "input", "rubric", "min_score")
 _LABELS = dict.fromkeys(("pass", "passed", "true", "yes", "y", "1", "1.0"), True)
 _LABELS |= dict.fromkeys(("fail", "failed", "false", "no", "n", "0", "0.0"), False)
 _LISTED = 20
@@ -32,6 +37,7 @@ class Labelled(NamedTuple):
     label: bool
     input: str
     rubric: str
+    min_score: float | None = None
 
 
 class JudgedRow(Record):
@@ -61,6 +67,7 @@ class Calibration(Record):
     repeat_disagreement: float | None
     wrong: list[JudgedRow]
     errors: list[JudgedRow]
+    rows: list[JudgedRow] = Field(exclude=True)
 
     def shortfall(self, min_kappa: float) -> str | None:
         """Why the judge does not meet this least kappa, or None if it does."""
@@ -70,6 +77,19 @@ class Calibration(Record):
             return "kappa needs both rows that pass and rows that fail"
         return (
             f"kappa {self.kappa:.3f} < required {min_kappa:g}" if self.kappa < min_kappa else None
+        )
+
+    def to_html(self, file: str, min_kappa: float | None) -> str:
+        """The report as a page. `file` names the labels."""
+        rows = sorted(self.rows, key=lambda row: row.verdict == row.label)
+        return render(
+            "calibration.html",
+            result=self,
+            file=file,
+            min_kappa=min_kappa,
+            rows=rows,
+            counts=Counter((row.label, bool(row.verdict)) for row in rows),
+            lazy=len(rows) > MAX_EAGER,
         )
 
     def lines(self) -> list[str]:
@@ -99,9 +119,15 @@ class Calibration(Record):
         return lines
 
 
+def _number(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
 def _labelled(path: Path, row: Row, columns: dict[str, str | None], rubric: str | None) -> Labelled:
     cells = {role: row.cells.get(column or "") for role, column in columns.items()}
-    text, label, asked, own = ("" if is_blank(cells[c]) else as_text(cells[c]) for c in _COLUMNS)
+    text, label, asked, own, least = (
+        "" if is_blank(cells[c]) else as_text(cells[c]) for c in _COLUMNS
+    )
     if label.lower() not in _LABELS:
         raise row_error(path, row.number, f'the label "{label[:40]}" is neither pass nor fail.')
     if not text:
@@ -110,7 +136,10 @@ def _labelled(path: Path, row: Row, columns: dict[str, str | None], rubric: str 
         raise row_error(
             path, row.number, 'it has no rubric. Pass --rubric, or add a column "rubric".'
         )
-    return Labelled(row.number, text, _LABELS[label.lower()], asked, question)
+    if least and not (re.fullmatch(r"\d+([.,]\d+)?", least) and _number(least) <= 10):
+        raise row_error(path, row.number, "its min_score must be a number from 0 to 10.")
+    min_score = _number(least) if least else None
+    return Labelled(row.number, text, _LABELS[label.lower()], asked, question, min_score)
 
 
 def read_labels(path: Path, rubric: str | None) -> list[Labelled]:
@@ -134,6 +163,7 @@ def kappa(labels: Sequence[bool], verdicts: Sequence[bool]) -> float | None:
 
 
 def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None) -> JudgedRow:
+    min_score = min_score if row.min_score is None else row.min_score
     try:
         verdict = ask_judge(
             judge,
@@ -187,5 +217,6 @@ def calibrate(
         repeats=repeats,
         repeat_disagreement=unsteady / len(first) if repeats > 1 else None,
         wrong=wrong,
+        rows=first,
         errors=[row for row in first if row.verdict is None],
     )

@@ -13,16 +13,15 @@ from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import AgentRun, Turn
 from agentic_test.evals.checks.base import Check, weight_of
-from agentic_test.evals.execution.transcript import node_record
+from agentic_test.evals.execution.transcript import TurnWriter, redact_check
 from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.results.records import CaseResult, Trial, TurnRecord, checks_pass
+from agentic_test.evals.results.records import CaseResult, Trial, checks_pass
 from agentic_test.settings import Project
 from agentic_test.tools.mock_schema import FileModel
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import Trace, known_cost
-from agentic_test.trace.nodes import NodeRun
 from agentic_test.trace.turns import turns_of
 
 
@@ -78,26 +77,17 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
         run.error = "its last model call has no answer"
     elif not traced:
         run.error = "the conversation holds no reply"
-    records = []
+    writer, records = TurnWriter(redactor, "replayed"), []
     for turn in traced:
         run.turns.append(
             Turn(turn.message, turn.reply, "replied" if turn.reply else "no_reply", turn.reply)
         )
-        tools = (NodeRun.of_tool(tool) for call in turn.calls for tool in call.tool_calls)
-        records.append(
-            TurnRecord(
-                message=redact_message(turn.message, redactor),
-                reply=turn.reply and redact_message(turn.reply, redactor),
-                status=run.turns[-1].status,
-                nodes=[node_record(tool, redactor) for tool in tools],
-            )
-        )
+        records.append(writer.turn(turn.message, turn.reply, run.turns[-1].status, turn.calls))
     if not all(call.has_content for call in trace.calls):
         run.error = run.error or trace.missing_evidence
     checks = [check.result(run) for check in expectation.checks]
     for check in checks:
-        check.description = redact_message(check.description, redactor)
-        check.reason = redact_message(check.reason, redactor)
+        redact_check(check, redactor)
     return Trial(
         attempt=1,
         outcome="passed" if checks_pass(checks, expectation.threshold) else "failed",
@@ -110,5 +100,6 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
         cost=known_cost(trace),
         checks=checks,
         turns=records,
+        system_prompts=writer.system_prompts,
         tools_offered=run.tools_offered,
     )

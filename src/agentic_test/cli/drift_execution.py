@@ -9,6 +9,7 @@ from pathlib import Path
 from agentic_test.analysis.drift import running
 from agentic_test.analysis.drift.asking import Asker
 from agentic_test.analysis.drift.destination import Destination
+from agentic_test.analysis.drift.page import drift_page
 from agentic_test.analysis.drift.report import DriftReport
 from agentic_test.analysis.drift.steps import Skipped, Step, find_cassettes, sampled, steps_in
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
@@ -45,6 +46,7 @@ class DriftFlags:
     fail_on: tuple[str, ...]
     mode: str | None
     json_to: Path | None
+    html: Path | None
 
 
 def _options(project: Project, flags: DriftFlags) -> Options:
@@ -96,8 +98,7 @@ def _announce(planned: Sequence[running.Planned], flags: DriftFlags) -> float | 
     if flags.max_cost is not None and cost and cost > flags.max_cost:
         raise InputError(
             f"That is over --max-cost ${flags.max_cost:g}, so nothing was sent. Raise the limit, "
-            f"or "
-            "pass --sample N."
+            "or pass --sample N."
         )
     return cost
 
@@ -106,9 +107,7 @@ def execute(paths: Sequence[Path], flags: DriftFlags) -> int:
     """Run the command, and return its exit code."""
     project, files = find_project(), find_cassettes(paths)
     options = _options(project, flags)
-    if problems := check_targets(
-        project, {"--json": flags.json_to} if flags.json_to else {}, files
-    ):
+    if problems := check_targets(project, {"--json": flags.json_to, "--html": flags.html}, files):
         raise InputError("\n".join(problems))
     planned, skipped = _plan(project, files, flags)
     cost, redactor = _announce(planned, flags), Redactor(options.redact)
@@ -127,16 +126,23 @@ def execute(paths: Sequence[Path], flags: DriftFlags) -> int:
         runner.run(planned, report, flags.concurrency)
     if flags.json_to:
         save_text(flags.json_to, json.dumps(report.model_dump(by_alias=True), indent=1) + "\n")
+    if flags.html:
+        violations = _violations(report, flags)
+        is_gated = bool(flags.fail_on or violations)
+        save_text(flags.html, drift_page(report, violations if is_gated else None))
     echo("\n".join(report.lines()))
     return _exit_code(report, flags)
+
+
+def _violations(report: DriftReport, flags: DriftFlags) -> list[str]:
+    violations = report.violations(flags.fail_on) if flags.fail_on else []
+    return violations + (["not every step was answered"] if report.stopped else [])
 
 
 def _exit_code(report: DriftReport, flags: DriftFlags) -> int:
     if report.stopped == running.INTERRUPTED:
         return INTERRUPTED
-    violations = report.violations(flags.fail_on) if flags.fail_on else []
-    violations += ["not every step was answered"] if report.stopped else []
-    if violations:
+    if violations := _violations(report, flags):
         echo_error(f"Gate: FAIL: {'; '.join(violations)}.")
         return FAILED
     if report.counts["error"] == len(report.steps):

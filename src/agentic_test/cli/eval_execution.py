@@ -9,6 +9,7 @@ from dataclasses import replace
 from agentic_test import run_stats
 from agentic_test.cassette.modes import resolve_mode
 from agentic_test.cli.reporting import Reporting
+from agentic_test.cli.revisions import current_commit
 from agentic_test.cli.selection import Chosen
 from agentic_test.dialects.placeholders import placeholders_for_run
 from agentic_test.evals.execution.progress import progress_bar
@@ -57,12 +58,15 @@ def execute(
     cleanup: bool,
     trying_out: bool,
     flags: Sequence[str],
+    selection: Sequence[str],
 ) -> int:
     """Run the cases, print and save their results, and return the exit code.
 
-    `flags` are those that chose the models and variants.
+    `flags` are those that chose the agent, the models and the takes, and `selection` those that
+    left cases out.
     """
     project = planner.project
+    commit = current_commit(project.root)
     with ExitStack() as stack:
         if reporting.prints_json:  # The agent's own prints must not get into the JSON.
             stack.enter_context(redirect_stdout(sys.stderr))
@@ -79,7 +83,7 @@ def execute(
         config = planner.config({"mode": "update" if updates else None}, shlex.join(remedy))
         config = replace(config, keeps_traces=False)
         run = RunReport(**dict(report_for(project.root.name, plan)))
-        run.variant_flags = list(flags)
+        run.variant_flags, run.selection, run.commit = list(flags), list(selection), commit
         run.bounds, run.shard, run.nodes = reporting.bounds, shard, list(project.settings.nodes)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))

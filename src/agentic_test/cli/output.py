@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def echo_raw(text: str, *, err: bool = False) -> None:
     """Print text that is already escaped. It may have our colours."""
-    click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    try:
+        click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. The files and the exit code are still wanted.
+        with open(os.devnull, "w", encoding="utf-8") as nowhere:
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
 
 
 def echo(text: str, *, err: bool = False) -> None:
@@ -74,6 +80,7 @@ mode_option = click.option(
     type=Choice(MODE_NAMES),
     help="The cassette mode. The default is auto, and replay in CI.",
 )
+html_option = click.option("--html", type=FILE, help="Write an HTML page.")
 agent_option = click.option(
     "--agent", metavar="NAME", help="A name from the settings, module:attribute or a URL."
 )
@@ -107,7 +114,7 @@ _REPORTING = (
     click.option("--junit", type=FILE, help="Write JUnit XML."),
     click.option("--markdown", type=FILE, help="Write Markdown."),
     click.option("--csv", type=FILE, help="Write one row for each attempt."),
-    click.option("--html", type=FILE, help="Write the HTML page."),
+    html_option,
     click.option(
         "--report",
         "reports",

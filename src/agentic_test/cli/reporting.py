@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from agentic_test.cassette.redaction.messages import redact_message
@@ -16,11 +17,10 @@ from agentic_test.evals.results.gate import Bounds
 from agentic_test.evals.results.spreadsheet import FIRST_COLUMNS
 from agentic_test.files import save_text, shown
 from agentic_test.reports.comparison import compare
-from agentic_test.reports.html import to_html
 from agentic_test.reports.junit import to_junit
 from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render
 from agentic_test.reports.run_report import RunReport
-from agentic_test.reports.store import Store
+from agentic_test.reports.store import PAGE, Store
 from agentic_test.settings import Project
 from agentic_test.tracebacks import error_location, user_frames
 from agentic_test.validation_messages import did_you_mean
@@ -51,9 +51,11 @@ def _is_other_table(path: Path) -> bool:
     return False
 
 
-def check_targets(project: Project, targets: dict[str, Path], inputs: list[Path]) -> list[str]:
+def check_targets(
+    project: Project, given: Mapping[str, Path | None], inputs: list[Path]
+) -> list[str]:
     """The problems with writing reports to these paths, which are given by flag."""
-    problems = []
+    problems, targets = [], {flag: path for flag, path in given.items() if path}
     resolved = [path.resolve() for path in targets.values()]
     for flag, path in targets.items():
         existing = next(parent for parent in path.resolve().parents if parent.exists())
@@ -147,7 +149,7 @@ class Reporting:
 
     def link(self, run: RunReport) -> str:
         """The address of the run's HTML page."""
-        return (self.html or self.store.folder / run.id / "report.html").resolve().as_uri()
+        return (self.html or self.store.folder / run.id / PAGE).resolve().as_uri()
 
     def compare(self, run: RunReport) -> None:
         """Add the comparison with `--baseline` to the run, and fail its gate if asked to."""
@@ -167,11 +169,12 @@ class Reporting:
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
         """Write the reports, and return the exit code. `stopped` means by Ctrl-C."""
 
+        @cache
         def page() -> str:
-            return to_html(run, self.store.history(run))
+            return run.to_html(baseline=self._before, history=self.store.history(run))
 
         if keep_page:
-            save_text(self.store.folder / run.id / "report.html", page())
+            save_text(self.store.folder / run.id / PAGE, page())
         writers: dict[str, Callable[[], str]] = {
             "--json": lambda: run.to_json() + "\n",
             "--junit": lambda: to_junit(run),

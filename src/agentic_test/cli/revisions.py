@@ -1,4 +1,4 @@
-"""Read cassettes from a git revision."""
+"""Ask git for the current commit, and for the cassettes of a revision."""
 
 import os
 import subprocess
@@ -16,6 +16,23 @@ def _git(*arguments: str) -> bytes:
     if done.returncode:
         raise InputError(f"git {arguments[0]}: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout
+
+
+def current_commit(folder: Path) -> str | None:
+    """The short hash of the commit, with "-dirty" if tracked files differ. None outside git."""
+    try:
+        described = _git(
+            "-C",
+            str(folder),
+            "--no-optional-locks",
+            "describe",
+            "--always",
+            "--dirty",
+            "--exclude=*",
+        )
+    except (InputError, OSError):
+        return None
+    return described.decode().strip()
 
 
 def _names(*arguments: str) -> set[str]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from agentic_test.cli.reporting import Reporting
 from agentic_test.errors import InputError
+from agentic_test.evals.files.finding import eval_folders
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.variants import Variant
 from agentic_test.reports.run_report import Shard
+from agentic_test.settings import Project
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 
@@ -35,6 +37,18 @@ class Selection:
         """Whether any case may be left out."""
         flags = self.patterns, self.wanted, self.tags, self.sample, self.only_failed, self.shard
         return any(flags)
+
+    def leaving_out(self, project: Project) -> list[str]:
+        """The paths and flags that leave cases out. Paths that hold every evals folder do not."""
+        given = [Path(pattern).resolve() for pattern in self.patterns]
+        folders = (folder.resolve() for folder in eval_folders(project))
+        is_whole = all(any(map(folder.is_relative_to, given)) for folder in folders)
+        flags = [] if is_whole else list(self.patterns)
+        flags += [f"--filter={self.wanted}"] if self.wanted else []
+        flags += [f"--tag={tag}" for tag in self.tags]
+        flags += [f"--sample={self.sample}"] if self.sample else []
+        flags += ["--only-failed"] if self.only_failed else []
+        return flags + ([f"--shard={self.shard[0]}/{self.shard[1]}"] if self.shard else [])
 
 
 def _filtered(cases: list[FileCase], wanted: str) -> list[FileCase]:

@@ -22,6 +22,7 @@ _INPUTS = ("model", "system prompt", "tool definitions", "user")
 # The summary fits one screen, and GitHub takes a comment of up to 65,536 characters.
 _MAX_SHARED, _MAX_LINES_EACH, _MAX_LINE_WIDTH = 5, 6, 160
 _MAX_RENAMED = 3
+_KINDS = ("with other tool calls", "with another answer", "new or deleted", "with other changes")
 _MAX_LINES = {False: 40, True: 150}
 
 
@@ -146,6 +147,29 @@ def _without_renamed(changed: Sequence[Changed]) -> tuple[list[Changed], list[st
     return [one for one in changed if one.name not in renamed], lines
 
 
+def _rank(one: Changed) -> int:
+    """Its place in `_KINDS`."""
+    if one.state:
+        return 2
+    return next((n for n, name in enumerate(("tools", "answer")) if name in one.changes), 3)
+
+
+def to_html(changed: Sequence[Changed], revision: str | None) -> str:
+    """A page with each shared change once, and then every cassette in full."""
+    from agentic_test.pages.rendering import MAX_EAGER, render  # Jinja is slow to import.
+
+    changed, renamed = _without_renamed(changed)
+    return render(
+        "cassette_diff.html",
+        revision=revision,
+        shared=_shared(changed),
+        cassettes=[(one, _KINDS[_rank(one)]) for one in sorted(changed, key=_rank)],
+        renamed=renamed,
+        sides=_sides,
+        lazy=len(changed) > MAX_EAGER,
+    )
+
+
 def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
     """Each shared change once, then the cassettes whose behaviour changed, then a count."""
     changed, renamed = _without_renamed(changed)
@@ -163,13 +187,8 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
         hidden = (*_INPUTS, "steps", "tokens") if one.state else ()
         return {aspect: _shortened(one.changes[aspect]) for aspect in shown if aspect not in hidden}
 
-    def rank(one: Changed) -> int:
-        if one.state:
-            return 2
-        return next((n for n, name in enumerate(("tools", "answer")) if name in one.changes), 3)
-
     notable = sorted(
-        (one for one in changed if one.state or own(one).keys() - {"tokens"}), key=rank
+        (one for one in changed if one.state or own(one).keys() - {"tokens"}), key=_rank
     )
     room, listed = _MAX_LINES[markdown] - sum(part.count("\n") + 2 for part in parts), 0
     for one in notable:
@@ -178,9 +197,8 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
             break
         parts.append(text)
         listed += 1
-    kinds = ("with other tool calls", "with another answer", "new or deleted", "with other changes")
-    left = [rank(one) for one in notable[listed:]]
-    rest = [f"{left.count(n):,} more {kind}" for n, kind in enumerate(kinds) if n in left]
+    left = [_rank(one) for one in notable[listed:]]
+    rest = [f"{left.count(n):,} more {kind}" for n, kind in enumerate(_KINDS) if n in left]
     if len(renamed) > _MAX_RENAMED:
         rest.append(f"{len(renamed):,} renamed")
     else:

@@ -1,5 +1,8 @@
 """Tell a real change between two runs from noise."""
 
+from collections.abc import Callable
+from operator import attrgetter
+
 from pydantic import Field, computed_field
 
 from agentic_test.errors import InputError
@@ -15,7 +18,9 @@ from agentic_test.evals.results.totals import (
     paired_metrics,
     paired_pass_rate,
     totals_of,
+    trusted_interval,
 )
+from agentic_test.reports.run_ids import run_name
 from agentic_test.text import counted, for_markdown
 
 HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)", "Metrics"]
@@ -72,9 +77,13 @@ def _change(before: float | None, after: float | None, form: str) -> str:
 
 
 class Comparison(Record):
-    """A run compared with a baseline. `change` is the gated cases' mean change in pass rate."""
+    """A run compared with a baseline. `change` is the gated cases' mean change in pass rate.
+
+    `baseline` is the name that was given for it, and `baseline_id` is its id if it has one.
+    """
 
     baseline: str
+    baseline_id: str | None = None
     verdict: Direction
     change: float
     interval: tuple[float, float] | None
@@ -94,16 +103,21 @@ class Comparison(Record):
         return self.verdict == "worse" or bool(self.worse_metrics)
 
     @property
+    def baseline_name(self) -> str:
+        """The baseline's id and date, which stay true when further runs are saved."""
+        if self.baseline_id:
+            is_file = self.baseline.lower().endswith((".json", ".jsonl"))
+            return run_name(self.baseline_id) + (f" in {self.baseline}" if is_file else "")
+        return "an earlier run" if self.baseline in ("latest", "previous") else self.baseline
+
+    @property
     def sentence(self) -> str:
         """The verdict with its figures, in one sentence."""
-        span = (
-            f", 95% interval {self.interval[0]:+.2f} to {self.interval[1]:+.2f}"
-            if self.interval
-            else ""
-        )
+        interval = trusted_interval(self.interval, self.verdict)
+        span = f", 95% interval {interval[0]:+.2f} to {interval[1]:+.2f}" if interval else ""
         return (
-            f"Against {self.baseline}: {self.verdict}. The pass rate changed by {self.change:+.2f} "
-            f"over {self.paired} cases{span}, p = {self.p_value:.3f}."
+            f"Against {self.baseline_name}: {self.verdict}. The pass rate changed by "
+            f"{self.change:+.2f} over {counted(self.paired, 'case')}{span}, p = {self.p_value:.3f}."
         )
 
     @property
@@ -147,18 +161,22 @@ def _figures(case: CaseResult) -> Figures:
     return Figures(**means, metrics=case.metrics)
 
 
-def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
-    """Compare two runs case by case, because attempts at one case are not independent.
+def _key_for(*runs: EvalReport) -> Callable[[CaseResult], str]:
+    has_one_each = all(len({case.variant for case in run.cases}) == 1 for run in runs)
+    return attrgetter("base_title" if has_one_each else "title")
 
-    Runs of one model each are compared whichever models those are.
-    """
-    has_one_each = all(len({case.variant for case in run.cases}) == 1 for run in (before, after))
 
-    def key(case: CaseResult) -> str:
-        return case.base_title if has_one_each else case.title
-
+def paired_cases(before: EvalReport, after: EvalReport) -> list[tuple[CaseResult, CaseResult]]:
+    """The cases that have a result in both runs. Runs of one model each may differ in that."""
+    key = _key_for(before, after)
     old = {key(case): case for case in before.cases if case.decided}
-    pairs = [(old[key(case)], case) for case in after.cases if key(case) in old and case.decided]
+    return [(old[key(case)], case) for case in after.cases if key(case) in old and case.decided]
+
+
+def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
+    """Compare two runs case by case, because attempts at one case are not independent."""
+    key = _key_for(before, after)
+    pairs = paired_cases(before, after)
     if not pairs:
         has_variants = any(case.variant for run in (before, after) for case in run.cases)
         hint = " Compare runs of the same variants, or of one model each." * has_variants
@@ -170,6 +188,8 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     titles = dict.fromkeys(key(case) for case in (*before.cases, *after.cases))
     return Comparison(
         baseline=baseline,
+        # A report of `EvalSuite.run` has no id of its own.
+        baseline_id=dict(before)["id"] if "id" in before.model_fields_set else None,
         **dict(paired_pass_rate(gated)),
         cases=[
             CaseChange(

@@ -9,58 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, Record, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.files import save_text, shown, writing_to
 from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.summary import save_summary
 
 VERSION = 1
 JOURNAL = "run.jsonl"
 MAX_SIZE = 2**30
 
 
-class Point(Record):
-    """One case's result in one run, for a plot."""
-
-    pass_rate: float
-    score: float | None
-
-
-class Summary(Record):
-    """What lists and plots need of a run, so that they need not read its conversations."""
-
-    id: str
-    state: str
-    cases: int
-    passed: int
-    pass_rate: float
-    score: float | None
-    points: dict[str, Point] = Field(default_factory=dict)
-
-    @classmethod
-    def of(cls, run: RunReport) -> "Summary":
-        """The summary of a run."""
-        return cls(
-            id=run.id,
-            state=run.state,
-            cases=len(run.cases),
-            passed=sum(case.passed for case in run.cases),
-            pass_rate=run.pass_rate,
-            score=run.score,
-            points={
-                case.title: Point(pass_rate=case.pass_rate, score=case.score)
-                for case in run.cases
-                if case.attempts and not case.stale
-            },
-        )
-
-
 def _without_conversation(trial: Trial) -> Trial:
-    checks = [check.model_copy(update={"description": "", "reason": ""}) for check in trial.checks]
+    no_text: dict[str, Any] = {
+        "description": "",
+        "reason": "",
+        "judgement": None,
+        "unsupported": [],
+        "evidence": [],
+    }
+    checks = [check.model_copy(update=no_text) for check in trial.checks]
     return trial.model_copy(
-        update={"turns": [], "checks": checks, "error": None, "cause": None, "traceback": None}
+        update={"turns": [], "system_prompts": [], "checks": checks}
+        | dict.fromkeys(("error", "cause", "traceback"))
     )
 
 
@@ -70,6 +42,7 @@ class Journal:
     def __init__(self, folder: Path, run: RunReport, *, conversations: bool) -> None:
         self.folder, self._run, self._conversations = folder, run, conversations
         self._numbers = {id(case): number for number, case in enumerate(run.cases)}
+        self._prompt_numbers: dict[str, int] = {}
         head = run.model_dump(by_alias=True, exclude={"cases": {"__all__": {"attempts", "reason"}}})
         save_text(folder / JOURNAL, json.dumps({"version": VERSION, "run": head}) + "\n")
 
@@ -81,13 +54,24 @@ class Journal:
     def add(self, case: CaseResult, trial: Trial) -> None:
         """Save one finished attempt."""
         kept = trial if self._conversations else _without_conversation(trial)
-        self._append({"case": self._numbers[id(case)], "trial": kept.model_dump(by_alias=True)})
+        stored = kept.model_dump(by_alias=True, exclude={"system_prompts"})
+        entry = {"case": self._numbers[id(case)], "trial": stored}
+        if kept.system_prompts:
+            entry["prompts"] = list(map(self._text_or_number, kept.system_prompts))
+        self._append(entry)
+
+    def _text_or_number(self, prompt: str) -> str | int:
+        """Most attempts share a system prompt. It is written once, and then by its number."""
+        if prompt in self._prompt_numbers:
+            return self._prompt_numbers[prompt]
+        self._prompt_numbers[prompt] = len(self._prompt_numbers)
+        return prompt
 
     def end(self) -> None:
         """Mark the run as ended, and save its summary."""
         late = {"interrupted", "stopped", "duration_ms", "objections", "comparison"}
         self._append({"end": self._run.model_dump(by_alias=True, include=late)})
-        save_text(self.folder / "summary.json", json.dumps(Summary.of(self._run).model_dump()))
+        save_summary(self.folder, self._run)
 
 
 def is_running(folder: Path) -> bool:
@@ -114,6 +98,15 @@ def _checked(entry: Any, path: Path) -> Any:
     return entry
 
 
+def _trial_in(entry: dict[str, Any], earlier_prompts: list[str]) -> Trial:
+    own = []
+    for prompt in entry.get("prompts", ()):
+        if isinstance(prompt, str):
+            earlier_prompts.append(prompt)
+        own.append(prompt if isinstance(prompt, str) else earlier_prompts[prompt])
+    return Trial.model_validate(entry["trial"] | {"systemPrompts": own})
+
+
 def read_run(path: Path) -> RunReport:
     """Read a run from its folder, its journal or a JSON report. Raises InputError."""
     path = path / JOURNAL if path.is_dir() else path
@@ -130,11 +123,12 @@ def read_run(path: Path) -> RunReport:
             "running": running,
         }
         attempts: list[tuple[int, Trial]] = []
+        prompts: list[str] = []
         for line, entry in enumerate(map(bytes.decode, entries), 2):  # noqa: B007
             if "end" in (value := json.loads(entry)):
                 top |= value["end"] | {"running": False}
             else:
-                attempts.append((value["case"], Trial.model_validate(value["trial"])))
+                attempts.append((value["case"], _trial_in(value, prompts)))
         run = RunReport.model_validate(top)
         for number, trial in sorted(attempts, key=lambda pair: pair[1].attempt):
             run.cases[number].attempts.append(trial)

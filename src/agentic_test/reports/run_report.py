@@ -1,17 +1,18 @@
 """`RunReport`: the results of `agentic-test run`, as they are saved, merged and compared."""
 
-import os
+import shlex
 from collections import Counter
-from collections.abc import Sequence
-from datetime import UTC, datetime
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import NodeRecord, Record, mean
+from agentic_test.evals.results.records import CaseResult, NodeRecord, Record, mean
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.reports.comparison import Comparison
+from agentic_test.reports.comparison_page import view_of
+from agentic_test.reports.run_ids import date_of, new_id, run_name
 from agentic_test.text import counted, for_markdown
 
 
@@ -23,18 +24,19 @@ class Shard(Record):
     suite: str
 
 
-def _new_id() -> str:
-    now = datetime.now(UTC)
-    return f"{now:%Y%m%d-%H%M%S}-{now.microsecond // 1000:03}{os.urandom(2).hex()}"
-
-
 class RunReport(EvalReport):
     """An `EvalReport` of a run of the command, with its id and any comparison with a baseline."""
 
-    id: str = Field(default_factory=_new_id, pattern=r"^[\w-]+$")
+    id: str = Field(default_factory=new_id, pattern=r"^[\w-]+$")
     shard: Shard | None = None
     nodes: list[str] = Field(default_factory=list)
-    # The flags that chose its models and variants. A command that updates its takes needs them.
+    # It ran eval files, or scored traces.
+    kind: Literal["evals", "traces"] = "evals"
+    # The git commit that was checked out. It ends in "-dirty" if tracked files had changed.
+    commit: str | None = None
+    # The paths and flags that left some of the project's cases out.
+    selection: list[str] = Field(default_factory=list)
+    # The flags that chose its agent, models and takes. A command that updates those needs them.
     variant_flags: list[str] = Field(default_factory=list)
     comparison: Comparison | None = None
     running: bool = Field(default=False, exclude=True)
@@ -61,6 +63,40 @@ class RunReport(EvalReport):
         if excused := sum(case.excused for case in self.cases):
             nothing = f" ({counted(excused, 'stale case')} allowed; CI will refuse them)"
         return f"Gate: {'PASS' if gate.passed else 'FAIL'}{nothing}"
+
+    @property
+    def date(self) -> str:
+        """When it began."""
+        return date_of(self.id)
+
+    def update_command(self, cases: Iterable[CaseResult]) -> str:
+        """The command that records the takes of these cases again."""
+        paths = sorted({case.file for case in cases if case.file})
+        return shlex.join(["agentic-test", "run", "--mode", "update", *self.variant_flags, *paths])
+
+    def to_html(
+        self,
+        *,
+        baseline: EvalReport | None = None,
+        history: Mapping[str, Mapping[str, Sequence[float | None]]] | None = None,
+    ) -> str:
+        """The run as one HTML page that needs no other file.
+
+        With the `baseline` of its comparison, the page shows attempts side by side. `history` has
+        the pass rate and the score of each case's title, under the name of each run to plot.
+        """
+        from agentic_test.evals.results.page import results_page  # Jinja is slow to import.
+
+        name = run_name(self.id)
+        view = view_of(self.comparison, baseline, self, name) if self.comparison else None
+        return results_page(
+            self.cases,
+            running=self.running,
+            history=history,
+            report=self,
+            run=self,
+            comparison=view,
+        )
 
     def _node_runs(self) -> list[NodeRecord]:
         return [node for trial in self.trials for turn in trial.turns for node in turn.nodes]
@@ -135,6 +171,8 @@ def merge(runs: Sequence[RunReport]) -> RunReport:
         duration_ms=max(run.duration_ms for run in runs),
         bounds=runs[0].bounds,
         nodes=runs[0].nodes,
+        commit=runs[0].commit,
+        selection=[flag for flag in runs[0].selection if not flag.startswith("--shard")],
         variant_flags=runs[0].variant_flags,
         stopped=next(filter(None, (run.stopped for run in runs)), None),
         objections=missing

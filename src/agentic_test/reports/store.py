@@ -1,12 +1,15 @@
 """A project's saved runs: finding, listing and removing them."""
 
 import json
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import TypeAdapter
 
 from agentic_test.errors import InputError
 from agentic_test.evals.results.records import CaseResult, Trial
@@ -14,14 +17,24 @@ from agentic_test.files import state_folder, writing_to
 from agentic_test.reports.journal import (
     JOURNAL,
     Journal,
-    Summary,
     is_running,
     read_run,
 )
+from agentic_test.reports.run_ids import run_name
 from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.summary import CASES, SUMMARY, Points, Summary, points_of, save_summary
 from agentic_test.validation_messages import did_you_mean
 
+PAGE = "report.html"
 _HISTORY = 20
+_ID = re.compile(r"[\w-]{1,100}")
+_POINTS = TypeAdapter(Points)
+
+
+def attempt_in(run: RunReport, thread: str) -> tuple[CaseResult, Trial] | None:
+    """The attempt with this thread id, and its case."""
+    attempts = ((case, trial) for case in run.cases for trial in case.attempts)
+    return next((pair for pair in attempts if pair[1].thread_id == thread), None)
 
 
 class Store:
@@ -44,10 +57,18 @@ class Store:
 
     def ids(self) -> list[str]:
         """The ids of the saved runs, oldest first."""
-        return sorted(path.parent.name for path in self.folder.glob(f"*/{JOURNAL}"))
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        folder = str(self.folder)  # Making a Path for each of a thousand runs is slow.
+        return sorted(name for name in names if os.path.exists(f"{folder}/{name}/{JOURNAL}"))
+
+    def has(self, id: str) -> bool:
+        """Whether a run has exactly this id. A path is no id."""
+        return bool(_ID.fullmatch(id)) and (self.folder / id / JOURNAL).exists()
 
     def find(self, name: str = "latest") -> Path:
         """The path of a run, given its id or the start of it, `latest`, `previous` or a path."""
+        if self.has(name):
+            return self.folder / name
         ids = self.ids()
         by_age = dict(zip(("latest", "previous"), reversed(ids), strict=False))
         fitting = (
@@ -66,31 +87,59 @@ class Store:
         """Read the run that `find` finds."""
         return read_run(self.find(name))
 
+    def _read_and_summarise(self, id: str) -> RunReport:
+        """Read a run that is going on, was killed or is an older release's."""
+        run = read_run(self.folder / id)
+        if not run.running:
+            with suppress(OSError):  # The folder may be read-only.
+                save_summary(self.folder / id, run)
+        return run
+
     def summary(self, id: str) -> Summary:
         """A run's summary, without reading its conversations if possible."""
-        with suppress(OSError, ValueError):
-            return Summary.model_validate(
-                json.loads((self.folder / id / "summary.json").read_bytes())
-            )
         try:
-            return Summary.of(read_run(self.folder / id))
-        except InputError:
-            return Summary(id=id, state="unreadable", cases=0, passed=0, pass_rate=0, score=None)
+            summary = Summary.model_validate(json.loads((self.folder / id / SUMMARY).read_bytes()))
+        except (OSError, ValueError):
+            try:
+                summary = Summary.of(self._read_and_summarise(id))
+            except InputError:
+                summary = Summary(
+                    id=id, state="unreadable", cases=0, passed=0, pass_rate=0, score=None, gated={}
+                )
+        summary.id = id
+        return summary
 
-    def history(self, run: RunReport) -> list[Summary]:
-        """The runs up to this one, for a plot."""
+    def _points(self, id: str) -> Points:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return _POINTS.validate_python(
+                json.loads((self.folder / id / CASES).read_bytes())["points"]
+            )
+        with suppress(InputError):
+            return points_of(self._read_and_summarise(id))
+        return {}
+
+    def history(self, run: RunReport) -> dict[str, Points]:
+        """The cases' results in the runs up to this one, by the name of each run."""
         earlier = [id for id in self.ids() if id < run.id][-(_HISTORY - 1) :]
-        return [*map(self.summary, earlier), Summary.of(run)]
+        return {run_name(id): self._points(id) for id in earlier} | {
+            run_name(run.id): points_of(run)
+        }
+
+    def one_before(self, id: str) -> str | None:
+        """The id of the last earlier run of the same kind that has a result."""
+        kind = self.summary(id).kind
+        earlier = (self.summary(other) for other in reversed(self.ids()) if other < id)
+        return next((run.id for run in earlier if run.kind == kind and run.has_results), None)
 
     def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:
         """The attempt with this thread id, with its run and its case."""
         for id in reversed(self.ids()):
-            if json.dumps(thread).encode() in (self.folder / id / JOURNAL).read_bytes():
+            index = self.folder / id / CASES
+            searched = index if index.exists() else self.folder / id / JOURNAL
+            if json.dumps(thread).encode() in searched.read_bytes():
                 run = read_run(self.folder / id)
-                for case in run.cases:
-                    for trial in case.attempts:
-                        if trial.thread_id == thread:
-                            return run, case, trial
+                if found := attempt_in(run, thread):
+                    return run, *found
         return None
 
     def clean(self, keep: int) -> int:

@@ -1,7 +1,6 @@
 """A run as text for a terminal."""
 
 import json
-import shlex
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import click
 
 from agentic_test import run_stats
-from agentic_test.evals.results.markdown import verdict_of
 from agentic_test.evals.results.records import CaseResult, Trial, mean
+from agentic_test.evals.results.status import status_of
 from agentic_test.evals.results.tables import Table, summary_tables
 from agentic_test.reports.comparison import Comparison, tables_of
 from agentic_test.reports.run_report import RunReport
-from agentic_test.text import for_terminal, two_places
+from agentic_test.text import counted, for_terminal, two_places
 
 _COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
+_COLOURS |= dict.fromkeys(("WAITING", "NOT RUN"), "blue")
 _INDENT = " " * 6
 
 
@@ -46,15 +46,23 @@ def _shown_attempt(case: CaseResult) -> list[Trial]:
 
 
 def case_lines(
-    case: CaseResult, link: str | None = None, seen: run_stats.ShownMisses | None = None
+    case: CaseResult,
+    link: str | None = None,
+    seen: run_stats.ShownMisses | None = None,
+    *,
+    running: bool = False,
 ) -> str:
     """One case's verdict, and its reason if it failed. `link` is the address of the HTML page.
 
     A case that is stale for a reason that has been `seen` gets only one line.
     """
+    status = status_of(case, running=running)
+    if case.is_open:
+        done = f"{len(case.attempts)} of {counted(case.repeats, 'attempt')} finished"
+        return f"{_word(status)}  {_one_line(case.label)}  {done}"
     checks = [check for trial in _shown_attempt(case) for check in trial.checks if check.weight]
     facts = [
-        _word("STALE" if case.excused else verdict_of(case).replace("STALE", "FAIL")),
+        _word("STALE" if case.excused else status.replace("STALE", "FAIL")),
         _one_line(case.label),
         f"{case.duration_ms / 1000:.2f}s",
     ]
@@ -63,7 +71,7 @@ def case_lines(
     if case.repeats > 1:
         facts.append(f"pass rate {case.pass_rate:.2f} ({case.passes}/{len(case.attempts)})")
     facts += [f"{_one_line(name)} {value:.2f}" for name, value in case.metrics.items()]
-    facts += ["stale take"] if verdict_of(case) == "STALE" else []
+    facts += ["stale take"] if status == "STALE" else []
     lines = ["  ".join(facts)]
     if seen and (worst := case.worst) and worst.cause:
         miss = run_stats.Miss.of(worst.cause, worst.error or "")
@@ -87,16 +95,17 @@ def case_lines(
     return "\n".join(lines)
 
 
-def _counts(passed: Iterable[bool], skipped: int = 0, stale: int = 0) -> str:
+def _counts(passed: Iterable[bool], skipped: int = 0, stale: int = 0, not_run: int = 0) -> str:
     flags = list(passed)
     more = f"{skipped} skipped, " if skipped else ""
     more += f"{stale} stale, " if stale else ""
-    total = len(flags) + skipped + stale
+    more += f"{not_run} not run, " if not_run else ""
+    total = len(flags) + skipped + stale + not_run
     return f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{total} total"
 
 
 def _causes(run: RunReport) -> list[str]:
-    files = {case.title: case.file or "" for case in run.cases}
+    cases = {case.title: case for case in run.cases}
     misses = [
         (trial.cause, run_stats.first_difference(trial.error or ""), case.title)
         for case in run.cases
@@ -105,8 +114,7 @@ def _causes(run: RunReport) -> list[str]:
     ]
 
     def command(titles: list[str]) -> str:
-        paths = sorted({files[title] for title in titles})
-        return shlex.join(["agentic-test", "run", "--mode", "update", *run.variant_flags, *paths])
+        return run.update_command(cases[title] for title in titles)
 
     lines = run_stats.grouped_causes(misses, "case", command)
     lines += [run_stats.STALE_NOTE] if any(case.excused for case in run.cases) else []
@@ -132,7 +140,11 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
     lines = [f"{_word('SKIP')}  {_one_line(case.label)}  not enabled" for case in run.skipped]
     if advisory:
         seen = run_stats.ShownMisses()
-        lines += ["", "Advisory (not gated):", *(case_lines(c, link, seen) for c in advisory)]
+        lines += [
+            "",
+            "Advisory (not gated):",
+            *(case_lines(c, link, seen, running=run.running) for c in advisory),
+        ]
     lines += _causes(run)
     lines += map(_titled, summary_tables(run.cases))
     if run.comparison:
@@ -142,8 +154,9 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
         *map(for_terminal, run.remarks),
         *([for_terminal(cassettes)] if cassettes else []),
     ]
-    decided = [case.passed for case in gated if not case.excused]
-    lines.append(f"Test Suites: {_counts(decided, len(run.skipped), len(gated) - len(decided))}")
+    decided = [case.passed for case in gated if not (case.excused or case.is_open)]
+    excused, not_run = sum(c.excused for c in gated), sum(c.is_open for c in gated)
+    lines.append(f"Test Suites: {_counts(decided, len(run.skipped), excused, not_run)}")
     shown = (trial for case in gated for trial in _shown_attempt(case))
     checks = (check.passed for trial in shown for check in trial.checks if check.weight)
     lines.append(f"Assertions: {_counts(checks)}")
@@ -166,7 +179,7 @@ def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None
 def whole(run: RunReport, link: str | None = None) -> str:
     """The whole run."""
     seen = run_stats.ShownMisses()
-    cases = [case_lines(case, link, seen) for case in run.cases if not case.advisory]
+    cases = [case_lines(c, link, seen, running=run.running) for c in run.cases if not c.advisory]
     return "\n".join([*cases, closing_lines(run, link)])
 
 

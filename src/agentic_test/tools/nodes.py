@@ -5,7 +5,7 @@ import hashlib
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
@@ -116,8 +116,18 @@ class NodeWatcher(Handler):
 
     layer = Layer.MOCK
 
-    def __init__(self, named: NodeSet, mocks: Mapping[str, Mock], *, strict: bool = False) -> None:
+    def __init__(
+        self,
+        named: NodeSet,
+        mocks: Mapping[str, Mock],
+        *,
+        strict: bool = False,
+        count_steps: Callable[[], int] = int,
+    ) -> None:
         self.named, self.mocks = named, mocks
+        self._count_steps = count_steps
+        # For each run, how many steps the agent had begun when it began.
+        self.steps_before: list[int] = []
         # The first webhook that was refused. The agent may swallow the error.
         self.refused: FakeError | None = None
         # The error for the first run of a node that may or may not have been this watcher's.
@@ -142,12 +152,13 @@ class NodeWatcher(Handler):
                 status = response.status if response else 0
                 run.output = {"status": status, "body": "" if body is None else body}
                 run.status = "ok" if 0 < status < 400 else "error"
-                run.error = collector.error or None
+                run.error, run.replayed = collector.error or None, collector.replayed
                 run.duration_ms = (collector.ended_at - began) * 1000
 
     def _begin(self, name: str, given: Any) -> tuple[NodeRun, MockAnswer | None]:
         run, answer = NodeRun(name, self.named.nodes[name].type, given), None
         with self._lock:
+            self.steps_before.append(self._count_steps())
             self._runs.append(run)
             if mock := self.mocks.get(name):
                 answer = mock.answers[min(self._served[name], len(mock.answers) - 1)]
@@ -264,6 +275,7 @@ class NodeWatcher(Handler):
 
         def note_result(result: Any, error: BaseException | None) -> None:
             run.duration_ms = (time.perf_counter() - began) * 1000
+            run.replayed = use.answer is not None
             if error is None:
                 run.output, run.status = plain(result), "ok"
             elif isinstance(error, Exception):
@@ -289,7 +301,9 @@ class NodeWatcher(Handler):
         name = stored["id"]
         fields = {key: stored[key] for key in ("input", "output", "status", "error")}
         run = NodeRun(name, self.named.nodes[name].type, **fields, mocked=bool(stored["mock"]))
+        run.replayed = True
         with self._lock:
+            self.steps_before.append(self._count_steps())
             self._runs.append(run)
             self._served[name] += run.mocked
 

@@ -1,6 +1,6 @@
 """Nodes: the tools, functions and webhooks of a run, which can be counted, inspected or mocked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -20,6 +20,7 @@ class NodeRun:
     error: str | None = None
     duration_ms: float | None = None
     mocked: bool = False
+    replayed: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def of_tool(cls, call: ToolCall) -> "NodeRun":

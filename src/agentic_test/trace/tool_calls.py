@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 
@@ -21,6 +21,8 @@ class _Absent(Enum):
 
 
 NO_RESULT = _Absent.NO_RESULT
+# What stood in for a tool. An MCP session under a cassette is replayed or live as a whole.
+StandIn = Literal["mock", "recording", "mcp session"]
 
 
 @dataclass(slots=True)
@@ -29,7 +31,8 @@ class ToolCall:
 
     `result` is NO_RESULT unless a later request carried one. `arguments` is the model's text if
     that was not a JSON object. `ran` says whether the application went on to call the tool, even if
-    a recording or a mock then answered. It is None if we cannot tell.
+    a recording or a mock then answered. It is None if we cannot tell. `answered_by` says which of
+    those answered, if one did.
     """
 
     name: str
@@ -37,6 +40,7 @@ class ToolCall:
     result: Any = NO_RESULT
     id: str = ""
     ran: bool | None = field(default=None, compare=False)
+    answered_by: StandIn | None = field(default=None, compare=False, repr=False)
 
     @property
     def has_result(self) -> bool:

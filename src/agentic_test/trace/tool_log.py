@@ -2,19 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from agentic_test.trace.tool_calls import ToolCall
+from agentic_test.trace.tool_calls import StandIn, ToolCall
 from agentic_test.wire.tool_use import Reach, ToolUse
 
 
-class Run(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Run:
     """One run. With `is_function`, its name is a function's and may not be the model's."""
 
     name: str
     arguments: dict[str, Any]
     call_id: str = ""
     is_function: bool = False
+    answered_by: StandIn | None = None
+
+
+def _stand_in(use: ToolUse) -> StandIn | None:
+    if use.answer:
+        return "mock" if use.mocked else "recording"
+    return "mcp session" if use.mcp == "recorded" else None
+
+
+def _is_same_call(outer: Run, inner: Run) -> bool:
+    """Whether a call that a framework dispatched was seen again further in."""
+    if outer.name != inner.name or inner.call_id:
+        return (outer.name, outer.call_id) == (inner.name, inner.call_id)
+    return all(inner.arguments.get(key, value) == value for key, value in outer.arguments.items())
 
 
 def _is_scalar(value: Any) -> bool:
@@ -41,6 +57,7 @@ class ToolLog:
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
+        self._under_way: list[Run] = []
         self.reach: dict[str, Reach] = {}
         # It grows with each change.
         self.changes = 0
@@ -56,14 +73,19 @@ class ToolLog:
         # Only plain values are compared, so nothing else is kept alive.
         plain = {k: v if _is_scalar(v) else ... for k, v in use.arguments.items()}
         self.add(run := Run(use.name, plain, use.call_id, use.function is not None))
-        if is_refusal := use.is_refusal:
+        self._under_way.append(run)
 
-            def forget_if_refused(result: Any, error: BaseException | None) -> None:
-                if error and is_refusal(error):
-                    self.runs.remove(run)
-                    self.changes += 1
+        def note_end(result: Any, error: BaseException | None) -> None:
+            if stand_in := _stand_in(use):
+                for outer in list(self._under_way):
+                    if outer is run or (outer.call_id and _is_same_call(outer, run)):
+                        outer.answered_by = outer.answered_by or stand_in
+            self._under_way.remove(run)
+            if error and use.is_refusal and use.is_refusal(error):
+                self.runs.remove(run)
+            self.changes += 1
 
-            use.listeners.append(forget_if_refused)
+        use.listeners.append(note_end)
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Note whether we can see these tools run. One that once ran unseen stays unreachable."""
@@ -97,8 +119,7 @@ class ToolLog:
                 if (
                     n := next((n for n, run in enumerate(runs) if fit(run, call)), None)
                 ) is not None:
-                    call.ran = True
-                    del runs[n]
+                    call.ran, call.answered_by = True, runs.pop(n).answered_by
 
         def own(call: ToolCall) -> list[Run]:
             return left[call.name]

@@ -54,3 +54,18 @@ def said_by_user(calls: Sequence[ModelCall]) -> list[str]:
     later = [turn.message for turn in turns if turn.message]
     begins_inside_a_turn = bool(earlier and opening[-1].results)
     return earlier + later[begins_inside_a_turn:]
+
+
+def made_by_sub_agents(calls: Sequence[ModelCall]) -> list[bool]:
+    """For each call, whether it lies between a tool's call and the request with its result."""
+    flags: list[bool] = []
+    awaited: list[object] = []
+    for call in calls:
+        results = (
+            result.value for message in reversed(call.messages) for result in message.results
+        )
+        is_inside = bool(awaited) and not any(value in awaited for value in results)
+        flags.append(is_inside)
+        if not is_inside:
+            awaited = [tool.result for tool in call.tool_calls if tool.has_result]
+    return flags

@@ -13,13 +13,14 @@ from agentic_test.cli.output import (
     Amount,
     echo,
     echo_error,
+    html_option,
     mode_option,
 )
 from agentic_test.errors import InputError
 
 
 @click.command()
-@click.argument("labels", type=EXISTING_FILE)
+@click.argument("labels", type=EXISTING_FILE, required=False)
 @click.option(
     "--judge", "name", help="provider:model or module:attribute. The default is the setting."
 )
@@ -33,17 +34,22 @@ from agentic_test.errors import InputError
 @click.option("--cassette", type=FILE, help="Record the judge's answers here, and replay them.")
 @mode_option
 @click.option("--json", "json_to", type=FILE, help="Write JSON to this file.")
+@html_option
 def calibrate(
-    labels: Path,
+    labels: Path | None,
     name: str | None,
     rubric: str | None,
     min_kappa: float | None,
     cassette: Path | None,
     mode: str | None,
     json_to: Path | None,
+    html: Path | None,
     **options: Any,
 ) -> None:
-    """Measure how far a judge agrees with LABELS, a dataset with the columns text and label."""
+    """Measure how far a judge agrees with LABELS, a dataset with the columns text and label.
+
+    The default is the file in which `serve` saves your labels.
+    """
     from agentic_test.analysis import calibration
     from agentic_test.cassette.api.block import use_cassette
     from agentic_test.cassette.guard import LiveCallGuard
@@ -53,13 +59,19 @@ def calibrate(
     from agentic_test.cassette.redaction.redactor import Redactor
     from agentic_test.cli.reporting import check_targets
     from agentic_test.evals.judging.configured import configured_judge
-    from agentic_test.files import save_text
+    from agentic_test.files import save_text, shown
     from agentic_test.settings import find_project
     from agentic_test.wire import interception
 
     project = find_project()
+    labels = labels or project.root / project.settings.labels
+    if not labels.exists():
+        raise InputError(
+            f"There are no labels in {shown(labels)}. Label some verdicts in `agentic-test serve`, "
+            "or give a dataset with the columns text and label."
+        )
     inputs = [labels, *filter(None, [cassette])]
-    if problems := check_targets(project, {"--json": json_to} if json_to else {}, inputs):
+    if problems := check_targets(project, {"--json": json_to, "--html": html}, inputs):
         raise InputError("\n".join(problems))
     if cassette and cassette.resolve() == labels.resolve():
         raise InputError("--cassette: that is the file of labels. Choose another path.")
@@ -80,6 +92,8 @@ def calibrate(
     echo("\n".join(result.lines()))
     if json_to:
         save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
+    if html:
+        save_text(html, result.to_html(shown(labels), min_kappa))
     if min_kappa is not None and (problem := result.shortfall(min_kappa)):
         echo_error(f"Gate: FAIL: {problem}.")
         raise SystemExit(FAILED)

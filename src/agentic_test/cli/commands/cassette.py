@@ -4,7 +4,15 @@ from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import EXISTING, EXISTING_FILE, FAILED, USAGE, echo, echo_error
+from agentic_test.cli.output import (
+    EXISTING,
+    EXISTING_FILE,
+    FAILED,
+    USAGE,
+    echo,
+    echo_error,
+    html_option,
+)
 from agentic_test.errors import CassetteError, InputError
 
 
@@ -38,12 +46,20 @@ def show(file: Path) -> None:
 @click.option("--git", "revision", metavar="REV", help="Compare the working tree with a revision.")
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 @click.option("--all", "in_full", is_flag=True, help="Follow the summary with every cassette.")
-def diff(files: tuple[Path, ...], revision: str | None, markdown: bool, in_full: bool) -> None:
+@html_option
+def diff(
+    files: tuple[Path, ...], revision: str | None, markdown: bool, in_full: bool, html: Path | None
+) -> None:
     """Print what changed in behaviour: tools, arguments, steps, answer and tokens."""
     from agentic_test.cassette.api.reading import read_file
+    from agentic_test.cli.reporting import check_targets
     from agentic_test.cli.revisions import changed_cassettes
-    from agentic_test.reports.cassette_diff import changed_of, changes_text, summary
+    from agentic_test.files import save_text
+    from agentic_test.reports.cassette_diff import changed_of, changes_text, summary, to_html
+    from agentic_test.settings import find_project
 
+    if problems := check_targets(find_project(), {"--html": html}, list(files)):
+        raise InputError("\n".join(problems))
     if revision is not None:
         pairs = list(changed_cassettes(revision, files))
     elif len(files) == 2:
@@ -51,6 +67,8 @@ def diff(files: tuple[Path, ...], revision: str | None, markdown: bool, in_full:
     else:
         raise click.UsageError("Give two cassettes, or --git REV.")
     changed = changed_of(pairs)
+    if html:
+        save_text(html, to_html(changed, revision))
     texts = [summary(changed, markdown=markdown)] if revision is not None and changed else []
     if in_full or revision is None:
         texts += [changes_text(one.name, one.changes, markdown=markdown) for one in changed]

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from agentic_test.cli.output import EXISTING, FILE, Amount, Choice, mode_option
+from agentic_test.cli.output import EXISTING, FILE, Amount, Choice, html_option, mode_option
 
 
 def _headers(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -65,6 +65,7 @@ def _url(ctx: click.Context, param: click.Parameter, value: str | None) -> str |
 )
 @mode_option
 @click.option("--json", "json_to", type=FILE, help="Write JSON to this file.")
+@html_option
 def drift(paths: tuple[Path, ...], **flags: Any) -> None:
     """Send the recorded requests to a live model, and report what it does differently.
 

@@ -112,6 +112,10 @@ def run(
         overrides = Overrides(
             repeats, min_pass_rate, strict_mocks, selection.is_partial, retries, max_cost
         )
+        given = [("agent", agent), ("mocks", mocks), ("repeats", repeats)]
+        given += [*(("variant", name) for name in variants), *(("model", m) for m in models)]
+        flags_for_takes = [f"--{flag}={value}" for flag, value in given if value]
+        flags_for_takes += ["--strict-mocks"] if strict_mocks else []
         code = execute(
             Planner(project, overrides),
             cases,
@@ -120,6 +124,7 @@ def run(
             concurrency,
             cleanup=cleanup,
             trying_out=trying_out,
-            flags=[*(f"--variant={name}" for name in variants), *(f"--model={m}" for m in models)],
+            flags=flags_for_takes,
+            selection=selection.leaving_out(project),
         )
     raise SystemExit(code)

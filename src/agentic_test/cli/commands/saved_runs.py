@@ -46,18 +46,13 @@ def list_runs(as_json: bool) -> None:
     store = _store()
     found = [store.summary(id) for id in reversed(store.ids())]
     if as_json:
-        echo_raw(
-            json.dumps(
-                [run.model_dump(by_alias=True, exclude={"points"}) for run in found], indent=1
-            )
-        )
+        echo_raw(json.dumps([run.model_dump(by_alias=True) for run in found], indent=1))
         return
     rows = [
-        [r.id, r.state, f"{r.passed}/{r.cases}", two_places(r.pass_rate), two_places(r.score)]
-        for r in found
+        [r.id, r.state, r.gated_text, two_places(r.pass_rate), two_places(r.score)] for r in found
     ]
     echo_raw(
-        table([["RUN", "STATE", "CASES", "PASS RATE", "SCORE"], *rows])
+        table([["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"], *rows])
         if rows
         else "No saved runs."
     )
@@ -70,7 +65,9 @@ def show(name: str) -> None:
     from agentic_test.reports import terminal
 
     store = _store()
-    if name not in ("latest", "previous") and (found := store.find_thread(name)):
+    may_be_thread = name not in ("latest", "previous") and not Path(name).exists()
+    may_be_thread = may_be_thread and not any(id.startswith(name) for id in store.ids())
+    if may_be_thread and (found := store.find_thread(name)):
         echo_raw(terminal.conversation(*found[1:]))
         return
     run = store.load(name)
@@ -179,19 +176,18 @@ def compare(
     from agentic_test.cli.reporting import check_targets
     from agentic_test.files import save_text
     from agentic_test.reports import comparison, terminal
-    from agentic_test.reports.html import to_html
     from agentic_test.settings import find_project
 
-    targets = {flag: path for flag, path in (("--markdown", markdown), ("--html", html)) if path}
+    targets = {"--markdown": markdown, "--html": html}
     if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):
         raise InputError("\n".join(problems))
     store = _store()
-    after = store.load(run_b)
-    after.comparison = result = comparison.compare(store.load(run_a), after, run_a)
+    after, before = store.load(run_b), store.load(run_a)
+    after.comparison = result = comparison.compare(before, after, run_a)
     if markdown:
         save_text(markdown, result.to_markdown())
     if html:
-        save_text(html, to_html(after, store.history(after)))
+        save_text(html, after.to_html(baseline=before, history=store.history(after)))
     echo_raw(
         json.dumps(result.model_dump(by_alias=True), indent=1)
         if as_json

@@ -36,6 +36,7 @@ def score(
     from agentic_test.cassette.redaction.messages import redacting_with
     from agentic_test.cassette.redaction.redactor import for_foreign_text
     from agentic_test.cli.reporting import Reporting
+    from agentic_test.cli.revisions import current_commit
     from agentic_test.files import shown
     from agentic_test.reports import terminal
     from agentic_test.reports.run_report import RunReport
@@ -50,6 +51,7 @@ def score(
         raise InputError("\n".join(problems))
     redactor = for_foreign_text(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
+    run.kind, run.commit = "traces", current_commit(project.root)
     for path in dict.fromkeys(traces):
         conversations = load_conversations(path)
         run.cases += scoring.empty_results(conversations, shown(path), redactor)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol
@@ -12,7 +13,7 @@ from agentic_test.cassette.redaction.messages import safe_to_show
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.judging.asking import UnreadableReplyError
-from agentic_test.evals.results.records import CheckResult
+from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
 from agentic_test.evals.workers import blocking
 from agentic_test.trace.model import ModelCall
 
@@ -34,6 +35,15 @@ class Finding:
     seen: str
     score: float | None = None
     value: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JudgedFinding(Finding):
+    """A finding with what a reviewer needs in order to check the judge."""
+
+    judgement: Judgement | None = None
+    unsupported: Sequence[str] = ()
+    evidence: Sequence[Evidence] = ()
 
 
 class Resolver(Protocol):
@@ -105,7 +115,7 @@ class Check(BaseModel):
             description, metric = _description_of(self), self.reported_metric
             finding = _finding_of(self, run)
             reason = finding.seen if finding.holds else self.explain(finding)
-            return CheckResult(
+            result = CheckResult(
                 description=description,
                 passed=finding.holds,
                 reason=reason,
@@ -113,6 +123,10 @@ class Check(BaseModel):
                 metric=metric,
                 value=finding.value,
             )
+            if isinstance(finding, JudgedFinding):
+                result.judgement, result.evidence = finding.judgement, list(finding.evidence)
+                result.unsupported = list(finding.unsupported)
+            return result
         except CassetteError:
             raise
         except NoEvidence as error:
@@ -167,7 +181,7 @@ class Not(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         finding = _finding_of(self.check, run)
-        return Finding(not finding.holds, finding.seen)
+        return replace(finding, holds=not finding.holds, score=None, value=None)
 
     def __invert__(self) -> Check:
         return self.check

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from agentic_test.cassette.redaction.messages import safe_to_show
 from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.base import NoEvidence, all_calls, answer_of
+from agentic_test.evals.results.records import Evidence
 from agentic_test.trace.model import ModelCall
 
 MAX_EVIDENCE = 400_000
@@ -32,7 +34,7 @@ def answering_call(run: AgentRun) -> ModelCall:
     return max(reversed(all_calls(run)), key=lambda call: _share_of(answer, call))
 
 
-def _given_to(call: ModelCall, answer: str) -> Iterator[str]:
+def _given_to(call: ModelCall, answer: str) -> Iterator[tuple[str, Any]]:
     messages = call.messages
     asks = {ask.id: ask for message in messages for ask in message.asks}
     wrote_it = _share_of(answer, call) > 0
@@ -43,16 +45,25 @@ def _given_to(call: ModelCall, answer: str) -> Iterator[str]:
             and message.role != "assistant"
             and (wrote_it or answer not in message.text)
         ):
-            yield f"[{message.role}]\n{message.text}"
+            yield message.role, message.text
         for result in message.results:
             name = result.name or (asks[result.id].name if result.id in asks else "a tool")
-            yield f"[result of {name}]\n{as_text(result.value)}"
-    yield from (f"[document]\n{as_text(document)}" for document in call.documents)
+            yield f"result of {name}", result.value
+    yield from (("document", document) for document in call.documents)
 
 
-def evidence_of(run: AgentRun) -> str:
-    """The system prompt, the user's messages, the documents and the tool results, as text."""
-    text = "\n\n".join(_given_to(answering_call(run), answer_of(run).strip()))
-    if len(text) > MAX_EVIDENCE:
+def pieces_of_evidence(run: AgentRun, *, redacted: bool = False) -> list[Evidence]:
+    """The system prompt, the user's messages, the tool results and the documents."""
+    return [
+        Evidence(source=source, text=as_text(safe_to_show(value) if redacted else value))
+        for source, value in _given_to(answering_call(run), answer_of(run).strip())
+    ]
+
+
+def evidence_of(run: AgentRun, *, redacted: bool = False) -> str:
+    """The same as one text, as a judge is shown it."""
+    pieces = pieces_of_evidence(run, redacted=redacted)
+    text = "\n\n".join(f"[{piece.source}]\n{piece.text}" for piece in pieces)
+    if len(text) > MAX_EVIDENCE and not redacted:
         raise NoEvidence(f"the evidence has over {MAX_EVIDENCE:,} characters")
     return text

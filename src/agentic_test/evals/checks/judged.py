@@ -5,23 +5,26 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.json_schema import WithJsonSchema
 
+from agentic_test.cassette.redaction.messages import redact_message, safe_to_show
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.base import (
     Check,
     Finding,
+    JudgedFinding,
     NoEvidence,
     Resolver,
     answer_of,
     finished,
     quoted,
 )
-from agentic_test.evals.checks.evidence import evidence_of
+from agentic_test.evals.checks.evidence import evidence_of, pieces_of_evidence
 from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_text
 from agentic_test.evals.judging.claims import sentences_of, support_of
 from agentic_test.evals.judging.judge import Judge, ask_judge
 from agentic_test.evals.judging.models import delimited
+from agentic_test.evals.results.records import Judgement
 from agentic_test.trace.nodes import plain
 
 MAX_JUDGED = 20_000
@@ -39,6 +42,22 @@ _RELEVANT = (
     "The text addresses what the user's message asks, and is not mostly about something else. "
     "Whether it is correct does not matter."
 )
+
+
+def _with_evidence(run: AgentRun, *, redacted: bool) -> str:
+    evidence = evidence_of(run, redacted=redacted)
+    parts = delimited("evidence", evidence), delimited("answer", answer_of(run))
+    return "\n\n".join(wrapped for _, wrapped in parts)
+
+
+def _safe_sentences(sentences: list[str], answer: str) -> list[str]:
+    """A secret may span sentences, so each is shown only as the redacted answer has it."""
+    if not sentences or (redacted := redact_message(answer)) == answer:
+        return sentences
+    return [
+        sentence if sentence in redacted else "(a sentence with redacted text)"
+        for sentence in map(redact_message, sentences)
+    ]
 
 
 class AsksJudge(Check):
@@ -69,8 +88,7 @@ class Judged(AsksJudge):
         if not isinstance(self.about, Address):
             finished(run)
             if self.about == "trace":
-                parts = delimited("evidence", evidence_of(run)), delimited("answer", answer_of(run))
-                return "\n\n".join(wrapped for _, wrapped in parts)
+                return _with_evidence(run, redacted=False)
             return answer_of(run) if self.about == "answer" else run.transcript()
         if len(text := as_text(self.about.value(run))) > MAX_JUDGED:
             raise NoEvidence(
@@ -84,7 +102,15 @@ class Judged(AsksJudge):
         asked = run.turns[-1].message if self.about in ("answer", "trace") else ""
         rubric = f"{self.rubric}\n{_WITH_EVIDENCE}" if self.about == "trace" else self.rubric
         verdict = ask_judge(self.judge, rubric, text, scored=scored, asked=asked, caller=run)
-        return Finding(*verdict.decision(self.min_score))
+        holds, seen, score = verdict.decision(self.min_score)
+        # Structured values are redacted before they become text, while their keys still tell.
+        if self.about == "trace":
+            text = _with_evidence(run, redacted=True)
+        elif isinstance(self.about, Address):
+            text = as_text(safe_to_show(self.about.value(run)))
+        judgement = Judgement(rubric=rubric, text=text, input=asked, accepted=holds, reason=seen)
+        judgement.min_score = self.min_score
+        return JudgedFinding(holds, seen, score, judgement=judgement)
 
 
 class Criterion(AsksJudge):
@@ -120,7 +146,8 @@ class _YesOrNo(AsksJudge):
             rubric += f"\n{delimited('user_message', asked)[1]}"
         verdict = ask_judge(self.judge, rubric, answer, scored=False, asked=asked, caller=run)
         holds, seen, _ = verdict.decision(None)
-        return Finding(holds, seen, value=float(holds))
+        judgement = Judgement(rubric=rubric, text=answer, input=asked, accepted=holds, reason=seen)
+        return JudgedFinding(holds, seen, value=float(holds), judgement=judgement)
 
 
 class MatchesReference(_YesOrNo):
@@ -172,8 +199,16 @@ class Faithful(AsksJudge, Measure):
         support = support_of(self.judge, sentences, evidence_of(run), run)
         claims = len(support) - support.count(None)
         unsupported = [s for s, holds in zip(sentences, support, strict=True) if holds is False]
+        unsupported = _safe_sentences(unsupported, answer_of(run))
         if not unsupported:
             return self.found(1, f"all {claims} are" if claims else "it makes no claim")
         listed = ", ".join(map(quoted, unsupported))
         seen = f"{len(unsupported)} of {claims} are unsupported: {listed}"
-        return self.found(1 - len(unsupported) / claims, seen)
+        found = self.found(1 - len(unsupported) / claims, seen)
+        return JudgedFinding(
+            found.holds,
+            seen,
+            value=found.value,
+            unsupported=unsupported,
+            evidence=pieces_of_evidence(run, redacted=True),
+        )

@@ -149,9 +149,13 @@ class TrialMonitor(Capture, Stopwatch):
         if self.claims(call.request):
             self.uncertain = self.uncertain or unowned_error(call.request)
 
+    def steps_begun(self) -> int:
+        """The agent's steps so far, with those that are under way."""
+        return sum(map(_steps_of, list(self.pending)))
+
     def _overspent(self) -> str | None:
         budget = self._budget
-        if budget.steps is not None and sum(map(_steps_of, self.pending)) >= budget.steps:
+        if budget.steps is not None and self.steps_begun() >= budget.steps:
             return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
             if any(call.usage is None for call in self.trace.calls):

@@ -1,64 +1,168 @@
 """A trial's conversation turn by turn, redacted so that it can be saved and shown."""
 
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.results.records import NodeRecord, TurnRecord
+from agentic_test.evals.results.records import CheckResult, NodeRecord, StepRecord, TurnRecord
+from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import NodeRun, plain
+from agentic_test.trace.tool_calls import ToolCall
+from agentic_test.trace.turns import made_by_sub_agents
+
+Source = Literal["live", "replayed", "mixed"]
+Execution = Literal["ran", "mocked", "replayed", "not run"] | None
+# A run of a named node, with the number of the turn's steps that came before it.
+PlacedRun = tuple[NodeRun, int]
+
+_MAX_EVIDENCE_SHOWN = 20_000
 
 
-def node_record(node: NodeRun, redactor: Redactor) -> NodeRecord:
-    """A run of a node, redacted."""
-    record = NodeRecord(id=node.id, type=node.type, status=node.status, mocked=node.mocked)
-    record.duration_ms = node.duration_ms
-    record.error = node.error and redact_message(node.error, redactor)
-    with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
-        record.input, record.output = redactor.data(plain([node.input, node.output]))
-    return record
+def _execution_of_run(run: NodeRun) -> Execution:
+    if run.mocked:
+        return "mocked"
+    if run.replayed:
+        return "replayed"
+    was_refused = run.status == "error" and run.duration_ms is None
+    return "not run" if was_refused else "ran"
+
+
+def _execution_of_call(call: ToolCall, source: Source) -> Execution:
+    if call.answered_by == "mock":
+        return "mocked"
+    if call.answered_by == "recording" or (call.answered_by and source == "replayed"):
+        return "replayed"
+    if call.ran is None or (call.answered_by and source == "mixed"):
+        return None
+    return "ran" if call.ran else "not run"
+
+
+class TurnWriter:
+    """Makes the records of one conversation's turns, and collects its system prompts."""
+
+    def __init__(self, redactor: Redactor, source: Source) -> None:
+        self._redactor, self._source = redactor, source
+        self._prompts: dict[str, int] = {}
+
+    @property
+    def system_prompts(self) -> list[str]:
+        """The prompts that the steps refer to. Thousands of trials may share one text."""
+        return [sys.intern(str(self._clean(prompt))) for prompt in self._prompts]
+
+    def _clean(self, text: str) -> str:
+        return text and redact_message(text, self._redactor)
+
+    def _node(self, run: NodeRun, execution: Execution) -> NodeRecord:
+        record = NodeRecord(id=run.id, type=run.type, status=run.status, mocked=run.mocked)
+        record.duration_ms, record.execution = run.duration_ms, execution
+        record.error = run.error and self._clean(run.error)
+        with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
+            record.input, record.output = self._redactor.data(plain([run.input, run.output]))
+        return record
+
+    def _step(self, call: ModelCall, by_sub_agent: bool) -> StepRecord:
+        messages = call.messages
+        prompt = "\n\n".join(m.text for m in messages if m.role == "system" and m.text)
+        is_new_task = by_sub_agent and bool(messages) and messages[-1].role == "user"
+        return StepRecord(
+            model=self._clean(call.model),
+            text=self._clean(without_reasoning(call.text)),
+            prompt=self._prompts.setdefault(prompt, len(self._prompts)) if prompt else None,
+            sub_agent=by_sub_agent,
+            task=self._clean(messages[-1].text) if is_new_task else "",
+            provider_tools=[
+                self._node(NodeRun.of_tool(t), "ran") for t in call.provider_tool_calls
+            ],
+        )
+
+    def turn(
+        self,
+        message: str,
+        reply: str | None,
+        status: str,
+        calls: Sequence[ModelCall],
+        named: Sequence[PlacedRun] = (),
+    ) -> TurnRecord:
+        """One turn. A tool that is a named node is listed once, as that node's run."""
+        steps = list(map(self._step, calls, made_by_sub_agents(calls)))
+        watched = {run.id for run, _ in named if run.type == "tool"}
+        nodes: list[NodeRecord] = []
+        for step, call in zip(steps, calls, strict=True):
+            for tool in call.tool_calls:
+                if tool.name not in watched:
+                    step.nodes.append(len(nodes))
+                    execution = _execution_of_call(tool, self._source)
+                    nodes.append(self._node(NodeRun.of_tool(tool), execution))
+        for run, steps_before in named:
+            if steps and steps_before > 0:
+                steps[min(steps_before, len(steps)) - 1].nodes.append(len(nodes))
+            nodes.append(self._node(run, _execution_of_run(run)))
+        return TurnRecord(
+            message=self._clean(message),
+            reply=self._clean(reply) if reply else None,
+            status=status,
+            nodes=nodes,
+            steps=steps,
+        )
+
+
+def redact_check(check: CheckResult, redactor: Redactor) -> None:
+    """Redact every text of a check's result, in place."""
+
+    def clean(text: str) -> str:
+        return redact_message(text, redactor)
+
+    check.description, check.reason = clean(check.description), clean(check.reason)
+    check.unsupported = list(map(clean, check.unsupported))
+    for piece in check.evidence:
+        piece.source, text = clean(piece.source), clean(piece.text)
+        left_out = len(text) - _MAX_EVIDENCE_SHOWN
+        note = f"\n({left_out:,} more characters are not shown)" if left_out > 0 else ""
+        piece.text = text[:_MAX_EVIDENCE_SHOWN] + note
+    if asked := check.judgement:
+        asked.rubric, asked.text = clean(asked.rubric), clean(asked.text)
+        asked.input, asked.reason = clean(asked.input), clean(asked.reason)
 
 
 class Transcript:
-    """Notes which tool calls and node runs belong to which turn."""
+    """Notes which model calls and node runs belong to which turn."""
 
-    def __init__(self, run: AgentRun, redactor: Redactor) -> None:
-        self._run, self._redactor = run, redactor
-        # Each message, with how many tool calls and node runs there were before it.
+    def __init__(self, run: AgentRun, redactor: Redactor, steps_before: Sequence[int]) -> None:
+        self._run, self._redactor, self._steps_before = run, redactor, steps_before
+        # Each message, with how many model calls and node runs there were before it.
         self._sent: list[tuple[str, int, int]] = []
 
     def begin_turn(self, message: str) -> None:
         """Note that a message is about to be sent."""
-        self._sent.append((message, len(self._run.tool_calls), len(self._run.node_runs)))
+        self._sent.append((message, self._run.steps, len(self._run.node_runs)))
 
     def used_this_turn(self) -> list[str]:
         """The names of the tools and nodes that were used since the last message."""
-        _, first_tool, first_node = self._sent[-1]
-        tools = [call.name for call in self._run.tool_calls[first_tool:]]
+        _, first_call, first_node = self._sent[-1]
+        tools = [tool.name for call in self._run.calls[first_call:] for tool in call.tool_calls]
         return tools + [node.id for node in self._run.node_runs[first_node:]]
 
     def clean(self, text: str) -> str:
         """The text redacted, or a note in its place if `redact=` fails."""
         return redact_message(text, self._redactor)
 
-    def records(self) -> list[TurnRecord]:
-        """Every turn so far, including one that the agent did not finish."""
-        run, records = self._run, []
-        tools, nodes = run.tool_calls, run.node_runs
-        ends = [*(sent[1:] for sent in self._sent[1:]), (len(tools), len(nodes))]
-        for number, (message, first_tool, first_node) in enumerate(self._sent):
-            last_tool, last_node = ends[number]
-            named = nodes[first_node:last_node]
-            seen = {node.id for node in named if node.type == "tool"}
-            asked = [NodeRun.of_tool(c) for c in tools[first_tool:last_tool] if c.name not in seen]
+    def records(self, source: Source) -> tuple[list[TurnRecord], list[str]]:
+        """Every turn so far, including one that the agent did not finish, and the prompts."""
+        run, writer, records = self._run, TurnWriter(self._redactor, source), []
+        calls, nodes = run.calls, run.node_runs
+        ends = [*(sent[1:] for sent in self._sent[1:]), (len(calls), len(nodes))]
+        for number, (message, first_call, first_node) in enumerate(self._sent):
+            last_call, last_node = ends[number]
+            named = [
+                (nodes[n], self._steps_before[n] - first_call) for n in range(first_node, last_node)
+            ]
             turn = run.turns[number] if number < len(run.turns) else None
-            records.append(
-                TurnRecord(
-                    message=self.clean(message),
-                    reply=self.clean(turn.reply) if turn and turn.reply else None,
-                    status=turn.status if turn else "error",
-                    nodes=[node_record(node, self._redactor) for node in asked + named],
-                )
-            )
-        return records
+            reply, status = (turn.reply, turn.status) if turn else (None, "error")
+            records.append(writer.turn(message, reply, status, calls[first_call:last_call], named))
+        return records, writer.system_prompts

@@ -31,9 +31,16 @@ from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import ModelChanger
 from agentic_test.evals.execution.monitor import TrialMonitor
 from agentic_test.evals.execution.retries import Throttle
-from agentic_test.evals.execution.transcript import Transcript
+from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_its_end
-from agentic_test.evals.results.records import CheckResult, Trial, TurnRecord, checks_pass
+from agentic_test.evals.results.records import (
+    DID_NOT_FINISH,
+    RAISED,
+    CheckResult,
+    Trial,
+    TurnRecord,
+    checks_pass,
+)
 from agentic_test.mode_names import CassetteMode
 from agentic_test.run_stats import first_difference
 from agentic_test.tools.nodes import NodeWatcher
@@ -84,7 +91,10 @@ class TrialRunner:
         self._changer = ModelChanger(agent_spec.model) if agent_spec.model else None
         self._durations: Durations | None = None
         self._nodes = NodeWatcher(
-            config.nodes.with_tools(case.mocks), case.mocks, strict=case.strict_mocks
+            config.nodes.with_tools(case.mocks),
+            case.mocks,
+            strict=case.strict_mocks,
+            count_steps=self._monitor.steps_begun,
         )
         time_left = None if config.timeout is None else self._monitor.time_left
         self._executor = TrialExecutor(config.loop, time_left)
@@ -98,7 +108,7 @@ class TrialRunner:
         self._outage: str | None = None
         # Set if the agent's own code raised.
         self._traceback: str | None = None
-        self._transcript = Transcript(self.run, self._redactor)
+        self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
         self.clean = self._transcript.clean
         self._while_running = ExitStack()
         # An agent that timed out may outlive its trial. Until it stops, it keeps its mocks and is
@@ -220,7 +230,7 @@ class TrialRunner:
         except BaseException as error:
             cancelled = isinstance(error, asyncio.CancelledError)
             run.error = (
-                "it was cancelled" if cancelled else f"it raised {type(error).__name__}: {error}"
+                "it was cancelled" if cancelled else f"{RAISED}{type(error).__name__}: {error}"
             )
             self._outage = monitor.last_outage()
             if isinstance(error, CassetteError) and not (take and take.problem):
@@ -265,7 +275,7 @@ class TrialRunner:
 
     def turn_records(self) -> list[TurnRecord]:
         """The conversation so far, redacted."""
-        return self._transcript.records()
+        return self._transcript.records(self._source())[0]
 
     def _outcome(self) -> tuple[Literal["passed", "failed", "error", "stale"], str | None]:
         take, error = self._context.take, self.run.error
@@ -282,7 +292,7 @@ class TrialRunner:
         if error:
             if take and take.earlier_one_kept:
                 error += "\nNo model call succeeded, so the earlier take was kept."
-            return "failed", f"the agent did not finish: {error}"
+            return "failed", DID_NOT_FINISH + error
         if unread := [c for c in self.checks if c.undecided == "unreadable verdict" and c.weight]:
             return "error", unread[0].reason
         return "passed" if self._checks_pass() else "failed", None
@@ -300,7 +310,7 @@ class TrialRunner:
         error = self._outcome()[1]
         return error and self.clean(error)
 
-    def _source(self) -> Literal["live", "replayed", "mixed"]:
+    def _source(self) -> Source:
         if take := self._context.take:
             return take.source
         replayed = [pending.collector.replayed for pending in self._monitor.pending]
@@ -319,13 +329,14 @@ class TrialRunner:
         if isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         durations, took = self._durations, (time.perf_counter() - self._began) * 1000
-        usage, turns = run.usage, self.turn_records()
+        usage, source = run.usage, self._source()
+        turns, system_prompts = self._transcript.records(source)
         for check in self.checks:
-            check.description, check.reason = map(self.clean, (check.description, check.reason))
+            redact_check(check, self._redactor)
         return Trial(
             attempt=number,
             outcome=outcome,
-            source=self._source(),
+            source=source,
             thread_id=os.urandom(6).hex(),
             error=error and self.clean(error),
             cause=_cause_of(problem) if outcome == "stale" else None,
@@ -342,6 +353,7 @@ class TrialRunner:
             cost=known_cost(run.trace),
             checks=self.checks,
             turns=turns,
+            system_prompts=system_prompts,
             tools_offered=run.tools_offered,
             trace=run.trace.snapshot() if self._config.keeps_traces else None,
         )

@@ -18,6 +18,7 @@ class Gate(Record):
     """The decision, with the `violations` that caused a failure.
 
     `gated` counts the cases that are not advisory, and the pass rate is of those cases.
+    `gated_failures` counts those that did not pass, with any that did not run.
     """
 
     passed: bool
@@ -39,27 +40,32 @@ def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = F
     failures = sum(not (case.passed or case.excused) for case in gated)
     rate = (len(gated) - failures) / len(gated) if gated else None
     least, most = bounds.suite_min_pass_rate, bounds.max_failures
-    unstarted = sum(not case.attempts for case in gated)
-    violations, not_run = [], f", counting {unstarted} that did not run" if unstarted else ""
+    not_run = sum(case.is_open for case in gated)
+    violations, failed = [], failures - not_run
     if interrupted:
         violations.append("the run was interrupted")
     if stale := sum(any(not t.stale_allowed for t in case.stale) for case in gated):
         violations.append(f"{stale} of {len(gated)} gated cases have a stale or missing take")
     if least is None and most is None:
-        if failures:
-            violations.append(f"{failures} of {len(gated)} gated cases failed{not_run}")
+        if failed:
+            violations.append(f"{failed} of {len(gated)} gated cases failed")
+        if not_run:
+            violations.append(f"{not_run} of {len(gated)} gated cases did not run")
     elif rate is None:
         violations.append("a bound was asked for, and no case is gated")
     else:
         if least is not None and rate < least:
             violations.append(_rate_violation(rate, least))
         if most is not None and failures > most:
-            violations.append(f"{failures} failed cases > allowed {most}{not_run}")
+            and_not_run = f" and {not_run} that did not run" if not_run else ""
+            violations.append(f"{failed} failed cases{and_not_run} > allowed {most}")
     return Gate(
         passed=not violations,
         gated=len(gated),
         gated_failures=failures,
         gated_pass_rate=rate,
-        advisory_failures=sum(case.advisory and not case.passed for case in cases),
+        advisory_failures=sum(
+            case.advisory and not (case.passed or case.is_open) for case in cases
+        ),
         violations=violations,
     )

@@ -3,17 +3,11 @@
 from collections.abc import Sequence
 
 from agentic_test.evals.results.records import CaseResult
+from agentic_test.evals.results.status import status_of
 from agentic_test.evals.results.tables import Table
 from agentic_test.text import for_markdown, markdown_table, two_places
 
 _HEADER = ["Result", "Case", "Pass rate", "pass@k", "pass^k", "Score", "Tokens", "Trials"]
-
-
-def verdict_of(case: CaseResult) -> str:
-    """PASS, STALE or FAIL."""
-    if case.passed:
-        return "PASS"
-    return "STALE" if case.worst and case.worst.outcome == "stale" else "FAIL"
 
 
 def _row(case: CaseResult) -> list[str]:
@@ -21,7 +15,7 @@ def _row(case: CaseResult) -> list[str]:
     sources = [trial.source for trial in case.attempts]
     k = min(total, 3)
     return [
-        verdict_of(case),
+        status_of(case),
         case.title,
         f"{case.pass_rate:.2f} ({case.passes}/{total})",
         f"{case.pass_at(k):.2f} (k={k})" if total else "-",

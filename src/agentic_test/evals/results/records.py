@@ -1,14 +1,20 @@
 """The results of a check, a trial and a case. Runs are also saved in this form."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 from pydantic.alias_generators import to_camel
 
 from agentic_test.evals.results import statistics
 from agentic_test.trace.model import Trace
+
+# How the `error` of a trial begins if its agent raised or was stopped.
+DID_NOT_FINISH = "the agent did not finish: "
+RAISED = "it raised "
 
 
 class Record(BaseModel):
@@ -25,11 +31,39 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
+class Judgement(Record):
+    """A question that was put to a judge, and whether it `accepted` the text. It is redacted.
+
+    `input` is the message that the text answers.
+    """
+
+    rubric: str
+    text: str
+    input: str = ""
+    min_score: float | None = None
+    accepted: bool
+    reason: str = ""
+
+    @property
+    def key(self) -> str:
+        """A short value that equal questions share. A label is stored under it."""
+        question = json.dumps([self.rubric, self.text, self.input, self.min_score])
+        return hashlib.sha256(question.encode()).hexdigest()[:16]
+
+
+class Evidence(Record):
+    """One thing that a model was given, redacted. `source` is a role, or names a tool."""
+
+    source: str
+    text: str
+
+
 class CheckResult(Record):
     """The result of one check in one trial. `reason` says what was seen.
 
     A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
-    it had no evidence. `undecided` says why it could not decide, if so.
+    it had no evidence. `undecided` says why it could not decide, if so. `unsupported` has the
+    claims for which a judge found no support in `evidence`.
     """
 
     description: str
@@ -40,6 +74,9 @@ class CheckResult(Record):
     value: float | None = None
     weight: float = 1
     undecided: Literal["no evidence", "error", "unreadable verdict"] | None = None
+    judgement: Judgement | None = None
+    unsupported: list[str] = Field(default_factory=list)
+    evidence: list[Evidence] = Field(default_factory=list)
 
 
 def credit_of(checks: Sequence[CheckResult]) -> float | None:
@@ -59,7 +96,7 @@ def checks_pass(checks: Sequence[CheckResult], threshold: float | None) -> bool:
 
 
 class NodeRecord(Record):
-    """One run of a tool or another node, redacted."""
+    """One run of a tool or another node, redacted. `execution` is None if we could not watch it."""
 
     id: str
     type: str
@@ -69,6 +106,23 @@ class NodeRecord(Record):
     error: str | None = None
     duration_ms: float | None = None
     mocked: bool = False
+    execution: Literal["ran", "mocked", "replayed", "not run"] | None = None
+
+
+class StepRecord(Record):
+    """One answer of a model, redacted.
+
+    `prompt` is an index into the trial's `system_prompts`, and `nodes` are indexes into the turn's.
+    `task` is what a sub-agent was asked, and `provider_tools` are those that the provider ran.
+    """
+
+    model: str = ""
+    text: str = ""
+    prompt: int | None = None
+    sub_agent: bool = False
+    task: str = ""
+    nodes: list[int] = Field(default_factory=list)
+    provider_tools: list[NodeRecord] = Field(default_factory=list)
 
 
 class TurnRecord(Record):
@@ -78,6 +132,7 @@ class TurnRecord(Record):
     reply: str | None
     status: str
     nodes: list[NodeRecord] = Field(default_factory=list)
+    steps: list[StepRecord] = Field(default_factory=list)
 
 
 class Trial(Record):
@@ -108,8 +163,18 @@ class Trial(Record):
     cost: float | None = None
     checks: list[CheckResult] = Field(default_factory=list)
     turns: list[TurnRecord] = Field(default_factory=list)
+    system_prompts: list[str] = Field(default_factory=list)
     tools_offered: list[str] = Field(default_factory=list)
     trace: Trace | None = Field(default=None, exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _check_indexes(self) -> Self:
+        for turn in self.turns:
+            for step in turn.steps:
+                has_prompt = step.prompt is None or 0 <= step.prompt < len(self.system_prompts)
+                if not (has_prompt and all(0 <= n < len(turn.nodes) for n in step.nodes)):
+                    raise ValueError("a step refers to a prompt or a node that is not there")
+        return self
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -242,12 +307,21 @@ class CaseResult(Record):
         allowed = bool(stale) and all(trial.stale_allowed for trial in stale)
         return allowed and self._is_enough(self.passes + len(stale))
 
-    def _is_enough(self, passes: int) -> bool:
+    @property
+    def is_open(self) -> bool:
+        """Whether attempts that have not run could still make it pass."""
+        left = self.repeats - len(self.attempts)
+        return left > 0 and not self.stale and self._meets_rate(self.passes + left, self.repeats)
+
+    def _meets_rate(self, passes: int, total: int) -> bool:
         # Rounded half up, so that 2 of 3 meets 0.67. A rate of 1 still means every attempt.
-        total = len(self.attempts) or 1
         rounded = min((200 * passes + total) // (2 * total), 99) / 100
-        enough = max(rounded, passes / total) >= self.min_pass_rate
-        return bool(self.attempts) and self.finished and enough
+        return max(rounded, passes / total) >= self.min_pass_rate
+
+    def _is_enough(self, passes: int) -> bool:
+        return (
+            bool(self.attempts) and self.finished and self._meets_rate(passes, len(self.attempts))
+        )
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -143,6 +143,12 @@ class EvalReport(Record):
             "\n".join([title, "", summary, *tables, *case_lines(self.cases, self.skipped)]) + "\n"
         )
 
+    def to_html(self) -> str:
+        """The report as one HTML page that needs no other file."""
+        from agentic_test.evals.results.page import results_page  # Jinja is slow to import.
+
+        return results_page(self.cases, report=self)
+
     def to_csv(self) -> str:
         """One row for each attempt."""
         return spreadsheet.to_csv(self.cases)

@@ -97,14 +97,27 @@ def totals_of(cases: Sequence[CaseResult]) -> Totals:
     )
 
 
+def trusted_interval(
+    interval: tuple[float, float] | None, verdict: Direction
+) -> tuple[float, float] | None:
+    """The t interval, unless it rules out "no change" where the exact test cannot.
+
+    With few changed cases, the t interval is too narrow.
+    """
+    if interval and verdict == UNDECIDED and not interval[0] <= 0 <= interval[1]:
+        return None
+    return interval
+
+
 def _test(differences: Sequence[Fraction], significance: float) -> PairedTest:
     changes = list(map(float, differences))
     change, p_value = fmean(changes or [0]), statistics.sign_flip_p(differences)
     verdict: Direction = "better" if change > 0 else "worse"
+    verdict = verdict if p_value < significance else UNDECIDED
     return PairedTest(
-        verdict=verdict if p_value < significance else UNDECIDED,
+        verdict=verdict,
         change=change,
-        interval=statistics.mean_interval(changes),
+        interval=trusted_interval(statistics.mean_interval(changes), verdict),
         p_value=p_value,
         paired=len(changes),
     )
