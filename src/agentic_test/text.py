@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 # Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
 _UNPRINTABLE = re.compile(
@@ -42,6 +43,11 @@ def two_places(number: float | None) -> str:
     return "-" if number is None else f"{number:.2f}"
 
 
+def dollar_digits(amount: float) -> str:
+    """A cost with four decimal places, or with six if four would make it look free."""
+    return f"{amount:.6f}" if 0 < amount < 0.00005 else f"{amount:.4f}"
+
+
 def counted(count: int, noun: str) -> str:
     """A number with its noun, such as "1 step" or "2 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -59,8 +65,8 @@ def word_edits(old: str, new: str) -> list[tuple[str, str]]:
     ]
 
 
-def shared_length(one: str, other: str) -> int:
-    """How many characters two texts have in common at their start."""
+def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+    """How many characters or words two texts have in common at their start."""
     differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 

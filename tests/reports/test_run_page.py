@@ -149,7 +149,7 @@ def test_the_address_holds_the_filter_and_the_open_attempt(size, page):
     expect(attempt).to_be_in_viewport()
     show(page, fragment="#thread-0000%22]")
     expect(page.get_by_text("not on this page")).to_be_visible()
-    expect(visible).to_have_count(min(size, 200))
+    expect(visible).to_have_count(min(size, 100))
 
 
 def test_a_large_page_shows_more_on_request_and_holds_a_prompt_once(desk, page, monkeypatch):
@@ -168,12 +168,12 @@ def test_a_large_page_shows_more_on_request_and_holds_a_prompt_once(desk, page, 
     expect(page.get_by_text(HOSTILE, exact=True)).to_have_count(2)
 
     suite = EvalSuite(
-        "s", [EvalCase.text(str(n), "a", [EvalCheck.succeeded()]) for n in range(250)]
+        "s", [EvalCase.text(str(n), "a", [EvalCheck.succeeded()]) for n in range(150)]
     )
     write("page.html", suite.run(str.upper).to_html())
     show(page)
     page.get_by_role("button", name="Show more (50 left)").click()
-    expect(page.locator(".case:visible")).to_have_count(250)
+    expect(page.locator(".case:visible")).to_have_count(150)
 
 
 def test_every_page_keeps_text_as_text(desk, server, page, looks_right):

@@ -4,6 +4,8 @@ import re
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from agentic_test.text import shared_length
+
 # The work of aligning two texts grows with the product of their lengths in words.
 _MAX_WORK = 4_000_000
 
@@ -15,16 +17,11 @@ class Piece(NamedTuple):
     differs: bool
 
 
-def _shared(one: list[str], other: list[str]) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
-
-
 def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
     """Both texts in pieces. Past a size, all between the first and the last change is one piece."""
     was, now = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
-    start = _shared(was, now)
-    end = _shared(was[start:][::-1], now[start:][::-1])
+    start = shared_length(was, now)
+    end = shared_length(was[start:][::-1], now[start:][::-1])
     head, tail = "".join(was[:start]), "".join(was[len(was) - end :])
     was, now = was[start : len(was) - end], now[start : len(now) - end]
     spans = [(True, 0, len(was), 0, len(now))]

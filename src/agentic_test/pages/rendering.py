@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from agentic_test.pages import plots
 from agentic_test.pages.highlight import highlighted
-from agentic_test.text import counted, printable, two_places
+from agentic_test.text import counted, dollar_digits, printable, two_places
 
 # With more attempts than this, a page builds the content of a case only when it is opened.
 MAX_EAGER = 400
@@ -55,7 +55,7 @@ def _pretty(value: Any) -> str:
 
 
 def _dollars(amount: float | None) -> str:
-    return "unknown" if amount is None else f"${amount:.4f}"
+    return "unknown" if amount is None else f"${dollar_digits(amount)}"
 
 
 def _seconds(milliseconds: float) -> str:

@@ -42,10 +42,10 @@ class SideBySide(NamedTuple):
 
     @property
     def direction(self) -> str:
-        """Worse, better or changed, going by the pass rate."""
+        """Worse, better, changed or the same result, going by the pass rate."""
         old, new = self.change.before.pass_rate or 0, self.change.after.pass_rate or 0
         if old == new:
-            return "changed"
+            return "changed" if self.change.changed else "same result"
         return "worse" if new < old else "better"
 
 

@@ -125,6 +125,9 @@ class RunReport(EvalReport):
             "toolsNotExercised": "Tools that no case exercised",
             "nodesNotExercised": "Nodes that no case exercised",
         }
+        if any(case.stale for case in self.cases):
+            # A stale attempt stops early, so it may not have reached a tool that it uses.
+            del labels["toolsNotExercised"], labels["nodesNotExercised"]
         coverage = self.coverage
         lines = [
             f"{label}: {', '.join(coverage[key])}" for key, label in labels.items() if coverage[key]

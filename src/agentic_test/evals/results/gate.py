@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from agentic_test.evals.results.records import CaseResult, Record
+from agentic_test.evals.results.status import status_of
 
 
 class Bounds(Record):
@@ -44,11 +45,12 @@ def decide(cases: Sequence[CaseResult], bounds: Bounds, *, interrupted: bool = F
     violations, failed = [], failures - not_run
     if interrupted:
         violations.append("the run was interrupted")
-    if stale := sum(any(not t.stale_allowed for t in case.stale) for case in gated):
-        violations.append(f"{stale} of {len(gated)} gated cases have a stale or missing take")
+    stale = [case for case in gated if any(not trial.stale_allowed for trial in case.stale)]
+    if stale:
+        violations.append(f"{len(stale)} of {len(gated)} gated cases have a stale or missing take")
     if least is None and most is None:
-        if failed:
-            violations.append(f"{failed} of {len(gated)} gated cases failed")
+        if others := failed - sum(status_of(case) == "STALE" for case in stale):
+            violations.append(f"{others} of {len(gated)} gated cases failed")
         if not_run:
             violations.append(f"{not_run} of {len(gated)} gated cases did not run")
     elif rate is None:

@@ -13,6 +13,7 @@ from agentic_test.evals.results.totals import (
     by_variant,
     metrics_of,
 )
+from agentic_test.text import dollar_digits
 
 
 class Table(NamedTuple):
@@ -51,7 +52,7 @@ def totals_table(title: str, heading: str, groups: Mapping[str, Totals]) -> Tabl
             f"{totals.pass_rate:.2f}",
             _span(totals.interval),
             *(_mean(totals.metrics.get(metric)) for metric in metrics),
-            "-" if totals.cost is None else f"{totals.cost:.4f}",
+            "-" if totals.cost is None else dollar_digits(totals.cost),
             f"{totals.tokens:,}",
             "-" if totals.latency_ms is None else f"{totals.latency_ms / 1000:.2f}",
         ]
@@ -81,6 +82,8 @@ def _variant_tables(variants: Mapping[str, Totals]) -> Iterator[Table]:
 def summary_tables(cases: Sequence[CaseResult]) -> Iterator[Table]:
     """The tables that these cases have something for. Variants are never added together."""
     variants = by_variant(cases)
+    if variants:
+        yield from _variant_tables(variants)
     groups = {name: [case for case in cases if case.variant == name] for name in variants}
     for variant, group in (groups or {"": list(cases)}).items():
         suffix = f" of {variant}" if variant else ""
@@ -89,5 +92,3 @@ def summary_tables(cases: Sequence[CaseResult]) -> Iterator[Table]:
             yield Table(f"Metrics{suffix}", ["Metric", "Mean", "95% interval", "Values"], rows)
         if tags := by_tag(group):
             yield totals_table(f"Tags{suffix}", "Tag", tags)
-    if variants:
-        yield from _variant_tables(variants)

@@ -102,11 +102,11 @@ def trusted_interval(
 ) -> tuple[float, float] | None:
     """The t interval, unless it rules out "no change" where the exact test cannot.
 
-    With few changed cases, the t interval is too narrow.
+    With few changed cases, the t interval is too narrow. A change lies between -1 and 1.
     """
     if interval and verdict == UNDECIDED and not interval[0] <= 0 <= interval[1]:
         return None
-    return interval
+    return interval and (max(interval[0], -1), min(interval[1], 1))
 
 
 def _test(differences: Sequence[Fraction], significance: float) -> PairedTest:

@@ -1,7 +1,7 @@
 // What every page does: filter its cases, keep its state in the address, and open what a link names.
 // The address ends in #TARGET&q=TEXT&failed=1&tag=TAG, and each part is optional.
 
-const PAGE_SIZE = 200;
+const PAGE_SIZE = 100;
 const byId = (id) => document.getElementById(id);
 const controls = { q: byId("filter"), failed: byId("failed"), tag: byId("tag") };
 const searchTexts = new WeakMap();

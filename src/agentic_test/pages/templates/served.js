@@ -134,8 +134,8 @@ function addLabelControls(within) {
       "beforeend",
       `<div class="label" role="group" aria-label="Label this verdict">
         <span class="facts">The judge ${said} it.</span>
-        <button type="button" value="agree">Agree</button>
-        <button type="button" value="disagree">Disagree</button>
+        <span><button type="button" value="agree">Agree</button>
+        <button type="button" value="disagree">Disagree</button></span>
         <span role="status"></span>
       </div>`,
     );
