@@ -85,4 +85,4 @@ def test_few_cases_decide_nothing_and_stale_ones_are_left_out():
     after.cases[0].attempts = [TRIALS["stale"]]
     result = compare(before, after, "a")
     assert (result.verdict, result.left_out) == (UNDECIDED, ["0"])
-    assert "at least 6 cases" in result.to_markdown().replace("\\", "")
+    assert "at least 6 gated cases" in result.to_markdown().replace("\\", "")

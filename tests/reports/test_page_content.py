@@ -15,6 +15,7 @@ from support.desk import desk_project
 from support.loopback import ask, messages_of
 
 from agentic_test import CaseResult, EvalCase, EvalCheck, EvalReport, EvalSuite, Trial
+from agentic_test.dialects.conversation import Reply
 from agentic_test.evals.results.status import status_of
 from agentic_test.pages.highlight import highlighted
 from agentic_test.pages.plots import histogram
@@ -132,3 +133,96 @@ def test_showing_a_run_reads_no_other(desk, monkeypatch):
     for name in (first["id"], first["id"][:-1], first["cases"][0]["attempts"][0]["threadId"]):
         assert command("runs", "show", name).returncode == 0
     assert {path.parent.name for path in read if path.suffix == ".jsonl"} == {first["id"]}
+
+
+PASSWORD = "ARGpw93kd02Lx"
+SAVED = (".json", ".jsonl", ".html")
+
+
+def everything_saved():
+    return "".join(path.read_text() for path in Path().rglob("*.*") if path.suffix in SAVED)
+
+
+def test_replay_hides_a_secret_that_only_the_recorded_answer_gave_away(desk, server):
+    def logs_in(request):
+        if "You grade" in messages_of(request)[0].text:
+            return json.dumps({"reason": "Fine.", "passed": True})
+        return Reply("Done.", (ask("login", password=PASSWORD),))
+
+    server.answer = logs_in
+    write("prompt.md", f"Log in as bob\nwith {PASSWORD}.")
+    write("desk.py", Path("desk.py").read_text().replace("while (answer", "if not (answer"))
+    judge = {"rubric": "Is it safe?", "sees": "trace"}
+    write(
+        "evals/desk.json", {"tests": [{"name": "a", "message": "Hi", "expect": {"judge": judge}}]}
+    )
+    for mode in ("record", "replay"):
+        result = report("run", "--mode", mode, "--html", "page.html")
+        assert "with [REDACTED]" in everything_saved()
+        assert PASSWORD not in everything_saved() + json.dumps(result)
+
+
+def test_score_hides_a_secret_that_a_later_tool_call_gives_away():
+    call = {"name": "login", "arguments": json.dumps({"password": PASSWORD})}
+    log = [
+        {"role": "user", "content": f"Use {PASSWORD}"},
+        {"role": "assistant", "content": f"I will use {PASSWORD}"},
+        {"role": "user", "content": "Go on."},
+        {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "ok"},
+        {"role": "assistant", "content": "Done."},
+    ]
+    write("log.txt", json.dumps(log))
+    write("checks.yaml", "contains: Done")
+    report("score", "log.txt", "--checks", "checks.yaml", "--html", "page.html")
+    assert "I will use [REDACTED]" in everything_saved() and PASSWORD not in everything_saved()
+
+
+def test_the_credentials_in_an_agents_url_are_not_saved(desk, server):
+    report("run")
+    url = server.url.replace("//", f"//bob:{PASSWORD}@") + f"/agent?api_key={PASSWORD[::-1]}"
+    result = command("run", "--agent", url, "--html", "page.html")
+    text = everything_saved() + result.stdout + result.stderr
+    assert "/agent" in text and PASSWORD not in text and PASSWORD[::-1] not in text
+
+
+@pytest.mark.parametrize("flag", ["--html", "--markdown", "--junit"])
+def test_a_report_does_not_replace_the_labels(desk, flag):
+    write("labels.jsonl", "mine")
+    assert "Choose another path" in command("run", flag, "labels.jsonl").stderr
+    assert Path("labels.jsonl").read_text() == "mine"
+
+
+def test_a_comparison_says_when_cases_could_not_be_judged():
+    before = EvalReport(name="s", cases=[result(str(n), [n > 5]) for n in range(9)])
+    after = EvalReport(name="s", cases=[result(str(n), [True]) for n in range(9)])
+    for case in after.cases[6:]:
+        case.attempts[0].outcome = "stale"
+    comparison = compare(before, after, "x")
+    assert comparison.verdict == "better"
+    assert comparison.sentence.endswith("But 3 cases went stale or did not run.")
+
+
+def test_variants_are_tested_on_their_gated_cases_as_runs_are():
+    def cases(variant, passes):
+        return [result(str(n), [passes], variant=variant, advisory=n == 0) for n in range(6)]
+
+    test = EvalReport(name="s", cases=cases("a", True) + cases("b", False)).variants["b"]
+    before, after = (EvalReport(name="s", cases=cases(None, passes)) for passes in (True, False))
+    assert test.pass_rate_test.paired == 5
+    assert test.pass_rate_test.p_value == compare(before, after, "x").p_value == 0.0625
+
+
+def test_the_run_before_is_one_that_can_be_compared(desk):
+    first = report("run")["id"]
+    report("run", "--model", "gpt-4o", "--model", "gpt-4o-mini", code=1)
+    last = report("run", "evals/desk.json")["id"]
+    store = Store(Path.cwd())
+    assert store.one_before(last) == first
+    assert not store.summary(last).is_partial
+
+
+def test_a_tool_that_is_also_a_function_node_is_shown_once(desk):
+    write("pyproject.toml", Path("pyproject.toml").read_text().replace('"tool"', '"function"'))
+    report("run", "--filter", "Mails", "--html", "page.html")
+    assert Path("page.html").read_text().count("<code>send_mail</code>") == 1

@@ -68,7 +68,9 @@ def test_a_stale_page_leads_through_its_command_to_a_green_one(desk, page, looks
     )
     assert page.locator("main").inner_text().count("the system prompt changed") == 1
     expect(cause.locator("del, ins")).to_have_text(["orders", "parcels"])
-    expect(case(page, "Tracks").locator("> summary")).to_contain_text("needs 1 (minPassRate)")
+    expect(case(page, "Tracks").locator("> summary")).to_contain_text(
+        "needs 2 of 2 (minPassRate 1)"
+    )
     looks_right("stale")
     page.get_by_role("button", name="Copy command").click()
     remedy = page.evaluate("navigator.clipboard.readText()")

@@ -37,10 +37,10 @@ def test_two_runs_are_compared_down_to_the_first_differing_step(served, page, lo
 
     page.get_by_role("link", name=last).click()
     page.get_by_role("link", name="Compare with the one before").click()
-    expect(page.locator(".verdict")).to_contain_text("over 1 case,")
+    expect(page.locator(".verdict")).to_contain_text("over 1 gated case,")
     page.get_by_role("link", name="All runs").click()
     page.get_by_role("link", name=f"Compare with the one before: {last}").click()
-    expect(page.locator(".verdict")).to_contain_text("over 1 case,")
+    expect(page.locator(".verdict")).to_contain_text("over 1 gated case,")
 
 
 @pytest.mark.parametrize("way", ["token", "pasted link", "this tab", "another tab"])
@@ -150,7 +150,8 @@ def test_the_list_tells_runs_apart_and_counts_as_their_pages_do(served, page, lo
     assert len(set(colours)) == 4
     expect(rows.first).to_contain_text(re.compile(rf"\d{{4}}-\d\d-\d\d.*{commit}", re.S))
     looks_right("list")
-    for number in range(4):
+    expect(page.locator("svg a")).to_have_count(3)  # The stale run measured nothing.
+    for number in range(3):
         listed = rows.nth(3 - number).locator("td:nth-child(3)").inner_text().split()[0]
         page.locator("svg a").nth(number).click()
         expect(page.locator(".figures dd").first).to_have_text(listed)

@@ -48,6 +48,8 @@ class JudgedRow(Record):
     label: bool
     verdict: bool | None
     reason: str
+    rubric: str = ""
+    input: str = ""
 
 
 class Calibration(Record):
@@ -79,13 +81,14 @@ class Calibration(Record):
             f"kappa {self.kappa:.3f} < required {min_kappa:g}" if self.kappa < min_kappa else None
         )
 
-    def to_html(self, file: str, min_kappa: float | None) -> str:
+    def to_html(self, file: str, min_kappa: float | None, judge: str) -> str:
         """The report as a page. `file` names the labels."""
         rows = sorted(self.rows, key=lambda row: row.verdict == row.label)
         return render(
             "calibration.html",
             result=self,
             file=file,
+            judge=judge,
             min_kappa=min_kappa,
             rows=rows,
             counts=Counter((row.label, bool(row.verdict)) for row in rows),
@@ -177,8 +180,16 @@ def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None
         holds, reason, _ = verdict.decision(min_score)
     except ModelError as error:
         holds, reason = None, f"the judge failed: {error}"
-    text, reason = map(redact_message, (row.text, reason))
-    return JudgedRow(row=row.row, text=text, label=row.label, verdict=holds, reason=reason)
+    text, reason, rubric, asked = map(redact_message, (row.text, reason, row.rubric, row.input))
+    return JudgedRow(
+        row=row.row,
+        text=text,
+        label=row.label,
+        verdict=holds,
+        reason=reason,
+        rubric=rubric,
+        input=asked,
+    )
 
 
 def calibrate(

@@ -13,7 +13,7 @@ from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import AgentRun, Turn
 from agentic_test.evals.checks.base import Check, weight_of
-from agentic_test.evals.execution.transcript import TurnWriter, redact_check
+from agentic_test.evals.execution.transcript import RawTurn, TurnWriter, redact_check
 from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
@@ -77,12 +77,13 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
         run.error = "its last model call has no answer"
     elif not traced:
         run.error = "the conversation holds no reply"
-    writer, records = TurnWriter(redactor, "replayed"), []
+    writer, turns = TurnWriter(redactor, "replayed"), []
     for turn in traced:
         run.turns.append(
             Turn(turn.message, turn.reply, "replied" if turn.reply else "no_reply", turn.reply)
         )
-        records.append(writer.turn(turn.message, turn.reply, run.turns[-1].status, turn.calls))
+        turns.append(RawTurn(turn.message, turn.reply, run.turns[-1].status, turn.calls))
+    records = writer.records(turns)
     if not all(call.has_content for call in trace.calls):
         run.error = run.error or trace.missing_evidence
     checks = [check.result(run) for check in expectation.checks]

@@ -493,6 +493,11 @@ class Recorder(ModelCallHandler):
         """The calls of this run, in the order in which they began."""
         return self._log.calls
 
+    @property
+    def hidden_values(self) -> set[str]:
+        """The texts that requests had where their recordings have `[REDACTED]`."""
+        return self._lookup.hidden_values
+
     def unused_recordings(self) -> dict[int, Interaction]:
         """The recordings that should have answered a call and have not, by their number."""
         return {

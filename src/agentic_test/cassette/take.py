@@ -48,6 +48,11 @@ class Take:
         return self._recorder.stale
 
     @property
+    def hidden_values(self) -> set[str]:
+        """The secrets in the trial's requests that only the recording run knew of."""
+        return self._recorder.hidden_values
+
+    @property
     def replaying(self) -> bool:
         """Whether no call may go live."""
         return self._recorder.replay_only

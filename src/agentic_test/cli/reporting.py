@@ -28,7 +28,7 @@ from agentic_test.validation_messages import did_you_mean
 
 def _is_input(project: Project, path: Path) -> bool:
     path = path.resolve()
-    if path.name == "pyproject.toml":
+    if path.name == "pyproject.toml" or path == (project.root / project.settings.labels).resolve():
         return True
     if path.suffix.lower() not in SUFFIXES:
         return False

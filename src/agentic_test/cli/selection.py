@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentic_test.cli.reporting import Reporting
 from agentic_test.errors import InputError
-from agentic_test.evals.files.finding import eval_folders
+from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.variants import Variant
 from agentic_test.reports.run_report import Shard
@@ -39,11 +39,12 @@ class Selection:
         return any(flags)
 
     def leaving_out(self, project: Project) -> list[str]:
-        """The paths and flags that leave cases out. Paths that hold every evals folder do not."""
-        given = [Path(pattern).resolve() for pattern in self.patterns]
-        folders = (folder.resolve() for folder in eval_folders(project))
-        is_whole = all(any(map(folder.is_relative_to, given)) for folder in folders)
-        flags = [] if is_whole else list(self.patterns)
+        """The paths and flags that leave cases out. Paths that hold every eval file do not."""
+        flags = []
+        if self.patterns:
+            chosen, every = (find_files(project, given, []) for given in (self.patterns, ()))
+            is_whole = set(map(Path.resolve, every)) <= set(map(Path.resolve, chosen))
+            flags = [] if is_whole else list(self.patterns)
         flags += [f"--filter={self.wanted}"] if self.wanted else []
         flags += [f"--tag={tag}" for tag in self.tags]
         flags += [f"--sample={self.sample}"] if self.sample else []

@@ -159,11 +159,12 @@ def to_html(changed: Sequence[Changed], revision: str | None) -> str:
     from agentic_test.pages.rendering import MAX_EAGER, render  # Jinja is slow to import.
 
     changed, renamed = _without_renamed(changed)
+    in_order = sorted(changed, key=lambda one: (bool(one.state), _rank(one)))
     return render(
         "cassette_diff.html",
         revision=revision,
         shared=_shared(changed),
-        cassettes=[(one, _KINDS[_rank(one)]) for one in sorted(changed, key=_rank)],
+        cassettes=[(one, _KINDS[_rank(one)]) for one in in_order],
         renamed=renamed,
         sides=_sides,
         lazy=len(changed) > MAX_EAGER,

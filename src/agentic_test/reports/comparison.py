@@ -96,6 +96,8 @@ class Comparison(Record):
     metrics: dict[str, PairedTest] = Field(default_factory=dict)
     # The metrics that got worse, apart from those with the weight 0.
     worse_metrics: list[str] = Field(default_factory=list)
+    # How many gated cases of the later run have a stale take or did not run.
+    unjudged: int = 0
 
     @property
     def is_worse(self) -> bool:
@@ -115,9 +117,13 @@ class Comparison(Record):
         """The verdict with its figures, in one sentence."""
         interval = trusted_interval(self.interval, self.verdict)
         span = f", 95% interval {interval[0]:+.2f} to {interval[1]:+.2f}" if interval else ""
+        doubt = f" But {counted(self.unjudged, 'case')} went stale or did not run." * bool(
+            self.unjudged
+        )
         return (
             f"Against {self.baseline_name}: {self.verdict}. The pass rate changed by "
-            f"{self.change:+.2f} over {counted(self.paired, 'case')}{span}, p = {self.p_value:.3f}."
+            f"{self.change:+.2f} over {counted(self.paired, 'gated case')}{span}, "
+            f"p = {self.p_value:.3f}.{doubt}"
         )
 
     @property
@@ -128,7 +134,10 @@ class Comparison(Record):
             remarks.insert(0, f"{counted(same, 'case')} did not change.")
         changed = sum(c.before.pass_rate != c.after.pass_rate for c in self.cases if not c.advisory)
         if self.verdict == UNDECIDED and 0 < changed < 6:
-            remarks.append(f"A verdict needs a change in at least 6 cases; {changed} changed.")
+            remarks.append(
+                f"A verdict needs a change in the pass rate of at least 6 gated cases; "
+                f"{changed} changed."
+            )
         return remarks
 
     def to_markdown(self) -> str:
@@ -197,6 +206,7 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
             )
             for was, new in pairs
         ],
+        unjudged=sum(bool(c.stale or c.is_open) and not c.advisory for c in after.cases),
         left_out=[title for title in titles if title not in compared],
         totals={
             "before": totals_of([was for was, _ in pairs]),

@@ -126,10 +126,18 @@ class Store:
         }
 
     def one_before(self, id: str) -> str | None:
-        """The id of the last earlier run of the same kind that has a result."""
-        kind = self.summary(id).kind
+        """The id of the last earlier run that has a result, and can be compared with this one."""
+        own = self.summary(id)
+
+        def is_comparable(run: Summary) -> bool:
+            if run.kind != own.kind or not run.has_results:
+                return False
+            if max(run.variants, own.variants) <= 1:
+                return True
+            return not self._points(run.id).keys().isdisjoint(self._points(id))
+
         earlier = (self.summary(other) for other in reversed(self.ids()) if other < id)
-        return next((run.id for run in earlier if run.kind == kind and run.has_results), None)
+        return next((run.id for run in earlier if is_comparable(run)), None)
 
     def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:
         """The attempt with this thread id, with its run and its case."""

@@ -33,6 +33,7 @@ class Summary(Record):
     selection: list[str] = []
     stopped: bool = False
     attempts: int = 0
+    variants: int = 1
 
     @classmethod
     def of(cls, run: RunReport) -> "Summary":
@@ -52,6 +53,7 @@ class Summary(Record):
             selection=run.selection or shard,
             stopped=bool(run.stopped),
             attempts=len(run.trials),
+            variants=len({case.variant for case in run.cases}),
         )
 
     @property
@@ -77,6 +79,11 @@ class Summary(Record):
     def has_results(self) -> bool:
         """Whether it has ended, and some case passed or failed."""
         return self.state != "running" and bool(self.passed or self.gated.get("FAIL"))
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its pass rate says something. That of a wholly stale run does not."""
+        return bool(self.attempts) and not (self.verdict == "stale" and self.pass_rate == 0)
 
     @property
     def gated_text(self) -> str:

@@ -70,7 +70,7 @@ class RunPages:
             "index.html",
             project=self._project.root.name,
             runs=runs,
-            marks=[_mark(run) for run in reversed(runs) if run.attempts],
+            marks=[_mark(run) for run in reversed(runs) if run.is_measured],
             choices=[(run.id, run.date) for run in runs],
             page=int(page),
             pages=pages,

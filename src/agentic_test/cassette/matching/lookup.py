@@ -78,6 +78,11 @@ class Lookup:
             self._stale = StaleSearch(self.index)
         return self._stale.candidates(request)
 
+    @property
+    def hidden_values(self) -> set[str]:
+        """The texts that requests had where their recordings have `[REDACTED]`."""
+        return set(self._tolerant.hidden_values) if self._tolerant else set()
+
     def _is_next(self, call_id: str) -> bool:
         upcoming = self.index.recordings[self.index.first_unused : self.index.first_unused + 1]
         return any(getattr(recording, "call_id", "") == call_id for recording in upcoming)

@@ -9,6 +9,7 @@ import fnmatch
 import glob
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -95,6 +96,21 @@ def fits(stored: Key, actual: Key, *, accept_older: bool) -> bool:
     )
 
 
+def _tokens(key: Key) -> set[str]:
+    texts = (text if isinstance(text, str) else " ".join(text) for _, text in key.fields)
+    return set(_BETWEEN_TOKENS.split(" ".join(texts)))
+
+
+def _hidden_values(stored: Key, actual: Key) -> Iterator[str]:
+    """What stands in a request where its recording has `[REDACTED]`."""
+    ours = _tokens(stored)
+    parts = [token.split(REDACTED) for token in ours if REDACTED in token]
+    patterns = ["(.*)".join(map(re.escape, one)) for one in parts if len(one) <= 3]
+    for token in _tokens(actual) - ours if patterns else ():
+        for found in filter(None, (re.fullmatch(pattern, token) for pattern in patterns)):
+            yield from found.groups()
+
+
 class TolerantSearch:
     """Looks for an unused recording that differs from a request only by spelling or redaction."""
 
@@ -103,6 +119,8 @@ class TolerantSearch:
         # For each recording: how many secrets were known, its request as it would then be stored,
         # and the keys that it may answer.
         self._current: dict[int, tuple[int, AnyRequest, set[Key]]] = {}
+        # The secrets in this run's requests that only the recording run knew of.
+        self.hidden_values: set[str] = set()
 
     def _current_form(self, number: int) -> tuple[AnyRequest, set[Key]]:
         known, matcher = len(self._redactor.secrets.spellings), self._index.matcher
@@ -135,8 +153,11 @@ class TolerantSearch:
             if key is None or known < len(self._redactor.secrets.spellings):
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = len(self._redactor.secrets.spellings)
-            if any(fits(candidate, key, accept_older=self._accept_older) for candidate in keys):
-                return stored, index.use(number)
+            for candidate in keys:
+                if fits(candidate, key, accept_older=self._accept_older):
+                    # The replayed answer may be the only place that showed this to be a secret.
+                    self.hidden_values.update(_hidden_values(candidate, key))
+                    return stored, index.use(number)
         return None
 
 

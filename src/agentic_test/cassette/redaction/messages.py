@@ -46,6 +46,13 @@ def redact_message(text: str, redactor: Redactor | None = None) -> str:
     return text if redacted == unescaped else redacted
 
 
+def without_credentials(agent: str) -> str:
+    """An agent's name as it may be saved. A URL loses its user, password and key."""
+    if not agent.startswith(("http://", "https://")):
+        return agent
+    return Redactor().url(agent, foreign=True)
+
+
 def safe_to_show(value: Any) -> Any:
     """Any value as redacted JSON, or a note in its place if it cannot be redacted."""
     try:

@@ -93,7 +93,9 @@ def calibrate(
     if json_to:
         save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
     if html:
-        save_text(html, result.to_html(shown(labels), min_kappa))
+        save_text(
+            html, result.to_html(shown(labels), min_kappa, name or project.settings.judge or "")
+        )
     if min_kappa is not None and (problem := result.shortfall(min_kappa)):
         echo_error(f"Gate: FAIL: {problem}.")
         raise SystemExit(FAILED)

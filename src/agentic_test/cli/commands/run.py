@@ -89,6 +89,7 @@ def run(
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
     from agentic_test.cassette.modes import whole_run
+    from agentic_test.cassette.redaction.messages import without_credentials
     from agentic_test.cli.eval_execution import execute
     from agentic_test.cli.reporting import Reporting
     from agentic_test.cli.selection import Selection, choose, input_paths
@@ -112,7 +113,11 @@ def run(
         overrides = Overrides(
             repeats, min_pass_rate, strict_mocks, selection.is_partial, retries, max_cost
         )
-        given = [("agent", agent), ("mocks", mocks), ("repeats", repeats)]
+        given = [
+            ("agent", agent and without_credentials(agent)),
+            ("mocks", mocks),
+            ("repeats", repeats),
+        ]
         given += [*(("variant", name) for name in variants), *(("model", m) for m in models)]
         flags_for_takes = [f"--{flag}={value}" for flag, value in given if value]
         flags_for_takes += ["--strict-mocks"] if strict_mocks else []

@@ -184,6 +184,9 @@ def compare(
     store = _store()
     after, before = store.load(run_b), store.load(run_a)
     after.comparison = result = comparison.compare(before, after, run_a)
+    unknown = bool(result.unjudged) or after.interrupted or bool(after.stopped)
+    if fail_on_regression and result.is_worse:
+        after.objections.append("it is worse than the baseline")
     if markdown:
         save_text(markdown, result.to_markdown())
     if html:
@@ -193,8 +196,6 @@ def compare(
         if as_json
         else terminal.comparison_lines(result)
     )
-    unknown = after.interrupted or bool(after.stopped)
-    unknown = unknown or any(case.stale and not case.advisory for case in after.cases)
     if fail_on_regression and unknown:
         echo(
             f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",

@@ -83,6 +83,8 @@ def serve(port: int, token: str | None, mode: str | None) -> None:
         raise InputError(
             f"Port {port}: {os.strerror(error.errno or 0)}. Choose another with --port."
         ) from None
+    # asyncio sets this only on sockets that it opens. Without it, a reply can wait for 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, whole_run(mode, project):
         port = listener.getsockname()[1]
         app = create_app(project, secret, port)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cassette.redaction.redactor import Redactor
@@ -41,6 +41,16 @@ def _execution_of_call(call: ToolCall, source: Source) -> Execution:
     if call.ran is None or (call.answered_by and source == "mixed"):
         return None
     return "ran" if call.ran else "not run"
+
+
+class RawTurn(NamedTuple):
+    """One turn before redaction."""
+
+    message: str
+    reply: str | None
+    status: str
+    calls: Sequence[ModelCall]
+    named: Sequence[PlacedRun] = ()
 
 
 class TurnWriter:
@@ -81,15 +91,17 @@ class TurnWriter:
             ],
         )
 
-    def turn(
-        self,
-        message: str,
-        reply: str | None,
-        status: str,
-        calls: Sequence[ModelCall],
-        named: Sequence[PlacedRun] = (),
-    ) -> TurnRecord:
-        """One turn. A tool that is a named node is listed once, as that node's run."""
+    def records(self, turns: Sequence[RawTurn]) -> list[TurnRecord]:
+        """The turns, redacted. A later tool call may show that an earlier text holds a secret."""
+        known = len(self._redactor.secrets.spellings)
+        records = list(map(self._turn, turns))
+        if len(self._redactor.secrets.spellings) > known:
+            return list(map(self._turn, turns))
+        return records
+
+    def _turn(self, turn: RawTurn) -> TurnRecord:
+        """A tool that is a named node is listed once, as that node's run."""
+        message, reply, status, calls, named = turn
         steps = list(map(self._step, calls, made_by_sub_agents(calls)))
         watched = {run.id for run, _ in named if run.type == "tool"}
         nodes: list[NodeRecord] = []
@@ -154,7 +166,7 @@ class Transcript:
 
     def records(self, source: Source) -> tuple[list[TurnRecord], list[str]]:
         """Every turn so far, including one that the agent did not finish, and the prompts."""
-        run, writer, records = self._run, TurnWriter(self._redactor, source), []
+        run, writer, turns = self._run, TurnWriter(self._redactor, source), []
         calls, nodes = run.calls, run.node_runs
         ends = [*(sent[1:] for sent in self._sent[1:]), (len(calls), len(nodes))]
         for number, (message, first_call, first_node) in enumerate(self._sent):
@@ -164,5 +176,5 @@ class Transcript:
             ]
             turn = run.turns[number] if number < len(run.turns) else None
             reply, status = (turn.reply, turn.status) if turn else (None, "error")
-            records.append(writer.turn(message, reply, status, calls[first_call:last_call], named))
-        return records, writer.system_prompts
+            turns.append(RawTurn(message, reply, status, calls[first_call:last_call], named))
+        return writer.records(turns), writer.system_prompts

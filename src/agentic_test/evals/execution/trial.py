@@ -177,6 +177,7 @@ class TrialRunner:
             return
         try:
             if isinstance(step, Check):
+                self._learn_secrets_from_take()
                 self.checks.append(step.result(self.run))
             elif self.run.error:
                 return
@@ -316,8 +317,13 @@ class TrialRunner:
         replayed = [pending.collector.replayed for pending in self._monitor.pending]
         return "replayed" if self._take_path or (replayed and all(replayed)) else "live"
 
+    def _learn_secrets_from_take(self) -> None:
+        if take := self._context.take:
+            self._redactor.secrets.learn(take.hidden_values)
+
     def record(self, number: int) -> Trial:
         """The trial's result. `number` is its attempt number, from 1."""
+        self._learn_secrets_from_take()
         run, problem = self.run, self._problem
         outcome, error = self._outcome()
         take = self._context.take

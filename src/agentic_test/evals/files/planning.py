@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from agentic_test.cassette.options import Arguments, resolve_options
+from agentic_test.cassette.redaction.messages import without_credentials
 from agentic_test.cassette.setup import recording_setup
 from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.adapters import check_agent
@@ -195,7 +196,8 @@ class Planner:
             row=case.row,
         )
         result = result_for(built, overrides.repeats or spec.repeats)
-        result.agent, result.whole_file = case.agent, not isinstance(spec, ShortTest)
+        result.agent = without_credentials(case.agent)
+        result.whole_file = not isinstance(spec, ShortTest)
         agent = agent_settings(self.project, case.agent)
         result.notes += [URL_NOTE] if agent.url else []
         if (agent.url or agent.command) and self.project.settings.nodes:

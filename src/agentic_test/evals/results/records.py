@@ -313,6 +313,12 @@ class CaseResult(Record):
         left = self.repeats - len(self.attempts)
         return left > 0 and not self.stale and self._meets_rate(self.passes + left, self.repeats)
 
+    @property
+    def passes_needed(self) -> int:
+        """How many of its planned attempts must pass."""
+        enough = (n for n in range(self.repeats) if self._meets_rate(n, self.repeats))
+        return next(enough, self.repeats)
+
     def _meets_rate(self, passes: int, total: int) -> bool:
         # Rounded half up, so that 2 of 3 meets 0.67. A rate of 1 still means every attempt.
         rounded = min((200 * passes + total) // (2 * total), 99) / 100

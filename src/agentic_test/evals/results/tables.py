@@ -49,8 +49,8 @@ def totals_table(title: str, heading: str, groups: Mapping[str, Totals]) -> Tabl
         [
             name,
             f"{totals.cases:,}",
-            f"{totals.pass_rate:.2f}",
-            _span(totals.interval),
+            f"{totals.pass_rate:.2f}" if totals.attempts else "-",
+            _span(totals.interval if totals.attempts else None),
             *(_mean(totals.metrics.get(metric)) for metric in metrics),
             "-" if totals.cost is None else dollar_digits(totals.cost),
             f"{totals.tokens:,}",

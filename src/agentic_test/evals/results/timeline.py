@@ -1,5 +1,6 @@
 """An attempt as one list of rows, in the order in which things happened."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,16 @@ class Row(NamedTuple):
         return self.kind, self.text, self.note if self.kind == "reply" else ""
 
 
+def _each_call_once(nodes: Sequence[NodeRecord]) -> Iterator[NodeRecord]:
+    """Leave out a tool call that is also listed as the run of a node with the same name."""
+    runs = Counter(node.id for node in nodes if node.type != "tool")
+    for node in nodes:
+        if node.type == "tool" and runs[node.id] > 0:
+            runs[node.id] -= 1
+        else:
+            yield node
+
+
 def _step_rows(turn: TurnRecord, prompts: Sequence[str], shown: set[int | None]) -> Iterator[Row]:
     reply = (turn.reply or "").strip()
     for step in turn.steps:
@@ -37,7 +48,8 @@ def _step_rows(turn: TurnRecord, prompts: Sequence[str], shown: set[int | None])
         is_reply = not (inside or step.nodes) and step.text.strip() == reply
         if step.text.strip() and not is_reply:
             yield Row("said", step.text, step.model, sub_agent=inside)
-        yield from (Row("node", node=turn.nodes[n], sub_agent=inside) for n in step.nodes)
+        nodes = _each_call_once([turn.nodes[number] for number in step.nodes])
+        yield from (Row("node", node=node, sub_agent=inside) for node in nodes)
 
 
 def rows_of(trial: Trial, *, with_steps: bool = True) -> list[Row]:

@@ -156,7 +156,7 @@ def by_tag(cases: Iterable[CaseResult]) -> dict[str, Totals]:
 
 
 def by_variant(cases: Iterable[CaseResult]) -> dict[str, Totals]:
-    """The totals of each variant's cases, each tested against the first variant."""
+    """The totals of each variant's cases, its gated ones tested against the first variant."""
     groups = defaultdict(list)
     for case in cases:
         if case.variant is not None:
@@ -168,7 +168,7 @@ def by_variant(cases: Iterable[CaseResult]) -> dict[str, Totals]:
         pairs = [
             (baseline[case.base_title], case)
             for case in groups[name]
-            if case.decided and case.base_title in baseline
+            if case.decided and not case.advisory and case.base_title in baseline
         ]
         if pairs:
             totals[name].pass_rate_test = paired_pass_rate(pairs)

@@ -46,6 +46,7 @@ function applyFilter() {
     const hidden = !(fits && fitting <= limit) && one.id !== linkedCase;
     if (one.hidden !== hidden) one.hidden = hidden;
   }
+  if (byId("advisory")) byId("advisory").hidden = !document.querySelector("#advisory ~ .case:not([hidden])");
   const count = byId("count");
   const text = `${fitting} of ${cases.length} ${count.dataset.noun}`;
   if (count.textContent !== text) count.textContent = text; // A screen reader speaks each change.
@@ -85,7 +86,7 @@ function readAddress() {
   applyFilter();
   document.querySelector(".linked")?.classList.remove("linked");
   byId("lost")?.remove();
-  if (id?.startsWith("thread-") && !target) showLostLink();
+  if (id?.startsWith("thread-") && !target && controls.q) showLostLink();
   if (!target) return;
   for (let at = target.closest("details"); at; at = at.parentElement.closest("details")) {
     build(at);
@@ -154,6 +155,7 @@ document.addEventListener("click", (event) => {
 });
 document.addEventListener("toggle", ({ target }) => target.open && build(target), true);
 for (const control of Object.values(controls)) control?.addEventListener("input", onFilterChange);
+controls.q?.addEventListener("change", () => (isTyping = false)); // Enter, or leaving the box.
 addEventListener("hashchange", readAddress);
 addEventListener("pageshow", (event) => event.persisted && readAddress());
 readAddress();
