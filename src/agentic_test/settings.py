@@ -68,6 +68,12 @@ class Project:
         strict = self.table.get("strict", False)
         return strict if isinstance(strict, bool) else self.settings.strict
 
+    @property
+    def vcr_marker(self) -> bool:
+        """The setting `vcr_marker`."""
+        value = self.table.get("vcr_marker", False)
+        return value if isinstance(value, bool) else self.settings.vcr_marker
+
     def _make_importable(self) -> None:
         if str(self.root) not in sys.path:
             sys.path.insert(0, str(self.root))

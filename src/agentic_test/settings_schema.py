@@ -130,6 +130,7 @@ class Settings(Table):
     include: Texts = []
     exclude: Texts = []
     strict: bool = False
+    vcr_marker: bool = False
     tools: Texts = []
     mcp: bool = False
     shared: str | None = None

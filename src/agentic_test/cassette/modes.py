@@ -52,12 +52,13 @@ def _from_flag_or_variable() -> tuple[CassetteMode, str] | None:
     return (variable, "AGENTIC_MODE") if variable else None
 
 
-def _in_ci() -> bool:
+def in_ci() -> bool:
+    """Whether the variable CI is set."""
     return os.environ.get("CI", "").strip().lower() not in _FALSE
 
 
 def _check_stale_flag(flag: str) -> None:
-    if _in_ci():
+    if in_ci():
         raise SettingsError(
             f"{flag} is refused in CI: a stale recording says nothing about the new prompt or "
             "model. Update the recordings, and commit them."
@@ -72,15 +73,15 @@ def _check_stale_flag(flag: str) -> None:
 def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
     """The first of: `mode=`, a flag, a variable, replay in CI, the setting, and auto."""
     outside = _from_flag_or_variable()
-    in_ci = _in_ci()
+    is_ci = in_ci()
     if _stale_flags[-1] and in_code != CassetteMode.LIVE:
-        return ResolvedMode(CassetteMode.REPLAY, _stale_flags[-1], not in_ci, allow_stale=True)
-    may_spend = not in_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
+        return ResolvedMode(CassetteMode.REPLAY, _stale_flags[-1], not is_ci, allow_stale=True)
+    may_spend = not is_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
     if in_code is not None:
         return ResolvedMode(parse_mode(in_code, "mode="), "mode=", may_spend)
     if outside:
         return ResolvedMode(*outside, may_spend)
-    if in_ci:
+    if is_ci:
         return ResolvedMode(CassetteMode.REPLAY, "CI", may_spend)
     if "mode" in project.table:
         mode = parse_mode(project.table["mode"], project.place("mode"))

@@ -7,7 +7,7 @@ matches needs none of them, and every test process would otherwise pay for their
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -73,6 +73,8 @@ class Recorder(ModelCallHandler):
     layer = Layer.CASSETTE
     # If true, the threads and tasks that its block starts are meant to outlive it.
     is_setup = False
+    # If true, `path` is a vcrpy file whatever its suffix.
+    has_vcr_file = False
 
     # Open.
 
@@ -111,9 +113,11 @@ class Recorder(ModelCallHandler):
         self._orphans = orphans
         self._loan: Loan | None = None
 
-        self._file = CassetteFile(self.path, older_path)
+        self._file = CassetteFile(self.path, older_path, is_vcr=self.has_vcr_file)
         self.wording = Wording(self._file, options, self.redactor)
         self._supervisor = self._supervise()
+        if self._file.is_vcr and self.path.exists():
+            self._supervisor.note_vcr_file()
         self.mode = self._supervisor.mode_for(options.resolved_mode.mode)
         self._read_file()
         self._other = OtherTraffic(options, replay_only=self.replay_only)
@@ -149,7 +153,7 @@ class Recorder(ModelCallHandler):
     def _load(self) -> Contents | None:
         if self.mode in (CassetteMode.RECORD, CassetteMode.LIVE):
             return None
-        stored = self._file.load(self.options, self.redactor)
+        stored = self._contents_of_file()
         if stored is None and self._orphans and self._orphans.exist():
             from agentic_test.cassette.renaming import Loan
 
@@ -158,6 +162,9 @@ class Recorder(ModelCallHandler):
         elif stored is None and self.mode is CassetteMode.REPLAY:
             raise self.wording.missing()
         return stored
+
+    def _contents_of_file(self) -> Contents | None:
+        return self._file.load(self.options, self.redactor)
 
     def open(self, *, ambient: bool = True) -> Self:
         """Start intercepting.
@@ -386,6 +393,8 @@ class Recorder(ModelCallHandler):
             matched, number = self._lookup.take(request, None, older, call_id)
         if number is None and self.options.resolved_mode.allow_stale:
             number = self._take_stale(matched)
+        if number is None:
+            number = self._take_by_other_rules(matched)
         if number is not None:
             self._supervisor.note_replay(self.wording.replayed)
         elif self.in_forked_child and self.mode is not CassetteMode.LIVE:
@@ -396,6 +405,10 @@ class Recorder(ModelCallHandler):
                 self.wording.miss(matched, self._index, self.name, incomplete=incomplete)
             )
         return matched, number
+
+    def _take_by_other_rules(self, request: AnyRequest) -> int | None:
+        """A subclass may find a recording for a redacted request that matches none."""
+        return None
 
     def _borrow(self, loan: "Loan", request: AnyRequest) -> bool:
         """Answer from a renamed test's file, if one holds this request and all before it."""
@@ -589,18 +602,24 @@ class Recorder(ModelCallHandler):
         """What to do if there is nothing to store. A test's calls may all have been shared ones."""
         return "write" if self.options.shared else "warn"
 
+    def _calls_to_store(self) -> list[tuple[CallRecord, Interaction]]:
+        return [pair for pair in self._log.answered() if not belongs_in_shared(*pair)]
+
     def _save(self, *, succeeded: bool, passed: bool) -> "Saved":
         from agentic_test.cassette import saving
 
         hidden_failure = self._supervisor.saw_failure() or self._unittest_failed()
-        redactor = self.redactor()
+        redactor, stored = self.redactor(), self._stored
+        if self._file.is_vcr and stored is None and self._supervisor.may_be_partial():
+            with suppress(CassetteError):  # Our file will hide vcrpy's, which other tests may need.
+                stored = self._contents_of_file()
         run = saving.FinishedRun(
             file=self._file,
             mode=self.mode,
-            stored=self._stored,
+            stored=stored,
             index=self._index,
             redactor=redactor,
-            answered=[pair for pair in self._log.answered() if not belongs_in_shared(*pair)],
+            answered=self._calls_to_store(),
             lost=self.lost_calls(),
             ignored_urls=list(self._other.ignored_urls(redactor.text)),
             supervisor=self._supervisor,

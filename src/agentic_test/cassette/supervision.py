@@ -48,6 +48,9 @@ class Supervisor:
         """Whether tests that did not run under this cassette may need what its file holds."""
         return False
 
+    def note_vcr_file(self) -> None:
+        """Learn that the cassette already exists, as a vcrpy file."""
+
     def note_exhaustive(self) -> None:
         """Learn that the test expects to use every recording of the file."""
 

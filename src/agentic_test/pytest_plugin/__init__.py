@@ -31,6 +31,7 @@ from agentic_test.pytest_plugin.hooks import (  # noqa: E402
     pytest_collect_file,
     pytest_configure,
     pytest_load_initial_conftests,
+    pytest_stand_in_for_vcr,
 )
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "pytest_collect_file",
     "pytest_configure",
     "pytest_load_initial_conftests",
+    "pytest_stand_in_for_vcr",
 ]

@@ -70,6 +70,14 @@ def _open(item: pytest.Item, owners: Owners) -> "Cassette":
     return test.cassette
 
 
+def adopt(item: pytest.Item, recorder: "Recorder") -> None:
+    """Make an open recorder the test's own. It may leave recordings unused, as in vcrpy."""
+    from agentic_test.cassette.cassette import Cassette
+
+    test = item.stash[_TEST]
+    test.recorder, test.cassette, test.allow_unused = recorder, Cassette(recorder), True
+
+
 def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
     """Fail the test with its first miss, unless that is its `failure` or the test expected it."""
     misses = []
@@ -106,7 +114,10 @@ class Cassettes:
     def cassette(self, request: pytest.FixtureRequest, _agentic_test_cassettes: None) -> Any:
         """This test's cassette, named after the test."""
         item = request.node
-        if item.config.pluginmanager.has_plugin("cassetter") and item.get_closest_marker("vcr"):
+        plugins, is_vcr = item.config.pluginmanager, item.get_closest_marker("vcr")
+        if is_vcr and plugins.has_plugin("agentic_test_vcr_marker"):
+            request.getfixturevalue("_agentic_test_vcr_marker")
+        elif is_vcr and plugins.has_plugin("cassetter"):
             return request.getfixturevalue("cassette")
         return _open(item, self._owners) if asks_for_fixture(item) else None
 

@@ -1,8 +1,10 @@
 """The hooks that every pytest run has: the flag, the marker and collecting eval files."""
 
 from argparse import Namespace
+from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -61,6 +63,28 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     _start(early_config, early_config.known_args_namespace)
 
 
+def _takes_vcr_marker(config: pytest.Config) -> bool:
+    try:
+        return find_project().vcr_marker or find_project(config.rootpath).vcr_marker
+    except SettingsError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+@pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_load_initial_conftests")
+def pytest_stand_in_for_vcr(
+    early_config: pytest.Config, parser: pytest.Parser
+) -> Generator[None, Any, Any]:
+    """Under the setting `vcr_marker`, add the fixtures and flags that vcrpy's plugins have."""
+    if not _takes_vcr_marker(early_config):
+        return (yield)
+    from agentic_test.pytest_plugin.vcr_marker import install
+
+    install.add_fixtures(early_config)
+    result = yield
+    install.add_flags(parser)
+    return result
+
+
 def pytest_configure(config: pytest.Config) -> None:
     """Register the marker, the fixtures and the summary."""
     _start(config, config.option)
@@ -70,6 +94,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "exclude=, tools=, mcp=, shared=, subprocesses=): "
         "record this test's model calls once and replay them from then on",
     )
+    if _takes_vcr_marker(config):
+        from agentic_test.pytest_plugin.vcr_marker import install
+
+        install.configure(config)
     shared_files = SharedFiles(config)
     config.pluginmanager.register(owners := Owners(shared_files.mentions), "agentic_test_owners")
     config.pluginmanager.register(Misses(config), "agentic_test_misses")

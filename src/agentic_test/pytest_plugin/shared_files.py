@@ -97,6 +97,9 @@ class _Supervisor(supervision.Supervisor):
             return bool(own) and len(own) == sum(self._run.mentions(self.path).values())
         return False
 
+    def note_vcr_file(self) -> None:
+        self._existed = True
+
     def note_exhaustive(self) -> None:
         self._exhaustive = True
         if self.use and self._item and self._run.skips == self._skips:

@@ -38,6 +38,13 @@ def read_bytes(path: Path) -> bytes | None:
         raise CassetteError(f"Cannot read the cassette {shown(path)}: {error.strerror}.") from None
 
 
+def beside_vcr_file(path: Path) -> Path:
+    """Where we record in place of a vcrpy file, which may itself be JSON."""
+    if path.suffix.lower() in VCR_SUFFIXES:
+        return path.with_suffix(".json")
+    return path.with_name(f"{path.name.removesuffix('.json')}.agentic.json")
+
+
 class CassetteFile:
     """A cassette's place on disk. It is read from `source` and written to `target`.
 
@@ -46,12 +53,12 @@ class CassetteFile:
     only at an `older` path.
     """
 
-    def __init__(self, path: Path, older: Path | None = None) -> None:
+    def __init__(self, path: Path, older: Path | None = None, *, is_vcr: bool = False) -> None:
         self.given = self.source = self.target = path
         if older and not path.exists() and older.exists():
             self.source = older
-        elif str(path).lower().endswith(VCR_SUFFIXES):
-            self.target = path.with_suffix(".json")
+        elif is_vcr or str(path).lower().endswith(VCR_SUFFIXES):
+            self.target = beside_vcr_file(path)
             self.source = self.target if self.target.exists() else path
         self._stamp_when_opened = self._stamp()
         for opened in run_stats.opened:

@@ -1,5 +1,7 @@
 """Read a vcrpy cassette as if we had recorded it."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -32,6 +34,9 @@ _HARMLESS_PYTHON_TAGS = (
     *("str", "unicode", "tuple"),
     *("object/new:_io.BytesIO", "object/apply:builtins.iter"),
 )
+
+# One of vcrpy's requests, and its response.
+StoredPair = tuple[Any, dict[str, Any]]
 
 
 def _refuse_unsafe_yaml(text: str, name: str) -> None:
@@ -114,26 +119,38 @@ def _response(stored: dict[str, Any], unzipper: _Unzipper) -> Response:
     return Response(int(status), headers, body, raw=data)
 
 
-def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
-    unzipper = _Unzipper()
-    try:
+def deserialized(data: bytes, name: str, serializer: Any = None) -> list[StoredPair]:
+    """A file's requests and responses as vcrpy holds them. A project may have its `serializer`."""
+    with _reporting_damage(name, data):
         text = decode_text(data)
         if not text.strip():
             raise damaged(name, 1, "the file is empty")
         in_json = text.lstrip().startswith("{")
-        if not in_json:
+        if serializer in (None, yamlserializer, jsonserializer):
+            serializer = jsonserializer if in_json else yamlserializer
+        if serializer is yamlserializer:
             _refuse_unsafe_yaml(text, name)
-        requests, responses, *_ = deserialize(text, jsonserializer if in_json else yamlserializer)
-        return [
-            (_request(request, unzipper), _response(response, unzipper))
-            for request, response in zip(requests, responses, strict=True)
-        ]
+        requests, responses, *_ = deserialize(text, serializer)
+        return list(zip(requests, responses, strict=True))
+
+
+def converted(pairs: Iterable[StoredPair], name: str) -> list[tuple[Request, Response]]:
+    """vcrpy's requests and responses as ours. `name` is that of their file."""
+    unzipper = _Unzipper()
+    with _reporting_damage(name):
+        return [(_request(sent, unzipper), _response(answer, unzipper)) for sent, answer in pairs]
+
+
+@contextmanager
+def _reporting_damage(name: str, data: bytes = b"") -> Iterator[None]:
+    try:
+        yield
     except TooLargeError:
         raise damaged(name, 1, f"its bodies unpack to over {MAX_GROWTH // 2**20} MB") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = f"this is not valid YAML ({error.problem})"
-        if "\n<<<<<<< " in f"\n{text}":
+        if b"\n<<<<<<< " in b"\n" + data:
             cause = "the file has an unresolved merge conflict"
         raise damaged(name, line, cause) from None
     except (
@@ -150,7 +167,7 @@ def _interactions(data: bytes, name: str) -> list[tuple[Request, Response]]:
 
 def read(data: bytes, name: str, options: Options, redactor: Redactor) -> Contents:
     """The model calls in a vcrpy cassette, and the calls that `include=` names, redacted."""
-    interactions = _interactions(data, name)
+    interactions = converted(deserialized(data, name), name)
     redactor.secrets.learn_from(*(request for request, _ in interactions))
     # Leave out an outage that a retry got past: it would only make the SDK sleep in replay.
     answered = {(sent.url, sent.data) for sent, response in interactions if not outage(response)}
