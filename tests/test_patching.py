@@ -1,5 +1,6 @@
 """The patcher: overlapping users, other libraries' patches, and patching on import."""
 
+import functools
 import importlib
 import os
 import sys
@@ -247,3 +248,14 @@ def test_it_records_and_replays_under_gevent(server):
     for _ in range(2):
         done = python("-c", UNDER_GEVENT)
         assert (done.stdout, len(server.requests)) == ("You said: a\n", 1), done.stderr
+
+
+def test_a_method_that_another_library_made_with_partialmethod_can_be_wrapped():
+    class Client:
+        send = theirs = functools.partialmethod(lambda self, *words: words, "theirs")
+
+    patch = AttributePatch(Client, "send", lambda send: lambda self, word: send(self, word, "ours"))
+    patch.apply()
+    assert Client().send("hi") == ("theirs", "hi", "ours")
+    patch.remove()
+    assert vars(Client)["send"] is vars(Client)["theirs"]

@@ -58,7 +58,9 @@ class AttributePatch:
         # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
         if self._replaced and any(current is ours for ours, _ in self._replaced):
             return
-        replacement = self._wrap(current)
+        # vcrpy puts a partialmethod in place, which only its class can turn into a function.
+        is_partial = isinstance(current, functools.partialmethod)
+        replacement = self._wrap(getattr(self._owner, self._name) if is_partial else current)
         if isinstance(replacement, FunctionType):
             functools.update_wrapper(replacement, current, updated=())
         self._replaced.append((replacement, current))

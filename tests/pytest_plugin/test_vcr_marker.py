@@ -309,3 +309,20 @@ def test_our_fixture_reads_the_trace_and_our_marker_wins(project):
     )
     project.run(peer="pytest-recording").assert_outcomes(passed=2)
     assert len(project.server.requests) == 1
+
+
+def test_a_cassette_that_the_test_opens_with_vcrpy_answers_first(project):
+    project.write(
+        """
+        @pytest.mark.vcr
+        def test_a(vcr):
+            with vcr.use_cassette("inner.yaml"):
+                assert say("inside")
+            assert say("outside")
+        """
+    )
+    project.record_with("pytest-vcr")
+    result = project.run(peer="pytest-vcr")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["cassettes: 1 replayed, 0 recorded*"])
+    assert project.server.requests == []

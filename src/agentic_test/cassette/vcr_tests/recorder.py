@@ -20,6 +20,7 @@ from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.cassette.vcr_tests import conversion
 from agentic_test.cassette.vcr_tests.config import VcrConfig
+from agentic_test.cassette.vcr_tests.inner_cassettes import InnerCassettes
 from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.mode_names import CassetteMode
@@ -56,6 +57,7 @@ class VcrRecorder(Recorder):
         # The filtered request that is being answered, in vcrpy's form and in ours.
         self._current: tuple[Any, Request] | None = None
         self._sent: dict[CallRecord, Any] = {}
+        self._inner = InnerCassettes()
         # The project's other settings add recordings that a vcrpy file does not have.
         options = options._replace(tools=(), mcp=False, shared=None, subprocesses=False)
         redact = config.redaction(options.redact)
@@ -64,6 +66,7 @@ class VcrRecorder(Recorder):
     def open(self, *, ambient: bool = True) -> Self:
         """Start intercepting, in `http.client` too."""
         super().open(ambient=ambient).keep_while_open(HTTP_CLIENT_PATCHER.held())
+        self.keep_while_open(self._inner.patcher.held())
         return self
 
     # Load.
@@ -111,6 +114,9 @@ class VcrRecorder(Recorder):
             return self._other.handle(request)
         if request.method == SOCKET_METHOD:
             return super()._answer(call)
+        if self._inner.any_open:
+            call.await_network(self)
+            return None
         if request.transport == "mock" or (request.transport == "custom" and not route_of(request)):
             return None  # If a custom transport leads to the network, we see the request there.
         if (filtered := self.config.filter_request(request)) is None:
@@ -130,6 +136,11 @@ class VcrRecorder(Recorder):
             if record.recording in self._originals:
                 return _exactly(self._originals[record.recording][1], record.request)
         return stub
+
+    def handle_on_network(self, call: Call) -> None:
+        """vcrpy has let a request go live from a cassette that the test opened itself."""
+        with self.failing_on_error():
+            self._check_ignored(call.request)
 
     def _check_ignored(self, request: Request) -> None:
         """A request that the configuration ignores goes live, but not to a paid model in CI."""
@@ -155,7 +166,7 @@ class VcrRecorder(Recorder):
         request = call.request
         with self.failing_on_error():
             is_http = request.protocol == "HTTP"
-            if is_http and not self.claims(request):
+            if is_http and (self._inner.any_open or not self.claims(request)):
                 return self._check_ignored(request)
             if is_http and self.replay_only:
                 raise CassetteError(

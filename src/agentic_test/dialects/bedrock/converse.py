@@ -76,7 +76,11 @@ class BedrockConverse(Dialect):
     delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
     price_provider = "aws"
-    defaults: ClassVar[Mapping[str, Any]] = {"system": [], "inferenceConfig": {}}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "system": [],
+        "inferenceConfig": {},
+        "additionalModelRequestFields": {},
+    }
 
     def recognise(self, path: str, request: Json) -> str | None:
         if has_role_messages(request) and request.keys() & {"modelId", "inferenceConfig"}:
