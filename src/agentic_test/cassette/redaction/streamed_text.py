@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from agentic_test.cassette.redaction.protocol_fields import Position, is_audio
 from agentic_test.cassette.redaction.values import ValueRedactor
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.providers import known_providers
+from agentic_test.text import shared_length
 from agentic_test.wire.streams import Event, is_done
 
 # An object or a list, and the key or index in it that holds one piece of a text.
@@ -70,8 +70,8 @@ def rewrite(slots: list[Slot], new: str) -> None:
     old = _joined(slots)
     if new == old:
         return
-    head = len(commonprefix([old, new]))
-    tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head = shared_length(old, new)
+    tail = shared_length(old[head:][::-1], new[head:][::-1])
 
     def moved(position: int) -> int:
         if position == len(old):
