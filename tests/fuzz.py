@@ -1,7 +1,8 @@
 """Coverage-guided fuzzing of our parsers. Needs atheris. Other arguments go to libFuzzer.
 
-    python tests/fuzz.py answer|cassette|vcrpy_cassette|eval_file|saved_run -max_total_time=120
+    python tests/fuzz.py TARGET -max_total_time=120
 
+The targets are the functions of tests/support/fuzz_targets.py, such as `cassette` and `dataset`.
 An input that fails is saved in the working directory. Add its kind to tests/test_fuzzed.py.
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["agentic_test"]):
-    from support.fuzz_targets import ROUTES, TARGETS, TYPES
+    from support.fuzz_targets import ROUTES, SOCKET_PATHS, TARGETS, TYPES
 
     from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
     from agentic_test.dialects.routing import route_of_path
@@ -30,6 +31,28 @@ interactions:
     body: {string: !!binary eyJvdXRwdXQiOiBbXX0=}
 - {request: *a, response: {status_code: 200, headers: {}, content: 'data: {"type": "a"}'}}
 """
+DATASETS = [
+    b'Title\n\nid;input;target;tags\n1;"a\nb";c;x,y\n2;d;;\n',
+    b'{"id": 1, "input": "a", "target": {"b": [1]}, "tags": ["x"]}\n{"vars": {"input": "b"}}',
+    b'[{"question": "a", "reference": "b", "name": "n"}]',
+]
+LOG = b"""{"id": "a", "tools": [{"name": "t", "input_schema": {"type": "object"}}], "messages": [
+{"role": "user", "content": "a"},
+{"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "t", "input": {}}]},
+{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "b"}]},
+{"role": "assistant", "tool_calls": [{"id": "2", "function": {"name": "t", "arguments": "{}"}}]},
+{"role": "tool", "tool_call_id": "2", "content": "c"}, {"role": "assistant", "content": "d"}]}"""
+MCP = [
+    {"jsonrpc": "2.0", **message}
+    for message in (
+        {"id": 1, "method": "tools/call", "params": {"name": "t", "_meta": {"progressToken": 1}}},
+        {"method": "notifications/progress", "params": {"progressToken": 1, "progress": 1}},
+        {"method": "notifications/message", "params": {"_meta": {"a/subscriptionId": 1}}},
+        {"id": 7, "method": "sampling/createMessage", "params": {"messages": []}},
+        {"id": 1, "result": {"content": [{"type": "text", "text": "a"}], "isError": False}},
+        {"id": 1, "error": {"code": 1, "message": "a", "data": {"token": "a"}}},
+    )
+]
 ODD = [None, True, -1, 2**70, 1.5, "", "\ud800", "a\nb", "$same", [], {}, [[]], [{}], {"": None}]
 ODD += ["x" * 300, "//[", json.loads("[" * 600 + "]" * 600)]
 
@@ -44,6 +67,26 @@ def answers():
             yield bytes([kind, number]) + response.body.to_bytes()
 
 
+def lines(values):
+    return "\n".join(map(json.dumps, values)).encode()
+
+
+def sessions():
+    reply = Reply("Hello", (ToolRequest("1", "tool", {"a": 1}),), Usage(1, 2))
+    responses = route_of_path("POST", "/v1/responses", "openai-responses").dialect
+    *events, last = [event["data"] for event in responses.write_events(reply)]
+    create = {"type": "response.create", "model": "m", "input": "Hi"}
+    call = {"toolCall": {"functionCalls": [{"id": "1", "name": "tool", "args": {"a": 1}}]}}
+    said = {"serverContent": {"modelTurn": {"parts": [{"text": "Hello"}]}}}
+    done = {"serverContent": {"turnComplete": True}, "usageMetadata": {"promptTokenCount": 3}}
+    frames = (
+        [create, *events, last],
+        [create, *events, last | {"type": "response.done"}],
+        [{"clientContent": {"turns": [{"parts": [{"text": "Hi"}]}]}}, call, said, done],
+    )
+    return [bytes([number]) + lines(frames[number]) for number in range(len(SOCKET_PATHS))]
+
+
 def files(*patterns):
     return [path.read_bytes() for pattern in patterns for path in ROOT.glob(pattern)]
 
@@ -51,10 +94,16 @@ def files(*patterns):
 def seeds(target):
     return {
         "answer": answers,
-        "cassette": lambda: files("tests/frozen/cassette-*", "cassettes/frameworks/*.json"),
+        "cassette": lambda: files(
+            "tests/frozen/*-2.json", "tests/frozen/cassette-1.json", "cassettes/frameworks/*.json"
+        ),
         "vcrpy_cassette": lambda: [VCRPY],
         "eval_file": lambda: files("tests/frozen/evals-*/*", "examples/shop/evals/*.*"),
         "saved_run": lambda: files("tests/frozen/run-*"),
+        "dataset": lambda: DATASETS,
+        "traces": lambda: [LOG, *files("tests/trace/exports/*-*.json")],
+        "mcp_messages": lambda: [lines(MCP)],
+        "websocket_frames": sessions,
     }[target]()
 
 
@@ -94,7 +143,7 @@ def mutate(data, max_size, seed):
 
 if __name__ == "__main__":
     _, target, *flags = sys.argv
-    flags = [f"-artifact_prefix={os.getcwd()}/", "-timeout=10", "-max_len=20000", *flags]
+    flags = [f"-artifact_prefix={os.getcwd()}/", "-timeout=10", "-max_len=60000", *flags]
     os.chdir(tempfile.mkdtemp())
     Path("seeds").mkdir()
     for number, seed in enumerate(seeds(target)):

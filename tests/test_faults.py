@@ -158,6 +158,18 @@ PAST_A_LIMIT = {
     "zipped.yaml": (zipped(), "unpack to over 256 MB"),
     "deep.yaml": ("- " * 10**6, "200 levels"),
     "huge.jsonl": (None, "1024 MB"),
+    "rows/huge.csv": (None, "64 MB"),
+    "rows/many.csv": ("text,label\n" + "a,pass\n" * 5_000_000, "100,000 rows"),
+    "rows/many.jsonl": ('{"text": "a"}\n' * 2_000_000, "100,000 rows"),
+    "rows/deep.json": ("[" * 10**7, "64 levels"),
+    "traces/huge.json": (None, "256 MB"),
+    "traces/deep.json": ("[" * 10**7, "too deeply"),
+    "traces/long.json": (json.dumps([{"role": "user", "content": "a"}] * 10**5), "2,000"),
+}
+READERS = {
+    "evals": ["validate"],
+    "rows": ["calibrate", "--judge", "bot:reply"],
+    "traces": ["score", "--checks", "checks.yaml"],
 }
 
 
@@ -168,8 +180,9 @@ def test_a_file_past_a_limit_is_refused_within_two_gigabytes(name):
     write(name, text or "")
     if text is None:
         os.truncate(name, 2**33)
-    verb = ["validate"] if "evals" in name else ["cassette", "show"]
-    verb = ["runs", "show"] if name.endswith(".jsonl") else verb
+    write("checks.yaml", "max_steps: 1")
+    verb = ["runs" if name.endswith(".jsonl") else "cassette", "show"]
+    verb = READERS.get(Path(name).parent.name, verb)
     done = limited("-v 2000000", "-m", "agentic_test", *verb, name)
     assert (done.returncode, done.stderr[: len(name)]) == (2, name), done.stderr[-2000:]
     assert message in done.stderr

@@ -250,7 +250,7 @@ def test_it_records_and_replays_under_gevent(server):
         assert (done.stdout, len(server.requests)) == ("You said: a\n", 1), done.stderr
 
 
-def test_a_method_that_another_library_made_with_partialmethod_can_be_wrapped():
+def test_a_method_that_another_library_replaced_with_a_descriptor_can_be_wrapped():
     class Client:
         send = theirs = functools.partialmethod(lambda self, *words: words, "theirs")
 
@@ -259,3 +259,15 @@ def test_a_method_that_another_library_made_with_partialmethod_can_be_wrapped():
     assert Client().send("hi") == ("theirs", "hi", "ours")
     patch.remove()
     assert vars(Client)["send"] is vars(Client)["theirs"]
+
+
+def test_a_wrapt_wrapper_under_ours_still_gets_its_instance():
+    class Client:
+        def send(self, word):
+            return word
+
+    wrapt.wrap_function_wrapper(Client, "send", lambda _, instance, args, __: (instance, *args))
+    patch = AttributePatch(Client, "send", lambda send: lambda self, word: send(self, word.upper()))
+    patch.apply()
+    client = Client()
+    assert client.send("hi") == (client, "HI")

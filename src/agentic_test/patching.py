@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodDescriptorType, ModuleType
 from typing import Any, Protocol, cast
 
 
@@ -25,6 +25,25 @@ class Patch(Protocol):
 
     def remove(self) -> None:
         """Undo the change, unless someone else has changed the same thing since."""
+
+
+def _as_function(value: Any) -> Any:
+    """A class's attribute as a function that takes the instance first.
+
+    wrapt, which OpenTelemetry uses, and vcrpy replace methods with objects that work only if bound.
+    """
+    # Not isinstance: a proxy claims to be the function inside it.
+    is_plain = type(value) in (FunctionType, MethodDescriptorType)
+    if is_plain or isinstance(value, classmethod | staticmethod | property):
+        return value
+    if not hasattr(type(value), "__get__"):
+        return value
+
+    @functools.wraps(value, updated=())
+    def method(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        return value.__get__(instance, type(instance))(*args, **kwargs)
+
+    return method
 
 
 class AttributePatch:
@@ -58,9 +77,8 @@ class AttributePatch:
         # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
         if self._replaced and any(current is ours for ours, _ in self._replaced):
             return
-        # vcrpy puts a partialmethod in place, which only its class can turn into a function.
-        is_partial = isinstance(current, functools.partialmethod)
-        replacement = self._wrap(getattr(self._owner, self._name) if is_partial else current)
+        is_method = isinstance(self._owner, type)
+        replacement = self._wrap(_as_function(current) if is_method else current)
         if isinstance(replacement, FunctionType):
             functools.update_wrapper(replacement, current, updated=())
         self._replaced.append((replacement, current))

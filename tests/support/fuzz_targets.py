@@ -1,13 +1,27 @@
 """What must hold for any bytes given to our parsers. tests/fuzz.py searches for a breach."""
 
 import json
-from contextlib import suppress
+import warnings
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from mcp.types import jsonrpc_message_adapter
+
+from agentic_test import (
+    CaseResult,
+    CassetteError,
+    EvalCheck,
+    RunReport,
+    load_cases,
+    load_traces,
+    use_cassette,
+)
+from agentic_test.analysis.scoring import Expectation, score
 from agentic_test.cassette import audit
 from agentic_test.cassette.api.reading import PLAIN, read_file
-from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
+from agentic_test.cassette.interactions import Contents, HttpExchange, McpCall, RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
+from agentic_test.cassette.mcp import messages as mcp
 from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.dialects.failures import outage
@@ -21,6 +35,7 @@ from agentic_test.wire.bodies import EmptyBody
 from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import MEDIA_TYPES
+from agentic_test.wire.websocket import conversation_for
 
 TYPES = [*MEDIA_TYPES, "application/json"]
 ROUTES = [
@@ -32,6 +47,11 @@ ROUTES = [
     ("bedrock-invoke", "/model/m/invoke"),
     ("cohere", "/v2/chat"),
     ("ollama", "/api/chat"),
+]
+SOCKET_PATHS = [
+    "/v1/responses",
+    "/v1/realtime",
+    "/ws/google.ai.generativelanguage.v1beta.GenerativeService.BidiGenerateContent",
 ]
 NODES = {"hook": {"type": "webhook", "url": "http://*"}, "f": {"type": "tool", "target": "a:f"}}
 PROJECT = Project(Path(), {"agent": "a:b", "judge": "openai:m", "nodes": NODES})
@@ -104,4 +124,88 @@ def saved_run(data):
         run.to_json(), run.to_markdown(), to_junit(run), run.to_html()
 
 
-TARGETS = {f.__name__: f for f in (answer, cassette, vcrpy_cassette, eval_file, saved_run)}
+def dataset(data):
+    for name in ("d.csv", "d.tsv", "d.jsonl", "d.json"):
+        Path(name).write_bytes(data)
+        with _refused_by_name(name), warnings.catch_warnings(action="ignore"):
+            names = [case.name for case in load_cases(name)]
+            assert names and len(set(names)) == len(names)
+
+
+@contextmanager
+def _refused_by_name(name):
+    try:
+        yield
+    except InputError as error:
+        assert str(error).startswith(name), error
+
+
+def traces(data):
+    Path("t.json").write_bytes(data)
+    checks = [EvalCheck.valid_tool_arguments(), EvalCheck.max_tokens(9), EvalCheck.stable_prefix()]
+    with _refused_by_name("t.json"):
+        for trace in load_traces("t.json"):
+            trial = score(trace, Expectation(checks, None), Redactor())
+            assert not any(check.undecided == "error" for check in trial.checks), trial.checks
+            run = RunReport(name="t", cases=[CaseResult(name="c", attempts=[trial])])
+            run.to_json(), run.to_html()
+
+
+def mcp_messages(data):
+    """The first line is a client's request, and the others are a server's messages for it."""
+    try:
+        request, *answers = map(json.loads, data.splitlines())
+        for message in (request, *answers):  # The client lets nothing else through.
+            jsonrpc_message_adapter.validate_python(message)
+    except (ValueError, RecursionError):
+        return
+    if not {"id", "method"} <= request.keys():
+        return
+    with suppress(RecursionError):  # Closing a cassette reports it.
+        asked = mcp.request_of("server", request).redacted(Redactor())
+        call = McpCall(asked, list(map(mcp.to_store, answers))).with_redacted_result(Redactor())
+        stored = file_format.read(_saved(Contents([call])), "f")
+        show(stored)
+        [again] = stored.interactions
+        assert Matcher(PLAIN).key(again.request) == Matcher(PLAIN).key(asked)
+        assert len([mcp.to_send(one, request, "1") for one in again.messages]) == len(answers)
+
+
+def _talk(url, sent, answers):
+    """Send one frame, and return those that come back. A server is played if one is needed."""
+    conversation, replayed = conversation_for(url, {}), []
+    conversation.live = conversation.open()
+    if conversation.send(sent):
+        conversation.live = True
+        for frame in answers:
+            conversation.received(frame)
+    while (frame := conversation.next_replayed()) is not None:
+        replayed.append(frame)
+    conversation.close()
+    return replayed
+
+
+def websocket_frames(data):
+    """The first byte chooses the API. Then come a client's frame and a server's, a line each."""
+    url = f"ws://127.0.0.1:9{SOCKET_PATHS[sum(data[:1]) % len(SOCKET_PATHS)]}"
+    sent, *answers = (
+        line if line.startswith(b" ") else line.decode(errors="replace")  # A space makes it binary.
+        for line in data[1:].split(b"\n")
+    )
+    Path("w.json").unlink(missing_ok=True)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            with use_cassette("w.json", mode="record") as recorded:
+                _talk(url, sent, answers)
+        except CassetteError as error:
+            assert "too deeply" in str(error) or "levels" in str(error), error
+            return
+        recorded.trace.missing_evidence, recorded.trace.tool_calls, recorded.trace.usage  # noqa: B018
+        if Path("w.json").exists() and not read_file(Path("w.json")).incomplete:
+            with use_cassette("w.json", mode="replay"):  # A fresh recording always replays.
+                assert len(_talk(url, sent, answers)) <= len(answers)
+            show(read_file(Path("w.json")))
+
+
+_OF_FILES = cassette, vcrpy_cassette, eval_file, saved_run, dataset, traces
+TARGETS = {f.__name__: f for f in (*_OF_FILES, answer, mcp_messages, websocket_frames)}

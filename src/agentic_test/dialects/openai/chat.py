@@ -29,6 +29,8 @@ from agentic_test.dialects.spelling import (
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import DONE, Event
 
+# Mistral streams a tool call in one piece, and its SDK refuses any other form.
+_MISTRAL_MODEL = re.compile(r"(open-)?[a-z]+[sx]tral\b")
 _ERRORS = {
     400: (
         "invalid_request_error",
@@ -276,7 +278,9 @@ class OpenAIChat(Dialect):
         for index, ask in enumerate(reply.asks):
             opening = write_tool_request(ToolRequest(ask.id, ask.name, ""))
             parts = [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
-            deltas += [{"tool_calls": [{"index": index, **part}]} for part in (opening, *parts)]
+            is_whole = _MISTRAL_MODEL.match(reply.model or "")
+            for part in [write_tool_request(ask)] if is_whole else (opening, *parts):
+                deltas.append({"tool_calls": [{"index": index, **part}]})
         chunks = [
             self._envelope(reply, "chat.completion.chunk", {"delta": delta}, last=not delta)
             for delta in [*deltas, dict[str, Any]()]
