@@ -114,7 +114,7 @@ class Judged(AsksJudge):
 
 
 class Criterion(AsksJudge):
-    """The judge confirms a criterion. By default it sees the whole conversation."""
+    """The judge confirms a criterion. By default it sees every message and reply."""
 
     shorthand = "rubric"
     repeats = True
