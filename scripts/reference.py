@@ -29,6 +29,8 @@ SECTIONS = {
     "Providers": ("dialects",),
     "Errors": ("errors",),
 }
+# Users are given these, and never make one.
+RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
 INTERNAL = {name for name in vars(Handler) if not name.startswith("_")}
 INTERNAL |= {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
@@ -73,14 +75,13 @@ def class_parts(name, value):
     methods = {one.name: one for one in node.body if isinstance(one, functions)}
     bases = [base.__name__ for base in value.__bases__ if base.__name__ in agentic_test.__all__]
     head = name + "".join(f"({base})" for base in bases)
-    if "__init__" in methods and not bases:
+    if "__init__" in methods and not bases and name not in RECEIVED:
         head = signature(name, methods["__init__"])
     yield code("\n".join([f"class {head}", *fields]))
     yield inspect.cleandoc(value.__doc__)
     for method, one in methods.items():
         if not method.startswith("_") and method not in INTERNAL and ast.get_docstring(one):
-            yield f"#### {name}.{method}"
-            yield code(signature(method, one))
+            yield code(signature(f"{name}.{method}", one))
             yield ast.get_docstring(one)
 
 
@@ -126,10 +127,14 @@ def option_row(option):
         value = "|".join(option.type.choices)
     names = ", ".join(option.opts) + ("" if option.is_flag else f" {value}")
     notes = [option.help or ""]
-    if type(option.default) in (int, float, str):
+    if type(option.default) in (int, float, str) and "default" not in notes[0]:
         notes.append(f"Default: {option.default}.")
     notes += ["You can repeat it."] * option.multiple
     return [f"`{names}`", " ".join(filter(None, notes))]
+
+
+def is_shown(parameter):
+    return isinstance(parameter, click.Option) and not parameter.hidden
 
 
 def command_parts(words, command):
@@ -141,7 +146,7 @@ def command_parts(words, command):
         if not isinstance(command, click.Group):
             yield f"```text\n{' '.join([*words, '[OPTIONS]', *usage])}\n```"
         yield inspect.cleandoc(command.help).replace("\b\n", "")
-        if options := [one for one in command.params if isinstance(one, click.Option)]:
+        if options := [one for one in command.params if is_shown(one)]:
             yield table(["Option", "Meaning"], map(option_row, options))
     if isinstance(command, click.Group):
         for name in sorted(command.list_commands(context)):

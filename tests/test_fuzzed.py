@@ -56,3 +56,13 @@ def test_a_line_break_in_a_users_text_does_not_split_its_problem():
     loader = Loader(PROJECT)
     loader.load(Path("e.json"))
     assert loader.problems == ['e.json:1: unknown type "us\\ner". Did you mean "user"?']
+
+
+@pytest.mark.parametrize("api", range(3))
+@pytest.mark.parametrize("frame", [b"a\rb", b"a\r"])
+def test_a_websocket_frame_with_a_carriage_return_replays_whole(api, frame):
+    sent = b'{"type": "response.create", "model": "m"}'
+    done = [b"response.completed", b"response.done", b""][api]
+    end = b'{"type": "%b", "response": {}, "serverContent": {"turnComplete": true}}' % done
+    TARGETS["websocket_frames"](b"\n".join([bytes([api]) + sent, frame, end]))
+    assert json.dumps(frame.decode()) in Path("w.json").read_text()

@@ -255,7 +255,7 @@ class Settings(Table):
     ] = Field(default=[], description="Modules that add checks, providers or report formats.")
     upstreams: dict[str, Annotated[str, AfterValidator(_url)]] = Field(
         default={},
-        description="Where `exec` and `drift` send requests, by a provider's name or by a variable.",
+        description="Where `exec` and `drift` send requests, by provider or by variable.",
     )
 
     @property

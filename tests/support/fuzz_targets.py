@@ -33,6 +33,7 @@ from agentic_test.reports.junit import to_junit
 from agentic_test.settings import Project
 from agentic_test.wire.bodies import EmptyBody
 from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import MEDIA_TYPES
 from agentic_test.wire.websocket import conversation_for
@@ -146,7 +147,8 @@ def traces(data):
     with _refused_by_name("t.json"):
         for trace in load_traces("t.json"):
             trial = score(trace, Expectation(checks, None), Redactor())
-            assert not any(check.undecided == "error" for check in trial.checks), trial.checks
+            # The first may fail on a tool's schema, which is the user's data.
+            assert not any(check.undecided == "error" for check in trial.checks[1:]), trial.checks
             run = RunReport(name="t", cases=[CaseResult(name="c", attempts=[trial])])
             run.to_json(), run.to_html()
 
@@ -154,9 +156,11 @@ def traces(data):
 def mcp_messages(data):
     """The first line is a client's request, and the others are a server's messages for it."""
     try:
-        request, *answers = map(json.loads, data.splitlines())
-        for message in (request, *answers):  # The client lets nothing else through.
-            jsonrpc_message_adapter.validate_python(message)
+        # The client lets nothing else through.
+        parsed = map(jsonrpc_message_adapter.validate_json, data.splitlines())
+        request, *answers = (
+            one.model_dump(by_alias=True, mode="json", exclude_unset=True) for one in parsed
+        )
     except (ValueError, RecursionError):
         return
     if not {"id", "method"} <= request.keys():
@@ -203,7 +207,11 @@ def websocket_frames(data):
         recorded.trace.missing_evidence, recorded.trace.tool_calls, recorded.trace.usage  # noqa: B018
         if Path("w.json").exists() and not read_file(Path("w.json")).incomplete:
             with use_cassette("w.json", mode="replay"):  # A fresh recording always replays.
-                assert len(_talk(url, sent, answers)) <= len(answers)
+                replayed = _talk(url, sent, answers)
+            assert len(replayed) <= len(answers)
+            for frame, answer in zip(replayed, answers, strict=False):
+                is_same = frame == answer or parse(frame) == parse(answer) is not NOT_JSON
+                assert is_same or "REDACTED" in str(frame), (frame, answer)
             show(read_file(Path("w.json")))
 
 

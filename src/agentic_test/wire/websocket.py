@@ -82,8 +82,8 @@ def conversation_for(
 
 def _event_of(frame: Frame) -> Event:
     if (value := parse(frame)) is NOT_JSON:
-        if isinstance(frame, str):
-            return {"text": frame}
+        if isinstance(frame, str):  # In an event's text, a carriage return would end the line.
+            return {"event": "quoted", "data": frame} if "\r" in frame else {"text": frame}
         return {"event": "base64", "text": base64.b64encode(frame).decode()}
     return {"data": value} if isinstance(frame, str) else {"event": "binary", "data": value}
 
@@ -92,6 +92,8 @@ def _frame_of(event: Event) -> Frame | Closed:
     kind = event.get("event")
     if kind == "close":
         return Closed(event["data"]["code"], event["data"]["reason"])
+    if kind == "quoted":
+        return str(event["data"])
     data = encode(event["data"]) if "data" in event else event.get("text", "").encode()
     if kind == "base64":
         return base64.b64decode(data)
