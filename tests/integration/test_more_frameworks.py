@@ -3,6 +3,8 @@
 They ask for other versions of openai and mcp than the rest of the tests, and so skip elsewhere.
 """
 
+import os
+
 import pytest
 from support import more_frameworks
 from support.loopback import ask, messages_of
@@ -41,7 +43,8 @@ def stream(request):
 def agent(request, stream, server, keys, monkeypatch, tmp_path):
     for name in ("HOME", "XDG_DATA_HOME"):  # crewai keeps files there.
         monkeypatch.setenv(name, str(tmp_path))
-    pytest.importorskip(request.param, reason="scripts/test-frameworks installs it")
+    if not os.environ.get("NEEDS_FRAMEWORKS"):
+        pytest.importorskip(request.param, reason="scripts/test-frameworks installs it")
     server.answer = model
     more_frameworks.lookups.clear()
     return AGENTS[request.param](server.url, stream)
