@@ -11,13 +11,28 @@ _STARTER = Path(__file__).parents[1] / "starter"
 _WORKFLOW = Path(".github/workflows/evals.yml")
 
 
+def _has_own_agent(folder: Path) -> bool:
+    from agentic_test.settings import find_project
+
+    if not (folder / "pyproject.toml").is_file():
+        return False
+    table = find_project(folder).table
+    return "agent" in table or any(name != "Example" for name in table.get("agents", ()))
+
+
 @click.command()
 @click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--github", is_flag=True, help="Also write a GitHub Actions workflow.")
 def init(folder: Path, github: bool) -> None:
-    """Write a working example: an agent, an eval file and its recording. Overwrites nothing."""
+    """Write a working example: an agent, an eval file and its recording. Overwrites nothing.
+
+    A project that has an agent of its own gets no example, so there it only writes the workflow.
+    """
     example = _STARTER / "example"
     sources = {p.relative_to(example).with_suffix(""): p for p in sorted(example.rglob("*.in"))}
+    if _has_own_agent(folder):  # The example's case would be run against it, and fail.
+        echo("This project has an agent of its own, so it gets no example.")
+        sources = {}
     if github:
         sources[_WORKFLOW] = _STARTER / "workflow.yml.in"
     for name, source in sources.items():
