@@ -262,3 +262,22 @@ def test_the_marker_records_and_then_replays(suite, server):
     for _ in range(2):
         run().assert_outcomes(passed=1)
     assert len(server.requests) == 1
+
+
+@pytest.mark.slow
+def test_neither_tests_nor_evals_import_what_they_do_not_use(suite, pytester):
+    run = suite(
+        """
+        import sys
+
+        @pytest.mark.cassette
+        def test_a():
+            say("hi")
+            assert "agentic_test.evals.execution" not in sys.modules
+            import agentic_test.pytest_plugin.eval_items
+            assert not {"vcr", "aiohttp", "botocore"} & sys.modules.keys()
+        """
+    )
+    pytester.makepyprojecttoml('[tool.agentic-test]\nagent = "a:b"')
+    for _ in range(2):  # The second time, pytest meets a JSON file.
+        run().assert_outcomes(passed=1)

@@ -10,30 +10,11 @@ import pytest
 
 from agentic_test.errors import AgenticTestError, CassetteMismatchError
 from agentic_test.evals.execution.scheduler import report_for, run_plan
-from agentic_test.evals.files.finding import (
-    eval_folders,
-    is_eval_name,
-    is_json_list,
-    is_skipped_folder,
-)
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.variants import Variant, chosen_variants
 from agentic_test.settings import Project
 from agentic_test.text import for_terminal
-
-
-def is_eval_file(project: Project, path: Path) -> bool:
-    """Whether `agentic-test run` would find this file."""
-    return (
-        is_eval_name(path)
-        and not is_json_list(path)
-        and any(
-            path.is_relative_to(folder)
-            and not any(map(is_skipped_folder, path.relative_to(folder).parts))
-            for folder in eval_folders(project)
-        )
-    )
 
 
 @cache

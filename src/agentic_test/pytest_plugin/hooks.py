@@ -123,8 +123,10 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None  # It is another tool's fixture. Our own settings were read at the start.
     if project.table.keys().isdisjoint(("agent", "agents")):
         return None
-    from agentic_test.pytest_plugin.eval_items import EvalFile, is_eval_file
+    from agentic_test.evals.files.finding import is_eval_file
 
     if not is_eval_file(project, file_path):
         return None
+    from agentic_test.pytest_plugin.eval_items import EvalFile  # It imports the whole runner.
+
     return EvalFile.from_parent(parent, path=file_path, project=project)

@@ -7,7 +7,7 @@ from pathlib import Path
 from agentic_test.cassette.interactions import Contents, Interaction
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.cassette.storage import file_format, vcr_reader
+from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteMissingError
@@ -47,6 +47,8 @@ def read_existing(path: Path) -> bytes:
 
 def import_vcr(path: Path, options: Options) -> str:
     """Write a vcrpy cassette's model calls to a file beside it. Returns a line for the user."""
+    from agentic_test.cassette.storage import vcr_reader  # vcrpy imports every HTTP library.
+
     from_yaml = path.suffix.lower() in VCR_SUFFIXES
     target = path.with_suffix(".json" if from_yaml else ".cassette.json")
     if target.exists():

@@ -45,6 +45,19 @@ def is_skipped_folder(name: str) -> bool:
     return name in (REVIEW, "cassettes", "node_modules", "__pycache__") or name.startswith(".")
 
 
+def is_eval_file(project: Project, path: Path) -> bool:
+    """Whether `agentic-test run` would find this file."""
+    return (
+        is_eval_name(path)
+        and not is_json_list(path)
+        and any(
+            path.is_relative_to(folder)
+            and not any(map(is_skipped_folder, path.relative_to(folder).parts))
+            for folder in eval_folders(project)
+        )
+    )
+
+
 def _in_folder(folder: Path) -> Iterator[Path]:
     """The eval files under a folder. Links are followed, unless they lead in a circle."""
 
