@@ -5,11 +5,14 @@ import json
 import os
 import re
 import stat
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
+_PAUSES_ON_WINDOWS = (0.01, 0.05, 0.2, 0.5, 1.0)
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -59,11 +62,28 @@ def _replace(path: str, text: str) -> None:
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
             os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
-        os.replace(draft, path)
+        _move_into_place(draft, path)
     except BaseException:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def _move_into_place(draft: str, path: str) -> None:
+    """Windows cannot replace a file while another process reads it, which is soon over."""
+    for pause in _PAUSES_ON_WINDOWS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return os.replace(draft, path)
+        threading.Event().wait(pause)  # A FakeClock would skip time.sleep.
+    return os.replace(draft, path)
+
+
+def relative(path: Path, start: Path) -> str:
+    """The path from `start`, with forward slashes. On Windows, another drive has no such path."""
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:
+        return path.absolute().as_posix()
 
 
 def shown(path: Path) -> str:

@@ -180,6 +180,7 @@ def test_ollamas_host_is_read_as_its_sdk_reads_it(value, url, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="it sends signals")
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_the_command_too(number):
     script = "import os, time; print(os.getpid(), flush=True); time.sleep(60)"

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -171,7 +170,7 @@ def test_flags_override_the_files_and_json_stays_clean():
 @pytest.mark.slow
 def test_a_terminal_gets_text_and_progress(no_color):
     echo_project([short("a")])
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty").openpty()
     variables = os.environ | {"NO_COLOR": no_color, "TERM": "xterm"}
     run = [sys.executable, "-m", "agentic_test", "run"]
     subprocess.run(run, stdout=theirs, stderr=theirs, env=variables, check=True, timeout=60)

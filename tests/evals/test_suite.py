@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -274,6 +275,7 @@ def test_a_budget_stops_a_runaway_agent_that_swallows_errors(budget, calls, serv
     assert "budget" in trial.error
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 def test_ctrl_c_keeps_the_finished_trials():
     count, release = itertools.count(), threading.Event()
 

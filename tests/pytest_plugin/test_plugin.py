@@ -266,13 +266,14 @@ def test_the_marker_records_and_then_replays(suite, server):
 
 @pytest.mark.slow
 def test_neither_tests_nor_evals_import_what_they_do_not_use(suite, pytester):
-    run = suite(
-        """
-        import sys
+    run = suite("")
+    pytester.makepyfile(
+        test_agent="""
+        import os, sys, httpx2, pytest
 
         @pytest.mark.cassette
         def test_a():
-            say("hi")
+            httpx2.post(os.environ["OPENAI_BASE_URL"] + "/responses", json={"input": "hi"})
             assert "agentic_test.evals.execution" not in sys.modules
             import agentic_test.pytest_plugin.eval_items
             assert not {"vcr", "aiohttp", "botocore"} & sys.modules.keys()

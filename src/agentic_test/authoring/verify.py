@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from agentic_test.authoring.improve import Proposal
@@ -30,7 +31,8 @@ def _copy(root: Path, target: Path) -> None:
     # Links are followed, so that nothing written in the copy can reach the original.
     shutil.copytree(root, target, ignore=left_out)
     for path in linked:
-        (target / path.relative_to(root)).symlink_to(path)
+        with suppress(OSError):  # On Windows it needs a privilege, and most agents need neither.
+            (target / path.relative_to(root)).symlink_to(path, target_is_directory=True)
 
 
 def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -> RunReport:
@@ -65,7 +67,7 @@ def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -
             str(report),
         ]
         done = subprocess.run(
-            [*command, *flags], cwd=copy, env=environment, capture_output=True, text=True
+            [*command, *flags], cwd=copy, env=environment, capture_output=True, errors="replace"
         )
         if not report.exists():
             raise InputError(f"The suite did not run in the copy:\n{done.stderr.strip()[-2000:]}")

@@ -2,9 +2,11 @@
 
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 _GRACE_SECONDS = 10
 _SIGNALS = [
@@ -24,10 +26,10 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> tuple[
             received.append(number)
             # A terminal sends Ctrl-C to the command too, so that gets a moment to take effect.
             delay = 0.25 if number == signal.SIGINT else 0
-            for seconds, sent in (
-                (delay, lambda: child.send_signal(number)),
-                (_GRACE_SECONDS, child.kill),
-            ):
+            actions = [(delay, partial(child.send_signal, number)), (_GRACE_SECONDS, child.kill)]
+            if sys.platform == "win32" and number == signal.SIGINT:  # Only a console can send it.
+                del actions[0]
+            for seconds, sent in actions:
                 timer = threading.Timer(seconds, sent)
                 timer.daemon = True
                 timer.start()

@@ -11,6 +11,7 @@ import pytest
 
 from agentic_test import run_stats
 from agentic_test.errors import CassetteMismatchError
+from agentic_test.files import relative
 from agentic_test.run_stats import Miss
 from agentic_test.text import for_terminal
 
@@ -25,7 +26,7 @@ def update_command(config: pytest.Config, tests: list[str]) -> str:
         tests = sorted({test.partition("::")[0] for test in tests})
     root, here = config.rootpath, config.invocation_params.dir
     parts = (test.partition("::") for test in tests)
-    ids = [os.path.relpath(root / file, here) + sep + name for file, sep, name in parts]
+    ids = [relative(root / file, here) + sep + name for file, sep, name in parts]
     return shlex.join(["pytest", "--cassette-mode=update", *ids])
 
 

@@ -1,6 +1,5 @@
 """Read and check eval files in one pass. It imports the plugins, but not the agent."""
 
-import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ from agentic_test.evals.files.layouts import (
 )
 from agentic_test.evals.files.rows import DatasetRows
 from agentic_test.evals.files.source import Source
-from agentic_test.files import safe_name, shown
+from agentic_test.files import relative, safe_name, shown
 from agentic_test.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
@@ -183,7 +182,7 @@ class Loader:
     def read(self, source: Source, shared: Mocks) -> list[FileCase]:
         """The cases of a parsed file. Raises InputError if its layout is wrong."""
         document = source.validated(_layout(source, self._checks))
-        file = Path(os.path.relpath(source.path, self.project.root)).as_posix()
+        file = relative(source.path, self.project.root)
         agent = self._agent_of(source, document.agent)
         if isinstance(document, Scenario):
             shared = shared | self._check_mocks(source, ("nodeMocks",), document.node_mocks)

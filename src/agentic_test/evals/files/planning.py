@@ -1,6 +1,5 @@
 """Turn checked eval files into a plan. The agent and the judge are imported here."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -31,7 +30,7 @@ from agentic_test.evals.judging.configured import (
 )
 from agentic_test.evals.suite import URL_NOTE, call_setup
 from agentic_test.evals.variants import Variant
-from agentic_test.files import safe_name
+from agentic_test.files import relative, safe_name
 from agentic_test.patching import variables_set
 from agentic_test.settings import Project
 from agentic_test.settings_schema import Agent
@@ -218,7 +217,7 @@ class Planner:
         root, folders = self.project.root, eval_folders(self.project)
 
         def name(path: Path) -> str:
-            return safe_name(Path(os.path.relpath(path, root)).as_posix())
+            return safe_name(relative(path, root))
 
         present = {name(path) for folder in folders for path in folder.rglob("*")}
         starts = tuple(name(folder / "file.yaml").partition("file-yaml")[0] for folder in folders)
