@@ -28,7 +28,8 @@ def test_a_file_that_another_process_reads_is_replaced_once_it_is_free(refusals,
         if text == "new":
             files.save_text(path, "new")
         else:
-            pytest.raises(PermissionError, files.save_text, path, "new")
+            with pytest.raises(PermissionError):
+                files.save_text(path, "new")
     assert [file.read_text() for file in Path().iterdir()] == [text]
 
 

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 _GRACE_SECONDS = 10
 _SIGNALS = [
@@ -26,11 +25,10 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> tuple[
             received.append(number)
             # A terminal sends Ctrl-C to the command too, so that gets a moment to take effect.
             delay = 0.25 if number == signal.SIGINT else 0
-            actions = [(delay, partial(child.send_signal, number)), (_GRACE_SECONDS, child.kill)]
-            if sys.platform == "win32" and number == signal.SIGINT:  # Only a console can send it.
-                del actions[0]
-            for seconds, sent in actions:
-                timer = threading.Timer(seconds, sent)
+            timers = [threading.Timer(_GRACE_SECONDS, child.kill)]
+            if sys.platform != "win32" or number != signal.SIGINT:  # There only a console sends it.
+                timers.append(threading.Timer(delay, child.send_signal, [number]))
+            for timer in timers:
                 timer.daemon = True
                 timer.start()
                 stack.callback(timer.cancel)
