@@ -65,6 +65,8 @@ class AttributePatch:
         self._owner, self._name, self._wrap = owner, name, wrap
         # Each replacement that may still be in place, with the value that it replaced.
         self._replaced: list[tuple[object, object]] = []
+        # The latest such pair. Every test applies the patch again, mostly to the same value.
+        self._last: tuple[object, object] | None = None
 
     def _current(self) -> Any:
         if isinstance(self._owner, type) and self._name in vars(self._owner):
@@ -77,12 +79,14 @@ class AttributePatch:
         # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
         if self._replaced and any(current is ours for ours, _ in self._replaced):
             return
-        is_method = isinstance(self._owner, type)
-        replacement = self._wrap(_as_function(current) if is_method else current)
-        if isinstance(replacement, FunctionType):
-            functools.update_wrapper(replacement, current, updated=())
-        self._replaced.append((replacement, current))
-        setattr(self._owner, self._name, replacement)
+        if self._last is None or self._last[1] is not current:
+            is_method = isinstance(self._owner, type)
+            replacement = self._wrap(_as_function(current) if is_method else current)
+            if isinstance(replacement, FunctionType):
+                functools.update_wrapper(replacement, current, updated=())
+            self._last = replacement, current
+        self._replaced.append(self._last)
+        setattr(self._owner, self._name, self._last[0])
 
     def remove(self) -> None:
         """Restore the earlier value, if the current one is our replacement."""

@@ -383,6 +383,8 @@ class Recorder(ModelCallHandler):
         call_id: str = "",
     ) -> tuple[AnyRequest, int | None]:
         """The request as it is stored, and the number of its recording. Raises if it needs one."""
+        if self._stored is None and self.mode is CassetteMode.REPLAY and not self._loan:
+            raise self.fail(self.wording.missing())  # A subclass needed no file until now.
         if self.fork and self.in_forked_child:
             self.fork.report()
         if self.replay_only and (test := self._supervisor.running_test()) is not self._test:

@@ -55,8 +55,6 @@ class SetupRecorder(Recorder):
         older: AnyRequest | None = None,
         call_id: str = "",
     ) -> tuple[AnyRequest, int | None]:
-        if self.mode is CassetteMode.REPLAY and self._stored is None:
-            raise self.fail(self.wording.missing())
         if self.can_save and self._turn is None:
             self._turn = ExitStack()
             self._turn.enter_context(self._file.lock(digits=16))

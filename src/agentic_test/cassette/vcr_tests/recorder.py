@@ -175,17 +175,6 @@ class VcrRecorder(Recorder):
                 )
         return super().handle_unrecordable(call)
 
-    def _find(
-        self,
-        request: AnyRequest,
-        guess: int | None = None,
-        older: AnyRequest | None = None,
-        call_id: str = "",
-    ) -> tuple[AnyRequest, int | None]:
-        if self.mode is CassetteMode.REPLAY and self._stored is None:
-            raise self.fail(self.wording.missing())
-        return super()._find(request, guess, older, call_id)
-
     def _adds(self, request: AnyRequest) -> bool:
         return False  # vcrpy's mode once never adds to a file.
 
