@@ -7,7 +7,15 @@ import pytest
 from support.calls import say
 from support.fuzz_targets import PROJECT, TARGETS
 
-from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
+from agentic_test import (
+    CassetteError,
+    CassetteFormatError,
+    EvalCheck,
+    load_trace,
+    load_traces,
+    require,
+    use_cassette,
+)
 from agentic_test.evals.files.loading import Loader
 
 
@@ -66,3 +74,13 @@ def test_a_websocket_frame_with_a_carriage_return_replays_whole(api, frame):
     end = b'{"type": "%b", "response": {}, "serverContent": {"turnComplete": true}}' % done
     TARGETS["websocket_frames"](b"\n".join([bytes([api]) + sent, frame, end]))
     assert json.dumps(frame.decode()) in Path("w.json").read_text()
+
+
+def test_a_trace_that_is_too_deep_for_a_check_fails_it():
+    said = {"role": "assistant", "content": "b"}
+    deep = {"role": "tool", "tool_call_id": nested(600), "content": "c"}
+    Path("t.json").write_text(
+        json.dumps([{"role": "user", "content": "a"}, deep, said, deep, said])
+    )
+    with pytest.raises(AssertionError, match="cannot tell whether"):
+        require(load_traces("t.json"), EvalCheck.stable_prefix())

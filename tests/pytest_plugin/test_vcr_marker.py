@@ -326,3 +326,115 @@ def test_a_cassette_that_the_test_opens_with_vcrpy_answers_first(project):
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["cassettes: 1 replayed, 0 recorded*"])
     assert project.server.requests == []
+
+
+def test_a_stricter_match_on_chooses_among_equal_requests_and_rejects_others(project, monkeypatch):
+    project.server.answer = lambda request: as_json(request.headers["x-tenant"])
+    project.write(
+        """
+        @pytest.mark.vcr(match_on=["uri", "headers"])
+        def test_a():
+            for tenant in os.getenv("TENANTS", "ab"):
+                assert httpx2.get(BASE, headers={"X-Tenant": tenant}).json() in tenant + "c"
+        """
+    )
+    project.record_with()
+    monkeypatch.setenv("TENANTS", "ba")
+    project.run().assert_outcomes(passed=1)
+    monkeypatch.setenv("TENANTS", "c")
+    project.run().stdout.fnmatch_lines(["*match_on rejects the request by headers*", "*1 failed*"])
+
+
+def test_filters_see_names_as_they_were_sent_and_hidden_values_come_back(project):
+    project.write(
+        f"""
+        def scrub(response):
+            kept = {{k: v for k, v in response["headers"].items() if not k.startswith("X-")}}
+            return response | {{"headers": kept}}
+
+        @pytest.mark.vcr(before_record_response=scrub, filter_sensitive_data={{"<SKY>": "a-row"}})
+        @pytest.mark.parametrize("client", [requests, httpx2], ids=["requests", "httpx2"])
+        def test_a(client):
+            assert client.get(BASE + "/weather").json() == {{"sky": "{SECRET}"}}
+        """
+    )
+    for flags in (["--record-mode=once"], []):
+        project.run(*flags).assert_outcomes(passed=2)
+    text = "".join(path.read_text() for path in project.cassettes.rglob("*.json"))
+    assert text.count("<SKY>") == 2 and "a-row" not in text and "x-session" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("peer", "flags", "override"),
+    [
+        ("pytest-vcr", [], "def vcr(vcr):\n    vcr.record_mode = 'none'\n    return vcr"),
+        ("pytest-recording", ["--record-mode=once"], "def record_mode():\n    return 'none'"),
+    ],
+)
+def test_a_fixture_can_forbid_recording(project, peer, flags, override):
+    project.write(f"{ONE_CALL}\n@pytest.fixture(scope='module')\n{override}\n")
+    project.run(*flags, peer=peer).assert_outcomes(failed=1)
+    assert project.server.requests == []
+
+
+@pytest.mark.parametrize("mode", ["new_episodes", "all"])
+@pytest.mark.parametrize("peer", PLUGINS)
+def test_a_file_that_is_named_after_one_test_keeps_the_calls_of_another(project, peer, mode):
+    project.write(ONE_CALL, {"match_on": ["body"]})
+    other = project.pytester.path.joinpath("test_old.py").read_text().replace('"hi"', '"ho"')
+    if peer == "pytest-recording":
+        marker = '@pytest.mark.default_cassette("../test_old/test_a.yaml")\ndef test_a'
+        other = other.replace("def test_a", marker)
+        (project.cassettes / "test_other").mkdir(parents=True)
+    project.pytester.makepyfile(test_other=other)
+    flag = RECORD[peer].removesuffix("once")
+    assert project._run(peer, f"{flag}new_episodes").ret == 0
+    project.run(flag + mode, "test_old.py", peer=peer).assert_outcomes(passed=1)
+    project.run(f"{flag}none", peer=peer).assert_outcomes(passed=2)
+
+
+def test_an_extra_file_is_read_from_its_new_recording_and_can_be_rewound(project, monkeypatch):
+    project.write(
+        ONE_CALL
+        + """
+@pytest.mark.vcr("test_a.yaml")
+def test_b(vcr):
+    say("hi")
+    vcr.rewind()
+    assert say("hi") and vcr.play_count == 1
+"""
+    )
+    project.record_with()
+    monkeypatch.setenv("SAY", "Changed: ")
+    project.run("--record-mode=all", "-k", "test_a").assert_outcomes(passed=1)
+    project.run().assert_outcomes(passed=2)
+
+
+def test_new_episodes_follows_match_on_and_does_not_make_an_old_answer_look_new(
+    project, monkeypatch
+):
+    project.write(ONE_CALL, {"match_on": ["uri"]})
+    project.record_with()
+    project.write(ONE_CALL + "    requests.get(BASE + '/weather')\n", {"match_on": ["uri"]})
+    monkeypatch.setenv("SAY", "Changed: ")
+    project.run("--record-mode=new_episodes").assert_outcomes(passed=1)
+    assert [request.parts.path for request in project.server.requests] == ["/weather"]
+    assert "Changed" not in (project.cassettes / "test_old/test_a.json").read_text()
+    project.run("--cassette-mode=update").assert_outcomes(passed=1)
+    assert "Changed" in (project.cassettes / "test_old/test_a.json").read_text()
+
+
+def test_a_session_gets_the_cookies_of_a_vcrpy_file(project):
+    cookies = "a=1; Expires=Wed, 21 Oct 2099 07:28:00 GMT\r\nSet-Cookie: b=2"
+    project.server.answer = lambda request: Raw(headers={"Set-Cookie": cookies})
+    project.write(
+        """
+        @pytest.mark.vcr
+        def test_a():
+            session = requests.Session()
+            session.get(BASE)
+            assert session.cookies.get_dict() == {"a": "1", "b": "2"}
+        """
+    )
+    project.record_with()
+    project.run().assert_outcomes(passed=1)

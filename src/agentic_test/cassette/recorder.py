@@ -7,7 +7,7 @@ matches needs none of them, and every test process would otherwise pay for their
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -390,7 +390,8 @@ class Recorder(ModelCallHandler):
         if self.replay_only and (test := self._supervisor.running_test()) is not self._test:
             self._test = test
             self._index.begin_another_test()
-        matched, number = self._lookup.take(request, guess, older, call_id)
+        with self._without_unsuitable_recordings():
+            matched, number = self._lookup.take(request, guess, older, call_id)
         if number is None and self._loan and self._borrow(self._loan, matched):
             matched, number = self._lookup.take(request, None, older, call_id)
         if number is None and self.options.resolved_mode.allow_stale:
@@ -407,6 +408,10 @@ class Recorder(ModelCallHandler):
                 self.wording.miss(matched, self._index, self.name, incomplete=incomplete)
             )
         return matched, number
+
+    def _without_unsuitable_recordings(self) -> AbstractContextManager[None]:
+        """A subclass may rule out recordings that would match the current request."""
+        return nullcontext()
 
     def _take_by_other_rules(self, request: AnyRequest) -> int | None:
         """A subclass may find a recording for a redacted request that matches none."""

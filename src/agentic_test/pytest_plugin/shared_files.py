@@ -79,7 +79,7 @@ class _Supervisor(supervision.Supervisor):
         """Whether the file is named after the test, or only that test writes its name."""
         classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
         stem, full_name = self.path.stem, ".".join([*classes, item.name])
-        if self._run.used_by_another(self, item):
+        if self._run.used_by_another(self, item) or self._may_share_by_vcr_marker(item):
             return False
         if (
             stem in (full_name, safe_name(full_name))
@@ -96,6 +96,17 @@ class _Supervisor(supervision.Supervisor):
             own = _name_pattern(self.path).findall(inspect.getsource(vars(item)["_obj"]))
             return bool(own) and len(own) == sum(self._run.mentions(self.path).values())
         return False
+
+    def _may_share_by_vcr_marker(self, item: pytest.Item) -> bool:
+        """Another test may name the file. In pytest-vcr, tests with the same name share one."""
+        if not item.get_closest_marker("vcr"):
+            return False
+        name = Path(self.path.name.replace(".agentic.", "."))
+        if self._run.mentions(name):
+            return True
+        if item.path.stem in self.path.parts:
+            return False
+        return len(self._run.modules_that_define(item.name.partition("[")[0])) > 1
 
     def note_vcr_file(self) -> None:
         self._existed = True
@@ -165,6 +176,10 @@ class SharedFiles:
         pattern = _name_pattern(cassette)
         texts = ((path, text) for path, text in self._sources.items() if cassette.stem in text)
         return {path: count for path, text in texts if (count := len(pattern.findall(text)))}
+
+    def modules_that_define(self, function: str) -> list[Path]:
+        """The project's Python files that have a function with this name."""
+        return [path for path, text in self._sources.items() if f"def {function}(" in text]
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Count the tests, because not every plugin that leaves some out says so."""

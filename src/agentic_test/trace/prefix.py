@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from agentic_test.dialects.conversation import Message
 from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.dialects.routing import DIALECTS
+from agentic_test.text import shared_length
 from agentic_test.trace.model import ModelCall
 
 # These say where a cache entry ends, and move forward with each request.
@@ -61,8 +62,8 @@ def _first_difference(
     elif old == new:
         return None
     else:
-        both = zip(old, new, strict=False) if isinstance(old, str) and isinstance(new, str) else ()
-        return path, old, new, next((n for n, (a, b) in enumerate(both) if a != b), 0)
+        are_texts = isinstance(old, str) and isinstance(new, str)
+        return path, old, new, shared_length(old, new) if are_texts else 0
     for number, (inner, before, after) in enumerate(pairs):
         # Like a tool's schema, the arguments of a call go into the prompt as they came.
         in_order = ordered or inner.endswith((".input", ".args"))

@@ -33,12 +33,21 @@ def _header_text(value: str | bytes) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def lowercase_headers(headers: HeaderPairs) -> dict[str, str]:
+class Headers(dict[str, str]):
+    """Headers by their names in lower case. `spellings` has each name as it was written."""
+
+    spellings: dict[str, str]
+
+
+def lowercase_headers(headers: HeaderPairs) -> Headers:
     """Headers as a dict of text, with the names in lower case and repeated ones joined."""
-    joined: dict[str, str] = {}
+    joined = Headers()
+    joined.spellings = {}
     for raw_name, raw_value in headers:
-        name, value = _header_text(raw_name).lower(), _header_text(raw_value)
+        written, value = _header_text(raw_name), _header_text(raw_value)
+        name = written.lower()
         joined[name] = f"{joined[name]}, {value}" if name in joined else value
+        joined.spellings[name] = written
     return joined
 
 

@@ -1,8 +1,10 @@
 """`RecordingIndex`: look up a cassette's recordings by key. Each recording answers once."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import count
 
 from agentic_test.cassette.interactions import Interaction
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -59,6 +61,20 @@ class RecordingIndex:
             if (number := numbers.popleft()) not in self.used:
                 return self.use(number)
         return None
+
+    @contextmanager
+    def without(self, numbers: set[int]) -> Iterator[None]:
+        """During a block, these unused recordings cannot be taken."""
+        self._set_used(self.used | numbers)
+        try:
+            yield
+        finally:
+            self._set_used(self.used - numbers)
+
+    def _set_used(self, numbers: set[int]) -> None:
+        self.used = numbers
+        self.first_unused = next(number for number in count() if number not in numbers)
+        vars(self).pop("_numbers_by_key", None)
 
     def begin_another_test(self) -> None:
         """Let `take_again` offer the recordings that have been used so far."""

@@ -72,9 +72,17 @@ def _refuse_unsafe_yaml(text: str, name: str) -> None:
             raise damaged(name, line, f"its aliases lead nowhere, or repeat over {limits}")
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _headers(headers: Any) -> dict[str, str]:
     return lowercase_headers(
-        (k, v[0] if isinstance(v, list) else v) for k, v in headers.items() if v
+        (name, value)
+        for name, values in headers.items()
+        if values
+        # A repeated header is mostly vcrpy's doing, but each cookie has a header of its own.
+        for value in _listed(values)[: None if str(name).lower() == "set-cookie" else 1]
     )
 
 

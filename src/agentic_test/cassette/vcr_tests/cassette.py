@@ -54,5 +54,9 @@ class VcrCassette:
     def allow_playback_repeats(self, value: bool) -> None:
         self._recorder.config.allow_playback_repeats = value
 
+    def rewind(self) -> None:
+        """Let every recording answer again."""
+        self._recorder.rewind()
+
     def __len__(self) -> int:
         return len(self.data)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from vcr import VCR
 from vcr.cassette import Cassette
-from vcr.matchers import requests_match
+from vcr.matchers import get_matchers_results
 from vcr.persisters.filesystem import CassetteNotFoundError, FilesystemPersister
 
 from agentic_test.cassette.options import RedactFunction
@@ -18,6 +18,7 @@ from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.cassette.vcr_tests import conversion
 from agentic_test.files import shown
+from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Request, Response
 
 
@@ -36,19 +37,21 @@ class VcrConfig:
         # Whether the project has said what counts in matching.
         self.has_own_matching = "match_on" in arguments or tuple(vcr.match_on) != VCR().match_on
         self._sensitive = dict(merged.get("filter_sensitive_data") or ())
+        self._hidden = [
+            (str(value), str(placeholder))
+            for placeholder, value in self._sensitive.items()
+            if value and not callable(value)
+        ]
 
-    def load(self, *, own_file: bool = True) -> list[StoredPair] | None:
-        """The filtered interactions of the vcrpy files, or None if there is no file."""
-        paths = [self.path] * own_file + self.extra_files
-        found = [pairs for pairs in map(self._read, paths) if pairs is not None]
-        if not found:
+    def load(self, path: Path) -> list[StoredPair] | None:
+        """The filtered interactions of a vcrpy file, or None if there is no such file."""
+        if (pairs := self._read(path)) is None:
             return None
-        pairs = [pair for one in found for pair in one]
         stored = [request for request, _ in pairs], [response for _, response in pairs]
         accepted = inspect.signature(Cassette).parameters
         arguments = {name: value for name, value in self._merged.items() if name in accepted}
         arguments["persister"] = SimpleNamespace(load_cassette=lambda *_, **__: stored)
-        return list(Cassette.load(**arguments, path=str(self.path)).data)
+        return list(Cassette.load(**arguments, path=str(path)).data)
 
     def _read(self, path: Path) -> list[StoredPair] | None:
         persister, serializer = self._merged["persister"], self._merged["serializer"]
@@ -75,22 +78,32 @@ class VcrConfig:
 
     def matches(self, request: Any, stored: Any) -> bool:
         """Whether two of vcrpy's requests match by `match_on`."""
-        return bool(requests_match(request, stored, self._merged["match_on"]))
+        return not self.failed_matchers(request, stored)
+
+    def failed_matchers(self, request: Any, stored: Any) -> list[str]:
+        """The names of the matchers that tell two of vcrpy's requests apart."""
+        _, failed = get_matchers_results(request, stored, self._merged["match_on"])
+        return [name for name, _ in failed]
+
+    def restored(self, response: Response) -> Response:
+        """An answer from our file with the values of `filter_sensitive_data` put back."""
+        data = response.data
+        for value, placeholder in self._hidden:
+            data = data.replace(placeholder.encode(), value.encode())
+        if data == response.data:
+            return response
+        body = parse_response_body(data, response.headers.get("content-type", ""))
+        return replace(response, body=body, raw=data)
 
     def redaction(self, then: RedactFunction | None) -> RedactFunction | None:
         """`filter_sensitive_data` followed by the setting `redact`, as one function."""
-        values = [
-            (str(value), str(placeholder))
-            for placeholder, value in self._sensitive.items()
-            if value and not callable(value)
-        ]
 
         def redact(text: str) -> str:
-            for value, placeholder in values:
+            for value, placeholder in self._hidden:
                 text = text.replace(value, placeholder)
             return then(text) if then else text
 
-        return redact if values else then
+        return redact if self._hidden else then
 
     @property
     def obstacle_to_recording(self) -> str | None:

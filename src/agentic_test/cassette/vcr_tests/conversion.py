@@ -1,6 +1,7 @@
 """Turn our requests and responses into vcrpy's, for a project's filters and matchers."""
 
 import json
+from collections.abc import Mapping
 from http.client import responses
 from typing import Any
 from urllib.parse import urlencode
@@ -10,15 +11,22 @@ from vcr.util import CaseInsensitiveDict
 
 from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.wire.bodies import EmptyBody, FormBody, TextBody
-from agentic_test.wire.messages import Request, Response, without_transit_headers
+from agentic_test.wire.messages import Headers, Request, Response, without_transit_headers
 
 # A cassette does not store the host of a model call.
 UNKNOWN_ORIGIN = "https://model.invalid"
 
 
+def _as_written(headers: Mapping[str, str]) -> dict[str, str]:
+    """A filter may test a name as the sender spells it, as in `name.startswith("X-")`."""
+    spellings = headers.spellings if isinstance(headers, Headers) else {}
+    return {spellings.get(name, name): value for name, value in headers.items()}
+
+
 def from_live(request: Request) -> Any:
     """A request as vcrpy would have seen it."""
-    return VcrRequest(request.method, request.url, request.data or None, request.headers)
+    headers = _as_written(request.headers)
+    return VcrRequest(request.method, request.url, request.data or None, headers)
 
 
 def from_recorded(request: RecordedRequest, like: Request | None = None) -> Any:
@@ -38,8 +46,9 @@ def from_recorded(request: RecordedRequest, like: Request | None = None) -> Any:
 
 
 def from_response(response: Response) -> dict[str, Any]:
-    """A response as vcrpy holds it. A filter finds a header however it spells the name."""
-    headers = without_transit_headers(response.headers.items())
+    """A response as vcrpy holds it."""
+    headers = without_transit_headers(_as_written(response.headers).items())
+    # Libraries differ in whether vcrpy sees the names in lower case, so either spelling is found.
     return {
         "status": {"code": response.status, "message": responses.get(response.status, "")},
         "headers": CaseInsensitiveDict({name: [value] for name, value in headers}),

@@ -1,6 +1,7 @@
 """`VcrRecorder`: the cassette of a test that is marked `vcr`."""
 
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec.structs import replace
@@ -17,12 +18,13 @@ from agentic_test.cassette.interactions import (
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.storage import vcr_reader
+from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.cassette.vcr_tests import conversion
 from agentic_test.cassette.vcr_tests.config import VcrConfig
 from agentic_test.cassette.vcr_tests.inner_cassettes import InnerCassettes
 from agentic_test.dialects.routing import is_telemetry, route_of
-from agentic_test.errors import CassetteError
+from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.mode_names import CassetteMode
 from agentic_test.wire.adapters.http_client import HTTP_CLIENT_PATCHER
 from agentic_test.wire.bodies import BytesBody
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from agentic_test.cassette.saving import Saved
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
+_SOURCES_IN_VCRPY = ("record_mode", "--record-mode", "--vcr-record", "--vcr-record-mode")
 
 
 class VcrRecorder(Recorder):
@@ -57,6 +61,7 @@ class VcrRecorder(Recorder):
         # The filtered request that is being answered, in vcrpy's form and in ours.
         self._current: tuple[Any, Request] | None = None
         self._sent: dict[CallRecord, Any] = {}
+        self._rewound_at = 0
         self._inner = InnerCassettes()
         # The project's other settings add recordings that a vcrpy file does not have.
         options = options._replace(tools=(), mcp=False, shared=None, subprocesses=False)
@@ -77,13 +82,15 @@ class VcrRecorder(Recorder):
         return self._contents_of_file()
 
     def _contents_of_file(self) -> Contents | None:
-        if self._file.is_vcr:
-            return self._contents_of(self.config.load())
-        own = super()._contents_of_file()
-        extra = self._contents_of(self.config.load(own_file=False))
-        if own and extra:
-            return replace(own, interactions=[*own.interactions, *extra.interactions])
-        return own or extra
+        files = [self._file, *(CassetteFile(path, is_vcr=True) for path in self.config.extra_files)]
+        found = [contents for contents in map(self._read, files) if contents is not None]
+        interactions = [one for contents in found for one in contents.interactions]
+        return replace(found[0], interactions=interactions) if found else None
+
+    def _read(self, file: CassetteFile) -> Contents | None:
+        if file.is_vcr:
+            return self._contents_of(self.config.load(file.source))
+        return file.load(self.options, self.redactor)
 
     def _contents_of(self, pairs: list[StoredPair] | None) -> Contents | None:
         if pairs is None:
@@ -135,7 +142,7 @@ class VcrRecorder(Recorder):
             self._sent[record] = filtered
             if record.recording in self._originals:
                 return _exactly(self._originals[record.recording][1], record.request)
-        return stub
+        return stub and replace(stub, response=self.config.restored(stub.response))
 
     def handle_on_network(self, call: Call) -> None:
         """vcrpy has let a request go live from a cassette that the test opened itself."""
@@ -178,23 +185,55 @@ class VcrRecorder(Recorder):
     def _adds(self, request: AnyRequest) -> bool:
         return False  # vcrpy's mode once never adds to a file.
 
+    def _without_unsuitable_recordings(self) -> AbstractContextManager[None]:
+        """A project's `match_on` may be stricter than ours, as one that compares headers is."""
+        if not (self._current and self.config.has_own_matching):
+            return nullcontext()
+        unused = self._index.unused().items()
+        return self._index.without({number for number, one in unused if self._objections(one)})
+
+    def _objections(self, recording: Interaction) -> list[str]:
+        """The matchers that reject a recording from a vcrpy file for the current request."""
+        if not (self._current and recording in self._originals):
+            return []
+        (stored, _), _ = self._originals[recording]
+        return self.config.failed_matchers(self._current[0], stored)
+
+    def _follows_match_on(self) -> bool:
+        """Whether a model call may be answered although it has changed."""
+        is_strict = self.options.project is not None and self.options.project.strict
+        if is_strict or not self.config.has_own_matching:
+            return False
+        # Our own mode update is there to record what has changed. vcrpy's new_episodes is not.
+        return self.replay_only or self.options.resolved_mode.source in _SOURCES_IN_VCRPY
+
     def _take_by_other_rules(self, request: AnyRequest) -> int | None:
         if not (self._current and isinstance(request, RecordedRequest)):
             return None
-        index, repeats = self._index, self.config.allow_playback_repeats
-        if repeats and (key := index.matcher.key(request)) in index.keys:
-            return index.keys.index(key)
-        is_strict = self.options.project is not None and self.options.project.strict
-        is_loose = self.config.has_own_matching and self.replay_only and not is_strict
-        if not (request.foreign or is_loose):
-            return None
-        candidates = [*index.unused(), *(sorted(index.used) if repeats else ())]
-        for number in candidates:
+        index, key = self._index, self._index.matcher.key(request)
+        used = sorted(index.used) if self.config.allow_playback_repeats else []
+        candidates = [*index.unused(), *used]
+        equal = [number for number in candidates if index.keys[number] == key]
+        objections: list[str] = []
+        for number in equal:
+            if self.config.has_own_matching:
+                objections = self._objections(index.recordings[number])
+            if not objections:
+                return index.use(number)
+        for number in candidates if request.foreign or self._follows_match_on() else ():
             if self._matches(request, index.recordings[number], *self._current):
                 if not request.foreign:
                     cause = self.wording.miss(request, index, self.name).cause
                     self.warn(f"match_on let {self.name} answer although {cause}.")
                 return index.use(number)
+        if objections and self.replay_only:
+            cause = f"match_on rejects the request by {', '.join(objections)}"
+            raise CassetteMismatchError(
+                f"No recorded exchange matches this request. {self.name} has one with its URL and "
+                f"body, but {cause}.\nIf the change is intended, record the cassette again: "
+                f"{self.wording.record_command()}",
+                cause=cause,
+            )
         return None
 
     def _matches(
@@ -225,7 +264,14 @@ class VcrRecorder(Recorder):
 
     def play_counts(self) -> Counter[int]:
         """How often each recording has answered, by its number."""
-        return Counter(self.recordings.index(c.recording) for c in self.calls if c.recording)
+        calls = self.calls[self._rewound_at :]
+        return Counter(self.recordings.index(call.recording) for call in calls if call.recording)
+
+    def rewind(self) -> None:
+        """Let every recording answer again."""
+        with self._lock:
+            self._rewound_at = len(self.calls)
+            self._answer_from(self._stored)
 
     # Save.
 
@@ -241,7 +287,8 @@ class VcrRecorder(Recorder):
                 if response is None:
                     continue
                 interaction = replace(live, response=response).with_redacted_result(self.redactor())
-            kept.append((call, interaction))
+            # If `match_on` let a changed request through, its answer is still that of the old one.
+            kept.append((call, call.recording or interaction))
         return kept
 
     def _save(self, *, succeeded: bool, passed: bool) -> "Saved":
@@ -249,6 +296,9 @@ class VcrRecorder(Recorder):
 
         if self.config.obstacle_to_recording or not (succeeded or self.config.record_on_exception):
             return Saved()
+        is_whole = self._stored is not None and not self._stored.incomplete
+        if is_whole and all(call.replayed for call in self.calls):
+            return Saved()  # As in vcrpy, a run that adds nothing drops nothing.
         return super()._save(succeeded=succeeded, passed=passed)
 
 

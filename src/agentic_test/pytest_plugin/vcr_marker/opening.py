@@ -72,17 +72,21 @@ def open_cassette(request: pytest.FixtureRequest) -> "VcrCassette | None":
     for marker in reversed(list(item.iter_markers("vcr"))):
         of_markers |= marker.kwargs
     arguments = {**request.getfixturevalue("vcr_config"), **of_markers}
+    record_mode = arguments.get("record_mode")
     if is_pytest_vcr := is_installed(request.config, PYTEST_VCR):
         # There the fixture `vcr` is the configured VCR, which a project may have changed.
-        name = request.getfixturevalue("vcr_cassette_name")
-        config = VcrConfig(request.getfixturevalue("vcr"), name, of_markers)
+        vcr, name = map(request.getfixturevalue, ("vcr", "vcr_cassette_name"))
+        config = VcrConfig(vcr, name, of_markers)
+        if "record_mode" not in of_markers and (record_mode or vcr.record_mode != "once"):
+            record_mode = vcr.record_mode
         config.has_own_matching |= "match_on" in arguments
     else:
         config = _find_config(request, arguments)
+        of_fixture = request.getfixturevalue("record_mode")  # A project may have overridden it.
+        if of_fixture != (request.config.getoption("record_mode", None) or "none"):
+            record_mode = record_mode or of_fixture
     project = find_project(item.path.parent)
-    mode = modes.resolve(
-        request.config, project, arguments.get("record_mode"), is_pytest_vcr=is_pytest_vcr
-    )
+    mode = modes.resolve(request.config, project, record_mode, is_pytest_vcr=is_pytest_vcr)
     recorder = VcrRecorder(config, resolve_options({}, project)._replace(resolved_mode=mode))
     adopt(item, recorder.open())
     item.stash[_OPENED] = cassette = VcrCassette(recorder)

@@ -2,11 +2,12 @@
 
 import inspect
 import io
+import re
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from http.client import responses
+from http.client import HTTPMessage, responses
 from operator import attrgetter
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from urllib3 import HTTPResponse
@@ -28,6 +29,7 @@ from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
 _CHUNK = 2**16
+_BETWEEN_COOKIES = re.compile(r", (?=[^\s;,=]+=)")
 
 
 class _Chunks(io.RawIOBase):
@@ -85,7 +87,16 @@ def stub_response(stub: StubResponse, *, preload: bool = False) -> HTTPResponse:
         reason=responses.get(status, ""),
         headers=headers,
         preload_content=preload,
+        original_response=_with_cookies(headers["set-cookie"]) if "set-cookie" in headers else None,
     )
+
+
+def _with_cookies(joined: str) -> Any:
+    """requests reads cookies from the response of http.client. Only a vcrpy file holds any."""
+    message = HTTPMessage()
+    for cookie in _BETWEEN_COOKIES.split(joined):
+        message["set-cookie"] = cookie
+    return SimpleNamespace(msg=message, isclosed=lambda: True, close=lambda: None)
 
 
 def copying_response(
