@@ -4,9 +4,11 @@ The real plugin records each file. We then replay it, with and without that plug
 """
 
 import json
+import subprocess
 import textwrap
 
 import pytest
+from support.command import command
 from support.loopback import Raw, as_json, echo
 from support.peers import PEERS, VCRPY_RECORDS
 
@@ -438,3 +440,17 @@ def test_a_session_gets_the_cookies_of_a_vcrpy_file(project):
     )
     project.record_with()
     project.run().assert_outcomes(passed=1)
+
+
+def test_the_first_update_gives_no_warning_and_is_compared_with_the_vcrpy_file(
+    project, monkeypatch
+):
+    project.write(ONE_CALL)
+    project.record_with()
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for arguments in (["init", "-q"], ["add", "cassettes"], ["commit", "-qm", "a"]):
+        subprocess.run([*git, *arguments], check=True)
+    monkeypatch.setenv("SAY", "Changed: ")
+    project.run("--cassette-mode=update", "-W", "error::UserWarning").assert_outcomes(passed=1)
+    printed = command("cassette", "diff", "--git", "HEAD", "--all").stdout
+    assert "(new)" not in printed and "- hi" in printed and "+ Changed: hi" in printed

@@ -287,7 +287,11 @@ def _lost_call_warning(file: CassetteFile, lost: Lost, file_kept: bool, any_answ
         state = "is incomplete"
     else:
         state = "was not written"
-    return f"A call ended in {lost.reason}, which is never recorded: {shown(file.target)} {state}."
+    return (
+        f"A call ended in {lost.reason}, which is never recorded: "
+        f"{shown(file.source if file_kept else file.target)} {state}. If the test is about that "
+        "error, let a FakeChatModel give it."
+    )
 
 
 def _warnings_after_save(
@@ -305,7 +309,7 @@ def _warnings_after_save(
             f"Redaction changed the arguments of a call to {', '.join(tools)} in {name}. "
             "On replay the tool gets the redacted arguments."
         )
-    if file.is_vcr:
+    if file.is_vcr and file.given.exists() and not file.is_expected_to_move:
         yield (
             f"Recorded to {shown(file.target)}, which is used from now on. {shown(file.given)} is "
             "vcrpy's and was left as it was."

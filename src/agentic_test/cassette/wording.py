@@ -31,7 +31,7 @@ class Wording:
         from agentic_test.cassette.mismatch.remedies import record_command
 
         command = self._options.remedy or record_command(self._options.resolved_mode)
-        if self._file.is_vcr:
+        if self._file.is_vcr and self._file.given.exists():
             return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
         return command
 

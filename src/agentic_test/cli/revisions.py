@@ -3,12 +3,16 @@
 import os
 import subprocess
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from agentic_test.cassette.api.reading import PLAIN
 from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.options import resolve_options
+from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
-from agentic_test.cassette.storage.cassette_file import read_bytes
-from agentic_test.errors import InputError
+from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
+from agentic_test.errors import CassetteFormatError, InputError
 
 
 def _git(*arguments: str) -> bytes:
@@ -36,7 +40,21 @@ def current_commit(folder: Path) -> str | None:
 
 
 def _names(*arguments: str) -> set[str]:
-    return {os.fsdecode(name) for name in _git(*arguments).split(b"\0") if name.endswith(b".json")}
+    names = map(os.fsdecode, _git(*arguments).split(b"\0"))
+    return {name for name in names if name.endswith((".json", *VCR_SUFFIXES))}
+
+
+def _replaced_vcr_file(commit: str, name: str, then: set[str]) -> Contents | None:
+    """What the vcrpy file held that this new cassette replaces, if there was one."""
+    stem = name.removesuffix(".json")
+    names = [stem + suffix for suffix in VCR_SUFFIXES] + [stem.removesuffix(".agentic") + ".json"]
+    for older in then.intersection(names):
+        from agentic_test.cassette.storage import vcr_reader
+
+        data = _git("cat-file", "blob", f"{commit}:./{older}")
+        with suppress(CassetteFormatError):  # It is some other file with that name.
+            return vcr_reader.read(data, older, PLAIN, Redactor(resolve_options({}).redact))
+    return None
 
 
 def changed_cassettes(
@@ -52,13 +70,15 @@ def changed_cassettes(
     for name in sorted(
         changed | _names("ls-files", "--others", "--exclude-standard", "-z", *within)
     ):
+        if not name.endswith(".json"):
+            continue
         sides = (
             _git("cat-file", "blob", f"{commit}:./{name}") if name in then else None,
             read_bytes(Path(name)),
         )
         if any(data and file_format.is_ours(data) for data in sides):
             old, new = (None if data is None else file_format.read(data, name) for data in sides)
-            if old is None:
+            if old is None and (old := _replaced_vcr_file(commit, name, then)) is None:
                 name += " (new)"
             elif new is None:
                 name += " (deleted)"

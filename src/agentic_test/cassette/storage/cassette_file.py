@@ -55,6 +55,8 @@ class CassetteFile:
 
     def __init__(self, path: Path, older: Path | None = None, *, is_vcr: bool = False) -> None:
         self.given = self.source = self.target = path
+        # Under the setting vcr_marker, recording beside a vcrpy file needs no warning.
+        self.is_expected_to_move = is_vcr
         if older and not path.exists() and older.exists():
             self.source = older
         elif is_vcr or str(path).lower().endswith(VCR_SUFFIXES):
