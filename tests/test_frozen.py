@@ -7,14 +7,24 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support.command import ROOT, command, copy_shop, report
+from support.command import ROOT, command, copy_shop, report, write
 from support.frozen_agent import Ticket, whole_agent
 
-from agentic_test import EvalCase, EvalCheck, EvalSuite, cassette_function, load_trace, use_cassette
+from agentic_test import (
+    EvalCase,
+    EvalCheck,
+    EvalSuite,
+    Judgement,
+    cassette_function,
+    load_trace,
+    use_cassette,
+)
+from agentic_test.analysis.labels import LabelFile
 from agentic_test.cassette.api.reading import read_file
 from agentic_test.cassette.interactions import FunctionCall, Note
 from agentic_test.cassette.storage import file_format
 from agentic_test.reports.journal import read_run
+from agentic_test.settings import find_project
 
 FROZEN = ROOT / "tests" / "frozen"
 
@@ -92,3 +102,12 @@ def test_a_take_replays_with_its_durations():
     (trial,) = suite.run(str.upper, cassettes="takes", mode="replay").trials
     assert trial.passed and trial.latency_ms == read_file(FROZEN / "take-2.json").durations.agent_ms
     assert trial.latency_ms >= 250
+
+
+def test_labels_are_found_by_their_question_and_calibrate_reads_them():
+    write("pyproject.toml", '[tool.agentic-test]\njudge = "bot:judge"')
+    write("bot.py", "def judge(rubric, text): return 9 if 'DHL' in text else 2")
+    shutil.copy(FROZEN / "labels-1.jsonl", "labels.jsonl")
+    asked = Judgement(rubric="Is it polite?", text="Go away.", accepted=True, min_score=7)
+    assert LabelFile(find_project()).by_key()[asked.key] is False
+    assert "Accuracy: 1.00" in command("calibrate").stdout
