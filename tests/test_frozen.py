@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 from support.command import ROOT, command, copy_shop, report, write
-from support.frozen_agent import Ticket, whole_agent
+from support.frozen_agent import Ticket, bill, whole_agent
 
 from agentic_test import (
     EvalCase,
@@ -111,3 +111,28 @@ def test_labels_are_found_by_their_question_and_calibrate_reads_them():
     asked = Judgement(rubric="Is it polite?", text="Go away.", accepted=True, min_score=7)
     assert LabelFile(find_project()).by_key()[asked.key] is False
     assert "Accuracy: 1.00" in command("calibrate").stdout
+
+
+def bill_with_mocks(mode, invoice="Ä-7"):
+    write(
+        "pyproject.toml",
+        """
+        [tool.agentic-test.nodes]
+        bills = {type = "webhook", url = "*/bills"}
+        rate = {type = "function", target = "support.frozen_agent:rate"}
+        """,
+    )
+    mocks = {
+        "rate": [{"output": {"rate": 1.5, "sources": ["it's", None, True]}}, {"error": "down"}],
+        "bills": [{"status": 200, "body": {"invoice": invoice}}, {"noResponse": True}],
+    }
+    case = EvalCase.text("case", "a", [EvalCheck.answer_contains("Ä-7")], mocks=mocks)
+    options = {"cassettes": "takes", "tools": "support.frozen_agent:bill", "mode": mode}
+    return EvalSuite("s", [case]).run(lambda text: bill(10), **options).trials[0]
+
+
+def test_a_take_with_mocked_nodes_inside_a_recorded_tool_replays_until_a_mock_changes():
+    Path("takes/s/case").mkdir(parents=True)
+    shutil.copy(FROZEN / "mocked-node-2.json", "takes/s/case/take-1.json")
+    assert bill_with_mocks("replay").outcome == "passed"
+    assert bill_with_mocks("replay", invoice="B-8").outcome == "stale"

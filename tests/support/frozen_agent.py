@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from decimal import Decimal
 
+import httpx
 import openai
 from mcp import ClientSession, StdioServerParameters, stdio_client
 
@@ -42,3 +43,13 @@ def whole_agent(port):
         connection.response.create(model="m", input="Hi")
         done = next(event for event in connection if event.type == "response.completed")
     return [*results, asyncio.run(count()), done.response.output[0].content[0].text]
+
+
+def rate(currency):
+    raise AssertionError("its mock answers")
+
+
+def bill(cents):
+    """The tool in tests/frozen/mocked-node-2.json. Both of its nodes were mocked."""
+    price = cents * rate("EUR")["rate"]
+    return httpx.post("http://127.0.0.1:9/bills", json={"cents": price}).json()["invoice"]
