@@ -9,7 +9,7 @@ from pathlib import Path
 
 from timing import ratios, table
 
-from agentic_test.cassette.api.reading import read_file
+from agentic_test.api.reading import read_file
 from agentic_test.cassette.interactions import HttpExchange, McpCall
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "helpdesk"

@@ -13,18 +13,19 @@ import click
 
 import agentic_test
 import agentic_test.vcr
-from agentic_test import masks, responses, settings_schema
+from agentic_test import masks, responses
 from agentic_test.cli import main
+from agentic_test.project import schema as settings_schema
 from agentic_test.wire.calls import Handler
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- scripts/reference.py writes this page from the code. -->"
 # Each heading of the API page, with the starts of the modules whose names stand under it.
 SECTIONS = {
-    "Cassettes": ("cassette", "mode_names"),
+    "Cassettes": ("api", "project.mode_names"),
     "Traces": ("trace", "dialects.conversation"),
     "Suites and checks": ("evals.a", "evals.c", "evals.d", "evals.e", "evals.j", "evals.s"),
-    "Fakes and mocks": ("fakes", "tools", "settings_schema"),
+    "Fakes and mocks": ("fakes", "tools", "project.schema"),
     "Results": ("evals.results", "reports"),
     "Providers": ("dialects",),
     "Errors": ("errors",),

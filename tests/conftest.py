@@ -5,9 +5,9 @@ import pytest
 from support.environment import DUMMY_KEYS, base_urls
 from support.loopback import Loopback
 
-from agentic_test.cassette import modes
 from agentic_test.dialects.providers import known_providers
 from agentic_test.evals.execution import retries
+from agentic_test.project import modes
 
 
 @pytest.fixture(autouse=True)

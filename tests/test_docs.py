@@ -19,7 +19,7 @@ from support.loopback import messages_of
 from support.scripted import shop_model, support_model
 
 import agentic_test
-from agentic_test.settings_schema import Settings
+from agentic_test.project.schema import Settings
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]

@@ -41,9 +41,3 @@ def test_what_a_public_function_returns_or_a_public_class_holds_is_public():
     ]
     assert ("CaseResult.attempts", agentic_test.Trial) in found
     assert [(place, kind) for place, kind in found if PUBLIC.get(kind.__name__) is not kind] == []
-
-
-def test_custom_checks_can_still_import_from_where_they_did():
-    from agentic_test.evals.checks.base import Finding, NoEvidence
-
-    assert (Finding, NoEvidence) == (agentic_test.Finding, agentic_test.NoEvidence)

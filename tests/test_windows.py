@@ -8,7 +8,7 @@ import pytest
 
 from agentic_test import files
 from agentic_test.cassette.mismatch.remedies import record_command
-from agentic_test.cassette.modes import ResolvedMode
+from agentic_test.project.modes import ResolvedMode
 
 
 @pytest.mark.parametrize(("refusals", "text"), [(2, "new"), (3, "old")])

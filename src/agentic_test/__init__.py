@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentic_test import masks, responses
-    from agentic_test.cassette.api.block import CassetteBlock, use_cassette
-    from agentic_test.cassette.api.bound import cassette_of
-    from agentic_test.cassette.api.function import cassette_function
-    from agentic_test.cassette.api.model import cassette_model
-    from agentic_test.cassette.api.reading import load_trace, load_traces
-    from agentic_test.cassette.cassette import Cassette
+    from agentic_test.api.block import CassetteBlock, use_cassette
+    from agentic_test.api.bound import cassette_of
+    from agentic_test.api.cassette import Cassette
+    from agentic_test.api.function import cassette_function
+    from agentic_test.api.model import cassette_model
+    from agentic_test.api.reading import load_trace, load_traces
     from agentic_test.dialects.base import Caller, ChatRequest, Dialect, Normaliser
     from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
     from agentic_test.dialects.openai.chat import OpenAIChat
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from agentic_test.evals.agent_run import AgentRun, Turn
     from agentic_test.evals.agents.adapters import AgentResult
     from agentic_test.evals.cases import EvalCase
-    from agentic_test.evals.checks.base import Check, Finding, NoEvidence
     from agentic_test.evals.checks.catalogue import EvalCheck, require
+    from agentic_test.evals.checks.check import Check, Finding, NoEvidence
     from agentic_test.evals.datasets.loading import load_cases
     from agentic_test.evals.execution.monitor import Budget
     from agentic_test.evals.judging.judge import Judge, Verdict
@@ -62,11 +62,11 @@ if TYPE_CHECKING:
     from agentic_test.evals.suite import EvalSuite
     from agentic_test.fakes.chat import FakeChatModel, FakeReply, FakeRequest
     from agentic_test.fakes.clock import FakeClock
-    from agentic_test.mode_names import CassetteMode
+    from agentic_test.project.mode_names import CassetteMode
+    from agentic_test.project.schema import Node
     from agentic_test.reports.comparison import CaseChange, Comparison, Figures
     from agentic_test.reports.reporters import register_reporter
     from agentic_test.reports.run_report import RunReport, Shard
-    from agentic_test.settings_schema import Node
     from agentic_test.tools.mocking import mock_nodes
     from agentic_test.tools.nodes import NodeWatcher
     from agentic_test.trace.capture import Capture, capture
@@ -76,12 +76,12 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("masks", "responses")
 _NAMES_BY_MODULE = {
-    "cassette.api.block": ("use_cassette", "CassetteBlock"),
-    "cassette.api.bound": ("cassette_of",),
-    "cassette.api.function": ("cassette_function",),
-    "cassette.api.model": ("cassette_model",),
-    "cassette.api.reading": ("load_trace", "load_traces"),
-    "cassette.cassette": ("Cassette",),
+    "api.block": ("use_cassette", "CassetteBlock"),
+    "api.bound": ("cassette_of",),
+    "api.function": ("cassette_function",),
+    "api.model": ("cassette_model",),
+    "api.reading": ("load_trace", "load_traces"),
+    "api.cassette": ("Cassette",),
     "dialects.base": ("Caller", "ChatRequest", "Dialect", "Normaliser"),
     "dialects.conversation": ("Message", "Reply", "ToolRequest", "ToolResult", "Usage"),
     "dialects.openai.chat": ("OpenAIChat",),
@@ -108,7 +108,7 @@ _NAMES_BY_MODULE = {
     "evals.agent_run": ("AgentRun", "Turn"),
     "evals.agents.adapters": ("AgentResult",),
     "evals.cases": ("EvalCase",),
-    "evals.checks.base": ("Check", "Finding", "NoEvidence"),
+    "evals.checks.check": ("Check", "Finding", "NoEvidence"),
     "evals.checks.catalogue": ("EvalCheck", "require"),
     "evals.datasets.loading": ("load_cases",),
     "evals.results.totals": ("MetricSummary", "PairedTest", "Totals"),
@@ -129,11 +129,11 @@ _NAMES_BY_MODULE = {
     "evals.suite": ("EvalSuite",),
     "fakes.chat": ("FakeChatModel", "FakeReply", "FakeRequest"),
     "fakes.clock": ("FakeClock",),
-    "mode_names": ("CassetteMode",),
+    "project.mode_names": ("CassetteMode",),
     "reports.comparison": ("CaseChange", "Comparison", "Figures"),
     "reports.reporters": ("register_reporter",),
     "reports.run_report": ("RunReport", "Shard"),
-    "settings_schema": ("Node",),
+    "project.schema": ("Node",),
     "tools.mocking": ("mock_nodes",),
     "tools.nodes": ("NodeWatcher",),
     "trace.capture": ("Capture", "capture"),

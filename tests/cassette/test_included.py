@@ -17,9 +17,9 @@ from support.command import write
 from support.loopback import Raw, as_json
 
 from agentic_test import CassetteMismatchError, mock_nodes, use_cassette
-from agentic_test.cassette.modes import whole_run
+from agentic_test.api.whole_run import whole_run
 from agentic_test.dialects.placeholders import placeholders_for_block
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
 from agentic_test.wire.streams import WRITERS
 
 SECRET = "k3y0a1b2c3d4e5f6"

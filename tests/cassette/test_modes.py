@@ -20,8 +20,8 @@ from agentic_test import (
     load_trace,
     use_cassette,
 )
-from agentic_test.cassette import modes
-from agentic_test.settings import find_project
+from agentic_test.project import modes
+from agentic_test.project.settings import find_project
 
 
 def play(server, path, *prompts, **options):

@@ -17,20 +17,20 @@ from agentic_test import (
     use_cassette,
 )
 from agentic_test.analysis.scoring import Expectation, score
+from agentic_test.api.reading import PLAIN, read_file
 from agentic_test.cassette import audit
-from agentic_test.cassette.api.reading import PLAIN, read_file
 from agentic_test.cassette.interactions import Contents, HttpExchange, McpCall, RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
-from agentic_test.cassette.mcp import messages as mcp
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteFormatError, InputError
 from agentic_test.evals.files.loading import Loader
+from agentic_test.project.settings import Project
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.cassettes import show
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.junit import to_junit
-from agentic_test.settings import Project
+from agentic_test.tools.mcp import messages as mcp
 from agentic_test.wire.bodies import EmptyBody
 from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.jsontext import NOT_JSON, parse

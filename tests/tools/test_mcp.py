@@ -29,8 +29,8 @@ from agentic_test import (
     mock_nodes,
     use_cassette,
 )
-from agentic_test.cassette.mcp.servers import stdio_server
-from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.redaction.redactor import Redactor
+from agentic_test.tools.mcp.servers import stdio_server
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),

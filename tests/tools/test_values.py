@@ -26,8 +26,8 @@ from pydantic import (
     field_validator,
 )
 
-from agentic_test.cassette.tools.errors import rebuild_error, store_error
-from agentic_test.cassette.tools.typed_values import NotRebuiltError, rebuild, store
+from agentic_test.tools.errors import rebuild_error, store_error
+from agentic_test.tools.typed_values import NotRebuiltError, rebuild, store
 
 T = TypeVar("T")
 Point = namedtuple("Point", "x y")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
@@ -21,6 +20,7 @@ from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
 from agentic_test.files import shown
 from agentic_test.pages.rendering import MAX_EAGER, render
+from agentic_test.redaction.messages import redact_message
 from agentic_test.text import counted, two_places
 
 _COLUMNS = ("text", "label", "input", "rubric", "min_score")

@@ -9,7 +9,7 @@ from filelock import FileLock
 from agentic_test.errors import InputError
 from agentic_test.evals.results.records import Judgement
 from agentic_test.files import decode_text, save_text, shown, state_folder
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 
 
 class LabelFile:

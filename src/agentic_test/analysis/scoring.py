@@ -8,17 +8,17 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, create_model
 
-from agentic_test.cassette.redaction.messages import redact_message
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import AgentRun, Turn
-from agentic_test.evals.checks.base import Check, weight_of
+from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.execution.transcript import RawTurn, TurnWriter, redact_check
 from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.records import CaseResult, Trial, checks_pass
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import redact_message
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.mock_schema import FileModel
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import Trace, known_cost

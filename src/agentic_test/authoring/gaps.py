@@ -7,14 +7,14 @@ from agentic_test.dialects.json_access import Json
 from agentic_test.errors import InputError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
-from agentic_test.evals.checks.base import without_weight
+from agentic_test.evals.checks.check import without_weight
 from agentic_test.evals.checks.tools import CalledTool, ToolSequence, UsedTool
 from agentic_test.evals.execution.trial import run_trial
 from agentic_test.evals.files.layouts import NodeAssertion, ShortTest
 from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.files.planning import Planner, agent_settings
 from agentic_test.fakes.chat import FakeChatModel
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.trace.model import Trace
 
 # The first call shows the prompt and the tools. The others let a retry or a guardrail finish.

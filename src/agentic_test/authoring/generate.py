@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from agentic_test.api.reading import trace_of
 from agentic_test.authoring.gaps import Gap, all_gaps, covered_by
-from agentic_test.cassette.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
-from agentic_test.cassette.redaction.messages import excerpt
-from agentic_test.cassette.redaction.redactor import for_foreign_text
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.finding import REVIEW, eval_folders, find_files
@@ -24,7 +22,9 @@ from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.files import save_text, shown
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import excerpt
+from agentic_test.redaction.redactor import for_plain_text
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.tool_calls import ToolCall
@@ -59,7 +59,7 @@ class Review:
     def __init__(self, project: Project, agent: str) -> None:
         self._project, self._agent = project, agent
         self.folder = eval_folders(project)[0] / REVIEW
-        self._redactor = for_foreign_text(resolve_options({}, project).redact)
+        self._redactor = for_plain_text(resolve_options({}, project).redact)
         loader = Loader(project, agent)
         paths = find_files(project, (), []) + find_files(project, [str(self.folder)], [])
         self._cases = [case for path in paths for case in loader.load(path)]

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.errors import InputError, ModelError
@@ -17,9 +16,10 @@ from agentic_test.evals.files.planning import agent_settings
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.evals.results.records import CaseResult, Record
 from agentic_test.files import save_text, state_folder
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import excerpt
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.terminal import conversation
-from agentic_test.settings import Project
 
 MAX_FAILURES = 10
 MAX_CONVERSATION = 6000

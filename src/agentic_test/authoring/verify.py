@@ -12,9 +12,9 @@ from pathlib import Path
 from agentic_test.authoring.improve import Proposal
 from agentic_test.errors import InputError
 from agentic_test.files import save_text
+from agentic_test.project.settings import Project
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.run_report import RunReport
-from agentic_test.settings import Project
 
 _NOT_COPIED = (".git", ".agentic-test", "__pycache__", ".mypy_cache", ".pytest_cache", ".tox")
 

@@ -12,15 +12,15 @@ from agentic_test.cassette.interactions import (
     McpCall,
     with_redacted_request,
 )
-from agentic_test.cassette.redaction import credentials, streamed_text
-from agentic_test.cassette.redaction.randomness import MIN_LENGTH, looks_random
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.cassette.storage.upkeep import read_existing
 from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown
+from agentic_test.redaction import credentials, streamed_text
+from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.bodies import BytesBody, StreamBody
 
 # Providers list the patterns of their own keys.

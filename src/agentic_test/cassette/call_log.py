@@ -10,11 +10,11 @@ from agentic_test.cassette.interactions import (
     RecordedRequest,
 )
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.cassette.timing import ConcurrencyTracker, Timing
+from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.progress import CallProgress
-from agentic_test.wire.tool_dispatch import enclosures
+from agentic_test.wire.tool_dispatch import tool_scopes
 
 # A cassette that only replays never sorts its calls, so it does not time them.
 _UNTIMED = Timing(0, by_opener=True)
@@ -41,7 +41,7 @@ class CallLog:
         timing = self._tracker.timing() if self._tracker else _UNTIMED
         call = CallRecord(request, purpose, timing, progress, recording)
         if self._tracker:
-            call.enclosures = enclosures()
+            call.tool_scopes = tool_scopes()
         self._calls.append(call)
         return call
 
@@ -75,7 +75,7 @@ class CallLog:
 
     def answered(self) -> list[tuple[CallRecord, Interaction]]:
         """The calls that have a result and that replay will make, each as it would be stored."""
-        made = (call for call in self.calls if call.is_shared or not call.is_absorbed)
+        made = (call for call in self.calls if call.is_shared or not call.is_inside_recorded_tool)
         outcomes = ((call, self.outcome(call)) for call in made)
         return [(call, outcome) for call, outcome in outcomes if not isinstance(outcome, Lost)]
 
@@ -84,7 +84,7 @@ class CallLog:
         lost: dict[Key, Lost] = {}
         for call in self.calls:
             # A tool's result may tell of its own failures, but must not rest on a provider's.
-            if call.is_absorbed and getattr(call.request, "foreign", True):
+            if call.is_inside_recorded_tool and getattr(call.request, "is_service_call", True):
                 continue
             key, outcome = matcher.key(call.request), self.outcome(call)
             if isinstance(outcome, Lost):
@@ -104,13 +104,15 @@ class CallLog:
         ended = call.progress.ending is not None
         outcome = self.outcome(call)
         response = outcome.response if isinstance(outcome, HttpExchange) else None
-        outage = outcome.outage if isinstance(outcome, Lost) and not request.foreign else None
+        outage = (
+            outcome.outage if isinstance(outcome, Lost) and not request.is_service_call else None
+        )
         observed = ObservedCall(
             request.route,
             request.body,
             response,
             call.replayed,
             outage=outage,
-            foreign=request.foreign,
+            is_service_call=request.is_service_call,
         )
         return self._observed.setdefault(call, observed) if ended else observed

@@ -15,7 +15,7 @@ from agentic_test.cassette.timing import Timing
 from agentic_test.dialects.failures import outage, response_of
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.progress import CallProgress
-from agentic_test.wire.tool_dispatch import Enclosure
+from agentic_test.wire.tool_dispatch import ToolScope
 
 
 class Lost(NamedTuple):
@@ -41,13 +41,13 @@ class CallRecord:
 
     __slots__ = (
         "_result",
-        "enclosures",
         "is_shared",
         "progress",
         "purpose",
         "recording",
         "request",
         "timing",
+        "tool_scopes",
     )
 
     def __init__(
@@ -65,13 +65,13 @@ class CallRecord:
         self.recording = recording
         self._result: Interaction | None = None
         # The tools inside which it was made, and whether it belongs in the shared cassette.
-        self.enclosures: Sequence[Enclosure] = ()
+        self.tool_scopes: Sequence[ToolScope] = ()
         self.is_shared = False
 
     @property
-    def is_absorbed(self) -> bool:
+    def is_inside_recorded_tool(self) -> bool:
         """Whether it was made by a tool that is replayed whole, so that replay will not make it."""
-        return any(enclosure.absorbs for enclosure in self.enclosures)
+        return any(tool_scope.hides_inner_calls for tool_scope in self.tool_scopes)
 
     @property
     def replayed(self) -> bool:
@@ -94,7 +94,7 @@ class CallRecord:
         request, progress = self.request, self.progress
         if isinstance(request, RecordedRequest) and isinstance(progress, ResponseCollector):
             response = response_of(progress, request.route.dialect)
-            if response and (failure := outage(response, foreign=request.foreign)):
+            if response and (failure := outage(response, is_service_call=request.is_service_call)):
                 return Lost(failure)
             if response:
                 return HttpExchange(request, response, self.purpose)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from agentic_test.cassette.modes import ResolvedMode
 from agentic_test.cassette.options import Options
 from agentic_test.dialects.handler import ModelCallHandler
 from agentic_test.dialects.placeholders import LOGIN, placeholder_in
 from agentic_test.dialects.routing import route_of
 from agentic_test.errors import CassetteError
+from agentic_test.project.modes import ResolvedMode
 from agentic_test.wire.calls import Call, Layer
 from agentic_test.wire.messages import Request, StubResponse
 

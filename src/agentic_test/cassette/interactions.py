@@ -19,7 +19,7 @@ from agentic_test.wire.bodies import JsonBody, RequestBody
 from agentic_test.wire.messages import SOCKET_METHOD, Request, Response
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.redaction.redactor import Redactor
 
 
 class RecordedRequest(Struct, frozen=True):
@@ -54,7 +54,7 @@ class RecordedRequest(Struct, frozen=True):
     def route(self) -> Route:
         """Its dialect, operation and model."""
         path = self.url.partition("?")[0]
-        unknown_url = self.dialect == UNREAD.name and not self.foreign
+        unknown_url = self.dialect == UNREAD.name and not self.is_service_call
         by_body = unknown_url and route_of_body(self.method, path, self.body.fields)
         return by_body or route_of_path(self.method, path, self.dialect)
 
@@ -68,19 +68,21 @@ class RecordedRequest(Struct, frozen=True):
         """If the first release did not see such a call: its kind. Otherwise it is empty."""
         if self.via or self.method == SOCKET_METHOD:
             return self.via or "WebSocket"
-        if self.dialect != UNREAD.name or self.foreign:
+        if self.dialect != UNREAD.name or self.is_service_call:
             return ""
         return "gateway" if self.route.inferred or self.url.endswith("/invocations") else ""
 
     @property
-    def foreign(self) -> bool:
+    def is_service_call(self) -> bool:
         """Whether it goes to a service that is not a provider, so that every field is user data."""
         return not self.url.startswith("/")
 
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
-        body = redactor.request_body(self.body, foreign=self.foreign)
-        url = redactor.url(self.url, foreign=self.foreign, unread=self.dialect == UNREAD.name)
+        body = redactor.request_body(self.body, is_service_call=self.is_service_call)
+        url = redactor.url(
+            self.url, is_service_call=self.is_service_call, unread=self.dialect == UNREAD.name
+        )
         headers = tuple((name, redactor.text(value)) for name, value in self.headers)
         return replace(self, url=url, body=body, headers=headers)
 
@@ -117,7 +119,7 @@ class Invocation(Struct, frozen=True):
         """A copy without credentials and without the text that `redact=` removes."""
         if self.method == "MCP":
             return replace(self, body=JsonBody(redactor.mcp_message(self.body.value, sent=True)))
-        body = redactor.request_body(self.body, foreign=True)
+        body = redactor.request_body(self.body, is_service_call=True)
         name = self.name if self.method == "TOOL" else redactor.text(self.name)
         return replace(self, name=name, body=body)
 
@@ -134,14 +136,20 @@ class HttpExchange(Struct, frozen=True, eq=False):
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""
-        route, foreign = self.request.route, self.request.foreign
-        return replace(self, response=redactor.response(self.response, route, foreign=foreign))
+        route, is_service_call = self.request.route, self.request.is_service_call
+        return replace(
+            self, response=redactor.response(self.response, route, is_service_call=is_service_call)
+        )
 
     def observed(self) -> ObservedCall:
         """The exchange as a trace sees it."""
         request = self.request
         return ObservedCall(
-            request.route, request.body, self.response, True, foreign=request.foreign
+            request.route,
+            request.body,
+            self.response,
+            True,
+            is_service_call=request.is_service_call,
         )
 
 

@@ -3,22 +3,22 @@
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
-from agentic_test.cassette.modes import ResolvedMode, resolve_mode
 from agentic_test.errors import SettingsError
-from agentic_test.mode_names import CassetteMode
-from agentic_test.settings import Project, find_project
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import ResolvedMode, resolve_mode
+from agentic_test.project.settings import Project, find_project
+from agentic_test.redaction import RedactFunction
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
     from jsonpath import CompoundJSONPath, JSONPath
 
-RedactFunction = Callable[[str], str]
 Mask = str | re.Pattern[str]
 
 

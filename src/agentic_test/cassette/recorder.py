@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from agentic_test import run_stats
 from agentic_test.cassette import guard, supervision
 from agentic_test.cassette.call_log import CallLog
 from agentic_test.cassette.call_record import CallRecord, Lost
@@ -29,7 +28,6 @@ from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.matching.lookup import Lookup
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN, OtherTraffic
-from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.cassette.shared import SharedCalls, belongs_in_shared, is_shareable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.wording import Wording
@@ -42,7 +40,9 @@ from agentic_test.errors import (
     CassetteWarning,
 )
 from agentic_test.files import shown
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project import run_stats
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.trace.tool_log import ToolLog
 from agentic_test.wire import interception
@@ -289,7 +289,7 @@ class Recorder(ModelCallHandler):
                 progress.end("whole")
             return self._add_call(matched, purpose, progress, number)
 
-    def spare(self, request: Invocation, call_id: str) -> None:
+    def mark_used_by_mock(self, request: Invocation, call_id: str) -> None:
         """Count as used, and keep, the recording of a call that a mock has answered instead."""
         with self._lock:
             matched, number = self._lookup.take(request, call_id=call_id)
@@ -301,13 +301,13 @@ class Recorder(ModelCallHandler):
         with self._lock:
             key_of = self._index.matcher.key
             request = interaction.request.redacted(self.redactor())
-            made = (call.request for call in self.calls if not call.is_absorbed)
+            made = (call.request for call in self.calls if not call.is_inside_recorded_tool)
             if key_of(request) not in map(key_of, made):
                 number = self._index.take(key_of(request))
                 call = self._log.add(
                     request, "", CallProgress(), None if number is None else self.recordings[number]
                 )
-                call.enclosures = ()
+                call.tool_scopes = ()
                 call.complete(interaction)
 
     @contextmanager
@@ -502,7 +502,7 @@ class Recorder(ModelCallHandler):
         """Remember a warning for `finish` to give."""
         self._warnings[message] = None
 
-    def forgive(self) -> None:
+    def clear_errors(self) -> None:
         """Forget the errors so far, because the caller has dealt with them."""
         self._errors.clear()
 

@@ -39,7 +39,7 @@ class Neighbours(NamedTuple):
 
 
 def _read(path: Path) -> tuple[bytes, Contents]:
-    with suppress(CassetteError):  # A damaged or foreign file is not lent.
+    with suppress(CassetteError):  # A damaged file, or one that is no cassette, is not lent.
         if data := read_bytes(path):
             return data, file_format.read(data, path)
     return b"", Contents([])

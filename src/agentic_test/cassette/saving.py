@@ -21,14 +21,14 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import CassetteFile, read_bytes
 from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.supervision import SharedUse, Supervisor
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.progress import tick
 
 # Calls, each with the redacted interaction that is stored for it.
@@ -121,7 +121,8 @@ def _succeeded(interaction: Interaction) -> bool:
     if not isinstance(interaction, HttpExchange):
         return False
     return (
-        not (interaction.purpose or interaction.request.foreign) and interaction.observed().answered
+        not (interaction.purpose or interaction.request.is_service_call)
+        and interaction.observed().answered
     )
 
 
@@ -130,7 +131,8 @@ def _save_take(run: FinishedRun) -> Saved:
         to_providers = [
             (call.replayed, result)
             for call, result in run.answered
-            if isinstance(result, HttpExchange) and not (result.purpose or result.request.foreign)
+            if isinstance(result, HttpExchange)
+            and not (result.purpose or result.request.is_service_call)
         ]
         # A provider can word a bad key or a retired model in any way, so we do not read its words.
         live = [result for replayed, result in to_providers if not replayed]
@@ -320,7 +322,7 @@ def _tools_with_redacted_arguments(call: CallRecord, stored: Interaction) -> lis
     live = call.outcome()
     if not (isinstance(live, HttpExchange) and isinstance(stored, HttpExchange)):
         return []
-    if live.request.foreign or live.response.body == stored.response.body:
+    if live.request.is_service_call or live.response.body == stored.response.body:
         return []
     before, after = live.observed().reply, stored.observed().reply
     if not (before and after):

@@ -22,17 +22,21 @@ from agentic_test.cassette.interactions import (
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.files import shown
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.redaction.lazy import LazyRedactor
 
 _STATELESS = re.compile(r"embed|rerank|(count|compute|input)[-_]?tokens|tokenize|moderation", re.I)
 
 
 def is_shareable(request: AnyRequest) -> bool:
     """Whether it is a call to a provider that is no generation and always has the same answer."""
-    if not isinstance(request, RecordedRequest) or request.foreign or request.method != "POST":
+    if (
+        not isinstance(request, RecordedRequest)
+        or request.is_service_call
+        or request.method != "POST"
+    ):
         return False
     route = request.route
     return not route.generates and bool(_STATELESS.search(f"{route.operation} {route.model}"))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.errors import CassetteError, CassetteMismatchError
-from agentic_test.run_stats import CassetteStats, first_difference
+from agentic_test.project.run_stats import CassetteStats, first_difference
 from agentic_test.wire.bodies import StreamBody
 
 # Providers report tokens in the first or the last events of a stream, so only these are read.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
 
 if TYPE_CHECKING:
     from agentic_test.cassette.interactions import Interaction

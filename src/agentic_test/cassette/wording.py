@@ -5,7 +5,6 @@ from pathlib import Path
 from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.lazy import LazyRedactor
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.errors import (
     CassetteError,
@@ -14,6 +13,7 @@ from agentic_test.errors import (
     CassetteNotExhaustedError,
 )
 from agentic_test.files import shown
+from agentic_test.redaction.lazy import LazyRedactor
 
 
 class Wording:

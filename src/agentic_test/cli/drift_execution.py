@@ -12,18 +12,18 @@ from agentic_test.analysis.drift.destination import Destination
 from agentic_test.analysis.drift.page import drift_page
 from agentic_test.analysis.drift.report import DriftReport
 from agentic_test.analysis.drift.steps import Skipped, Step, find_cassettes, sampled, steps_in
+from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
-from agentic_test.cassette.modes import whole_run
 from agentic_test.cassette.options import Options, resolve_options
-from agentic_test.cassette.redaction.messages import redacting_with
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cli.output import FAILED, INTERRUPTED, USAGE, echo, echo_error
 from agentic_test.cli.reporting import check_targets
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.model_choice import ModelChoice
 from agentic_test.evals.judging.configured import configured_judge
 from agentic_test.files import save_text
-from agentic_test.settings import Project, find_project
+from agentic_test.project.settings import Project, find_project
+from agentic_test.redaction.messages import redacting_with
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.text import counted
 from agentic_test.trace.cost import NEEDS_EXTRA, has_prices
 from agentic_test.wire import interception

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 
-from agentic_test import run_stats
-from agentic_test.cassette.modes import resolve_mode
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_commit
 from agentic_test.cli.selection import Chosen
@@ -18,6 +16,8 @@ from agentic_test.evals.files.loading import FileCase
 from agentic_test.evals.files.planning import UPDATE_COMMAND, Planner
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.variants import Variant
+from agentic_test.project import run_stats
+from agentic_test.project.modes import resolve_mode
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport, Shard
 

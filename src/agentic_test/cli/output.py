@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from agentic_test.mode_names import MODE_NAMES
+from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.text import for_terminal
 from agentic_test.validation_messages import did_you_mean
 

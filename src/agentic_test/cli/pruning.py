@@ -10,7 +10,7 @@ from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import setup_takes
 from agentic_test.files import shown
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 
 
 def _doubt(last_run: LastPytestRun | None, sources: list[Path]) -> str | None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error, echo_raw
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
@@ -16,12 +15,13 @@ from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.evals.results.spreadsheet import FIRST_COLUMNS
 from agentic_test.files import save_text, shown
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import redact_message
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.junit import to_junit
 from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import PAGE, Store
-from agentic_test.settings import Project
 from agentic_test.tracebacks import error_location, user_frames
 from agentic_test.validation_messages import did_you_mean
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from agentic_test.cassette.api.reading import PLAIN
+from agentic_test.api.reading import PLAIN
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.errors import CassetteFormatError, InputError
+from agentic_test.redaction.redactor import Redactor
 
 
 def _git(*arguments: str) -> bytes:

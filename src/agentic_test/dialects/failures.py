@@ -46,13 +46,13 @@ def response_of(collector: ResponseCollector, dialect: Dialect) -> Response | No
     return response
 
 
-def outage(response: Response, *, foreign: bool = False) -> str | None:
+def outage(response: Response, *, is_service_call: bool = False) -> str | None:
     """A short description of the outage that this response reports, or None.
 
-    A `foreign` response comes from a service that is not a model provider. Whatever such a service
-    says is its answer, which the code under test has to handle.
+    A service call goes to a service that is not a model provider. Whatever such a service says is
+    its answer, which the code under test has to handle.
     """
-    if foreign:
+    if is_service_call:
         return None
     status, headers, body = response.status, response.headers, response.body
     if _is_outage_status(status) or (status >= 400 and headers.get(RETRY_HEADER) == "true"):

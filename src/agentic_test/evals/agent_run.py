@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from agentic_test.cassette.take import Take
+from agentic_test.api.take import Take
 from agentic_test.dialects.conversation import Usage
 from agentic_test.evals.executor import TrialExecutor
-from agentic_test.settings_schema import Node
+from agentic_test.project.schema import Node
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.nodes import NodeRun

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
 from agentic_test.evals.agents.simulated_user import SimulatedUser
-from agentic_test.evals.checks.base import Check, weight_of
+from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.mocking import read_mocks

@@ -94,7 +94,7 @@ class RunningCall:
 Resumable = Generator[RunningCall, None, T]
 
 
-def to_its_end(work: Resumable[T]) -> T:
+def run_to_completion(work: Resumable[T]) -> T:
     """Do such work in this thread, and return its result."""
     try:
         while True:
@@ -119,7 +119,7 @@ class TrialExecutor:
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the function, and await its result if needed. Raises OutOfTime at the timeout."""
-        return to_its_end(self.calling(function, *args, **kwargs))
+        return run_to_completion(self.calling(function, *args, **kwargs))
 
     def calling(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Resumable[Any]:
         """The same as work that can be resumed."""

@@ -11,11 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, cast
 
-from agentic_test.cassette.cassette import StrPath
+from agentic_test.api.cassette import StrPath
+from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import Arguments, Options, resolve_options
-from agentic_test.cassette.redaction.messages import redact_message
-from agentic_test.cassette.setup import recording_setup, someone_answers
 from agentic_test.cassette.storage.upkeep import files_under
 from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.evals.agents.adapters import check_agent
@@ -29,7 +28,8 @@ from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.variants import of_models
 from agentic_test.files import safe_name, shown
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import redact_message
 from agentic_test.tools.nodes import NodeSet
 from agentic_test.tracebacks import error_location
 from agentic_test.wire import interception
@@ -138,7 +138,7 @@ class EvalSuite:
     ) -> AbstractContextManager[None]:
         if not cassettes:
             guard = LiveCallGuard(options, hides_others=False)
-            return nullcontext() if someone_answers() else interception.attached(guard)
+            return nullcontext() if cassette_or_fake_is_open() else interception.attached(guard)
         path = Path(cassettes).absolute() / safe_name(self.name) / "setup.json"
         return recording_setup(path, options, started=time.time(), is_partial=False)
 

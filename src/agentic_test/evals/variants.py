@@ -10,7 +10,7 @@ from agentic_test.errors import SettingsError
 from agentic_test.evals.execution.model_choice import ModelChoice
 from agentic_test.evals.execution.scheduler import PlannedCase
 from agentic_test.files import safe_name
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
 

@@ -16,7 +16,7 @@ from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.placeholders import placeholders_for_block
 from agentic_test.dialects.routing import BUILT_IN_DIALECTS, is_login, route_of
 from agentic_test.errors import DialectError, FakeError
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import ResponseBody, StreamBody, TextBody
 from agentic_test.wire.calls import Call, Layer

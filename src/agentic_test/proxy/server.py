@@ -22,7 +22,7 @@ from agentic_test.dialects.placeholders import placeholders_for_process
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import proxied
 from agentic_test.errors import AgenticTestError, SettingsError
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import interception, scope
 from agentic_test.wire.adapters.httpx import CUT

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test.cassette.api.expected_errors import marking_expected_errors
-from agentic_test.cassette.api.unclosed import unclosed_recorders
+from agentic_test.api.expected_errors import marking_expected_errors
+from agentic_test.api.unclosed import unclosed_recorders
+from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.markers import asks_for_fixture, marker_arguments
 from agentic_test.pytest_plugin.owners import Owners, cassette_path
-from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.cassette import Cassette
+    from agentic_test.api.cassette import Cassette
     from agentic_test.cassette.recorder import Recorder
     from agentic_test.errors import CassetteError
 
@@ -50,8 +50,8 @@ _TEST = pytest.StashKey[_TestState]()
 
 def _open(item: pytest.Item, owners: Owners) -> "Cassette":
     """The test's own cassette, which is opened on first use."""
-    from agentic_test.cassette.cassette import Cassette
-    from agentic_test.cassette.opening import opened
+    from agentic_test.api.cassette import Cassette
+    from agentic_test.api.opening import opened
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
 
@@ -72,7 +72,7 @@ def _open(item: pytest.Item, owners: Owners) -> "Cassette":
 
 def adopt(item: pytest.Item, recorder: "Recorder") -> None:
     """Make an open recorder the test's own. It may leave recordings unused, as in vcrpy."""
-    from agentic_test.cassette.cassette import Cassette
+    from agentic_test.api.cassette import Cassette
 
     test = item.stash[_TEST]
     test.recorder, test.cassette, test.allow_unused = recorder, Cassette(recorder), True
@@ -85,7 +85,7 @@ def _raise_first_miss(test: _TestState, failure: BaseException | None) -> None:
         if recorder.error and not recorder.closed:
             misses.append(recorder.error)
             if recorder in test.inherited:  # It outlives this test, and the next is not at fault.
-                recorder.forgive()
+                recorder.clear_errors()
     test.reported += misses
     for error in misses:
         if error in (failure, getattr(failure, "copy_of", None)):

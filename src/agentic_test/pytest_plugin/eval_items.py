@@ -13,7 +13,7 @@ from agentic_test.evals.execution.scheduler import report_for, run_plan
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.variants import Variant, chosen_variants
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.text import for_terminal
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import pytest
 
-from agentic_test.cassette.modes import whole_run
+from agentic_test.api.whole_run import whole_run
 from agentic_test.errors import SettingsError
-from agentic_test.mode_names import MODE_NAMES
+from agentic_test.project.mode_names import MODE_NAMES
+from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.misses import Misses
 from agentic_test.pytest_plugin.outside_calls import OutsideCalls
@@ -19,7 +20,6 @@ from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
 from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
 from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
-from agentic_test.settings import find_project
 
 _ALLOW_STALE = "--cassette-allow-stale"
 

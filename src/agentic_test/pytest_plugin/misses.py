@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
-from agentic_test import run_stats
 from agentic_test.errors import CassetteMismatchError
 from agentic_test.files import relative
-from agentic_test.run_stats import Miss
+from agentic_test.project import run_stats
+from agentic_test.project.run_stats import Miss
 from agentic_test.text import for_terminal
 
 _PACKAGE = Path(__file__).parents[1]

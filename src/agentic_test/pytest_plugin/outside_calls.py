@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test.cassette.modes import resolve_mode
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import resolve_mode
+from agentic_test.project.settings import Project
 from agentic_test.pytest_plugin.markers import has_cassette
-from agentic_test.settings import Project
 from agentic_test.text import for_terminal
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from agentic_test.files import safe_name
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
 
 if TYPE_CHECKING:
     from agentic_test.cassette.renaming import Neighbours, Orphans

@@ -21,7 +21,7 @@ from agentic_test.cassette import supervision
 from agentic_test.cassette.supervision import SharedUse
 from agentic_test.errors import CassetteError
 from agentic_test.files import safe_name
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
 from agentic_test.pytest_plugin.selection import is_filtered, paths_given
 from agentic_test.text import for_terminal
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from agentic_test import run_stats
 from agentic_test.files import shown
+from agentic_test.project import run_stats
+from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.misses import update_command
 from agentic_test.pytest_plugin.selection import is_dry_run, is_filtered, paths_given
-from agentic_test.settings import find_project
 from agentic_test.text import for_terminal
 
 

@@ -18,10 +18,10 @@ import pytest
 
 from agentic_test.errors import AgenticTestError
 from agentic_test.files import safe_name
+from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.markers import has_cassette, marker_arguments
 from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
 from agentic_test.pytest_plugin.selection import is_filtered
-from agentic_test.settings import find_project
 
 _LISTS = ("mask", "ignore", "include", "exclude", "tools")
 
@@ -154,10 +154,10 @@ class WideFixtures:
         )
         if not (item and users and hasattr(item, "_fixtureinfo")):
             return (yield)
+        from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
         from agentic_test.cassette.options import resolve_options
-        from agentic_test.cassette.setup import recording_setup, someone_answers
 
-        if someone_answers():
+        if cassette_or_fake_is_open():
             return (yield)
         path, is_partial = (
             _path(fixturedef, request.node, item),
@@ -182,7 +182,7 @@ class WideFixtures:
                         return (yield)
 
         def begin_teardown() -> None:
-            if not someone_answers():
+            if not cassette_or_fake_is_open():
                 teardown.enter_context(recording(path.with_suffix(".teardown.json"), tests))
 
         # Finalizers run in reverse, so these two come after and before the fixture's own.

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from agentic_test.cassette.api.reading import trace_of
+from agentic_test.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.dialects.conversation import Usage
 from agentic_test.text import (

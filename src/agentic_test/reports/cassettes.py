@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from agentic_test.cassette.api.reading import trace_of
+from agentic_test.api.reading import trace_of
 from agentic_test.cassette.interactions import (
     Contents,
     FunctionCall,
@@ -13,10 +13,10 @@ from agentic_test.cassette.interactions import (
     Note,
     ToolRun,
 )
-from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.cassette.tools.typed_values import without_types
 from agentic_test.dialects.conversation import Message, ToolRequest
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.text import counted, sorted_json
+from agentic_test.tools.typed_values import without_types
 from agentic_test.trace.model import Trace
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.messages import SOCKET_METHOD

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from agentic_test import run_stats
 from agentic_test.evals.results.records import CaseResult, Trial, mean
 from agentic_test.evals.results.status import status_of
 from agentic_test.evals.results.tables import Table, summary_tables
+from agentic_test.project import run_stats
 from agentic_test.reports.comparison import Comparison, tables_of
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import counted, for_terminal, two_places

@@ -13,11 +13,11 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from agentic_test.errors import AgenticTestError
+from agentic_test.project.settings import Project
 from agentic_test.server.access import Guard, error_response, json_response
 from agentic_test.server.conversations import Conversations
 from agentic_test.server.run_pages import Label, RunPages
 from agentic_test.server.schema import OPERATIONS, Operation, openapi
-from agentic_test.settings import Project
 from agentic_test.validation_messages import cause_of
 
 MAX_BODY = 2**20

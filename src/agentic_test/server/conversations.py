@@ -20,8 +20,8 @@ from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
 from agentic_test.files import save_text
+from agentic_test.project.settings import Project
 from agentic_test.server.schema import Baseline, Cleared, Criteria, Ruling, Rulings, Said, Say
-from agentic_test.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
 

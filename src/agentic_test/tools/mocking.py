@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agentic_test.cassette.tools.selection import suggest_import_path
 from agentic_test.errors import FakeError
-from agentic_test.settings import find_project
-from agentic_test.settings_schema import Node
+from agentic_test.project.schema import Node
+from agentic_test.project.settings import find_project
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.nodes import NodeSet, NodeWatcher, mock_problem
+from agentic_test.tools.selection import suggest_import_path
 from agentic_test.trace.capture import Capture
 from agentic_test.validation_messages import cause_of, did_you_mean
 from agentic_test.wire import interception

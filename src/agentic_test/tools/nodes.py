@@ -13,8 +13,8 @@ from typing import Any
 
 from agentic_test.dialects.handler import refuse_late
 from agentic_test.errors import AgenticTestError, FakeError, NodeError
-from agentic_test.settings import Project
-from agentic_test.settings_schema import Node
+from agentic_test.project.schema import Node
+from agentic_test.project.settings import Project
 from agentic_test.tools.mock_schema import Mock, MockAnswer
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
@@ -24,7 +24,7 @@ from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
 from agentic_test.wire.takeover import functions_in, returns_a_value
-from agentic_test.wire.tool_dispatch import enclosures, taken_over
+from agentic_test.wire.tool_dispatch import taken_over, tool_scopes
 from agentic_test.wire.tool_use import ToolUse
 
 
@@ -163,8 +163,8 @@ class NodeWatcher(Handler):
             if mock := self.mocks.get(name):
                 answer = mock.answers[min(self._served[name], len(mock.answers) - 1)]
                 self._served[name] += 1
-        for enclosure in enclosures():
-            enclosure.nodes.append(partial(self._as_stored, run))
+        for tool_scope in tool_scopes():
+            tool_scope.nodes.append(partial(self._as_stored, run))
         if answer:
             run.mocked, run.duration_ms, run.error = True, 0.0, answer.error
             run.output = _webhook_output(answer) if run.type == "webhook" else answer.output

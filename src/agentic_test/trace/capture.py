@@ -7,7 +7,7 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.failures import live_outage, response_of
 from agentic_test.dialects.handler import ModelCallHandler, describe_call
 from agentic_test.dialects.routing import route_of
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.trace.tool_log import ToolLog

@@ -87,7 +87,7 @@ def cost_of_answer(observed: ObservedCall, model: str, tokens: Usage | None) -> 
 
 def _images(calls: Iterable[ObservedCall]) -> Iterator[ObservedCall]:
     for call in calls:
-        is_image = call.route.operation.startswith("images/") and not call.foreign
+        is_image = call.route.operation.startswith("images/") and not call.is_service_call
         if is_image and call.answered and call.response and "usage" in call.response.body.fields:
             yield call
 

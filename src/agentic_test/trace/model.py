@@ -245,7 +245,11 @@ class Trace:
     @property
     def last_call_failed(self) -> bool:
         """Whether the last request to a provider got no response, or an error."""
-        seen = [observed for observed in self._source() if not (observed.gap or observed.foreign)]
+        seen = [
+            observed
+            for observed in self._source()
+            if not (observed.gap or observed.is_service_call)
+        ]
         return any(not observed.answered for observed in seen[-1:])
 
     def snapshot(self) -> "Trace":

@@ -71,7 +71,7 @@ class ObservedCall:
     """One request to a provider, with its response if there was one.
 
     `outage` is set if the call went live and the provider was down, or could not be reached.
-    A `foreign` call goes to a service that is not a provider.
+    A service call goes to a service that is not a provider.
     """
 
     # Set if a model call was made of which we saw neither the request nor the response.
@@ -87,14 +87,14 @@ class ObservedCall:
         replayed: bool = False,
         *,
         outage: str | None = None,
-        foreign: bool = False,
+        is_service_call: bool = False,
     ) -> None:
         self.route = route
         self.request = request
         self.response = response
         self.replayed = replayed
         self.outage = outage
-        self.foreign = foreign
+        self.is_service_call = is_service_call
 
     @classmethod
     def unseen(cls, reason: str) -> Self:
@@ -112,7 +112,7 @@ class ObservedCall:
     @cached_property
     def reading(self) -> Reading:
         """What the response says, taken by itself. It is empty if this is not a generation."""
-        if self.response is None or self.foreign or not self.answered:
+        if self.response is None or self.is_service_call or not self.answered:
             return Reading()
         if self.route.generates:
             return read_generation(self.route, self.response)

@@ -41,7 +41,7 @@ class Layer(IntEnum):
     """Handlers see a call in this order, until one of them answers it."""
 
     # It works beside a cassette, on tools, MCP or child processes.
-    COMPANION = -1
+    BESIDE_CASSETTE = -1
     TRACE = 0
     MOCK = 1
     FAKE = 2

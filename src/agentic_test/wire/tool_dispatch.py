@@ -16,21 +16,21 @@ from agentic_test.wire.tool_use import Reach, ToolUse
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 
-class Enclosure(Handler):
+class ToolScope(Handler):
     """Is in the scope while a tool runs for a recording, and so marks the calls that it makes."""
 
     active = True
 
     def __init__(self) -> None:
         # Set when the tool ends, if it is to be replayed whole.
-        self.absorbs = False
+        self.hides_inner_calls = False
         # Each returns one run of a node inside the tool, as JSON.
         self.nodes: list[Callable[[], dict[str, Any]]] = []
 
 
-def enclosures() -> list[Enclosure]:
+def tool_scopes() -> list[ToolScope]:
     """The recorded tools inside which the current code runs."""
-    return [handler for handler in scope.inherited() if isinstance(handler, Enclosure)]
+    return [handler for handler in scope.inherited() if isinstance(handler, ToolScope)]
 
 
 @dataclass
@@ -74,7 +74,7 @@ def _offer(use: ToolUse) -> None:
 
 
 def _order(handler: Handler) -> tuple[bool, Layer]:
-    return handler.layer is Layer.COMPANION, handler.layer
+    return handler.layer is Layer.BESIDE_CASSETTE, handler.layer
 
 
 @contextmanager

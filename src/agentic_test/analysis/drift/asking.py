@@ -8,11 +8,11 @@ from typing import NamedTuple
 import httpx
 
 from agentic_test.analysis.drift.steps import Step
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.conversation import Reply, Usage
 from agentic_test.dialects.json_access import text
 from agentic_test.errors import NoPriceError
 from agentic_test.evals.execution import retries
+from agentic_test.redaction.messages import excerpt
 from agentic_test.trace.cost import cost_of_answer
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from agentic_test.analysis.drift.steps import Step
-from agentic_test.cassette.redaction.credentials import REDACTED
 from agentic_test.dialects.base import JSON_HEADERS, Dialect, family_of
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.model_choice import ModelChoice
+from agentic_test.redaction.credentials import REDACTED
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.messages import Request
 

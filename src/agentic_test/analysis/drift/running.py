@@ -11,12 +11,12 @@ from agentic_test.analysis.drift.asking import Asker, cost_of, estimate
 from agentic_test.analysis.drift.destination import Destination, NotSendable
 from agentic_test.analysis.drift.report import DriftReport, Said, StepResult
 from agentic_test.analysis.drift.steps import Skipped, Step
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.conversation import Reply
 from agentic_test.errors import ModelError
 from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.judging.judge import ask_judge
 from agentic_test.evals.judging.models import delimited
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.messages import Request
 
 INTERRUPTED = "it was interrupted"

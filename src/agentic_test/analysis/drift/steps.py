@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentic_test.cassette.api.reading import read_file
+from agentic_test.api.reading import read_file
 from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
 from agentic_test.cassette.storage import upkeep
 from agentic_test.dialects.conversation import Reply
@@ -80,7 +80,7 @@ def steps_in(path: Path) -> Iterator[Step | Skipped]:
     for exchange in read_file(path).exchanges:
         request, observed = exchange.request, exchange.observed()
         may_generate = request.route.generates or observed.reading.problem
-        if exchange.purpose not in ("", "teardown") or request.foreign or not may_generate:
+        if exchange.purpose not in ("", "teardown") or request.is_service_call or not may_generate:
             continue
         number += 1
         if (reason := _obstacle(exchange)) or observed.reply is None:

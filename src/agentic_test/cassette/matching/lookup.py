@@ -8,7 +8,7 @@ from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.matching.shortcut import Shortcut
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.lazy import LazyRedactor
+from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from urllib.parse import parse_qsl, unquote
 from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.redaction.credentials import REDACTED, is_plain_id
-from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.redaction.credentials import REDACTED, is_plain_id
+from agentic_test.redaction.redactor import Redactor
 
 # These end a token. With quotes among them, a token cannot reach into the next field of JSON text.
 _BETWEEN_TOKENS = re.compile(r"""([\s"'`\\,;&<>(){}])""")

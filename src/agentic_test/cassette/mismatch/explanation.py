@@ -12,9 +12,9 @@ from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.mismatch.causes import describe_cause, hint_for
 from agentic_test.cassette.mismatch.closest import closest
 from agentic_test.cassette.mismatch.differences import Change, changes, json_path, value_at
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.text import shared_length
 
 _WIDTH = 160

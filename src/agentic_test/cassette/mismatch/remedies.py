@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 
-from agentic_test.cassette.modes import ResolvedMode
+from agentic_test.project.modes import ResolvedMode
 
 
 def record_command(resolved_mode: ResolvedMode, variable: str = "AGENTIC_RECORD=1") -> str:

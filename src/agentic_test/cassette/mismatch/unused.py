@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction, with_redacted_request
-from agentic_test.cassette.redaction.redactor import Redactor
+from agentic_test.redaction.redactor import Redactor
 
 _UNUSED_SHOWN = 5
 

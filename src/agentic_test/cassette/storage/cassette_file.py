@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentic_test import run_stats
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.storage import file_format
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import save_text, shown
+from agentic_test.project import run_stats
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.redaction.redactor import Redactor
+    from agentic_test.redaction.redactor import Redactor
 
 MAX_FILE_SIZE = 2**28
 VCR_SUFFIXES = (".yaml", ".yml")

@@ -158,7 +158,7 @@ def _write_interaction(interaction: Interaction) -> Json:
 
 def _oldest_version_for(contents: Contents) -> int:
     """Version 2 is for what a reader of version 1 would misread. docs/formats.md lists that."""
-    from agentic_test.cassette.redaction.credentials import is_plain_id
+    from agentic_test.redaction.credentials import is_plain_id
 
     for request in (interaction.request for interaction in contents.interactions):
         if request.method in ("TOOL", "MCP", SOCKET_METHOD) or request.headers:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from agentic_test.cassette.interactions import Contents, Interaction
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import save_text, shown
+from agentic_test.redaction.redactor import Redactor
 
 
 def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
@@ -57,7 +57,7 @@ def import_vcr(path: Path, options: Options) -> str:
     kept: list[Interaction] = [
         exchange
         for exchange in contents.exchanges
-        if not outage(exchange.response, foreign=exchange.request.foreign)
+        if not outage(exchange.response, is_service_call=exchange.request.is_service_call)
     ]
     if not kept:
         return f"{shown(path)}: skipped, it holds no answered model call"

@@ -12,11 +12,11 @@ from vcr.serializers import jsonserializer, yamlserializer
 from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction, RecordedRequest
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.cassette.storage.damage import damaged
 from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import is_login, route_of
 from agentic_test.files import decode_text
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.body_parsing import body_bytes, parse_response_body
 from agentic_test.wire.messages import (
     Request,
@@ -182,7 +182,9 @@ def read(data: bytes, name: str, options: Options, redactor: Redactor) -> Conten
     exchanges: list[Interaction] = []
     for request, response in interactions:
         route = route_of(request)
-        retried = outage(response, foreign=not route) and (request.url, request.data) in answered
+        retried = (
+            outage(response, is_service_call=not route) and (request.url, request.data) in answered
+        )
         if (route or options.includes(request)) and not (retried or is_login(request)):
             recorded = RecordedRequest.of(request, route).redacted(redactor)
             exchanges.append(HttpExchange(recorded, response).with_redacted_result(redactor))

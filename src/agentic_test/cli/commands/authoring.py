@@ -20,7 +20,7 @@ from agentic_test.errors import InputError, ModelError
 if TYPE_CHECKING:
     from agentic_test.authoring.generate import Review
     from agentic_test.authoring.improve import Proposal
-    from agentic_test.settings import Project
+    from agentic_test.project.settings import Project
 
 _model_option = click.option(
     "--model", help="provider:model or module:attribute; see the settings."
@@ -39,7 +39,7 @@ def _agent(project: "Project", asked: str | None) -> str:
 
 def _from_traces(review: "Review", source: Path, count: int) -> int:
     """Propose a case for each conversation, and return the exit code."""
-    from agentic_test.cassette.api.reading import load_conversations
+    from agentic_test.api.reading import load_conversations
     from agentic_test.files import shown
 
     conversations, made, by_name = load_conversations(source), 0, False
@@ -94,12 +94,12 @@ def generate(
     names: tuple[str, ...],
 ) -> None:
     """Propose eval files for what no case covers, in a review folder that `run` skips."""
+    from agentic_test.api.reading import is_cassette_file, load_trace, read_file
     from agentic_test.authoring.gaps import probe
     from agentic_test.authoring.generate import Review
-    from agentic_test.cassette.api.reading import is_cassette_file, load_trace, read_file
     from agentic_test.evals.judging.configured import configured_model
     from agentic_test.files import shown
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     if accept != bool(names):
         raise click.UsageError("Give --accept together with the names of proposals, or with `all`.")
@@ -176,8 +176,8 @@ def improve(
     """Propose edits to the agent's prompts from the failures of a saved RUN."""
     from agentic_test.authoring import improve as work
     from agentic_test.evals.judging.configured import configured_model
+    from agentic_test.project.settings import find_project
     from agentic_test.reports.store import Store
-    from agentic_test.settings import find_project
 
     project = find_project()
     if number:

@@ -19,7 +19,7 @@ from agentic_test.errors import CassetteError, InputError
 @click.group()
 def cassette() -> None:
     """Read, compare and look after cassettes."""
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     find_project().load_plugins()  # A cassette may be in a plugin's dialect.
 
@@ -28,15 +28,15 @@ def cassette() -> None:
 @click.argument("file", type=EXISTING_FILE)
 def show(file: Path) -> None:
     """Print the conversation, with its tool calls and tokens. FILE may also hold traces."""
-    from agentic_test.cassette.api.reading import is_cassette_file, load_conversations, read_file
+    from agentic_test.api.reading import is_cassette_file, load_conversations, read_file
     from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.redaction.redactor import for_foreign_text
+    from agentic_test.redaction.redactor import for_plain_text
     from agentic_test.reports import cassettes
 
     if is_cassette_file(file):
         echo(cassettes.show(read_file(file)))
         return
-    redactor = for_foreign_text(resolve_options({}).redact)
+    redactor = for_plain_text(resolve_options({}).redact)
     for number, conversation in enumerate(load_conversations(file)):
         echo("\n" * bool(number) + cassettes.show_conversation(*conversation, redactor))
 
@@ -51,12 +51,12 @@ def diff(
     files: tuple[Path, ...], revision: str | None, markdown: bool, in_full: bool, html: Path | None
 ) -> None:
     """Print what changed in behaviour: tools, arguments, steps, answer and tokens."""
-    from agentic_test.cassette.api.reading import read_file
+    from agentic_test.api.reading import read_file
     from agentic_test.cli.reporting import check_targets
     from agentic_test.cli.revisions import changed_cassettes
     from agentic_test.files import save_text
+    from agentic_test.project.settings import find_project
     from agentic_test.reports.cassette_diff import changed_of, changes_text, summary, to_html
-    from agentic_test.settings import find_project
 
     if problems := check_targets(find_project(), {"--html": html}, list(files)):
         raise InputError("\n".join(problems))
@@ -84,7 +84,7 @@ def check(paths: tuple[Path, ...]) -> None:
     """
     from agentic_test.cassette import audit
     from agentic_test.cassette.storage import upkeep
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     files = list(upkeep.files_under(paths or [Path()], (".json",)))
     if not paths:
@@ -109,7 +109,7 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
     """List the cassettes that neither the last pytest run nor an eval file owns."""
     from agentic_test.cli.pruning import unowned
     from agentic_test.files import shown
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     files, doubt = unowned(find_project(), paths)
     for file in files:

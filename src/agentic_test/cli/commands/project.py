@@ -12,7 +12,7 @@ _WORKFLOW = Path(".github/workflows/evals.yml")
 
 
 def _has_own_agent(folder: Path) -> bool:
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     if not (folder / "pyproject.toml").is_file():
         return False
@@ -59,7 +59,7 @@ def validate(
 ) -> None:
     """Check the settings and the eval files, without importing the agent."""
     from agentic_test.evals.files.loading import Loader
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
 
     cases = Loader(find_project(), agent, mocks).load_all((*paths, *globs))
     echo(f"Valid: {len(cases)} cases in {len({case.file for case in cases})} files.")
@@ -71,8 +71,8 @@ def schema(of: str) -> None:
     """Print the JSON Schema of eval files, mocks files or the settings."""
     from agentic_test.evals.files.expectations import keyed_checks
     from agentic_test.evals.files.layouts import json_schema
-    from agentic_test.settings import find_project
-    from agentic_test.settings_schema import Settings
+    from agentic_test.project.schema import Settings
+    from agentic_test.project.settings import find_project
 
     if of == "settings":
         found = Settings.model_json_schema()

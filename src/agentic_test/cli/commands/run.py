@@ -88,15 +88,15 @@ def run(
     **flags: Any,
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
-    from agentic_test.cassette.modes import whole_run
-    from agentic_test.cassette.redaction.messages import without_credentials
+    from agentic_test.api.whole_run import whole_run
     from agentic_test.cli.eval_execution import execute
     from agentic_test.cli.reporting import Reporting
     from agentic_test.cli.selection import Selection, choose, input_paths
     from agentic_test.evals.files.loading import Loader
     from agentic_test.evals.files.planning import Overrides, Planner
     from agentic_test.evals.variants import chosen_variants
-    from agentic_test.settings import find_project
+    from agentic_test.project.settings import find_project
+    from agentic_test.redaction.messages import without_credentials
 
     project = find_project()
     with whole_run(mode, project, "--allow-stale" * allow_stale):

@@ -25,8 +25,8 @@ _POLL_SECONDS = 0.2
 
 
 def _store() -> "Store":
+    from agentic_test.project.settings import find_project
     from agentic_test.reports.store import Store
-    from agentic_test.settings import find_project
 
     return Store(find_project().root)
 
@@ -129,9 +129,9 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
     """Join the shards of a suite under one gate. A missing shard fails it."""
     from agentic_test.cli.reporting import Reporting
     from agentic_test.evals.results.gate import Bounds
+    from agentic_test.project.settings import find_project
     from agentic_test.reports import terminal
     from agentic_test.reports.run_report import merge as merged
-    from agentic_test.settings import find_project
 
     reporting = Reporting(find_project(), **flags)
     if problems := reporting.problems(list(map(Path, names))):
@@ -175,8 +175,8 @@ def compare(
     """Say whether RUN_B is better or worse than RUN_A, case by case and as a whole."""
     from agentic_test.cli.reporting import check_targets
     from agentic_test.files import save_text
+    from agentic_test.project.settings import find_project
     from agentic_test.reports import comparison, terminal
-    from agentic_test.settings import find_project
 
     targets = {"--markdown": markdown, "--html": html}
     if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):

@@ -31,16 +31,16 @@ def score(
     from contextlib import nullcontext, redirect_stdout
 
     from agentic_test.analysis import scoring
-    from agentic_test.cassette.api.reading import load_conversations
+    from agentic_test.api.reading import load_conversations
     from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.redaction.messages import redacting_with
-    from agentic_test.cassette.redaction.redactor import for_foreign_text
     from agentic_test.cli.reporting import Reporting
     from agentic_test.cli.revisions import current_commit
     from agentic_test.files import shown
+    from agentic_test.project.settings import find_project
+    from agentic_test.redaction.messages import redacting_with
+    from agentic_test.redaction.redactor import for_plain_text
     from agentic_test.reports import terminal
     from agentic_test.reports.run_report import RunReport
-    from agentic_test.settings import find_project
 
     project, began = find_project(), time.perf_counter()
     reporting = Reporting(project, **flags)
@@ -49,7 +49,7 @@ def score(
         problems.append(f"--cassette: {shown(cassette)} is an input. Choose another path.")
     if problems:
         raise InputError("\n".join(problems))
-    redactor = for_foreign_text(resolve_options({}, project).redact)
+    redactor = for_plain_text(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     run.kind, run.commit = "traces", current_commit(project.root)
     for path in dict.fromkeys(traces):

@@ -21,13 +21,13 @@ def exec_command(
     import shlex
     import warnings
 
-    from agentic_test.cassette.modes import whole_run
-    from agentic_test.cassette.opening import opened
+    from agentic_test.api.opening import opened
+    from agentic_test.api.whole_run import whole_run
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
+    from agentic_test.project.settings import find_project
     from agentic_test.proxy.child import run_to_end
     from agentic_test.proxy.server import proxied_environment
-    from agentic_test.settings import find_project
 
     project, code, stopped_by = find_project(), FAILED, 0
     remedy = shlex.join(
@@ -67,8 +67,8 @@ def serve(port: int, token: str | None, mode: str | None) -> None:
     import secrets
     import socket
 
-    from agentic_test.cassette.modes import whole_run
-    from agentic_test.settings import find_project
+    from agentic_test.api.whole_run import whole_run
+    from agentic_test.project.settings import find_project
 
     try:
         import uvicorn

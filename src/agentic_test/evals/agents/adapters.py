@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Container
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.json_access import prose
 from agentic_test.errors import ModelError
 from agentic_test.evals.agent_run import AgentRun, Status
+from agentic_test.redaction.messages import excerpt
 from agentic_test.trace.nodes import plain
 from agentic_test.wire.client import http_client
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse

@@ -15,7 +15,7 @@ from agentic_test.evals.agents.adapters import (
     history_of,
     result_from_json,
 )
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.trace.nodes import plain
 from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.jsontext import parse

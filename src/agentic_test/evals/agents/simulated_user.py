@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.errors import ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
+from agentic_test.redaction.messages import excerpt
 
 _SYSTEM = """\
 You play a person who is talking to an assistant. Stay in your role and write as that person would.

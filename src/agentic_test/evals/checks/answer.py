@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from agentic_test.evals.agent_run import AgentRun, Status
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, answer_of, finished, quoted
-from agentic_test.settings_schema import check_pattern
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, answer_of, finished, quoted
+from agentic_test.project.schema import check_pattern
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 

@@ -1,7 +1,7 @@
 """`StablePrefix`: whether the provider's prompt cache can work."""
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.base import Check, Finding, all_calls, quoted
+from agentic_test.evals.checks.check import Check, Finding, all_calls, quoted
 from agentic_test.text import counted, shared_length
 from agentic_test.trace.prefix import PrefixBreak, continuations, prefix_break
 

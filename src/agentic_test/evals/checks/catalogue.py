@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from agentic_test.cassette.redaction.messages import redact_message
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
 from agentic_test.evals.agents.adapters import text_of
 from agentic_test.evals.checks import answer, caching, judged, limits, metrics, tools, trajectory
-from agentic_test.evals.checks.base import Check
+from agentic_test.evals.checks.check import Check
 from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
+from agentic_test.redaction.messages import redact_message
 from agentic_test.trace.model import Trace
 
 Where = Mapping[str, Any] | Callable[[dict[str, Any]], Any] | None

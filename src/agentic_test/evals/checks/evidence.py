@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from agentic_test.cassette.redaction.messages import safe_to_show
 from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.base import NoEvidence, all_calls, answer_of
+from agentic_test.evals.checks.check import NoEvidence, all_calls, answer_of
 from agentic_test.evals.results.records import Evidence
+from agentic_test.redaction.messages import safe_to_show
 from agentic_test.trace.model import ModelCall
 
 MAX_EVIDENCE = 400_000

@@ -2,9 +2,9 @@
 
 from agentic_test.errors import SettingsError
 from agentic_test.evals.checks.answer import Custom, Text
-from agentic_test.evals.checks.base import Check, Resolver
+from agentic_test.evals.checks.check import Check, Resolver
 from agentic_test.evals.checks.metrics import Metric, Share
-from agentic_test.settings_schema import ImportPath
+from agentic_test.project.schema import ImportPath
 
 
 class ImportedCheck(Check):

@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.json_schema import WithJsonSchema
 
-from agentic_test.cassette.redaction.messages import redact_message, safe_to_show
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.base import (
+from agentic_test.evals.checks.check import (
     Check,
     Finding,
     JudgedFinding,
@@ -25,6 +24,7 @@ from agentic_test.evals.judging.claims import sentences_of, support_of
 from agentic_test.evals.judging.judge import Judge, ask_judge
 from agentic_test.evals.judging.models import delimited
 from agentic_test.evals.results.records import Judgement
+from agentic_test.redaction.messages import redact_message, safe_to_show
 from agentic_test.trace.nodes import plain
 
 MAX_JUDGED = 20_000

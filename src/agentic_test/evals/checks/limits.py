@@ -6,7 +6,7 @@ from pydantic import Field
 
 from agentic_test.errors import NoPriceError
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls
 from agentic_test.trace.model import ModelCall
 
 Count = Annotated[int, Field(ge=0)]

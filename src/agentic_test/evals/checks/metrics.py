@@ -12,7 +12,7 @@ from pydantic.json_schema import WithJsonSchema
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.base import (
+from agentic_test.evals.checks.check import (
     Check,
     Finding,
     NoEvidence,

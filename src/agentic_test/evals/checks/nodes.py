@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
 from agentic_test.evals.checks.tools import holds_subset
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.validation_messages import did_you_mean

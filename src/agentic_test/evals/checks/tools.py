@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
 from agentic_test.trace.tool_calls import ToolCall
 
 Where = dict[str, Any] | SkipJsonSchema[Callable[[dict[str, Any]], Any]]

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, C
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.base import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
 from agentic_test.evals.checks.metrics import Measure
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import plain

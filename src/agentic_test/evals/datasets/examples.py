@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agentic_test.cassette.redaction import credentials
-from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.errors import InputError
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.checks.metrics import listed
 from agentic_test.evals.datasets.table import Cells, Row, column_key, read_rows, row_error
 from agentic_test.files import shown
+from agentic_test.redaction import credentials
+from agentic_test.redaction.secrets import Secrets
 from agentic_test.text import printable
 from agentic_test.validation_messages import did_you_mean
 

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from agentic_test.evals.cases import CaseOptions, EvalCase, only_checks
 from agentic_test.evals.checks.answer import Succeeded
-from agentic_test.evals.checks.base import Check
+from agentic_test.evals.checks.check import Check
 from agentic_test.evals.checks.metrics import AnswerEquals, listed
 from agentic_test.evals.datasets.examples import (
     PLACEHOLDER,

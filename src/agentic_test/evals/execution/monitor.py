@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from agentic_test.cassette.redaction.secrets import Secrets
 from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, TrialStoppedError
 from agentic_test.evals.execution.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
+from agentic_test.redaction.secrets import Secrets
 from agentic_test.trace.capture import Capture, PendingCall
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import ObservedCall, lasting_outage

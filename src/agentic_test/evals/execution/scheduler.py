@@ -14,10 +14,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from agentic_test.cassette.take import TakePath
+from agentic_test.api.take import TakePath
 from agentic_test.errors import FakeError, NoPriceError, SettingsError
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.checks.base import Check, runs_own_code
+from agentic_test.evals.checks.check import Check, runs_own_code
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
 from agentic_test.evals.execution.orphaned_takes import OrphanedTakes

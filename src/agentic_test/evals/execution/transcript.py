@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from agentic_test.cassette.redaction.messages import redact_message
-from agentic_test.cassette.redaction.redactor import Redactor
 from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.results.records import CheckResult, NodeRecord, StepRecord, TurnRecord
+from agentic_test.redaction.messages import redact_message
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.trace.tool_calls import ToolCall

@@ -9,11 +9,9 @@ import time
 from contextlib import ExitStack
 from typing import Any, Literal
 
+from agentic_test.api.take import Take, TakePath
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.interactions import Durations
-from agentic_test.cassette.redaction.messages import redacting_with
-from agentic_test.cassette.redaction.redactor import Redactor
-from agentic_test.cassette.take import Take, TakePath
 from agentic_test.errors import (
     AgenticTestError,
     CassetteError,
@@ -26,13 +24,13 @@ from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
 from agentic_test.evals.agents.adapters import AgentResult, Send, build_deps, converse, text_of
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.checks.base import Check
+from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import ModelChanger
 from agentic_test.evals.execution.monitor import TrialMonitor
 from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
-from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, to_its_end
+from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, run_to_completion
 from agentic_test.evals.results.records import (
     DID_NOT_FINISH,
     RAISED,
@@ -41,8 +39,10 @@ from agentic_test.evals.results.records import (
     TurnRecord,
     checks_pass,
 )
-from agentic_test.mode_names import CassetteMode
-from agentic_test.run_stats import first_difference
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.run_stats import first_difference
+from agentic_test.redaction.messages import redacting_with
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import known_cost
 from agentic_test.tracebacks import user_traceback
@@ -169,7 +169,7 @@ class TrialRunner:
 
     def play(self, step: str | SimulatedUser | Check) -> None:
         """Send a message, let a simulated user talk, or run a check. A stale trial does nothing."""
-        to_its_end(self.playing(step))
+        run_to_completion(self.playing(step))
 
     def playing(self, step: str | SimulatedUser | Check) -> Resumable[None]:
         """The same as work that can be resumed."""

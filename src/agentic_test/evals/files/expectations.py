@@ -29,8 +29,8 @@ from agentic_test.evals.checks import (
     tools,
     trajectory,
 )
-from agentic_test.evals.checks.base import Check
-from agentic_test.settings import Project
+from agentic_test.evals.checks.check import Check
+from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
 MAX_CRITERIA = 10

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentic_test.errors import InputError
 from agentic_test.files import decode_text, shown
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
 SUFFIXES = (".json", ".yaml", ".yml")

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from agentic_test.evals.checks.answer import Replied, Text
-from agentic_test.evals.checks.base import Check, weight_of
+from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.checks.judged import Judged, Score
 from agentic_test.evals.checks.nodes import (
     Address,
@@ -36,7 +36,7 @@ from agentic_test.evals.files.expectations import (
     one_or_more,
 )
 from agentic_test.evals.judging.judge import USUAL_MIN_SCORE
-from agentic_test.settings_schema import check_pattern
+from agentic_test.project.schema import check_pattern
 from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10

@@ -7,7 +7,7 @@ from itertools import islice, starmap
 from pathlib import Path
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.base import without_weight
+from agentic_test.evals.checks.check import without_weight
 from agentic_test.evals.checks.judged import AsksJudge
 from agentic_test.evals.checks.metrics import Similar
 from agentic_test.evals.datasets.examples import is_blank
@@ -30,7 +30,7 @@ from agentic_test.evals.files.layouts import (
 from agentic_test.evals.files.rows import DatasetRows
 from agentic_test.evals.files.source import Source
 from agentic_test.files import relative, safe_name, shown
-from agentic_test.settings import Project
+from agentic_test.project.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
 

@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from agentic_test.api.setup import recording_setup
 from agentic_test.cassette.options import Arguments, resolve_options
-from agentic_test.cassette.redaction.messages import without_credentials
-from agentic_test.cassette.setup import recording_setup
 from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
@@ -32,8 +31,9 @@ from agentic_test.evals.suite import URL_NOTE, call_setup
 from agentic_test.evals.variants import Variant
 from agentic_test.files import relative, safe_name
 from agentic_test.patching import variables_set
-from agentic_test.settings import Project
-from agentic_test.settings_schema import Agent
+from agentic_test.project.schema import Agent
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import without_credentials
 from agentic_test.tools.nodes import NodeSet
 
 UPDATE_COMMAND = "agentic-test run --mode update"

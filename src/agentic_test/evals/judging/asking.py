@@ -8,7 +8,7 @@ from typing import TypeVar
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError, ModelError
-from agentic_test.mode_names import CassetteMode
+from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import scope
 
 JUDGE = "judge"

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import Caller
 from agentic_test.dialects.json_access import objs
 from agentic_test.evals.judging.asking import UnreadableReplyError, repaired_objects
 from agentic_test.evals.judging.judge import USUAL_MIN_SCORE, Judge, JudgeFunction, ask_judge
 from agentic_test.evals.judging.models import delimited, objects_in
+from agentic_test.redaction.messages import excerpt
 
 # Takes store these prompts, so they must never change.
 _SYSTEM = """\

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import Caller
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.provider import Provider
@@ -14,6 +13,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import ModelError
 from agentic_test.evals.judging.models import call_with_purpose
+from agentic_test.redaction.messages import excerpt
 from agentic_test.wire.client import http_client
 
 # Takes texts and a caller, and returns one vector for each text.

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import Caller
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import ModelError
@@ -22,6 +21,7 @@ from agentic_test.evals.judging.models import (
     delimited,
     objects_in,
 )
+from agentic_test.redaction.messages import excerpt
 
 USUAL_MIN_SCORE = 7
 

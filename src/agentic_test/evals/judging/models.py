@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agentic_test.cassette.redaction.messages import excerpt
 from agentic_test.dialects.base import JSON_HEADERS, AskFunction, Caller
 from agentic_test.dialects.json_access import Json, text, without_reasoning
 from agentic_test.dialects.placeholders import placeholder_in
@@ -17,7 +16,8 @@ from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
 from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.workers import blocking
-from agentic_test.settings import find_project
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import excerpt
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import calls
 from agentic_test.wire.bodies import JsonBody

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from agentic_test.evals.results.records import DID_NOT_FINISH, RAISED, CaseResult, Trial
-from agentic_test.run_stats import Miss, ShownMisses
+from agentic_test.project.run_stats import Miss, ShownMisses
 
 
 class Cause(NamedTuple):

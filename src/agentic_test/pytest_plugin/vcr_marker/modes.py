@@ -4,10 +4,10 @@ from typing import Any
 
 import pytest
 
-from agentic_test.cassette.modes import ResolvedMode, in_ci, resolve_mode
 from agentic_test.errors import SettingsError
-from agentic_test.mode_names import CassetteMode
-from agentic_test.settings import Project
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import ResolvedMode, in_ci, resolve_mode
+from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
 MODES = {

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.cassettes import adopt
 from agentic_test.pytest_plugin.vcr_marker import modes, names
-from agentic_test.settings import find_project
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.vcr_tests.cassette import VcrCassette
-    from agentic_test.cassette.vcr_tests.config import VcrConfig
+    from agentic_test.vcr.cassette import VcrCassette
+    from agentic_test.vcr.config import VcrConfig
 
 PYTEST_VCR = "pytest_vcr"
 _OPENED = pytest.StashKey["VcrCassette"]()
@@ -29,7 +29,7 @@ def _config_in(
 ) -> "VcrConfig":
     from vcr import VCR
 
-    from agentic_test.cassette.vcr_tests.config import VcrConfig
+    from agentic_test.vcr.config import VcrConfig
 
     vcr = VCR(path_transformer=VCR.ensure_suffix(suffix), cassette_library_dir=str(folder))
     request.config.hook.pytest_recording_configure(config=request.config, vcr=vcr)
@@ -59,9 +59,9 @@ def _find_config(request: pytest.FixtureRequest, arguments: dict[str, Any]) -> "
 def open_cassette(request: pytest.FixtureRequest) -> "VcrCassette | None":
     """Open it on first use. A test that also has our own marker is left to that."""
     from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.vcr_tests.cassette import VcrCassette
-    from agentic_test.cassette.vcr_tests.config import VcrConfig
-    from agentic_test.cassette.vcr_tests.recorder import VcrRecorder
+    from agentic_test.vcr.cassette import VcrCassette
+    from agentic_test.vcr.config import VcrConfig
+    from agentic_test.vcr.recorder import VcrRecorder
 
     item = request.node
     if item.get_closest_marker("cassette"):

@@ -1,0 +1,163 @@
+"""`subprocesses=True`: give the child processes of a block the proxy of `agentic-test exec`.
+
+The variables are changed only for each child. In this process they would send our own clients
+through the proxy, and their calls would be recorded twice.
+"""
+
+import inspect
+import multiprocessing.process
+import os
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from agentic_test.cassette.recorder import Recorder
+from agentic_test.dialects.handler import ModelCallHandler
+from agentic_test.patching import AttributePatch, Patcher
+from agentic_test.project.settings import find_project
+from agentic_test.proxy.server import Proxy, running_proxy
+from agentic_test.wire import interception, scope
+from agentic_test.wire.bodies import BytesBody
+from agentic_test.wire.calls import Call, Layer, is_sending
+from agentic_test.wire.messages import Response, StubResponse, without_transit_headers
+
+_lock = threading.Lock()
+# A process that set-up starts goes on into the tests, and its calls go to their cassettes.
+_for_lasting_children = ExitStack()
+
+
+class _Children(ModelCallHandler):
+    """Marks the scope whose children get the proxy. In a forked child, it sends calls there."""
+
+    layer = Layer.BESIDE_CASSETTE
+
+    def __init__(self, proxy: Proxy, exclude: tuple[str, ...]) -> None:
+        self.proxy, self.exclude = proxy, exclude
+        self.url_for_forks = ""
+        self.has_started_one = False
+
+    def handle(self, call: Call) -> StubResponse | None:
+        request = call.request
+        if not (self.in_forked_child and self.claims(request)):
+            return None
+        import httpx
+
+        headers = dict(without_transit_headers(request.headers.items()))
+        headers.pop("host", None)
+        # A new client, because the parent's connections must not be used here.
+        with call.sending(), httpx.Client(timeout=600, trust_env=False) as client:
+            url = f"{self.url_for_forks}/{request.url}"
+            answer = client.request(request.method, url, headers=headers, content=request.data)
+        kept = dict(without_transit_headers(answer.headers.items()))
+        return StubResponse(Response(answer.status_code, kept, BytesBody(answer.content)))
+
+
+def _innermost() -> _Children | None:
+    """The handler for a child that is about to start, if there is one."""
+    found = [] if is_sending.get() else [h for h in scope.owners()[0] if isinstance(h, _Children)]
+    if not found or found[-1].in_forked_child:
+        return None
+    found[-1].has_started_one = True
+    return found[-1]
+
+
+def _wrap_popen(init: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        if children := _innermost():
+            bound = inspect.signature(init).bind(*args, **kwargs)
+            given = bound.arguments.get("env")
+            environment = (
+                os.environ
+                if given is None
+                else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
+            )
+            bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
+            args, kwargs = bound.args, bound.kwargs
+        init(*args, **kwargs)
+
+    return wrapper
+
+
+class _Variables:
+    """Sets variables in the process that unpickles it, which a fork server may have started."""
+
+    def __init__(self, values: dict[str, str]) -> None:
+        self._values = values
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _set_variables, (self._values,)
+
+
+def _set_variables(values: dict[str, str]) -> None:
+    os.environ.update(values)
+
+
+@contextmanager
+def _for_new_processes(values: dict[str, str]) -> Iterator[None]:
+    """Change what a new process inherits, and not `os.environ`, which our own clients read."""
+    with _lock:
+        try:
+            for name, value in values.items():
+                os.putenv(name, value)
+            yield
+        finally:
+            for name in values:
+                if name in os.environ:
+                    os.putenv(name, os.environ[name])
+                else:
+                    os.unsetenv(name)
+
+
+def _wrap_start(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    def wrapper(process: Any) -> None:
+        if (children := _innermost()) is None:
+            return start(process)
+        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+        if method == "fork":
+            return start(process)
+        values = children.proxy.variables(os.environ)
+        # It must be unpickled first: importing the target's module may make a client.
+        process.__dict__ = {"_agentic_test_variables": _Variables(values), **vars(process)}
+        # A fork server outlives the block, and must not keep the variables.
+        with _for_new_processes(values if method == "spawn" else {}):
+            return start(process)
+
+    return wrapper
+
+
+def _wrap_system(system: Callable[[Any], int]) -> Callable[[Any], int]:
+    def wrapper(command: Any) -> int:
+        if _innermost() is None:
+            return system(command)
+        code = subprocess.call(command, shell=True)
+        if os.name == "nt":
+            return code
+        return code << 8 if code >= 0 else -code  # The form of a wait status.
+
+    return wrapper
+
+
+_PATCHER = Patcher(
+    AttributePatch(os, "system", _wrap_system),
+    AttributePatch(subprocess.Popen, "__init__", _wrap_popen),
+    AttributePatch(multiprocessing.process.BaseProcess, "start", _wrap_start),
+)
+
+
+@contextmanager
+def proxying_children(recorder: Recorder) -> Iterator[Callable[[], None]]:
+    """Run the proxy during a block. Call what it yields once the recorder is in the scope."""
+    project = recorder.options.project or find_project()
+    with ExitStack() as own, _PATCHER.held():
+        proxy = own.enter_context(running_proxy(project, replaying=recorder.replay_only))
+        children = _Children(proxy, recorder.options.exclude)
+
+        def route_forks() -> None:
+            children.url_for_forks = proxy.route_to("", "fork")
+
+        with interception.attached(children):
+            yield route_forks
+        if recorder.is_setup and children.has_started_one:
+            _for_lasting_children.enter_context(own.pop_all())

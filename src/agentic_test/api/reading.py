@@ -1,0 +1,83 @@
+"""Read a cassette or a file of traces without running anything."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agentic_test.api.cassette import StrPath
+from agentic_test.cassette.interactions import Contents, McpCall, ToolRun
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile
+from agentic_test.dialects.json_access import obj, text
+from agentic_test.errors import CassetteMissingError
+from agentic_test.files import shown
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import ResolvedMode
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.redactor import Redactor
+from agentic_test.trace.model import Trace
+from agentic_test.trace.tool_log import Run, ToolLog
+
+if TYPE_CHECKING:
+    from agentic_test.trace.importers.calls import Conversation
+
+_VCR_JSON = re.compile(rb'\s*\{\s*"(version|interactions|exchanges)"')
+PLAIN = Options(ResolvedMode(CassetteMode.REPLAY, "reading", may_spend=False))
+
+
+def trace_of(contents: Contents) -> Trace:
+    """The trace of the agent's own calls in a cassette."""
+    observed_calls = [
+        exchange.observed() for exchange in contents.exchanges if not exchange.purpose
+    ]
+    log = ToolLog()
+    for item in contents.interactions:
+        arguments = item.request.body.fields
+        if isinstance(item, ToolRun):
+            log.add(Run(item.request.name, arguments, item.call_id, not item.call_id))
+        elif isinstance(item, McpCall) and item.request.name.startswith("tools/call "):
+            log.add(Run(text(arguments, "name"), obj(arguments, "arguments")))
+    return Trace(lambda: observed_calls, log)
+
+
+def read_file(path: Path) -> Contents:
+    """Read exactly this file, even if it is vcrpy's and one of ours lies beside it."""
+    find_project().load_plugins()
+    file = CassetteFile(path)
+    if path.exists():
+        file.source = file.given
+    if (contents := file.load(PLAIN, Redactor)) is None:
+        raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
+    return contents
+
+
+def load_trace(path: StrPath) -> Trace:
+    """The trace of the calls in a cassette, which may be ours or vcrpy's."""
+    return trace_of(read_file(Path(path)))
+
+
+def is_cassette_file(path: Path) -> bool:
+    """Whether a file is a cassette, ours or vcrpy's, and not an export or a message log."""
+    if path.suffix.lower() in VCR_SUFFIXES:
+        return True
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(file_format.HEAD_SIZE)
+        return file_format.is_ours(head) or bool(_VCR_JSON.match(head))
+    return False
+
+
+def load_conversations(path: Path) -> "list[Conversation]":
+    """The conversations of an export, a message log or a cassette."""
+    from agentic_test.trace.importers.calls import Conversation
+    from agentic_test.trace.importers.loading import read_conversations
+
+    if is_cassette_file(path):
+        return [Conversation(path.stem, load_trace(path))]
+    return read_conversations(path)
+
+
+def load_traces(path: StrPath) -> list[Trace]:
+    """A trace for each conversation in an OpenTelemetry export or a message log."""
+    return [conversation.trace for conversation in load_conversations(Path(path))]

@@ -1,0 +1,30 @@
+"""Set up a run of pytest or of the command."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import resolve_mode, using_flags
+from agentic_test.project.settings import Project
+
+
+@contextmanager
+def whole_run(flag: str | None, project: Project, stale_flag: str = "") -> Iterator[None]:
+    """Set up a run of pytest or of the command: apply its mode flag and load the plugins.
+
+    A run that only replays gets its placeholder keys now, before any import needs them.
+    `stale_flag` is the name of the flag that allows stale answers, if that was given.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(using_flags(flag, stale_flag))
+        if resolve_mode(None, project).mode is CassetteMode.REPLAY:
+            # Not at the top: every pytest run imports this module, and most never need it.
+            from agentic_test.dialects.placeholders import placeholders_for_run
+
+            more = project.settings.placeholder_env if "placeholder_env" in project.table else []
+            stack.enter_context(placeholders_for_run(more))
+            if project.load_plugins():
+                stack.enter_context(placeholders_for_run())  # A plugin may have added a provider.
+        else:
+            project.load_plugins()
+        yield

@@ -1,1 +1,0 @@
-"""Remove credentials and private text before anything is stored or shown."""

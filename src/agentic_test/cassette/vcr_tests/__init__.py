@@ -1,1 +1,0 @@
-"""Run tests that were written for vcrpy, on their own files and with their own configuration."""

@@ -1,0 +1,262 @@
+"""`Check`, the base class of all checks, and the evidence that they share."""
+
+import inspect
+import json
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from agentic_test.errors import CassetteError, ModelError
+from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.judging.asking import UnreadableReplyError
+from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
+from agentic_test.evals.workers import blocking
+from agentic_test.redaction.messages import safe_to_show
+from agentic_test.trace.model import ModelCall
+
+
+class NoEvidence(Exception):
+    """Raise it from `examine` if the check cannot decide. The check fails, and so does `~check`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """What a check found.
+
+    `seen` says what happened, in words that fit whether or not the check holds, such as "it took 4
+    steps". `score` is optional, from 0 to 10. So is `value`, from 0 to 1: the share of its weight
+    that the check earns toward a case's threshold.
+    """
+
+    holds: bool
+    seen: str
+    score: float | None = None
+    value: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JudgedFinding(Finding):
+    """A finding with what a reviewer needs in order to check the judge."""
+
+    judgement: Judgement | None = None
+    unsupported: Sequence[str] = ()
+    evidence: Sequence[Evidence] = ()
+
+
+class Resolver(Protocol):
+    """Finds what an eval file names. Without a name, it is the one in the settings."""
+
+    def load(self, import_path: str) -> Any:
+        """The object at an import path."""
+
+    def judge(self, name: str | None) -> Any:
+        """A judge."""
+
+    def embedder(self, name: str | None) -> Any:
+        """An embedder."""
+
+
+class Check(BaseModel):
+    """Something that must hold of an agent's run.
+
+    Subclass it with your arguments as pydantic fields, a `description` and an `examine` method.
+    `~check` passes if the check could decide and did not hold.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", strict=True, arbitrary_types_allowed=True
+    )
+
+    # The check's name under `expect` in an eval file. Its value there is a mapping of its fields.
+    key: ClassVar[str | None] = None
+    # The field that a plain value there sets, as in `max_steps: 3`. A check need not name it if it
+    # has only one field, or only one required field.
+    shorthand: ClassVar[str | None] = None
+    # Whether a list there gives one check for each item.
+    repeats: ClassVar[bool] = False
+
+    @property
+    def description(self) -> str:
+        """What is expected, as a statement such as "the answer contains ..."."""
+        raise NotImplementedError
+
+    def examine(self, run: AgentRun) -> Finding:
+        """Decide whether the check holds. Raise NoEvidence if the run does not show it."""
+        raise NotImplementedError
+
+    def explain(self, finding: Finding) -> str:
+        """The reason to report when the check does not hold."""
+        return f"expected that {self.description}, but {finding.seen}"
+
+    @property
+    def reported_metric(self) -> str | None:
+        """The name under which reports show the mean of its findings' `value`, if they have one."""
+        return None
+
+    def load_named(self, resolver: Resolver) -> "Check":
+        """For a check in an eval file: the check to run, with whatever it names loaded."""
+        return self
+
+    def weighted(self, weight: float) -> "Check":
+        """The check with this weight toward a case's threshold. With 0, it only reports."""
+        return Weighted(check=self, weight=weight)
+
+    def __invert__(self) -> "Check":
+        return Not(check=self)
+
+    def result(self, run: AgentRun) -> CheckResult:
+        """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
+        description, metric = type(self).__name__, None
+        undecided: Any = "error"
+        try:
+            description, metric = _description_of(self), self.reported_metric
+            finding = _finding_of(self, run)
+            reason = finding.seen if finding.holds else self.explain(finding)
+            result = CheckResult(
+                description=description,
+                passed=finding.holds,
+                reason=reason,
+                score=finding.score,
+                metric=metric,
+                value=finding.value,
+            )
+            if isinstance(finding, JudgedFinding):
+                result.judgement, result.evidence = finding.judgement, list(finding.evidence)
+                result.unsupported = list(finding.unsupported)
+            return result
+        except CassetteError:
+            raise
+        except NoEvidence as error:
+            reason, undecided = f"cannot tell whether {description}: {error}", "no evidence"
+        except ModelError as error:
+            reason = f"cannot tell whether {description}: the judge failed: {error}"
+            if isinstance(error, UnreadableReplyError):
+                undecided = "unreadable verdict"
+        except (Exception, SystemExit) as error:
+            reason = f"cannot tell whether {description}: {type(error).__name__}: {error}"
+        return CheckResult(
+            description=description,
+            passed=False,
+            reason=reason,
+            metric=metric,
+            undecided=undecided,
+        )
+
+
+def _description_of(check: Check) -> str:
+    description: object = check.description
+    if not isinstance(description, str):
+        raise NoEvidence("its description must be a property that returns a string")
+    return description
+
+
+def _finding_of(check: Check, run: AgentRun) -> Finding:
+    """What `examine` returns, which in a user's check may be anything."""
+    # A user's check may wait for anything. Ours say so themselves when they call out.
+    is_ours = type(check).__module__.startswith("agentic_test.")
+    with nullcontext() if is_ours else blocking():
+        finding: object = check.examine(run)
+    if not isinstance(finding, Finding):
+        kind = type(finding).__name__
+        raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
+    holds: object = finding.holds
+    if isinstance(holds, str) or callable(holds) or inspect.isawaitable(holds):  # Always true.
+        raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
+    if finding.value is not None and not 0 <= finding.value <= 1:
+        raise ValueError(f"a Finding's value is from 0 to 1, not {finding.value}")
+    return replace(finding, holds=bool(holds))
+
+
+class Not(Check):
+    """The negation of a check."""
+
+    check: Check
+
+    @property
+    def description(self) -> str:
+        return f"not ({self.check.description})"
+
+    def examine(self, run: AgentRun) -> Finding:
+        finding = _finding_of(self.check, run)
+        return replace(finding, holds=not finding.holds, score=None, value=None)
+
+    def __invert__(self) -> Check:
+        return self.check
+
+
+class Weighted(Check):
+    """A check with a weight other than 1."""
+
+    check: Check
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+    @property
+    def description(self) -> str:
+        return self.check.description
+
+    def examine(self, run: AgentRun) -> Finding:
+        return _finding_of(self.check, run)
+
+    def load_named(self, resolver: Resolver) -> Check:
+        return self.check.load_named(resolver).weighted(self.weight)
+
+    def weighted(self, weight: float) -> Check:
+        return self.check.weighted(weight)
+
+    def __invert__(self) -> Check:
+        return (~self.check).weighted(self.weight)
+
+    def result(self, run: AgentRun) -> CheckResult:
+        return self.check.result(run).model_copy(update={"weight": self.weight})
+
+
+def runs_own_code(check: Check) -> bool:
+    """Whether a check is a user's, or calls a user's function."""
+    fields = [value for _, value in check]
+    inner = any(runs_own_code(value) for value in fields if isinstance(value, Check))
+    is_ours = type(check).__module__.startswith("agentic_test.")
+    return inner or not is_ours or any(map(callable, fields))
+
+
+def weight_of(check: Check) -> float:
+    """A check's weight."""
+    return check.weight if isinstance(check, Weighted) else 1
+
+
+def without_weight(check: Check) -> Check:
+    """The check itself, if it has been given a weight."""
+    return check.check if isinstance(check, Weighted) else check
+
+
+def quoted(value: Any, limit: int = 200) -> str:
+    """A value as JSON for a message: redacted, and then shortened if it is long."""
+    text = json.dumps(safe_to_show(value), ensure_ascii=False, default=repr)
+    return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
+
+
+def finished(run: AgentRun) -> None:
+    """Raise NoEvidence unless the agent has finished at least one turn without an error."""
+    if run.error:
+        raise NoEvidence(f"the agent did not finish: {run.error}")
+    if not run.turns:
+        raise NoEvidence("the agent has not been spoken to")
+
+
+def answer_of(run: AgentRun) -> str:
+    """The agent's last reply. Raises NoEvidence if there is none."""
+    finished(run)
+    if run.answer is None:
+        raise NoEvidence("the agent gave no answer")
+    return run.answer
+
+
+def all_calls(run: AgentRun) -> list[ModelCall]:
+    """All the agent's model calls. Raises NoEvidence if there are none, or may be more."""
+    if reason := run.trace.missing_evidence:
+        raise NoEvidence(reason)
+    if not (calls := run.calls):
+        raise NoEvidence("no model call was seen")
+    return calls

@@ -1,0 +1,1 @@
+"""Settings, cassette modes, plugins, and the state of one run."""

@@ -1,0 +1,66 @@
+"""Redact text for a message or a report. Do it before the text is quoted, escaped or cut."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from agentic_test.errors import CassetteError
+from agentic_test.redaction.redactor import Redactor
+from agentic_test.trace.nodes import plain
+
+_ESCAPE = re.compile(r"""\\+(?:u([\da-fA-F]{4})|x([\da-fA-F]{2})|([nrt"'/]))""")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+
+_current: ContextVar[Redactor | None] = ContextVar("agentic_test_redactor", default=None)
+
+
+@contextmanager
+def redacting_with(redactor: Redactor) -> Iterator[None]:
+    """Make the messages that are written in a block use this redactor."""
+    token = _current.set(redactor)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _unescape(found: re.Match[str]) -> str:
+    code = found[1] or found[2]
+    return chr(int(code, 16)) if code else _ESCAPED.get(found[3], found[3])
+
+
+def redact_message(text: str, redactor: Redactor | None = None) -> str:
+    """The text redacted, or a note in its place if `redact=` fails.
+
+    The text may come from other code, which has already escaped what it quotes.
+    """
+    redactor = redactor or _current.get() or Redactor()
+    try:
+        text = redactor.text(text)
+        unescaped = _ESCAPE.sub(_unescape, text)
+        redacted = unescaped if unescaped == text else redactor.text(unescaped)
+    except CassetteError as error:
+        return f"({error})"
+    return text if redacted == unescaped else redacted
+
+
+def without_credentials(agent: str) -> str:
+    """An agent's name as it may be saved. A URL loses its user, password and key."""
+    if not agent.startswith(("http://", "https://")):
+        return agent
+    return Redactor().url(agent, is_service_call=True)
+
+
+def safe_to_show(value: Any) -> Any:
+    """Any value as redacted JSON, or a note in its place if it cannot be redacted."""
+    try:
+        return (_current.get() or Redactor()).data(plain(value))
+    except (CassetteError, RecursionError) as error:
+        return f"({error})"
+
+
+def excerpt(text: str, length: int = 200) -> str:
+    """The start of a text, redacted before it is cut."""
+    return redact_message(text)[:length]

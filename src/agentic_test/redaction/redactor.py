@@ -1,0 +1,265 @@
+"""`Redactor`: redact the requests and responses of one cassette or trial."""
+
+import marshal
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from msgspec.structs import replace
+
+from agentic_test.dialects.base import Route
+from agentic_test.dialects.json_access import Json, text
+from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import UNREAD
+from agentic_test.redaction import RedactFunction, credentials, headers, responses
+from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction.protocol_fields import (
+    MCP_MESSAGE,
+    TOP_LEVEL,
+    USER_DATA,
+    top_level,
+)
+from agentic_test.redaction.secrets import MANY, Secrets
+from agentic_test.redaction.values import ValueRedactor
+from agentic_test.wire.bodies import BytesBody, EmptyBody, RequestBody, ResponseBody, StreamBody
+from agentic_test.wire.messages import Response
+
+_SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.SUSPECT_WORDS, "headers"))
+# A provider's id in a path, such as resp_1a2b. A later request or a trace may depend on it.
+_PROVIDER_ID = re.compile(r"[a-z]+[_-][A-Za-z0-9_-]+|v\d\w*")
+_PATH_CHARACTERS = "/:@[]!$&'()*+,;=~"
+
+T = TypeVar("T")
+
+
+def _is_earlier_answer(item: Any) -> bool:
+    """Whether an item of a history repeats an answer, and so is redacted as that was."""
+    return text(item, "role") in ("assistant", "model") or text(item, "type") == "function_call"
+
+
+class Redactor:
+    """Removes credentials, and whatever `redact=` removes. It learns credentials as it goes."""
+
+    def __init__(
+        self, redact: RedactFunction | None = None, secrets: Secrets | None = None
+    ) -> None:
+        self.secrets = secrets or Secrets()
+        self.redact = redact
+        self._values = ValueRedactor(redact, self.secrets, answers=False)
+        self._answers = ValueRedactor(redact, self.secrets, answers=True)
+        # History repeats from call to call. Each distinct part is redacted once and then shared.
+        self._parts: dict[tuple[str, bool], dict[bytes, Any]] = {}
+        self._secret_bytes: list[bytes] = []
+
+    @property
+    def unstable(self) -> bool:
+        """Whether `redact` has changed its own output."""
+        return bool(self._values.unstable or self._answers.unstable)
+
+    def _until_stable(self, redact: Callable[[], T]) -> T:
+        """Redact until no new credential turns up. One part may reveal a secret in another."""
+        while True:
+            known = len(self.secrets.spellings)
+            result = redact()
+            if len(self.secrets.spellings) == known:
+                return result
+
+    def text(self, text: str) -> str:
+        """A redacted copy of a text."""
+        return self._values.text(text)
+
+    def data(self, value: Any) -> Any:
+        """A redacted copy of a JSON value that is all user data, such as a tool's arguments."""
+        return self._until_stable(lambda: self._values.value(value))
+
+    def result(self, value: Any) -> Any:
+        """A redacted copy of the JSON result of a call that is not HTTP."""
+        return self._until_stable(lambda: self._answers.value(value))
+
+    def mcp_message(self, value: Any, *, sent: bool) -> Any:
+        """A redacted copy of what is `sent` to an MCP server, or of what comes back."""
+        values = self._values if sent else self._answers
+        return self._until_stable(lambda: values.value(value, MCP_MESSAGE))
+
+    # URLs.
+
+    def url(self, url: str, *, is_service_call: bool, unread: bool = False) -> str:
+        """A URL without credentials, its query sorted.
+
+        `redact=` applies only to a service call or an `unread` one: a dialect's URLs hold no user
+        text.
+        """
+        base, _, query = url.partition("?")
+        if "@" in base and (parts := urlsplit(base)).netloc:
+            base = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        self.secrets.learn(credentials.in_query(query) if query else ())
+        if is_service_call:
+            base = self._path(base)
+        elif unread:
+            segments = self.secrets.scrub(base).split("/")
+            base = "/".join(s if _PROVIDER_ID.fullmatch(s) else self._path(s) for s in segments)
+        base = self.secrets.scrub(base)
+        pairs = [
+            (self.secrets.scrub(name), self._parameter(name, value, is_service_call, unread))
+            for name, value in parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
+            if not credentials.is_credential_parameter(name)
+            or (is_service_call and credentials.is_plain_id(name, value))
+        ]
+        pairs.sort(key=lambda pair: pair[0])
+        return f"{base}?{urlencode(pairs, errors='surrogateescape')}" if pairs else base
+
+    def _path(self, path: str) -> str:
+        """Redact a path as it is written, and then what its percent signs hide."""
+        decoded = unquote(path, errors="surrogateescape")
+        if decoded != path and (redacted := self.text(decoded)) != decoded:
+            return quote(redacted, safe=_PATH_CHARACTERS, errors="surrogateescape")
+        return self.text(path)
+
+    def _parameter(self, name: str, value: str, is_service_call: bool, unread: bool) -> str:
+        if is_service_call or (unread and not _PROVIDER_ID.fullmatch(value)):
+            (value,) = self._values.value({name: value}).values()
+        return self.secrets.scrub(value)
+
+    # Requests.
+
+    def request_body(self, body: RequestBody, *, is_service_call: bool) -> RequestBody:
+        """A redacted copy of a request's body. In a service call, every field is user data."""
+        if isinstance(body, EmptyBody):
+            return body
+        return replace(
+            body, value=self._until_stable(lambda: self._body(body.value, is_service_call))
+        )
+
+    def _body(self, value: Any, is_service_call: bool) -> Any:
+        if not isinstance(value, dict):
+            return self._values.value(value, top_level(is_service_call=is_service_call))
+        self._forget_parts_with_new_secrets()
+        body: Json = {}
+        for key, inner in value.items():
+            name = self.text(key) if is_service_call else self.secrets.scrub(key)
+            while name != key and (name in body or name in value):
+                name += "'"  # Two keys may redact to the same text.
+            if isinstance(inner, list):
+                body[name] = self._shared_parts(key, inner, is_service_call, listed=True)
+            elif inner is None or isinstance(inner, int | float):
+                body[name] = self._values.value(inner) if is_service_call else inner
+            else:
+                (body[name],) = self._shared_parts(key, [inner], is_service_call, listed=False)
+        return body
+
+    def _forget_parts_with_new_secrets(self) -> None:
+        new = self.secrets.spellings[len(self._secret_bytes) :]
+        if len(new) > MANY:
+            self._parts.clear()
+        for secret in (value.encode(errors="surrogatepass") for value in new):
+            self._secret_bytes.append(secret)
+            for parts in self._parts.values():
+                for raw in [raw for raw in parts if secret in raw]:
+                    del parts[raw]
+
+    def _shared_parts(
+        self, key: str, items: list[Any], is_service_call: bool, *, listed: bool
+    ) -> list[Any]:
+        """Redact the value of a top-level field, or each of its items if it is `listed`."""
+        parts = self._parts.setdefault((f"{key}[]" if listed else key, is_service_call), {})
+        position = USER_DATA if is_service_call else TOP_LEVEL
+        redacted = []
+        for item in items:
+            # True == 1, but their serialised forms differ. Version 2 has no back-references.
+            raw = marshal.dumps(item, 2)
+            if raw not in parts:
+                if self.redact or self._may_hold_secret(key.encode(errors="replace") + raw):
+                    values = (
+                        self._answers
+                        if _is_earlier_answer(item) and not is_service_call
+                        else self._values
+                    )
+                    whole = values.value({key: [item] if listed else item}, position)
+                    (item,) = next(iter(whole.values())) if listed else whole.values()
+                parts[raw] = item
+            redacted.append(parts[raw])
+        return redacted
+
+    def _may_hold_secret(self, raw: bytes) -> bool:
+        return (
+            len(self._secret_bytes) > MANY
+            or any(map(raw.__contains__, self._secret_bytes))
+            or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
+            or b"\\u" in raw
+            or any(secret.isdigit() for secret in self._secret_bytes)
+        )
+
+    # Responses.
+
+    def response(self, response: Response, route: Route, *, is_service_call: bool) -> Response:
+        """A redacted copy of a response, with only the headers that a cassette stores."""
+
+        def redact() -> Response:
+            stored = (
+                self._service_headers(response)
+                if is_service_call
+                else self._headers(response, route)
+            )
+            body = self._response_body(response, route, is_service_call)
+            return Response(response.status, stored, body, response.cut)
+
+        return self._until_stable(redact)
+
+    def _headers(self, response: Response, route: Route) -> dict[str, str]:
+        given = response.headers
+        plain, urls = headers.of_provider(response.status, route.dialect)
+        stored = {name: self.secrets.scrub(given[name]) for name in plain if name in given}
+        return stored | {
+            name: self.url(given[name], is_service_call=False) for name in urls if name in given
+        }
+
+    def _service_headers(self, response: Response) -> dict[str, str]:
+        stored = {}
+        for name in headers.of_other_service(response):
+            value = response.headers[name]
+            if name.startswith("content-") and name not in (
+                "content-disposition",
+                "content-location",
+            ):
+                stored[name] = self.secrets.scrub(value)
+            elif secret := credentials.in_field(name, value):
+                self.secrets.learn([secret])
+                stored[name] = self.secrets.scrub(value)
+            elif re.match(r"\w+://[^/\s]*@", value):
+                stored[name] = self.url(value, is_service_call=True)
+            else:
+                stored[name] = self._header_text(value)
+        return stored
+
+    def _header_text(self, value: str) -> str:
+        """Redact a header, which may hold URLs, piece by piece, so that its syntax stays."""
+        value = self._answers.text(value)
+        return re.sub(
+            r"[^\s/?&=<>;,\"]*%[^\s/?&=<>;,\"]*", lambda found: self._path(found[0]), value
+        )
+
+    def _response_body(
+        self, response: Response, route: Route, is_service_call: bool
+    ) -> ResponseBody:
+        body, dialect = response.body, route.dialect
+        is_download = known_providers().matches("download_path_pattern", route.operation)
+        if is_service_call or (is_download and response.status < 300):
+            return responses.with_exact_bytes(response, dialect, self._answers)
+        if dialect is UNREAD or route.inferred:
+            if isinstance(body, StreamBody) and body.kind == "aws_events":
+                return responses.with_exact_chunks(response, dialect, self._answers, TOP_LEVEL)
+            labelled = "json" in response.headers.get("content-type", "")
+            if dialect is UNREAD and not (labelled or isinstance(body, StreamBody | BytesBody)):
+                return responses.with_exact_bytes(response, dialect, self._answers)
+        return responses.as_values(body, dialect, self._answers)
+
+
+def for_plain_text(redact: RedactFunction | None) -> Redactor:
+    """A redactor for text from another machine, whose keys are known to us only by their form."""
+    keys = known_providers().key_pattern
+
+    def without_keys(text: str) -> str:
+        return redact(keys.sub(REDACTED, text)) if redact else keys.sub(REDACTED, text)
+
+    return Redactor(without_keys)

@@ -1,0 +1,211 @@
+"""Remove credentials, and whatever `redact=` removes, from texts and JSON values.
+
+Everything that is stored or shown passes through `ValueRedactor.text`.
+"""
+
+import base64
+import json
+import re
+from collections.abc import Container
+from contextlib import suppress
+from typing import Any
+
+from agentic_test.dialects.json_access import Json
+from agentic_test.errors import CassetteError
+from agentic_test.redaction import RedactFunction, credentials
+from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
+from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
+from agentic_test.redaction.secrets import Secrets
+from agentic_test.wire.jsontext import NOT_JSON, parse
+
+_DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+# With these keys, a stored value says what type it has.
+_TYPE_KEYS = ("$model", "$type", "$value", "$base64")
+_NAMES = ("token", "key", "secret", "auth", "pass")
+_DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
+_STRING_LITERAL = re.compile(_STRING)
+# In JSON text: a text or a number, with its key if it has one.
+_SCALAR = re.compile(
+    rf"(?:({_STRING})(\s*:\s*))?({_STRING}|-?\d[\d.eE+-]*+|(?<=[\s:])(?=[\[{{tfn]))"
+)
+
+
+class ValueRedactor:
+    """Redacts texts and JSON values, and learns credentials as it goes.
+
+    Code goes on to use a replayed answer, so an answer loses only the passwords that look real.
+    Set `answers` for those. Elsewhere every password is removed, however short.
+    """
+
+    def __init__(self, redact: RedactFunction | None, secrets: Secrets, *, answers: bool) -> None:
+        self.secrets, self._redact, self._answers = secrets, redact, answers
+        # Set if `redact` changed its own output: the text after one pass, and after two.
+        self.unstable: tuple[str, str] | None = None
+        # Fields that are already redacted, each as the id of its object and its key.
+        self.done: Container[tuple[int, str]] = ()
+
+    def value(self, value: Any, position: Position = USER_DATA) -> Any:
+        """A redacted copy of a JSON value that is at this position."""
+        if isinstance(value, str):
+            return value if position.field == "supportedVersions" else self.text(value)
+        if isinstance(value, list):
+            return [self.value(item, position) for item in value]
+        if isinstance(value, dict):
+            return self._object(value, position)
+        if position.is_user_data and type(value) in (int, float):
+            return self._number(value)
+        return value
+
+    def _object(self, holder: Json, position: Position) -> Json:
+        redacted: Json = {}
+        for key, value in holder.items():
+            user_text = position.is_user_data and key not in _TYPE_KEYS
+            name = self.text(key) if user_text else self.secrets.scrub(key)
+            while name != key and (name in redacted or name in holder):
+                name += "'"  # Two keys may redact to the same text.
+            redacted[name] = self._field(holder, key, value, position)
+        return redacted
+
+    def _field(self, holder: Json, key: str, value: Any, position: Position) -> Any:
+        if isinstance(value, str):
+            return self._text_field(holder, key, value, position)
+        if not isinstance(value, dict | list):
+            return self.value(value, position)
+        if key != "tokens" and credentials.kind_of_field(key.removesuffix("s")):
+            names = ("value", "key", "secret")
+            items = [value.get(name) for name in names] if isinstance(value, dict) else value
+            self.secrets.learn(v for v in items if isinstance(v, str) and looks_random(v))
+        if not position.is_user_data:
+            if isinstance(value, list) and may_be_binary(key):
+                inside = position.of_field(holder, key)
+                return [
+                    self._text_field(holder, key, item, position)
+                    if isinstance(item, str)
+                    else self.value(item, inside)
+                    for item in value
+                ]
+            is_server = holder.keys() & {"server_url", "url", "name"}
+            if key == "headers" and isinstance(value, dict) and is_server:
+                for name, text in value.items():
+                    self.secrets.learn(credentials.in_header(name.lower(), str(text)))
+                return dict.fromkeys(value, REDACTED)
+        return self.value(value, position.of_field(holder, key))
+
+    def _text_field(self, holder: Json, key: str, value: str, position: Position) -> str:
+        if (id(holder), key) in self.done:
+            return value
+        if key in ("$model", "$type"):
+            return self.secrets.scrub(value)
+        if key == "$base64" or (key == "blob" and "uri" in holder):  # The latter is MCP's.
+            with suppress(ValueError):
+                data = self.secrets.scrub_bytes(base64.b64decode(value, validate=True))
+                return base64.b64encode(data).decode()
+        if kind := credentials.kind_of_field(key):
+            if secret := credentials.in_field(key, value):
+                # A word such as "configuration" may stand for a password, and for much else.
+                if kind != "password" or not secret.isalpha():
+                    self.secrets.learn([secret])
+                return self.secrets.remove(secret)
+            if kind == "credential" and not position.is_user_data:
+                return REDACTED
+            if kind == "password" and value and (not self._answers or _is_passphrase(value)):
+                return self.secrets.remove(value)
+        if position.is_protocol(holder, key, value):
+            return self.secrets.scrub(value)
+        return self.text(value)
+
+    def _number(self, number: float) -> float | str:
+        """The number, or a text in its place if redaction changes it."""
+        old = repr(number)
+        new = self.secrets.scrub(old)
+        if self._redact:
+            new = self._apply_redact(new)
+        # The many decimals of a score or a vector are no card number.
+        whole, point, _ = old.partition(".")
+        return number if new == old or (point and new.startswith(f"{whole}.")) else new
+
+    def text(self, text: str) -> str:
+        """A text without credentials and without what `redact=` removes."""
+        if len(text) >= MIN_LENGTH:
+            self.secrets.learn(credentials.in_text(text))
+            text = self.secrets.scrub(text)
+            if not self._answers:
+                for start, end in reversed(list(credentials.passwords_in(text))):
+                    text = text[:start] + self.secrets.remove(text[start:end]) + text[end:]
+        if not text or not (self._redact or "\\" in text) or _DATA_URL.fullmatch(text):
+            return text
+        if is_json_document(text):
+            # Escapes could hide text from the redactor, and a greedy one could eat the quotes.
+            text = _SCALAR.sub(self._redact_scalar, text) if self._redact else self._literals(text)
+            # If a pattern matches only among the decimals of a number, it would break the JSON.
+            rounded = _DECIMALS.sub("", text)
+            if self._redact and rounded != text and self._apply_redact(rounded) == rounded:
+                return text
+        return self._apply_redact(text) if self._redact else text
+
+    def _literals(self, text: str) -> str:
+        return _STRING_LITERAL.sub(lambda found: self._literal(found[0]), text)
+
+    def _literal(self, literal: str) -> str:
+        if not (self._redact or "\\" in literal):
+            return literal
+        old = json.loads(literal)
+        return _rewritten(literal, old, self.text(old))
+
+    def _redact_scalar(self, found: re.Match[str]) -> str:
+        key, colon, scalar = found.groups(default="")
+        if scalar.startswith('"'):
+            scalar = self._literal(scalar)
+        elif scalar and (old := parse(scalar)) is not NOT_JSON:
+            scalar = _rewritten(scalar, old, self._number(old))
+        return (key and self._literal(key)) + colon + scalar
+
+    def json_text(self, text: str) -> str:
+        """JSON that is all user data, redacted in place, so that its spacing and escapes stay."""
+
+        if (document := parse(text)) is not NOT_JSON and any(
+            map(text.lower().__contains__, _NAMES)
+        ):
+            # It learns the credentials in lists and objects, whose names the pattern cannot see.
+            ValueRedactor(None, self.secrets, answers=True).value(document)
+
+        def redact(found: re.Match[str]) -> str:
+            key, colon, scalar = found.groups(default="")
+            name = json.loads(key) if key else ""
+            if scalar and (old := parse(scalar)) is not NOT_JSON:
+                scalar = _rewritten(scalar, old, self._field({}, name, old, USER_DATA))
+            return (key and _rewritten(key, name, self.text(name))) + colon + scalar
+
+        return _SCALAR.sub(redact, text)
+
+    def _apply_redact(self, text: str) -> str:
+        assert self._redact
+        try:
+            once = self._redact(text)
+            if not isinstance(once, str):
+                raise TypeError(f"it returned {type(once).__name__}, not str")
+            if once != text and not self.unstable and (twice := self._redact(once)) != once:
+                self.unstable = once, twice
+        except Exception as error:
+            raise CassetteError(
+                f"redact= failed with {type(error).__name__}, so nothing was stored. "
+                "It must turn any text into a text."
+            ) from error
+        return once
+
+
+def _is_passphrase(value: str) -> bool:
+    """Whether a text with spaces is a password, and not a message such as "is too short"."""
+    return len(value) >= MIN_LENGTH and bool(re.search(r"[A-Za-z]\d|\d[A-Za-z]", value))
+
+
+def is_json_document(text: str) -> bool:
+    """Whether a text is a JSON object or list."""
+    return text.lstrip().startswith(("{", "[")) and parse(text) is not NOT_JSON
+
+
+def _rewritten(literal: str, old: Any, new: Any) -> str:
+    """A JSON literal for `new`. It is the given one if the value has not changed."""
+    return literal if new == old else json.dumps(new, ensure_ascii=literal.isascii())

@@ -1,0 +1,278 @@
+"""`Session`: stands between an MCP client and its transport, and starts that only if it must.
+
+Each request goes to the cassette of the code that sends it. So a session that a fixture opened can
+serve many tests, of which some replay and some record.
+"""
+
+import itertools
+import math
+from collections.abc import AsyncIterator, Callable, Container
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self, cast
+
+import anyio
+import anyio.abc
+import anyio.lowlevel
+from mcp import types
+from mcp.shared.message import SessionMessage
+from pydantic import TypeAdapter
+
+from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.interactions import Invocation, McpCall
+from agentic_test.dialects.json_access import Json
+from agentic_test.errors import CassetteError
+from agentic_test.tools.mcp import messages
+from agentic_test.wire.calls import is_sending, unintercepted
+
+_MESSAGE: TypeAdapter[Any] = TypeAdapter(types.JSONRPCMessage)
+_HANDSHAKE = ("initialize", "notifications/initialized")
+# A client starts a task for each notification. This lets that run before the next message arrives.
+_TURNS_FOR_A_CALLBACK = 5
+
+
+class Tape(Protocol):
+    """One cassette's side of one session."""
+
+    def begin_request(self, message: Json) -> CallRecord:
+        """Begin the call for a client's request. Raises if it must be replayed and cannot be."""
+
+    def check_reply(self, asked: Json, reply: Json, *, live: bool) -> None:
+        """Match or record the client's reply to a server's request."""
+
+
+class _Live(NamedTuple):
+    """A request that the real server is working on, and what it has sent for it so far."""
+
+    tape: Tape | None
+    call: CallRecord | None
+    sent: list[Json]
+    progress_token: Any = None
+
+
+def _as_json(message: SessionMessage) -> Json:
+    return dict(message.message.model_dump(by_alias=True, mode="json", exclude_unset=True))
+
+
+class Session:
+    """It is the stream that the client writes to. `incoming` is the one that the client reads."""
+
+    is_recorded = True
+
+    def __init__(
+        self,
+        open_transport: Callable[[], AbstractAsyncContextManager[Any]],
+        find_tape: Callable[[], Tape | None],
+        tasks: anyio.abc.TaskGroup,
+    ) -> None:
+        self._open_transport, self._find_tape, self._tasks = open_transport, find_tape, tasks
+        self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
+        # The real transport's streams, once it has been started.
+        self.transport: Any = None
+        self._connecting, self._closing = anyio.Lock(), anyio.Event()
+        self._ids = (f"agentic-test-{number}" for number in itertools.count())
+        self._replayed_handshake: list[SessionMessage] = []
+        self._hidden_answers: dict[str, anyio.Event] = {}
+        self._live: dict[Any, _Live] = {}
+        self._last_live: _Live | None = None
+        # For each request of the server: its tape, the request, and what to replay after the reply.
+        self._asked: dict[Any, tuple[Tape | None, Json, Callable[[], Any] | None]] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def aclose(self) -> None:
+        """End the session."""
+        self.close()
+
+    def close(self) -> None:
+        """End the session. A request that is still open is stored as unanswered."""
+        self._closing.set()
+        self._to_client.close()
+        for id in list(self._live):
+            self._complete(id)
+
+    async def send(self, outgoing: SessionMessage) -> None:
+        """Take a message from the client."""
+        if self._closing.is_set():
+            raise anyio.ClosedResourceError
+        message = _as_json(outgoing)
+        if "method" not in message:
+            await self._reply(outgoing, message)
+        elif "id" in message:
+            await self._request(outgoing, message)
+        elif self.transport:
+            await self._forward(outgoing)
+        elif message["method"] in _HANDSHAKE:
+            self._replayed_handshake.append(outgoing)
+
+    async def _request(self, outgoing: SessionMessage, message: Json) -> None:
+        is_ping = message["method"] == "ping"  # How many there are depends on time.
+        if is_ping and not self.transport:
+            return await self._replay(None, [{"result": {}}], message)
+        tape = None if is_ping else self._find_tape()
+        call = tape.begin_request(message) if tape else None
+        if call and isinstance(call.recording, McpCall):
+            if message["method"] in _HANDSHAKE and not self.transport:
+                self._replayed_handshake.append(outgoing)
+            stored = call.recording.messages
+            if len(stored) == 1 and "method" not in stored[0]:
+                await self._replay(tape, stored, message)
+            else:
+                self._tasks.start_soon(self._replay, tape, stored, message)
+            return None
+        token = message.get("params", {}).get("_meta", {}).get("progressToken")
+        try:
+            await self.connect()
+        except Exception as error:
+            if call:
+                call.progress.fail(error)
+            raise
+        self._live[message["id"]] = _Live(tape, call, [], token)
+        return await self._forward(outgoing)
+
+    async def _reply(self, outgoing: SessionMessage, message: Json) -> None:
+        tape, asked, go_on = self._asked.pop(message.get("id"), (None, {}, None))
+        if tape:
+            with suppress(CassetteError):  # The cassette has it, and nobody here could catch it.
+                tape.check_reply(asked, message, live=go_on is None)
+        if go_on:
+            self._tasks.start_soon(go_on)
+        elif self.transport:
+            await self._forward(outgoing)
+
+    async def _replay(self, tape: Tape | None, stored: list[Json], request: Json) -> None:
+        for number, item in enumerate(stored):
+            if item.get("closed"):
+                return self._to_client.close()
+            if message := messages.to_send(item, request, next(self._ids)):
+                self._deliver(SessionMessage(_MESSAGE.validate_python(message)))
+                if item.get("asks"):
+                    rest = stored[number + 1 :]
+                    self._asked[message["id"]] = (
+                        tape,
+                        item,
+                        partial(self._replay, tape, rest, request),
+                    )
+                    break
+                for _ in range(_TURNS_FOR_A_CALLBACK * ("method" in item)):
+                    await anyio.lowlevel.checkpoint()
+        return None
+
+    def _deliver(self, item: Any) -> None:
+        with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            self._to_client.send_nowait(item)
+
+    async def _forward(self, outgoing: SessionMessage) -> None:
+        with unintercepted():
+            await self.transport[1].send(outgoing)
+
+    async def connect(self) -> None:
+        """Start the real transport, and repeat to it the handshake that was replayed."""
+        async with self._connecting:
+            if self.transport:
+                return
+            self.transport = await self._tasks.start(self._run_transport)
+            for outgoing in self._replayed_handshake:
+                message, answered = _as_json(outgoing), anyio.Event()
+                if "id" in message:
+                    message["id"] = next(self._ids)
+                    self._hidden_answers[message["id"]] = answered
+                await self._forward(
+                    SessionMessage(_MESSAGE.validate_python(message), outgoing.metadata)
+                )
+                if "id" in message:
+                    await answered.wait()
+
+    async def _run_transport(self, *, task_status: anyio.abc.TaskStatus[Any]) -> None:
+        is_sending.set(True)
+        try:
+            async with self._open_transport() as streams, anyio.create_task_group() as reading:
+                reading.start_soon(self._read, streams[0])
+                task_status.started(streams)
+                await self._closing.wait()
+                reading.cancel_scope.cancel()
+        except Exception as error:
+            for live in self._live.values():
+                if live.call:
+                    live.call.progress.fail(error)
+            raise
+
+    async def _read(self, stream: Any) -> None:
+        with suppress(anyio.ClosedResourceError):
+            async for item in stream:
+                if isinstance(item, Exception) or not self._note(item):
+                    self._deliver(item)
+        for id, live in list(self._live.items()):  # The server has gone.
+            live.sent.append({"closed": True})
+            self._complete(id)
+        for answered in self._hidden_answers.values():
+            answered.set()
+        self._to_client.close()
+
+    def _note(self, incoming: SessionMessage) -> bool:
+        """Add a server's message to the request that caused it. True if it is only for us."""
+        message = _as_json(incoming)
+        if "method" in message:
+            if message["method"] != "ping" and (live := self._cause_of(message)):
+                live.sent.append(stored := messages.to_store(message))
+                if "id" in message:
+                    self._asked[message["id"]] = live.tape, stored, None
+        elif answered := self._hidden_answers.pop(message.get("id", ""), None):
+            answered.set()
+            return True
+        elif live := self._live.get(message.get("id")):
+            # The transport made this error up, because it could not reach the server.
+            if live.call and (cause := getattr(incoming.metadata, "cause", None)):
+                live.call.progress.fail(cause)
+            live.sent.append(messages.to_store(message))
+            self._complete(message["id"])
+        return False
+
+    def _cause_of(self, message: Json) -> _Live | None:
+        """The request that it names, or else the latest one, since most messages name none."""
+        about = messages.related_id(message)
+        if about is not None:
+            named = (live for id, live in self._live.items() if about in (id, live.progress_token))
+            return next(named, None)
+        return next(reversed(self._live.values()), self._last_live)
+
+    def _complete(self, id: Any) -> None:
+        live = self._live.pop(id)
+        if live.call:
+            self._last_live = live
+            if live.call.progress.ending is None:
+                live.call.complete(McpCall(cast(Invocation, live.call.request), live.sent))
+
+    def end_calls_of(self, tape_calls: Container[CallRecord]) -> None:
+        """Store as unanswered the open requests of a cassette that is closing."""
+        for id, live in list(self._live.items()):
+            if live.call in tape_calls:
+                self._complete(id)
+                self._live[id] = _Live(None, None, [])
+
+
+@asynccontextmanager
+async def open_session(
+    open_transport: Callable[[], AbstractAsyncContextManager[Any]],
+    find_tape: Callable[[], Tape | None],
+) -> AsyncIterator[Session]:
+    """A session that ends with the block."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            session = Session(open_transport, find_tape, tasks)
+            try:
+                yield session
+            finally:
+                session.close()
+                session.incoming.close()
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]  # Our task group must not add a layer around it.
+    else:
+        return
+    raise error

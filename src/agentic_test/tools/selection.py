@@ -1,0 +1,91 @@
+"""The entries of `tools=`, and which tools they choose."""
+
+import difflib
+import fnmatch
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+from agentic_test.errors import SettingsError
+from agentic_test.project.settings import Project
+from agentic_test.tools.classes import is_of_a_library
+from agentic_test.wire.takeover import functions_in, returns_a_value
+
+_IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+
+def _refuse_misspelt_import_path(entry: str) -> None:
+    """Such an entry would be a glob that matches nothing, and its function would run in replay."""
+    module, _, name = entry.rpartition(".")
+    if isinstance(getattr(sys.modules.get(module), "__dict__", {}).get(name), FunctionType):
+        raise SettingsError(f'tools: write "{entry}" with a colon: "{module}:{name}".')
+    if ".py:" in entry or (":" in entry and not re.search(r"[*?\[]", entry)):
+        raise SettingsError(
+            f'tools: "{entry}" is not an import path. Write it as "package.module:function". For '
+            "a tool with a colon in its name, write [:]."
+        )
+
+
+class ToolSelection:
+    """The globs, the exclusions and the import paths among the entries."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        entries = [entry.strip() for entry in entries]
+        self.import_paths = [entry for entry in entries if _IMPORT_PATH.fullmatch(entry)]
+        others = [entry for entry in entries if entry not in self.import_paths]
+        self._excluded = [entry[1:] for entry in others if entry.startswith("!")]
+        self._globs = [entry for entry in others if not entry.startswith("!")]
+        for glob in self._globs:
+            _refuse_misspelt_import_path(glob)
+        if self._excluded and not (self._globs or self.import_paths):
+            self._globs = ["*"]
+
+    @property
+    def has_globs(self) -> bool:
+        """Whether any tool is chosen by the name that the model uses."""
+        return bool(self._globs)
+
+    def excludes(self, name: str) -> bool:
+        """Whether an entry with "!" names the tool."""
+        return any(fnmatch.fnmatchcase(name, glob) for glob in self._excluded)
+
+    def matches(self, name: str) -> bool:
+        """Whether the globs choose the tool that the model knows by this name."""
+        return any(fnmatch.fnmatchcase(name, g) for g in self._globs) and not self.excludes(name)
+
+    def misspellings(self, known: Collection[str], ran: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Each entry that fits no known tool, with a tool of nearly that name that ran for real."""
+        for_real = [name for name in ran if not (self.matches(name) or self.excludes(name))]
+        for glob in self._globs:
+            if not fnmatch.filter(known, glob):
+                close = difflib.get_close_matches(glob, for_real, 1, cutoff=0.85)
+                yield from ((glob, name) for name in close)
+
+
+def load_functions(project: Project, import_path: str) -> tuple[Any, list[FunctionType]]:
+    """The object at an import path, and the Python functions that do its work."""
+    target = project.load(import_path)
+    functions = functions_in(target)
+    if not functions or not all(map(returns_a_value, functions)):
+        raise SettingsError(
+            f'tools: "{import_path}" is neither a Python function that returns a value nor a tool '
+            "that holds one. Wrap it in a function of your own, and name that."
+        )
+    return target, functions
+
+
+def find_import_path(name: str) -> str | None:
+    """The import path of the project's function with a tool's name, if there is one."""
+    for module_name, module in list(sys.modules.items()):
+        function = getattr(module, "__dict__", {}).get(name)
+        defined_here = isinstance(function, FunctionType) and function.__module__ == module_name
+        if defined_here and not is_of_a_library(module_name):
+            return f"{module_name}:{name}"
+    return None
+
+
+def suggest_import_path(name: str) -> str:
+    """That import path, or else a pattern for one."""
+    return find_import_path(name) or f"your_module:{name}"

@@ -1,0 +1,252 @@
+"""Store Python values as JSON that keeps their types. docs/formats.md describes the form.
+
+A value that JSON cannot hold becomes `{"$type": name, "$value": contents}`. Objects are rebuilt
+from their fields without calling their class, so no constructor runs because of a file.
+"""
+
+import base64
+import dataclasses
+import ipaddress
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from pydantic import AnyUrl, BaseModel, SecretStr
+
+from agentic_test.tools import library_values
+from agentic_test.tools.classes import find_class, is_of_a_library, name_of
+from agentic_test.wire.jsontext import compact
+
+TYPE, VALUE, BASE64 = "$type", "$value", "$base64"
+
+
+class UnstorableError(Exception):
+    """A value cannot be stored. The message is the name of its type."""
+
+
+class NotRebuiltError(Exception):
+    """A stored value cannot be rebuilt. The message says why."""
+
+
+def _write_datetime(value: datetime) -> str:
+    zone = getattr(value.tzinfo, "key", None)
+    return f"{value.isoformat()} {zone}" if zone else value.isoformat()
+
+
+def _read_datetime(text: str) -> datetime:
+    moment, _, zone = text.partition(" ")
+    value = datetime.fromisoformat(moment)
+    return value.astimezone(ZoneInfo(zone)) if zone else value
+
+
+# For each type: its name, and functions to and from simpler values. A subclass comes before its
+# base.
+_SIMPLE: tuple[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]], ...] = (
+    (datetime, "datetime", _write_datetime, _read_datetime),
+    (date, "date", date.isoformat, date.fromisoformat),
+    (time, "time", time.isoformat, time.fromisoformat),
+    (
+        timedelta,
+        "timedelta",
+        lambda v: [v.days, v.seconds, v.microseconds],
+        lambda v: timedelta(*v),
+    ),
+    (UUID, "uuid", str, UUID),
+    (Decimal, "decimal", str, Decimal),
+    (Fraction, "fraction", str, Fraction),
+    (PurePath, "path", PurePath.as_posix, Path),
+    (float, "float", repr, float),
+    (SecretStr, "secret", lambda _: "[REDACTED]", SecretStr),
+    (tuple, "tuple", list, tuple),
+    (deque, "deque", list, deque),
+    (set, "set", lambda items: sorted(items, key=repr), set),
+    (frozenset, "frozenset", lambda items: sorted(items, key=repr), frozenset),
+    (OrderedDict, "ordered dict", dict, OrderedDict),
+    (Counter, "counter", dict, Counter),
+    (dict, "pairs", lambda value: list(map(list, value.items())), dict),
+)
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool)}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{name: read for _, name, _, read in _SIMPLE},
+    "bytes": str.encode,
+    "defaultdict": lambda pair: defaultdict(_FACTORIES[pair[0]], pair[1]),
+}
+# These are made from their text.
+_WRITTEN_AS_TEXT = (AnyUrl, ipaddress.IPv4Address, ipaddress.IPv6Address)
+# The key for the attributes that an object has besides its fields or items.
+_MORE = "__dict__"
+
+
+def _typed(name: str, contents: Any) -> dict[str, Any]:
+    return {TYPE: name, VALUE: contents}
+
+
+def store(value: Any) -> Any:
+    """A value as JSON from which `rebuild` makes it again. Raises UnstorableError."""
+    kind = type(value)
+    if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
+        return value
+    if isinstance(value, Enum):
+        return _typed(name_of(kind), store(value.value))
+    if isinstance(value, BaseModel):
+        return _typed(name_of(kind), _model_fields(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {f.name: store(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return _typed(name_of(kind), fields | _other_attributes(value, fields))
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return _typed(name_of(kind), store(value._asdict()))
+    if isinstance(value, _WRITTEN_AS_TEXT):
+        return _typed(name_of(kind), str(value))
+    if kind is list:
+        return list(map(store, value))
+    if kind is defaultdict:
+        if value.default_factory not in _FACTORIES.values():
+            raise UnstorableError("defaultdict with a factory of its own")
+        return _typed("defaultdict", [value.default_factory.__name__, store(dict(value))])
+    if isinstance(value, dict | list) and kind not in (dict, OrderedDict, Counter):
+        items = store(dict(value) if isinstance(value, dict) else list(value))
+        return _typed(name_of(kind), {"items": items} | _other_attributes(value, ()))
+    if kind is dict:
+        if all(type(key) is str and key not in (TYPE, BASE64) for key in value):
+            return {key: store(inner) for key, inner in value.items()}
+    elif isinstance(value, bytes | bytearray):
+        with suppress(UnicodeDecodeError):  # As text, it can be redacted and reviewed.
+            return _typed("bytes", value.decode())
+        return {BASE64: base64.b64encode(value).decode()}
+    for base in (str, int, float):
+        if isinstance(value, base) and kind is not base:
+            return store(str.__str__(value) if isinstance(value, str) else base(value))
+    for base_class, name, write, _ in _SIMPLE:
+        if isinstance(value, base_class):
+            return _typed(name, store(write(value)))
+    if simple := library_values.simplified(value):
+        return _typed(simple[0], store(simple[1]))
+    raise UnstorableError(name_of(kind).removeprefix("builtins:").replace(":", "."))
+
+
+def storable(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an object's further attributes that can be stored. A lock or a client cannot."""
+    kept = {}
+    for name, value in attributes.items():
+        with suppress(UnstorableError, RecursionError):
+            kept[name] = store(value)
+    return kept
+
+
+def _other_attributes(value: Any, fields: Container[str]) -> dict[str, Any]:
+    others = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in fields}
+    return {_MORE: kept} if (kept := storable(others)) else {}
+
+
+def _model_fields(model: BaseModel) -> dict[str, Any]:
+    try:
+        fields = {name: store(value) for name, value in model}
+    except UnstorableError:  # It may have a field that only pydantic can write.
+        with suppress(ValueError):
+            written = model.model_dump(mode="json", by_alias=True, round_trip=True)
+            if type(model).model_validate_json(compact(written)) == model:
+                return {"json": written}
+        raise
+    # Without the underscore, redaction knows a name such as _api_key.
+    private = {k.lstrip("_"): v for k, v in (model.__pydantic_private__ or {}).items()}
+    more = {"unset": sorted(fields.keys() - model.model_fields_set), "private": storable(private)}
+    return {"fields": fields} | {key: value for key, value in more.items() if value}
+
+
+def rebuild(stored: Any) -> Any:
+    """The value that `store` was given. Raises NotRebuiltError."""
+    if isinstance(stored, list):
+        return list(map(rebuild, stored))
+    if not isinstance(stored, dict):
+        return stored
+    if TYPE not in stored and BASE64 not in stored:
+        return {key: rebuild(inner) for key, inner in stored.items()}
+    name = stored.get(TYPE, "bytes")
+    try:
+        if BASE64 in stored:
+            return base64.b64decode(stored[BASE64])
+        if name in _READERS:
+            return _READERS[name](rebuild(stored[VALUE]))
+        return _rebuild_object(name, stored[VALUE])
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise NotRebuiltError(
+            f"its {name} is damaged, or was changed by redaction ({type(error).__name__})"
+        ) from None
+
+
+def _rebuild_object(name: str, contents: Any) -> Any:
+    if read := library_values.reader_for(name):
+        return read(rebuild(contents))
+    kind: Any = find_class(name)
+    if kind is None:
+        raise NotRebuiltError(f"it holds a {name}, which is not imported. Import it in the test")
+    if issubclass(kind, (Enum, *_WRITTEN_AS_TEXT)):
+        return kind(rebuild(contents))
+    if issubclass(kind, BaseModel):
+        return _rebuild_model(kind, contents)
+    fields = rebuild(contents)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        _require_fields(name, fields, kind._fields)
+        return tuple.__new__(kind, map(fields.get, kind._fields))
+    more = fields.pop(_MORE, {})
+    instance: Any
+    if dataclasses.is_dataclass(kind):
+        _require_fields(name, fields, [field.name for field in dataclasses.fields(kind)])
+        instance, more = object.__new__(kind), fields | more  # type: ignore[arg-type]
+    elif issubclass(kind, dict):
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        base.update(instance := base.__new__(kind), fields["items"])
+    elif issubclass(kind, list):
+        list.extend(instance := list.__new__(kind), fields["items"])
+    else:
+        raise NotRebuiltError(f"{name} is not a dataclass, a model or an enum")
+    for field, value in more.items():
+        object.__setattr__(instance, field, value)
+    return instance
+
+
+def _require_fields(
+    name: str, stored: dict[str, Any], needed: Any, *, exactly: bool = True
+) -> None:
+    changed = set(needed).symmetric_difference(stored) if exactly else set(needed) - stored.keys()
+    if changed:
+        raise NotRebuiltError(f'{name} has changed: see its field "{min(changed)}"')
+
+
+def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
+    if "json" in contents:
+        return kind.model_validate_json(compact(contents["json"]))
+    fields = rebuild(contents["fields"])
+    # A library's new optional field must not make every recording stale. A field of yours does.
+    is_ours = not is_of_a_library(kind.__module__)
+    needed = [name for name, field in kind.model_fields.items() if is_ours or field.is_required()]
+    _require_fields(name_of(kind), fields, needed, exactly=False)
+    model = kind.model_construct(fields.keys() - set(contents.get("unset", ())), **fields)
+    private = rebuild(contents.get("private", {}))
+    for name in kind.__private_attributes__:
+        if name.lstrip("_") in private:
+            setattr(model, name, private[name.lstrip("_")])
+    return model
+
+
+def without_types(stored: Any) -> Any:
+    """A stored value without the names of its types, for matching and for people to read."""
+    if isinstance(stored, list):
+        return list(map(without_types, stored))
+    if not isinstance(stored, dict):
+        return stored
+    if TYPE not in stored:
+        return {key: without_types(inner) for key, inner in stored.items()}
+    contents = stored.get(VALUE)
+    if isinstance(contents, dict) and contents.keys() <= {"fields", "unset", "private", "json"}:
+        contents = contents.get("fields", contents.get("json", contents))
+    return without_types(contents)

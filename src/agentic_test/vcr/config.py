@@ -1,0 +1,115 @@
+"""`VcrConfig`: one test's vcrpy configuration, applied by vcrpy's own code."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from msgspec.structs import replace
+from vcr import VCR
+from vcr.cassette import Cassette
+from vcr.matchers import get_matchers_results
+from vcr.persisters.filesystem import CassetteNotFoundError, FilesystemPersister
+
+from agentic_test.cassette.storage import vcr_reader
+from agentic_test.cassette.storage.cassette_file import read_bytes
+from agentic_test.cassette.storage.vcr_reader import StoredPair
+from agentic_test.files import shown
+from agentic_test.redaction import RedactFunction
+from agentic_test.vcr import conversion
+from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.messages import Request, Response
+
+
+class VcrConfig:
+    """`arguments` are those of `use_cassette`. The `extra_files` are replayed after the test's."""
+
+    def __init__(
+        self, vcr: Any, name: str, arguments: Mapping[str, Any], extra_files: Sequence[Path] = ()
+    ) -> None:
+        self._merged = merged = vcr.get_merged_config(**{**arguments, "record_mode": "none"})
+        transform = merged["path_transformer"]
+        self.path = Path(transform(name) if transform else name).absolute()
+        self.extra_files = [path for path in extra_files if path != self.path]
+        self.allow_playback_repeats: bool = merged["allow_playback_repeats"]
+        self.record_on_exception: bool = merged.get("record_on_exception", True)
+        # Whether the project has said what counts in matching.
+        self.has_own_matching = "match_on" in arguments or tuple(vcr.match_on) != VCR().match_on
+        self._sensitive = dict(merged.get("filter_sensitive_data") or ())
+        self._hidden = [
+            (str(value), str(placeholder))
+            for placeholder, value in self._sensitive.items()
+            if value and not callable(value)
+        ]
+
+    def load(self, path: Path) -> list[StoredPair] | None:
+        """The filtered interactions of a vcrpy file, or None if there is no such file."""
+        if (pairs := self._read(path)) is None:
+            return None
+        stored = [request for request, _ in pairs], [response for _, response in pairs]
+        accepted = inspect.signature(Cassette).parameters
+        arguments = {name: value for name, value in self._merged.items() if name in accepted}
+        arguments["persister"] = SimpleNamespace(load_cassette=lambda *_, **__: stored)
+        return list(Cassette.load(**arguments, path=str(path)).data)
+
+    def _read(self, path: Path) -> list[StoredPair] | None:
+        persister, serializer = self._merged["persister"], self._merged["serializer"]
+        if persister is FilesystemPersister:
+            data = read_bytes(path)
+            return None if data is None else vcr_reader.deserialized(data, shown(path), serializer)
+        try:
+            requests, responses, *_ = persister.load_cassette(str(path), serializer=serializer)
+        except CassetteNotFoundError:
+            return None
+        return list(zip(requests, responses, strict=True))
+
+    def filter_request(self, request: Request) -> Any:
+        """The request as vcrpy would store it, or None if vcrpy would ignore it."""
+        return self._merged["before_record_request"](conversion.from_live(request))
+
+    def filter_response(self, request: Any, response: Response) -> Response | None:
+        """The response as vcrpy would store it, or None if vcrpy would not."""
+        filtered = self._merged["before_record_response"](conversion.from_response(response))
+        if filtered is None:
+            return None
+        [(_, ours)] = vcr_reader.converted([(request, filtered)], "before_record_response")
+        return replace(ours, cut=response.cut)
+
+    def matches(self, request: Any, stored: Any) -> bool:
+        """Whether two of vcrpy's requests match by `match_on`."""
+        return not self.failed_matchers(request, stored)
+
+    def failed_matchers(self, request: Any, stored: Any) -> list[str]:
+        """The names of the matchers that tell two of vcrpy's requests apart."""
+        _, failed = get_matchers_results(request, stored, self._merged["match_on"])
+        return [name for name, _ in failed]
+
+    def restored(self, response: Response) -> Response:
+        """An answer from our file with the values of `filter_sensitive_data` put back."""
+        data = response.data
+        for value, placeholder in self._hidden:
+            data = data.replace(placeholder.encode(), value.encode())
+        if data == response.data:
+            return response
+        body = parse_response_body(data, response.headers.get("content-type", ""))
+        return replace(response, body=body, raw=data)
+
+    def redaction(self, then: RedactFunction | None) -> RedactFunction | None:
+        """`filter_sensitive_data` followed by the setting `redact`, as one function."""
+
+        def redact(text: str) -> str:
+            for value, placeholder in self._hidden:
+                text = text.replace(value, placeholder)
+            return then(text) if then else text
+
+        return redact if self._hidden else then
+
+    @property
+    def obstacle_to_recording(self) -> str | None:
+        """An option that may keep a secret out of a file, and that we cannot apply to ours."""
+        if self._merged.get("before_save_interaction"):
+            return "before_save_interaction"
+        if any(map(callable, self._sensitive.values())):
+            return "a function in filter_sensitive_data"
+        return None if self._merged["persister"] is FilesystemPersister else "a custom persister"
