@@ -40,10 +40,11 @@ def _only_replays(planner: Planner, chosen: Sequence[Chosen]) -> bool:
     """Whether mode auto finds every take, so that a client made at import needs no key."""
 
     def has_takes(case: FileCase, variant: Variant | None) -> bool:
-        folder = case.takes(planner.project)
-        folder = variant.takes(folder) if variant else folder
+        takes = planner.takes.of_case(case)
+        if variant:
+            takes = takes.of_variant(variant.name)
         repeats = planner.overrides.repeats or case.spec.repeats
-        return all((folder / f"take-{number + 1}.json").exists() for number in range(repeats))
+        return all(takes.take(number + 1).path.exists() for number in range(repeats))
 
     return all(has_takes(case, variant) for case, variant in chosen if case.enabled)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from agentic_test.cassette.storage import upkeep
 from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
-from agentic_test.evals.files.finding import find_files
+from agentic_test.evals.files.finding import eval_folders, find_files
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.files.planning import setup_takes
+from agentic_test.evals.takes import FileTakes
 from agentic_test.files import shown
 from agentic_test.project.settings import Project
 
@@ -32,8 +32,7 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
     loader = Loader(project, agent="any:agent")
     cases = loader.load_each(find_files(project, (), []))
     loader.raise_problems()
-    takes = {case.takes(project).resolve() for case in cases}
-    takes |= {setup_takes(project).resolve()} if cases else set()
+    takes = FileTakes(project, eval_folders(project)).owned_folders(cases)
     doubt = _doubt(last_run, list(upkeep.files_under([root], (".py",))))
     if last_run is None and not cases:
         doubt = "no pytest run is on record"

@@ -1,13 +1,11 @@
 """`EvalSuite`: run cases against an agent."""
 
 import asyncio
-import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -15,19 +13,17 @@ from agentic_test.api.cassette import StrPath
 from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import Arguments, Options, resolve_options
-from agentic_test.cassette.storage.upkeep import files_under
 from agentic_test.errors import AgenticTestError, SettingsError
 from agentic_test.evals.agents.adapters import check_agent
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
-from agentic_test.evals.execution.orphaned_takes import OrphanedTakes, subfolders
 from agentic_test.evals.execution.progress import progress_bar
 from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
 from agentic_test.evals.executor import TrialExecutor
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.takes import SuiteTakes
 from agentic_test.evals.variants import of_models
-from agentic_test.files import safe_name, shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redact_message
 from agentic_test.tools.nodes import NodeSet
@@ -35,10 +31,6 @@ from agentic_test.tracebacks import error_location
 from agentic_test.wire import interception
 
 URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
-
-_STRING = re.compile(r"""(?=(["'])(.{1,200}?)\1)""")
-# For each folder of takes that a suite has used: the suite's Python file, and the case's messages.
-_take_owners: dict[Path, tuple[str, list[str]]] = {}
 
 
 def call_setup(setup: Callable[[], Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
@@ -105,41 +97,13 @@ class EvalSuite:
         finally:
             config.cancelled.set()
 
-    def _take_folders(self, cassettes: Path, case: EvalCase) -> tuple[Path, Path]:
-        """The folder of a case's takes, and the one that earlier releases used."""
-        names = filter(None, (self.name, case.file, case.name))
-        folder = cassettes.absolute().joinpath(*map(safe_name, names))
-        messages = [step for step in case.steps if isinstance(step, str)]
-        file, theirs = _take_owners.setdefault(folder, (self._defined_in, messages))
-        if file != self._defined_in and theirs != messages:
-            raise ValueError(
-                f'{shown(Path(file))} also has a suite "{self.name}" with a case "{case.name}", '
-                "and the two would share their takes. Rename one of the suites."
-            )
-        return folder, cassettes.absolute() / safe_name(case.name)
-
-    def _owned_folders(self, parent: Path) -> list[Path]:
-        """The folders of takes whose case may still exist. Code can build a suite of some cases.
-
-        So a case counts as gone only if names are written out in the code, and its name is not.
-        """
-        present = subfolders(parent)
-        if all(folder in _take_owners for folder in present):
-            return present
-        sources = [Path(self._defined_in), *files_under([find_project().root], (".py",))]
-        texts = (path.read_text("utf-8", "replace") for path in sources if path.is_file())
-        written = {found[2] for text in texts for found in _STRING.finditer(text)}
-        if not written.issuperset(case.name for case in self.cases):
-            return present
-        return [*_take_owners, *(parent / safe_name(name) for name in written)]
-
     def _recording_setup(
-        self, cassettes: StrPath | None, options: Options
+        self, takes: SuiteTakes | None, options: Options
     ) -> AbstractContextManager[None]:
-        if not cassettes:
+        if not takes:
             guard = LiveCallGuard(options, hides_others=False)
             return nullcontext() if cassette_or_fake_is_open() else interception.attached(guard)
-        path = Path(cassettes).absolute() / safe_name(self.name) / "setup.json"
+        path = takes.of_setup("setup")
         return recording_setup(path, options, started=time.time(), is_partial=False)
 
     def _prepare(
@@ -175,24 +139,23 @@ class EvalSuite:
         handoff_tools, deps = options.get("handoff_tools", ()), options.get("deps")
         agent_spec = AgentSpec(factory or (lambda: agent), handoff_tools, bool(factory), deps)
         folder = options.get("cassettes")
-        plan, orphans = [], dict[Path, OrphanedTakes]()
+        takes = None
+        if folder:
+            takes = SuiteTakes(Path(folder), self.name, self.cases, self._defined_in)
+        plan = []
         for case in self.cases:
             result = result_for(case, repeat or case.repeats or 1)
             result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
-            takes, older = self._take_folders(Path(folder), case) if folder else (None, None)
-            if takes and takes.parent not in orphans:
-                orphans[takes.parent] = OrphanedTakes(
-                    find_project().root, takes.parent, partial(self._owned_folders, takes.parent)
-                )
-            beside = orphans[takes.parent] if takes else None
-            plan.append(PlannedCase(case, agent_spec, takes, result, older, orphans=beside))
+            plan.append(
+                PlannedCase(case, agent_spec, takes.of_case(case) if takes else None, result)
+            )
         if models := options.get("models"):
             variants = of_models([models] if isinstance(models, str) else models)
             plan = [variant.applied_to(planned) for planned in plan for variant in variants]
 
         def start() -> EvalReport:
             if setup := options.get("setup") or (project.settings.setup if project.table else None):
-                with self._recording_setup(folder, resolved):
+                with self._recording_setup(takes, resolved):
                     call_setup(project.load(setup) if isinstance(setup, str) else setup, loop)
             report = report_for(self.name, plan)
             with progress_bar(self.name, sum(case.repeats for case in report.cases)) as advance:

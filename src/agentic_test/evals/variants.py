@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from agentic_test.errors import SettingsError
 from agentic_test.evals.execution.model_choice import ModelChoice
 from agentic_test.evals.execution.scheduler import PlannedCase
-from agentic_test.files import safe_name
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
@@ -24,20 +22,15 @@ class Variant:
     vars: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def takes(self, folder: Path) -> Path:
-        """The folder of its takes, given that of the case."""
-        return folder / safe_name(self.name)
-
     def applied_to(self, planned: PlannedCase) -> PlannedCase:
         """The case as it runs under this variant, with takes and a result of its own."""
         case = planned.case
         return PlannedCase(
             replace(case, vars={**case.vars, **self.vars}) if self.vars else case,
             replace(planned.agent_spec, model=self.model),
-            planned.takes and self.takes(planned.takes),
+            planned.takes and planned.takes.of_variant(self.name),
             planned.result.model_copy(update={"variant": self.name, "attempts": []}),
             environment=self.environment,
-            orphans=planned.orphans,
         )
 
 

@@ -11,21 +11,19 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from agentic_test.api.take import TakePath
 from agentic_test.errors import FakeError, NoPriceError, SettingsError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.check import Check, runs_own_code
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
-from agentic_test.evals.execution.orphaned_takes import OrphanedTakes
 from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.trial import TrialRunner
 from agentic_test.evals.executor import Resumable, RunningCall, started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.takes import CaseTakes
 from agentic_test.evals.workers import Workers
 from agentic_test.patching import variables_set
 from agentic_test.tools.nodes import mock_problem
@@ -42,27 +40,14 @@ _POLL_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class PlannedCase:
-    """A case with its agent, the folder of its takes, and the result that its trials fill.
-
-    A take that is not in `takes` is looked for in `older_takes`.
-    """
+    """A case with its agent, its takes, and the result that its trials fill."""
 
     case: EvalCase
     agent_spec: AgentSpec
-    takes: Path | None
+    takes: CaseTakes | None
     result: CaseResult
-    older_takes: Path | None = None
     # The environment variables of its variant.
     environment: Mapping[str, str] = field(default_factory=dict)
-    orphans: OrphanedTakes | None = None
-
-    def take(self, number: int) -> TakePath | None:
-        """Where the take of this attempt is, if the case has takes."""
-        name = f"take-{number}.json"
-        if self.takes is None:
-            return None
-        path, older = self.takes / name, self.older_takes / name if self.older_takes else None
-        return TakePath(path, older, self.orphans.for_take(path) if self.orphans else None)
 
 
 def result_for(case: EvalCase, repeats: int) -> CaseResult:
@@ -170,7 +155,7 @@ class _Scheduler:
             return bool(self._running) or not self._finished.empty()
 
     def _trial(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
-        case, take = planned.case, planned.take(number)
+        case, take = planned.case, planned.takes.take(number) if planned.takes else None
         # A check may use what the factory made, such as a sqlite connection, which needs its
         # thread.
         keeps_thread = planned.agent_spec.is_factory and self._config.timeout is None

@@ -29,7 +29,7 @@ from agentic_test.evals.files.layouts import (
 )
 from agentic_test.evals.files.rows import DatasetRows
 from agentic_test.evals.files.source import Source
-from agentic_test.files import relative, safe_name, shown
+from agentic_test.files import relative, shown
 from agentic_test.project.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
@@ -81,12 +81,6 @@ class FileCase:
         """Whether it has a simulated user."""
         steps = getattr(self.spec, "steps", ())
         return any(isinstance(step, SimulatedUserStep) for step in steps)
-
-    def takes(self, project: Project) -> Path:
-        """The folder of its takes."""
-        return (
-            project.root / project.settings.cassettes / safe_name(self.file) / safe_name(self.name)
-        )
 
 
 def agent_name(project: Project, asked: str | None) -> str:

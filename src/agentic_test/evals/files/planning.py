@@ -1,12 +1,9 @@
 """Turn checked eval files into a plan. The agent and the judge are imported here."""
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from agentic_test.api.setup import recording_setup
@@ -17,7 +14,6 @@ from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
-from agentic_test.evals.execution.orphaned_takes import OrphanedTakes, subfolders
 from agentic_test.evals.execution.scheduler import PlannedCase, result_for
 from agentic_test.evals.files.finding import eval_folders
 from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
@@ -28,8 +24,8 @@ from agentic_test.evals.judging.configured import (
     configured_model,
 )
 from agentic_test.evals.suite import URL_NOTE, call_setup
+from agentic_test.evals.takes import FileTakes
 from agentic_test.evals.variants import Variant
-from agentic_test.files import relative, safe_name
 from agentic_test.patching import variables_set
 from agentic_test.project.schema import Agent
 from agentic_test.project.settings import Project
@@ -37,11 +33,6 @@ from agentic_test.redaction.messages import without_credentials
 from agentic_test.tools.nodes import NodeSet
 
 UPDATE_COMMAND = "agentic-test run --mode update"
-
-
-def setup_takes(project: Project) -> Path:
-    """The folder of the takes of importing the agents, and of the setting `setup`."""
-    return project.root / project.settings.cassettes / "setup"
 
 
 @dataclass(frozen=True)
@@ -74,7 +65,7 @@ class Planner:
         self.project, self.overrides = project, overrides or Overrides()
         self._agent_specs: dict[str, AgentSpec] = {}
         self._objects: dict[tuple[object, str | None], Any] = {}
-        self._orphans: dict[str, OrphanedTakes] = {}
+        self.takes = FileTakes(project, eval_folders(project))
         self._is_set_up = False
         self._started = time.time()
 
@@ -122,7 +113,7 @@ class Planner:
         options = resolve_options({}, self.project, import_late=True)._replace(
             remedy=UPDATE_COMMAND
         )
-        path = setup_takes(self.project) / f"{safe_name(name)}.json"
+        path = self.takes.of_setup(name)
         return recording_setup(
             path, options, started=self._started, is_partial=self.overrides.is_partial
         )
@@ -201,31 +192,4 @@ class Planner:
         result.notes += [URL_NOTE] if agent.url else []
         if (agent.url or agent.command) and self.project.settings.nodes:
             result.notes.append(COMMAND_NOTE)
-        takes = case.takes(self.project)
-        if case.file not in self._orphans:
-            self._orphans[case.file] = OrphanedTakes(
-                self.project.root,
-                takes.parent,
-                lambda: (takes.parent / safe_name(name) for name in case.names_in_file),
-                lambda: self._takes_of_missing_files,
-            )
-        return PlannedCase(built, agent_spec, takes, result, orphans=self._orphans[case.file])
-
-    @cached_property
-    def _takes_of_missing_files(self) -> list[Path]:
-        """The folders of the cases whose eval file is gone from the evals folders."""
-        root, folders = self.project.root, eval_folders(self.project)
-
-        def name(path: Path) -> str:
-            return safe_name(relative(path, root))
-
-        present = {name(path) for folder in folders for path in folder.rglob("*")}
-        starts = tuple(name(folder / "file.yaml").partition("file-yaml")[0] for folder in folders)
-        return [
-            takes
-            for of_file in subfolders(root / self.project.settings.cassettes)
-            if of_file.name not in present
-            and of_file.name.startswith(starts)
-            and re.search(r"-(ya?ml|json)\.\w+$", of_file.name)
-            for takes in subfolders(of_file)
-        ]
+        return PlannedCase(built, agent_spec, self.takes.of_case(case), result)
