@@ -6,13 +6,17 @@ import os
 import re
 import stat
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
 _PAUSES_ON_WINDOWS = (0.01, 0.05, 0.2, 0.5, 1.0)
+STATE_FOLDER = ".agentic-test"
+
+Stamp = tuple[int, int, int] | None
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -42,13 +46,19 @@ def writing_to(path: Path) -> Iterator[None]:
 
 def save_text(path: Path, text: str) -> None:
     """Replace the file in one step, so that a reader or a crash sees the old text or the new."""
+    # A lone surrogate becomes \udxxx, which JSON reads back as itself.
+    save_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def save_bytes(path: Path, data: bytes) -> None:
+    """Like `save_text`."""
     with writing_to(path):
         _replace(
-            os.path.realpath(path) if os.path.islink(path) else os.fspath(path.absolute()), text
+            os.path.realpath(path) if os.path.islink(path) else os.fspath(path.absolute()), data
         )
 
 
-def _replace(path: str, text: str) -> None:
+def _replace(path: str, data: bytes) -> None:
     """It uses few system calls, because a run saves thousands of takes beside a busy event loop."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
@@ -56,8 +66,7 @@ def _replace(path: str, text: str) -> None:
         os.makedirs(folder, exist_ok=True)
     try:
         with open(draft, "wb") as file:
-            # A lone surrogate becomes \udxxx, which JSON reads back as itself.
-            file.write(text.encode(errors="backslashreplace"))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
@@ -92,9 +101,53 @@ def shown(path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
+def digest_of(*names: object) -> str:
+    """A short hash of some paths or texts, for the name of a file in the state folder."""
+    return hashlib.sha256("\0".join(map(str, names)).encode(errors="surrogatepass")).hexdigest()[
+        :24
+    ]
+
+
+def lock_for(path: Path, digits: int = 16) -> AbstractContextManager[object]:
+    """A lock between processes. Paths whose hashes start with the same `digits` share it."""
+    from filelock import FileLock
+
+    # The lock file is in the temporary folder, so that none is left among the cassettes.
+    user, name = digest_of(Path("~").expanduser())[:8], digest_of(path.resolve())[:digits]
+    lock_file = Path(tempfile.gettempdir(), f"agentic-test-{user}-{name}.lock")
+    return FileLock(lock_file, thread_local=False)
+
+
+def stamp_of(path: Path) -> Stamp:
+    """A value that changes whenever the file is replaced. It is None if there is no file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
+    """The given files, and the files with these suffixes in the given folders."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        for parent, folders, names in os.walk(path):
+            folders[:] = sorted(
+                name for name in folders if not _is_not_project_code(Path(parent, name))
+            )
+            yield from (Path(parent, n) for n in sorted(names) if n.lower().endswith(suffixes))
+
+
+def _is_not_project_code(folder: Path) -> bool:
+    return (
+        folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
+    )
+
+
 def state_folder(root: Path) -> Path:
     """The project's `.agentic-test/` folder. It holds a `.gitignore` that excludes it."""
-    folder = root / ".agentic-test"
+    folder = root / STATE_FOLDER
     if not (folder / ".gitignore").exists():
         save_text(folder / ".gitignore", "*\n")
     return folder

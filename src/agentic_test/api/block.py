@@ -9,6 +9,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.api.cassette import Cassette, StrPath
 from agentic_test.api.opening import opened
+from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.project.modes import parse_mode
@@ -28,7 +29,7 @@ class CassetteBlock:
         self._open: list[Recorder] = []
 
     def __enter__(self) -> Cassette:
-        recorder = opened(Recorder(self._path, resolve_options(self._arguments)))
+        recorder = opened(Recorder(Source(self._path), resolve_options(self._arguments)))
         self._open.append(recorder)
         return Cassette(recorder)
 

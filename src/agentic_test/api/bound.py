@@ -8,10 +8,11 @@ from pathlib import Path
 from agentic_test.api.cassette import Cassette, StrPath
 from agentic_test.api.expected_errors import marking_expected_errors
 from agentic_test.api.opening import opened
-from agentic_test.api.unclosed import add_unclosed, unclosed_recorders
+from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
+from agentic_test.project.run import current_run
 
 # The attribute, on a model's class or on a function, whose call returns its `Binding`.
 BINDING_ATTRIBUTE = "_agentic_test_binding"
@@ -21,10 +22,12 @@ class Binding:
     """An open recorder that gets only the calls of one model or function."""
 
     def __init__(self, path: StrPath, arguments: Arguments) -> None:
-        self.recorder = opened(Recorder(Path(path), resolve_options(arguments)), ambient=False)
+        self.recorder = opened(
+            Recorder(Source(Path(path)), resolve_options(arguments)), ambient=False
+        )
         self.cassette = Cassette(self.recorder)
         self.recorder.keep_while_open(marking_expected_errors())
-        add_unclosed(self.recorder)
+        current_run().add_unclosed(self.recorder)
 
     def closed_error(self) -> CassetteError:
         """The error for a call that is made after the cassette has closed."""
@@ -62,7 +65,7 @@ class _ExitStatus:
 
 def _close_at_exit(status: _ExitStatus) -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for recorder in unclosed_recorders():
+    for recorder in current_run().unclosed():
         expected = recorder.error is not None and recorder.error.expected
         try:
             recorder.finish(succeeded=not crashed, raise_error=not (crashed or expected))

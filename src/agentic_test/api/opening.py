@@ -4,15 +4,12 @@ Those are imported only if they are asked for.
 """
 
 from contextlib import ExitStack
-from typing import TypeVar
 
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.project.mode_names import CassetteMode
 
-R = TypeVar("R", bound=Recorder)
 
-
-def opened(recorder: R, *, ambient: bool = True) -> R:
+def opened(recorder: Recorder, *, ambient: bool = True) -> Recorder:
     """Start intercepting for a recorder, until its `finish`. `ambient` is as in `Recorder.open`."""
     options = recorder.options
     if not (options.tools or options.mcp or options.include or options.subprocesses):

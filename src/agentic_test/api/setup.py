@@ -1,90 +1,90 @@
-"""`SetupRecorder`: the cassette of work that many tests share, such as a fixture or an import."""
+"""The cassette of work that many tests share, such as a fixture or an import.
 
-from collections.abc import Iterator
+Most set-up calls no model, so its file may be missing until a call is made. The tests' recordings
+depend on its answers. So processes that run the same set-up take turns, and the later ones replay
+what the first has recorded.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
 from agentic_test.api.opening import opened
-from agentic_test.cassette.interactions import AnyRequest, Contents
+from agentic_test.cassette.lookup import WAYS, Lookup, Source, Wanted
 from agentic_test.cassette.options import Options
+from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.saver import SavePolicy
 from agentic_test.cassette.supervision import Supervisor
+from agentic_test.cassette.transaction import Dependencies
+from agentic_test.files import lock_for
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Layer
 
+if TYPE_CHECKING:
+    from agentic_test.cassette.renaming import Orphans
+
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 
-class SetupRecorder(Recorder):
-    """Most set-up calls no model, so its file may be missing until a call is made.
+class _SetupSupervisor(Supervisor):
+    """How the tests go does not matter to set-up, until the transaction is committed."""
 
-    The tests' recordings depend on its answers. So processes that run the same set-up take turns,
-    and the later ones replay what the first has recorded since the run `started`. For the same
-    reason, a run of only some tests does not record it anew.
-    """
+    def __init__(self, dependencies: Dependencies, is_partial: Callable[[], bool]) -> None:
+        self.dependencies = self._dependencies = dependencies
+        self._is_partial = is_partial
 
-    is_setup = True
-
-    def __init__(self, path: Path, options: Options, *, started: float, is_partial: bool) -> None:
-        self._started, self._is_partial = started, is_partial
-        self._turn: ExitStack | None = None
-        super().__init__(path, options)
-
-    def _supervise(self) -> Supervisor:
-        return Supervisor()  # How the tests go does not matter to it.
-
-    def _load(self) -> Contents | None:
-        file = self._file.source
-        if not file.exists():
-            return None
-        if self.mode is CassetteMode.RECORD and (
-            self._is_partial or file.stat().st_mtime > self._started
-        ):
-            self.mode = CassetteMode.UPDATE
-        return super()._load()
-
-    def _when_empty(self) -> Literal["warn", "write", "ignore"]:
-        return "ignore"
-
-    def _find(
-        self,
-        request: AnyRequest,
-        guess: int | None = None,
-        older: AnyRequest | None = None,
-        call_id: str = "",
-    ) -> tuple[AnyRequest, int | None]:
-        if self.can_save and self._turn is None:
-            self._turn = ExitStack()
-            self._turn.enter_context(self._file.lock(digits=16))
-            if self._file.was_saved_by_another:
-                self._file.note_current_state()
-                self._read_file()
-        return super()._find(request, guess, older, call_id)
-
-    def finish(self, *, succeeded: bool, raise_error: bool = True, passed: bool = True) -> None:
-        """Finish, and let the next process have its turn."""
-        with self._turn or ExitStack():
-            super().finish(succeeded=succeeded, raise_error=raise_error, passed=passed)
+    def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
+        """Mode record asks again only once in a run, and not in a run of only some tests."""
+        if mode is not CassetteMode.RECORD:
+            return mode
+        if self._dependencies.transaction.has_saved(use.path):
+            return CassetteMode.UPDATE
+        return CassetteMode.UPDATE if use.path.exists() and self._is_partial() else mode
 
 
 @contextmanager
 def recording_setup(
-    path: Path, options: Options, *, started: float, is_partial: bool
+    path: Path,
+    options: Options,
+    dependencies: Dependencies,
+    *,
+    is_partial: Callable[[], bool],
+    orphans: "Orphans | None" = None,
 ) -> Iterator[None]:
     """Record or replay the calls of a block of set-up."""
-    recorder = opened(SetupRecorder(path, options, started=started, is_partial=is_partial))
-    try:
-        yield
-    except BaseException as error:
-        # The first miss replaces any error that it caused.
-        recorder.finish(
-            succeeded=False,
-            raise_error=isinstance(error, Exception) and error is not recorder.error,
-        )
-        raise
-    recorder.finish(succeeded=True)
+    has_turn = False
+
+    def wait_for_turn(lookup: Lookup, wanted: Wanted) -> None:
+        nonlocal has_turn
+        if not (has_turn or lookup.replay_only or lookup.mode is CassetteMode.LIVE):
+            has_turn = True
+            turn.enter_context(lock_for(path))
+            if lookup.file.was_saved_by_another or lookup.file.has_draft:
+                lookup.file.note_current_state()
+                lookup.read()
+
+    source = Source(
+        path,
+        is_derived=True,
+        is_required=False,
+        is_setup=True,
+        orphans=orphans,
+        supervisor=_SetupSupervisor(dependencies, is_partial),
+    )
+    policy = SavePolicy(expects_calls=False)
+    with ExitStack() as turn:
+        recorder = opened(Recorder(source, options, (wait_for_turn, *WAYS), policy))
+        try:
+            yield
+        except BaseException as error:
+            # The first miss replaces any error that it caused.
+            raise_error = isinstance(error, Exception) and error is not recorder.error
+            recorder.finish(succeeded=False, raise_error=raise_error)
+            raise
+        recorder.finish(succeeded=True)
 
 
 def cassette_or_fake_is_open() -> bool:

@@ -6,9 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 from agentic_test.api.opening import opened
 from agentic_test.cassette.interactions import Durations, FunctionCall, Invocation, Note
+from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.renaming import Orphans
+from agentic_test.cassette.saver import SavePolicy
+from agentic_test.cassette.transaction import Dependencies
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.wire.bodies import JsonBody
 
@@ -19,8 +22,9 @@ class TakePath(NamedTuple):
     """Where a take is stored, and where it is also looked for."""
 
     path: Path
-    older: Path | None = None
+    fallback: Path | None = None
     orphans: Orphans | None = None
+    dependencies: Dependencies | None = None
 
 
 class Take:
@@ -30,10 +34,9 @@ class Take:
     """
 
     def __init__(self, place: TakePath, options: Options) -> None:
-        recorder = Recorder(
-            place.path, options, all_or_nothing=True, older_path=place.older, orphans=place.orphans
-        )
-        self._recorder = opened(recorder)
+        source = Source(is_derived=True, **place._asdict())
+        self._recorder = opened(Recorder(source, options, policy=SavePolicy(all_or_nothing=True)))
+        self._lookup = self._recorder.lookup
         # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
 
@@ -45,12 +48,12 @@ class Take:
     @property
     def allowed_miss(self) -> CassetteMismatchError | None:
         """The first miss that a stale recording was allowed to answer."""
-        return self._recorder.stale
+        return self._lookup.stale
 
     @property
     def hidden_values(self) -> set[str]:
         """The secrets in the trial's requests that only the recording run knew of."""
-        return self._recorder.hidden_values
+        return set(self._lookup.tolerant.hidden_values) if self._lookup.tolerant else set()
 
     @property
     def replaying(self) -> bool:
@@ -68,14 +71,19 @@ class Take:
     def settle_durations(self, measured: Durations) -> Durations | None:
         """The durations of the run in which the agent really worked. The take keeps them.
 
-        There are none if an older take lacks them, or if only some of the agent's calls were live.
+        There are none if the take lacks them, or if only some of the agent's calls were live.
         """
         recorder = self._recorder
         own = [c for c in recorder.calls if c.purpose in ("", "agent", "tool") and not c.is_shared]
-        replayed = {call.replayed for call in own} or {self.replaying or recorder.has_file}
-        if replayed != {True}:
-            recorder.durations = measured if replayed == {False} else None
-        return recorder.durations
+        lookup = self._lookup
+        if own and all(call.is_staged for call in own):
+            lookup.durations = lookup.staged.durations
+        elif not any(call.replayed for call in own):
+            if own or not (self.replaying or lookup.stored):
+                lookup.durations = measured
+        elif any(call.is_new for call in own):
+            lookup.durations = None
+        return lookup.durations
 
     def remember(self, name: str, given: dict[str, Any], work: Callable[[], Any]) -> Any:
         """The JSON value that `work` returned when the take was recorded. It is kept as a note."""
@@ -91,12 +99,12 @@ class Take:
     def mark_timed_out(self) -> None:
         """Note that the agent timed out. A replay is too quick to time out by itself."""
         if not self.replaying:
-            self._recorder.drop_unfinished_calls()
+            self._recorder.log.drop_unfinished()
             self.remember(_TIMEOUT, {}, lambda: True)
 
     def replays_a_timeout(self) -> bool:
         """Whether the agent has reached the point at which its time ran out in the recording."""
-        left = [recording.purpose for recording in self._recorder.unused_recordings().values()]
+        left = [recording.purpose for recording in self._lookup.unused().values()]
         if not (self.replaying and left == [_TIMEOUT]):
             return False
         self._recorder.clear_errors()  # The miss is the call that was under way at the timeout.
@@ -105,7 +113,7 @@ class Take:
     @property
     def earlier_one_kept(self) -> bool:
         """After `end`: whether the file was left alone because no model call succeeded."""
-        return bool(self._recorder.saved and self._recorder.saved.spared)
+        return self._recorder.saver.saved.earlier_take_kept
 
     def end(self, *, keep: bool, passed: bool, crashed: bool) -> None:
         """Stop, and save the take if `keep` is true. Read `problem` and `outage` afterwards.
@@ -115,9 +123,9 @@ class Take:
         recorder = self._recorder
         try:
             # A stale take must not lose what this trial did not ask for.
-            is_stale = self.replaying and bool(recorder.unused_recordings())
+            is_stale = self.replaying and bool(self._lookup.unused())
             recorder.finish(succeeded=keep and not is_stale, raise_error=False, passed=passed)
-            if recorder.can_save and (lost := recorder.lost_calls()):
+            if recorder.saver.can_save and (lost := recorder.saver.lost_calls()):
                 self.outage = lost[0].reason
             if keep and not (self.problem or crashed):
                 recorder.verify_used()

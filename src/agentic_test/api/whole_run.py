@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.project.modes import resolve_mode, using_flags
+from agentic_test.project.modes import check_stale_flag, resolve_mode
+from agentic_test.project.run import Run, running
 from agentic_test.project.settings import Project
 
 
@@ -16,7 +17,9 @@ def whole_run(flag: str | None, project: Project, stale_flag: str = "") -> Itera
     `stale_flag` is the name of the flag that allows stale answers, if that was given.
     """
     with ExitStack() as stack:
-        stack.enter_context(using_flags(flag, stale_flag))
+        stack.enter_context(running(Run(CassetteMode(flag) if flag else None, stale_flag)))
+        if stale_flag:
+            check_stale_flag(stale_flag)
         if resolve_mode(None, project).mode is CassetteMode.REPLAY:
             # Not at the top: every pytest run imports this module, and most never need it.
             from agentic_test.dialects.placeholders import placeholders_for_run

@@ -1,6 +1,11 @@
 """`CallLog`: the calls of one run of a cassette, and what became of each."""
 
 import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from agentic_test.cassette.call_record import CallRecord, Lost
 from agentic_test.cassette.interactions import (
@@ -9,15 +14,21 @@ from agentic_test.cassette.interactions import (
     Interaction,
     RecordedRequest,
 )
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.timing import ConcurrencyTracker, Timing
+from agentic_test.errors import CassetteError, CassetteMismatchError
+from agentic_test.project.run_stats import CassetteStats, first_difference
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import ObservedCall
+from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.progress import CallProgress
 from agentic_test.wire.tool_dispatch import tool_scopes
 
 # A cassette that only replays never sorts its calls, so it does not time them.
 _UNTIMED = Timing(0, by_opener=True)
+# Providers report tokens in the first or the last events of a stream, so only these are read.
+_EVENTS_AT_EACH_END = 4
 
 
 class CallLog:
@@ -50,10 +61,28 @@ class CallLog:
         """The calls, in the order in which they began."""
         return list(self._calls)
 
-    def replace(self, calls: list[CallRecord]) -> None:
-        """Make these the calls of the run."""
-        with self._lock:
-            self._calls = calls
+    def keep(self, interaction: Interaction, index: RecordingIndex) -> None:
+        """Add an interaction that this run did not need, unless the run has an equal one."""
+        request = interaction.request.redacted(self._redactor())
+        key = index.matcher.key(request)
+        made = (call.request for call in self.calls if not call.is_inside_recorded_tool)
+        if key not in map(index.matcher.key, made):
+            number = index.take(key)
+            recording = None if number is None else index.recordings[number]
+            call = self.add(request, "", CallProgress(), recording)
+            call.tool_scopes = ()
+            call.complete(interaction)
+
+    @contextmanager
+    def without(self, calls: Sequence[CallRecord]) -> Iterator[None]:
+        """Forget some calls. If the block raises, they return and its own calls are forgotten."""
+        earlier = self.calls
+        self._calls = [call for call in earlier if call not in calls]
+        try:
+            yield
+        except Exception:
+            self._calls = earlier
+            raise
 
     def drop_unfinished(self) -> None:
         """Forget the calls that are under way or were cancelled before any response arrived."""
@@ -93,6 +122,23 @@ class CallLog:
                 lost.pop(key, None)
         return list(lost.values())
 
+    def stats(self, path: Path, error: CassetteError | None) -> CassetteStats:
+        """The figures of the calls, for the summary at the end of a run."""
+        outcomes = [(call, self.outcome(call)) for call in self.calls]
+        answered = [(call, outcome) for call, outcome in outcomes if not isinstance(outcome, Lost)]
+        replayed = [outcome for call, outcome in answered if call.replayed]
+        live = [outcome for call, outcome in answered if not call.replayed]
+        return CassetteStats(
+            path=str(path),
+            replayed=len(replayed),
+            recorded=0,
+            live=len(live),
+            tokens_saved=_tokens(replayed),
+            tokens_spent=_tokens(live),
+            cause=error.cause if isinstance(error, CassetteMismatchError) else "",
+            difference=first_difference(str(error)),
+        )
+
     def observed(self) -> list[ObservedCall]:
         """The agent's own HTTP calls, redacted, for a trace."""
         return list(filter(None, (self._observe(call) for call in self.calls if not call.purpose)))
@@ -116,3 +162,17 @@ class CallLog:
             is_service_call=request.is_service_call,
         )
         return self._observed.setdefault(call, observed) if ended else observed
+
+
+def _tokens(interactions: Iterable[Interaction]) -> int:
+    exchanges = (item for item in interactions if isinstance(item, HttpExchange))
+    replies = (_without_middle_events(exchange).observed().reply for exchange in exchanges)
+    return sum(reply.usage.total_tokens for reply in replies if reply and reply.usage)
+
+
+def _without_middle_events(exchange: HttpExchange) -> HttpExchange:
+    body, keep = exchange.response.body, _EVENTS_AT_EACH_END
+    if not isinstance(body, StreamBody) or len(body.events) <= 2 * keep:
+        return exchange
+    ends = replace(body, events=[*body.events[:keep], *body.events[-keep:]])
+    return replace(exchange, response=replace(exchange.response, body=ends))

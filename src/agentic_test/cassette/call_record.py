@@ -42,6 +42,7 @@ class CallRecord:
     __slots__ = (
         "_result",
         "is_shared",
+        "is_staged",
         "progress",
         "purpose",
         "recording",
@@ -67,6 +68,8 @@ class CallRecord:
         # The tools inside which it was made, and whether it belongs in the shared cassette.
         self.tool_scopes: Sequence[ToolScope] = ()
         self.is_shared = False
+        # True if its `recording` was paid for by a run that could not save it.
+        self.is_staged = False
 
     @property
     def is_inside_recorded_tool(self) -> bool:
@@ -77,6 +80,11 @@ class CallRecord:
     def replayed(self) -> bool:
         """Whether a recording answered the call."""
         return self.recording is not None
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its answer is one that no cassette holds yet."""
+        return self.recording is None or self.is_staged
 
     def discard_recording(self) -> None:
         """Make the call live after all, because its recording has turned out not to apply."""
@@ -108,3 +116,17 @@ class CallRecord:
         if isinstance(self.progress, ResponseCollector) and self.progress.ending == "abandoned":
             return self.progress.response is not None or self.progress.error != ""
         return self.progress.ending in ("whole", "failed")
+
+
+# Calls, each with the redacted interaction that is stored for it.
+AnsweredCalls = Sequence[tuple[CallRecord, Interaction]]
+
+
+class Saved(NamedTuple):
+    """How many calls were recorded, how many unused recordings were kept, and any warnings."""
+
+    recorded: int = 0
+    kept: int = 0
+    warnings: Sequence[str] = ()
+    # True if a take was not replaced because no model call succeeded.
+    earlier_take_kept: bool = False

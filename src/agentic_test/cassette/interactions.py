@@ -16,7 +16,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, route_of_body, route_of_path, unread_route
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody, RequestBody
-from agentic_test.wire.messages import SOCKET_METHOD, Request, Response
+from agentic_test.wire.messages import Request, Response
 
 if TYPE_CHECKING:
     from agentic_test.redaction.redactor import Redactor
@@ -34,8 +34,6 @@ class RecordedRequest(Struct, frozen=True):
     url: str
     body: RequestBody
     headers: tuple[tuple[str, str], ...] = ()
-    # The client that sent it, if the first release did not see that client's calls.
-    via: str = ""
 
     @classmethod
     def of(cls, request: Request, route: Route | None) -> Self:
@@ -44,11 +42,11 @@ class RecordedRequest(Struct, frozen=True):
         if query := request.parts.query:
             url = f"{url}?{query}"
         if route and not route.inferred and route.dialect.all_parameters_in_body:
-            return cls(route.dialect.name, request.method, url, request.body, (), request.via)
+            return cls(route.dialect.name, request.method, url, request.body)
         dialect = route.dialect if route and not route.inferred else UNREAD
         is_parameter = partial(known_providers().matches, "parameter_header_pattern")
         headers = sorted(pair for pair in request.headers.items() if is_parameter(pair[0]))
-        return cls(dialect.name, request.method, url, request.body, tuple(headers), request.via)
+        return cls(dialect.name, request.method, url, request.body, tuple(headers))
 
     @property
     def route(self) -> Route:
@@ -62,15 +60,6 @@ class RecordedRequest(Struct, frozen=True):
     def query(self) -> str:
         """The query of its URL."""
         return self.url.partition("?")[2]
-
-    @property
-    def newly_caught_kind(self) -> str:
-        """If the first release did not see such a call: its kind. Otherwise it is empty."""
-        if self.via or self.method == SOCKET_METHOD:
-            return self.via or "WebSocket"
-        if self.dialect != UNREAD.name or self.is_service_call:
-            return ""
-        return "gateway" if self.route.inferred or self.url.endswith("/invocations") else ""
 
     @property
     def is_service_call(self) -> bool:
@@ -110,11 +99,6 @@ class Invocation(Struct, frozen=True):
         """Always empty."""
         return ()
 
-    @property
-    def newly_caught_kind(self) -> str:
-        """Always empty."""
-        return ""
-
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
         if self.method == "MCP":
@@ -122,6 +106,13 @@ class Invocation(Struct, frozen=True):
         body = redactor.request_body(self.body, is_service_call=True)
         name = self.name if self.method == "TOOL" else redactor.text(self.name)
         return replace(self, name=name, body=body)
+
+
+# What an exchange is allowed because it lacks something that a new recording has:
+# - "any_parameters": it has no headers and no short `?key=`, and so accepts any in replay.
+# - "other_kind": it is stored as a service call, and may answer a model call or an MCP session.
+# - "unused": it is a login, which replay may answer with a placeholder instead.
+Allowance = Literal["any_parameters", "other_kind", "unused"]
 
 
 class HttpExchange(Struct, frozen=True, eq=False):
@@ -133,6 +124,7 @@ class HttpExchange(Struct, frozen=True, eq=False):
     request: RecordedRequest
     response: Response
     purpose: str = ""
+    allows: tuple[Allowance, ...] = ()
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""
@@ -227,6 +219,11 @@ def describes_server(method: str) -> bool:
 
 AnyRequest = RecordedRequest | Invocation
 Interaction = HttpExchange | FunctionCall | Note | ToolRun | McpCall
+
+
+def is_allowed(interaction: Interaction, allowance: Allowance) -> bool:
+    """Whether an interaction has this allowance."""
+    return isinstance(interaction, HttpExchange) and allowance in interaction.allows
 
 
 def with_redacted_request(interaction: Interaction, redactor: "Redactor") -> Interaction:

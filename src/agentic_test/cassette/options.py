@@ -127,7 +127,7 @@ def resolve_options(
     project.load_plugins()
     resolved_mode = resolve_mode(arguments.get("mode"), project)
     if not project.table and arguments.keys() <= {"mode"}:
-        return Options(resolved_mode)
+        return Options(resolved_mode, project=project)
     values: dict[str, Any] = {}
     if project.table:
         settings = project.settings

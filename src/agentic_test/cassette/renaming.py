@@ -1,25 +1,25 @@
-"""Lend the recording of a test that no longer exists to the test that it has become.
+"""Copy the recording of a test that no longer exists to the test that it has become.
 
-The file is lent only once, because two tests that replay the same answers are one sample and not
-two. A marker in the project's state folder remembers the loan, also between xdist workers.
+A file is copied only once, because two tests that replay the same answers are one sample and not
+two. A marker in the project's state folder remembers the copy, also between xdist workers.
 """
 
 import hashlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from agentic_test.cassette.interactions import AnyRequest, Contents, HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
+from agentic_test.cassette.ownership import Neighbours
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.errors import CassetteError
@@ -31,15 +31,8 @@ _UNIQUE_ID_LENGTH = 20
 _MAX_COMPARED = 300
 
 
-class Neighbours(NamedTuple):
-    """The recordings beside a test's own: those whose test is gone, and the others."""
-
-    orphaned: Sequence[Path]
-    owned: Sequence[Path] = ()
-
-
 def _read(path: Path) -> tuple[bytes, Contents]:
-    with suppress(CassetteError):  # A damaged file, or one that is no cassette, is not lent.
+    with suppress(CassetteError):  # A damaged file, or one that is no cassette, is not copied.
         if data := read_bytes(path):
             return data, file_format.read(data, path)
     return b"", Contents([])
@@ -103,8 +96,8 @@ class Orphans:
                     index.setdefault(key, []).append(path)
         return self._by_key[matching]
 
-    def answering(self, key: Key, options: Options, borrower: Path) -> list[Path]:
-        """The files that hold this request and are not lent, those with the closest name first."""
+    def answering(self, key: Key, options: Options, new_path: Path) -> list[Path]:
+        """The files that hold this request and are not copied, those with the closest name first."""
         with self._lock:
             holding = self._index(options).get(hash(key), [])
         free = [path for path in holding if not self._markers[path].exists()][:_MAX_COMPARED]
@@ -113,7 +106,7 @@ class Orphans:
             own = path.parent.name if path.name.startswith("take-") else path.name
             return own.partition(".")[0]
 
-        return sorted(free, key=lambda p: -SequenceMatcher(None, name(p), name(borrower)).ratio())
+        return sorted(free, key=lambda p: -SequenceMatcher(None, name(p), name(new_path)).ratio())
 
     def claim(self, path: Path) -> bool:
         """Take a file that `answering` gave. False if someone else was first."""
@@ -129,19 +122,19 @@ class Orphans:
         self._markers[path].unlink(missing_ok=True)
 
 
-class Loan:
-    """What one cassette without a file borrows. `source` is the file, once there is one."""
+class RenamedRecording:
+    """What one cassette without a file copies. `source` is the file, once there is one."""
 
-    def __init__(self, orphans: Orphans, borrower: Path, options: Options) -> None:
-        self._orphans, self._borrower, self._options = orphans, borrower, options
+    def __init__(self, orphans: Orphans, new_path: Path, options: Options) -> None:
+        self._orphans, self._new_path, self._options = orphans, new_path, options
         self._matcher = Matcher(options)
         self.source: Path | None = None
 
     def candidates(self, request: AnyRequest) -> list[Path]:
         """The files that could answer a redacted request."""
-        return self._orphans.answering(self._matcher.key(request), self._options, self._borrower)
+        return self._orphans.answering(self._matcher.key(request), self._options, self._new_path)
 
-    def borrow(
+    def copy(
         self, request: AnyRequest, earlier: Iterable[Interaction]
     ) -> tuple[Contents, list[int]] | None:
         """A file that answers the request, and the numbers in it of the `earlier` answers.
@@ -162,13 +155,13 @@ class Loan:
                     del left[number]
             answers = len(used) == len(earlier) and key_of(request) in (k for k, _ in left.values())
             if answers and self._orphans.claim(path):
-                self.give_back()
+                self.release()
                 self.source = path
                 return contents, used
         return None
 
-    def give_back(self) -> None:
-        """End the loan, because nothing of it is kept."""
+    def release(self) -> None:
+        """Free the file for another test, because nothing of it is kept."""
         if self.source:
             self._orphans.release(self.source)
             self.source = None

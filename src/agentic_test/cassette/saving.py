@@ -1,118 +1,155 @@
-"""Decide what a finished run may do to its cassette, and do it.
-
-This is the one place that decides whether to overwrite. A recording is replaced only by a run that
-is known to be whole: it ended normally, lost no call, and included all that shares the file.
-"""
+"""Write a finished run to its cassette: replace the file, add to it, or stage what was paid for."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from agentic_test.cassette.call_record import CallRecord, Lost
+from msgspec.structs import replace
+
+from agentic_test.cassette.call_record import AnsweredCalls, CallRecord, Lost, Saved
 from agentic_test.cassette.interactions import (
     Contents,
-    Durations,
     HttpExchange,
     Interaction,
     ToolRun,
     with_redacted_request,
 )
-from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.ownership import FileUse
+from agentic_test.cassette.shared import belongs_in_shared
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import CassetteFile, read_bytes
 from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
-from agentic_test.cassette.supervision import SharedUse, Supervisor
+from agentic_test.cassette.transaction import Ending
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.progress import tick
 
-# Calls, each with the redacted interaction that is stored for it.
-AnsweredCalls = Sequence[tuple[CallRecord, Interaction]]
-
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """A run whose cassette has closed.
+    """A run whose cassette has closed. Its last two fields are those of its `SavePolicy`."""
 
-    `stored` is what the file held when it was opened, unless the mode does not read it. A take is
-    `all_or_nothing`: a run that is not whole leaves no file, and any other leaves one even if it
-    made no call. Its `verdict_passed` is false if the trial failed although it ran to its end.
-    """
-
-    file: CassetteFile
-    mode: CassetteMode
-    stored: Contents | None
-    index: RecordingIndex
-    redactor: Redactor
+    lookup: Lookup
     answered: AnsweredCalls
-    lost: list[Lost]
-    ignored_urls: list[str]
-    supervisor: Supervisor
-    succeeded: bool
-    all_or_nothing: bool
+    ending: Ending
+    # A call that was lost although the code under test succeeded.
+    unnoticed_loss: Lost | None
+    # False if an attempt failed although it ran to its end.
     verdict_passed: bool
-    when_empty: Literal["warn", "write", "ignore"]
-    durations: Durations | None
+    ignored_urls: list[str]
+    all_or_nothing: bool
+    expects_calls: bool
 
     @property
     def new(self) -> AnsweredCalls:
-        """The calls that went live and were answered."""
-        return [(call, result) for call, result in self.answered if not call.replayed]
+        """The answered calls that no cassette holds yet."""
+        return [(call, result) for call, result in self.answered if call.is_new]
+
+    def to_store(self, calls: AnsweredCalls, kept: Sequence[Interaction] = ()) -> list[Interaction]:
+        """Some of its calls in a stable order, followed by earlier recordings that are `kept`."""
+        matcher, now = self.lookup.index.matcher, tick()
+        timed = [
+            TimedCall(
+                interaction,
+                matcher.key(call.request),
+                call.timing,
+                call.progress.started,
+                # A tool that still runs does not race with the calls that it makes.
+                call.progress.started if _still_runs(interaction) else call.progress.ended or now,
+            )
+            for call, interaction in calls
+        ]
+        return _without_credentials([*in_stable_order(timed), *kept], self.lookup.redactor())
 
 
-class Saved(NamedTuple):
-    """How many calls were recorded, how many unused recordings were kept, and any warnings."""
+class _Needs(NamedTuple):
+    """The interactions that one test or fixture needs from a file without an owner."""
 
-    recorded: int = 0
-    kept: int = 0
-    warnings: Sequence[str] = ()
-    # True if a take was not replaced because no model call succeeded.
-    spared: bool = False
+    file: CassetteFile
+    interactions: list[Interaction]
+    matcher: Matcher
 
 
 def save(run: FinishedRun) -> Saved:
-    """Write the file as far as this run may."""
-    whole = run.succeeded and not run.lost
+    """Write the file as far as this run may, and stage the answers that it has not got."""
+    lookup, dependencies = run.lookup, run.lookup.dependencies
+    if dependencies and run.new and not lookup.file.is_held:
+        if base := dependencies.transaction.changed_by_another(dependencies.rests_on):
+            raise CassetteError(
+                f"{lookup.name} was not saved: it rests on {shown(base)}, which another run has "
+                "replaced meanwhile. Record it again once that run has ended."
+            )
+    saved = _write(run)
+    if saved.recorded and not lookup.file.is_held:
+        lookup.stage.clear()
+    elif run.ending == "failed" and any(call.is_staged for call, _ in run.new):
+        lookup.stage.clear()  # An answer may be why it failed, so the next run asks again.
+    elif run.ending != "failed" and run.new and not saved.earlier_take_kept:
+        left = list(lookup.staged_index.unused().values())
+        lookup.stage.save(run.to_store(run.new, left), lookup.durations)
+    return saved
+
+
+def _write(run: FinishedRun) -> Saved:
+    lookup = run.lookup
     if run.all_or_nothing:
-        return _save_take(run) if whole else Saved()
-    if not (run.answered or run.lost or (whole and run.when_empty == "write")):
-        warn = run.succeeded and run.when_empty == "warn"
-        return Saved(warnings=[_no_call_warning(run.file, run.ignored_urls)] * warn)
-    if not whole:
+        return _save_take(run) if run.ending == "whole" else Saved()
+    if run.ending != "whole":
         return _save_unfinished(run)
-    completing = run.mode is CassetteMode.AUTO and run.stored and not run.stored.incomplete
-    if run.supervisor.may_be_partial() or (completing and run.index.unused()):
-        return _add(run)
-    return _replace(run)
+    # All the test's calls may have gone to the shared file, or to a cassette that it opened itself.
+    has_calls_elsewhere = lookup.shared or (
+        lookup.use.must_use_up and lookup.supervisor.saw_calls()
+    )
+    if not run.answered and not run.expects_calls:
+        return Saved()
+    if not run.answered and not has_calls_elsewhere:
+        return Saved(warnings=[_no_call_warning(lookup.file, run.ignored_urls)])
+    with lookup.file.locked():
+        saved = _replace(run) if _may_replace(lookup) else _add(run)
+        if saved.recorded:
+            lookup.owners.note_saved(lookup.file.target)
+    return saved
+
+
+def _may_replace(lookup: Lookup) -> bool:
+    if lookup.supervisor.saw_skip() or (lookup.replay_only and lookup.index.unused()):
+        return False
+    # Two blocks of one run share their file. Of two runs, the one that ends later counts.
+    if lookup.file.was_saved_by_another and lookup.owners.saved_last(lookup.file.target):
+        return False
+    return lookup.owners.may_replace(lookup.use)
 
 
 def _replace(run: FinishedRun, *, incomplete: bool = False) -> Saved:
-    unused = list(run.index.unused().values())
-    outdated = run.stored is None or run.stored.incomplete or bool(unused)
+    lookup = run.lookup
+    unused = list(lookup.index.unused().values())
+    outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
     if not (run.new or (outdated and not incomplete)):
         return Saved()
-    kept = unused if incomplete else []
-    interactions = _to_store(run.answered, kept, run.index.matcher, run.redactor)
-    contents = Contents(interactions, incomplete, run.durations)
-    if run.all_or_nothing:  # A take is one attempt. Two attempts' calls together would be stale.
-        run.file.replace(contents)
-    else:
-        run.file.save(contents, lambda theirs: _merge(contents, theirs, run.index))
-    return Saved(len(run.new), warnings=list(_warnings_after_save(run.file, run.new, run.redactor)))
+    interactions = run.to_store(run.answered, unused if incomplete else [])
+    lookup.file.write(Contents(interactions, incomplete, lookup.durations))
+    if not (lookup.use.is_derived or lookup.use.must_use_up):
+        lookup.use.recorded = interactions
+    return Saved(len(run.new), warnings=list(_warnings_after_save(run)))
 
 
 def _save_unfinished(run: FinishedRun) -> Saved:
     """Such a run may begin or extend an incomplete file, so that the next need not pay again."""
-    resuming = run.stored is not None and run.stored.incomplete
-    keep_file = not resuming and run.file.source.exists()
-    saved = Saved() if keep_file else _replace(run, incomplete=True)
-    if run.lost and run.succeeded:
-        warning = _lost_call_warning(run.file, run.lost[0], keep_file, bool(run.answered))
+    file, stored = run.lookup.file, run.lookup.stored
+    saved, is_kept = Saved(), file.source.exists()
+    if run.new:
+        with file.locked():
+            is_resumed = stored is not None and stored.incomplete and not file.was_saved_by_another
+            if not (is_kept := file.source.exists() and not is_resumed):
+                saved = _replace(run, incomplete=True)
+    if run.unnoticed_loss:
+        warning = _lost_call_warning(file, run.unnoticed_loss, is_kept, bool(run.answered))
         return saved._replace(warnings=[warning, *saved.warnings])
     return saved
 
@@ -129,7 +166,7 @@ def _succeeded(interaction: Interaction) -> bool:
 def _save_take(run: FinishedRun) -> Saved:
     if not run.verdict_passed:
         to_providers = [
-            (call.replayed, result)
+            (not call.is_new, result)
             for call, result in run.answered
             if isinstance(result, HttpExchange)
             and not (result.purpose or result.request.is_service_call)
@@ -138,11 +175,11 @@ def _save_take(run: FinishedRun) -> Saved:
         live = [result for replayed, result in to_providers if not replayed]
         telling = live or [result for _, result in to_providers]
         telling = [call for call in telling if call.request.route.generates] or telling
-        if not any(map(_succeeded, telling)) and _holds_a_call(run.file):
-            return Saved(spared=True)
+        if not any(map(_succeeded, telling)) and _holds_a_call(run.lookup.file):
+            return Saved(earlier_take_kept=True)
     saved = _replace(run)
     if run.ignored_urls and not run.answered:
-        return saved._replace(warnings=[_empty_take_warning(run.file, run.ignored_urls)])
+        return saved._replace(warnings=[_empty_take_warning(run.lookup.file, run.ignored_urls)])
     return saved
 
 
@@ -156,30 +193,25 @@ def _holds_a_call(file: CassetteFile) -> bool:
 
 def _add(run: FinishedRun) -> Saved:
     """Add this run's new calls to a file that others may need, and drop nothing from it."""
-    matcher = run.index.matcher
-    ours = _to_store(run.answered, [], matcher, run.redactor)
-    run.supervisor.note_use(SharedUse(run.file, ours, matcher, bool(run.new)))
-    unfinished = run.stored is not None and run.stored.incomplete
-    if not (run.new or unfinished) and run.file.source.exists():
-        return Saved(kept=len(run.index.unused()))
-    new, kept = _to_store(run.new, [], matcher, run.redactor), 0
-
-    def combined() -> Contents:
-        nonlocal kept
-        try:
-            theirs = run.file.read_target() or run.stored or Contents([])
-        except CassetteFormatError:
-            if run.stored is not None:
-                raise
-            theirs = Contents([])  # Recording again is the cure for a damaged file.
-        # Mode record has asked again what the file may already answer.
-        asked_again = run.mode is CassetteMode.RECORD
-        interactions = _with_new(theirs.interactions, new, matcher, replace=asked_again)
-        kept = max(len(interactions) - len(ours), 0)
-        return Contents(interactions)
-
-    run.file.rewrite(combined)
-    return Saved(len(new), kept, list(_warnings_after_save(run.file, run.new, run.redactor)))
+    lookup, file, matcher = run.lookup, run.lookup.file, run.lookup.index.matcher
+    needed, new = run.to_store(run.answered), run.to_store(run.new)
+    lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher), new
+    is_unfinished = lookup.stored is not None and lookup.stored.incomplete
+    if not (new or is_unfinished) and file.source.exists():
+        return Saved(kept=len(lookup.index.unused()))
+    try:
+        # Our file will hide one of vcrpy's, which other tests may need.
+        theirs = file.read_target() or lookup.stored or lookup.source.read(lookup) or Contents([])
+    except CassetteFormatError:
+        if lookup.stored is not None:
+            raise
+        theirs = Contents([])  # Recording again is the cure for a damaged file.
+    # Mode record has asked again what the file may already answer.
+    asked_again = lookup.mode is CassetteMode.RECORD
+    interactions = _with_new(theirs.interactions, new, matcher, replace=asked_again)
+    file.write(Contents(interactions), for_many_tests=True)
+    kept = max(len(interactions) - len(needed), 0)
+    return Saved(len(new), kept, list(_warnings_after_save(run)))
 
 
 def _with_new(
@@ -198,70 +230,52 @@ def _with_new(
     return combined
 
 
-def drop_unneeded(uses: Sequence[SharedUse]) -> int:
-    """Leave in a file only what these uses needed. They must be all its uses.
-
-    Returns how many recordings were dropped.
-    """
-    file, dropped = uses[0].file, 0
-
-    def needed() -> Contents | None:
-        nonlocal dropped
-        kept: list[Interaction] = []
-        for use in uses:
-            have = Counter(use.matcher.key(interaction.request) for interaction in kept)
-            for interaction in use.interactions:
-                have[key := use.matcher.key(interaction.request)] -= 1
-                kept += [interaction] if have[key] < 0 else []
+def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
+    """Leave in a file only what these uses need. They must be all its uses."""
+    all_needs: list[_Needs] = [use.needs for use in uses]
+    kept: list[Interaction] = []
+    for _, interactions, matcher in all_needs:
+        have = Counter(matcher.key(interaction.request) for interaction in kept)
+        for interaction in interactions:
+            have[key := matcher.key(interaction.request)] -= 1
+            if have[key] < 0:
+                kept.append(interaction)
+    file = all_needs[0].file
+    file.is_held = file.is_held and not is_committed
+    with file.locked():
         contents = file.read_target()
-        dropped = max(len(contents.interactions) - len(kept), 0) if contents else 0
-        return Contents(kept) if dropped or any(use.recorded for use in uses) else None
+        has_more = contents is not None and len(contents.interactions) > len(kept)
+        if has_more or any(use.recorded for use in uses):
+            file.write(Contents(kept), for_many_tests=len(uses) > 1 or uses[0].test is None)
 
-    file.rewrite(needed)
-    return dropped
+
+def add_to_shared(lookup: Lookup, calls: AnsweredCalls, *, is_whole: bool) -> int:
+    """Add a run's shared calls to their file. Returns how many were new.
+
+    One that the cassette's own file has answered moves there too.
+    """
+    shared = [
+        (call, one)
+        for call, one in calls
+        if call.is_shared and belongs_in_shared(one)
+        if call.is_new or call.recording in lookup.index.recordings
+    ]
+    if lookup.shared and shared:
+        interactions = [replace(interaction, purpose="") for _, interaction in shared]
+        anew = is_whole and lookup.mode is CassetteMode.RECORD
+        lookup.shared.add(_without_credentials(interactions, lookup.redactor()), anew=anew)
+    return sum(call.is_new for call, _ in shared)
 
 
 def _still_runs(interaction: Interaction) -> bool:
     return isinstance(interaction, ToolRun) and interaction.ending == "runs"
 
 
-def _to_store(
-    calls: AnsweredCalls, kept: list[Interaction], matcher: Matcher, redactor: Redactor
-) -> list[Interaction]:
-    """This run's calls in a stable order, followed by the earlier recordings that are `kept`."""
-    now = tick()
-    timed = [
-        TimedCall(
-            interaction,
-            matcher.key(call.request),
-            call.timing,
-            call.progress.started,
-            # A tool that still runs does not race with the calls that it makes.
-            call.progress.started if _still_runs(interaction) else call.progress.ended or now,
-        )
-        for call, interaction in calls
-    ]
-    return without_credentials(in_stable_order(timed) + kept, redactor)
-
-
-def without_credentials(interactions: list[Interaction], redactor: Redactor) -> list[Interaction]:
+def _without_credentials(interactions: list[Interaction], redactor: Redactor) -> list[Interaction]:
     """Remove credentials once more: one may first have been seen after a call that mentions it."""
     credentials_only = Redactor(secrets=redactor.secrets)
     results = [interaction.with_redacted_result(credentials_only) for interaction in interactions]
     return [with_redacted_request(interaction, credentials_only) for interaction in results]
-
-
-def _merge(ours: Contents, theirs: Contents, opened: RecordingIndex) -> Contents:
-    """Our contents, plus what another process or thread has saved since we `opened` the file."""
-    key_of = opened.matcher.key
-    have = Counter(key_of(interaction.request) for interaction in ours.interactions)
-    have |= Counter(opened.keys)  # What this run dropped stays dropped.
-    extra = []
-    for interaction in theirs.interactions:
-        have[key := key_of(interaction.request)] -= 1
-        if have[key] < 0:
-            extra.append(interaction)
-    return Contents(extra + ours.interactions, ours.incomplete or theirs.incomplete)
 
 
 def _no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
@@ -296,17 +310,17 @@ def _lost_call_warning(file: CassetteFile, lost: Lost, file_kept: bool, any_answ
     )
 
 
-def _warnings_after_save(
-    file: CassetteFile, new: AnsweredCalls, redactor: Redactor
-) -> Iterator[str]:
+def _warnings_after_save(run: FinishedRun) -> Iterator[str]:
     """Warnings about a file that was saved and may not replay as its author expects."""
-    name = shown(file.source)
-    if redactor.unstable:
+    file, name = run.lookup.file, run.lookup.name
+    if run.lookup.redactor().unstable:
         yield (
             f"redact= is not idempotent in {name}: redacting twice must equal redacting "
             "once, because replayed answers come back as history and would no longer match."
         )
-    if tools := sorted({tool for pair in new for tool in _tools_with_redacted_arguments(*pair)}):
+    if tools := sorted(
+        {tool for pair in run.new for tool in _tools_with_redacted_arguments(*pair)}
+    ):
         yield (
             f"Redaction changed the arguments of a call to {', '.join(tools)} in {name}. "
             "On replay the tool gets the redacted arguments."

@@ -1,20 +1,18 @@
 """The cassette of `shared=`: calls that are not generations, answered any number of times.
 
 An index that is built on first use makes its calls in whichever test comes first. So these calls
-belong to no test. Recordings are only ever added to the file, which is kept sorted.
+belong to no test. Recordings are only ever added to the file, which is kept sorted. No
+exchange in it refers to another, so that git can merge the additions of two branches.
 """
 
 import re
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.interactions import (
     AnyRequest,
-    Contents,
     HttpExchange,
     Interaction,
     RecordedRequest,
@@ -22,10 +20,9 @@ from agentic_test.cassette.interactions import (
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.storage.cassette_file import CassetteFile
-from agentic_test.files import shown
-from agentic_test.project.mode_names import CassetteMode
-from agentic_test.redaction.lazy import LazyRedactor
+from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage.cassette_file import CassetteFile, read_bytes
+from agentic_test.errors import CassetteFormatError
 
 _STATELESS = re.compile(r"embed|rerank|(count|compute|input)[-_]?tokens|tokenize|moderation", re.I)
 
@@ -42,103 +39,119 @@ def is_shareable(request: AnyRequest) -> bool:
     return not route.generates and bool(_STATELESS.search(f"{route.operation} {route.model}"))
 
 
-def belongs_in_shared(call: CallRecord, result: Interaction) -> bool:
-    """Whether the shared file holds the call. A provider's refusal stays with its own test."""
-    is_answer = isinstance(result, HttpExchange) and result.response.status < 400
-    return call.is_shared and is_answer
+def belongs_in_shared(interaction: Interaction) -> bool:
+    """Whether a shared file would hold it. A provider's refusal stays with its own test."""
+    if not (isinstance(interaction, HttpExchange) and is_shareable(interaction.request)):
+        return False
+    return interaction.response.status < 400 and not interaction.response.cut
 
 
 class SharedCassette:
-    """One shared file as it was last read."""
+    """One shared file. Each recording is parsed and formatted once, however often the file grows.
 
-    def __init__(self, file: CassetteFile, options: Options) -> None:
-        self._file, self.name = file, shown(file.target)
-        contents = file.read_target()
-        self.exists = contents is not None
-        self.index = RecordingIndex(contents.interactions if contents else (), Matcher(options))
-        self._by_key = dict(zip(self.index.keys, self.index.recordings, strict=True))
-        self._options = options
+    Tests differ in their masks, so the file knows a recording by its key without any.
+    """
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether the file has been saved since it was read."""
-        return self._file.was_saved_by_another
+    def __init__(self, path: Path, options: Options) -> None:
+        self.file = CassetteFile(path)
+        self._plain = options._replace(masks=(), ignore=())
+        self._lock = threading.RLock()
+        self._is_read = self.exists = False
+        self._recordings: dict[Key, Interaction] = {}
+        # The text of each recording in the file, as far as it is known, and the reverse.
+        self._texts: dict[Key, bytes] = {}
+        self._by_text: dict[bytes, tuple[Key, Interaction]] = {}
+        # For each set of masks and ignored paths: the key under them, for each key without them.
+        self._masked: dict[Hashable, dict[Key, Key]] = {}
+        # The requests that mode record has asked again in this run.
+        self._renewed: set[Key] = set()
 
-    def find(self, request: AnyRequest, *, anew: bool) -> Interaction | None:
-        """The recording for a redacted request. With `anew`, only one that this process renewed."""
-        key = Matcher(self._options).key(request)
-        if anew and (self._file.target, key) not in _recorded_here:
-            return None
-        if key in self._by_key:
-            return self._by_key[key]
+    def _key(self, request: AnyRequest) -> Key:
+        return Matcher(self._plain).key(request)
+
+    def _refresh(self) -> None:
+        if self._is_read and not self.file.was_saved_by_another:
+            return
+        self.file.note_current_state()
+        data = read_bytes(self.file.target)
+        self._is_read, self.exists = False, bool(data)
+        self._recordings, self._texts = {}, {}
+        if data and not self._read_in_parts(data):
+            contents = file_format.read(data, self.file.target)
+            self._recordings = {self._key(one.request): one for one in contents.interactions}
+        self._is_read = True
+
+    def _read_in_parts(self, data: bytes) -> bool:
+        if (texts := file_format.split(data)) is None:
+            return False
+        new = [text for text in texts if text not in self._by_text]
+        with suppress(CassetteFormatError):  # Reading the whole file gives the right line.
+            contents = file_format.read(file_format.join(new), self.file.target)
+            for text, recording in zip(new, contents.interactions, strict=True):
+                self._by_text[text] = self._key(recording.request), recording
+            for text in texts:
+                key, self._recordings[key] = self._by_text[text]
+                self._texts[key] = text
+            return True
+        return False
+
+    def index(self, options: Options) -> RecordingIndex:
+        """All its recordings, for explaining a miss."""
+        return RecordingIndex(list(self._recordings.values()), Matcher(options))
+
+    def find(self, request: AnyRequest, options: Options, *, anew: bool) -> Interaction | None:
+        """The recording for a redacted request. With `anew`, only one that this run has renewed."""
+        with self._lock:
+            self._refresh()
+            key: Key | None = self._key(request)
+            if key not in self._recordings and not anew:
+                key = self._fitting(request, options)
+            if key is None or (anew and key not in self._renewed):
+                return None
+            return self._recordings.get(key)
+
+    def _fitting(self, request: AnyRequest, options: Options) -> Key | None:
+        """The key of a recording that differs from a request only by masks or by redaction."""
         from agentic_test.cassette.matching.tolerant import fits
 
-        fitting = (r for k, r in self._by_key.items() if fits(k, key, accept_older=False))
-        return next(fitting, None)
+        masked = self._masked.setdefault((options.masks, tuple(map(str, options.ignore))), {})
+        wanted = Matcher(options).key(request)
+        for key, recording in self._recordings.items():
+            if key not in masked:
+                masked[key] = Matcher(options).key(recording.request)
+            if fits(masked[key], wanted):
+                return key
+        return None
 
     def add(self, new: Sequence[Interaction], *, anew: bool) -> None:
-        """Add recordings to the file. With `anew`, they replace those of equal requests."""
-        key_of = Matcher(self._options).key
-        ours = {key_of(interaction.request): interaction for interaction in reversed(new)}
-
-        def combined() -> Contents:
-            stored = self._file.read_target() or Contents([])
-            theirs = {
-                key_of(interaction.request): interaction for interaction in stored.interactions
-            }
-            both = theirs | ours if anew else ours | theirs
-            return Contents([both[key] for key in sorted(both, key=repr)])
-
-        self._file.rewrite(combined, compact_vectors=True)
-        _recorded_here.update((self._file.target, key) for key in ours if anew)
-
-
-_recorded_here: set[tuple[Path, Key]] = set()
-_read: dict[Path, tuple[Hashable, SharedCassette]] = {}
-_lock = threading.Lock()
-
-
-def _shared_cassette(path: Path, options: Options) -> SharedCassette:
-    """The shared cassette at a path. It is read again only if it has changed."""
-    matching = options.masks, tuple(map(str, options.ignore))
-    with _lock:
-        if path not in _read or _read[path][0] != matching or _read[path][1].is_outdated:
-            _read[path] = matching, SharedCassette(CassetteFile(path), options)
-        return _read[path][1]
+        """Add redacted recordings. With `anew`, they replace those of equal requests."""
+        with self._lock, self.file.locked():
+            self._refresh()
+            ours = {self._key(one.request): one for one in reversed(new)}
+            if not anew:
+                ours = {key: one for key, one in ours.items() if key not in self._recordings}
+            if not ours:
+                return
+            self._is_read = False  # It stays so if the file cannot be written.
+            self._recordings |= ours
+            for key in (self._recordings.keys() - self._texts.keys()) | ours.keys():
+                self._texts[key] = text = file_format.write_part(self._recordings[key])
+                self._by_text[text] = key, self._recordings[key]
+            self.file.write_bytes(file_format.join(sorted(self._texts.values())))
+            self.file.note_current_state()
+            self._is_read = self.exists = True
+            if anew:
+                self._renewed.update(ours)
 
 
-class SharedCalls:
-    """One recorder's use of a shared cassette."""
+class SharedCassettes:
+    """The shared files of one run."""
 
-    def __init__(self, path: Path, options: Options, mode: CassetteMode) -> None:
-        self._path, self._options, self._anew = path, options, mode is CassetteMode.RECORD
-        CassetteFile(path)  # It counts as used, even by a test that does not need it.
+    def __init__(self) -> None:
+        self._by_path: dict[Path, SharedCassette] = {}
 
-    @property
-    def file(self) -> SharedCassette:
-        """What the file holds now."""
-        return _shared_cassette(self._path, self._options)
-
-    def find(self, request: AnyRequest) -> Interaction | None:
-        """The recording for a redacted request. Mode record asks each once more in each process."""
-        return self.file.find(request, anew=self._anew)
-
-    def save(
-        self,
-        calls: Sequence[tuple[CallRecord, Interaction]],
-        redactor: LazyRedactor,
-        *,
-        whole: bool,
-    ) -> int:
-        """Add the live shared calls, and return how many. Only a `whole` run replaces any."""
-        live = (r for call, r in calls if belongs_in_shared(call, r) and not call.replayed)
-        new: list[Interaction] = [
-            replace(r, purpose="")
-            for r in live
-            if isinstance(r, HttpExchange) and not r.response.cut
-        ]
-        if new:
-            from agentic_test.cassette.saving import without_credentials
-
-            self.file.add(without_credentials(new, redactor()), anew=self._anew and whole)
-        return len(new)
+    def at(self, path: Path, options: Options) -> SharedCassette:
+        """The shared cassette at a path."""
+        if path not in self._by_path:
+            self._by_path.setdefault(path, SharedCassette(path, options))
+        return self._by_path[path]

@@ -6,30 +6,20 @@ same file. The pytest plugin knows both.
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
+from agentic_test.cassette.ownership import FileUse
+from agentic_test.cassette.transaction import Dependencies
 from agentic_test.project.mode_names import CassetteMode
-
-if TYPE_CHECKING:
-    from agentic_test.cassette.interactions import Interaction
-    from agentic_test.cassette.matching.keys import Matcher
-    from agentic_test.cassette.storage.cassette_file import CassetteFile
-
-
-class SharedUse(NamedTuple):
-    """The interactions that one test or fixture needed from a file that others may use too."""
-
-    file: "CassetteFile"
-    interactions: "list[Interaction]"
-    matcher: "Matcher"
-    # Whether any of them is new.
-    recorded: bool
 
 
 class Supervisor:
     """Watches one open cassette. This base class stands for a run without a test runner."""
 
-    def mode_for(self, mode: CassetteMode) -> CassetteMode:
+    # The test to which the cassette belongs, unless it outlives single tests.
+    test: object = None
+    dependencies: Dependencies | None = None
+
+    def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         """The mode in which to open the file, given the one that was asked for."""
         return mode
 
@@ -37,26 +27,36 @@ class Supervisor:
         """If the cassette outlives single tests: a value that is different for each test."""
         return None
 
-    def note_replay(self, note: Callable[[], str]) -> None:
-        """Learn that a call was replayed. `note` says so, for the report of a test that fails."""
+    def note_call(self, replay_note: Callable[[], str] | None) -> None:
+        """Learn of a call. If it was replayed, the note says so, for a test that fails."""
 
     def saw_failure(self) -> bool:
         """Whether a test has failed, or the run was interrupted, since the cassette opened."""
         return False
 
-    def may_be_partial(self) -> bool:
-        """Whether tests that did not run under this cassette may need what its file holds."""
+    def saw_skip(self) -> bool:
+        """Whether a test has stopped early without failing since the cassette opened."""
         return False
 
-    def note_vcr_file(self) -> None:
-        """Learn that the cassette already exists, as a vcrpy file."""
+    def note_loss(self) -> None:
+        """Learn that the cassette has closed with a call that an outage left unanswered."""
 
-    def note_exhaustive(self) -> None:
-        """Learn that the test expects to use every recording of the file."""
+    def saw_loss(self) -> bool:
+        """Whether that has happened to another cassette since this one opened."""
+        return False
 
-    def note_use(self, use: SharedUse) -> None:
-        """Learn what a partial run needed, to drop the rest once all tests have run."""
+    def saw_interrupt(self) -> bool:
+        """Whether the run was interrupted."""
+        return False
+
+    def saw_calls(self) -> bool:
+        """Whether any cassette of this cassette's test has had a call."""
+        return False
 
 
-# Each makes the supervisor for a file. Runs can nest in one process, so the last one counts.
-supervisors: list[Callable[[Path], Supervisor]] = [lambda path: Supervisor()]
+class Runner:
+    """Makes the supervisors of a run. A test runner replaces this part of the `Run`."""
+
+    def supervise(self, path: Path) -> Supervisor:
+        """The supervisor for a cassette that opens now."""
+        return Supervisor()

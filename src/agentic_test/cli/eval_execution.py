@@ -18,6 +18,7 @@ from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.variants import Variant
 from agentic_test.project import run_stats
 from agentic_test.project.modes import resolve_mode
+from agentic_test.project.run import current_run
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport, Shard
 
@@ -29,11 +30,11 @@ def _all_stats() -> Iterator[list[run_stats.CassetteStats]]:
     def listener(stats: Callable[[], run_stats.CassetteStats]) -> None:
         all_stats.append(stats())
 
-    run_stats.listeners.append(listener)
+    current_run().on_close.append(listener)
     try:
         yield all_stats
     finally:
-        run_stats.listeners.remove(listener)
+        current_run().on_close.remove(listener)
 
 
 def _only_replays(planner: Planner, chosen: Sequence[Chosen]) -> bool:

@@ -6,7 +6,6 @@ Such a request and its response hold nothing but credentials, so they are never 
 from agentic_test.dialects.providers import known_providers
 from agentic_test.wire.bodies import RequestBody
 from agentic_test.wire.callers import is_in, sending_module
-from agentic_test.wire.messages import Request
 
 
 def is_oauth_grant(body: RequestBody) -> bool:
@@ -14,11 +13,11 @@ def is_oauth_grant(body: RequestBody) -> bool:
     return isinstance(body.fields.get("grant_type"), str)
 
 
-def asks_for_token(request: Request) -> bool:
-    """Whether the request asks for an access token, for whichever service."""
-    if known_providers().matches("token_path_pattern", request.parts.path):
+def asks_for_token(method: str, path: str, body: RequestBody) -> bool:
+    """Whether a request asks for an access token, for whichever service."""
+    if known_providers().matches("token_path_pattern", path):
         return True
-    return request.method == "POST" and is_oauth_grant(request.body)
+    return method == "POST" and is_oauth_grant(body)
 
 
 def made_for_an_sdk() -> bool:

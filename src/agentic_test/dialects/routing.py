@@ -163,7 +163,9 @@ def is_login(request: Request) -> bool:
     """Whether the request fetches an access token for a provider's SDK."""
     if request.excluded or _routes_by_url(request.method, request.parts.path):
         return False
-    return asks_for_token(request) and (_goes_to_provider(request) or made_for_an_sdk())
+    if not asks_for_token(request.method, request.parts.path, request.body):
+        return False
+    return _goes_to_provider(request) or made_for_an_sdk()
 
 
 def _is_model_stream(request: Request) -> bool:

@@ -1,22 +1,16 @@
 """Decide which cassette mode applies: the one in code, a flag, a variable or a setting."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from agentic_test.errors import SettingsError
 from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.run import current_run
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 
 _FALSE = ("", "0", "false", "no", "off")
 _TRUE = ("1", "true", "yes", "on")
-
-# The values of `--cassette-mode` or `--mode`. Runs can nest in one process, so the last one counts.
-flags: list[CassetteMode | None] = [None]
-# For each run: the name of the flag that allows stale answers, if it was given.
-_stale_flags: list[str] = [""]
 
 
 class ResolvedMode(NamedTuple):
@@ -45,8 +39,8 @@ def _from_flag_or_variable() -> tuple[CassetteMode, str] | None:
         raise SettingsError(f"AGENTIC_RECORD is {record!r}. Set it to 1 to record, or unset it.")
     named = os.environ.get("AGENTIC_MODE", "").strip()
     variable = parse_mode(named, "AGENTIC_MODE") if named else None
-    if flags[-1]:
-        return flags[-1], "the command line"
+    if flag := current_run().mode_flag:
+        return flag, "the command line"
     if record in _TRUE:
         return CassetteMode.RECORD, "AGENTIC_RECORD"
     return (variable, "AGENTIC_MODE") if variable else None
@@ -57,7 +51,8 @@ def in_ci() -> bool:
     return os.environ.get("CI", "").strip().lower() not in _FALSE
 
 
-def _check_stale_flag(flag: str) -> None:
+def check_stale_flag(flag: str) -> None:
+    """Raise if this run may not use the flag that allows stale answers."""
     if in_ci():
         raise SettingsError(
             f"{flag} is refused in CI: a stale recording says nothing about the new prompt or "
@@ -74,8 +69,8 @@ def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> Resolv
     """The first of: `mode=`, a flag, a variable, replay in CI, the setting, and auto."""
     outside = _from_flag_or_variable()
     is_ci = in_ci()
-    if _stale_flags[-1] and in_code != CassetteMode.LIVE:
-        return ResolvedMode(CassetteMode.REPLAY, _stale_flags[-1], not is_ci, allow_stale=True)
+    if (stale_flag := current_run().stale_flag) and in_code != CassetteMode.LIVE:
+        return ResolvedMode(CassetteMode.REPLAY, stale_flag, not is_ci, allow_stale=True)
     may_spend = not is_ci or (outside is not None and outside[0] is not CassetteMode.REPLAY)
     if in_code is not None:
         return ResolvedMode(parse_mode(in_code, "mode="), "mode=", may_spend)
@@ -87,16 +82,3 @@ def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> Resolv
         mode = parse_mode(project.table["mode"], project.place("mode"))
         return ResolvedMode(mode, "settings", may_spend)
     return ResolvedMode(CassetteMode.AUTO, "default", may_spend)
-
-
-@contextmanager
-def using_flags(flag: str | None, stale_flag: str) -> Iterator[None]:
-    """Apply the mode flag of a run, and the flag that allows stale answers, during a block."""
-    with ExitStack() as stack:
-        flags.append(CassetteMode(flag) if flag else None)
-        stack.callback(flags.pop)
-        if stale_flag:
-            _check_stale_flag(stale_flag)
-        _stale_flags.append(stale_flag)
-        stack.callback(_stale_flags.pop)
-        yield

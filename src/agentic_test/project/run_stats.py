@@ -72,14 +72,6 @@ class ShownMisses:
         return True
 
 
-# Each listener is called when a cassette closes, with a function that returns the cassette's stats.
-listeners: list[Callable[[Callable[[], CassetteStats]], None]] = []
-# Each is called when a stale recording is allowed to answer a request.
-stale_listeners: list[Callable[[Miss], None]] = []
-# The path of every cassette that is opened is added to each of these sets.
-opened: list[set[str]] = []
-
-
 def summary_line(all_stats: Sequence[CassetteStats]) -> str:
     """One line with the calls and tokens of all cassettes, after any about copied files."""
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from agentic_test.api.expected_errors import marking_expected_errors
-from agentic_test.api.unclosed import unclosed_recorders
+from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
+from agentic_test.pytest_plugin.collection import Collection, derived_path
 from agentic_test.pytest_plugin.markers import asks_for_fixture, marker_arguments
-from agentic_test.pytest_plugin.owners import Owners, cassette_path
 
 if TYPE_CHECKING:
     from agentic_test.api.cassette import Cassette
@@ -25,7 +25,7 @@ class _TestState:
 
     def __init__(self) -> None:
         # The recorders of wider fixtures and of imports, which outlive this test.
-        self.inherited = unclosed_recorders()
+        self.inherited = current_run().unclosed()
         # The test's own cassette, from the marker or the fixture.
         self.recorder: Recorder | None = None
         self.cassette: Cassette | None = None
@@ -36,7 +36,9 @@ class _TestState:
 
     def own_recorders(self) -> list["Recorder"]:
         """The open recorders that must be finished when this test ends."""
-        bound = [recorder for recorder in unclosed_recorders() if recorder not in self.inherited]
+        bound = [
+            recorder for recorder in current_run().unclosed() if recorder not in self.inherited
+        ]
         return [*bound, self.recorder] if self.recorder and not self.recorder.closed else bound
 
     def verify_used(self, *, except_purpose: str | None = None) -> None:
@@ -48,10 +50,11 @@ class _TestState:
 _TEST = pytest.StashKey[_TestState]()
 
 
-def _open(item: pytest.Item, owners: Owners) -> "Cassette":
+def _open(item: pytest.Item, collection: Collection) -> "Cassette":
     """The test's own cassette, which is opened on first use."""
     from agentic_test.api.cassette import Cassette
     from agentic_test.api.opening import opened
+    from agentic_test.cassette.lookup import Source
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
 
@@ -59,13 +62,16 @@ def _open(item: pytest.Item, owners: Owners) -> "Cassette":
     if test.cassette is None:
         arguments: Any = marker_arguments(item)
         test.allow_unused = arguments.pop("allow_unused", False)
-        is_own = "path" not in arguments
-        path = item.config.rootpath / arguments.pop("path", cassette_path(item))
-        orphans = owners.orphans(item) if is_own and not path.exists() else None
+        if "path" in arguments:
+            source = Source(item.config.rootpath / arguments.pop("path"))
+        elif (path := derived_path(item)).exists():
+            source = Source(path, is_derived=True)
+        else:
+            source = Source(path, is_derived=True, orphans=collection.orphans(item))
         options = resolve_options(arguments, find_project(item.path.parent))
-        test.recorder = opened(Recorder(path, options, orphans=orphans))
+        test.recorder = opened(Recorder(source, options))
         if not test.allow_unused:
-            test.recorder.expect_all_used()
+            test.recorder.saver.note_must_use_up()
         test.cassette = Cassette(test.recorder)
     return test.cassette
 
@@ -106,8 +112,8 @@ def _finish(
 class Cassettes:
     """The fixtures and hooks that open each cassette and finish it with its test or fixture."""
 
-    def __init__(self, owners: Owners) -> None:
-        self._owners = owners
+    def __init__(self, collection: Collection) -> None:
+        self._collection = collection
         self._stopped = False
 
     @pytest.fixture
@@ -119,7 +125,7 @@ class Cassettes:
             request.getfixturevalue("_agentic_test_vcr_marker")
         elif is_vcr and plugins.has_plugin("cassetter"):
             return request.getfixturevalue("cassette")
-        return _open(item, self._owners) if asks_for_fixture(item) else None
+        return _open(item, self._collection) if asks_for_fixture(item) else None
 
     @pytest.fixture(autouse=True)
     def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -129,7 +135,7 @@ class Cassettes:
         item = request.node
         test = item.stash[_TEST] = _TestState()
         if item.get_closest_marker("cassette"):
-            _open(item, self._owners)
+            _open(item, self._collection)
         yield
         del item.stash[_TEST]
         _finish(test.own_recorders(), succeeded=test.passed, reported=test.reported)
@@ -143,7 +149,7 @@ class Cassettes:
         """Finish the cassettes that a wider fixture made when that fixture is torn down."""
         if fixturedef.scope == "function":
             return (yield)
-        before, failures = unclosed_recorders(), request.session.testsfailed
+        before, failures = current_run().unclosed(), request.session.testsfailed
         made: list[Recorder] = []
 
         def close() -> None:
@@ -155,7 +161,7 @@ class Cassettes:
         try:
             return (yield)
         finally:
-            made += [recorder for recorder in unclosed_recorders() if recorder not in before]
+            made += [recorder for recorder in current_run().unclosed() if recorder not in before]
 
     def pytest_keyboard_interrupt(self) -> None:
         """Note the interrupt, so that no cassette is saved as complete."""
@@ -192,7 +198,7 @@ class Cassettes:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
         """Finish the cassettes that were made during collection after the last test."""
-        at_import, finished = unclosed_recorders(), False
+        at_import, finished = current_run().unclosed(), False
         try:
             result = yield
             finished = True

@@ -13,12 +13,11 @@ from agentic_test.errors import SettingsError
 from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.cassettes import Cassettes
+from agentic_test.pytest_plugin.collection import Collection
 from agentic_test.pytest_plugin.misses import Misses
 from agentic_test.pytest_plugin.outside_calls import OutsideCalls
-from agentic_test.pytest_plugin.owners import Owners
-from agentic_test.pytest_plugin.renewed_fixtures import RenewedFixtures
-from agentic_test.pytest_plugin.shared_files import SharedFiles
 from agentic_test.pytest_plugin.summary import Summary
+from agentic_test.pytest_plugin.supervision import Supervision
 from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
 
 _ALLOW_STALE = "--cassette-allow-stale"
@@ -48,11 +47,8 @@ def _start(config: pytest.Config, flags: Namespace) -> None:
     stack = ExitStack()
     config.add_cleanup(stack.close)
     try:
-        stack.enter_context(
-            whole_run(
-                flags.cassette_mode, find_project(), _ALLOW_STALE * flags.cassette_allow_stale
-            )
-        )
+        stale_flag = _ALLOW_STALE if flags.cassette_allow_stale else ""
+        stack.enter_context(whole_run(flags.cassette_mode, find_project(), stale_flag))
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -98,19 +94,24 @@ def pytest_configure(config: pytest.Config) -> None:
         from agentic_test.pytest_plugin.vcr_marker import install
 
         install.configure(config)
-    shared_files = SharedFiles(config)
-    config.pluginmanager.register(owners := Owners(shared_files.mentions), "agentic_test_owners")
-    config.pluginmanager.register(Misses(config), "agentic_test_misses")
-    # Because it is registered this late, our `cassette` fixture overrides cassetter's.
-    config.pluginmanager.register(Cassettes(owners), "agentic_test_cassettes")
-    config.pluginmanager.register(renewed := RenewedFixtures(), "agentic_test_renewed_fixtures")
-    config.pluginmanager.register(WideFixtures(renewed), "agentic_test_wide_fixtures")
-    config.pluginmanager.register(shared_files, "agentic_test_shared_files")
-    config.pluginmanager.register(Summary(config, shared_files.dropped), "agentic_test_summary")
+    collection = Collection(config)
+    supervision = Supervision(config, collection)
     try:
-        config.pluginmanager.register(OutsideCalls(find_project()), "agentic_test_outside_calls")
+        outside_calls = OutsideCalls(find_project())
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
+    # Of two wrappers of a hook, the later one here is the outer one. And because it is registered
+    # this late, our `cassette` fixture overrides cassetter's.
+    for name, plugin in {
+        "collection": collection,
+        "misses": Misses(config),
+        "cassettes": Cassettes(collection),
+        "wide_fixtures": WideFixtures(collection, supervision),
+        "supervision": supervision,
+        "summary": Summary(config, supervision),
+        "outside_calls": outside_calls,
+    }.items():
+        config.pluginmanager.register(plugin, f"agentic_test_{name}")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -1,5 +1,6 @@
 """Read the `cassette` marker, and tell whether a test uses a cassette."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytest
@@ -13,6 +14,13 @@ def marker_arguments(item: pytest.Item) -> dict[str, Any]:
     if arguments.get("shared"):
         arguments["shared"] = item.config.rootpath / arguments["shared"]
     return arguments
+
+
+def fixture_definitions(item: pytest.Item) -> Mapping[str, Sequence[pytest.FixtureDef[Any]]]:
+    """For each name of a fixture that a test needs: its definitions, the closest last."""
+    if not isinstance(item, pytest.Function):
+        return {}
+    return item._fixtureinfo.name2fixturedefs  # noqa: SLF001
 
 
 def asks_for_fixture(item: pytest.Item) -> bool:

@@ -12,12 +12,14 @@ import pytest
 from agentic_test.errors import CassetteMismatchError
 from agentic_test.files import relative
 from agentic_test.project import run_stats
+from agentic_test.project.run import current_run
 from agentic_test.project.run_stats import Miss
 from agentic_test.text import for_terminal
 
 _PACKAGE = Path(__file__).parents[1]
 # A command for more tests than this names their files. Mode update leaves the other tests alone.
 _MAX_TESTS_IN_COMMAND = 20
+UPDATE_ALL = "pytest --cassette-mode=update"
 
 
 def update_command(config: pytest.Config, tests: list[str]) -> str:
@@ -27,7 +29,7 @@ def update_command(config: pytest.Config, tests: list[str]) -> str:
     root, here = config.rootpath, config.invocation_params.dir
     parts = (test.partition("::") for test in tests)
     ids = [relative(root / file, here) + sep + name for file, sep, name in parts]
-    return shlex.join(["pytest", "--cassette-mode=update", *ids])
+    return f"{UPDATE_ALL} {shlex.join(ids)}"
 
 
 def _is_users(entry: Any) -> bool:
@@ -54,9 +56,7 @@ class Misses:
         # The wider fixtures that got a stale answer, by name.
         self._stale_fixtures: dict[str, Miss] = {}
         self._last_stale: pytest.Item | None = None
-        if config.getoption("cassette_allow_stale"):
-            run_stats.stale_listeners.append(self._pending.append)
-            config.add_cleanup(lambda: run_stats.stale_listeners.remove(self._pending.append))
+        current_run().on_stale.append(self._pending.append)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:

@@ -1,10 +1,9 @@
-"""Our matching and its explanations, for projects that stay on vcrpy."""
+"""Support for vcrpy: our matcher for projects that stay on it, and tests that are marked `vcr`."""
 
 from typing import Any, Unpack
 
 from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
-from agentic_test.cassette.mismatch.explanation import Side, explain
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.storage.vcr_reader import request_of
 from agentic_test.dialects.routing import route_of
@@ -31,8 +30,10 @@ def register(vcr: Any, **arguments: Unpack[Arguments]) -> Any:
         for request in requests:
             redactor.secrets.learn_from(request)
         redacted = [one.redacted(redactor) for one in map(RecordedRequest.of, requests, routes)]
-        old, new = (Side(request, matcher.key(request)) for request in redacted)
         if len(set(map(matcher.key_of_meaning, redacted))) > 1:
+            from agentic_test.cassette.mismatch.explanation import Side, explain
+
+            old, new = (Side(request, matcher.key(request)) for request in redacted)
             # vcrpy shows the message of a matcher's AssertionError.
             raise AssertionError(str(explain(matcher, old, new, name="this recording", notes=())))
 

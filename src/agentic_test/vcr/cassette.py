@@ -4,21 +4,21 @@ from collections import Counter
 from typing import Any
 
 from agentic_test.cassette.storage.vcr_reader import StoredPair
-from agentic_test.vcr.recorder import VcrRecorder
+from agentic_test.vcr.traffic import VcrTraffic
 
 
 class VcrCassette:
     """What a test gets from the fixture `vcr`: the parts of vcrpy's cassette that tests read."""
 
-    def __init__(self, recorder: VcrRecorder) -> None:
-        self._recorder = recorder
+    def __init__(self, traffic: VcrTraffic) -> None:
+        self._traffic, recorder = traffic, traffic.recorder
         self.path = self._path = str(recorder.path)
         self.write_protected = recorder.replay_only
 
     @property
     def data(self) -> list[StoredPair]:
         """Each request with its response."""
-        return self._recorder.pairs()
+        return self._traffic.pairs()
 
     @property
     def requests(self) -> list[Any]:
@@ -33,7 +33,7 @@ class VcrCassette:
     @property
     def play_counts(self) -> Counter[int]:
         """How often each recording has answered, by its number."""
-        return self._recorder.play_counts()
+        return self._traffic.play_counts()
 
     @property
     def play_count(self) -> int:
@@ -48,15 +48,15 @@ class VcrCassette:
     @property
     def allow_playback_repeats(self) -> bool:
         """Whether a recording may answer more than once."""
-        return self._recorder.config.allow_playback_repeats
+        return self._traffic.config.allow_playback_repeats
 
     @allow_playback_repeats.setter
     def allow_playback_repeats(self, value: bool) -> None:
-        self._recorder.config.allow_playback_repeats = value
+        self._traffic.config.allow_playback_repeats = value
 
     def rewind(self) -> None:
         """Let every recording answer again."""
-        self._recorder.rewind()
+        self._traffic.rewind()
 
     def __len__(self) -> int:
         return len(self.data)

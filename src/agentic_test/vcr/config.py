@@ -1,14 +1,14 @@
 """`VcrConfig`: one test's vcrpy configuration, applied by vcrpy's own code."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from msgspec.structs import replace
 from vcr import VCR
-from vcr.cassette import Cassette
+from vcr.cassette import Cassette, CassetteContextDecorator
 from vcr.matchers import get_matchers_results
 from vcr.persisters.filesystem import CassetteNotFoundError, FilesystemPersister
 
@@ -16,6 +16,7 @@ from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.files import shown
+from agentic_test.patching import AttributePatch, Patcher
 from agentic_test.redaction import RedactFunction
 from agentic_test.vcr import conversion
 from agentic_test.wire.body_parsing import parse_response_body
@@ -113,3 +114,34 @@ class VcrConfig:
         if any(map(callable, self._sensitive.values())):
             return "a function in filter_sensitive_data"
         return None if self._merged["persister"] is FilesystemPersister else "a custom persister"
+
+
+class InnerCassettes:
+    """While its `patcher` is held, it notices the cassettes that a test opens with vcrpy itself."""
+
+    def __init__(self) -> None:
+        self._open: set[object] = set()
+        self.patcher = Patcher(
+            AttributePatch(CassetteContextDecorator, "__enter__", self._wrap_enter),
+            AttributePatch(CassetteContextDecorator, "__exit__", self._wrap_exit),
+        )
+
+    @property
+    def any_open(self) -> bool:
+        """Whether one is open now."""
+        return bool(self._open)
+
+    def _wrap_enter(self, enter: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(block: object) -> Any:
+            cassette = enter(block)
+            self._open.add(block)
+            return cassette
+
+        return wrapper
+
+    def _wrap_exit(self, leave: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(block: object, *error: object) -> Any:
+            self._open.discard(block)
+            return leave(block, *error)
+
+        return wrapper

@@ -84,8 +84,6 @@ class Request:
     protocol: Literal["HTTP", "HTTP/2", "WebSocket", "gRPC", "TCP"] = "HTTP"
     # If we can only refuse or report the request: the name of the library that makes it.
     unrecordable = ""
-    # The client that sends it, if the first release did not see that client's calls.
-    via = ""
     # True if the user has said that it is not a model call.
     excluded = False
     # True if its adapter can send another URL and body in its place.
@@ -112,7 +110,7 @@ class Request:
             headers = dict(without_transit_headers(headers.items()))
             headers["content-length"] = str(len(data))
         copy = Request(self.method, url, headers, data)
-        copy.transport, copy.via, copy.can_change = self.transport, self.via, True
+        copy.transport, copy.can_change = self.transport, True
         return copy
 
     def without_body(self) -> "Request":

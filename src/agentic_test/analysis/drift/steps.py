@@ -13,7 +13,7 @@ from agentic_test.dialects.conversation import Reply
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import InputError
 from agentic_test.evals.results.records import Record
-from agentic_test.files import shown
+from agentic_test.files import files_under, shown
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import compact
@@ -54,7 +54,7 @@ class Skipped(Record):
 
 def find_cassettes(paths: Sequence[Path]) -> list[Path]:
     """The given files, and our cassettes in the given folders."""
-    found = upkeep.files_under(paths, (".json",))
+    found = files_under(paths, (".json",))
     files = {f.resolve(): f for f in found if f in paths or upkeep.is_cassette(f)}
     if not files:
         raise InputError(f"No cassette was found in {', '.join(map(shown, paths))}.")

@@ -43,7 +43,9 @@ class Shortcut:
         request.body = body
         return number
 
-    def take(self, request: AnyRequest, guess: int | None) -> tuple[AnyRequest, int] | None:
+    def take(
+        self, request: AnyRequest, guess: int | None, call_id: str
+    ) -> tuple[AnyRequest, int] | None:
         """Use a recording of exactly this request. It tries the guess, or else the next in order.
 
         It returns the stored request, which shares its history with others and so saves memory,
@@ -53,7 +55,10 @@ class Shortcut:
         candidate = index.first_unused if guess is None else guess
         if candidate == len(index.recordings):
             return None
-        stored = index.recordings[candidate].request
+        recording = index.recordings[candidate]
+        stored = recording.request
+        if call_id and getattr(recording, "call_id", "") != call_id:
+            return None
         if not _identical(stored, request):
             return None
         if candidate == index.first_unused:

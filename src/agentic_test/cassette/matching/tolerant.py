@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from agentic_test.cassette.interactions import AnyRequest, Invocation
+from agentic_test.cassette.interactions import Allowance, AnyRequest, Invocation, is_allowed
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.redaction.credentials import REDACTED, is_plain_id
@@ -65,32 +65,31 @@ def _field_fits(stored: str | tuple[str, ...], actual: str | tuple[str, ...]) ->
     )
 
 
-def _query_fits(stored: str, actual: str, *, accept_older: bool) -> bool:
+def _query_fits(stored: str, actual: str, *, any_parameters: bool) -> bool:
     if stored == actual:
         return True
     ours, theirs = (parse_qsl(query, keep_blank_values=True) for query in (stored, actual))
     ours = [pair for pair in ours if pair[1] != REDACTED or pair[0] in dict(theirs)]
-    if accept_older:
+    if any_parameters:
         names = {name for name, _ in ours}
         theirs = [pair for pair in theirs if pair[0] in names or not is_plain_id(*pair)]
     return _value_fits(list(map(list, ours)), list(map(list, theirs)))
 
 
-def fits(stored: Key, actual: Key, *, accept_older: bool) -> bool:
+def fits(stored: Key, actual: Key, *, any_parameters: bool = False) -> bool:
     """Whether a recording with the key `stored` may answer a request with the key `actual`.
 
-    A recording may be older than the storing of request headers and of short `?key=` values. With
-    `accept_older`, one that has none matches any.
+    With `any_parameters`, a recording without headers or a short `?key=` value matches any.
     """
     if (stored.dialect, stored.kind, stored.model) != (actual.dialect, actual.kind, actual.model):
         return False
     theirs = dict(actual.fields)
     ours = {name: text for name, text in stored.fields if name in theirs or text != f'"{REDACTED}"'}
-    any_headers = accept_older and not stored.headers
+    any_headers = any_parameters and not stored.headers
     return (
         (stored.ids, ours.keys()) == (actual.ids, theirs.keys())
         and _text_fits(unquote(stored.operation), unquote(actual.operation), _BETWEEN_SEGMENTS)
-        and _query_fits(stored.query, actual.query, accept_older=accept_older)
+        and _query_fits(stored.query, actual.query, any_parameters=any_parameters)
         and (any_headers or _value_fits(dict(stored.headers), dict(actual.headers)))
         and all(_field_fits(ours[name], theirs[name]) for name in ours)
     )
@@ -114,8 +113,8 @@ def _hidden_values(stored: Key, actual: Key) -> Iterator[str]:
 class TolerantSearch:
     """Looks for an unused recording that differs from a request only by spelling or redaction."""
 
-    def __init__(self, index: RecordingIndex, redactor: Redactor, *, accept_older: bool) -> None:
-        self._index, self._redactor, self._accept_older = index, redactor, accept_older
+    def __init__(self, index: RecordingIndex, redactor: Redactor, *, replay_only: bool) -> None:
+        self._index, self._redactor, self._replay_only = index, redactor, replay_only
         # For each recording: how many secrets were known, its request as it would then be stored,
         # and the keys that it may answer.
         self._current: dict[int, tuple[int, AnyRequest, set[Key]]] = {}
@@ -139,22 +138,29 @@ class TolerantSearch:
             entry = self._current[number] = known, request, keys
         return entry[1:]
 
-    def take(self, request: AnyRequest) -> tuple[AnyRequest, int] | None:
+    def take(
+        self, request: AnyRequest, *, needs: Allowance | None = None
+    ) -> tuple[AnyRequest, int] | None:
         """Use the first recording that fits a request, which is given as it was sent.
 
         It returns the recording's own request, which cannot hold a secret that only the recording
-        run knew of, and its number.
+        run knew of, and its number. With `needs`, only recordings with that allowance count.
         """
         index, known, key = self._index, -1, None
         for number in range(index.first_unused, len(index.recordings)):
-            if number in index.used or not _may_fit(index.recordings[number].request, request):
+            recording = index.recordings[number]
+            if number in index.used or not _may_fit(recording.request, request):
                 continue
+            if needs and not is_allowed(recording, needs):
+                continue
+            # A run that may record asks again instead, and so stores the parameters.
+            any_parameters = self._replay_only and is_allowed(recording, "any_parameters")
             stored, keys = self._current_form(number)
             if key is None or known < len(self._redactor.secrets.spellings):
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = len(self._redactor.secrets.spellings)
             for candidate in keys:
-                if fits(candidate, key, accept_older=self._accept_older):
+                if fits(candidate, key, any_parameters=any_parameters):
                     # The replayed answer may be the only place that showed this to be a secret.
                     self.hidden_values.update(_hidden_values(candidate, key))
                     return stored, index.use(number)

@@ -1,19 +1,19 @@
 """Load and save one cassette file."""
 
-import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import Options
+from agentic_test.cassette.ownership import Owners
 from agentic_test.cassette.storage import file_format
 from agentic_test.errors import CassetteError, CassetteFormatError
-from agentic_test.files import save_text, shown
-from agentic_test.project import run_stats
+from agentic_test.files import lock_for, save_bytes, shown, stamp_of
+from agentic_test.project.run import current_run
+from agentic_test.wire.jsontext import to_bytes
 
 if TYPE_CHECKING:
     from agentic_test.redaction.redactor import Redactor
@@ -50,21 +50,25 @@ class CassetteFile:
 
     The two differ if the `given` path is a vcrpy file. We never write to such a file: recordings go
     to the `.json` beside it, which is read from then on. They also differ while the cassette exists
-    only at an `older` path.
+    only at its `fallback` path.
+
+    A transaction gives the file a `draft`, which is read in its place once it exists. While the
+    file `is_held`, writing goes there too.
     """
 
-    def __init__(self, path: Path, older: Path | None = None, *, is_vcr: bool = False) -> None:
+    def __init__(self, path: Path, fallback: Path | None = None, *, is_vcr: bool = False) -> None:
         self.given = self.source = self.target = path
+        self.draft: Path | None = None
+        self.is_held = False
         # Under the setting vcr_marker, recording beside a vcrpy file needs no warning.
         self.is_expected_to_move = is_vcr
-        if older and not path.exists() and older.exists():
-            self.source = older
+        if fallback and not path.exists() and fallback.exists():
+            self.source = fallback
         elif is_vcr or str(path).lower().endswith(VCR_SUFFIXES):
             self.target = beside_vcr_file(path)
             self.source = self.target if self.target.exists() else path
-        self._stamp_when_opened = self._stamp()
-        for opened in run_stats.opened:
-            opened.update(str(file.resolve()) for file in {self.target, self.source})
+        self._stamp_when_read = stamp_of(self.target)
+        current_run().part(Owners).note_opened({self.target, self.source})
 
     @property
     def is_vcr(self) -> bool:
@@ -72,24 +76,23 @@ class CassetteFile:
         return self.source is not self.target and self.source is self.given
 
     @property
+    def has_draft(self) -> bool:
+        """Whether this run has saved a new version that is not yet committed."""
+        return self.draft is not None and self.draft.exists()
+
+    @property
     def was_saved_by_another(self) -> bool:
-        """Whether the target has been replaced since it was opened."""
-        return self._stamp() != self._stamp_when_opened
+        """Whether the target has been replaced since it was read."""
+        return stamp_of(self.target) != self._stamp_when_read
 
     def note_current_state(self) -> None:
-        """Count the target as opened now."""
-        self._stamp_when_opened = self._stamp()
-
-    def _stamp(self) -> tuple[int, int, int] | None:
-        """A value that changes whenever the target is replaced."""
-        try:
-            status = os.stat(self.target)
-        except OSError:
-            return None
-        return status.st_ino, status.st_mtime_ns, status.st_size
+        """Count the target as read now."""
+        self._stamp_when_read = stamp_of(self.target)
 
     def load(self, options: Options, redactor: Callable[[], "Redactor"]) -> Contents | None:
         """The file's contents, or None if it does not exist. A vcrpy file is redacted now."""
+        if self.has_draft:
+            return self.read_target()
         if (data := read_bytes(self.source)) is None:
             return None
         if not self.is_vcr:
@@ -98,53 +101,30 @@ class CassetteFile:
 
         return vcr_reader.read(data, shown(self.source), options, redactor())
 
-    def save(self, contents: Contents, merge: Callable[[Contents], Contents]) -> None:
-        """Replace the file. If someone else saved it since it was opened, save `merge(theirs)`."""
-
-        def merged() -> Contents:
-            return (
-                merge(theirs)
-                if self.was_saved_by_another and (theirs := self.read_target())
-                else contents
-            )
-
-        self.rewrite(merged)
-
-    def replace(self, contents: Contents) -> None:
-        """Replace a file that is never merged with another's, and so needs no lock."""
-        with self._saving():
-            self._write(contents)
-
     def read_target(self) -> Contents | None:
-        """What the target holds now."""
-        data = read_bytes(self.target)
+        """What the target holds now, or will hold once its draft is committed."""
+        data = (self.draft and read_bytes(self.draft)) or read_bytes(self.target)
         return file_format.read(data, self.target) if data else None
 
-    def lock(self, digits: int) -> AbstractContextManager[object]:
-        """A lock between processes. Files whose hashes start with the same `digits` share it."""
-        from filelock import FileLock
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other threads and processes from saving the file during a block."""
+        with self._reporting_failure(), lock_for(self.target, digits=2):
+            yield
 
-        # The lock file is in the temporary folder, so that none is left among the cassettes.
-        name = hashlib.sha256(bytes(self.target.resolve())).hexdigest()[:digits]
-        path = Path(tempfile.gettempdir(), f"agentic-test-{_user()}-{name}.lock")
-        return FileLock(path, thread_local=False)
+    def write(self, contents: Contents, *, for_many_tests: bool = False) -> None:
+        """Replace the file."""
+        self.write_bytes(to_bytes(file_format.write(contents, for_many_tests=for_many_tests)))
 
-    def rewrite(
-        self, new_contents: Callable[[], Contents | None], *, compact_vectors: bool = False
-    ) -> None:
-        """Under a lock, replace the file with what the function returns, unless that is None."""
-        with self._saving(), self.lock(digits=2):
-            if (contents := new_contents()) is not None:
-                self._write(contents, compact_vectors=compact_vectors)
-
-    def _write(self, contents: Contents, *, compact_vectors: bool = False) -> None:
-        text = file_format.write(contents, compact_vectors=compact_vectors)
-        if len(text) > MAX_FILE_SIZE:
-            raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
-        save_text(self.target, text)
+    def write_bytes(self, data: bytes) -> None:
+        """Replace the file with the bytes of a cassette."""
+        with self._reporting_failure():
+            if len(data) > MAX_FILE_SIZE:
+                raise OSError(0, f"it would be over the limit of {MAX_FILE_SIZE // 2**20} MB")
+            save_bytes(self.draft if self.draft and self.is_held else self.target, data)
 
     @contextmanager
-    def _saving(self) -> Iterator[None]:
+    def _reporting_failure(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -154,5 +134,9 @@ class CassetteFile:
             ) from error
 
 
-def _user() -> str:
-    return hashlib.sha256(bytes(Path("~").expanduser())).hexdigest()[:8]
+def is_complete(path: Path) -> bool:
+    """Whether a file holds a whole recording that could be lost. A damaged one does not."""
+    with suppress(CassetteError):
+        if data := read_bytes(path):
+            return not file_format.read(data, path).incomplete
+    return False

@@ -1,18 +1,17 @@
 """Write and read the cassette file. docs/formats.md describes the format."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import Any, TypeVar, assert_never
-from urllib.parse import parse_qsl
 
-from msgspec import UNSET, convert
+from msgspec import UNSET, Raw, convert
 from msgspec.json import Decoder
 from msgspec.structs import asdict
 
 from agentic_test.cassette.interactions import (
+    AnyRequest,
     Contents,
     FunctionCall,
     HttpExchange,
@@ -23,6 +22,7 @@ from agentic_test.cassette.interactions import (
     RecordedRequest,
     ToolRun,
 )
+from agentic_test.cassette.storage import migrate
 from agentic_test.cassette.storage.damage import (
     damaged,
     describe_error,
@@ -42,7 +42,7 @@ from agentic_test.cassette.storage.file_schema import (
     StoredToolResult,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
-from agentic_test.cassette.storage.references import Packer, Unpacker
+from agentic_test.cassette.storage.references import Ids, Packer, Unpacker, by_id
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.routing import DIALECTS, UNREAD
 from agentic_test.files import shown
@@ -59,20 +59,22 @@ from agentic_test.wire.bodies import (
     StreamBody,
     TextBody,
 )
-from agentic_test.wire.messages import SOCKET_METHOD, Response
+from agentic_test.wire.jsontext import encode
+from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import READERS, Framing
 
 HEAD_SIZE = 400
 
 B = TypeVar("B")
 
-# Version 1 has one shape for all interactions. A function call or a note has this method, and its
+# All interactions have one shape. A function call or a note has this method, and its
 # name in place of a URL. Only a function call has a content type.
 _CALL = "CALL"
 _RETURNED = "application/json"
 _AWAITED = "application/json; awaited"
 
 _decode = Decoder(StoredFile[StoredExchange[EventLine]]).decode
+_split = Decoder(StoredFile[Raw]).decode
 
 
 class _UnknownDialectError(Exception):
@@ -115,8 +117,6 @@ def _write_exchange(exchange: HttpExchange) -> tuple[Json, Json]:
     }
     if request.headers:
         stored_request["headers"] = dict(request.headers)
-    if request.via:
-        stored_request["via"] = request.via
     stored_response = {"status": response.status, "headers": dict(response.headers)}
     if response.cut:
         stored_response["cut"] = True
@@ -129,7 +129,7 @@ def _write_invocation(request: Invocation, headers: Json, result: Any) -> tuple[
     return stored_request | _write_body(request.body), stored_response
 
 
-def _write_interaction(interaction: Interaction) -> Json:
+def _write_interaction(interaction: Interaction, ids: Ids) -> Json:
     match interaction:
         case HttpExchange():
             request, response = _write_exchange(interaction)
@@ -152,36 +152,73 @@ def _write_interaction(interaction: Interaction) -> Json:
             request, response = _write_invocation(interaction.request, {}, interaction.messages)
         case _:
             assert_never(interaction)
-    purpose = {"purpose": interaction.purpose} if interaction.purpose else {}
-    return {**purpose, "request": request, "response": response}
+    stored_exchange: Json = {"id": ids.next(request)}
+    if interaction.purpose:
+        stored_exchange["purpose"] = interaction.purpose
+    if isinstance(interaction, HttpExchange) and interaction.allows:
+        stored_exchange["allows"] = list(interaction.allows)
+    return stored_exchange | {"request": request, "response": response}
 
 
-def _oldest_version_for(contents: Contents) -> int:
-    """Version 2 is for what a reader of version 1 would misread. docs/formats.md lists that."""
-    from agentic_test.redaction.credentials import is_plain_id
-
-    for request in (interaction.request for interaction in contents.interactions):
-        if request.method in ("TOOL", "MCP", SOCKET_METHOD) or request.headers:
-            return 2
-        if getattr(request, "via", "") or any(starmap(is_plain_id, parse_qsl(request.query))):
-            return 2
-    return 2 if contents.durations else 1
+def _spread(exchange: Json) -> Spread:
+    return Spread(exchange, response=Spread(exchange["response"]))
 
 
-def write(contents: Contents, *, compact_vectors: bool = False) -> str:
-    """The text of a cassette file."""
-    packer = Packer()
+def _packer_of_conversation(
+    request: AnyRequest, packers: dict[tuple[int, bytes], Packer]
+) -> Packer:
+    """The packer of the exchange that this request continues, or a new one."""
+    history = request.body.fields.get(request.route.dialect.history_field)
+    if not (history and isinstance(history, list)):
+        return Packer()
+    ends = ((length, encode(history[length - 1])) for length in range(len(history), 0, -1))
+    own_end = next(ends)
+    packers[own_end] = next((packers[end] for end in ends if end in packers), None) or Packer()
+    return packers[own_end]
+
+
+def write(contents: Contents, *, for_many_tests: bool = False) -> str:
+    """The text of a cassette file.
+
+    In a file `for_many_tests`, no conversation refers to another. One branch may then remove a
+    conversation while another adds one.
+    """
+    ids, packer, packers = Ids(), Packer(), dict[tuple[int, bytes], Packer]()
     exchanges = []
     for interaction in contents.interactions:
-        packed = packer.pack(_write_interaction(interaction))
-        exchanges.append(Spread(packed, response=Spread(packed["response"])))
-    top = Spread(format=FORMAT, version=_oldest_version_for(contents))
+        if for_many_tests:
+            packer = _packer_of_conversation(interaction.request, packers)
+        exchanges.append(_spread(packer.pack(_write_interaction(interaction, ids))))
+    top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
         top["incomplete"] = True
     if contents.durations:
         top["durations"] = asdict(contents.durations)
     top["exchanges"] = exchanges
-    return lay_out(top, compact_vectors=compact_vectors) + "\n"
+    return lay_out(top) + "\n"
+
+
+def write_part(interaction: Interaction) -> bytes:
+    """The text of one exchange that refers to no other, for `join`. Its vectors are compact."""
+    exchange = _spread(Packer().pack(_write_interaction(interaction, Ids())))
+    return lay_out(exchange, depth=2, compact_vectors=True).encode(errors="backslashreplace")
+
+
+def join(parts: Iterable[bytes]) -> bytes:
+    """The bytes of a cassette file with these exchanges."""
+    start = f'{{\n "format": "{FORMAT}",\n "version": {VERSION},\n "exchanges": [\n  '
+    return b"".join((start.encode(), b",\n  ".join(parts), b"\n ]\n}\n"))
+
+
+def split(data: bytes) -> list[bytes] | None:
+    """The texts of a file's exchanges, or None unless each of them can be read by itself."""
+    try:
+        top = _split(data)
+    except (ValueError, RecursionError):
+        return None
+    if top.version != VERSION or b'"$same"' in data or b'"$items"' in data:
+        return None
+    return list(map(bytes, top.exchanges))
 
 
 def _read_body(holder: object, readers: Mapping[str, Callable[[Any], B]]) -> B | EmptyBody:
@@ -216,14 +253,12 @@ def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body)
     return Note(request, result.value, stored.purpose)
 
 
-def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) -> Interaction:
+def _read_interaction(stored: StoredExchange[Any]) -> Interaction:
     request, response = stored.request, stored.response
     if request.dialect not in DIALECTS:
         raise _UnknownDialectError(request.dialect)
     if not (request.method.isascii() and request.method.isalpha() and request.method.isupper()):
         raise ValueError(f"{request.method!r} is not an HTTP method")
-    if unpacker:
-        request.json = unpacker.unpack(request.json, response.json)
     request_body = _read_body(request, _REQUEST_BODIES)
     response_body = _read_body(response, _RESPONSE_BODIES)
     is_url = request.url.startswith("/") or "://" in request.url
@@ -231,11 +266,10 @@ def _read_interaction(stored: StoredExchange[Any], unpacker: Unpacker | None) ->
         return _read_invocation(stored, request_body, response_body)
     headers = tuple(sorted(request.headers.items())) if request.headers else ()
     return HttpExchange(
-        RecordedRequest(
-            request.dialect, request.method, request.url, request_body, headers, request.via
-        ),
+        RecordedRequest(request.dialect, request.method, request.url, request_body, headers),
         Response(response.status, response.headers, response_body, response.cut),
         stored.purpose,
+        stored.allows,
     )
 
 
@@ -266,6 +300,8 @@ def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
     if isinstance(version, int) and version > VERSION:
         cause = f"format version {version} is newer than this release reads ({VERSION})"
         raise damaged(name, line_of(data, rb'"version"'), cause, "Upgrade agentic-test.")
+    if isinstance(version, int) and version < VERSION:
+        migrate.drop_retired_keys(top)
     try:
         return convert(top, StoredFile[Any])
     except ValueError as error:
@@ -282,19 +318,24 @@ def read(data: bytes, name: str | Path) -> Contents:
         top = _read_quickly(data)
     except (ValueError, RecursionError):
         top = _read_slowly(data, name)
-    unpacker = Unpacker() if b"$" in data else None
+    exchanges, is_old, number = top.exchanges, top.version < VERSION, 0
     interactions: list[Interaction] = []
     try:
-        for stored in top.exchanges:
+        for number, stored in enumerate(exchanges):
             if not isinstance(stored, StoredExchange):
-                stored = convert(stored, StoredExchange[dict[str, Any]])
-            interactions.append(_read_interaction(stored, unpacker))
+                exchanges[number] = convert(stored, StoredExchange[dict[str, Any]])
+        if b"$" in data:
+            unpacker = Unpacker(exchanges, migrate.locate if is_old else by_id(exchanges))
+            for number in range(len(exchanges)):
+                unpacker.unpack(number)
+        for number in range(len(exchanges)):
+            interaction = _read_interaction(exchanges[number])
+            interactions.append(migrate.upgraded(interaction) if is_old else interaction)
     except _UnknownDialectError as error:
-        line, cause = line_of_exchange(data, len(interactions)), f'the dialect "{error}" is unknown'
+        cause = f'the dialect "{error}" is unknown'
         remedy = "Add the module that registers it to the setting plugins, or upgrade agentic-test."
-        raise damaged(name, line, cause, remedy) from None
+        raise damaged(name, line_of_exchange(data, number), cause, remedy) from None
     except (ValueError, RecursionError) as error:
-        number = len(interactions)
         cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
     return Contents(interactions, top.incomplete, top.durations)

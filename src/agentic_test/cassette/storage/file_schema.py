@@ -3,15 +3,14 @@
 msgspec checks it instead of pydantic, because every test opens a cassette.
 """
 
-from typing import Any, Final, Generic, Literal, TypeVar
+from typing import Annotated, Any, Final, Generic, Literal, TypeVar
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from agentic_test.cassette.interactions import Durations
+from agentic_test.cassette.interactions import Allowance, Durations
 
 FORMAT: Final = "agentic-test cassette"
-# The newest version. A file that needs nothing from it is written as version 1.
-VERSION: Final = 2
+VERSION: Final = 3
 
 
 class _Strict(Struct, forbid_unknown_fields=True):
@@ -50,7 +49,6 @@ class StoredRequest(_Strict):
     method: str
     url: str
     headers: dict[str, str] = {}
-    via: str = ""
     json: Any = UNSET
     text: str | UnsetType = UNSET
     form: dict[str, Any] | UnsetType = UNSET
@@ -104,18 +102,20 @@ class StoredMcpMessage(_Strict):
 
 
 class StoredExchange(_Strict, Generic[E]):
-    """One interaction."""
+    """One interaction. References name it by its `id`."""
 
     request: StoredRequest
     response: StoredResponse[E]
+    id: str = ""
     purpose: str = ""
+    allows: tuple[Allowance, ...] = ()
 
 
 class StoredFile(_Strict, Generic[E]):
     """The whole file."""
 
     format: Literal["agentic-test cassette"]
-    version: Literal[1, 2]
+    version: Annotated[int, Meta(ge=1, le=VERSION)]
     exchanges: list[E]
     incomplete: bool = False
     durations: Durations | None = None

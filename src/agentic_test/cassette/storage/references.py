@@ -1,19 +1,24 @@
-"""Store what repeats once. A request refers back to an earlier place in the same file:
+"""Store what repeats once. A request refers to another exchange of the same file:
 
-    {"$same": "-1/response/json/choices/0/message/content"}     that value again
-    {"$items": "-1/request/json/messages", "from": 0, "to": 3}  those list items, in its place
+    {"$same": "3fa9c1/response/json/choices/0/message/content"}     that value again
+    {"$items": "3fa9c1/request/json/messages", "from": 0, "to": 3}  those list items, in its place
 
-A reference is a number of exchanges back and a JSON Pointer. It names a position and no content,
-so a changed answer or an inserted conversation leaves the other lines of the file as they were.
-A key of the user's that looks like one of these two gets one more `$`.
+A reference is the exchange's id and a JSON Pointer. An id depends neither on a position nor on an
+answer, so a changed answer or a merged conversation leaves the other lines of the file as they
+were. A key of the user's that looks like one of these two gets one more `$`.
 """
 
+import hashlib
 import marshal
 import re
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from agentic_test.cassette.storage.file_schema import StoredExchange
 from agentic_test.dialects.json_access import Json
+from agentic_test.wire.jsontext import encode
 
 # References can multiply a small file. These limit one request, and the whole file's lists.
 MAX_REQUEST_TEXT = 2**29
@@ -26,7 +31,42 @@ _LONG = 200
 _SHORT = 4
 _LABELS = ("role", "type", "model", "name", "status", "format")
 
-Place = tuple[int, str]
+# An exchange's id and a pointer into it.
+Place = tuple[str, str]
+# Given a reference's first part and the number of the exchange that holds it, the target's number.
+Locate = Callable[[str, int], int]
+
+
+class Ids:
+    """Names the exchanges of one file after what is new in their requests."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def next(self, request: Json) -> str:
+        """The id of the next exchange, given its stored request."""
+        if isinstance(body := request.get("json"), dict):
+            request = request | {"json": {key: _newest(value) for key, value in body.items()}}
+        name = hashlib.sha256(encode(request)).hexdigest()[:6]
+        self._counts[name] += 1
+        if self._counts[name] > 1:
+            return f"{name}-{self._counts[name]}"
+        return name
+
+
+def _newest(field: Any) -> Any:
+    """A history counts by its last item only, because the others repeat earlier answers."""
+    if isinstance(field, list) and field and isinstance(field[0], dict):
+        return [len(field), field[-1]]
+    return field
+
+
+def by_id(exchanges: Sequence[StoredExchange[Any]]) -> Locate:
+    """Finds an exchange by its id. After a merge two may have one id: the nearest above counts."""
+    numbers: dict[str, list[int]] = {}
+    for number, exchange in enumerate(exchanges):
+        numbers.setdefault(exchange.id, []).append(number)
+    return lambda id, holder: numbers[id][max(bisect_left(numbers[id], holder) - 1, 0)]
 
 
 def _step(key: str) -> str:
@@ -46,10 +86,10 @@ def _texts(value: Any, pointer: str) -> Iterator[tuple[str, str]]:
 
 
 class Packer:
-    """Replaces repeated values with references. Give it one file's exchanges, in order."""
+    """Replaces repeated values with references. Give it exchanges in order, with their ids."""
 
     def __init__(self) -> None:
-        self._number = 0
+        self._id = ""
         self._long_texts: dict[str, Place] = {}
         self._last_answer: dict[str, Place] = {}
         self._fields: dict[int, Place] = {}
@@ -59,7 +99,7 @@ class Packer:
 
     def pack(self, exchange: Json) -> Json:
         """A copy of the next exchange, with references in its request."""
-        request = exchange["request"]
+        self._id, request = exchange["id"], exchange["request"]
         if isinstance(body := request.get("json"), dict):
             packed = {self._key(key): self._field(key, value) for key, value in body.items()}
             request = request | {"json": packed}
@@ -68,13 +108,12 @@ class Packer:
         self._last_answer = {}
         for text, pointer in _texts(exchange["response"].get("json"), "response/json"):
             if len(text) >= _SHORT:
-                self._last_answer.setdefault(text, (self._number, pointer))
+                self._last_answer.setdefault(text, (self._id, pointer))
         self._long_texts |= {t: at for t, at in self._last_answer.items() if len(t) >= _LONG}
-        self._number += 1
         return exchange | {"request": request}
 
     def _reference(self, place: Place) -> str:
-        return f"{place[0] - self._number}/{place[1]}"
+        return "/".join(place)
 
     def _key(self, key: str) -> str:
         return f"${key}" if key.startswith("$") and _OURS.fullmatch(key) else key
@@ -92,8 +131,8 @@ class Packer:
             return self._list(value, pointer)
         if isinstance(value, dict) and len(marshal.dumps(value, 2)) >= _LONG:
             serial = self._serial(value)
-            earlier, self._fields[serial] = self._fields.get(serial), (self._number, pointer)
-            if earlier and earlier[0] < self._number:
+            earlier, self._fields[serial] = self._fields.get(serial), (self._id, pointer)
+            if earlier and earlier[0] != self._id:
                 return {"$same": self._reference(earlier)}
         return value if key in _LABELS and isinstance(value, str) else self._value(value, pointer)
 
@@ -102,7 +141,7 @@ class Packer:
         packed, index = [], 0
         while index < len(items):
             earlier = self._items.get(serials[index])
-            if earlier is None or earlier[0][0] == self._number:
+            if earlier is None or earlier[0][0] == self._id:
                 packed.append(self._value(items[index], f"{pointer}/{index}"))
                 index += 1
                 continue
@@ -112,15 +151,15 @@ class Packer:
                 end, index = end + 1, index + 1
             packed.append({"$items": self._reference(place), "from": start, "to": end})
         for index in reversed(range(len(items))):
-            self._items[serials[index]] = (self._number, pointer), serials, index
+            self._items[serials[index]] = (self._id, pointer), serials, index
         return packed
 
     def _value(self, value: Any, pointer: str) -> Any:
         if isinstance(value, str):
             earlier = self._last_answer.get(value) or self._long_texts.get(value)
-            if len(value) >= _LONG and (earlier is None or earlier[0] < self._number):
-                self._long_texts[value] = self._number, pointer
-            if earlier and earlier[0] < self._number:
+            if len(value) >= _LONG and (earlier is None or earlier[0] != self._id):
+                self._long_texts[value] = self._id, pointer
+            if earlier and earlier[0] != self._id:
                 return {"$same": self._reference(earlier)}
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
@@ -135,31 +174,45 @@ class Packer:
 
 
 class Unpacker:
-    """Resolves the references of one file, in order and in place. Raises ValueError."""
+    """Resolves the references of one file, in place. Raises ValueError."""
 
-    def __init__(self) -> None:
-        self._done: list[Json] = []
+    def __init__(self, exchanges: Sequence[StoredExchange[Any]], locate: Locate) -> None:
+        self._exchanges, self._locate = exchanges, locate
+        self._begun: set[int] = set()
+        self._done: dict[int, Json] = {}
         self._items = 0
-        self._text = 0
-        # The values that the current request refers to, and the sizes that have been measured.
-        self._borrowed: list[Any] = []
         self._sizes: dict[int, int] = {}
+        # Of the current request: its number, the size of its text, and the values it refers to.
+        self._number = self._text = 0
+        self._borrowed: list[Any] = []
 
-    def unpack(self, request: Any, answer: Any) -> Any:
-        """The next request's JSON without references. Later ones may refer to it or to `answer`."""
-        self._text = 0
+    def unpack(self, number: int) -> Json:
+        """Resolve the references in an exchange's request. Returns what others may refer to."""
+        if number in self._begun:
+            return self._done[number]  # It is missing if the references lead in a circle.
+        self._begun.add(number)
+        request, response = self._exchanges[number].request, self._exchanges[number].response
         # Searching its bytes for "$" is quicker than walking through it.
-        if type(request) in _CONTAINERS and b"$" in marshal.dumps(request, 2):
-            request = self._value(request, 0)
-        borrowed, self._borrowed = self._borrowed, []
-        # A request can be larger than its file only if it refers to the same value twice.
+        if type(request.json) in _CONTAINERS and b"$" in marshal.dumps(request.json, 2):
+            outer = self._number, self._text, self._borrowed
+            self._number, self._text, self._borrowed = number, 0, []
+            request.json = self._value(request.json, 0)
+            self._measure_borrowed()
+            self._number, self._text, self._borrowed = outer
+        self._done[number] = {
+            "request": {"json": request.json},
+            "response": {"json": response.json},
+        }
+        return self._done[number]
+
+    def _measure_borrowed(self) -> None:
+        """A request can be larger than its file only if it refers to the same value twice."""
+        borrowed = self._borrowed
         if len(set(map(id, borrowed))) < len(borrowed):
             distinct = {id(value): value for value in borrowed}
             for key in distinct.keys() - self._sizes.keys():
                 self._sizes[key] = len(marshal.dumps(distinct[key], 2))
             self._grow(sum(self._sizes[id(value)] for value in borrowed))
-        self._done.append({"request": {"json": request}, "response": {"json": answer}})
-        return request
 
     def _grow(self, size: int) -> None:
         self._text += size
@@ -168,10 +221,8 @@ class Unpacker:
 
     def _follow(self, reference: Any) -> tuple[Any, int]:
         try:
-            back, *steps = reference.split("/")
-            if int(back) >= 0:
-                raise IndexError
-            value: Any = self._done[int(back)]
+            name, *steps = reference.split("/")
+            value: Any = self.unpack(self._locate(name, self._number))
             for step in steps:
                 key = step.replace("~1", "/").replace("~0", "~") if "~" in step else step
                 value = value[int(key) if isinstance(value, list) else key]

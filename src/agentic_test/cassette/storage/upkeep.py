@@ -1,7 +1,5 @@
 """Find cassettes among other files, and convert vcrpy's."""
 
-import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from agentic_test.cassette.interactions import Contents, Interaction
@@ -12,24 +10,6 @@ from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import save_text, shown
 from agentic_test.redaction.redactor import Redactor
-
-
-def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
-    """The given files, and the files with these suffixes in the given folders."""
-    for path in paths:
-        if not path.is_dir():
-            yield path
-        for parent, folders, names in os.walk(path):
-            folders[:] = sorted(
-                name for name in folders if not _is_not_project_code(Path(parent, name))
-            )
-            yield from (Path(parent, n) for n in sorted(names) if n.lower().endswith(suffixes))
-
-
-def _is_not_project_code(folder: Path) -> bool:
-    return (
-        folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
-    )
 
 
 def is_cassette(path: Path) -> bool:

@@ -14,6 +14,7 @@ from agentic_test.cli.output import (
     html_option,
 )
 from agentic_test.errors import CassetteError, InputError
+from agentic_test.files import files_under
 
 
 @click.group()
@@ -86,7 +87,7 @@ def check(paths: tuple[Path, ...]) -> None:
     from agentic_test.cassette.storage import upkeep
     from agentic_test.project.settings import find_project
 
-    files = list(upkeep.files_under(paths or [Path()], (".json",)))
+    files = list(files_under(paths or [Path()], (".json",)))
     if not paths:
         files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
     if not files:
@@ -134,7 +135,7 @@ def import_vcr(paths: tuple[Path, ...]) -> None:
     from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
 
     options, failed = resolve_options({}), False
-    if not (files := list(upkeep.files_under(paths, VCR_SUFFIXES))):
+    if not (files := list(files_under(paths, VCR_SUFFIXES))):
         raise InputError("No .yaml file was found.")
     for file in files:
         try:

@@ -23,6 +23,7 @@ def exec_command(
 
     from agentic_test.api.opening import opened
     from agentic_test.api.whole_run import whole_run
+    from agentic_test.cassette.lookup import Source
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder
     from agentic_test.project.settings import find_project
@@ -35,7 +36,9 @@ def exec_command(
     )
     with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
         options = resolve_options({}, project)._replace(remedy=remedy)
-        recorder = opened(Recorder(path, options._replace(tools=(), mcp=False, subprocesses=False)))
+        recorder = opened(
+            Recorder(Source(path), options._replace(tools=(), mcp=False, subprocesses=False))
+        )
         try:
             with proxied_environment(project, replaying=recorder.replay_only) as environment:
                 code, stopped_by = run_to_end(command, environment)

@@ -70,7 +70,7 @@ def _recorder() -> Recorder | None:
 def _may_ask_again(recorder: Recorder | None) -> bool:
     if recorder is None or not recorder.replay_only:
         return True
-    unused = (r for r in recorder.unused_recordings().values() if r.purpose == JUDGE)
+    unused = (r for r in recorder.lookup.unused().values() if r.purpose == JUDGE)
     return any(REMINDER in str(recording.request.body.value) for recording in unused)
 
 

@@ -61,7 +61,7 @@ def open_cassette(request: pytest.FixtureRequest) -> "VcrCassette | None":
     from agentic_test.cassette.options import resolve_options
     from agentic_test.vcr.cassette import VcrCassette
     from agentic_test.vcr.config import VcrConfig
-    from agentic_test.vcr.recorder import VcrRecorder
+    from agentic_test.vcr.traffic import VcrTraffic
 
     item = request.node
     if item.get_closest_marker("cassette"):
@@ -87,8 +87,11 @@ def open_cassette(request: pytest.FixtureRequest) -> "VcrCassette | None":
             record_mode = record_mode or of_fixture
     project = find_project(item.path.parent)
     mode = modes.resolve(request.config, project, record_mode, is_pytest_vcr=is_pytest_vcr)
-    recorder = VcrRecorder(config, resolve_options({}, project)._replace(resolved_mode=mode))
-    adopt(item, recorder.open())
-    item.stash[_OPENED] = cassette = VcrCassette(recorder)
+    options = resolve_options({}, project)._replace(resolved_mode=mode)
+    # pytest-vcr's path has no module in it, so tests with the same name share the file.
+    derived = names.module_folder(request.path) / names.file_name(request)
+    traffic = VcrTraffic(config, options, is_derived=config.path.with_suffix("") == derived)
+    adopt(item, traffic.recorder)
+    item.stash[_OPENED] = cassette = VcrCassette(traffic)
     request.addfinalizer(lambda: item.stash.__delitem__(_OPENED))
     return cassette

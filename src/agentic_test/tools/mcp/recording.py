@@ -92,7 +92,7 @@ class McpRecorder(Handler):
                 self.tape(server)
         with _TRANSPORTS.held(), interception.attached(self):
             yield self
-        if self.recorder.can_save and (self.recorder.calls or not self.recorder.is_setup):
+        if self.recorder.saver.can_save and (self.recorder.calls or not self.recorder.is_setup):
             for session in list(_open_sessions):
                 session.end_calls_of(self.recorder.calls)
             for tape in self._tapes.values():
@@ -106,7 +106,9 @@ class McpRecorder(Handler):
         if options.mcp or url is None or not options.includes(url):
             return options.mcp
         # Earlier releases recorded an included server's HTTP requests, and those still replay.
-        exchanges = (r for r in self.recorder.recordings if isinstance(r, HttpExchange))
+        exchanges = (
+            r for r in self.recorder.lookup.index.recordings if isinstance(r, HttpExchange)
+        )
         as_http = any(exchange.request.url.startswith(url.plain_url) for exchange in exchanges)
         return not (as_http and self.recorder.replay_only)
 

@@ -59,7 +59,7 @@ class _Library:
 def _start(request: Any) -> Call | None:
     ours = Request(request.method, request.url, lowercase_headers(request.headers), request.body)
     ours.headers.setdefault("content-length", str(len(request.body)))
-    ours.via, ours.can_change = "lm15", True
+    ours.can_change = True
     return start_call(ours)
 
 

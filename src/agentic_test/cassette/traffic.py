@@ -1,21 +1,22 @@
-"""What a cassette does with the calls that it does not record."""
+"""`Traffic`: which HTTP requests a cassette records, and what it does with the others."""
 
 from collections.abc import Callable, Iterator
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.options import Options
+from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.lookup import Lookup
 from agentic_test.dialects.base import JSON_HEADERS
 from agentic_test.dialects.handler import describe_call
 from agentic_test.dialects.placeholders import LOGIN_ANSWER
-from agentic_test.dialects.routing import is_telemetry, route_of
+from agentic_test.dialects.routing import is_login, is_telemetry, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import EmptyBody, JsonBody
-from agentic_test.wire.calls import unowned_error
+from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import Request, Response, StubResponse
 
 _DROPPED_TELEMETRY = StubResponse(Response(204, {}, EmptyBody()))
-PLACEHOLDER_LOGIN = StubResponse(Response(200, JSON_HEADERS, JsonBody(LOGIN_ANSWER)))
+_PLACEHOLDER_LOGIN = StubResponse(Response(200, JSON_HEADERS, JsonBody(LOGIN_ANSWER)))
 _MAX_IGNORED_URLS = 20
 _REMEDY = (
     "Have its client use HTTP through httpx, requests, aiohttp or botocore, or record the function "
@@ -24,22 +25,44 @@ _REMEDY = (
 )
 
 
-class OtherTraffic:
-    """Lets calls pass, drops them or refuses them, for one cassette."""
+# Replays a request, or lets it go live and returns None. It is also given the short cut's guess.
+Answer = Callable[[Call, RecordedRequest, int | None], StubResponse | None]
 
-    def __init__(self, options: Options, *, replay_only: bool) -> None:
-        self._options, self._replay_only = options, replay_only
+
+class Traffic:
+    """Decides for one cassette which HTTP requests it records, lets pass, drops or refuses."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup, self._options = lookup, lookup.options
         self._ignored_urls: dict[str, None] = {}
-        self._warnings: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
         # Stand for the model calls that went live and could not be recorded.
         self.unseen: list[ObservedCall] = []
 
-    def handle(self, request: Request) -> StubResponse | None:
+    def claims(self, request: Request) -> bool:
+        """Whether the request is a model call, or `include=` names it."""
+        return route_of(request) is not None or self._options.includes(request)
+
+    def handle(self, call: Call, answer: Answer) -> StubResponse | None:
+        """Hand a request to `answer` if it is one that the cassette records."""
+        request, shortcut = call.request, self._lookup.shortcut
+        guess = shortcut.guess(request) if shortcut else None  # It saves parsing the body.
+        route = route_of(request)
+        if not route and is_login(request):
+            return _PLACEHOLDER_LOGIN if self._lookup.replay_only else None
+        if route or self._options.includes(request):
+            return answer(call, RecordedRequest.of(request, route), guess)
+        return self.let_pass(request)
+
+    def handle_on_network(self, request: Request) -> None:
+        """Check a request that reaches a socket, after `call.await_network`."""
+
+    def let_pass(self, request: Request) -> StubResponse | None:
         """Deal with an HTTP request that is neither a model call nor included."""
         if not is_telemetry(request):
             self.refuse_blocked(request)
             guard.refuse_placeholder(request)
-        elif self._replay_only:
+        elif self._lookup.replay_only:
             return _DROPPED_TELEMETRY
         if len(self._ignored_urls) < _MAX_IGNORED_URLS:
             self._ignored_urls[f"{request.method} {request.plain_url}"] = None
@@ -47,7 +70,7 @@ class OtherTraffic:
 
     def refuse_blocked(self, request: Request) -> None:
         """Raise if this is a replay, and the setting `block_network` forbids the request."""
-        if self._replay_only:
+        if self._lookup.replay_only:
             guard.refuse_blocked(request, self._options)
 
     def handle_unrecordable(self, request: Request) -> None:
@@ -55,28 +78,23 @@ class OtherTraffic:
         if route_of(request) is None:
             self.refuse_blocked(request)
             if request.protocol == "HTTP" and self._options.includes(request):
-                self._warnings[
+                self.warnings[
                     f"include= cannot record the call to {request.host} through "
                     f"{request.unrecordable}, so it goes live in replay too."
                 ] = None
             return
         call = describe_call(request)
-        if self._replay_only:
+        if self._lookup.replay_only:
             raise CassetteError(f"Replay refused {call}, which no cassette can answer. {_REMEDY}")
         guard.refuse_spending(request, self._options.resolved_mode)
         guard.refuse_placeholder(request)
         self.unseen.append(ObservedCall.unseen(f"it was {call}"))
-        self._warnings[f"We cannot record {call}, so replay will refuse it. {_REMEDY}"] = None
+        self.warnings[f"We cannot record {call}, so replay will refuse it. {_REMEDY}"] = None
 
     def note_unowned(self, request: Request) -> None:
         """Note a refused call that may have been meant for this cassette."""
         self.unseen.append(ObservedCall.unseen("it may belong to another open block"))
-        self._warnings[str(unowned_error(request))] = None
-
-    @property
-    def warnings(self) -> list[str]:
-        """The warnings about the calls that should have been recorded and were not."""
-        return list(self._warnings)
+        self.warnings[str(unowned_error(request))] = None
 
     def ignored_urls(self, redact: Callable[[str], str]) -> Iterator[str]:
         """The first few requests that passed by, each as its method and redacted URL."""

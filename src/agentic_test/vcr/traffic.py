@@ -1,13 +1,12 @@
-"""`VcrRecorder`: the cassette of a test that is marked `vcr`."""
+"""`VcrTraffic`: record and replay every URL of a test that is marked `vcr`, as vcrpy would."""
 
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any
 
 from msgspec.structs import replace
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.call_record import AnsweredCalls, CallRecord
 from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
@@ -15,17 +14,28 @@ from agentic_test.cassette.interactions import (
     Interaction,
     RecordedRequest,
 )
+from agentic_test.cassette.lookup import (
+    IN_OWN_FILE,
+    Lookup,
+    Match,
+    Source,
+    Wanted,
+    already_paid_for,
+    despite_new_prompt,
+    first_match,
+)
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.saver import SavePolicy
 from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.storage.vcr_reader import StoredPair
+from agentic_test.cassette.traffic import Answer, Traffic
 from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
-from agentic_test.project.mode_names import CassetteMode
+from agentic_test.files import shown
 from agentic_test.vcr import conversion
-from agentic_test.vcr.config import VcrConfig
-from agentic_test.vcr.inner_cassettes import InnerCassettes
+from agentic_test.vcr.config import InnerCassettes, VcrConfig
 from agentic_test.wire.adapters.http_client import HTTP_CLIENT_PATCHER
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call
@@ -37,24 +47,19 @@ from agentic_test.wire.messages import (
     without_transit_headers,
 )
 
-if TYPE_CHECKING:
-    from agentic_test.cassette.saving import Saved
-
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 _SOURCES_IN_VCRPY = ("record_mode", "--record-mode", "--vcr-record", "--vcr-record-mode")
 
 
-class VcrRecorder(Recorder):
-    """Records and replays every URL, through the filters of a `VcrConfig`.
+class VcrTraffic(Traffic):
+    """Opens a `recorder` whose source, matching and saving go through a `VcrConfig`.
 
     As in vcrpy, a file may be missing until a request is made. Unlike in vcrpy, the body of a model
     call counts in matching, unless the project has its own `match_on`.
     """
 
-    has_vcr_file = True
-
-    def __init__(self, config: VcrConfig, options: Options) -> None:
+    def __init__(self, config: VcrConfig, options: Options, *, is_derived: bool) -> None:
         self.config = config
         # For each recording that came from a vcrpy file: vcrpy's form of it, and its whole answer.
         self._originals: dict[Interaction, tuple[StoredPair, Response]] = {}
@@ -65,41 +70,41 @@ class VcrRecorder(Recorder):
         self._inner = InnerCassettes()
         # The project's other settings add recordings that a vcrpy file does not have.
         options = options._replace(tools=(), mcp=False, shared=None, subprocesses=False)
-        redact = config.redaction(options.redact)
-        super().__init__(config.path, options._replace(include=("*",), redact=redact))
+        self.recorder = Recorder(
+            Source(config.path, is_derived, is_required=False, is_vcr=True, read=self._read_files),
+            options._replace(include=("*",), redact=config.redaction(options.redact)),
+            (self._in_own_file, despite_new_prompt, self._by_match_on, already_paid_for),
+            SavePolicy(expects_calls=False, select=self._calls_to_store),
+            self._attach,
+        )
+        self.recorder.open().keep_while_open(HTTP_CLIENT_PATCHER.held())
+        self.recorder.keep_while_open(self._inner.patcher.held())
 
-    def open(self, *, ambient: bool = True) -> Self:
-        """Start intercepting, in `http.client` too."""
-        super().open(ambient=ambient).keep_while_open(HTTP_CLIENT_PATCHER.held())
-        self.keep_while_open(self._inner.patcher.held())
+    def _attach(self, lookup: Lookup) -> Traffic:
+        super().__init__(lookup)
         return self
 
     # Load.
 
-    def _load(self) -> Contents | None:
-        if self.mode in (CassetteMode.RECORD, CassetteMode.LIVE):
-            return None
-        return self._contents_of_file()
-
-    def _contents_of_file(self) -> Contents | None:
-        files = [self._file, *(CassetteFile(path, is_vcr=True) for path in self.config.extra_files)]
-        found = [contents for contents in map(self._read, files) if contents is not None]
+    def _read_files(self, lookup: Lookup) -> Contents | None:
+        files = [
+            lookup.file,
+            *(CassetteFile(path, is_vcr=True) for path in self.config.extra_files),
+        ]
+        found = [contents for file in files if (contents := self._read(file, lookup)) is not None]
         interactions = [one for contents in found for one in contents.interactions]
         return replace(found[0], interactions=interactions) if found else None
 
-    def _read(self, file: CassetteFile) -> Contents | None:
-        if file.is_vcr:
-            return self._contents_of(self.config.load(file.source))
-        return file.load(self.options, self.redactor)
-
-    def _contents_of(self, pairs: list[StoredPair] | None) -> Contents | None:
-        if pairs is None:
+    def _read(self, file: CassetteFile, lookup: Lookup) -> Contents | None:
+        if file.has_draft or not file.is_vcr:
+            return file.load(lookup.options, lookup.redactor)
+        if (pairs := self.config.load(file.source)) is None:
             return None
-        ours, redactor = vcr_reader.converted(pairs, self.name), self.redactor()
+        ours, redactor = vcr_reader.converted(pairs, shown(file.source)), lookup.redactor()
         redactor.secrets.learn_from(*(request for request, _ in ours))
         exchanges: list[Interaction] = []
         for pair, (request, response) in zip(pairs, ours, strict=True):
-            request.excluded = self.excludes(request)
+            request.excluded = any(map(request.matches, lookup.options.exclude))
             recorded = RecordedRequest.of(request, route_of(request)).redacted(redactor)
             exchanges.append(HttpExchange(recorded, response).with_redacted_result(redactor))
             self._originals[exchanges[-1]] = pair, response
@@ -115,14 +120,15 @@ class VcrRecorder(Recorder):
             return route_of(request) is not None
         return self.config.filter_request(request) is not None
 
-    def _answer(self, call: Call) -> StubResponse | None:
+    def handle(self, call: Call, answer: Answer) -> StubResponse | None:
+        """Hand a request to `answer` as the configuration's filters leave it."""
         request = call.request
         if is_telemetry(request):
-            return self._other.handle(request)
+            return self.let_pass(request)
         if request.method == SOCKET_METHOD:
-            return super()._answer(call)
+            return super().handle(call, answer)
         if self._inner.any_open:
-            call.await_network(self)
+            call.await_network(self.recorder)
             return None
         if request.transport == "mock" or (request.transport == "custom" and not route_of(request)):
             return None  # If a custom transport leads to the network, we see the request there.
@@ -131,66 +137,64 @@ class VcrRecorder(Recorder):
             return None
         call.request = ours = vcr_reader.request_of(filtered)
         ours.excluded, self._current = request.excluded, (filtered, ours)
-        calls_before = len(self.calls)
+        calls_before = len(self.recorder.calls)
         try:
-            stub = super()._answer(call)
+            stub = super().handle(call, answer)
         finally:
             call.request, self._current = request, None
         if stub is None:
             self._check_live(request)
-        for record in self.calls[calls_before:]:
+        for record in self.recorder.calls[calls_before:]:
             self._sent[record] = filtered
             if record.recording in self._originals:
                 return _exactly(self._originals[record.recording][1], record.request)
         return stub and replace(stub, response=self.config.restored(stub.response))
 
-    def handle_on_network(self, call: Call) -> None:
+    def handle_on_network(self, request: Request) -> None:
         """vcrpy has let a request go live from a cassette that the test opened itself."""
-        with self.failing_on_error():
-            self._check_ignored(call.request)
+        self._check_ignored(request)
 
     def _check_ignored(self, request: Request) -> None:
         """A request that the configuration ignores goes live, but not to a paid model in CI."""
-        self._other.refuse_blocked(request)
+        self.refuse_blocked(request)
         if not request.loopback:
             guard.refuse_placeholder(request)
         if route_of(request):
-            guard.refuse_spending(request, self.options.resolved_mode)
+            guard.refuse_spending(request, self._options.resolved_mode)
 
     def _check_live(self, request: Request) -> None:
         """A filter may have changed the host or the key that the recorder has checked."""
-        guard.refuse_spending(request, self.options.resolved_mode)
+        guard.refuse_spending(request, self._options.resolved_mode)
         guard.refuse_placeholder(request)
-        if self.can_save and (option := self.config.obstacle_to_recording):
+        if self.recorder.saver.can_save and (option := self.config.obstacle_to_recording):
             raise CassetteError(
-                f"{self.name} was not recorded: its vcrpy configuration has {option}, which we "
+                f"{self._lookup.name} was not recorded: its vcrpy configuration has {option}, which we "
                 "cannot apply to a new recording. Use before_record_request, "
                 "before_record_response or the setting redact instead."
             )
 
-    def handle_unrecordable(self, call: Call) -> None:
+    def handle_unrecordable(self, request: Request) -> None:
         """In replay, refuse any HTTP request that vcrpy would have answered or refused."""
-        request = call.request
-        with self.failing_on_error():
-            is_http = request.protocol == "HTTP"
-            if is_http and (self._inner.any_open or not self.claims(request)):
-                return self._check_ignored(request)
-            if is_http and self.replay_only:
-                raise CassetteError(
-                    f"Replay refused a call to {request.host} through {request.unrecordable}, "
-                    "which we cannot answer. To let it go live, add its host to ignore_hosts."
-                )
-        return super().handle_unrecordable(call)
+        if request.protocol != "HTTP":
+            return super().handle_unrecordable(request)
+        if self._inner.any_open or not self.claims(request):
+            return self._check_ignored(request)
+        if self._lookup.replay_only:
+            raise CassetteError(
+                f"Replay refused a call to {request.host} through {request.unrecordable}, "
+                "which we cannot answer. To let it go live, add its host to ignore_hosts."
+            )
+        return super().handle_unrecordable(request)
 
-    def _adds(self, request: AnyRequest) -> bool:
-        return False  # vcrpy's mode once never adds to a file.
+    # Match.
 
-    def _without_unsuitable_recordings(self) -> AbstractContextManager[None]:
+    def _in_own_file(self, lookup: Lookup, wanted: Wanted) -> Match | None:
         """A project's `match_on` may be stricter than ours, as one that compares headers is."""
         if not (self._current and self.config.has_own_matching):
-            return nullcontext()
-        unused = self._index.unused().items()
-        return self._index.without({number for number, one in unused if self._objections(one)})
+            return first_match(IN_OWN_FILE, lookup, wanted)
+        unused = lookup.index.unused().items()
+        with lookup.index.without({number for number, one in unused if self._objections(one)}):
+            return first_match(IN_OWN_FILE, lookup, wanted)
 
     def _objections(self, recording: Interaction) -> list[str]:
         """The matchers that reject a recording from a vcrpy file for the current request."""
@@ -201,16 +205,18 @@ class VcrRecorder(Recorder):
 
     def _follows_match_on(self) -> bool:
         """Whether a model call may be answered although it has changed."""
-        is_strict = self.options.project is not None and self.options.project.strict
+        is_strict = self._options.project is not None and self._options.project.strict
         if is_strict or not self.config.has_own_matching:
             return False
         # Our own mode update is there to record what has changed. vcrpy's new_episodes is not.
-        return self.replay_only or self.options.resolved_mode.source in _SOURCES_IN_VCRPY
+        return self._lookup.replay_only or self._options.resolved_mode.source in _SOURCES_IN_VCRPY
 
-    def _take_by_other_rules(self, request: AnyRequest) -> int | None:
+    def _by_match_on(self, lookup: Lookup, wanted: Wanted) -> Match | None:
+        """A recording that may answer again, or that matches by vcrpy's rules."""
+        request = wanted.redacted
         if not (self._current and isinstance(request, RecordedRequest)):
             return None
-        index, key = self._index, self._index.matcher.key(request)
+        index, key = lookup.index, lookup.key_of(wanted)
         used = sorted(index.used) if self.config.allow_playback_repeats else []
         candidates = [*index.unused(), *used]
         equal = [number for number in candidates if index.keys[number] == key]
@@ -219,19 +225,19 @@ class VcrRecorder(Recorder):
             if self.config.has_own_matching:
                 objections = self._objections(index.recordings[number])
             if not objections:
-                return index.use(number)
+                return lookup.match(request, index.use(number))
         for number in candidates if request.is_service_call or self._follows_match_on() else ():
             if self._matches(request, index.recordings[number], *self._current):
                 if not request.is_service_call:
-                    cause = self.wording.miss(request, index, self.name).cause
-                    self.warn(f"match_on let {self.name} answer although {cause}.")
-                return index.use(number)
-        if objections and self.replay_only:
+                    cause = self._lookup.wording.miss(request, index, self._lookup.name).cause
+                    self.recorder.warn(f"match_on let {self._lookup.name} answer although {cause}.")
+                return lookup.match(request, index.use(number))
+        if objections and self._lookup.replay_only:
             cause = f"match_on rejects the request by {', '.join(objections)}"
             raise CassetteMismatchError(
-                f"No recorded exchange matches this request. {self.name} has one with its URL and "
+                f"No recorded exchange matches this request. {self._lookup.name} has one with its URL and "
                 f"body, but {cause}.\nIf the change is intended, record the cassette again: "
-                f"{self.wording.record_command()}",
+                f"{self._lookup.wording.record_command()}",
                 cause=cause,
             )
         return None
@@ -254,52 +260,50 @@ class VcrRecorder(Recorder):
             self._originals[one][0]
             if one in self._originals
             else (conversion.from_recorded(one.request), conversion.from_response(one.response))
-            for one in self.recordings
+            for one in self._lookup.index.recordings
             if isinstance(one, HttpExchange)
         ]
         for call, sent in list(self._sent.items()):
-            if not call.replayed and isinstance(outcome := call.outcome(), HttpExchange):
+            if call.is_new and isinstance(outcome := call.outcome(), HttpExchange):
                 pairs.append((sent, conversion.from_response(outcome.response)))
         return pairs
 
     def play_counts(self) -> Counter[int]:
         """How often each recording has answered, by its number."""
-        calls = self.calls[self._rewound_at :]
-        return Counter(self.recordings.index(call.recording) for call in calls if call.recording)
+        calls = self.recorder.calls[self._rewound_at :]
+        played = (call.recording for call in calls if call.recording and not call.is_new)
+        return Counter(map(self._lookup.index.recordings.index, played))
 
     def rewind(self) -> None:
         """Let every recording answer again."""
-        with self._lock:
-            self._rewound_at = len(self.calls)
-            self._answer_from(self._stored)
+        with self.recorder.failing_on_error():
+            self._rewound_at = len(self.recorder.calls)
+            self._lookup.answer_from(self._lookup.stored or Contents([]))
 
     # Save.
 
-    def _when_empty(self) -> Literal["warn", "write", "ignore"]:
-        return "ignore"
-
-    def _calls_to_store(self) -> list[tuple[CallRecord, Interaction]]:
+    def _calls_to_store(self, calls: AnsweredCalls, succeeded: bool) -> AnsweredCalls | None:
+        if self.config.obstacle_to_recording or not (succeeded or self.config.record_on_exception):
+            return None
+        stored = self._lookup.stored
+        if (
+            stored
+            and not stored.incomplete
+            and not any(call.is_new for call in self.recorder.calls)
+        ):
+            return None  # As in vcrpy, a run that adds nothing drops nothing.
         kept = []
-        for call, interaction in super()._calls_to_store():
+        for call, interaction in calls:
             live = call.outcome()
             if call in self._sent and not call.replayed and isinstance(live, HttpExchange):
                 response = self.config.filter_response(self._sent[call], live.response)
                 if response is None:
                     continue
-                interaction = replace(live, response=response).with_redacted_result(self.redactor())
+                filtered = replace(live, response=response)
+                interaction = filtered.with_redacted_result(self._lookup.redactor())
             # If `match_on` let a changed request through, its answer is still that of the old one.
             kept.append((call, call.recording or interaction))
         return kept
-
-    def _save(self, *, succeeded: bool, passed: bool) -> "Saved":
-        from agentic_test.cassette.saving import Saved
-
-        if self.config.obstacle_to_recording or not (succeeded or self.config.record_on_exception):
-            return Saved()
-        is_whole = self._stored is not None and not self._stored.incomplete
-        if is_whole and all(call.replayed for call in self.calls):
-            return Saved()  # As in vcrpy, a run that adds nothing drops nothing.
-        return super()._save(succeeded=succeeded, passed=passed)
 
 
 def _exactly(response: Response, request: AnyRequest) -> StubResponse:

@@ -1,0 +1,391 @@
+"""`Lookup`: the recordings that may answer one cassette's calls, and the ways to find one.
+
+A way takes the lookup and a request, and returns a match or None. `WAYS` lists them in the order in
+which they are tried. What only a miss or a recording run needs is imported on first use, because
+every test process would otherwise pay for it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from agentic_test.cassette.interactions import (
+    AnyRequest,
+    Contents,
+    Durations,
+    Interaction,
+    Invocation,
+    McpCall,
+    RecordedRequest,
+    describes_server,
+    is_allowed,
+)
+from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.matching.shortcut import Shortcut
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.ownership import Owners
+from agentic_test.cassette.shared import SharedCassettes, is_shareable
+from agentic_test.cassette.staging import Stage, is_reusable
+from agentic_test.cassette.storage.cassette_file import CassetteFile
+from agentic_test.cassette.supervision import Runner, Supervisor
+from agentic_test.cassette.transaction import Dependencies
+from agentic_test.cassette.wording import Wording
+from agentic_test.errors import CassetteError, CassetteMismatchError
+from agentic_test.files import shown
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.run import current_run
+from agentic_test.project.run_stats import Miss
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.lazy import LazyRedactor
+from agentic_test.wire.messages import Request
+
+if TYPE_CHECKING:
+    from agentic_test.cassette.matching.stale import StaleSearch
+    from agentic_test.cassette.matching.tolerant import TolerantSearch
+    from agentic_test.cassette.renaming import Orphans, RenamedRecording
+
+__tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
+
+def _read_file(lookup: "Lookup") -> Contents | None:
+    return lookup.file.load(lookup.options, lookup.redactor)
+
+
+class Source(NamedTuple):
+    """Where a cassette's recordings come from."""
+
+    path: Path
+    # True if we derived the path from a test, a fixture or a case.
+    is_derived: bool = False
+    # If false, replay needs the file only once a call is made.
+    is_required: bool = True
+    # True for the cassette of work that many tests share. Its threads are meant to outlive it.
+    is_setup: bool = False
+    # True if the path is a vcrpy file whatever its suffix.
+    is_vcr: bool = False
+    # A file that is not at `path` is looked for here, and then among the `orphans`.
+    fallback: Path | None = None
+    orphans: "Orphans | None" = None
+    read: Callable[["Lookup"], Contents | None] = _read_file
+    # These replace what the run's test runner would give.
+    supervisor: Supervisor | None = None
+    dependencies: Dependencies | None = None
+
+
+class Wanted:
+    """A request that is being looked up, as it was sent. `sent` is the HTTP request behind it."""
+
+    def __init__(
+        self,
+        request: AnyRequest,
+        redactor: LazyRedactor,
+        *,
+        call_id: str = "",
+        sent: Request | None = None,
+        guess: int | None = None,
+    ) -> None:
+        self.request, self._redactor = request, redactor
+        self.call_id, self.sent, self.guess = call_id, sent, guess
+        self.key: Key | None = None
+
+    @cached_property
+    def redacted(self) -> AnyRequest:
+        """The request as it would be stored."""
+        return self.request.redacted(self._redactor())
+
+
+class Match(NamedTuple):
+    """A recording that answers a request, and the request in the form in which it is stored."""
+
+    request: AnyRequest
+    recording: Interaction
+    is_staged: bool = False
+
+
+Way = Callable[["Lookup", Wanted], Match | None]
+
+
+class Lookup:
+    """Reads a cassette's source in the right mode, and finds recordings in it."""
+
+    def __init__(self, source: Source, options: Options, ways: Sequence[Way]) -> None:
+        self.source, self.options, self._ways = source, options, ways
+        self.redactor = LazyRedactor(options.redact)
+        self.run = current_run()
+        self.file = file = CassetteFile(
+            source.path.absolute(), source.fallback, is_vcr=source.is_vcr
+        )
+        self.wording = Wording(file, options, self.redactor)
+        self.supervisor = source.supervisor or self.run.part(Runner).supervise(file.target)
+        self.owners = self.run.part(Owners)
+        self.use = self.owners.begin_use(
+            file.target,
+            self.supervisor.test,
+            is_derived=source.is_derived,
+            exists=file.is_vcr and file.source.exists(),
+        )
+        self.dependencies = source.dependencies or self.supervisor.dependencies
+        if self.dependencies and options.resolved_mode.mode is not CassetteMode.REPLAY:
+            file.draft = self.dependencies.transaction.draft_of(file.target)
+        # The first mismatch that a stale recording answered.
+        self.stale: CassetteMismatchError | None = None
+        # The recordings that have answered so far, with None for each call that went live.
+        self.answers: list[Interaction | None] = []
+        self.renamed: RenamedRecording | None = None
+        self._running_test: object = None
+        self.read()
+        self.shared = None
+        if options.shared and self.mode is not CassetteMode.LIVE:
+            self.shared = self.run.part(SharedCassettes).at(options.shared, options)
+        # With orphans the error waits for the first request, which shows the file to name in it.
+        if (
+            self.lacks_file
+            and source.is_required
+            and not (source.orphans and source.orphans.exist())
+        ):
+            raise self.wording.missing()
+
+    def read(self) -> None:
+        """Decide the mode, and read the file as it is now."""
+        self.mode = self.supervisor.mode_for(self.options.resolved_mode.mode, self.use)
+        self.stored = None
+        if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
+            self.stored = self.source.read(self)
+        is_complete = self.stored is not None and not self.stored.incomplete
+        # If true, no call may go live.
+        self.replay_only = self.mode is CassetteMode.REPLAY or (
+            self.mode is CassetteMode.AUTO and is_complete
+        )
+        self.answer_from(self.stored or Contents([]))
+
+    def answer_from(self, contents: Contents) -> None:
+        """Start again with these recordings, none of them used."""
+        self.index = RecordingIndex(contents.interactions, Matcher(self.options))
+        # For a take: those that the file holds, until the attempt sets those to save.
+        self.durations: Durations | None = contents.durations
+        self.tolerant: TolerantSearch | None = None
+        self.stale_search: StaleSearch | None = None
+        self.shortcut = None
+        # The short cut compares requests before redaction, so `redact=` rules it out.
+        if self.replay_only and not self.options.redact:
+            self.shortcut = Shortcut(self.index)
+        else:
+            self.redactor()  # It learns the keys that are in the environment now.
+
+    @property
+    def name(self) -> str:
+        """The file's path, as messages show it."""
+        return shown(self.file.source)
+
+    @property
+    def lacks_file(self) -> bool:
+        """Whether the mode is replay and there is no file."""
+        return self.stored is None and self.mode is CassetteMode.REPLAY
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether any call could get its answer from here."""
+        if self.replay_only or self.index.recordings:
+            return True
+        if self.mode is CassetteMode.LIVE:
+            return False
+        return bool(
+            self.staged.interactions or (self.source.orphans and self.source.orphans.exist())
+        )
+
+    @cached_property
+    def stage(self) -> Stage:
+        """Where answers wait that were paid for and not saved."""
+        root = (self.options.project or find_project()).root
+        return Stage(root, self.file.target, self.dependencies.name if self.dependencies else "")
+
+    @cached_property
+    def staged(self) -> Contents:
+        """The answers that need not be paid for again."""
+        contents = self.stage.load()
+        # Tests that share a file all get its first answer to a request, so they must here too.
+        if self.mode is CassetteMode.RECORD:
+            for other in self.owners.other_uses(self.use):
+                contents.interactions.extend(filter(is_reusable, other.recorded))
+        return self.redacted_again(contents)
+
+    @cached_property
+    def staged_index(self) -> RecordingIndex:
+        """The same, with those that have been used."""
+        return RecordingIndex(self.staged.interactions, Matcher(self.options))
+
+    def redacted_again(self, contents: Contents) -> Contents:
+        """Recordings from another file, whose test may have redacted less than this one."""
+        results = [one.with_redacted_result(self.redactor()) for one in contents.interactions]
+        return Contents(results, durations=contents.durations)
+
+    def is_shared(self, request: AnyRequest) -> bool:
+        """Whether the request belongs in the shared file."""
+        return self.shared is not None and is_shareable(request)
+
+    def find(self, wanted: Wanted, *, is_forked: bool) -> Match | None:
+        """The first match that any way finds. A forked child may not copy from another file."""
+        if self.replay_only and (test := self.supervisor.running_test()) is not self._running_test:
+            self._running_test = test
+            self.index.begin_another_test()
+        ways = self._ways if self.replay_only or not is_forked else IN_OWN_FILE
+        match = first_match(ways, self, wanted)
+        if not self.is_shared(wanted.request):
+            self.answers.append(match.recording if match else None)
+        return match
+
+    def error_for_miss(self, wanted: Wanted) -> CassetteError | None:
+        """The error for a request that has no match, or None if it may go live."""
+        if not self.replay_only:
+            return None
+        if self.shared and is_shareable(wanted.request):
+            if not self.shared.exists and self.mode is CassetteMode.AUTO:
+                return None
+            index, name = self.shared.index(self.options), shown(self.shared.file.target)
+            return self.wording.miss(wanted.redacted, index, name)
+        if self.stored is None:
+            candidates = self.renamed.candidates(wanted.redacted) if self.renamed else []
+            return self.wording.missing(next(iter(candidates), None))
+        incomplete = self.stored.incomplete
+        return self.wording.miss(wanted.redacted, self.index, self.name, incomplete=incomplete)
+
+    def read_too_far(self, recording: Interaction) -> CassetteError:
+        """The error for reading past the end of a stream that was cut."""
+        return self.wording.read_too_far(self.index.recordings.index(recording))
+
+    def unused(self) -> dict[int, Interaction]:
+        """The recordings that should have answered a call and have not, by their number."""
+        return {
+            number: recording
+            for number, recording in self.index.unused().items()
+            if not (isinstance(recording, McpCall) and recording.describes_server)
+            and not (self.is_shared(recording.request) or is_allowed(recording, "unused"))
+        }
+
+    def key_of(self, wanted: Wanted) -> Key:
+        """A request's key under this cassette's masks."""
+        wanted.key = wanted.key or self.index.matcher.key(wanted.redacted)
+        return wanted.key
+
+    def match(self, request: AnyRequest, number: int | None) -> Match | None:
+        """The match with the cassette's recording of this number, if there is a number."""
+        return None if number is None else Match(request, self.index.recordings[number])
+
+    def tolerant_search(self) -> "TolerantSearch":
+        """The search that allows for spelling and redaction."""
+        if self.tolerant is None:
+            from agentic_test.cassette.matching.tolerant import TolerantSearch
+
+            self.tolerant = TolerantSearch(
+                self.index, self.redactor(), replay_only=self.replay_only
+            )
+        return self.tolerant
+
+
+def first_match(ways: Sequence[Way], lookup: Lookup, wanted: Wanted) -> Match | None:
+    """Try some ways in turn."""
+    for way in ways:
+        if match := way(lookup, wanted):
+            return match
+    return None
+
+
+def in_shared_file(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """An embedding or the like, in the file of `shared=`. Mode record asks each once in a run."""
+    if lookup.shared is None or not is_shareable(wanted.request):
+        return None
+    anew = lookup.mode is CassetteMode.RECORD
+    recording = lookup.shared.find(wanted.redacted, lookup.options, anew=anew)
+    return recording and Match(wanted.redacted, recording)
+
+
+def same_bytes(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """A recording of exactly this request, which then needs no redaction and no key."""
+    found = lookup.shortcut and lookup.shortcut.take(wanted.request, wanted.guess, wanted.call_id)
+    return lookup.match(*found) if found else None
+
+
+def same_key(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """An unused recording that is equal in all that counts."""
+    return lookup.match(wanted.redacted, lookup.index.take(lookup.key_of(wanted), wanted.call_id))
+
+
+def same_meaning(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """An unused recording that differs only by spelling, by redaction or by its allowances."""
+    if lookup.index.first_unused == len(lookup.index.recordings):
+        return None
+    found = lookup.tolerant_search().take(wanted.request)
+    if not found and wanted.sent and lookup.options.includes(wanted.sent):
+        as_service_call = RecordedRequest.of(wanted.sent, None)
+        found = lookup.tolerant_search().take(as_service_call, needs="other_kind")
+    return lookup.match(*found) if found else None
+
+
+def asked_again(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """A used recording that describes an MCP server, or that an earlier test has used."""
+    index, key, request = lookup.index, lookup.key_of(wanted), wanted.request
+    if (
+        isinstance(request, Invocation)
+        and request.method == "MCP"
+        and describes_server(request.name)
+    ):
+        number = max((n for n in index.used if index.keys[n] == key), default=None)
+    else:
+        number = index.take_again(key)
+    return lookup.match(wanted.redacted, number)
+
+
+IN_OWN_FILE = (same_bytes, same_key, same_meaning, asked_again)
+
+
+def in_renamed_file(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """A recording in a file whose owner is gone, if that holds this request and all before it."""
+    orphans, mode = lookup.source.orphans, lookup.mode
+    if not orphans or lookup.stored or mode in (CassetteMode.RECORD, CassetteMode.LIVE):
+        return None
+    if lookup.renamed is None:
+        from agentic_test.cassette.renaming import RenamedRecording
+
+        lookup.renamed = RenamedRecording(orphans, lookup.file.given, lookup.options)
+    if lookup.replay_only or None in lookup.answers or lookup.is_shared(wanted.request):
+        return None
+    if not (found := lookup.renamed.copy(wanted.redacted, filter(None, lookup.answers))):
+        return None
+    contents, used = found
+    lookup.answer_from(lookup.redacted_again(contents))
+    for number in used:
+        lookup.index.use(number)
+    return first_match(IN_OWN_FILE, lookup, wanted)
+
+
+def despite_new_prompt(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """If stale answers are allowed: a recording that differs only in its prompt or its model."""
+    if not lookup.options.resolved_mode.allow_stale:
+        return None
+    from agentic_test.cassette.matching.stale import StaleSearch
+    from agentic_test.cassette.mismatch.closest import closest
+
+    index = lookup.index
+    lookup.stale_search = lookup.stale_search or StaleSearch(index)
+    if not (numbers := lookup.stale_search.candidates(wanted.redacted)):
+        return None
+    miss = lookup.wording.miss(wanted.redacted, index, lookup.name)
+    lookup.stale = lookup.stale or miss
+    for listener in lookup.run.on_stale:
+        listener(Miss.of(miss.cause, str(miss)))
+    best = closest(lookup.key_of(wanted), [index.keys[number] for number in numbers], ())
+    return lookup.match(wanted.redacted, index.use(numbers[best]))
+
+
+def already_paid_for(lookup: Lookup, wanted: Wanted) -> Match | None:
+    """An answer that an earlier run got and could not save."""
+    if lookup.replay_only or lookup.mode is CassetteMode.LIVE:
+        return None
+    if (number := lookup.staged_index.take(lookup.key_of(wanted))) is None:
+        return None
+    return Match(wanted.redacted, lookup.staged.interactions[number], is_staged=True)
+
+
+WAYS = (in_shared_file, *IN_OWN_FILE, in_renamed_file, despite_new_prompt, already_paid_for)

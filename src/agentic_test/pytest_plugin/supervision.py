@@ -1,0 +1,227 @@
+"""Tell each cassette what only pytest knows, and finish the run's saving after the last test."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from agentic_test.cassette.ownership import FileUse, Owners
+from agentic_test.cassette.supervision import Runner, Supervisor
+from agentic_test.cassette.transaction import Dependencies, Dependents, Transaction
+from agentic_test.errors import CassetteError
+from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import resolve_mode
+from agentic_test.project.run import current_run
+from agentic_test.project.settings import find_project
+from agentic_test.pytest_plugin.collection import Collection, Fixture, is_filtered, needed_by
+from agentic_test.text import for_terminal
+
+_TRANSACTION = "agentic_test_transaction"
+
+
+@dataclass
+class _WideFixture:
+    """A class, module or session fixture, from its set-up until its teardown."""
+
+    definition: Fixture
+    dependents: Callable[[], Dependents]
+    rests_on: list[Path]
+    # The cassettes that were opened while it was set up.
+    files: list[Path] = field(default_factory=list)
+
+
+class _Supervisor(Supervisor):
+    """Watches one cassette, by comparing the run's counts with those at its opening."""
+
+    def __init__(self, run: "Supervision", path: Path, dependencies: Dependencies) -> None:
+        self._run, self._path, self.test, self.dependencies = run, path, run.item, dependencies
+        self._failures, self._skips, self._losses = run.failures, run.skips, run.losses
+        self._calls = run.calls
+
+    def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
+        if use.existed or mode not in (CassetteMode.AUTO, CassetteMode.UPDATE):
+            return mode
+        is_rerun = getattr(self.test, "execution_count", 1) > 1  # pytest-rerunfailures sets it.
+        if is_rerun and not self._run.owners.other_uses(use):
+            return CassetteMode.RECORD  # The answers of the failed run would only fail again.
+        if self._run.is_worker and self.test is None and self._path.exists():
+            return CassetteMode.UPDATE  # Another worker has saved only its own tests' calls.
+        return mode
+
+    def running_test(self) -> object:
+        return None if self.test else self._run.item
+
+    def note_call(self, replay_note: Callable[[], str] | None) -> None:
+        self._run.calls += 1
+        if replay_note:
+            self._run.replay_notes[self._path] = replay_note
+
+    def note_loss(self) -> None:
+        self._run.losses += 1
+
+    def saw_calls(self) -> bool:
+        return self._run.calls > self._calls
+
+    def saw_failure(self) -> bool:
+        return self._run.failures > self._failures
+
+    def saw_skip(self) -> bool:
+        return self._run.skips > self._skips
+
+    def saw_loss(self) -> bool:
+        return self._run.losses > self._losses
+
+    def saw_interrupt(self) -> bool:
+        return self._run.is_interrupted
+
+
+class Supervision(Runner):
+    """Makes a supervisor for each cassette that is opened during the run."""
+
+    def __init__(self, config: pytest.Config, collection: Collection) -> None:
+        self._config, self._collection = config, collection
+        from_controller = getattr(config, "workerinput", {})
+        self.is_worker = bool(from_controller)
+        self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
+        self.transaction = Transaction(find_project().root, from_controller.get(_TRANSACTION, ""))
+        self.failures = self.skips = self.losses = self.calls = 0
+        self.is_interrupted = False
+        # The test that is running, unless a wider fixture is being set up.
+        self.item: pytest.Item | None = None
+        # The test that is running in any case.
+        self.latest_item: pytest.Item | None = None
+        # For each file that the running test has replayed from: what to say if the test fails.
+        self.replay_notes: dict[Path, Callable[[], str]] = {}
+        # The files from which every recording that no test needs has been dropped.
+        self.tidied: set[str] = set()
+        self._fixtures: list[_WideFixture] = []
+        self._being_set_up: _WideFixture | None = None
+        self._not_saved: list[str] = []
+        current_run().set_part(Owners, self.owners)
+        current_run().set_part(Runner, self)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Let an xdist worker join the transaction."""
+        node.workerinput[_TRANSACTION] = self.transaction.id
+
+    def supervise(self, path: Path) -> Supervisor:
+        """The supervisor for a cassette that opens now."""
+        return _Supervisor(self, path, self.dependencies_of(path))
+
+    def _files_of(self, names: Any) -> list[Path]:
+        fixtures = (fixture for fixture in self._fixtures if fixture.definition.argname in names)
+        return [path for fixture in fixtures for path in fixture.files]
+
+    def dependencies_of(self, path: Path) -> Dependencies:
+        """The place in the transaction of a cassette that opens now."""
+        if fixture := self._being_set_up:
+            fixture.files.append(path)
+
+            def dependents() -> Dependents | None:
+                """A cassette that stays open gets the tests' own calls too. None rests on those."""
+                return fixture.dependents() if self._being_set_up is fixture else None
+
+            return Dependencies(self.transaction, fixture.rests_on, dependents=dependents)
+        if self.item is None:
+            return Dependencies(self.transaction)
+        rests_on = self._files_of(getattr(self.item, "fixturenames", ()))
+        return Dependencies(self.transaction, rests_on, self.item.nodeid)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Note which test is running."""
+        self.item = self.latest_item = item
+        self.replay_notes.clear()
+        try:
+            return (yield)
+        finally:
+            self.item = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: Fixture, request: pytest.FixtureRequest
+    ) -> Generator[None, Any, Any]:
+        """What a wider fixture opens belongs to no one test, and its tests rest on it."""
+        if fixturedef.scope == "function" or not (item := self.latest_item):
+            return (yield)
+        node = request.node
+        fixture = _WideFixture(
+            fixturedef,
+            lambda: self._collection.dependents(fixturedef, node, item),
+            self._files_of(needed_by(fixturedef.argname, item)),
+        )
+        self._fixtures.append(fixture)
+        fixturedef.addfinalizer(lambda: self._fixtures.remove(fixture))
+        outer = self.item, self._being_set_up
+        self.item, self._being_set_up = None, fixture
+        try:
+            return (yield)
+        finally:
+            self.item, self._being_set_up = outer
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
+        """Count a failure, and say in its report which answers were replayed."""
+        report = yield
+        # pytest-rerunfailures logs a failure only after the teardown, which is too late for us.
+        self.failures += report.failed
+        # A cassette's own error already has the command.
+        if report.failed and not (call.excinfo and isinstance(call.excinfo.value, CassetteError)):
+            for note in self.replay_notes.values():
+                add = getattr(
+                    report.longrepr, "addsection", lambda *section: report.sections.append(section)
+                )
+                add("replayed answers", for_terminal(note()))
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Count the failures, and the tests that stopped early without failing."""
+        self.failures += report.failed
+        self.skips += report.skipped
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Count a module that was skipped as a whole."""
+        self.skips += report.skipped
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """Count Ctrl-C and `pytest.exit` as a failure."""
+        self.failures += 1
+        self.is_interrupted = True
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Commit the transaction. After a whole run, drop the recordings that no test needed."""
+        if self.is_worker:
+            return
+        self._not_saved = self.transaction.commit()
+        if self._not_saved and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if (files := self.owners.to_tidy()) and self._was_whole(session):
+            from agentic_test.cassette.saving import drop_unneeded
+
+            for uses in files:
+                drop_unneeded(uses, is_committed=True)
+                self.tidied.add(str(uses[0].path))
+
+    def _was_whole(self, session: pytest.Session) -> bool:
+        if session.exitstatus or self.skips or is_filtered(self._config):
+            return False
+        return len(session.items) == self._collection.collected and not self._collection.left_out
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        """Say which recordings were not saved, and how to finish them."""
+        if not self._not_saved:
+            return
+        is_record = resolve_mode(None, find_project()).mode is CassetteMode.RECORD
+        terminalreporter.section("recordings that were not saved", red=True)
+        for line in self._not_saved:
+            terminalreporter.write_line(for_terminal(line))
+        terminalreporter.write_line(
+            "A fixture's recording and those of its tests are replaced together, so the old ones "
+            "stay. The answers that this run paid for are kept for the next. Run all those tests "
+            "until they pass, or delete the cassette of one that cannot: "
+            f"pytest --cassette-mode={'record' if is_record else 'update'}"
+        )
