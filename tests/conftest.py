@@ -6,7 +6,7 @@ from support.environment import DUMMY_KEYS, base_urls
 from support.loopback import Loopback
 
 from agentic_test.dialects.providers import known_providers
-from agentic_test.evals.execution import retries
+from agentic_test.evals import retries
 from agentic_test.project import modes
 
 

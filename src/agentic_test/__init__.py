@@ -39,11 +39,11 @@ if TYPE_CHECKING:
         TrialStoppedError,
     )
     from agentic_test.evals.agent_run import AgentRun, Turn
-    from agentic_test.evals.agents.adapters import AgentResult
+    from agentic_test.evals.agents import AgentResult
     from agentic_test.evals.cases import EvalCase
     from agentic_test.evals.checks.catalogue import EvalCheck, require
     from agentic_test.evals.checks.check import Check, Finding, NoEvidence
-    from agentic_test.evals.datasets.loading import load_cases
+    from agentic_test.evals.datasets.examples import load_cases
     from agentic_test.evals.execution.monitor import Budget
     from agentic_test.evals.judging.judge import Judge, Verdict
     from agentic_test.evals.results.gate import Bounds, Gate
@@ -106,11 +106,11 @@ _NAMES_BY_MODULE = {
         "TrialStoppedError",
     ),
     "evals.agent_run": ("AgentRun", "Turn"),
-    "evals.agents.adapters": ("AgentResult",),
+    "evals.agents": ("AgentResult",),
     "evals.cases": ("EvalCase",),
     "evals.checks.check": ("Check", "Finding", "NoEvidence"),
     "evals.checks.catalogue": ("EvalCheck", "require"),
-    "evals.datasets.loading": ("load_cases",),
+    "evals.datasets.examples": ("load_cases",),
     "evals.results.totals": ("MetricSummary", "PairedTest", "Totals"),
     "evals.execution.monitor": ("Budget",),
     "evals.judging.judge": ("Judge", "Verdict"),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pydantic import Field
 
 from agentic_test.errors import InputError, ModelError
-from agentic_test.evals.checks.evidence import as_text
+from agentic_test.evals.checks.check import as_text
 from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
 from agentic_test.evals.datasets.table import Row, read_rows, row_error
 from agentic_test.evals.executor import TrialExecutor

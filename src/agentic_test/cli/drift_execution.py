@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentic_test.analysis.drift import running
-from agentic_test.analysis.drift.asking import Asker
-from agentic_test.analysis.drift.destination import Destination
 from agentic_test.analysis.drift.page import drift_page
 from agentic_test.analysis.drift.report import DriftReport
-from agentic_test.analysis.drift.steps import Skipped, Step, find_cassettes, sampled, steps_in
+from agentic_test.analysis.drift.running import Asker
+from agentic_test.analysis.drift.steps import (
+    Destination,
+    Skipped,
+    Step,
+    find_cassettes,
+    sampled,
+    steps_in,
+)
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
 from agentic_test.cassette.options import Options, resolve_options

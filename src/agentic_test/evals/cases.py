@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
-from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.agents import SimulatedUser
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.tools.mock_schema import Mock

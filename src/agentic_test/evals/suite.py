@@ -14,7 +14,7 @@ from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import Arguments, Options, resolve_options
 from agentic_test.errors import AgenticTestError, SettingsError
-from agentic_test.evals.agents.adapters import check_agent
+from agentic_test.evals.agents import check_agent
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget

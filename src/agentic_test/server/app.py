@@ -1,6 +1,11 @@
-"""The server's routes."""
+"""The server's routes, and who may use them. A browser signs in once with the API's token."""
 
-from typing import TypeVar
+import hmac
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
 
 from pydantic import BaseModel, ValidationError
 from starlette.applications import Starlette
@@ -13,12 +18,111 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from agentic_test.errors import AgenticTestError
+from agentic_test.pages.rendering import render, security_policy
 from agentic_test.project.settings import Project
-from agentic_test.server.access import Guard, error_response, json_response
-from agentic_test.server.conversations import Conversations
+from agentic_test.server.api import OPERATIONS, Conversations, Operation, openapi
 from agentic_test.server.run_pages import Label, RunPages
-from agentic_test.server.schema import OPERATIONS, Operation, openapi
 from agentic_test.validation_messages import cause_of
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_API_PATHS = ("/agents/", "/test-conversations", "/openapi.json")
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    """A response with this value as JSON."""
+    return Response(json.dumps(value), status, media_type="application/json")
+
+
+def _is_page(request: Request) -> bool:
+    return request.method == "GET" and not request.scope["path"].startswith(_API_PATHS)
+
+
+def _wants_page(request: Request) -> bool:
+    return _is_page(request) and "text/html" in request.headers.get("accept", "")
+
+
+def error_response(request: Request, status: int, message: str) -> Response:
+    """A page for a browser, and JSON for any other client."""
+    if _wants_page(request):
+        return HTMLResponse(render("error.html", status=status, message=message), status)
+    return json_response({"error": message}, status)
+
+
+def _matches(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+class Guard:
+    """Checks each request's Host, Origin and credentials."""
+
+    def __init__(self, token: str, port: int) -> None:
+        self._token, self._cookie = token, f"agentic_test_{port}"
+        self._hosts = [f"127.0.0.1:{port}", f"localhost:{port}"]
+        # A browser sends a cookie to every port of its host, so it must not hold the API's token.
+        self._session = hmac.digest(token.encode(), b"pages", "sha256").hex()
+
+    async def __call__(self, request: Request, call_next: Endpoint) -> Response:
+        """Pass the request on, or refuse it."""
+        response = self._refusal(request) or await call_next(request)
+        response.headers.update(
+            {
+                "cache-control": "no-store",
+                "content-security-policy": security_policy(),
+                "x-frame-options": "DENY",
+                "referrer-policy": "no-referrer",
+            }
+        )
+        return response
+
+    def _refusal(self, request: Request) -> Response | None:
+        # Another site may point its own host name at loopback, or post to us.
+        origins = [None, *(f"http://{host}" for host in self._hosts)]
+        headers = request.headers
+        if headers.get("host") not in self._hosts or headers.get("origin") not in origins:
+            return error_response(
+                request, 403, f"The Host and any Origin must be {self._hosts[0]}."
+            )
+        given = request.query_params.get("token")
+        if _is_page(request) and _matches((given or "").strip(), self._token):
+            return self._signed_in(request)
+        if self._has_token(request) or self._has_session(request):
+            return None
+        if _wants_page(request):
+            response: Response = HTMLResponse(
+                render("sign_in.html", is_wrong=given is not None, kept=_other_parameters(request)),
+                401,
+            )
+        else:
+            response = json_response(
+                {"error": "Send the token as Authorization: Bearer <token>."}, 401
+            )
+        response.headers["www-authenticate"] = "Bearer"
+        return response
+
+    def _has_token(self, request: Request) -> bool:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        return scheme.lower() in ("bearer", "apikey") and _matches(given.strip(), self._token)
+
+    def _has_session(self, request: Request) -> bool:
+        """The cookie opens pages. It saves a label only if one of our pages sent the request."""
+        is_label = request.scope["path"].startswith("/runs/") and "origin" in request.headers
+        cookie = request.cookies.get(self._cookie, "")
+        return (_is_page(request) or is_label) and _matches(cookie, self._session)
+
+    def _signed_in(self, request: Request) -> Response:
+        """Go on to the same address without the token. The browser keeps the fragment."""
+        path = "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name a host.
+        query = urlencode(_other_parameters(request))
+        response = RedirectResponse(f"{path}?{query}" if query else path, 303)
+        # With "strict", a link on another site would arrive without the cookie.
+        response.set_cookie(self._cookie, self._session, httponly=True, samesite="lax")
+        return response
+
+
+def _other_parameters(request: Request) -> list[tuple[str, str]]:
+    return [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
+
 
 MAX_BODY = 2**20
 

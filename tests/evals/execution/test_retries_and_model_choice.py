@@ -29,7 +29,7 @@ from agentic_test import (
     capture,
 )
 from agentic_test.dialects.routing import route_of
-from agentic_test.evals.execution.retries import Throttle, retry_after
+from agentic_test.evals.retries import Throttle, retry_after
 
 pytestmark = pytest.mark.usefixtures("keys")
 

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from agentic_test.analysis.drift.asking import Answer
 from agentic_test.cassette.matching.keys import canonical
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.json_access import obj, without_reasoning
@@ -13,6 +12,14 @@ Kind = Literal["same", "text", "arguments", "action", "error"]
 KINDS: tuple[Kind, ...] = ("same", "arguments", "action", "text", "error")
 _BY_SEVERITY: tuple[Kind, ...] = ("same", "text", "arguments", "action")
 REWORDED = "the reply is worded differently"
+
+
+class Answer(NamedTuple):
+    """A model's reply with its cost, or else the reason why there is none."""
+
+    reply: Reply | None = None
+    cost: float | None = None
+    error: str = ""
 
 
 class Difference(NamedTuple):

@@ -95,8 +95,7 @@ def generate(
 ) -> None:
     """Propose eval files for what no case covers, in a review folder that `run` skips."""
     from agentic_test.api.reading import is_cassette_file, load_trace, read_file
-    from agentic_test.authoring.gaps import probe
-    from agentic_test.authoring.generate import Review
+    from agentic_test.authoring.generate import Review, probe
     from agentic_test.evals.judging.configured import configured_model
     from agentic_test.files import shown
     from agentic_test.project.settings import find_project
@@ -137,7 +136,7 @@ def generate(
 
 
 def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -> None:
-    from agentic_test.authoring.verify import fixed_and_broken, try_out
+    from agentic_test.authoring.improve import fixed_and_broken, try_out
 
     flags = ["--mode", mode] if mode else []
     before = try_out(project, None, flags)

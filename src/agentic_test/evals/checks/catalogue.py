@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from agentic_test.evals.agent_run import AgentRun, Status, Turn
-from agentic_test.evals.agents.adapters import text_of
-from agentic_test.evals.checks import answer, caching, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.agents import text_of
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.check import Check
-from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
+from agentic_test.evals.judging.models import as_embedder
 from agentic_test.redaction.messages import redact_message
 from agentic_test.trace.model import Trace
 
@@ -100,7 +100,7 @@ class EvalCheck:
     @staticmethod
     def stable_prefix() -> Check:
         """Each request extends the one before it in its conversation, as a prompt cache needs."""
-        return caching.StablePrefix()
+        return limits.StablePrefix()
 
     @staticmethod
     def custom(description: str, fn: Callable[[AgentRun], Any]) -> Check:

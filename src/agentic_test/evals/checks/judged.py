@@ -14,14 +14,14 @@ from agentic_test.evals.checks.check import (
     NoEvidence,
     Resolver,
     answer_of,
+    evidence_of,
     finished,
+    pieces_of_evidence,
     quoted,
 )
-from agentic_test.evals.checks.evidence import evidence_of, pieces_of_evidence
 from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_text
-from agentic_test.evals.judging.claims import sentences_of, support_of
-from agentic_test.evals.judging.judge import Judge, ask_judge
+from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
 from agentic_test.evals.judging.models import delimited
 from agentic_test.evals.results.records import Judgement
 from agentic_test.redaction.messages import redact_message, safe_to_show

@@ -19,11 +19,11 @@ from agentic_test.evals.checks.check import (
     Resolver,
     all_calls,
     answer_of,
+    as_text,
     finished,
     quoted,
 )
-from agentic_test.evals.checks.evidence import as_text
-from agentic_test.evals.judging.embedding import as_embedder, similarity
+from agentic_test.evals.judging.models import as_embedder, similarity
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, parse

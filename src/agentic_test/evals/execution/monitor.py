@@ -10,7 +10,7 @@ from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, TrialStoppedError
-from agentic_test.evals.execution.retries import Retries, Throttle
+from agentic_test.evals.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.redaction.secrets import Secrets
 from agentic_test.trace.capture import Capture, PendingCall

@@ -18,13 +18,12 @@ from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.check import Check, runs_own_code
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
-from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.trial import TrialRunner
-from agentic_test.evals.executor import Resumable, RunningCall, started_loop
+from agentic_test.evals.executor import Resumable, RunningCall, Workers, started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.retries import Throttle
 from agentic_test.evals.takes import CaseTakes
-from agentic_test.evals.workers import Workers
 from agentic_test.patching import variables_set
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.trace.cost import NEEDS_EXTRA, has_prices

@@ -21,14 +21,19 @@ from agentic_test.errors import (
     ModelError,
 )
 from agentic_test.evals.agent_run import AgentRun, Status, TrialContext, Turn
-from agentic_test.evals.agents.adapters import AgentResult, Send, build_deps, converse, text_of
-from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.agents import (
+    AgentResult,
+    Send,
+    SimulatedUser,
+    build_deps,
+    converse,
+    text_of,
+)
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.model_choice import ModelChanger
 from agentic_test.evals.execution.monitor import TrialMonitor
-from agentic_test.evals.execution.retries import Throttle
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.executor import OutOfTime, Resumable, TrialExecutor, run_to_completion
 from agentic_test.evals.results.records import (
@@ -39,6 +44,7 @@ from agentic_test.evals.results.records import (
     TurnRecord,
     checks_pass,
 )
+from agentic_test.evals.retries import Throttle
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import first_difference
 from agentic_test.redaction.messages import redacting_with

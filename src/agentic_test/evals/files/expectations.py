@@ -21,17 +21,54 @@ from pydantic import (
 from agentic_test.errors import SettingsError
 from agentic_test.evals.checks import (
     answer,
-    caching,
-    imported,
     judged,
     limits,
     metrics,
     tools,
     trajectory,
 )
-from agentic_test.evals.checks.check import Check
+from agentic_test.evals.checks.answer import Custom, Text
+from agentic_test.evals.checks.check import Check, Resolver
+from agentic_test.evals.checks.metrics import Metric, Share
+from agentic_test.project.schema import ImportPath
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
+
+
+class ImportedCheck(Check):
+    """A check, or a function of the run that returns None to pass or the reason to fail."""
+
+    key = "python"
+    shorthand = "function"
+    repeats = True
+    function: ImportPath
+
+    @property
+    def description(self) -> str:
+        return self.function
+
+    def load_named(self, resolver: Resolver) -> Check:
+        target = resolver.load(self.function)
+        if isinstance(target, Check):
+            return target
+        if not callable(target) or isinstance(target, type):
+            raise SettingsError(f'"{self.function}" is neither a function nor a check.')
+        return Custom(statement=self.function, function=target)
+
+
+class ImportedMetric(ImportedCheck):
+    """A function of the run that returns a value from 0 to 1."""
+
+    key = "metric"
+    name: Text | None = None
+    at_least: Share = 1
+
+    def load_named(self, resolver: Resolver) -> Check:
+        if not callable(target := resolver.load(self.function)):
+            raise SettingsError(f'"{self.function}" is not a function.')
+        name = self.name or self.function.rpartition(":")[2]
+        return Metric(name=name, function=target, at_least=self.at_least)
+
 
 MAX_CRITERIA = 10
 _JUDGE = "judge"
@@ -55,10 +92,10 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
 
 
 # A plugin may have had one of these keys before we did, so its check keeps the key.
-_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged, imported, caching])
-BUILT_IN_CHECKS: CheckTypes = tuple(
-    dict.fromkeys([*_keyed_checks_in([answer, tools, limits]), *_REPLACEABLE])
-)
+_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged])
+_REPLACEABLE += [ImportedCheck, ImportedMetric, limits.StablePrefix]
+_RESERVED = [kind for kind in _keyed_checks_in([answer, tools, limits]) if kind not in _REPLACEABLE]
+BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys([*_RESERVED, *_REPLACEABLE]))
 
 
 def _subclasses(kind: type[Check]) -> Iterator[type[Check]]:

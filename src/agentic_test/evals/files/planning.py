@@ -9,9 +9,7 @@ from typing import Any
 from agentic_test.api.setup import recording_setup
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.errors import SettingsError
-from agentic_test.evals.agents.adapters import check_agent
-from agentic_test.evals.agents.command import COMMAND_NOTE, CommandAgent
-from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.agents import COMMAND_NOTE, CommandAgent, SimulatedUser, check_agent
 from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.scheduler import PlannedCase, result_for

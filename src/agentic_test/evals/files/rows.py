@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.evidence import as_text
+from agentic_test.evals.checks.check import as_text
 from agentic_test.evals.checks.metrics import listed
 from agentic_test.evals.datasets.examples import (
     PLACEHOLDER,

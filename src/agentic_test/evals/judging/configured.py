@@ -4,9 +4,8 @@ from typing import Any
 
 from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import SettingsError
-from agentic_test.evals.judging.embedding import as_embedder
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
-from agentic_test.evals.judging.models import LanguageModel
+from agentic_test.evals.judging.models import LanguageModel, as_embedder
 from agentic_test.project.settings import Project, find_project
 from agentic_test.validation_messages import did_you_mean
 

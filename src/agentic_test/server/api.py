@@ -1,29 +1,162 @@
-"""The work behind the API. Each conversation is a trial that stays open."""
+"""The JSON API: its bodies, its OpenAPI document, and the conversations behind it."""
 
 import contextvars
 import io
 import json
+import re
 import threading
 import uuid
 from dataclasses import dataclass, field
-from typing import Any, cast
+from importlib.metadata import version
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
+from pydantic import BaseModel, Field
+from pydantic.json_schema import models_json_schema
 from ruamel.yaml import YAML
 from starlette.exceptions import HTTPException
 
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.checks.answer import Succeeded
+from agentic_test.evals.checks.answer import Succeeded, Text
 from agentic_test.evals.checks.judged import Judged
 from agentic_test.evals.execution.trial import TrialRunner
+from agentic_test.evals.files.expectations import MAX_CRITERIA
 from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
 from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.files.planning import Planner
+from agentic_test.evals.results.records import Record
 from agentic_test.files import save_text
 from agentic_test.project.settings import Project
-from agentic_test.server.schema import Baseline, Cleared, Criteria, Ruling, Rulings, Said, Say
+from agentic_test.tools.mock_schema import FileModel, Mock
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
+
+
+class Say(FileModel):
+    """A message to an agent. Without `conversationId`, it starts a conversation."""
+
+    message: Text
+    conversation_id: str | None = None
+
+
+class Said(Record):
+    """The agent's turn. `error` is set if the status is error."""
+
+    conversation_id: str
+    status: Literal["replied", "handed_off", "no_reply", "error"]
+    replies: list[str]
+    tools_used: list[str]
+    error: str | None = None
+
+
+class Criteria(FileModel):
+    """What the judge is to decide about a conversation."""
+
+    criteria: Annotated[list[Text], Field(min_length=1, max_length=MAX_CRITERIA)]
+
+
+class Ruling(Record):
+    """The judge's decision on one criterion."""
+
+    criterion: str
+    passed: bool
+    reason: str
+
+
+class Rulings(Record):
+    """The judge's decisions. `passed` is true if all of them passed."""
+
+    conversation_id: str
+    passed: bool
+    results: list[Ruling]
+
+
+class Baseline(FileModel):
+    """The shared mocks, by node."""
+
+    mocks: dict[str, Mock]
+
+
+class Cleared(Record):
+    """How many conversations were ended."""
+
+    deleted: int
+
+
+class Problem(Record):
+    """Why a request was refused."""
+
+    error: str
+
+
+class Operation(NamedTuple):
+    """One route. `name` is the method of `Conversations` that serves it."""
+
+    method: str
+    path: str
+    name: str
+    summary: str
+    takes: type[BaseModel] | None
+    gives: type[BaseModel]
+
+
+_BASELINE = "/agents/{id}/eval-mock-baseline"
+OPERATIONS = (
+    Operation("POST", "/agents/{id}/test", "say", "Send a message to an agent.", Say, Said),
+    Operation(
+        "POST",
+        "/test-conversations/{id}/judge",
+        "judge",
+        "Judge a conversation.",
+        Criteria,
+        Rulings,
+    ),
+    Operation("GET", _BASELINE, "read_mocks", "Read the shared mocks.", None, Baseline),
+    Operation("PUT", _BASELINE, "save_mocks", "Save the shared mocks.", Baseline, Baseline),
+    Operation(
+        "DELETE", "/test-conversations", "clear", "Forget every conversation.", None, Cleared
+    ),
+)
+
+
+def openapi() -> dict[str, Any]:
+    """The API's OpenAPI document."""
+    models: set[type[BaseModel]] = {
+        Problem,
+        *(m for operation in OPERATIONS for m in (operation.takes, operation.gives) if m),
+    }
+    _, schemas = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )
+
+    def body(model: type[BaseModel], description: str) -> dict[str, Any]:
+        schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+        return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in OPERATIONS:
+        entry = paths.setdefault(operation.path, {})[operation.method.lower()] = {
+            "operationId": operation.name,
+            "summary": operation.summary,
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", operation.path)
+            ],
+            "responses": {"200": body(operation.gives, "Done."), "4XX": body(Problem, "Refused.")},
+        }
+        if operation.takes:
+            entry["requestBody"] = body(operation.takes, "JSON.") | {"required": True}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "agentic-test", "version": version("agentic-cassette")},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
 
 MAX_CONVERSATIONS = 1000
 

@@ -1,4 +1,7 @@
-"""Try a trial's model calls again after a rate limit or an outage, and slow the run down."""
+"""Send a live model call again after a rate limit or an outage, and slow the run down.
+
+This is the policy. The loop is `wire.resending`, which every adapter runs.
+"""
 
 import random
 import re

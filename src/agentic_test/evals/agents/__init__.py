@@ -1,1 +1,0 @@
-"""The two sides of a conversation: the agent under test, and a simulated user."""
