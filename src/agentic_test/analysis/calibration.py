@@ -14,7 +14,7 @@ from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.checks.check import as_text
 from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
 from agentic_test.evals.datasets.table import Row, read_rows, row_error
-from agentic_test.evals.executor import TrialExecutor
+from agentic_test.evals.executor import Executor
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
@@ -174,7 +174,7 @@ def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None
             row.text,
             scored=min_score is not None,
             asked=row.input,
-            caller=TrialExecutor(),
+            caller=Executor(),
         )
         holds: bool | None
         holds, reason, _ = verdict.decision(min_score)

@@ -12,8 +12,8 @@ from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import AgentRun, Turn
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.execution.transcript import RawTurn, TurnWriter, redact_check
+from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
-from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.records import CaseResult, Trial, checks_pass
 from agentic_test.project.settings import Project
@@ -49,8 +49,8 @@ def read_expectation(project: Project, path: Path) -> Expectation:
         expect, threshold = document.expect, document.threshold
     else:
         expect = source.validated(model)
-    planner = Planner(project)
-    checks = [check.load_named(planner) for check in expected(expect)]
+    builder = CaseBuilder(project)
+    checks = [check.load_named(builder) for check in expected(expect)]
     if not checks or (threshold and not any(map(weight_of, checks))):
         raise InputError(source.problem([], "this file checks nothing. Add a check."))
     return Expectation(checks, threshold)

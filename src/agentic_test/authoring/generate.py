@@ -20,11 +20,11 @@ from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
 from agentic_test.evals.checks.check import without_weight
 from agentic_test.evals.checks.tools import CalledTool, ToolSequence, UsedTool
-from agentic_test.evals.execution.trial import run_trial
+from agentic_test.evals.execution.attempt import Attempt
+from agentic_test.evals.files.building import CaseBuilder, agent_settings
 from agentic_test.evals.files.finding import REVIEW, eval_folders, find_files
 from agentic_test.evals.files.layouts import NodeAssertion, ShortTest, UserStep
 from agentic_test.evals.files.loading import FileCase, Loader
-from agentic_test.evals.files.planning import Planner, agent_settings
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.fakes.chat import FakeChatModel
@@ -56,13 +56,15 @@ class Gap:
 def probe(project: Project, agent: str) -> Trace:
     """Send the agent one message, to learn its prompt and tools. A fake model answers it."""
     with FakeChatModel(["Hello."] * _PROBE_CALLS):
-        planner = Planner(project)
+        builder = CaseBuilder(project)
         case = EvalCase("probe", ("Hello", Succeeded()), strict_mocks=True)
-        trial = run_trial(case, planner.agent_spec(agent), planner.config(), None, 1)
-    if not (trial.trace and trial.trace.steps):
-        why = f" ({trial.error})" if trial.error else ""
+        with Attempt(case, builder.agent(agent), builder.options) as attempt:
+            attempt.play("Hello")
+        result = attempt.record(1)
+    if not (result.trace and result.trace.steps):
+        why = f" ({result.error})" if result.error else ""
         raise InputError(f"The agent made no model call that we could see{why}. Use --learn-from.")
-    return trial.trace
+    return result.trace
 
 
 def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:

@@ -17,8 +17,8 @@ from pydantic import TypeAdapter
 from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.errors import InputError, ModelError
+from agentic_test.evals.files.building import agent_settings
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
-from agentic_test.evals.files.planning import agent_settings
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.evals.results.records import CaseResult, Record
 from agentic_test.files import save_text, state_folder
@@ -149,8 +149,8 @@ def propose(
         f"File {name}:\n{delimited('prompt_file', _read(path))[1]}" for name, path in files.items()
     ]
     for case in failures[:MAX_FAILURES]:
-        trial = next(trial for trial in case.attempts if trial.outcome == "failed")
-        transcript = conversation(case, trial, source=False)[:MAX_CONVERSATION]
+        attempt = next(attempt for attempt in case.attempts if attempt.outcome == "failed")
+        transcript = conversation(case, attempt, source=False)[:MAX_CONVERSATION]
         parts.append(f"Test {case.name}:\n{delimited('failed_test', transcript)[1]}")
     reply = model.ask(_SYSTEM.format(count=count), "\n\n".join(parts), purpose="improve")
     edits = [edit for value in objects_in(reply) for edit in objs(value, "edits") or [value]]

@@ -1,28 +1,49 @@
-"""The `agentic-test` command. Each command imports what it needs when it runs, so help is quick."""
+"""The `agentic-test` command. A command's module is imported when it is asked for."""
 
+import importlib
 import io
 import sys
 from typing import Any
 
 import click
 
-from agentic_test.cli.commands import (
-    authoring,
-    calibrate,
-    cassette,
-    drift,
-    project,
-    run,
-    saved_runs,
-    score,
-    serving,
-)
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error
 from agentic_test.errors import AgenticTestError
 
+# For each command: its module and its summary, so that --help need not import any of them.
+_COMMANDS = {
+    "calibrate": ("calibrate", "Measure how far a judge agrees with your labels."),
+    "cassette": ("cassette", "Read, compare and look after cassettes."),
+    "compare": ("saved_runs", "Say whether one run is better or worse than another."),
+    "drift": ("drift", "Send the recorded requests to a live model, and report what differs."),
+    "exec": ("serving", "Run a command with its model calls on a cassette."),
+    "generate": ("authoring", "Propose eval files for what no case covers."),
+    "improve": ("authoring", "Propose edits to the agent's prompts from a run's failures."),
+    "init": ("project", "Write a working example: an agent, an eval file and its recording."),
+    "run": ("run", "Run eval files and decide the gate."),
+    "runs": ("saved_runs", "List, show, watch, merge and delete saved runs."),
+    "schema": ("project", "Print the JSON Schema of eval files, mocks files or the settings."),
+    "score": ("score", "Run checks over OpenTelemetry exports or message logs."),
+    "serve": ("serving", "Serve the saved runs and a JSON API for checks, on loopback."),
+    "validate": ("project", "Check the settings and the eval files, without importing the agent."),
+}
+
 
 class _Main(click.Group):
-    """Prints our errors without a traceback, and exits with code 2, or 130 after Ctrl-C."""
+    """Prints our errors without a traceback, and exits with code 2, or 130 after Ctrl-C.
+
+    Its own `commands` are stand-ins that have only a name and a summary.
+    """
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"{__name__}.commands.{_COMMANDS[cmd_name][0]}")
+        commands = (value for value in vars(module).values() if isinstance(value, click.Command))
+        return next(command for command in commands if command.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        click.Group(commands=self.commands).format_commands(ctx, formatter)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -42,7 +63,9 @@ class _Main(click.Group):
 
 
 @click.group(
-    cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=_Main,
+    commands=[click.Command(name, help=summary) for name, (_, summary) in _COMMANDS.items()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="agentic-cassette")
 def main() -> None:
@@ -50,13 +73,3 @@ def main() -> None:
     # A console's encoding may lack some of the characters that a model writes.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-for _command in (
-    *(project.init, project.validate, project.schema),
-    *(run.run, saved_runs.runs, saved_runs.compare, calibrate.calibrate),
-    *(cassette.cassette, serving.exec_command, serving.serve),
-    *(drift.drift, score.score),
-    *(authoring.generate, authoring.improve),
-):
-    main.add_command(_command)

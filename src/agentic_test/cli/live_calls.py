@@ -3,25 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from agentic_test.api.block import use_cassette
+from agentic_test.api.whole_run import whole_run
+from agentic_test.cassette.guard import LiveCallGuard
+from agentic_test.cassette.options import resolve_options
+from agentic_test.dialects.routing import route_of
 from agentic_test.errors import CassetteError
-
-if TYPE_CHECKING:
-    from agentic_test.project.settings import Project
+from agentic_test.project.settings import Project
+from agentic_test.wire import interception
+from agentic_test.wire.messages import Request
 
 
 @contextmanager
-def asking(project: "Project", cassette: Path | None, mode: str | None) -> Iterator[None]:
+def asking(project: Project, cassette: Path | None, mode: str | None) -> Iterator[None]:
     """Record a block's model calls in a cassette, or else apply the rules for live calls."""
-    from agentic_test.api.block import use_cassette
-    from agentic_test.api.whole_run import whole_run
-    from agentic_test.cassette.guard import LiveCallGuard
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.dialects.routing import route_of
-    from agentic_test.wire import interception
-    from agentic_test.wire.messages import Request
-
     with whole_run(mode, project):
         options = resolve_options({}, project)
         chosen, source, *_ = options.resolved_mode

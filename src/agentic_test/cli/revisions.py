@@ -49,6 +49,7 @@ def _replaced_vcr_file(commit: str, name: str, then: set[str]) -> Contents | Non
     stem = name.removesuffix(".json")
     names = [stem + suffix for suffix in VCR_SUFFIXES] + [stem.removesuffix(".agentic") + ".json"]
     for older in then.intersection(names):
+        # Not at the top: it imports vcrpy.
         from agentic_test.cassette.storage import vcr_reader
 
         data = _git("cat-file", "blob", f"{commit}:./{older}")

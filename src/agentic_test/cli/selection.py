@@ -8,9 +8,9 @@ from pathlib import Path
 
 from agentic_test.cli.reporting import Reporting
 from agentic_test.errors import InputError
+from agentic_test.evals.execution.variants import Variant
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import FileCase, Loader
-from agentic_test.evals.variants import Variant
 from agentic_test.project.settings import Project
 from agentic_test.reports.run_report import Shard
 from agentic_test.trace.nodes import plain

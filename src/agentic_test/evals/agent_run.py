@@ -1,4 +1,4 @@
-"""`AgentRun`: what an agent did in one trial. Checks read it."""
+"""`AgentRun`: what an agent did in one attempt. Checks read it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentic_test.api.take import Take
 from agentic_test.dialects.conversation import Usage
-from agentic_test.evals.executor import TrialExecutor
+from agentic_test.evals.executor import Executor
 from agentic_test.project.schema import Node
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import ModelCall, Trace
@@ -31,12 +31,12 @@ class Turn:
 
 
 @dataclass
-class TrialContext:
-    """The parts of a running trial that its `AgentRun` uses. Outside a trial there are none."""
+class AttemptContext:
+    """The parts of a running attempt that its `AgentRun` uses. Outside an attempt there are none."""
 
     nodes: NodeWatcher | None = None
     take: Take | None = None
-    executor: TrialExecutor = field(default_factory=TrialExecutor)
+    executor: Executor = field(default_factory=Executor)
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class AgentRun:
     turns: list[Turn] = field(default_factory=list)
     error: str | None = None
     duration: float | None = None
-    _context: TrialContext = field(default_factory=TrialContext, repr=False)
+    _context: AttemptContext = field(default_factory=AttemptContext, repr=False)
     vars: dict[str, Any] = field(default_factory=dict)
     reference: Any = None
     tags: tuple[str, ...] = ()
@@ -112,7 +112,7 @@ class AgentRun:
 
     @property
     def replaying(self) -> bool:
-        """Whether this trial replays its take, and so may make no live call."""
+        """Whether this attempt replays its take, and so may make no live call."""
         return self._context.take is not None and self._context.take.replaying
 
     def transcript(self) -> str:

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 import subprocess
+import sys
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Callable, Container, Sequence
@@ -41,7 +42,7 @@ class AgentResult:
 
 
 class Conversational:
-    """One of our own kinds of agent, which needs access to the trial."""
+    """One of our own kinds of agent, which needs access to the attempt."""
 
     def converse(self, run: AgentRun) -> Send:
         """Start a conversation, and return the function that sends a message."""
@@ -92,11 +93,9 @@ class HttpAgent(Conversational):
             response = http_client().post(self.url, json=sent | {"conversationId": conversation})
             if response.status_code in (401, 403, 408, 429, 502, 503, 504):
                 raise ModelError(f"the agent's URL answered with status {response.status_code}")
-            value = (
-                parse(response.content)
-                if "json" in response.headers.get("content-type", "")
-                else NOT_JSON
-            )
+            value = NOT_JSON
+            if "json" in response.headers.get("content-type", ""):
+                value = parse(response.content)
             return {
                 "status": response.status_code,
                 "body": response.text if value is NOT_JSON else value,
@@ -104,7 +103,8 @@ class HttpAgent(Conversational):
 
         def send(message: str) -> AgentResult:
             sent: dict[str, Any] = {"message": message, "history": history_of(run)}
-            sent |= {"vars": plain(run.vars)} if run.vars else {}
+            if run.vars:
+                sent["vars"] = plain(run.vars)
             answer = run.remember("agent", sent, lambda: post(sent))
             if answer["status"] >= 300:
                 raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
@@ -146,7 +146,7 @@ def _langgraph(graph: Any, deps: Any) -> Send:
 
 
 def _openai_agents(agent: Any, deps: Any) -> Send:
-    runner = __import__("agents").Runner
+    runner = sys.modules["agents"].Runner
     state = {"agent": agent, "items": []}
 
     async def send(message: str) -> Any:
@@ -243,9 +243,6 @@ def converse(agent: Any, run: AgentRun, deps: Any = None) -> Send:
     return framework(agent, deps) if framework else _plain_function(agent, run, deps)
 
 
-COMMAND_NOTE = "Its agent runs in another process, where no node is watched, mocked or refused."
-
-
 @dataclass(frozen=True)
 class CommandAgent(Conversational):
     """A program that is started once for each turn. AGENTIC_HISTORY_FILE has the earlier turns."""
@@ -258,6 +255,7 @@ class CommandAgent(Conversational):
         return lambda message: self._turn(message, run)
 
     def _turn(self, message: str, run: AgentRun) -> AgentResult:
+        # Not at the top: it imports httpx and h11, which other agents do not need.
         from agentic_test.proxy.server import proxied_environment
 
         with (

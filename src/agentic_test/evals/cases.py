@@ -6,6 +6,7 @@ from typing import Any, Self, TypedDict, Unpack
 
 from agentic_test.evals.agents import SimulatedUser
 from agentic_test.evals.checks.check import Check, weight_of
+from agentic_test.evals.judging.configured import configured_model
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.mocking import read_mocks
@@ -113,8 +114,6 @@ class EvalCase:
         `model` is a Judge, "provider:model" or a function (system, user) -> text. The default is
         the setting `model`, or else `judge`.
         """
-        from agentic_test.evals.judging.configured import configured_model
-
         if max_turns < 1 or not goal.strip():
             raise ValueError("A simulated user needs a goal and at least one turn.")
         if not isinstance(model := model or configured_model(), LanguageModel):

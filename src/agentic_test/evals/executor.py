@@ -50,8 +50,10 @@ class Workers:
             self._changed.notify()
         elif self._threads < self._most:
             self._threads += 1
-            with scope.using(()):  # The thread belongs to no one trial.
-                threading.Thread(target=self._work, name="agentic-test trial", daemon=True).start()
+            with scope.using(()):  # The thread belongs to no one attempt.
+                threading.Thread(
+                    target=self._work, name="agentic-test attempt", daemon=True
+                ).start()
 
     def _work(self) -> None:
         _own.workers = self
@@ -84,7 +86,7 @@ class Workers:
 
 @contextmanager
 def blocking() -> Iterator[None]:
-    """Wrap code that may wait for long, such as a sync agent, so that other trials go on."""
+    """Wrap code that may wait for long, such as a sync agent, so that other attempts go on."""
     workers: Workers | None = getattr(_own, "workers", None)
     if workers is None:
         yield
@@ -155,7 +157,7 @@ class RunningCall:
         """Wait until the call ends or its time is up."""
         with blocking():
             while not self._ending.done():
-                # The time left may grow, because the trial's clock stops during a retry.
+                # The time left may grow, because the attempt's clock stops during a retry.
                 left = self._time_left and min(max(self._time_left(), 0.001), threading.TIMEOUT_MAX)
                 with suppress(TimeoutError):
                     self._ending.result(left)
@@ -185,8 +187,8 @@ def run_to_completion(work: Resumable[T]) -> T:
         return cast(T, end.value)
 
 
-class TrialExecutor:
-    """Runs one trial's code with the same context variables, and its sync code in one thread."""
+class Executor:
+    """Runs one attempt's code with the same context variables, and its sync code in one thread."""
 
     def __init__(
         self,

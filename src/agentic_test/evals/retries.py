@@ -8,24 +8,26 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
 from agentic_test.dialects.failures import RETRY_HEADER
 from agentic_test.dialects.routing import UNREAD, route_of
+from agentic_test.wire import interception, scope
+from agentic_test.wire.calls import Call, Handler, Retrier
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.messages import Request
+from agentic_test.wire.messages import Request, StubResponse
 
 FIRST_DELAY = 0.5
 # A provider that asks for a longer wait is out for longer than a run should wait.
 MAX_DELAY = 120.0
-# The most attempts that a call may lose to the other trials of its run.
+# The most turns that a call may lose to the other calls of its run.
 _MAX_TURNS_LOST = 30
-# How far each answer raises the limit on trials, and each call that is refused lowers it. With
+# How far each answer raises the limit on attempts, and each call that is refused lowers it. With
 # these the run settles where the provider is kept busy.
 _RECOVERY, _BACK_OFF = 0.1, 0.5
-# In a short wait, a trial leaves its place to another after this many seconds. Otherwise nobody
+# In a short wait, an attempt leaves its place to another after this many seconds. Otherwise nobody
 # would use a limit that opens again sooner than it said.
 _PLACE_KEPT, _SHORT_WAIT = 0.25, 2.0
 _TOO_MANY_REQUESTS = 429
@@ -33,7 +35,7 @@ _NETWORK_ERROR = re.compile(r"Connect|Timeout|Protocol|Disconnected|MaxRetry|(Re
 
 
 class Throttle:
-    """How many trials may run at once. It falls with rate limits and rises with answers."""
+    """How many attempts may run at once. It falls with rate limits and rises with answers."""
 
     def __init__(self, most: int) -> None:
         self._most, self._limit = most, float(most)
@@ -44,7 +46,7 @@ class Throttle:
 
     @property
     def limit(self) -> int:
-        """The number of trials that may run now."""
+        """The number of attempts that may run now."""
         now = time.perf_counter()
         vacant = sum(moment < now for moment in list(self._leaving.values()))
         return min(int(self._limit) + vacant, self._most)
@@ -101,7 +103,7 @@ def _is_passing_failure(request: Request, collector: ResponseCollector) -> bool:
 
 @dataclass
 class _Failures:
-    """One request's failed attempts, and how many answers the run had after the last."""
+    """One request's failures, and how many answers the run had after the last."""
 
     answers: int
     counted: int = 0
@@ -109,13 +111,13 @@ class _Failures:
 
 
 class Retries:
-    """Decides for one trial whether a request is sent again, and when."""
+    """Decides whether a request is sent again, and when. `pause` stops an attempt's clock."""
 
     def __init__(
         self,
         retries: int,
         throttle: Throttle,
-        pause: Callable[[], AbstractContextManager[None]],
+        pause: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._retries, self._throttle, self._pause = retries, throttle, pause
         # By request, so that an SDK's own retries do not each get all of ours.
@@ -123,12 +125,12 @@ class Retries:
 
     @contextmanager
     def waiting(self, seconds: float) -> Iterator[None]:
-        """Stop the trial's clock, because the wait is not the agent's time."""
+        """Stop the attempt's clock, because the wait is not the agent's time."""
         with self._pause(), self._throttle.waiting(seconds):
             yield
 
     def delay(self, request: Request, collector: ResponseCollector) -> float | None:
-        """The seconds to wait before another attempt, or None if there is to be none."""
+        """The seconds to wait before it is sent again, or None if it is not."""
         throttle, key = self._throttle, (request.url, request.data)
         if not _is_passing_failure(request, collector):
             if collector.status and collector.status < 400:
@@ -148,3 +150,29 @@ class Retries:
         # The spread keeps the calls that failed together from coming back together.
         spread = 1 + random.SystemRandom().random() / 4
         return (asked or min(FIRST_DELAY * 2.0 ** (failures.counted - 1), 30)) * spread
+
+
+class _GivesRetrier(Handler):
+    """Has the calls of a block sent again. In an attempt, the attempt's own retrier wins."""
+
+    def __init__(self, retrier: Retrier) -> None:
+        self._retrier = retrier
+
+    def wants(self, request: Request) -> bool:
+        return True
+
+    def claims(self, request: Request) -> bool:
+        return False
+
+    def handle(self, call: Call) -> StubResponse | None:
+        call.retrier = self._retrier
+        call.watch()
+        return None
+
+
+@contextmanager
+def retrying(retrier: Retrier) -> Iterator[None]:
+    """A block around a call that we make ourselves, with a client that has no retries."""
+    handler = _GivesRetrier(retrier)
+    with interception.activated(handler), scope.using((*scope.to_pass_on(), handler)):
+        yield

@@ -2,51 +2,27 @@
 
 import asyncio
 import sys
-import time
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack, cast
 
 from agentic_test.api.cassette import StrPath
-from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
-from agentic_test.cassette.guard import LiveCallGuard
-from agentic_test.cassette.options import Arguments, Options, resolve_options
-from agentic_test.errors import AgenticTestError, SettingsError
+from agentic_test.cassette.options import Arguments
 from agentic_test.evals.agents import check_agent
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.execution.config import AgentSpec, RunConfig
 from agentic_test.evals.execution.monitor import Budget
-from agentic_test.evals.execution.progress import progress_bar
-from agentic_test.evals.execution.scheduler import PlannedCase, report_for, result_for, run_plan
-from agentic_test.evals.executor import TrialExecutor
+from agentic_test.evals.execution.options import AgentSpec, RunOptions
+from agentic_test.evals.execution.planner import PlannedCase, Planner, report_for
+from agentic_test.evals.execution.scheduler import run_plan
+from agentic_test.evals.execution.variants import Variant, of_models
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.takes import SuiteTakes
-from agentic_test.evals.variants import of_models
 from agentic_test.project.settings import find_project
-from agentic_test.redaction.messages import redact_message
-from agentic_test.tools.nodes import NodeSet
-from agentic_test.tracebacks import error_location
-from agentic_test.wire import interception
-
-URL_NOTE = "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
 
 
-def call_setup(setup: Callable[[], Any], loop: asyncio.AbstractEventLoop | None = None) -> None:
-    """Call a set-up function. An async one runs on the event loop that the trials will use."""
-    try:
-        TrialExecutor(loop).call(setup)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, AgenticTestError):
-            raise
-        cause = redact_message(f"{type(error).__name__}: {error}")
-        raise SettingsError(
-            f"The setup function failed at {error_location(error)}: {cause}"
-        ) from error
-
-
-class RunOptions(Arguments, total=False):
+class RunArguments(Arguments, total=False):
     """The keyword arguments of `EvalSuite.run`."""
 
     factory: Callable[[], Any] | None
@@ -63,6 +39,41 @@ class RunOptions(Arguments, total=False):
     max_cost: float | None
 
 
+def _agent_spec(agent: Any, given: RunArguments) -> AgentSpec:
+    factory = given.get("factory")
+    handoff_tools, deps = given.get("handoff_tools", ()), given.get("deps")
+    if (agent is None) == (factory is None):
+        raise TypeError("Give either an agent or factory=.")
+    if factory is not None:
+        return AgentSpec(factory, handoff_tools, is_factory=True, deps=deps)
+    check_agent(agent)
+    return AgentSpec.of(agent, handoff_tools, deps)
+
+
+def _run_options(given: RunArguments, loop: asyncio.AbstractEventLoop | None) -> RunOptions:
+    ours = RunArguments.__annotations__.keys() - Arguments.__annotations__.keys()
+    options = RunOptions(
+        find_project(),
+        cast(Arguments, {name: value for name, value in given.items() if name not in ours}),
+        concurrency=given.get("concurrency", 1),
+        timeout=given.get("timeout"),
+        budget=given.get("budget") or Budget(),
+        retries=given.get("retries"),
+        max_cost=given.get("max_cost"),
+        repeats=given.get("repeat"),
+        is_partial=False,
+        loop=loop,
+    )
+    options.resolve()
+    return options
+
+
+def _variants(models: Sequence[str] | None) -> Sequence[Variant | None]:
+    if not models:
+        return [None]
+    return of_models([models] if isinstance(models, str) else models)
+
+
 class EvalSuite:
     """A named set of eval cases."""
 
@@ -75,91 +86,46 @@ class EvalSuite:
         if twice := [name for (_, name), count in counts.items() if count > 1]:
             raise ValueError(f'Two cases are named "{twice[0]}", and would share their takes.')
 
-    def run(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
+    def run(self, agent: Any = None, **options: Unpack[RunArguments]) -> EvalReport:
         """Run each case `repeat` times against `agent`, or against a fresh one from `factory`.
 
-        `concurrency` trials run side by side (1 by default). `timeout`, in seconds, and `budget`
-        bound each trial's agent. `cassettes` is the folder for the takes, to which the arguments of
-        `use_cassette` apply. `setup` is called once before the trials, and has a take of its own.
+        `concurrency` attempts run side by side (1 by default). `timeout`, in seconds, and `budget`
+        bound each attempt's agent. `cassettes` is the folder for the takes, to which the arguments of
+        `use_cassette` apply. `setup` is called once before the attempts, and has a take of its own.
         `deps` builds the agent's dependencies from a case's `vars`. Each of `models` runs all
         cases. A call that meets a rate limit or an outage is tried again `retries` times, and no
-        trial starts once live calls have cost `max_cost` US dollars. Ctrl-C returns the finished
-        trials.
+        attempt starts once live calls have cost `max_cost` US dollars. Ctrl-C returns the finished
+        attempts.
         """
-        _, start = self._prepare(agent, options, None)
-        return start()
+        return self._run(agent, options, _run_options(options, None))
 
-    async def arun(self, agent: Any = None, **options: Unpack[RunOptions]) -> EvalReport:
+    async def arun(self, agent: Any = None, **options: Unpack[RunArguments]) -> EvalReport:
         """Like `run`, but async agents and judges use the running event loop."""
-        config, start = self._prepare(agent, options, asyncio.get_running_loop())
+        resolved, cancelled = _run_options(options, asyncio.get_running_loop()), threading.Event()
         try:
-            return await asyncio.to_thread(start)
+            return await asyncio.to_thread(self._run, agent, options, resolved, cancelled)
         finally:
-            config.cancelled.set()
+            cancelled.set()
 
-    def _recording_setup(
-        self, takes: SuiteTakes | None, options: Options
-    ) -> AbstractContextManager[None]:
-        if not takes:
-            guard = LiveCallGuard(options, hides_others=False)
-            return nullcontext() if cassette_or_fake_is_open() else interception.attached(guard)
-        path = takes.of_setup("setup")
-        return recording_setup(path, options, started=time.time(), is_partial=False)
-
-    def _prepare(
-        self, agent: Any, options: RunOptions, loop: asyncio.AbstractEventLoop | None
-    ) -> tuple[RunConfig, Callable[[], EvalReport]]:
-        factory, repeat = options.get("factory"), options.get("repeat")
-        concurrency, timeout = options.get("concurrency", 1), options.get("timeout")
-        if (agent is None) == (factory is None):
-            raise TypeError("Give either an agent or factory=.")
-        if factory is None:
-            check_agent(agent)
-        if concurrency < 1 or any(value is not None and value <= 0 for value in (repeat, timeout)):
-            raise ValueError("repeat, concurrency and timeout must be greater than 0.")
+    def _run(
+        self,
+        agent: Any,
+        given: RunArguments,
+        options: RunOptions,
+        cancelled: threading.Event | None = None,
+    ) -> EvalReport:
+        spec = _agent_spec(agent, given)
         if not any(case.enabled for case in self.cases):
             raise ValueError(f'The suite "{self.name}" has no enabled case, so it cannot pass.')
-        ours = RunOptions.__annotations__.keys() - Arguments.__annotations__.keys()
-        project = find_project()
-        resolved = resolve_options(
-            cast(Arguments, {k: v for k, v in options.items() if k not in ours}), project
-        )
-        retries, max_cost = options.get("retries"), options.get("max_cost")
-        if (retries or 0) < 0 or not (max_cost is None or max_cost > 0):
-            raise ValueError("retries must be 0 or more, and max_cost greater than 0.")
-        config = RunConfig(
-            resolved,
-            NodeSet(project),
-            options.get("budget") or Budget(),
-            timeout,
-            retries=project.settings.retries if retries is None else retries,
-            max_cost=max_cost,
-            loop=loop,
-        )
-        handoff_tools, deps = options.get("handoff_tools", ()), options.get("deps")
-        agent_spec = AgentSpec(factory or (lambda: agent), handoff_tools, bool(factory), deps)
-        folder = options.get("cassettes")
         takes = None
-        if folder:
+        if folder := given.get("cassettes"):
             takes = SuiteTakes(Path(folder), self.name, self.cases, self._defined_in)
-        plan = []
+        planner, variants = Planner(options, takes), _variants(given.get("models"))
+        plan: list[PlannedCase] = []
         for case in self.cases:
-            result = result_for(case, repeat or case.repeats or 1)
-            result.notes += [URL_NOTE] if folder and isinstance(agent, str) else []
-            plan.append(
-                PlannedCase(case, agent_spec, takes.of_case(case) if takes else None, result)
-            )
-        if models := options.get("models"):
-            variants = of_models([models] if isinstance(models, str) else models)
-            plan = [variant.applied_to(planned) for planned in plan for variant in variants]
-
-        def start() -> EvalReport:
-            if setup := options.get("setup") or (project.settings.setup if project.table else None):
-                with self._recording_setup(takes, resolved):
-                    call_setup(project.load(setup) if isinstance(setup, str) else setup, loop)
-            report = report_for(self.name, plan)
-            with progress_bar(self.name, sum(case.repeats for case in report.cases)) as advance:
-                run_plan(plan, report, config, concurrency, lambda *_: advance())
-            return report
-
-        return config, start
+            own = takes.of_case(case) if takes else None
+            plan += (planner.plan(case, spec, own, variant) for variant in variants)
+        planner.set_up(options.cassette, given.get("setup"))
+        report = report_for(self.name, plan)
+        run_plan(plan, report, options, cancelled=cancelled)
+        return report

@@ -1,7 +1,6 @@
 """Run eval files as pytest items, one for each case."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,16 @@ from typing import Any
 import pytest
 
 from agentic_test.errors import AgenticTestError, CassetteMismatchError
-from agentic_test.evals.execution.scheduler import report_for, run_plan
+from agentic_test.evals.execution.planner import report_for
+from agentic_test.evals.execution.scheduler import run_plan
+from agentic_test.evals.execution.variants import Variant, chosen_variants
+from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.loading import FileCase, Loader
-from agentic_test.evals.files.planning import Planner
-from agentic_test.evals.variants import Variant, chosen_variants
 from agentic_test.project.settings import Project
 from agentic_test.text import for_terminal
 
-
-@cache
-def _planner(project: Project) -> Planner:
-    return Planner(project)
+# The items of one pytest run share it, so that each agent is imported and set up once.
+_BUILDERS = pytest.StashKey[dict[Project, CaseBuilder]]()
 
 
 class EvalFile(pytest.File):
@@ -58,10 +56,13 @@ class EvalItem(pytest.Item):
 
     def runtest(self) -> None:
         """Run the case's attempts."""
-        planner = _planner(self._project)
-        plan = [planner.plan(self._case, self._variant)]
+        builders = self.config.stash.setdefault(_BUILDERS, {})
+        if self._project not in builders:
+            builders[self._project] = CaseBuilder(self._project)
+        builder = builders[self._project]
+        plan = [builder.planned(self._case, self._variant)]
         report = report_for(self.name, plan)
-        run_plan(plan, report, planner.config(), 1, lambda *_: None)
+        run_plan(plan, report, builder.options, shows_progress=False)
         if report.interrupted:
             raise KeyboardInterrupt
         (case,) = report.cases

@@ -18,12 +18,12 @@ from starlette.exceptions import HTTPException
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import Succeeded, Text
 from agentic_test.evals.checks.judged import Judged
-from agentic_test.evals.execution.trial import TrialRunner
+from agentic_test.evals.execution.attempt import Attempt
+from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.expectations import MAX_CRITERIA
 from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
 from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.results.records import Record
 from agentic_test.files import save_text
 from agentic_test.project.settings import Project
@@ -163,10 +163,10 @@ MAX_CONVERSATIONS = 1000
 
 @dataclass
 class _Conversation:
-    """An open trial, with the context in which all of its steps must run."""
+    """An open attempt, with the context in which all of its steps must run."""
 
     agent: str
-    attempt: TrialRunner
+    attempt: Attempt
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -175,7 +175,7 @@ class Conversations:
     """The open conversations. Each public method serves one operation of the API."""
 
     def __init__(self, project: Project) -> None:
-        self._project, self._planner = project, Planner(project)
+        self._project, self._builder = project, CaseBuilder(project)
         self._agents = project.settings.agents
         self._open: dict[str, _Conversation] = {}
 
@@ -206,7 +206,7 @@ class Conversations:
         case = EvalCase(
             "api", (message, Succeeded()), mocks=self._shared_mocks(), strict_mocks=True
         )
-        attempt = TrialRunner(case, self._planner.agent_spec(agent), self._planner.config(), None)
+        attempt = Attempt(case, self._builder.agent(agent), self._builder.options)
         conversation = _Conversation(agent, attempt)
         conversation.context.run(attempt.__enter__)
         self._open[id := str(uuid.uuid4())] = conversation
@@ -240,9 +240,9 @@ class Conversations:
         conversation, results = self._find(id), []
         with conversation.lock:
             for criterion in body.criteria:
-                check = Judged(judge=self._planner.judge(), rubric=criterion, about="conversation")
+                check = Judged(judge=self._builder.judge(), rubric=criterion, about="conversation")
                 result = conversation.context.run(check.result, conversation.attempt.run)
-                reason = conversation.attempt.clean(result.reason)
+                reason = conversation.attempt.redacted(result.reason)
                 results.append(Ruling(criterion=criterion, passed=result.passed, reason=reason))
         return Rulings(conversation_id=id, passed=all(r.passed for r in results), results=results)
 

@@ -14,10 +14,12 @@ from agentic_test import AgentRun, Trace
 from agentic_test.errors import InputError
 from agentic_test.evals.agent_run import Turn
 from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
-from agentic_test.evals.execution.scheduler import report_for, run_plan
+from agentic_test.evals.execution.options import RunOptions
+from agentic_test.evals.execution.planner import report_for
+from agentic_test.evals.execution.scheduler import run_plan
+from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.layouts import json_schema, short_tests_layout
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.files.planning import Planner
 from agentic_test.evals.files.source import Source
 from agentic_test.project.settings import find_project
 
@@ -187,10 +189,10 @@ def test_the_schema_accepts_the_examples_and_refuses_a_misspelt_key():
 
 def checked(step, message="2"):
     (case,) = load("a.json", scenario(step).replace('"2"', f'"{message}"'))
-    planner = Planner(find_project())
-    plan = [planner.plan(case)]
+    builder = CaseBuilder(find_project(), RunOptions(find_project(), {"mode": "live"}))
+    plan = [builder.planned(case)]
     report = report_for("s", plan)
-    run_plan(plan, report, planner.config({"mode": "live"}), 1, lambda *_: None)
+    run_plan(plan, report, builder.options)
     return report.trials[0].checks[0]
 
 

@@ -1,5 +1,3 @@
-import time
-
 import anthropic
 import openai
 import pytest
@@ -58,8 +56,7 @@ def test_every_kind_of_judge_is_asked_one_question(make, server, keys):
         ),
     ],
 )
-def test_a_reply_is_read_or_fails_its_check(reply, min_score, passed, says, server, monkeypatch):
-    monkeypatch.setattr(time, "sleep", lambda _: None)
+def test_a_reply_is_read_or_fails_its_check(reply, min_score, passed, says, server):
     server.answer = lambda _: reply
     result = judged("openai:m", min_score=min_score)
     assert result.passed == passed

@@ -1,10 +1,20 @@
 """`agentic-test generate` and `agentic-test improve`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from agentic_test.api.reading import is_cassette_file, load_conversations, load_trace, read_file
+from agentic_test.authoring.generate import Review, probe
+from agentic_test.authoring.improve import (
+    Proposal,
+    apply,
+    editable,
+    failures_of,
+    fixed_and_broken,
+    propose,
+    try_out,
+)
 from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import (
     EXISTING_FILE,
@@ -16,11 +26,11 @@ from agentic_test.cli.output import (
     mode_option,
 )
 from agentic_test.errors import InputError, ModelError
-
-if TYPE_CHECKING:
-    from agentic_test.authoring.generate import Review
-    from agentic_test.authoring.improve import Proposal
-    from agentic_test.project.settings import Project
+from agentic_test.evals.files.loading import agent_name
+from agentic_test.evals.judging.configured import configured_model
+from agentic_test.files import shown
+from agentic_test.project.settings import Project, find_project
+from agentic_test.reports.store import Store
 
 _model_option = click.option(
     "--model", help="provider:model or module:attribute; see the settings."
@@ -28,20 +38,15 @@ _model_option = click.option(
 _cassette_option = click.option("--cassette", type=FILE, help="Record or replay the model's calls.")
 
 
-def _agent(project: "Project", asked: str | None) -> str:
-    from agentic_test.evals.files.loading import agent_name
-
+def _agent(project: Project, asked: str | None) -> str:
     try:
         return agent_name(project, asked)
     except ValueError as error:
         raise InputError(f"--agent: {error}") from None
 
 
-def _from_traces(review: "Review", source: Path, count: int) -> int:
+def _from_traces(review: Review, source: Path, count: int) -> int:
     """Propose a case for each conversation, and return the exit code."""
-    from agentic_test.api.reading import load_conversations
-    from agentic_test.files import shown
-
     conversations, made, by_name = load_conversations(source), 0, False
     for number, conversation in enumerate(conversations):
         if made == count:
@@ -62,8 +67,8 @@ def _from_traces(review: "Review", source: Path, count: int) -> int:
     if by_name:
         echo(
             "Mocks with byName reach only a framework's or an MCP server's tools. In a "
-            "hand-written "
-            "loop the real tool would run: first name it under [tool.agentic-test.nodes]."
+            "hand-written loop the real tool would run: first name it under "
+            "[tool.agentic-test.nodes]."
         )
     return 0 if made else FAILED
 
@@ -94,25 +99,17 @@ def generate(
     names: tuple[str, ...],
 ) -> None:
     """Propose eval files for what no case covers, in a review folder that `run` skips."""
-    from agentic_test.api.reading import is_cassette_file, load_trace, read_file
-    from agentic_test.authoring.generate import Review, probe
-    from agentic_test.evals.judging.configured import configured_model
-    from agentic_test.files import shown
-    from agentic_test.project.settings import find_project
-
     if accept != bool(names):
         raise click.UsageError("Give --accept together with the names of proposals, or with `all`.")
     project = find_project()
     review = Review(project, name := _agent(project, agent))
     if recording and not is_cassette_file(recording):
         raise SystemExit(_from_traces(review, recording, count))
-    if accept or recording:
-        paths = (
-            [review.from_recording(read_file(recording), recording)]
-            if recording
-            else review.accept(names)
-        )
-        echo("\n".join(f"{'accepted' if accept else 'proposed'}  {shown(path)}" for path in paths))
+    if recording:
+        echo(f"proposed  {shown(review.from_recording(read_file(recording), recording))}")
+        return
+    if accept:
+        echo("\n".join(f"accepted  {shown(path)}" for path in review.accept(names)))
         return
     writer = configured_model(project, model)
     trace = load_trace(learn_from) if learn_from else probe(project, name)
@@ -135,9 +132,7 @@ def generate(
     raise SystemExit(FAILED if gaps and not made else 0)
 
 
-def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -> None:
-    from agentic_test.authoring.improve import fixed_and_broken, try_out
-
+def _verify(project: Project, proposals: list[Proposal], mode: str | None) -> None:
     flags = ["--mode", mode] if mode else []
     before = try_out(project, None, flags)
     attempts = sum(case.repeats for case in before.cases)
@@ -149,7 +144,7 @@ def _verify(project: "Project", proposals: list["Proposal"], mode: str | None) -
         for word, titles in (("fixed", fixed), ("broken", broken)):
             for title in titles:
                 echo(f"  {word}: {title}")
-        if lost := [trial for trial in after.trials if trial.outcome in ("error", "stale")]:
+        if lost := [one for one in after.trials if one.outcome in ("error", "stale")]:
             echo(f"  {len(lost)} attempts gave no result: {lost[0].error}")
 
 
@@ -173,32 +168,27 @@ def improve(
     mode: str | None,
 ) -> None:
     """Propose edits to the agent's prompts from the failures of a saved RUN."""
-    from agentic_test.authoring import improve as work
-    from agentic_test.evals.judging.configured import configured_model
-    from agentic_test.project.settings import find_project
-    from agentic_test.reports.store import Store
-
     project = find_project()
     if number:
         if verify:
             raise click.UsageError("Verify first, then apply.")
-        echo(f"Changed {work.apply(project, number).file}. Next: agentic-test run --mode update")
+        echo(f"Changed {apply(project, number).file}. Next: agentic-test run --mode update")
         return
     saved = Store(project.root).load(run)
-    if not (failures := work.failures_of(saved)):
-        stale = " Its stale takes need: agentic-test run --mode update" * any(
-            c.stale for c in saved.cases
-        )
-        echo(f"The agent failed no case in run {saved.id}.{stale}")
+    if not (failures := failures_of(saved)):
+        message = f"The agent failed no case in run {saved.id}."
+        if any(case.stale for case in saved.cases):
+            message += " Its stale takes need: agentic-test run --mode update"
+        echo(message)
         return
     name = _agent(project, agent or failures[0].agent)
     failures = [case for case in failures if agent or case.agent in (None, name)]
-    work.editable(project, name)
+    editable(project, name)
     writer = configured_model(project, model)
     echo(f"{len(failures)} failed cases: at most 1 model call.")
     try:
         with asking(project, cassette, mode):
-            proposals, dropped = work.propose(project, name, failures, writer, count)
+            proposals, dropped = propose(project, name, failures, writer, count)
     except ModelError as error:
         proposals, dropped = [], [f"The model failed: {error}"]
     for reason in dropped:

@@ -6,6 +6,11 @@ from typing import Any
 
 import click
 
+from agentic_test.analysis import calibration
+from agentic_test.api.block import use_cassette
+from agentic_test.api.whole_run import whole_run
+from agentic_test.cassette.guard import LiveCallGuard
+from agentic_test.cassette.options import resolve_options
 from agentic_test.cli.output import (
     EXISTING_FILE,
     FAILED,
@@ -16,7 +21,14 @@ from agentic_test.cli.output import (
     html_option,
     mode_option,
 )
+from agentic_test.cli.reporting import check_targets
 from agentic_test.errors import InputError
+from agentic_test.evals.judging.configured import configured_judge
+from agentic_test.files import save_text, shown
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import redacting_with
+from agentic_test.redaction.redactor import Redactor
+from agentic_test.wire import interception
 
 
 @click.command()
@@ -50,19 +62,6 @@ def calibrate(
 
     The default is the file in which `serve` saves your labels.
     """
-    from agentic_test.analysis import calibration
-    from agentic_test.api.block import use_cassette
-    from agentic_test.api.whole_run import whole_run
-    from agentic_test.cassette.guard import LiveCallGuard
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.cli.reporting import check_targets
-    from agentic_test.evals.judging.configured import configured_judge
-    from agentic_test.files import save_text, shown
-    from agentic_test.project.settings import find_project
-    from agentic_test.redaction.messages import redacting_with
-    from agentic_test.redaction.redactor import Redactor
-    from agentic_test.wire import interception
-
     project = find_project()
     labels = labels or project.root / project.settings.labels
     if not labels.exists():

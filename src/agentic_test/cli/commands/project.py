@@ -6,14 +6,17 @@ from pathlib import Path
 import click
 
 from agentic_test.cli.output import EXISTING_FILE, Choice, agent_option, echo, echo_raw
+from agentic_test.evals.files.expectations import keyed_checks
+from agentic_test.evals.files.layouts import json_schema
+from agentic_test.evals.files.loading import Loader
+from agentic_test.project.schema import Settings
+from agentic_test.project.settings import find_project
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _WORKFLOW = Path(".github/workflows/evals.yml")
 
 
 def _has_own_agent(folder: Path) -> bool:
-    from agentic_test.project.settings import find_project
-
     if not (folder / "pyproject.toml").is_file():
         return False
     table = find_project(folder).table
@@ -58,9 +61,6 @@ def validate(
     paths: tuple[str, ...], globs: tuple[str, ...], agent: str | None, mocks: Path | None
 ) -> None:
     """Check the settings and the eval files, without importing the agent."""
-    from agentic_test.evals.files.loading import Loader
-    from agentic_test.project.settings import find_project
-
     cases = Loader(find_project(), agent, mocks).load_all((*paths, *globs))
     echo(f"Valid: {len(cases)} cases in {len({case.file for case in cases})} files.")
 
@@ -69,11 +69,6 @@ def validate(
 @click.argument("of", type=Choice(["eval", "mocks", "settings"]), default="eval")
 def schema(of: str) -> None:
     """Print the JSON Schema of eval files, mocks files or the settings."""
-    from agentic_test.evals.files.expectations import keyed_checks
-    from agentic_test.evals.files.layouts import json_schema
-    from agentic_test.project.schema import Settings
-    from agentic_test.project.settings import find_project
-
     if of == "settings":
         found = Settings.model_json_schema()
     elif of == "mocks":

@@ -1,11 +1,17 @@
 """`agentic-test run`."""
 
 import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
+from agentic_test.api.whole_run import whole_run
+from agentic_test.cassette.options import Arguments
 from agentic_test.cli.output import (
     EXISTING_FILE,
     Amount,
@@ -16,6 +22,98 @@ from agentic_test.cli.output import (
     mode_option,
     reporting_options,
 )
+from agentic_test.cli.reporting import Reporting
+from agentic_test.cli.revisions import current_commit
+from agentic_test.cli.selection import Chosen, Selection, choose, input_paths
+from agentic_test.dialects.placeholders import placeholders_for_run
+from agentic_test.evals.execution.options import RunOptions
+from agentic_test.evals.execution.planner import report_for
+from agentic_test.evals.execution.scheduler import run_plan
+from agentic_test.evals.execution.variants import chosen_variants
+from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder
+from agentic_test.evals.files.loading import Loader
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.project import run_stats
+from agentic_test.project.modes import resolve_mode
+from agentic_test.project.settings import Project, find_project
+from agentic_test.redaction.messages import without_credentials
+from agentic_test.reports import terminal
+from agentic_test.reports.run_report import RunReport
+
+
+@contextmanager
+def _all_stats() -> Iterator[list[run_stats.CassetteStats]]:
+    all_stats: list[run_stats.CassetteStats] = []
+
+    def listener(stats: Callable[[], run_stats.CassetteStats]) -> None:
+        all_stats.append(stats())
+
+    run_stats.listeners.append(listener)
+    try:
+        yield all_stats
+    finally:
+        run_stats.listeners.remove(listener)
+
+
+def _has_all_takes(builder: CaseBuilder, chosen: Sequence[Chosen]) -> bool:
+    for case, variant in chosen:
+        takes = builder.takes.of_case(case)
+        if variant:
+            takes = takes.of_variant(variant.name)
+        numbers = range(1, (builder.options.repeats or case.spec.repeats) + 1)
+        if case.enabled and not all(takes.take(number).path.exists() for number in numbers):
+            return False
+    return True
+
+
+def _arguments_for_trying_out(project: Project) -> Arguments:
+    """`improve --verify` sets its mode as code would, which does not allow live calls in CI."""
+    resolved = resolve_mode(None, project)
+    if resolved.source == "CI" or resolved.mode not in ("replay", "live"):
+        return {"mode": "update"}
+    return {}
+
+
+def _execute(
+    builder: CaseBuilder,
+    chosen: Sequence[Chosen],
+    reporting: Reporting,
+    *,
+    cleanup: bool,
+    **about: Any,
+) -> int:
+    """Run the cases, print and save their results, and return the exit code.
+
+    `about` are the fields of the report that say how the cases were chosen.
+    """
+    project, options = builder.project, builder.options
+    commit = current_commit(project.root)
+    with ExitStack() as stack:
+        if reporting.prints_json:  # The agent's own prints must not get into the JSON.
+            stack.enter_context(redirect_stdout(sys.stderr))
+        is_auto = resolve_mode(None, project).mode == "auto" and "mode" not in options.arguments
+        if is_auto and _has_all_takes(builder, chosen):  # A client made at import needs no key.
+            stack.enter_context(placeholders_for_run(project.settings.placeholder_env))
+        all_stats = stack.enter_context(_all_stats())
+        plan = [builder.planned(case, variant) for case, variant in chosen]
+        options.resolve()  # A wrong setting must not leave a saved run behind.
+        run = RunReport(**dict(report_for(project.root.name, plan)), **about)
+        run.commit, run.bounds, run.nodes = commit, reporting.bounds, list(project.settings.nodes)
+        link = None if cleanup and not reporting.html else reporting.link(run)
+        journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
+        seen = run_stats.ShownMisses()
+
+        def show(case: CaseResult, _: Trial) -> None:
+            if case.finished and not case.advisory:
+                case.attempts.sort(key=lambda attempt: attempt.attempt)
+                reporting.echo_raw(terminal.case_lines(case, link, seen))
+
+        run_plan(plan, run, options, journal.add, show)
+        reporting.compare(run)
+    reporting.echo_raw(
+        terminal.closing_lines(run, link, run_stats.summary_line(all_stats) if all_stats else None)
+    )
+    return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)
 
 
 def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -88,18 +186,8 @@ def run(
     **flags: Any,
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
-    from agentic_test.api.whole_run import whole_run
-    from agentic_test.cli.eval_execution import execute
-    from agentic_test.cli.reporting import Reporting
-    from agentic_test.cli.selection import Selection, choose, input_paths
-    from agentic_test.evals.files.loading import Loader
-    from agentic_test.evals.files.planning import Overrides, Planner
-    from agentic_test.evals.variants import chosen_variants
-    from agentic_test.project.settings import find_project
-    from agentic_test.redaction.messages import without_credentials
-
     project = find_project()
-    with whole_run(mode, project, "--allow-stale" * allow_stale):
+    with whole_run(mode, project, "--allow-stale" if allow_stale else ""):
         reporting = Reporting(project, **flags)
         selection = Selection((*paths, *globs), wanted, tags, sample, seed, only_failed, shard)
         loader = Loader(project, agent, mocks)
@@ -110,26 +198,33 @@ def run(
         if only_failed and not (cases or shard):
             echo_error("No case failed when it last ran.")
             return
-        overrides = Overrides(
-            repeats, min_pass_rate, strict_mocks, selection.is_partial, retries, max_cost
+        # These flags choose the agent, the models and the takes.
+        named = agent and without_credentials(agent)
+        given = [("agent", named), ("mocks", mocks), ("repeats", repeats)]
+        given += [("variant", name) for name in variants] + [("model", name) for name in models]
+        variant_flags = [f"--{flag}={value}" for flag, value in given if value]
+        if strict_mocks:
+            variant_flags.append("--strict-mocks")
+        options = RunOptions(
+            project,
+            _arguments_for_trying_out(project) if trying_out else {},
+            remedy=shlex.join([*UPDATE_COMMAND.split(), *variant_flags]),
+            concurrency=concurrency,
+            retries=retries,
+            max_cost=max_cost,
+            repeats=repeats,
+            min_pass_rate=min_pass_rate,
+            strict_mocks=strict_mocks,
+            is_partial=selection.is_partial,
+            keeps_traces=False,
         )
-        given = [
-            ("agent", agent and without_credentials(agent)),
-            ("mocks", mocks),
-            ("repeats", repeats),
-        ]
-        given += [*(("variant", name) for name in variants), *(("model", m) for m in models)]
-        flags_for_takes = [f"--{flag}={value}" for flag, value in given if value]
-        flags_for_takes += ["--strict-mocks"] if strict_mocks else []
-        code = execute(
-            Planner(project, overrides),
+        code = _execute(
+            CaseBuilder(project, options),
             cases,
-            part,
             reporting,
-            concurrency,
             cleanup=cleanup,
-            trying_out=trying_out,
-            flags=flags_for_takes,
+            shard=part,
+            variant_flags=variant_flags,
             selection=selection.leaving_out(project),
         )
     raise SystemExit(code)

@@ -3,7 +3,7 @@
 import json
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -15,19 +15,23 @@ from agentic_test.cli.output import (
     echo_raw,
     reporting_options,
 )
+from agentic_test.cli.reporting import Reporting, check_targets
 from agentic_test.errors import InputError
-
-if TYPE_CHECKING:
-    from agentic_test.reports.run_report import RunReport
-    from agentic_test.reports.store import Store
+from agentic_test.evals.results.gate import Bounds
+from agentic_test.files import save_text
+from agentic_test.project.settings import find_project
+from agentic_test.reports import comparison, terminal
+from agentic_test.reports.journal import JOURNAL, read_run
+from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.run_report import merge as merged
+from agentic_test.reports.store import Store
+from agentic_test.reports.terminal import table
+from agentic_test.text import two_places
 
 _POLL_SECONDS = 0.2
 
 
-def _store() -> "Store":
-    from agentic_test.project.settings import find_project
-    from agentic_test.reports.store import Store
-
+def _store() -> Store:
     return Store(find_project().root)
 
 
@@ -40,9 +44,6 @@ def runs() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_runs(as_json: bool) -> None:
     """List the saved runs, the newest first."""
-    from agentic_test.reports.terminal import table
-    from agentic_test.text import two_places
-
     store = _store()
     found = [store.summary(id) for id in reversed(store.ids())]
     if as_json:
@@ -62,8 +63,6 @@ def list_runs(as_json: bool) -> None:
 @click.argument("name", default="latest", metavar="[RUN | THREAD_ID]")
 def show(name: str) -> None:
     """Print a run, or the conversation of one attempt."""
-    from agentic_test.reports import terminal
-
     store = _store()
     may_be_thread = name not in ("latest", "previous") and not Path(name).exists()
     may_be_thread = may_be_thread and not any(id.startswith(name) for id in store.ids())
@@ -83,9 +82,6 @@ def show(name: str) -> None:
 @click.argument("name", default="latest", metavar="[RUN]")
 def watch(name: str) -> None:
     """Follow a run until it ends, and exit as its gate says."""
-    from agentic_test.reports import terminal
-    from agentic_test.reports.journal import read_run
-
     path, printed = _store().find(name), set[int]()
     while True:
         run = read_run(path)
@@ -99,9 +95,7 @@ def watch(name: str) -> None:
         time.sleep(_POLL_SECONDS + len(run.trials) / 2000)
 
 
-def _shards(store: "Store", names: tuple[str, ...]) -> list["RunReport"]:
-    from agentic_test.reports.journal import JOURNAL, read_run
-
+def _shards(store: Store, names: tuple[str, ...]) -> list[RunReport]:
     if names:
         paths = [store.find(name) for name in names]
         files = [
@@ -127,12 +121,6 @@ def _shards(store: "Store", names: tuple[str, ...]) -> list["RunReport"]:
 @reporting_options
 def merge(names: tuple[str, ...], **flags: Any) -> None:
     """Join the shards of a suite under one gate. A missing shard fails it."""
-    from agentic_test.cli.reporting import Reporting
-    from agentic_test.evals.results.gate import Bounds
-    from agentic_test.project.settings import find_project
-    from agentic_test.reports import terminal
-    from agentic_test.reports.run_report import merge as merged
-
     reporting = Reporting(find_project(), **flags)
     if problems := reporting.problems(list(map(Path, names))):
         raise InputError("\n".join(problems))
@@ -173,11 +161,6 @@ def compare(
     html: Path | None,
 ) -> None:
     """Say whether RUN_B is better or worse than RUN_A, case by case and as a whole."""
-    from agentic_test.cli.reporting import check_targets
-    from agentic_test.files import save_text
-    from agentic_test.project.settings import find_project
-    from agentic_test.reports import comparison, terminal
-
     targets = {"--markdown": markdown, "--html": html}
     if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):
         raise InputError("\n".join(problems))

@@ -1,10 +1,16 @@
 """`agentic-test score`."""
 
+import sys
+import time
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
+from agentic_test.analysis import scoring
+from agentic_test.api.reading import load_conversations
+from agentic_test.cassette.options import resolve_options
 from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import (
     EXISTING_FILE,
@@ -13,7 +19,15 @@ from agentic_test.cli.output import (
     mode_option,
     reporting_options,
 )
+from agentic_test.cli.reporting import Reporting
+from agentic_test.cli.revisions import current_commit
 from agentic_test.errors import InputError
+from agentic_test.files import shown
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import redacting_with
+from agentic_test.redaction.redactor import for_plain_text
+from agentic_test.reports import terminal
+from agentic_test.reports.run_report import RunReport
 
 
 @click.command(cls=ReportingCommand)
@@ -26,22 +40,6 @@ def score(
     traces: tuple[Path, ...], checks: Path, cassette: Path | None, mode: str | None, **flags: Any
 ) -> None:
     """Run checks over TRACES: OpenTelemetry exports or message logs. No agent runs."""
-    import sys
-    import time
-    from contextlib import nullcontext, redirect_stdout
-
-    from agentic_test.analysis import scoring
-    from agentic_test.api.reading import load_conversations
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.cli.reporting import Reporting
-    from agentic_test.cli.revisions import current_commit
-    from agentic_test.files import shown
-    from agentic_test.project.settings import find_project
-    from agentic_test.redaction.messages import redacting_with
-    from agentic_test.redaction.redactor import for_plain_text
-    from agentic_test.reports import terminal
-    from agentic_test.reports.run_report import RunReport
-
     project, began = find_project(), time.perf_counter()
     reporting = Reporting(project, **flags)
     problems = reporting.problems([*traces, checks, *filter(None, [cassette])])

@@ -1,12 +1,23 @@
 """`agentic-test exec` and `agentic-test serve`: for agents and checks in any language."""
 
 import os
+import secrets
+import shlex
+import socket
+import warnings
 from pathlib import Path
 
 import click
 
+from agentic_test.api.opening import opened
+from agentic_test.api.whole_run import whole_run
+from agentic_test.cassette.options import resolve_options
+from agentic_test.cassette.recorder import Recorder
 from agentic_test.cli.output import FAILED, FILE, echo, echo_error, mode_option
 from agentic_test.errors import CassetteError, InputError
+from agentic_test.project.settings import find_project
+from agentic_test.proxy.child import run_to_end
+from agentic_test.proxy.server import proxied_environment
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -18,17 +29,6 @@ def exec_command(
     path: Path, mode: str | None, allow_unused: bool, command: tuple[str, ...]
 ) -> None:
     """Run COMMAND with its model calls on a cassette, through a loopback proxy."""
-    import shlex
-    import warnings
-
-    from agentic_test.api.opening import opened
-    from agentic_test.api.whole_run import whole_run
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.recorder import Recorder
-    from agentic_test.project.settings import find_project
-    from agentic_test.proxy.child import run_to_end
-    from agentic_test.proxy.server import proxied_environment
-
     project, code, stopped_by = find_project(), FAILED, 0
     remedy = shlex.join(
         ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--", *command]
@@ -64,15 +64,10 @@ def exec_command(
 @mode_option
 def serve(port: int, token: str | None, mode: str | None) -> None:
     """Serve the saved runs and a JSON API for checks, on loopback."""
-    import secrets
-    import socket
-
-    from agentic_test.api.whole_run import whole_run
-    from agentic_test.project.settings import find_project
-
-    try:
+    try:  # Not at the top: the server is an extra, and `exec` needs none of it.
         import uvicorn
 
+        from agentic_test.evals.execution.libraries import guarding_imports
         from agentic_test.server.app import create_app
     except ModuleNotFoundError as error:
         raise InputError(f'`serve` needs {error.name}. Install the extra "serve".') from None
@@ -85,7 +80,7 @@ def serve(port: int, token: str | None, mode: str | None) -> None:
         ) from None
     # asyncio sets this only on sockets that it opens. Without it, a reply can wait for 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    with listener, whole_run(mode, project):
+    with listener, whole_run(mode, project), guarding_imports():
         port = listener.getsockname()[1]
         app = create_app(project, secret, port)
         echo(f"Serving on http://127.0.0.1:{port}/?token={'<your token>' if token else secret}")

@@ -33,6 +33,17 @@ Text = Annotated[str, Field(min_length=1)]
 Pattern = Annotated[Text, AfterValidator(check_pattern)]
 
 
+def schema_problem(schema: dict[str, Any], value: Any) -> str | None:
+    """Where and how a value does not fit a JSON Schema, if it does not."""
+    from jsonschema import exceptions, validators
+    from referencing import Registry
+
+    # An empty registry fetches no $ref from the network.
+    validator = validators.validator_for(schema)(schema, registry=Registry())
+    error = exceptions.best_match(validator.iter_errors(value))
+    return f"at {error.json_path}: {error.message}" if error else None
+
+
 class Succeeded(Check):
     """The agent ended every turn without an error, in time and within its budget."""
 
@@ -119,17 +130,10 @@ class AnswerFits(Check):
         return "the answer fits the JSON Schema"
 
     def examine(self, run: AgentRun) -> Finding:
-        from jsonschema import exceptions, validators
-        from referencing import Registry
-
         if (value := parse(answer := answer_of(run))) is NOT_JSON:
             return Finding(False, f"it is not JSON: {quoted(answer)}")
-        # An empty registry fetches no $ref from the network.
-        validator = validators.validator_for(self.json_schema)(
-            self.json_schema, registry=Registry()
-        )
-        error = exceptions.best_match(validator.iter_errors(value))
-        return Finding(not error, f"at {error.json_path}: {error.message}" if error else "it fits")
+        problem = schema_problem(self.json_schema, value)
+        return Finding(not problem, problem or "it fits")
 
 
 class AnswerIs(Check):

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol
@@ -96,6 +96,10 @@ class Check(BaseModel):
     def reported_metric(self) -> str | None:
         """The name under which reports show the mean of its findings' `value`, if they have one."""
         return None
+
+    def _libraries(self) -> Iterable[str]:
+        """The libraries that `examine` imports on demand."""
+        return ()
 
     def load_named(self, resolver: Resolver) -> "Check":
         """For a check in an eval file: the check to run, with whatever it names loaded."""
@@ -220,6 +224,13 @@ def runs_own_code(check: Check) -> bool:
     inner = any(runs_own_code(value) for value in fields if isinstance(value, Check))
     is_ours = type(check).__module__.startswith("agentic_test.")
     return inner or not is_ours or any(map(callable, fields))
+
+
+def libraries_of(check: Check) -> Iterable[str]:
+    """The libraries that a check will import on demand."""
+    while isinstance(check, Not | Weighted):
+        check = check.check
+    return check._libraries()  # noqa: SLF001
 
 
 def weight_of(check: Check) -> float:

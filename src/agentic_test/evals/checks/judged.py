@@ -1,5 +1,6 @@
 """The checks that ask a judge. Takes store their prompts, so those must never change."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -22,7 +23,7 @@ from agentic_test.evals.checks.check import (
 from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_text
 from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
-from agentic_test.evals.judging.models import delimited
+from agentic_test.evals.judging.models import delimited, libraries_of_model
 from agentic_test.evals.results.records import Judgement
 from agentic_test.redaction.messages import redact_message, safe_to_show
 from agentic_test.trace.nodes import plain
@@ -65,6 +66,9 @@ class AsksJudge(Check):
 
     judge: Annotated[Any, WithJsonSchema({"type": "string"})] = None
 
+    def _libraries(self) -> Iterable[str]:
+        return ["json_repair", *libraries_of_model(self.judge)]
+
     def load_named(self, resolver: Resolver) -> Check:
         return self.model_copy(update={"judge": resolver.judge(self.judge)})
 
@@ -79,10 +83,18 @@ class Judged(AsksJudge):
 
     @property
     def description(self) -> str:
-        subject = self.about if isinstance(self.about, Address) else f"the {self.about}"
-        subject = "the answer with its evidence" if self.about == "trace" else subject
+        subject = f"the {self.about}"
+        if isinstance(self.about, Address):
+            subject = str(self.about)
+        elif self.about == "trace":
+            subject = "the answer with its evidence"
         how = "accepts" if self.min_score is None else f"gives at least {self.min_score:g} to"
         return f"the judge {how} {subject} for {quoted(self.rubric)}"
+
+    def _libraries(self) -> Iterable[str]:
+        yield from super()._libraries()
+        if isinstance(self.about, Address):
+            yield "jsonpath"
 
     def _text(self, run: AgentRun) -> str:
         if not isinstance(self.about, Address):

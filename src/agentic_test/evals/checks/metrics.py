@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Real
 from typing import Annotated, Any
 
@@ -23,7 +23,7 @@ from agentic_test.evals.checks.check import (
     finished,
     quoted,
 )
-from agentic_test.evals.judging.models import as_embedder, similarity
+from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, parse
@@ -155,6 +155,9 @@ class Similar(Measure):
     def needs_reference(self) -> bool:
         return self.reference is None
 
+    def _libraries(self) -> Iterable[str]:
+        return libraries_of_model(self.embedder)
+
     def load_named(self, resolver: Resolver) -> Check:
         return self.model_copy(update={"embedder": resolver.embedder(self.embedder)})
 
@@ -235,7 +238,9 @@ class Retrieved(Measure):
         results, wanted = self._results(run), list(dict.fromkeys(map(str, self.ids)))
         missing = [id for id in wanted if not any(_holds_id(result, id) for result in results)]
         found = len(wanted) - len(missing)
-        seen = f"{found} of {len(wanted)} were" + (f"; not {quoted(missing)}" if missing else "")
+        seen = f"{found} of {len(wanted)} were"
+        if missing:
+            seen += f"; not {quoted(missing)}"
         if self.tool and self.tool not in run.tools_offered:
             seen += f". No such tool was offered.{did_you_mean(self.tool, run.tools_offered)}"
         return self.found(found / len(wanted), seen)

@@ -3,6 +3,7 @@
 import json
 import operator
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -191,7 +192,9 @@ class NodeCount(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         runs = runs_of(run, self.node) if self.node else _runs_of_type(run, self.kind or "")
-        seen = f"it is {len(runs)}" + ("" if runs else f"; {_that_ran(run)}")
+        seen = f"it is {len(runs)}"
+        if not runs:
+            seen += f"; {_that_ran(run)}"
         return Finding(compare(len(runs), self.how, self.count), seen)
 
 
@@ -208,6 +211,9 @@ class NodeValue(Check):
             return f"{self.address} {'does not exist' if self.value is False else 'exists'}"
         return f"{self.address} {_WORDS[self.how]} {quoted(self.value)}"
 
+    def _libraries(self) -> Iterable[str]:
+        return ["jsonpath"]
+
     def examine(self, run: AgentRun) -> Finding:
         try:
             actual = self.address.value(run)
@@ -215,9 +221,7 @@ class NodeValue(Check):
             if self.how != "exists":
                 raise
             return Finding(self.value is False, str(nothing))
-        holds = (
-            self.value is not False
-            if self.how == "exists"
-            else compare(actual, self.how, self.value)
-        )
-        return Finding(holds, f"it is {quoted(actual)}")
+        seen = f"it is {quoted(actual)}"
+        if self.how == "exists":
+            return Finding(self.value is not False, seen)
+        return Finding(compare(actual, self.how, self.value), seen)

@@ -4,13 +4,13 @@ import copy
 import fnmatch
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks.answer import Text, schema_problem
 from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
 from agentic_test.evals.checks.metrics import Measure
 from agentic_test.trace.model import ModelCall
@@ -139,11 +139,16 @@ class Trajectory(Measure):
         share = "" if self.at_least == 1 else f", to a share of {self.at_least:g}"
         return f"the calls {how[self.order]} [{self._named(range(len(self.calls)))}]{share}"
 
+    def _libraries(self) -> Iterable[str]:
+        return ["deepdiff"] if self.tolerance else []
+
     def _named(self, numbers: Sequence[int]) -> str:
         return ", ".join(" or ".join(map(str, self.calls[number])) for number in numbers)
 
     def _without_ignored(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        import jsonpath
+        if not self.ignore:
+            return arguments
+        import jsonpath  # Checking the paths has imported it.
 
         arguments = copy.deepcopy(arguments)
         for path in self.ignore:
@@ -190,10 +195,7 @@ class Trajectory(Measure):
         return self.found(len(found) / total if total else 1, seen)
 
 
-def _schema_problem(call: ModelCall, tool: ToolCall) -> str | None:
-    from jsonschema import exceptions, validators
-    from referencing import Registry
-
+def _problem_of(call: ModelCall, tool: ToolCall) -> str | None:
     if not (schemas := call.tool_schemas):
         raise NoEvidence(f"the request in which {tool.name} was called describes no tool")
     if tool.name not in schemas:
@@ -202,10 +204,7 @@ def _schema_problem(call: ModelCall, tool: ToolCall) -> str | None:
         return None  # It takes free text, or is one of the provider's own.
     if not isinstance(tool.arguments, dict):
         return "they are not a JSON object"
-    # An empty registry fetches no $ref from the network.
-    validator = validators.validator_for(schema)(schema, registry=Registry())
-    error = exceptions.best_match(validator.iter_errors(tool.arguments))
-    return f"at {error.json_path}: {error.message}" if error else None
+    return schema_problem(schema, tool.arguments)
 
 
 class ValidToolArguments(Check):
@@ -217,9 +216,12 @@ class ValidToolArguments(Check):
     def description(self) -> str:
         return "every tool call fits its schema"
 
+    def _libraries(self) -> Iterable[str]:
+        return ["jsonschema"]
+
     def examine(self, run: AgentRun) -> Finding:
         pairs = [(call, tool) for call in all_calls(run) for tool in call.tool_calls]
-        problems = [f"{_shown(t)}: {p}" for call, t in pairs if (p := _schema_problem(call, t))]
+        problems = [f"{_shown(t)}: {p}" for call, t in pairs if (p := _problem_of(call, t))]
         return Finding(not problems, "; ".join(problems) or f"all {len(pairs)} do")
 
 

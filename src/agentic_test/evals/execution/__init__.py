@@ -1,1 +1,1 @@
-"""Run trials: schedule them, watch each one, and build its result."""
+"""Run attempts: schedule them, watch each one, and build its result."""

@@ -1,4 +1,4 @@
-"""Watch one trial's agent, and stop it once its time or budget is spent."""
+"""Watch one attempt's agent, and stop it once its time or budget is spent."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ from agentic_test.wire.messages import StubResponse
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """The most that one trial's agent may use before it is refused another model call."""
+    """The most that one attempt's agent may use before it is refused another model call."""
 
     steps: int | None = None
     tokens: int | None = None
@@ -42,8 +42,8 @@ def _steps_of(call: PendingCall) -> int:
     return call.route.generates and (not call.collector.ending or call.observed().answered)
 
 
-class TrialMonitor(Capture, Stopwatch):
-    """Captures a trial's trace, and refuses the agent's next call once a limit is reached.
+class AttemptMonitor(Capture, Stopwatch):
+    """Captures an attempt's trace, and refuses the agent's next call once a limit is reached.
 
     `stopped` then says which limit it was.
     """
@@ -62,7 +62,7 @@ class TrialMonitor(Capture, Stopwatch):
     ) -> None:
         super().__init__(exclude)
         self._retries = Retries(retries, throttle, self._paused)
-        # The error for the first model call that may or may not have been this trial's.
+        # The error for the first model call that may or may not have been this attempt's.
         self.uncertain: CassetteError | None = None
         # The calls of judges and simulated users.
         self._our_calls: list[PendingCall] = []
@@ -144,7 +144,7 @@ class TrialMonitor(Capture, Stopwatch):
             return super().handle(call)
 
     def note_unowned(self, call: Call) -> None:
-        """Remember a model call that may be this trial's."""
+        """Remember a model call that may be this attempt's."""
         super().note_unowned(call)
         if self.claims(call.request):
             self.uncertain = self.uncertain or unowned_error(call.request)

@@ -1,30 +1,32 @@
-"""Run the trials of many cases concurrently."""
+"""Run the attempts of many cases concurrently."""
 
 import contextvars
 import gc
 import queue
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from agentic_test.errors import FakeError, NoPriceError, SettingsError
-from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.check import Check, runs_own_code
-from agentic_test.evals.execution.config import AgentSpec, RunConfig
-from agentic_test.evals.execution.model_choice import SIGNING_CLIENTS
-from agentic_test.evals.execution.trial import TrialRunner
+from agentic_test.evals.execution.attempt import Attempt
+from agentic_test.evals.execution.libraries import guarding_imports, import_libraries
+from agentic_test.evals.execution.monitor import AttemptMonitor
+from agentic_test.evals.execution.options import RunOptions
+from agentic_test.evals.execution.planner import PlannedCase
+from agentic_test.evals.execution.variants import SIGNING_CLIENTS
 from agentic_test.evals.executor import Resumable, RunningCall, Workers, started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.retries import Throttle
-from agentic_test.evals.takes import CaseTakes
 from agentic_test.patching import variables_set
+from agentic_test.text import printable
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.trace.cost import NEEDS_EXTRA, has_prices
 from agentic_test.wire import interception, scope
@@ -37,53 +39,35 @@ Listener = Callable[[CaseResult, Trial], None]
 _POLL_SECONDS = 0.02
 
 
-@dataclass(frozen=True)
-class PlannedCase:
-    """A case with its agent, its takes, and the result that its trials fill."""
+@contextmanager
+def _progress_bar(name: str, total: int) -> Iterator[Callable[[], None]]:
+    """Show a bar during a block. It yields the function that counts one finished attempt."""
+    # Not at the top: only a terminal needs rich.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    case: EvalCase
-    agent_spec: AgentSpec
-    takes: CaseTakes | None
-    result: CaseResult
-    # The environment variables of its variant.
-    environment: Mapping[str, str] = field(default_factory=dict)
-
-
-def result_for(case: EvalCase, repeats: int) -> CaseResult:
-    """An empty result for a case, which its trials will fill."""
-    return CaseResult(
-        name=case.name,
-        file=case.file,
-        advisory=case.advisory,
-        repeats=repeats if case.enabled else 0,
-        min_pass_rate=case.min_pass_rate,
-        tags=list(case.tags),
-        row=case.row,
-    )
-
-
-def report_for(name: str, plan: Sequence[PlannedCase]) -> EvalReport:
-    """A report that holds the plan's results, which are still empty."""
-    return EvalReport(
-        name=name,
-        cases=[planned.result for planned in plan if planned.case.enabled],
-        skipped=[planned.result for planned in plan if not planned.case.enabled],
-    )
+    title = TextColumn("{task.description}", markup=False)
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task(printable(name), total=total)
+        yield lambda: bar.advance(task)
 
 
 @contextmanager
-def _for_late_tasks(config: RunConfig) -> Iterator[None]:
+def _for_late_tasks(options: RunOptions) -> Iterator[None]:
     """Keep intercepting for the asyncio tasks that agents start in a block and leave running."""
-    before = _tasks(config)
+    before = _tasks(options)
     try:
         yield
     finally:
-        interception.hold_until_done(_tasks(config) - before)
+        interception.hold_until_done(_tasks(options) - before)
 
 
 @contextmanager
 def _collecting_less_often(concurrency: int) -> Iterator[None]:
-    """Each trial under way holds some hundred objects, which would trigger a collection each."""
+    """Each attempt under way holds some hundred objects, which would trigger a collection each."""
     before = gc.get_threshold()
     if before[0]:
         gc.set_threshold(max(before[0], 200 * concurrency), *before[1:])
@@ -93,20 +77,20 @@ def _collecting_less_often(concurrency: int) -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-def _tasks(config: RunConfig) -> set[Any]:
-    loop = config.loop or started_loop()
+def _tasks(options: RunOptions) -> set[Any]:
+    loop = options.loop or started_loop()
     return interception.pending_tasks(loop) if loop else set()
 
 
 class _Scheduler:
-    """Starts trials as the throttle allows, and moves each on whenever it can go further.
+    """Starts attempts as the throttle allows, and moves each on whenever it can go further.
 
-    A trial has a context of its own. While its async agent works, it has no thread.
+    An attempt has a context of its own. While its async agent works, it has no thread.
     """
 
-    def __init__(self, config: RunConfig, concurrency: int) -> None:
-        self._config, self._throttle = config, Throttle(concurrency)
-        self._workers = Workers(concurrency)
+    def __init__(self, options: RunOptions, cancelled: threading.Event) -> None:
+        self._options, self._cancelled = options, cancelled
+        self._throttle, self._workers = Throttle(options.concurrency), Workers(options.concurrency)
         self._jobs: deque[tuple[PlannedCase, int]] = deque()
         self._running = 0
         self._awaited: set[RunningCall] = set()
@@ -114,24 +98,25 @@ class _Scheduler:
         self._finished = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._spent = 0.0
-        # Why no further trial starts.
+        # Why no further attempt starts.
         self.stop_reason: str | None = None
         handlers, certain = scope.owners()
         with scope.using(handlers if certain else scope.inherited()):
             self._origin = contextvars.copy_context()
 
-    def run(self, plan: Iterable[PlannedCase], listener: Listener) -> None:
-        """Run these cases' trials, and call the listener in this thread as each one ends."""
+    def run(self, plan: Iterable[PlannedCase], listeners: Sequence[Listener]) -> None:
+        """Run these cases' attempts, and call the listeners in this thread as each one ends."""
         self._jobs += ((p, number + 1) for p in plan for number in range(p.result.repeats))
         next_check = 0.0
-        while self._start_more() and not self._config.cancelled.is_set():
+        while self._start_more() and not self._cancelled.is_set():
             with suppress(queue.Empty):
                 item = self._finished.get(timeout=_POLL_SECONDS)
                 if isinstance(item, BaseException):
                     raise item
                 item[0].attempts.append(item[1])
-                listener(*item)
-            if self._config.timeout and (now := time.perf_counter()) > next_check:
+                for listener in listeners:
+                    listener(*item)
+            if self._options.timeout and (now := time.perf_counter()) > next_check:
                 next_check = now + _POLL_SECONDS
                 for running in list(self._awaited):
                     running.end_if_late()
@@ -145,30 +130,33 @@ class _Scheduler:
     def _start_more(self) -> bool:
         """Start what may start. False if there is nothing left to wait for."""
         with self._lock:
-            may_start = not (self.stop_reason or self._config.cancelled.is_set())
+            may_start = not (self.stop_reason or self._cancelled.is_set())
             while may_start and self._jobs and self._running < self._throttle.limit:
                 self._running += 1
-                work, context = self._trial(*self._jobs.popleft()), self._origin.copy()
+                work, context = self._attempt(*self._jobs.popleft()), self._origin.copy()
                 job = scope.Job(context.run(scope.to_pass_on), pooled=False)
                 self._workers.submit(partial(self._advance, work, context, job))
             return bool(self._running) or not self._finished.empty()
 
-    def _trial(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
-        case, take = planned.case, planned.takes.take(number) if planned.takes else None
+    def _attempt(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
+        case, options = planned.case, self._options
+        take = planned.takes.take(number) if planned.takes else None
         # A check may use what the factory made, such as a sqlite connection, which needs its
         # thread.
-        keeps_thread = planned.agent_spec.is_factory and self._config.timeout is None
+        keeps_thread = planned.agent.is_factory and options.timeout is None
         keeps_thread = keeps_thread and any(
             isinstance(step, Check) and runs_own_code(step) for step in case.steps
         )
-        with TrialRunner(case, planned.agent_spec, self._config, take, self._throttle) as runner:
+        with Attempt(
+            case, planned.agent, options, take, self._throttle, self._cancelled
+        ) as attempt:
             for step in case.steps:
                 if keeps_thread:
-                    runner.play(step)
+                    attempt.play(step)
                 else:
-                    yield from runner.playing(step)
-        self._decide_whether_to_stop(runner)
-        return planned.result, runner.record(number)
+                    yield from attempt.playing(step)
+        self._decide_whether_to_stop(attempt.monitor)
+        return planned.result, attempt.record(number)
 
     def _advance(
         self,
@@ -193,13 +181,13 @@ class _Scheduler:
         self._awaited.add(running)
         running.when_ended(resume)
 
-    def _decide_whether_to_stop(self, runner: TrialRunner) -> None:
-        most, reason = self._config.max_cost, None
-        if refusal := runner.wrong_key():
+    def _decide_whether_to_stop(self, monitor: AttemptMonitor) -> None:
+        most, reason = self._options.max_cost, None
+        if refusal := monitor.wrong_key():
             reason = f"a provider refused the key or its account ({refusal}). Check the key"
         elif most is not None:
             try:
-                cost = runner.spent()
+                cost = monitor.spent()
             except NoPriceError as error:
                 cost, reason = 0, f"the limit on its cost cannot be kept, because {error}"
             with self._lock:
@@ -209,59 +197,76 @@ class _Scheduler:
         self.stop_reason = self.stop_reason or reason
 
 
-def _check_before_start(plan: Sequence[PlannedCase], config: RunConfig) -> None:
-    if config.max_cost is not None and not has_prices():
+def _check_before_start(plan: Sequence[PlannedCase], options: RunOptions) -> None:
+    if options.max_cost is not None and not has_prices():
         raise SettingsError(f"A limit on the cost cannot be kept: {NEEDS_EXTRA}.")
+    nodes = options.nodes.nodes
     for planned in plan:
         for name, mock in planned.case.mocks.items():
-            if problem := mock_problem(name, mock, config.nodes.nodes):
+            if problem := mock_problem(name, mock, nodes):
                 raise FakeError(f'In the case "{planned.case.name}", {problem}')
 
 
 def _unapplied_models(plan: Sequence[PlannedCase]) -> Iterator[str]:
     """A model that no call was sent to would seem to be as good as the agent's own."""
-    ran = (p for p in plan if any(trial.outcome != "stale" for trial in p.result.attempts))
-    for choice in dict.fromkeys(planned.agent_spec.model for planned in ran):
+    ran = (p for p in plan if any(attempt.outcome != "stale" for attempt in p.result.attempts))
+    for choice in dict.fromkeys(planned.agent.model for planned in ran):
         if choice and choice.problem:
             yield choice.problem
+
+
+@contextmanager
+def _ready_for(plan: Sequence[PlannedCase], options: RunOptions) -> Iterator[None]:
+    """Import, patch and hold in place for the whole run what its attempts need."""
+    with ExitStack() as stack:
+        stack.enter_context(guarding_imports())
+        import_libraries(plan, options)
+        stack.enter_context(interception.activated())
+        stack.enter_context(options.nodes.in_place())
+        stack.enter_context(TOOL_HOOKS.held())
+        if options.concurrency > 1:
+            stack.enter_context(QUEUE_WATCHER.held())
+        if any(planned.agent.model for planned in plan):
+            stack.enter_context(SIGNING_CLIENTS.held())
+        stack.enter_context(_for_late_tasks(options))
+        stack.enter_context(_collecting_less_often(options.concurrency))
+        yield
 
 
 def run_plan(
     plan: Sequence[PlannedCase],
     report: EvalReport,
-    config: RunConfig,
-    concurrency: int,
-    listener: Listener,
+    options: RunOptions,
+    *listeners: Listener,
+    cancelled: threading.Event | None = None,
+    shows_progress: bool = True,
 ) -> None:
-    """Fill the report. After Ctrl-C it holds the trials that had finished, and says so."""
-    _check_before_start(plan, config)
-    scheduler, began = _Scheduler(config, concurrency), time.perf_counter()
-    with (
-        interception.activated(),
-        config.nodes.in_place(),
-        TOOL_HOOKS.held(),
-        QUEUE_WATCHER.held() if concurrency > 1 else nullcontext(),
-        SIGNING_CLIENTS.held() if any(p.agent_spec.model for p in plan) else nullcontext(),
-        _for_late_tasks(config),
-        _collecting_less_often(concurrency),
-    ):
-        is_whole = False
+    """Fill the report. After Ctrl-C it holds the attempts that had finished, and says so."""
+    _check_before_start(plan, options)
+    cancelled = cancelled or threading.Event()
+    scheduler = _Scheduler(options, cancelled)
+    with ExitStack() as stack:
+        if shows_progress and sys.stderr.isatty():
+            total = sum(case.repeats for case in report.cases)
+            advance = stack.enter_context(_progress_bar(report.name, total))
+            listeners = (lambda *_: advance(), *listeners)
+        stack.enter_context(_ready_for(plan, options))
+        is_whole, began = False, time.perf_counter()
         try:
             # The environment is the whole process's, so such variants take turns.
             for environment, cases in groupby(plan, lambda planned: planned.environment):
                 with variables_set(environment):
-                    scheduler.run(cases, listener)
-            is_whole = not config.cancelled.is_set()
+                    scheduler.run(cases, listeners)
+            is_whole = not cancelled.is_set()
         except KeyboardInterrupt:
             pass
         finally:
             if not is_whole:
-                config.cancelled.set()
+                cancelled.set()
             scheduler.close()
     for case in report.cases:
-        case.attempts.sort(key=lambda trial: trial.attempt)
-    unfinished = not all(planned.result.finished for planned in plan)
-    report.interrupted = unfinished and not is_whole
-    report.stopped = scheduler.stop_reason if unfinished else None
+        case.attempts.sort(key=lambda attempt: attempt.attempt)
+    if not all(planned.result.finished for planned in plan):
+        report.interrupted, report.stopped = not is_whole, scheduler.stop_reason
     report.objections += _unapplied_models(plan)
     report.duration_ms = (time.perf_counter() - began) * 1000

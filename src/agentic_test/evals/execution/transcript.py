@@ -1,4 +1,4 @@
-"""A trial's conversation turn by turn, redacted so that it can be saved and shown."""
+"""An attempt's conversation turn by turn, redacted so that it can be saved and shown."""
 
 import sys
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ class TurnWriter:
 
     @property
     def system_prompts(self) -> list[str]:
-        """The prompts that the steps refer to. Thousands of trials may share one text."""
+        """The prompts that the steps refer to. Thousands of attempts may share one text."""
         return [sys.intern(str(self._clean(prompt))) for prompt in self._prompts]
 
     def _clean(self, text: str) -> str:
@@ -135,8 +135,9 @@ def redact_check(check: CheckResult, redactor: Redactor) -> None:
     for piece in check.evidence:
         piece.source, text = clean(piece.source), clean(piece.text)
         left_out = len(text) - _MAX_EVIDENCE_SHOWN
-        note = f"\n({left_out:,} more characters are not shown)" if left_out > 0 else ""
-        piece.text = text[:_MAX_EVIDENCE_SHOWN] + note
+        piece.text = text[:_MAX_EVIDENCE_SHOWN]
+        if left_out > 0:
+            piece.text += f"\n({left_out:,} more characters are not shown)"
     if asked := check.judgement:
         asked.rubric, asked.text = clean(asked.rubric), clean(asked.text)
         asked.input, asked.reason = clean(asked.input), clean(asked.reason)
@@ -159,10 +160,6 @@ class Transcript:
         _, first_call, first_node = self._sent[-1]
         tools = [tool.name for call in self._run.calls[first_call:] for tool in call.tool_calls]
         return tools + [node.id for node in self._run.node_runs[first_node:]]
-
-    def clean(self, text: str) -> str:
-        """The text redacted, or a note in its place if `redact=` fails."""
-        return redact_message(text, self._redactor)
 
     def records(self, source: Source) -> tuple[list[TurnRecord], list[str]]:
         """Every turn so far, including one that the agent did not finish, and the prompts."""

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,8 @@ from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import AgenticTestError, ModelError
-from agentic_test.evals.executor import TrialExecutor, blocking
+from agentic_test.evals.executor import Executor, blocking
+from agentic_test.evals.retries import Retries, Throttle, retrying
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import excerpt
 from agentic_test.validation_messages import did_you_mean
@@ -27,7 +27,10 @@ from agentic_test.wire.client import http_client
 from agentic_test.wire.jsontext import encode, parse
 from agentic_test.wire.messages import Response
 
-_ATTEMPTS = 3
+
+def _post(url: str, **given: Any) -> Any:
+    with retrying(Retries(find_project().settings.retries, Throttle(1))):
+        return http_client().post(url, **given)
 
 
 def _ask_over_http(provider: Provider, model: str, system: str, user: str) -> str:
@@ -40,17 +43,10 @@ def _ask_over_http(provider: Provider, model: str, system: str, user: str) -> st
     dialect = DIALECTS[provider.dialect]
     path, headers, body = dialect.write_request(model, system, user, key)
     url, headers = provider.api_url() + path, {**headers, **token, **JSON_HEADERS}
-    for attempt in range(1, _ATTEMPTS + 1):
-        response = http_client().post(url, content=encode(body), headers=headers)
-        status = response.status_code
-        if attempt == _ATTEMPTS or not (status in (408, 409, 429) or status >= 500):
-            break
-        wait = response.headers.get("retry-after", "")
-        time.sleep(min(int(wait), 60) if wait.isdecimal() else attempt / 2)
-    answer = parse(response.content)
-    reply = (
-        dialect.read(Response(status, {}, JsonBody(answer))) if isinstance(answer, dict) else None
-    )
+    response = _post(url, content=encode(body), headers=headers)
+    answer, reply = parse(response.content), None
+    if isinstance(answer, dict):
+        reply = dialect.read(Response(response.status_code, {}, JsonBody(answer)))
     if not response.is_success or reply is None:
         message = text(answer, "error", "message") or response.text
         raise ModelError(f"status {response.status_code}: {excerpt(message)}")
@@ -88,6 +84,7 @@ class LanguageModel:
 
     def __init__(self, client: Any, model: str | None = None) -> None:
         self._ask: AskFunction
+        self._is_named = isinstance(client, str)
         if isinstance(client, str):
             self._ask = _ask_by_name(client)
         elif model is not None:
@@ -104,12 +101,16 @@ class LanguageModel:
 
         `purpose` labels the call in the take. Inside a check, pass the `AgentRun` as `caller`.
         """
-        reply = call_with_purpose(
-            purpose, lambda: self._ask(system, user, caller or TrialExecutor())
-        )
+        reply = call_with_purpose(purpose, lambda: self._ask(system, user, caller or Executor()))
         if not isinstance(reply, str | None):
             raise ModelError(f"it returned a {type(reply).__name__} where text was expected")
         return without_reasoning(reply or "").strip()
+
+
+def libraries_of_model(model: object) -> list[str]:
+    """The libraries that we import on demand to ask a model or an embedder."""
+    is_named = isinstance(model, LanguageModel) and model._is_named  # noqa: SLF001
+    return ["httpx"] if is_named or isinstance(model, str) else []
 
 
 def call_with_purpose(purpose: str, work: Callable[[], Any]) -> Any:
@@ -131,9 +132,7 @@ def call_with_purpose(purpose: str, work: Callable[[], Any]) -> Any:
 
 
 def delimited(name: str, data: str) -> tuple[str, str]:
-    """A tag that does not occur in the data, and the data wrapped in it. It depends only on the
-    data.
-    """
+    """A tag that depends only on the data and does not occur in it, and the data wrapped in it."""
     tag, lowered, number = name, data.lower(), 0
     while tag in lowered:
         tag = f"{name}_{(number := number + 1)}"
@@ -159,7 +158,7 @@ Embed = Callable[[list[str], Caller], Any]
 
 def _embed_over_http(provider: Provider, model: str, texts: list[str]) -> list[Any]:
     key = next(filter(None, map(os.environ.get, provider.key_variables)), "")
-    response = http_client().post(
+    response = _post(
         f"{provider.api_url()}/embeddings",
         json={"model": model, "input": texts},
         headers={"authorization": f"Bearer {key}"} if key else {},

@@ -1,6 +1,8 @@
-"""`ModelChoice`: send an agent's generations to another model, with no change to the agent."""
+"""Run the same cases under another model, agent or setting, with no change to the agent."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +11,8 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError, SettingsError
 from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.project.settings import Project
+from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Call, Handler, purpose
 from agentic_test.wire.jsontext import encode
@@ -50,7 +54,7 @@ class ModelChoice:
 
 
 class ModelChanger(Handler):
-    """Applies a choice to the calls of one trial. A judge's calls are left alone."""
+    """Applies a choice to the calls of one attempt. A judge's calls are left alone."""
 
     changes_requests = True
 
@@ -119,3 +123,43 @@ def _patches(module: ModuleType) -> list[Patch]:
 
 
 SIGNING_CLIENTS = Patcher(on_import={"botocore.client": _patches, "aiobotocore.client": _patches})
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """`agent` replaces the cases' own, `vars` are added to theirs, and `environment` is set."""
+
+    name: str
+    model: ModelChoice | None = None
+    agent: str | None = None
+    vars: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def _unique(variants: list[Variant]) -> list[Variant]:
+    if twice := [name for name, n in Counter(v.name for v in variants).items() if n > 1]:
+        raise SettingsError(f'"{twice[0]}" is given twice, and would share its takes.')
+    return variants
+
+
+def of_models(models: Iterable[str]) -> list[Variant]:
+    """One variant for each model, named after it."""
+    return _unique([Variant(model.strip(), ModelChoice(model)) for model in models])
+
+
+def chosen_variants(
+    project: Project, names: Sequence[str] = (), models: Sequence[str] = ()
+) -> list[Variant]:
+    """The variants with these names and these models. By default, all that the settings have."""
+    known = project.settings.variants
+    if unknown := [name for name in names if name not in known]:
+        hint = did_you_mean(unknown[0], known) or " Add [tool.agentic-test.variants.NAME]."
+        raise SettingsError(f'No variant is named "{unknown[0]}".{hint}')
+    if not (names or models):
+        names = list(known)
+    named = []
+    for name in names:
+        given = known[name]
+        model = ModelChoice(given.model) if given.model else None
+        named.append(Variant(name, model, given.agent, given.vars, given.variables))
+    return _unique(named + of_models(models))

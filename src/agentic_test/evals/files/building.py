@@ -1,0 +1,154 @@
+"""Turn the checked cases of eval files into eval cases. The agent and judge are imported here."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from agentic_test.cassette.options import Options, resolve_options
+from agentic_test.errors import SettingsError
+from agentic_test.evals.agents import CommandAgent, SimulatedUser, check_agent
+from agentic_test.evals.cases import EvalCase, Step
+from agentic_test.evals.execution.options import AgentSpec, RunOptions
+from agentic_test.evals.execution.planner import PlannedCase, Planner
+from agentic_test.evals.execution.variants import Variant
+from agentic_test.evals.files.finding import eval_folders
+from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
+from agentic_test.evals.files.loading import FileCase, agent_name
+from agentic_test.evals.judging.configured import (
+    configured_embedder,
+    configured_judge,
+    configured_model,
+)
+from agentic_test.evals.takes import FileTakes
+from agentic_test.patching import variables_set
+from agentic_test.project.schema import Agent
+from agentic_test.project.settings import Project
+from agentic_test.redaction.messages import without_credentials
+
+UPDATE_COMMAND = "agentic-test run --mode update"
+
+
+def agent_settings(project: Project, name: str) -> Agent:
+    """The settings of an agent that is given by its name, import path or URL."""
+    agents = project.settings.agents
+    if name in agents:
+        return agents[name]
+    for agent in agents.values():
+        if name in (agent.target, agent.url):
+            return agent
+    if name.startswith(("http://", "https://")):
+        return Agent.model_construct(url=name)
+    return Agent.model_construct(target=name)
+
+
+class CaseBuilder:
+    """Builds the cases of eval files for the planner. It imports each agent and the judge once."""
+
+    def __init__(self, project: Project, options: RunOptions | None = None) -> None:
+        self.project = project
+        self.options = replace(options or RunOptions(project), timeout=project.settings.timeout)
+        self.takes = FileTakes(project, eval_folders(project))
+        self._planner = Planner(self.options, self.takes)
+        self._agents: dict[str, AgentSpec] = {}
+        self._objects: dict[tuple[object, str | None], Any] = {}
+
+    def load(self, import_path: str) -> Any:
+        """The object at an import path."""
+        return self._loaded(Project.load, import_path)
+
+    def judge(self, name: str | None = None) -> Any:
+        """The judge with this name, or the one from the settings."""
+        return self._loaded(configured_judge, name)
+
+    def embedder(self, name: str | None = None) -> Any:
+        """The embedder with this name, or the one from the settings."""
+        return self._loaded(configured_embedder, name)
+
+    def _loaded(self, load: Callable[[Project, Any], Any], name: Any) -> Any:
+        if not isinstance(name, str | None):
+            raise SettingsError(f'{name!r} is not written as "provider:model" or "module:name".')
+        if (load, name) not in self._objects:
+            self._objects[load, name] = load(self.project, name)
+        return self._objects[load, name]
+
+    def agent(self, name: str) -> AgentSpec:
+        """The agent with this name, import path or URL."""
+        if name not in self._agents:
+            with self._planner.recording_setup(f"import-{name}", self._setup_options()):
+                self._agents[name] = self._import_agent(agent_settings(self.project, name))
+            self._planner.set_up(self._setup_options())
+        return self._agents[name]
+
+    def _setup_options(self) -> Options:
+        """The setting `redact` may name the very module whose import is to be recorded."""
+        return resolve_options({}, self.project, import_late=True)._replace(remedy=UPDATE_COMMAND)
+
+    def _import_agent(self, settings: Agent) -> AgentSpec:
+        agent: Any = settings.url
+        if settings.command:
+            agent = CommandAgent(settings.command, self.project)
+        if path := settings.target or settings.factory:
+            agent = self.project.load(path)
+            try:
+                check_agent(agent)
+            except TypeError as error:
+                raise SettingsError(f'"{path}" is not an agent. {error}') from None
+        deps = settings.deps and self.project.load(settings.deps)
+        if settings.factory:
+            return AgentSpec(agent, settings.handoff_tools, is_factory=True, deps=deps)
+        return AgentSpec.of(agent, settings.handoff_tools, deps)
+
+    def _steps(self, case: FileCase) -> Iterator[Step]:
+        """The steps. A case that is not enabled imports nothing for them."""
+        if isinstance(case.spec, ShortTest):
+            yield from case.spec.said
+            for check in case.spec.checks():
+                yield check.load_named(self) if case.enabled else check
+            return
+        judge = self.judge() if case.enabled and case.needs_judge else None
+        for step in case.spec.steps:
+            if isinstance(step, UserStep):
+                yield step.text
+            elif isinstance(step, SimulatedUserStep):
+                model: Any = configured_model(self.project) if case.enabled else None
+                yield SimulatedUser(model, step.goal, step.persona, step.max_turns)
+            else:
+                yield step.check(judge)
+
+    def _eval_case(self, case: FileCase) -> EvalCase:
+        spec = case.spec
+        return EvalCase(
+            case.name,
+            tuple(self._steps(case)),
+            repeats=spec.repeats,
+            min_pass_rate=spec.min_pass_rate,
+            advisory=spec.advisory,
+            enabled=case.enabled,
+            mocks=case.mocks,
+            strict_mocks=isinstance(spec, ShortTest),
+            file=case.file,
+            vars=spec.vars,
+            reference=spec.reference,
+            tags=spec.tags,
+            threshold=spec.threshold,
+            row=case.row,
+        )
+
+    def planned(self, case: FileCase, variant: Variant | None = None) -> PlannedCase:
+        """The runnable form of one case, under a variant if one is given."""
+        name = case.agent
+        if variant and variant.agent:
+            try:
+                name = agent_name(self.project, variant.agent)
+            except ValueError as error:
+                place = self.project.place("variants", variant.name)
+                raise SettingsError(f"{place}: {error}") from None
+        # A variant's own agent reads the variables as it is imported.
+        with variables_set(variant.environment if variant else {}):
+            # The agent comes first, because a judge may be in its module.
+            agent = self.agent(name) if case.enabled else AgentSpec.of(None)
+            built = self._eval_case(case)
+        planned = self._planner.plan(built, agent, self.takes.of_case(case), variant)
+        planned.result.agent = without_credentials(name)
+        planned.result.whole_file = not isinstance(case.spec, ShortTest)
+        return planned
