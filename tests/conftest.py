@@ -6,8 +6,8 @@ from support.environment import DUMMY_KEYS, base_urls
 from support.loopback import Loopback
 
 from agentic_test.dialects.providers import known_providers
-from agentic_test.evals.execution import retries
-from agentic_test.project import modes
+from agentic_test.evals import retries
+from agentic_test.project.run import current_run
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def clean_environment(monkeypatch, tmp_path):
     for name in ("CI", "AGENTIC_MODE", "AGENTIC_RECORD", "GITHUB_STEP_SUMMARY", *keys):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
-    monkeypatch.setattr(modes, "flags", [None])
+    monkeypatch.setattr(current_run(), "mode_flag", None)
     monkeypatch.setattr(retries, "FIRST_DELAY", 0.001)
     monkeypatch.chdir(tmp_path)
     resolve = socket.getaddrinfo

@@ -20,7 +20,7 @@ from agentic_test import (
     load_trace,
     use_cassette,
 )
-from agentic_test.project import modes
+from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
 
 
@@ -71,7 +71,7 @@ def test_the_first_source_of_a_mode_wins(
 ):
     play(server, path, "a")
     settings(path.parent, 'mode = "update"')
-    modes.flags.append(flag and CassetteMode(flag))
+    monkeypatch.setattr(current_run(), "mode_flag", flag and CassetteMode(flag))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with use_cassette(path, mode=code) as cassette:

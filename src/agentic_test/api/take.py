@@ -1,30 +1,18 @@
 """`Take`: the cassette of one attempt at one eval case."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from agentic_test.api.opening import opened
 from agentic_test.cassette.interactions import Durations, FunctionCall, Invocation, Note
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.cassette.renaming import Orphans
 from agentic_test.cassette.saver import SavePolicy
-from agentic_test.cassette.transaction import Dependencies
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.wire.bodies import JsonBody
 
 _TIMEOUT = "timeout"
-
-
-class TakePath(NamedTuple):
-    """Where a take is stored, and where it is also looked for."""
-
-    path: Path
-    fallback: Path | None = None
-    orphans: Orphans | None = None
-    dependencies: Dependencies | None = None
 
 
 class Take:
@@ -33,8 +21,7 @@ class Take:
     Unlike a test's cassette, a take is saved whatever the verdict, and even with no call in it.
     """
 
-    def __init__(self, place: TakePath, options: Options) -> None:
-        source = Source(is_derived=True, **place._asdict())
+    def __init__(self, source: Source, options: Options) -> None:
         self._recorder = opened(Recorder(source, options, policy=SavePolicy(all_or_nothing=True)))
         self._lookup = self._recorder.lookup
         # After `end`: the outage that kept the take from being saved, if there was one.

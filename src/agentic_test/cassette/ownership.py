@@ -93,6 +93,8 @@ class Owners:
         # The files that were opened, and those of them that have an owner. The runner empties both.
         self.opened: set[str] = set()
         self.owned: set[str] = set()
+        # For each folder of takes that a suite has used: the suite's file, and the case's messages.
+        self.cases: dict[Path, tuple[str, list[str]]] = {}
         self._saved: dict[Path, Stamp] = {}
 
     def note_opened(self, paths: Iterable[Path]) -> None:
@@ -241,16 +243,16 @@ def is_of_project(path: Path, root: Path) -> bool:
 
 
 def prunable(
-    files: Iterable[Path], last_run: LastPytestRun | None, of_lost_cases: Collection[Path]
+    files: Iterable[Path], last_run: LastPytestRun | None, cases: set[Path], lost_cases: set[Path]
 ) -> Iterator[Path]:
-    """The files whose owner is gone. `of_lost_cases` are folders of eval cases that no file has."""
+    """The files whose owner is gone. The sets are the folders of the cases of eval files."""
     opened = set(map(Path, last_run.opened if last_run else ()))
     once_owned = set(map(Path, last_run.owned if last_run else ()))
     for path in files:
-        if path in opened:
+        folders = path.parents[:2]  # A variant's takes are one folder down.
+        if path in opened or not cases.isdisjoint(folders):
             continue
-        # A variant's takes are one folder down.
-        if path.name.startswith("take-") and any(f in of_lost_cases for f in path.parents[:2]):
+        if path.name.startswith("take-") and not lost_cases.isdisjoint(folders):
             yield path
         elif last_run and path.stat().st_mtime > last_run.started:
             continue  # Its owner may be newer than the run.

@@ -70,10 +70,10 @@ class Saver:
         self._has_new_call = True
         if not lookup.dependencies or lookup.mode is CassetteMode.LIVE:
             return
-        if lookup.dependencies.dependents and is_complete(self._file.source):
-            if dependents := lookup.dependencies.dependents():
-                lookup.dependencies.transaction.renew(self._file.target, dependents)
-                self._note_use("cut short")
+        find_dependents = lookup.dependencies.dependents
+        if find_dependents and is_complete(self._file.source) and (dependents := find_dependents()):
+            lookup.dependencies.transaction.renew(self._file.target, dependents)
+            self._note_use("cut short")
 
     def _note_use(self, ending: Ending) -> None:
         """If the file is part of a transaction, hold it back and tell how far its run has got."""

@@ -79,12 +79,12 @@ class _Needs(NamedTuple):
 def save(run: FinishedRun) -> Saved:
     """Write the file as far as this run may, and stage the answers that it has not got."""
     lookup, dependencies = run.lookup, run.lookup.dependencies
-    if dependencies and run.new and not lookup.file.is_held:
-        if base := dependencies.transaction.changed_by_another(dependencies.rests_on):
-            raise CassetteError(
-                f"{lookup.name} was not saved: it rests on {shown(base)}, which another run has "
-                "replaced meanwhile. Record it again once that run has ended."
-            )
+    base = dependencies and dependencies.transaction.changed_by_another(dependencies.rests_on)
+    if base and run.new and not lookup.file.is_held:
+        raise CassetteError(
+            f"{lookup.name} was not saved: it rests on {shown(base)}, which another run has "
+            "replaced meanwhile. Record it again once that run has ended."
+        )
     saved = _write(run)
     if saved.recorded and not lookup.file.is_held:
         lookup.stage.clear()

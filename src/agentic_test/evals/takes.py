@@ -1,137 +1,129 @@
-"""Where the takes of eval cases lie, and which case owns them."""
+"""Where the takes of eval cases lie, which of them have lost their case, and what they rest on."""
 
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from agentic_test.api.take import TakePath
-from agentic_test.cassette.renaming import Neighbours, Orphans
-from agentic_test.cassette.storage.upkeep import files_under
+from agentic_test.cassette.lookup import Source
+from agentic_test.cassette.ownership import Neighbours, Owners, subfolders
+from agentic_test.cassette.renaming import Orphans
+from agentic_test.cassette.storage.migrate import first_folder_of_takes
+from agentic_test.cassette.transaction import ADVICE, Dependencies, Dependents, Transaction
 from agentic_test.evals.cases import EvalCase
 from agentic_test.files import relative, safe_name, shown
+from agentic_test.project.run import current_run
 from agentic_test.project.settings import Project, find_project
 
-_STRING = re.compile(r"""(?=(["'])(.{1,200}?)\1)""")
-# For each folder of takes that a suite has used: the suite's Python file, and the case's messages.
-_take_owners: dict[Path, tuple[str, list[str]]] = {}
+# How `safe_name` ends the name of an eval file.
+_OF_AN_EVAL_FILE = re.compile(r"-(ya?ml|json)\.\w+$")
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    """The folders in a folder, which need not exist."""
-    return sorted(path for path in folder.glob("*") if path.is_dir())
+class Takes:
+    """The takes of one run, and the cassettes of its set-up, on which they all rest."""
 
-
-class _OrphanedTakes:
-    """The takes of cases that no longer exist, for a renamed case whose folder is in `parent`.
-
-    `owned` gives the folders of all that exist, selected or not, and `elsewhere` those of the cases
-    whose whole file is gone.
-    """
-
-    def __init__(
-        self,
-        root: Path,
-        parent: Path,
-        owned: Callable[[], Iterable[Path]],
-        elsewhere: Callable[[], Iterable[Path]] = tuple,
-    ) -> None:
-        self._root, self._parent, self._owned, self._elsewhere = root, parent, owned, elsewhere
-        self._by_name: dict[Path, Orphans] = {}
+    def __init__(self, root: Path, setup_folder: Path, transaction: Transaction | None) -> None:
+        self._root, self._setup_folder = root, setup_folder
+        self._transaction = transaction or Transaction(root)
+        self._setup: list[Path] = []
+        self._orphans: dict[tuple[Path, Path], Orphans] = {}
         self._lock = threading.Lock()
 
-    @cached_property
-    def _folders(self) -> tuple[list[Path], list[Path]]:
-        present, owned = _subfolders(self._parent), set(self._owned())
-        orphaned = [*(folder for folder in present if folder not in owned), *self._elsewhere()]
-        if orphaned and orphaned[-1].parent != self._parent:  # Any file's case may have copied it.
-            files = _subfolders(self._parent.parent)
-            present = [one for file in files for one in _subfolders(file)]
-        return orphaned, sorted(set(present) - set(orphaned))
+    def _folders(self) -> Iterable[Path]:
+        """The folders that hold a folder for each case."""
+        raise NotImplementedError
 
-    def for_take(self, take: Path) -> Orphans:
-        """The orphaned takes of the same attempt and variant as this one."""
-        name = Path(*take.relative_to(self._parent).parts[1:])
+    def _lost_cases(self, parent: Path) -> list[Path]:
+        """The folders of cases that are gone, from which a case in `parent` may copy."""
+        raise NotImplementedError
+
+    def of_setup(self, name: str) -> tuple[Path, Dependencies]:
+        """The cassette of a piece of set-up that begins now, and its place in the transaction."""
+        path, earlier = self._setup_folder / f"{safe_name(name)}.json", list(self._setup)
+        self._setup.append(path)
+        return path, Dependencies(self._transaction, earlier, dependents=self._dependents)
+
+    def _dependents(self) -> Dependents | None:
+        takes = sorted(take for folder in self._folders() for take in folder.rglob("take-*.json"))
+        return Dependents([relative(take, self._root) for take in takes]) if takes else None
+
+    def source(self, case: Path, take: Path, fallback: Path | None) -> Source:
+        """The source of a take in the folder of a case."""
+        dependencies = Dependencies(self._transaction, self._setup, relative(take, self._root))
+        orphans = self._orphans_of(case.parent, take.relative_to(case))
+        return Source(
+            take, is_derived=True, fallback=fallback, orphans=orphans, dependencies=dependencies
+        )
+
+    def _orphans_of(self, parent: Path, name: Path) -> Orphans:
+        """The takes of lost cases that have the same attempt and variant as `name`."""
 
         def find() -> Neighbours:
-            orphaned, owned = self._folders
-            found = [folder / name for folder in orphaned if (folder / name).exists()]
-            return Neighbours(found, [folder / name for folder in owned] if found else [])
+            lost = self._lost_cases(parent)
+            if not (found := [case / name for case in lost if (case / name).exists()]):
+                return Neighbours(())
+            cases = {case for folder in {parent, *self._folders()} for case in subfolders(folder)}
+            return Neighbours(found, [case / name for case in sorted(cases.difference(lost))])
 
         with self._lock:
-            if name not in self._by_name:
-                self._by_name[name] = Orphans(self._root, find)
-            return self._by_name[name]
+            if (parent, name) not in self._orphans:
+                self._orphans[parent, name] = Orphans(self._root, find)
+            return self._orphans[parent, name]
+
+    def commit(self) -> list[str]:
+        """End the run's transaction. Returns why the run must fail, if recordings were not saved."""
+        return [f"{line} {ADVICE} mode update" for line in self._transaction.commit()]
 
 
 @dataclass(frozen=True)
 class CaseTakes:
-    """The takes of one case. One that is not in `folder` is looked for in `older`."""
+    """The takes of one case. One that is not in `folder` is looked for in `fallback`."""
 
+    takes: Takes
     folder: Path
-    orphans: _OrphanedTakes
-    older: Path | None = None
+    variant: str = ""
+    fallback: Path | None = None
 
     def of_variant(self, name: str) -> "CaseTakes":
         """The takes of the case under a variant."""
-        return CaseTakes(self.folder / safe_name(name), self.orphans)
+        return CaseTakes(self.takes, self.folder, safe_name(name))
 
-    def take(self, attempt: int) -> TakePath:
+    def take(self, attempt: int) -> Source:
         """Where the take of an attempt is. The first attempt is number 1."""
-        path = self.folder / f"take-{attempt}.json"
-        older = self.older / path.name if self.older else None
-        return TakePath(path, older, self.orphans.for_take(path))
+        name = f"take-{attempt}.json"
+        fallback = self.fallback / name if self.fallback else None
+        return self.takes.source(self.folder, self.folder / self.variant / name, fallback)
 
 
-class SuiteTakes:
+class SuiteTakes(Takes):
     """The takes of a Python suite. `defined_in` is the Python file that made the suite."""
 
-    def __init__(
-        self, cassettes: Path, name: str, cases: Sequence[EvalCase], defined_in: str
-    ) -> None:
-        self._cassettes, self._name = cassettes.absolute(), name
-        self._cases, self._defined_in = cases, defined_in
-        self._orphans: dict[Path, _OrphanedTakes] = {}
-
-    def of_setup(self, name: str) -> Path:
-        """The cassette of a piece of set-up."""
-        return self._cassettes / safe_name(self._name) / f"{safe_name(name)}.json"
+    def __init__(self, cassettes: Path, name: str, defined_in: str) -> None:
+        self._cassettes, self._name, self._defined_in = cassettes.absolute(), name, defined_in
+        self._folder = self._cassettes / safe_name(name)
+        self._cases = current_run().part(Owners).cases
+        super().__init__(find_project().root, self._folder, None)
 
     def of_case(self, case: EvalCase) -> CaseTakes:
         """The takes of a case. Raises ValueError if another suite's case has the same folder."""
-        names = filter(None, (self._name, case.file, case.name))
-        folder = self._cassettes.joinpath(*map(safe_name, names))
+        folder = self._folder.joinpath(*map(safe_name, filter(None, (case.file, case.name))))
         messages = [step for step in case.steps if isinstance(step, str)]
-        file, theirs = _take_owners.setdefault(folder, (self._defined_in, messages))
+        file, theirs = self._cases.setdefault(folder, (self._defined_in, messages))
         if file != self._defined_in and theirs != messages:
             raise ValueError(
                 f'{shown(Path(file))} also has a suite "{self._name}" with a case "{case.name}", '
                 "and the two would share their takes. Rename one of the suites."
             )
-        parent = folder.parent
-        if parent not in self._orphans:
-            self._orphans[parent] = _OrphanedTakes(
-                find_project().root, parent, lambda: self._owned_folders(parent)
-            )
-        return CaseTakes(folder, self._orphans[parent], self._cassettes / safe_name(case.name))
+        return CaseTakes(self, folder, fallback=first_folder_of_takes(self._cassettes, case.name))
 
-    def _owned_folders(self, parent: Path) -> list[Path]:
-        """The folders of takes whose case may still exist. Code can build a suite of some cases.
+    def _folders(self) -> Iterable[Path]:
+        return [self._folder]
 
-        So a case counts as gone only if names are written out in the code, and its name is not.
-        """
-        present = _subfolders(parent)
-        if all(folder in _take_owners for folder in present):
-            return present
-        sources = [Path(self._defined_in), *files_under([find_project().root], (".py",))]
-        texts = (path.read_text("utf-8", "replace") for path in sources if path.is_file())
-        written = {found[2] for text in texts for found in _STRING.finditer(text)}
-        if not written.issuperset(case.name for case in self._cases):
-            return present
-        return [*_take_owners, *(parent / safe_name(name) for name in written)]
+    def _lost_cases(self, parent: Path) -> list[Path]:
+        return [case for case in subfolders(parent) if case not in self._cases]
 
 
 class CaseInFile(Protocol):
@@ -150,36 +142,43 @@ class CaseInFile(Protocol):
         """The names of all cases in its file."""
 
 
-class FileTakes:
+class FileTakes(Takes):
     """The takes of a project's eval files, which are looked for in `eval_folders`."""
 
-    def __init__(self, project: Project, eval_folders: Sequence[Path]) -> None:
-        self._root, self._eval_folders = project.root, eval_folders
+    def __init__(
+        self, project: Project, eval_folders: Sequence[Path], transaction: Transaction | None = None
+    ) -> None:
+        self._eval_folders = eval_folders
         self._cassettes = project.root / project.settings.cassettes
-        self._orphans: dict[str, _OrphanedTakes] = {}
-
-    def of_setup(self, name: str) -> Path:
-        """The cassette of a piece of set-up: the import of an agent, or the setting `setup`."""
-        return self._cassettes / "setup" / f"{safe_name(name)}.json"
+        self._names: dict[Path, Collection[str]] = {}
+        super().__init__(project.root, self._cassettes / "setup", transaction)
 
     def of_case(self, case: CaseInFile) -> CaseTakes:
         """The takes of a case."""
         parent = self._cassettes / safe_name(case.file)
-        if case.file not in self._orphans:
-            self._orphans[case.file] = _OrphanedTakes(
-                self._root,
-                parent,
-                lambda: (parent / safe_name(name) for name in case.names_in_file),
-                lambda: self._of_missing_files,
-            )
-        return CaseTakes(parent / safe_name(case.name), self._orphans[case.file])
+        self._names[parent] = case.names_in_file
+        return CaseTakes(self, parent / safe_name(case.name))
 
-    def owned_folders(self, cases: Sequence[CaseInFile]) -> set[Path]:
-        """The folders that these cases and their set-up own. A variant's are inside them."""
-        folders = {self.of_case(case).folder for case in cases}
+    def owned_and_lost(self, cases: Sequence[CaseInFile]) -> tuple[set[Path], set[Path]]:
+        """Given all cases: the folders that they and their set-up own, and those of lost cases."""
+        owned = {self.of_case(case).folder.resolve() for case in cases}
         if cases:
-            folders.add(self._cassettes / "setup")
-        return {folder.resolve() for folder in folders}
+            owned.add(self._setup_folder.resolve())
+        lost = {case for parent in self._names for case in self._lost_cases(parent)}
+        return owned, {case.resolve() for case in lost.union(self._of_missing_files)}
+
+    def _folders(self) -> Iterable[Path]:
+        missing = {case.parent for case in self._of_missing_files}
+        return [folder for folder in self._of_eval_files() if folder not in missing]
+
+    def _lost_cases(self, parent: Path) -> list[Path]:
+        names = set(map(safe_name, self._names[parent]))
+        return [
+            case for case in subfolders(parent) if case.name not in names
+        ] + self._of_missing_files
+
+    def _of_eval_files(self) -> list[Path]:
+        return [one for one in subfolders(self._cassettes) if _OF_AN_EVAL_FILE.search(one.name)]
 
     @cached_property
     def _of_missing_files(self) -> list[Path]:
@@ -192,10 +191,8 @@ class FileTakes:
         present = {name(path) for folder in folders for path in folder.rglob("*")}
         starts = tuple(name(folder / "file.yaml").partition("file-yaml")[0] for folder in folders)
         return [
-            takes
-            for of_file in _subfolders(self._cassettes)
-            if of_file.name not in present
-            and of_file.name.startswith(starts)
-            and re.search(r"-(ya?ml|json)\.\w+$", of_file.name)
-            for takes in _subfolders(of_file)
+            case
+            for of_file in self._of_eval_files()
+            if of_file.name not in present and of_file.name.startswith(starts)
+            for case in subfolders(of_file)
         ]

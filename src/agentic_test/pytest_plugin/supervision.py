@@ -9,7 +9,7 @@ import pytest
 
 from agentic_test.cassette.ownership import FileUse, Owners
 from agentic_test.cassette.supervision import Runner, Supervisor
-from agentic_test.cassette.transaction import Dependencies, Dependents, Transaction
+from agentic_test.cassette.transaction import ADVICE, Dependencies, Dependents, Transaction
 from agentic_test.errors import CassetteError
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
@@ -18,7 +18,8 @@ from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.collection import Collection, Fixture, is_filtered, needed_by
 from agentic_test.text import for_terminal
 
-_TRANSACTION = "agentic_test_transaction"
+TRANSACTION = pytest.StashKey[Transaction]()
+_FOR_WORKERS = "agentic_test_transaction"
 
 
 @dataclass
@@ -85,7 +86,8 @@ class Supervision(Runner):
         from_controller = getattr(config, "workerinput", {})
         self.is_worker = bool(from_controller)
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
-        self.transaction = Transaction(find_project().root, from_controller.get(_TRANSACTION, ""))
+        self.transaction = Transaction(find_project().root, from_controller.get(_FOR_WORKERS, ""))
+        config.stash[TRANSACTION] = self.transaction
         self.failures = self.skips = self.losses = self.calls = 0
         self.is_interrupted = False
         # The test that is running, unless a wider fixture is being set up.
@@ -105,7 +107,7 @@ class Supervision(Runner):
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """Let an xdist worker join the transaction."""
-        node.workerinput[_TRANSACTION] = self.transaction.id
+        node.workerinput[_FOR_WORKERS] = self.transaction.id
 
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
@@ -219,9 +221,5 @@ class Supervision(Runner):
         terminalreporter.section("recordings that were not saved", red=True)
         for line in self._not_saved:
             terminalreporter.write_line(for_terminal(line))
-        terminalreporter.write_line(
-            "A fixture's recording and those of its tests are replaced together, so the old ones "
-            "stay. The answers that this run paid for are kept for the next. Run all those tests "
-            "until they pass, or delete the cassette of one that cannot: "
-            f"pytest --cassette-mode={'record' if is_record else 'update'}"
-        )
+        mode = "record" if is_record else "update"
+        terminalreporter.write_line(f"{ADVICE} pytest --cassette-mode={mode}")
