@@ -298,7 +298,7 @@ def in_shared_file(lookup: Lookup, wanted: Wanted) -> Match | None:
         return None
     anew = lookup.mode is CassetteMode.RECORD
     recording = lookup.shared.find(wanted.redacted, lookup.options, anew=anew)
-    return recording and Match(wanted.redacted, recording)
+    return Match(wanted.redacted, recording) if recording else None
 
 
 def same_bytes(lookup: Lookup, wanted: Wanted) -> Match | None:

@@ -97,7 +97,7 @@ class Orphans:
         return self._by_key[matching]
 
     def answering(self, key: Key, options: Options, new_path: Path) -> list[Path]:
-        """The files that hold this request and are not copied, those with the closest name first."""
+        """The files not yet copied that hold this request, those with the closest name first."""
         with self._lock:
             holding = self._index(options).get(hash(key), [])
         free = [path for path in holding if not self._markers[path].exists()][:_MAX_COMPARED]

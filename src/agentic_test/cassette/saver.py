@@ -101,7 +101,7 @@ class Saver:
         return self._log.lost(self._lookup.index.matcher)
 
     def save(self, *, succeeded: bool, passed: bool) -> None:
-        """Write the file as far as this run may. `passed` is false if an attempt's checks failed."""
+        """Write the file as far as this run may. `passed` is an attempt's verdict."""
         lookup = self._lookup
         succeeded = succeeded and not (self._supervisor.saw_failure() or self._unittest_failed())
         ending: Ending = "whole" if succeeded else "failed"

@@ -16,7 +16,7 @@ from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import Request, Response, StubResponse
 
 _DROPPED_TELEMETRY = StubResponse(Response(204, {}, EmptyBody()))
-_PLACEHOLDER_LOGIN = StubResponse(Response(200, JSON_HEADERS, JsonBody(LOGIN_ANSWER)))
+PLACEHOLDER_LOGIN = StubResponse(Response(200, JSON_HEADERS, JsonBody(LOGIN_ANSWER)))
 _MAX_IGNORED_URLS = 20
 _REMEDY = (
     "Have its client use HTTP through httpx, requests, aiohttp or botocore, or record the function "
@@ -49,7 +49,7 @@ class Traffic:
         guess = shortcut.guess(request) if shortcut else None  # It saves parsing the body.
         route = route_of(request)
         if not route and is_login(request):
-            return _PLACEHOLDER_LOGIN if self._lookup.replay_only else None
+            return PLACEHOLDER_LOGIN if self._lookup.replay_only else None
         if route or self._options.includes(request):
             return answer(call, RecordedRequest.of(request, route), guess)
         return self.let_pass(request)

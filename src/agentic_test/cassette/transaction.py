@@ -33,9 +33,9 @@ from agentic_test.text import counted
 # After this time, what a run left in the state folder is no longer used.
 KEPT_FOR_SECONDS = 7 * 24 * 3600
 ADVICE = (
-    "The recording of set-up and those that rest on it are replaced together, so the old ones stay. "
-    "The answers that this run paid for are kept for the next. Delete any of these recordings that "
-    "you no longer need, and record all the others in one run:"
+    "The recording of set-up and those that rest on it are replaced together, so the old ones "
+    "stay. The answers that this run paid for are kept for the next. Delete any of these "
+    "recordings that you no longer need, and record all the others in one run:"
 )
 _TRANSACTIONS = "transactions"
 # Once it is written, the commit is certain. It lists the files to replace.

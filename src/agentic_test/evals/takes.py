@@ -74,8 +74,10 @@ class Takes:
             return self._orphans[parent, name]
 
     def commit(self) -> list[str]:
-        """End the run's transaction. Returns why the run must fail, if recordings were not saved."""
-        return [f"{line} {ADVICE} mode update" for line in self._transaction.commit()]
+        """End the run's transaction. Returns why the run must fail, if it saved nothing."""
+        return [
+            f"{line} {ADVICE} use the mode update or record." for line in self._transaction.commit()
+        ]
 
 
 @dataclass(frozen=True)

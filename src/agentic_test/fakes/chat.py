@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from msgspec import structs
 
-from agentic_test.cassette.other_traffic import PLACEHOLDER_LOGIN
+from agentic_test.cassette.traffic import PLACEHOLDER_LOGIN
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.dialects.handler import ModelCallHandler, describe_call, refuse_late

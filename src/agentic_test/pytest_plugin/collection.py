@@ -63,7 +63,7 @@ def needed_by(name: str, item: pytest.Item) -> set[str]:
 
 
 def _parameters(name: str, item: Any) -> Iterator[str]:
-    """The parameters that a fixture's set-up depends on, in a form that is the same in every run."""
+    """The parameters that a fixture depends on, in a form that is the same in every run."""
     if not hasattr(item, "callspec"):
         return
     for fixture in sorted(needed_by(name, item) & item.callspec.params.keys()):

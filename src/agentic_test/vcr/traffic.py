@@ -168,8 +168,8 @@ class VcrTraffic(Traffic):
         guard.refuse_placeholder(request)
         if self.recorder.saver.can_save and (option := self.config.obstacle_to_recording):
             raise CassetteError(
-                f"{self._lookup.name} was not recorded: its vcrpy configuration has {option}, which we "
-                "cannot apply to a new recording. Use before_record_request, "
+                f"{self._lookup.name} was not recorded: its vcrpy configuration has {option}, "
+                "which we cannot apply to a new recording. Use before_record_request, "
                 "before_record_response or the setting redact instead."
             )
 
@@ -235,9 +235,9 @@ class VcrTraffic(Traffic):
         if objections and self._lookup.replay_only:
             cause = f"match_on rejects the request by {', '.join(objections)}"
             raise CassetteMismatchError(
-                f"No recorded exchange matches this request. {self._lookup.name} has one with its URL and "
-                f"body, but {cause}.\nIf the change is intended, record the cassette again: "
-                f"{self._lookup.wording.record_command()}",
+                f"No recorded exchange matches this request. {lookup.name} has one with its URL "
+                f"and body, but {cause}.\nIf the change is intended, record the cassette again: "
+                f"{lookup.wording.record_command()}",
                 cause=cause,
             )
         return None

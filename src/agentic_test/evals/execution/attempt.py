@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 from agentic_test.api.take import Take
+from agentic_test.cassette import lookup
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.interactions import Durations
-from agentic_test.cassette.lookup import Source
 from agentic_test.errors import (
     AgenticTestError,
     CassetteError,
@@ -68,7 +68,7 @@ class _Handlers:
         case: EvalCase,
         agent: AgentSpec,
         options: RunOptions,
-        take_path: Source | None,
+        take_path: lookup.Source | None,
         throttle: Throttle,
         cancelled: threading.Event,
     ) -> None:
@@ -289,7 +289,7 @@ class Attempt:
         case: EvalCase,
         agent: AgentSpec,
         options: RunOptions,
-        take_path: Source | None = None,
+        take_path: lookup.Source | None = None,
         throttle: Throttle | None = None,
         cancelled: threading.Event | None = None,
     ) -> None:
