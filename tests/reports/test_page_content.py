@@ -16,10 +16,9 @@ from support.loopback import ask, messages_of
 
 from agentic_test import CaseResult, EvalCase, EvalCheck, EvalReport, EvalSuite, Trial
 from agentic_test.dialects.conversation import Reply
-from agentic_test.evals.results.status import status_of
-from agentic_test.pages.highlight import highlighted
-from agentic_test.pages.plots import histogram
-from agentic_test.reports.comparison import UNDECIDED, compare
+from agentic_test.evals.results.records import status_of
+from agentic_test.pages.rendering import bars_of, highlighted
+from agentic_test.reports.comparison import UNDECIDED, compare, verdict_sentence
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.store import Store
 
@@ -50,7 +49,7 @@ def test_a_highlight_keeps_both_texts_and_marks_all_that_differs(old, new):
 
 @given(st.lists(st.integers(0, 100), min_size=1))
 def test_a_histogram_puts_each_value_in_its_own_bar(hundredths):
-    bars = histogram([value / 100 for value in hundredths], 1)
+    bars = bars_of([value / 100 for value in hundredths], 1)
     wanted = [min(value // 10, 9) for value in hundredths]
     assert [(bar.x, bar.size) for bar in bars] == [
         (10 * n, wanted.count(n)) for n in sorted(set(wanted))
@@ -66,7 +65,7 @@ def test_cannot_tell_never_stands_beside_an_interval_without_zero(pairs):
     found = compare(*runs, "a")
     if found.verdict == UNDECIDED and found.interval:
         assert found.interval[0] <= 0 <= found.interval[1]
-    assert ("interval" in found.sentence) == bool(found.interval)
+    assert ("interval" in verdict_sentence(found)) == bool(found.interval)
 
 
 @given(ATTEMPTS, st.integers(1, 3), st.sampled_from([0.5, 0.75, 1]))
@@ -200,7 +199,7 @@ def test_a_comparison_says_when_cases_could_not_be_judged():
         case.attempts[0].outcome = "stale"
     comparison = compare(before, after, "x")
     assert comparison.verdict == "better"
-    assert comparison.sentence.endswith("But 3 cases went stale or did not run.")
+    assert verdict_sentence(comparison).endswith("But 3 cases went stale or did not run.")
 
 
 def test_variants_are_tested_on_their_gated_cases_as_runs_are():

@@ -29,7 +29,7 @@ from agentic_test.project.settings import Project
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.cassettes import show
 from agentic_test.reports.journal import read_run
-from agentic_test.reports.junit import to_junit
+from agentic_test.reports.reporters import to_junit
 from agentic_test.tools.mcp import messages as mcp
 from agentic_test.wire.bodies import EmptyBody
 from agentic_test.wire.body_parsing import parse_response_body

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
@@ -19,9 +19,10 @@ from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
 from agentic_test.files import shown
+from agentic_test.pages.document import Block, Detail
 from agentic_test.pages.rendering import MAX_EAGER, render
 from agentic_test.redaction.messages import redact_message
-from agentic_test.text import counted, two_places
+from agentic_test.text import counted, figure
 
 _COLUMNS = ("text", "label", "input", "rubric", "min_score")
 _LABELS = dict.fromkeys(("pass", "passed", "true", "yes", "y", "1", "1.0"), True)
@@ -77,9 +78,9 @@ class Calibration(Record):
             return f"the judge gave no verdict for {counted(len(self.errors), 'row')}"
         if self.kappa is None:
             return "kappa needs both rows that pass and rows that fail"
-        return (
-            f"kappa {self.kappa:.3f} < required {min_kappa:g}" if self.kappa < min_kappa else None
-        )
+        if self.kappa < min_kappa:
+            return f"kappa {self.kappa:.3f} < required {min_kappa:g}"
+        return None
 
     def to_html(self, file: str, min_kappa: float | None, judge: str) -> str:
         """The report as a page. `file` names the labels."""
@@ -95,31 +96,26 @@ class Calibration(Record):
             lazy=len(rows) > MAX_EAGER,
         )
 
-    def lines(self) -> list[str]:
-        """The report as lines of text."""
-        lines = [
-            f"Rows: {self.n}",
-            f"Accuracy: {self.accuracy:.2f} (95% interval {self.interval[0]:.2f} to "
-            f"{self.interval[1]:.2f})",
-            f"Cohen's kappa: {two_places(self.kappa)}",
-            f"False passes: {self.false_pass}",
-            f"False fails: {self.false_fail}",
-        ]
+    def blocks(self) -> Iterator[Block]:
+        """The report as text."""
+        low, high = self.interval
+        yield f"Rows: {self.n}"
+        yield f"Accuracy: {self.accuracy:.2f} (95% interval {low:.2f} to {high:.2f})"
+        yield f"Cohen's kappa: {figure(self.kappa)}"
+        yield f"False passes: {self.false_pass}"
+        yield f"False fails: {self.false_fail}"
         if self.repeat_disagreement is not None:
-            lines.append(
-                f"Rows whose {self.repeats} repeats disagree: {self.repeat_disagreement:.0%}"
-            )
+            yield f"Rows whose {self.repeats} repeats disagree: {self.repeat_disagreement:.0%}"
         misjudged = [row for row in self.wrong if row.verdict is not None]
         for title, rows in (("Wrong", misjudged), ("No verdict, counted as a fail", self.errors)):
-            lines += ["", f"{title}: {counted(len(rows), 'row')}"] if rows else []
+            if rows:
+                yield from ("", f"{title}: {counted(len(rows), 'row')}")
             for row in rows[:_LISTED]:
                 label = "pass" if row.label else "fail"
-                lines += [
-                    f"  row {row.row}, labelled {label}: {row.text[:100]!r}",
-                    f"    {row.reason}",
-                ]
-            lines += [f"  --json lists the other {len(rows) - _LISTED}."] * (len(rows) > _LISTED)
-        return lines
+                yield f"  row {row.row}, labelled {label}: {row.text[:100]!r}"
+                yield Detail(row.reason)
+            if others := rows[_LISTED:]:
+                yield f"  --json lists the other {len(others)}."
 
 
 def _number(cell: str) -> float:
@@ -166,7 +162,8 @@ def kappa(labels: Sequence[bool], verdicts: Sequence[bool]) -> float | None:
 
 
 def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None) -> JudgedRow:
-    min_score = min_score if row.min_score is None else row.min_score
+    if row.min_score is not None:
+        min_score = row.min_score
     try:
         verdict = ask_judge(
             judge,

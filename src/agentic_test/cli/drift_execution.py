@@ -9,13 +9,12 @@ from pathlib import Path
 from agentic_test.analysis.drift import running
 from agentic_test.analysis.drift.asking import Asker
 from agentic_test.analysis.drift.destination import Destination
-from agentic_test.analysis.drift.page import drift_page
-from agentic_test.analysis.drift.report import DriftReport
+from agentic_test.analysis.drift.report import DriftReport, drift_page
 from agentic_test.analysis.drift.steps import Skipped, Step, find_cassettes, sampled, steps_in
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
 from agentic_test.cassette.options import Options, resolve_options
-from agentic_test.cli.output import FAILED, INTERRUPTED, USAGE, echo, echo_error
+from agentic_test.cli.output import FAILED, INTERRUPTED, USAGE, echo, echo_error, echo_report
 from agentic_test.cli.reporting import check_targets
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.model_choice import ModelChoice
@@ -130,7 +129,7 @@ def execute(paths: Sequence[Path], flags: DriftFlags) -> int:
         violations = _violations(report, flags)
         is_gated = bool(flags.fail_on or violations)
         save_text(flags.html, drift_page(report, violations if is_gated else None))
-    echo("\n".join(report.lines()))
+    echo_report(report.blocks())
     return _exit_code(report, flags)
 
 

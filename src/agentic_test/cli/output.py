@@ -3,12 +3,14 @@
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from agentic_test.pages.document import Block, to_markdown, to_terminal
 from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.text import for_terminal
 from agentic_test.validation_messages import did_you_mean
@@ -36,6 +38,12 @@ def echo(text: str, *, err: bool = False) -> None:
 def echo_error(text: str) -> None:
     """Like `echo`, to standard error."""
     echo(text, err=True)
+
+
+def echo_report(blocks: Iterable[Block], *, markdown: bool = False) -> None:
+    """Print a report, as text or as Markdown."""
+    write = to_markdown if markdown else to_terminal
+    echo_raw(write(blocks).removesuffix("\n"))
 
 
 class Choice(click.Choice):  # type: ignore[type-arg]
@@ -148,11 +156,8 @@ class ReportingCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Rewrite a `--json` without a file as `--json=-`."""
-        following = [*args[1:], ""]
-        bare = [
-            a == "--json" and not b.lower().endswith(".json")
-            for a, b in zip(args, following, strict=False)
-        ]
-        return super().parse_args(
-            ctx, ["--json=-" if b else a for a, b in zip(args, bare, strict=True)]
-        )
+        rewritten = list(args)
+        for place, (argument, following) in enumerate(pairwise([*args, ""])):
+            if argument == "--json" and not following.lower().endswith(".json"):
+                rewritten[place] = "--json=-"
+        return super().parse_args(ctx, rewritten)

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error, echo_raw
+from agentic_test.cli.output import INTERRUPTED, USAGE, echo, echo_error, echo_raw
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.gate import Bounds
-from agentic_test.evals.results.spreadsheet import FIRST_COLUMNS
+from agentic_test.evals.results.tables import FIRST_COLUMNS
 from agentic_test.files import save_text, shown
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import redact_message
 from agentic_test.reports.comparison import compare
-from agentic_test.reports.junit import to_junit
-from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render
+from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render, to_junit
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import PAGE, Store
 from agentic_test.tracebacks import error_location, user_frames
@@ -127,9 +126,10 @@ class Reporting:
         if self.fail_on_regression and not self.baseline:
             problems.append("--fail-on-regression needs --baseline RUN.")
         try:
-            # This run is not saved yet, so the one before it is still the latest.
-            name = "latest" if self.baseline == "previous" else self.baseline
-            self._before = self.store.load(name) if name else None
+            if self.baseline == "previous":  # This run is not saved yet.
+                self._before = self.store.load("latest")
+            elif self.baseline:
+                self._before = self.store.load(self.baseline)
         except InputError as error:
             problems.append(f"--baseline: {error}")
         return problems
@@ -144,7 +144,7 @@ class Reporting:
                 yield f'--report: no reporter is named "{name}".{hint}'
 
     def echo_raw(self, text: str) -> None:
-        """Print for a person: to standard error if standard output is taken by JSON."""
+        """Print escaped text for a person: to standard error if JSON has standard output."""
         echo_raw(text, err=self.prints_json)
 
     def link(self, run: RunReport) -> str:
@@ -158,13 +158,13 @@ class Reporting:
         try:
             run.comparison = compare(self._before, run, self.baseline or "")
         except InputError as error:
-            self.echo_raw(str(error))
-        if self.fail_on_regression and (run.comparison is None or run.comparison.is_worse):
-            run.objections.append(
-                "it is worse than the baseline"
-                if run.comparison
-                else "nothing could be compared with the baseline"
-            )
+            echo(str(error), err=self.prints_json)
+        if not self.fail_on_regression:
+            return
+        if run.comparison is None:
+            run.objections.append("nothing could be compared with the baseline")
+        elif run.comparison.is_worse:
+            run.objections.append("it is worse than the baseline")
 
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
         """Write the reports, and return the exit code. `stopped` means by Ctrl-C."""
@@ -189,14 +189,10 @@ class Reporting:
                 file.write(f"\n{run.to_markdown()}")
         if self.prints_json:
             echo_raw(run.to_json())
-        code = self._exit_code(run, stopped)
         all_written = self._write_plugin_reports(run)
-        return code if code or all_written else USAGE
-
-    def _exit_code(self, run: RunReport, stopped: bool) -> int:
-        if run.gate.passed:
-            return 0
-        return INTERRUPTED if stopped else self.fail_exit_code
+        if not run.gate.passed:
+            return INTERRUPTED if stopped else self.fail_exit_code
+        return 0 if all_written else USAGE
 
     def _write_plugin_reports(self, run: RunReport) -> bool:
         """Write every report that can be written. False if a reporter failed."""

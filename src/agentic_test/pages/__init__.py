@@ -1,1 +1,1 @@
-"""HTML pages: their templates, plots and highlighted differences."""
+"""How reports are written: as text for a terminal or as Markdown, and as HTML pages."""

@@ -1,27 +1,123 @@
-"""Fill a template. Every page is one file that loads nothing, and runs only our script."""
+"""Make an HTML page from a template, with its plots and its highlighted differences.
+
+Every page is one file that loads nothing, and runs only our script.
+"""
 
 import base64
 import hashlib
 import json
+from collections.abc import Sequence
+from difflib import SequenceMatcher
 from functools import cache
-from importlib.resources import files
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from agentic_test.text import counted, dollar_digits, figure, printable, shared_length, words_of
 
-from agentic_test.pages import plots
-from agentic_test.pages.highlight import highlighted
-from agentic_test.text import counted, dollar_digits, printable, two_places
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 # With more attempts than this, a page builds the content of a case only when it is opened.
 MAX_EAGER = 400
 # `serve` puts its navigation here.
 NAVIGATION_MARK = "<!-- navigation -->"
 
-_TEMPLATES = files("agentic_test.pages") / "templates"
+_TEMPLATES = Path(__file__).parent / "templates"
 _SCRIPTS = ("page.js", "served.js")
+_BINS = 10
+# The work of aligning two texts grows with the product of their lengths in words.
+_MAX_WORK = 4_000_000
+
+
+class Mark(NamedTuple):
+    """A value with its description. A mark that stands `apart` is not joined to the others."""
+
+    value: float
+    label: str
+    link: str = ""
+    colour: str = ""
+    apart: bool = False
+
+
+class Dot(NamedTuple):
+    """A mark in its place, which is given in percent from the left and from the top."""
+
+    x: float
+    y: float
+    mark: Mark
+
+
+class Bar(NamedTuple):
+    """A bar of a histogram: how many values lie from `low` up to `high`."""
+
+    x: float
+    height: float
+    low: float
+    high: float
+    size: int
+
+
+def _percent(value: float, top: float) -> float:
+    return round(100 * value / top, 1) if top else 0
+
+
+def dots_over_time(marks: Sequence[Mark], top: float) -> list[Dot]:
+    """Marks at equal distances, with the last at the right edge."""
+    last = len(marks) - 1
+    return [
+        Dot(100 - _percent(last - n, last), 100 - _percent(mark.value, top), mark)
+        for n, mark in enumerate(marks)
+    ]
+
+
+def scattered_dots(points: Sequence[tuple[float, Mark]], right: float) -> list[Dot]:
+    """Marks with a value from 0 to 1, each at its own position from 0 to `right`."""
+    return [Dot(_percent(x, right), 100 - _percent(mark.value, 1), mark) for x, mark in points]
+
+
+def bars_of(values: Sequence[float], top: float) -> list[Bar]:
+    """The filled bars of a histogram of values from 0 to `top`. The last bar includes `top`."""
+    sizes = [0] * _BINS
+    for value in values:
+        # 0.3 * 10 is just under 3.
+        sizes[min(int(value / (top or 1) * _BINS + 1e-9), _BINS - 1)] += 1
+    width = top / _BINS
+    return [
+        Bar(
+            _percent(n, _BINS), max(_percent(size, max(sizes)), 2), n * width, (n + 1) * width, size
+        )
+        for n, size in enumerate(sizes)
+        if size
+    ]
+
+
+class Piece(NamedTuple):
+    """A part of a text, and whether the other text lacks it."""
+
+    text: str
+    differs: bool
+
+
+def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
+    """Both texts in pieces. Past a size, all between the first and the last change is one piece."""
+    was, now = words_of(old), words_of(new)
+    start = shared_length(was, now)
+    end = shared_length(was[start:][::-1], now[start:][::-1])
+    head, tail = "".join(was[:start]), "".join(was[len(was) - end :])
+    was, now = was[start : len(was) - end], now[start : len(now) - end]
+    spans = [(True, 0, len(was), 0, len(now))]
+    if len(was) * len(now) <= _MAX_WORK:
+        opcodes = SequenceMatcher(None, was, now).get_opcodes()
+        spans = [(tag != "equal", i1, i2, j1, j2) for tag, i1, i2, j1, j2 in opcodes]
+    before, after = [Piece(head, False)], [Piece(head, False)]
+    for differs, i1, i2, j1, j2 in spans:
+        before.append(Piece("".join(was[i1:i2]), differs))
+        after.append(Piece("".join(now[j1:j2]), differs))
+    return (
+        [piece for piece in (*before, Piece(tail, False)) if piece.text],
+        [piece for piece in (*after, Piece(tail, False)) if piece.text],
+    )
 
 
 @cache
@@ -42,8 +138,8 @@ def security_policy() -> str:
 @cache
 def templates_hash() -> str:
     """A value that changes with any template. A saved page that has it need not be made again."""
-    entries = sorted(_TEMPLATES.iterdir(), key=lambda entry: entry.name)
-    return hashlib.sha256(b"".join(entry.read_bytes() for entry in entries)).hexdigest()[:16]
+    content = b"".join(path.read_bytes() for path in sorted(_TEMPLATES.iterdir()))
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _as_text(value: Any) -> Any:
@@ -63,9 +159,13 @@ def _seconds(milliseconds: float) -> str:
 
 
 @cache
-def _environment() -> Environment:
+def _environment() -> "Environment":
+    # Jinja is slow to import, and a suite that is run from Python seldom needs it.
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+    from markupsafe import Markup
+
     environment = Environment(
-        loader=PackageLoader("agentic_test.pages"),
+        loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=_as_text,
@@ -74,7 +174,7 @@ def _environment() -> Environment:
         auto_reload=False,
     )
     environment.filters |= {
-        "two": two_places,
+        "two": figure,
         "pretty": _pretty,
         "dollars": _dollars,
         "seconds": _seconds,
@@ -88,7 +188,9 @@ def _environment() -> Environment:
         "templates_hash": templates_hash(),
         "navigation_mark": Markup(NAVIGATION_MARK),
         "highlighted": highlighted,
-        "plots": plots,
+        "dots_over_time": dots_over_time,
+        "scattered_dots": scattered_dots,
+        "bars_of": bars_of,
     }
     return environment
 

@@ -8,28 +8,25 @@ from typing import NamedTuple
 from agentic_test.api.reading import trace_of
 from agentic_test.cassette.interactions import Contents
 from agentic_test.dialects.conversation import Usage
-from agentic_test.text import (
-    counted,
-    for_markdown,
-    printable,
-    shared_length,
-    sorted_json,
-    word_edits,
-)
+from agentic_test.pages.document import Block, Diff, Line, Strong, to_markdown, to_terminal
+from agentic_test.pages.rendering import MAX_EAGER, render
+from agentic_test.text import counted, shared_length, sorted_json, window, word_edits
 
 # What the agent sends. One edit changes these in the same way in many conversations.
 _INPUTS = ("model", "system prompt", "tool definitions", "user")
 # The summary fits one screen, and GitHub takes a comment of up to 65,536 characters.
-_MAX_SHARED, _MAX_LINES_EACH, _MAX_LINE_WIDTH = 5, 6, 160
-_MAX_RENAMED = 3
+_TERMINAL_LINES, _MARKDOWN_LINES = 40, 150
+_MAX_SHARED, _MAX_RENAMED, _MAX_LINES_A_SIDE, _MAX_WIDTH = 5, 3, 3, 160
 _KINDS = ("with other tool calls", "with another answer", "new or deleted", "with other changes")
-_MAX_LINES = {False: 40, True: 150}
 
 
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     trace = trace_of(contents or Contents([]))
     calls, usage = trace.calls, trace.usage
     prompts = {m.text: None for call in calls for m in call.messages if m.role == "system"}
+    tokens = []
+    if usage != Usage():
+        tokens.append(f"{usage.input_tokens} in, {usage.output_tokens} out")
     return {
         "model": list({call.model: None for call in calls}),
         "system prompt": "\n".join(prompts).splitlines(),
@@ -40,9 +37,7 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
         "tools": [f"{call.name}({sorted_json(call.arguments)})" for call in trace.tool_calls],
         "steps": [str(trace.steps)],
         "answer": (trace.answer or "").splitlines(),
-        "tokens": []
-        if usage == Usage()
-        else [f"{usage.input_tokens} in, {usage.output_tokens} out"],
+        "tokens": tokens,
     }
 
 
@@ -51,30 +46,14 @@ def behaviour_changes(old: Contents | None, new: Contents | None) -> dict[str, l
     before, after = _behaviour(old), _behaviour(new)
     changes = {}
     for aspect, was in before.items():
-        lines, now = [], after[aspect]
+        lines, now = list[str](), after[aspect]
         for tag, i1, i2, j1, j2 in difflib.SequenceMatcher(None, was, now).get_opcodes():
             if tag != "equal":
-                lines += [
-                    *(f"- {line}" for line in was[i1:i2]),
-                    *(f"+ {line}" for line in now[j1:j2]),
-                ]
+                lines += (f"- {line}" for line in was[i1:i2])
+                lines += (f"+ {line}" for line in now[j1:j2])
         if lines:
             changes[aspect] = lines
     return changes
-
-
-def changes_text(name: str, changes: dict[str, list[str]], *, markdown: bool) -> str:
-    """The result of `behaviour_changes` as text or Markdown."""
-    lines = [f"### {for_markdown(name)}", ""] if markdown else [name]
-    if not changes:
-        return "\n".join([*lines, "No change in behaviour."])
-    body = [
-        printable(line).replace("\n", "\\n")
-        for aspect, some in changes.items()
-        for line in (f"  {aspect}:", *some)
-    ]
-    # No line of the body can close the fence: each starts with a sign or a known word.
-    return "\n".join([*lines, *(["```diff", *body, "```"] if markdown else body)])
 
 
 class Changed(NamedTuple):
@@ -102,18 +81,15 @@ def _sides(lines: Sequence[str]) -> tuple[str, str]:
 def _shortened(lines: Sequence[str]) -> list[str]:
     """The first few lines of each side, each cut to the part around its first difference."""
     old, new = _sides(lines)
-    same = shared_length(old, new)
-    start = (
-        max(same - 40, 0) if len(lines) == 2 and max(len(old), len(new)) > _MAX_LINE_WIDTH else 0
-    )
-    kept = []
+    start = 0
+    if len(lines) == 2 and max(len(old), len(new)) > _MAX_WIDTH:
+        start = max(shared_length(old, new) - 40, 0)
+    kept: list[str] = []
     for sign in "-+":
         texts = [line[2:] for line in lines if line[0] == sign]
-        for text in texts[: _MAX_LINES_EACH // 2]:
-            end = start + _MAX_LINE_WIDTH
-            kept.append(f"{sign} {'...' * bool(start)}{text[start:end]}{'...' * (len(text) > end)}")
-        if (more := len(texts) - _MAX_LINES_EACH // 2) > 0:
-            kept.append(f"{sign} (and {counted(more, 'more line')})")
+        kept += (f"{sign} {window(text, _MAX_WIDTH, start)}" for text in texts[:_MAX_LINES_A_SIDE])
+        if more := texts[_MAX_LINES_A_SIDE:]:
+            kept.append(f"{sign} (and {counted(len(more), 'more line')})")
     return kept
 
 
@@ -121,8 +97,8 @@ def _shared(changed: Sequence[Changed]) -> list[tuple[str, list[Changed]]]:
     """Each change of an input that several cassettes have, with them. The widest comes first."""
     groups: dict[tuple[str, object], list[Changed]] = defaultdict(list)
     for one in changed:
-        for aspect in () if one.state else _INPUTS:
-            if lines := one.changes.get(aspect):
+        for aspect in _INPUTS:
+            if not one.state and (lines := one.changes.get(aspect)):
                 groups[aspect, tuple(word_edits(*_sides(lines)))].append(one)
     shared = [(aspect, group) for (aspect, _), group in groups.items() if len(group) > 1]
     return sorted(shared, key=lambda pair: -len(pair[1]))[:_MAX_SHARED]
@@ -156,8 +132,6 @@ def _rank(one: Changed) -> int:
 
 def to_html(changed: Sequence[Changed], revision: str | None) -> str:
     """A page with each shared change once, and then every cassette in full."""
-    from agentic_test.pages.rendering import MAX_EAGER, render  # Jinja is slow to import.
-
     changed, renamed = _without_renamed(changed)
     in_order = sorted(changed, key=lambda one: (bool(one.state), _rank(one)))
     return render(
@@ -171,41 +145,61 @@ def to_html(changed: Sequence[Changed], revision: str | None) -> str:
     )
 
 
-def summary(changed: Sequence[Changed], *, markdown: bool) -> str:
-    """Each shared change once, then the cassettes whose behaviour changed, then a count."""
+def _diff(title: str, changes: dict[str, list[str]]) -> list[Block]:
+    lines = [line for aspect, some in changes.items() for line in (f"  {aspect}:", *some)]
+    if not lines:
+        return [Diff(title, []), "No change in behaviour.", ""]
+    return [Diff(title, lines), ""]
+
+
+def every_change(changed: Sequence[Changed]) -> list[Block]:
+    """Every change of every cassette."""
+    return [block for one in changed for block in _diff(one.name, one.changes)]
+
+
+def summary(changed: Sequence[Changed], *, markdown: bool) -> list[Block]:
+    """Each shared change once, then the cassettes whose behaviour changed, then a count.
+
+    There is room for more cassettes if it will be written as `markdown`.
+    """
     changed, renamed = _without_renamed(changed)
     title = f"{counted(len(changed) + len(renamed), 'cassette')} changed."
-    parts, explained = [f"**{title}**" if markdown else title], set()
+    blocks: list[Block] = [Line([Strong(title)]), ""]
+    explained = set()
     for aspect, group in _shared(changed):
-        heading = f"In {counted(len(group), 'conversation')}"
-        parts.append(
-            changes_text(heading, {aspect: _shortened(group[0].changes[aspect])}, markdown=markdown)
-        )
+        lines = _shortened(group[0].changes[aspect])
+        blocks += _diff(f"In {counted(len(group), 'conversation')}", {aspect: lines})
         explained |= {(one.name, aspect) for one in group}
 
     def own(one: Changed) -> dict[str, list[str]]:
-        shown = (a for a in one.changes if (one.name, a) not in explained)
-        hidden = (*_INPUTS, "steps", "tokens") if one.state else ()
-        return {aspect: _shortened(one.changes[aspect]) for aspect in shown if aspect not in hidden}
+        shown = [aspect for aspect in one.changes if (one.name, aspect) not in explained]
+        if one.state:
+            shown = [aspect for aspect in shown if aspect in ("tools", "answer")]
+        return {aspect: _shortened(one.changes[aspect]) for aspect in shown}
 
     notable = sorted(
         (one for one in changed if one.state or own(one).keys() - {"tokens"}), key=_rank
     )
-    room, listed = _MAX_LINES[markdown] - sum(part.count("\n") + 2 for part in parts), 0
+    listed = 0
     for one in notable:
-        text = changes_text(one.name, own(one), markdown=markdown)
-        if (room := room - text.count("\n") - 2) < 0 and listed:
+        longer = blocks + _diff(one.name, own(one))
+        if listed and not _fits(longer, markdown):
             break
-        parts.append(text)
-        listed += 1
+        blocks, listed = longer, listed + 1
     left = [_rank(one) for one in notable[listed:]]
     rest = [f"{left.count(n):,} more {kind}" for n, kind in enumerate(_KINDS) if n in left]
     if len(renamed) > _MAX_RENAMED:
         rest.append(f"{len(renamed):,} renamed")
-    else:
-        parts += map(for_markdown if markdown else printable, renamed)
+    elif renamed:
+        blocks += [*renamed, ""]
     if same := len(changed) - len(notable):
         rest.append(f"{same:,} with the same tools and answer")
     if rest:
-        parts.append(f"Not shown: {', '.join(rest)}. --all shows every cassette in full.")
-    return "\n\n".join(parts)
+        blocks += [f"Not shown: {', '.join(rest)}. --all shows every cassette in full.", ""]
+    return blocks
+
+
+def _fits(blocks: list[Block], markdown: bool) -> bool:
+    if markdown:
+        return to_markdown(blocks).count("\n") < _MARKDOWN_LINES
+    return to_terminal(blocks).count("\n") < _TERMINAL_LINES

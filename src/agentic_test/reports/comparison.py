@@ -1,15 +1,16 @@
-"""Tell a real change between two runs from noise."""
+"""Tell a real change between two runs from noise, and show it as text or on a page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from pydantic import Field, computed_field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.markdown import table_lines
-from agentic_test.evals.results.records import CaseResult, Record, mean
+from agentic_test.evals.results.page import Row, first_difference, rows_of
+from agentic_test.evals.results.records import CaseResult, Record, Trial, base_title, mean
 from agentic_test.evals.results.report import EvalReport
-from agentic_test.evals.results.tables import Table, tests_table, totals_table
+from agentic_test.evals.results.tables import tests_table, totals_table
 from agentic_test.evals.results.totals import (
     UNDECIDED,
     Direction,
@@ -20,10 +21,13 @@ from agentic_test.evals.results.totals import (
     totals_of,
     trusted_interval,
 )
+from agentic_test.pages.document import Block, Heading, Table, to_markdown
 from agentic_test.reports.run_ids import run_name
-from agentic_test.text import counted, for_markdown
+from agentic_test.text import counted, figure
 
-HEADER = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)", "Metrics"]
+_FORMATS = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
+# How many cases a page shows side by side: of those whose figures changed, and of the others.
+_MAX_CHANGED, _MAX_OTHERS = 200, 50
 
 
 class Figures(Record):
@@ -50,30 +54,9 @@ class CaseChange(Record):
     def changed(self) -> bool:
         """Whether its results or its steps differ. Tokens and cost differ in almost every run."""
         old, new = self.before, self.after
-        return self._metrics != "" or any(
-            getattr(old, name) != getattr(new, name) for name in ("pass_rate", "score", "steps")
-        )
-
-    @property
-    def _metrics(self) -> str:
-        old, new = self.before.metrics, self.after.metrics
-        changes = ((name, _change(old.get(name), new.get(name), ".2f")) for name in old | new)
-        return ", ".join(f"{name} {change}" for name, change in changes if "->" in change)
-
-    @property
-    def cells(self) -> list[str]:
-        """Its row in the table of a comparison."""
-        forms = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
-        pairs = [
-            (getattr(self.before, k), getattr(self.after, k), form) for k, form in forms.items()
-        ]
-        title = self.title + " (advisory)" * self.advisory
-        return [title, *(_change(*pair) for pair in pairs), self._metrics or "-"]
-
-
-def _change(before: float | None, after: float | None, form: str) -> str:
-    old, new = ("-" if value is None else format(value, form) for value in (before, after))
-    return old if old == new else f"{old} -> {new}"
+        if (old.pass_rate, old.score, old.steps) != (new.pass_rate, new.score, new.steps):
+            return True
+        return bool(_changed_metrics(self))
 
 
 class Comparison(Record):
@@ -104,78 +87,26 @@ class Comparison(Record):
         """Whether the pass rate or a metric that counts has got worse."""
         return self.verdict == "worse" or bool(self.worse_metrics)
 
-    @property
-    def baseline_name(self) -> str:
-        """The baseline's id and date, which stay true when further runs are saved."""
-        if self.baseline_id:
-            is_file = self.baseline.lower().endswith((".json", ".jsonl"))
-            return run_name(self.baseline_id) + (f" in {self.baseline}" if is_file else "")
-        return "an earlier run" if self.baseline in ("latest", "previous") else self.baseline
-
-    @property
-    def sentence(self) -> str:
-        """The verdict with its figures, in one sentence."""
-        interval = trusted_interval(self.interval, self.verdict)
-        span = f", 95% interval {interval[0]:+.2f} to {interval[1]:+.2f}" if interval else ""
-        doubt = f" But {counted(self.unjudged, 'case')} went stale or did not run." * bool(
-            self.unjudged
-        )
-        return (
-            f"Against {self.baseline_name}: {self.verdict}. The pass rate changed by "
-            f"{self.change:+.2f} over {counted(self.paired, 'gated case')}{span}, "
-            f"p = {self.p_value:.3f}.{doubt}"
-        )
-
-    @property
-    def remarks(self) -> list[str]:
-        """What limits the comparison."""
-        remarks = [f"Not compared: {', '.join(self.left_out)}"] if self.left_out else []
-        if same := sum(not case.changed for case in self.cases):
-            remarks.insert(0, f"{counted(same, 'case')} did not change.")
-        changed = sum(c.before.pass_rate != c.after.pass_rate for c in self.cases if not c.advisory)
-        if self.verdict == UNDECIDED and 0 < changed < 6:
-            remarks.append(
-                f"A verdict needs a change in the pass rate of at least 6 gated cases; "
-                f"{changed} changed."
-            )
-        return remarks
-
     def to_markdown(self) -> str:
         """The comparison as Markdown."""
-        lines = ["### Comparison", "", for_markdown(self.sentence)]
-        lines += (line for table in tables_of(self) for line in table_lines(table))
-        return "\n".join(lines + [f"\n{for_markdown(remark)}" for remark in self.remarks]) + "\n"
-
-
-def tables_of(comparison: Comparison) -> list[Table]:
-    """The totals, the metrics' tests, and the cases that changed."""
-    changed = [case.cells for case in comparison.cases if case.changed]
-    tables = (
-        totals_table("Totals", "Run", comparison.totals),
-        tests_table("Metrics", comparison.metrics),
-        Table("Changed cases", HEADER, changed),
-    )
-    return [table for table in tables if table.rows]
+        return to_markdown([Heading("Comparison"), *comparison_blocks(self)])
 
 
 def _figures(case: CaseResult) -> Figures:
-    names = {
-        "pass_rate": "passed",
-        "score": "score",
-        "steps": "steps",
-        "tokens": "tokens",
-        "cost": "cost",
-    }
-    means = {k: mean(getattr(t, name) for t in case.decided) for k, name in names.items()}
-    return Figures(**means, metrics=case.metrics)
+    def average(name: str) -> float | None:
+        return mean(getattr(attempt, name) for attempt in case.decided)
+
+    means = {name: average(name) for name in ("score", "steps", "tokens", "cost")}
+    return Figures(pass_rate=average("passed"), **means, metrics=case.metrics)
 
 
 def _key_for(*runs: EvalReport) -> Callable[[CaseResult], str]:
-    has_one_each = all(len({case.variant for case in run.cases}) == 1 for run in runs)
-    return attrgetter("base_title" if has_one_each else "title")
+    if all(len({case.variant for case in run.cases}) == 1 for run in runs):
+        return base_title
+    return attrgetter("title")
 
 
-def paired_cases(before: EvalReport, after: EvalReport) -> list[tuple[CaseResult, CaseResult]]:
+def _paired_cases(before: EvalReport, after: EvalReport) -> list[tuple[CaseResult, CaseResult]]:
     """The cases that have a result in both runs. Runs of one model each may differ in that."""
     key = _key_for(before, after)
     old = {key(case): case for case in before.cases if case.decided}
@@ -185,11 +116,12 @@ def paired_cases(before: EvalReport, after: EvalReport) -> list[tuple[CaseResult
 def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     """Compare two runs case by case, because attempts at one case are not independent."""
     key = _key_for(before, after)
-    pairs = paired_cases(before, after)
+    pairs = _paired_cases(before, after)
     if not pairs:
-        has_variants = any(case.variant for run in (before, after) for case in run.cases)
-        hint = " Compare runs of the same variants, or of one model each." * has_variants
-        raise InputError(f"The run has no case with a result in common with {baseline}.{hint}")
+        problem = f"The run has no case with a result in common with {baseline}."
+        if any(case.variant for case in (*before.cases, *after.cases)):
+            problem += " Compare runs of the same variants, or of one model each."
+        raise InputError(problem)
     gated = [(was, new) for was, new in pairs if not new.advisory]
     metrics = paired_metrics(gated)
     counting = {c.metric for _, new in gated for t in new.attempts for c in t.checks if c.weight}
@@ -216,4 +148,188 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
         worse_metrics=[
             n for n, test in metrics.items() if test.verdict == "worse" and n in counting
         ],
+    )
+
+
+def _change(before: float | None, after: float | None, form: str = ".2f") -> str:
+    old, new = figure(before, form), figure(after, form)
+    return old if old == new else f"{old} -> {new}"
+
+
+def _changed_metrics(case: CaseChange) -> list[str]:
+    old, new = case.before.metrics, case.after.metrics
+    changed = (name for name in old | new if figure(old.get(name)) != figure(new.get(name)))
+    return [f"{name} {_change(old.get(name), new.get(name))}" for name in changed]
+
+
+def _cells(case: CaseChange) -> list[str]:
+    title = f"{case.title} (advisory)" if case.advisory else case.title
+    old, new = dict(case.before), dict(case.after)
+    changes = [_change(old[name], new[name], form) for name, form in _FORMATS.items()]
+    return [title, *changes, ", ".join(_changed_metrics(case)) or "-"]
+
+
+def _changes_table(cases: list[CaseChange]) -> Table:
+    header = ["Case", "Pass rate", "Score", "Steps", "Tokens", "Cost ($)", "Metrics"]
+    return Table("Changed cases", header, [_cells(case) for case in cases if case.changed])
+
+
+def _baseline_name(comparison: Comparison) -> str:
+    """The baseline's id and date, which stay true when further runs are saved."""
+    given, id = comparison.baseline, comparison.baseline_id
+    if id and given.lower().endswith((".json", ".jsonl")):
+        return f"{run_name(id)} in {given}"
+    if id:
+        return run_name(id)
+    return "an earlier run" if given in ("latest", "previous") else given
+
+
+def verdict_sentence(comparison: Comparison) -> str:
+    """The verdict with its figures."""
+    text = (
+        f"Against {_baseline_name(comparison)}: {comparison.verdict}. The pass rate changed by "
+        f"{comparison.change:+.2f} over {counted(comparison.paired, 'gated case')}"
+    )
+    if interval := trusted_interval(comparison.interval, comparison.verdict):
+        text += f", 95% interval {interval[0]:+.2f} to {interval[1]:+.2f}"
+    text += f", p = {comparison.p_value:.3f}."
+    if comparison.unjudged:
+        text += f" But {counted(comparison.unjudged, 'case')} went stale or did not run."
+    return text
+
+
+def _remarks(comparison: Comparison) -> Iterator[str]:
+    """What limits the comparison."""
+    cases = comparison.cases
+    if same := sum(not case.changed for case in cases):
+        yield f"{counted(same, 'case')} did not change."
+    if comparison.left_out:
+        yield f"Not compared: {', '.join(comparison.left_out)}"
+    count = sum(c.before.pass_rate != c.after.pass_rate for c in cases if not c.advisory)
+    if comparison.verdict == UNDECIDED and 0 < count < 6:
+        yield (
+            f"A verdict needs a change in the pass rate of at least 6 gated cases; {count} changed."
+        )
+
+
+def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
+    """A comparison's verdict and totals, and then the cases that changed."""
+    yield verdict_sentence(comparison)
+    yield totals_table("Totals", "Run", comparison.totals)
+    yield tests_table("Metrics", comparison.metrics)
+    yield _changes_table(comparison.cases)
+    yield from _remarks(comparison)
+
+
+class Side(NamedTuple):
+    """One run's attempt, and the place of the first row that the other attempt does not have."""
+
+    run: str
+    trial: Trial
+    rows: list[Row]
+    differs_at: int | None
+
+
+class SideBySide(NamedTuple):
+    """Two attempts at one case. `prompts` has two system prompts, if those differ."""
+
+    number: int
+    change: CaseChange
+    before: Side
+    after: Side
+    prompts: tuple[str, str] | None
+
+    @property
+    def anchor(self) -> str:
+        """Its id in the page."""
+        return f"change-{self.number}"
+
+    @property
+    def cells(self) -> list[str]:
+        """The case's row in the table of changes."""
+        return _cells(self.change)
+
+    @property
+    def differs(self) -> bool:
+        """Whether the attempts took other steps."""
+        return (self.before.differs_at, self.after.differs_at) != (None, None)
+
+    @property
+    def direction(self) -> str:
+        """Worse, better, changed or the same result, going by the pass rate."""
+        old, new = self.change.before.pass_rate or 0, self.change.after.pass_rate or 0
+        if old == new:
+            return "changed" if self.change.changed else "same result"
+        return "worse" if new < old else "better"
+
+
+class ComparisonView(NamedTuple):
+    """All that a page shows of a comparison. `others` have the same figures, and other steps."""
+
+    result: Comparison
+    sentence: str
+    remarks: list[str]
+    totals: list[Table]
+    changes: Table
+    changed: list[SideBySide]
+    others: list[SideBySide]
+    other_count: int
+
+
+def _telling_attempts(old: CaseResult, new: CaseResult, change: CaseChange) -> tuple[Trial, Trial]:
+    """The best attempt of the better run, and the worst of the other."""
+
+    def figures(trial: Trial) -> tuple[bool, float, float]:
+        return trial.passed, trial.score or 0, trial.credit or 0
+
+    was, now = ((f.pass_rate or 0, f.score or 0) for f in (change.before, change.after))
+    if now > was:
+        return min(old.decided, key=figures), max(new.decided, key=figures)
+    if now < was or change.changed:
+        return max(old.decided, key=figures), min(new.decided, key=figures)
+    return old.decided[0], new.decided[0]
+
+
+def _side_by_side(
+    number: int, change: CaseChange, cases: tuple[CaseResult, CaseResult], names: tuple[str, str]
+) -> SideBySide:
+    old, new = attempts = _telling_attempts(*cases, change)
+    # A run that was saved without its steps would differ from any other in each of them.
+    with_steps = all(any(turn.steps for turn in t.turns) or not t.steps for t in attempts)
+    old_rows, new_rows = (rows_of(attempt, with_steps=with_steps) for attempt in attempts)
+    places = first_difference(old_rows, new_rows)
+    prompts = zip(old.system_prompts, new.system_prompts, strict=False)
+    return SideBySide(
+        number,
+        change,
+        Side(names[0], old, old_rows, places[0]),
+        Side(names[1], new, new_rows, places[1]),
+        next((pair for pair in prompts if pair[0] != pair[1]), None),
+    )
+
+
+def view_of(
+    comparison: Comparison, before: EvalReport | None, after: EvalReport, name: str
+) -> ComparisonView:
+    """`name` is that of the run `after`. Without the run `before`, no attempts are shown."""
+    names = _baseline_name(comparison), name
+    labels = {"before": f"Before: {names[0]}", "after": f"After: {names[1]}"}
+    totals = {labels[key]: one for key, one in comparison.totals.items()}
+    pairs = _paired_cases(before, after) if before else []
+    sides = [
+        _side_by_side(number, change, cases, names)
+        for number, (change, cases) in enumerate(zip(comparison.cases, pairs, strict=False))
+    ]
+    order = ["worse", "better", "changed"]
+    changed = sorted((s for s in sides if s.change.changed), key=lambda s: order.index(s.direction))
+    others = [side for side in sides if side.differs and not side.change.changed]
+    return ComparisonView(
+        comparison,
+        verdict_sentence(comparison),
+        list(_remarks(comparison)),
+        [totals_table("Totals", "Run", totals), tests_table("Metrics", comparison.metrics)],
+        _changes_table([side.change for side in changed] or comparison.cases),
+        changed[:_MAX_CHANGED],
+        others[:_MAX_OTHERS],
+        len(others),
     )

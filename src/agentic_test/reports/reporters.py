@@ -1,9 +1,12 @@
-"""Reporters: functions that turn a finished run into the text of a file."""
+"""Reporters, which turn a finished run into the text of a file: JUnit's, and those of plugins."""
 
 import re
 from collections.abc import Callable
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from agentic_test.evals.results.records import with_variant
 from agentic_test.reports.run_report import RunReport
+from agentic_test.text import printable
 
 Reporter = Callable[[RunReport], str]
 
@@ -51,3 +54,38 @@ def render(name: str, run: RunReport) -> str:
     if not isinstance(text, str):
         raise TypeError(f"it returned {type(text).__name__}, and must return the file's text")
     return text
+
+
+def to_junit(run: RunReport) -> str:
+    """The run as JUnit XML, with one test for each case."""
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name=printable(run.name))
+
+    def add(file: str | None, name: str, mark: str, why: str, milliseconds: float = 0) -> None:
+        names = {"classname": printable(file or run.name), "name": printable(name)}
+        test = SubElement(suite, "testcase", names, time=f"{milliseconds / 1000:.3f}")
+        if mark:
+            SubElement(test, mark, message=printable(why.partition("\n")[0])).text = printable(why)
+
+    for case in run.cases:
+        mark, why = "failure", case.reason or ""
+        if case.passed:
+            mark = ""
+        elif case.advisory:  # It must not turn a build red.
+            mark, why = "skipped", f"advisory failure: {why}"
+        elif case.excused:
+            mark = "skipped"
+        elif case.stale:
+            mark = "error"
+        add(case.file, with_variant(case.name, case), mark, why, case.duration_ms)
+    for case in run.skipped:
+        add(case.file, case.name, "skipped", "not enabled")
+    gate = run.gate
+    if not gate.passed and not gate.gated_failures:  # Or the file would look green.
+        add(None, "gate", "failure", "\n".join(gate.violations))
+    paths = {"tests": "*", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    for element in (root, suite):
+        element.attrib |= {name: str(len(suite.findall(path))) for name, path in paths.items()}
+        element.set("time", f"{run.duration_ms / 1000:.3f}")
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'

@@ -2,18 +2,19 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, NodeRecord, Record, mean
-from agentic_test.evals.results.report import EvalReport
-from agentic_test.reports.comparison import Comparison
-from agentic_test.reports.comparison_page import view_of
+from agentic_test.evals.results.page import results_page
+from agentic_test.evals.results.records import CaseResult, Record, base_title, mean
+from agentic_test.evals.results.report import EvalReport, gate_line, report_blocks
+from agentic_test.pages.document import Bullets, Line, Strong, to_markdown
+from agentic_test.reports.comparison import Comparison, view_of
 from agentic_test.reports.run_ids import date_of, new_id, run_name
-from agentic_test.text import counted, for_markdown
+from agentic_test.text import counted
 
 
 class Shard(Record):
@@ -55,25 +56,6 @@ class RunReport(EvalReport):
         """The mean of the cases' scores, if any has one."""
         return mean(case.score for case in self.cases)
 
-    @property
-    def gate_line(self) -> str:
-        """The gate's verdict, as a line of text."""
-        gate = self.gate
-        nothing = "" if gate.gated else " (nothing was gated)"
-        if excused := sum(case.excused for case in self.cases):
-            nothing = f" ({counted(excused, 'stale case')} allowed; CI will refuse them)"
-        return f"Gate: {'PASS' if gate.passed else 'FAIL'}{nothing}"
-
-    @property
-    def date(self) -> str:
-        """When it began."""
-        return date_of(self.id)
-
-    def update_command(self, cases: Iterable[CaseResult]) -> str:
-        """The command that records the takes of these cases again."""
-        paths = sorted({case.file for case in cases if case.file})
-        return shlex.join(["agentic-test", "run", "--mode", "update", *self.variant_flags, *paths])
-
     def to_html(
         self,
         *,
@@ -85,10 +67,7 @@ class RunReport(EvalReport):
         With the `baseline` of its comparison, the page shows attempts side by side. `history` has
         the pass rate and the score of each case's title, under the name of each run to plot.
         """
-        from agentic_test.evals.results.page import results_page  # Jinja is slow to import.
-
-        name = run_name(self.id)
-        view = view_of(self.comparison, baseline, self, name) if self.comparison else None
+        view = self.comparison and view_of(self.comparison, baseline, self, run_name(self.id))
         return results_page(
             self.cases,
             running=self.running,
@@ -96,15 +75,16 @@ class RunReport(EvalReport):
             report=self,
             run=self,
             comparison=view,
+            date=date_of(self.id),
+            gate_line=gate_line(self),
+            remarks=list(remarks_on(self)),
+            update_command=update_command,
         )
-
-    def _node_runs(self) -> list[NodeRecord]:
-        return [node for trial in self.trials for turn in trial.turns for node in turn.nodes]
 
     @property
     def coverage(self) -> dict[str, list[str]]:
         """The tools and nodes that no case used, and the webhooks that ran without a mock."""
-        runs = self._node_runs()
+        runs = [node for trial in self.trials for turn in trial.turns for node in turn.nodes]
         offered = {tool for trial in self.trials for tool in trial.tools_offered}
         ran = {node.id for node in runs}
         real = {
@@ -117,37 +97,41 @@ class RunReport(EvalReport):
             "webhooksRunForReal": sorted(real),
         }
 
-    @property
-    def remarks(self) -> list[str]:
-        """The coverage and the cases' notes, as lines of text."""
-        labels = {
-            "webhooksRunForReal": "Webhooks that ran for real",
-            "toolsNotExercised": "Tools that no case exercised",
-            "nodesNotExercised": "Nodes that no case exercised",
-        }
-        if any(case.stale for case in self.cases):
-            # A stale attempt stops early, so it may not have reached a tool that it uses.
-            del labels["toolsNotExercised"], labels["nodesNotExercised"]
-        coverage = self.coverage
-        lines = [
-            f"{label}: {', '.join(coverage[key])}" for key, label in labels.items() if coverage[key]
-        ]
-        passed = (trial for trial in self.trials if trial.passed)
-        if undecided := [check for trial in passed for check in trial.checks if check.undecided]:
-            count = counted(len(undecided), "check")
-            lines.append(f"{count} in passed attempts could not decide: {undecided[0].reason}")
-        notes = Counter(note for case in self.cases for note in case.notes)
-        return lines + [f"Note on {count} of the cases: {note}" for note, count in notes.items()]
-
     def _dict_without_cases(self) -> dict[str, Any]:
         return super()._dict_without_cases() | {"score": self.score, "coverage": self.coverage}
 
     def to_markdown(self) -> str:
         """The report as Markdown, with the gate first and any comparison last."""
-        title, _, rest = super().to_markdown().partition("\n")
-        points = [f"- {for_markdown(line)}" for line in (*self.gate.violations, *self.remarks)]
-        text = "\n".join([title, "", f"**{self.gate_line}**", "", *points, rest])
-        return f"{text}\n{self.comparison.to_markdown()}" if self.comparison else text
+        points = Bullets([*self.gate.violations, *remarks_on(self)])
+        text = to_markdown(report_blocks(self, Line([Strong(gate_line(self))]), points))
+        if self.comparison:
+            text += f"\n{self.comparison.to_markdown()}"
+        return text
+
+
+def update_command(run: RunReport, cases: Iterable[CaseResult]) -> str:
+    """The command that records the takes of some of a run's cases again."""
+    paths = sorted({case.file for case in cases if case.file})
+    return shlex.join(["agentic-test", "run", "--mode", "update", *run.variant_flags, *paths])
+
+
+def remarks_on(run: RunReport) -> Iterator[str]:
+    """A run's coverage and its cases' notes, as lines of text."""
+    labels = {"webhooksRunForReal": "Webhooks that ran for real"}
+    # A stale attempt stops early, so it may not have reached a tool that it uses.
+    if not any(case.stale for case in run.cases):
+        labels["toolsNotExercised"] = "Tools that no case exercised"
+        labels["nodesNotExercised"] = "Nodes that no case exercised"
+    coverage = run.coverage
+    for key, label in labels.items():
+        if coverage[key]:
+            yield f"{label}: {', '.join(coverage[key])}"
+    passed = (trial for trial in run.trials if trial.passed)
+    if undecided := [check for trial in passed for check in trial.checks if check.undecided]:
+        checks = counted(len(undecided), "check")
+        yield f"{checks} in passed attempts could not decide: {undecided[0].reason}"
+    for note, count in Counter(note for case in run.cases for note in case.notes).items():
+        yield f"Note on {count} of the cases: {note}"
 
 
 def merge(runs: Sequence[RunReport]) -> RunReport:
@@ -166,9 +150,7 @@ def merge(runs: Sequence[RunReport]) -> RunReport:
     missing = [f"shard {n}/{total} is missing" for n in range(1, total + 1) if n not in counts]
     return RunReport(
         name=runs[0].name,
-        cases=sorted(
-            (case for run in runs for case in run.cases), key=lambda case: case.base_title
-        ),
+        cases=sorted((case for run in runs for case in run.cases), key=base_title),
         skipped=[case for run in runs for case in run.skipped],
         interrupted=any(run.interrupted or run.running for run in runs),
         duration_ms=max(run.duration_ms for run in runs),

@@ -15,14 +15,19 @@ from agentic_test.errors import InputError
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.files import state_folder, writing_to
 from agentic_test.reports.journal import (
+    CASES,
     JOURNAL,
+    SUMMARY,
     Journal,
+    Points,
+    Summary,
     is_running,
+    points_of,
     read_run,
+    save_summary,
 )
 from agentic_test.reports.run_ids import run_name
 from agentic_test.reports.run_report import RunReport
-from agentic_test.reports.summary import CASES, SUMMARY, Points, Summary, points_of, save_summary
 from agentic_test.validation_messages import did_you_mean
 
 PAGE = "report.html"
@@ -57,9 +62,10 @@ class Store:
 
     def ids(self) -> list[str]:
         """The ids of the saved runs, oldest first."""
-        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        if not self.folder.is_dir():
+            return []
         folder = str(self.folder)  # Making a Path for each of a thousand runs is slow.
-        return sorted(name for name in names if os.path.exists(f"{folder}/{name}/{JOURNAL}"))
+        return sorted(id for id in os.listdir(folder) if os.path.exists(f"{folder}/{id}/{JOURNAL}"))
 
     def has(self, id: str) -> bool:
         """Whether a run has exactly this id. A path is no id."""
@@ -71,9 +77,9 @@ class Store:
             return self.folder / name
         ids = self.ids()
         by_age = dict(zip(("latest", "previous"), reversed(ids), strict=False))
-        fitting = (
-            [by_age[name]] if name in by_age else [id for id in ids if name and id.startswith(name)]
-        )
+        if name in by_age:
+            return self.folder / by_age[name]
+        fitting = [id for id in ids if name and id.startswith(name)]
         if len(fitting) == 1:
             return self.folder / fitting[0]
         if name and Path(name).exists():

@@ -1,210 +1,205 @@
-"""A run as text for a terminal."""
+"""What the terminal shows of a run: a few lines for each case, and then the totals."""
 
 import json
 import textwrap
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 
-import click
-
-from agentic_test.evals.results.records import CaseResult, Trial, mean
-from agentic_test.evals.results.status import status_of
-from agentic_test.evals.results.tables import Table, summary_tables
+from agentic_test.evals.results.records import (
+    CaseResult,
+    NodeRecord,
+    Trial,
+    status_of,
+    with_variant,
+)
+from agentic_test.evals.results.report import gate_line
+from agentic_test.evals.results.tables import summary_tables
+from agentic_test.pages.document import (
+    Block,
+    Bullets,
+    Colour,
+    Detail,
+    Heading,
+    Line,
+    Strong,
+    to_terminal,
+)
 from agentic_test.project import run_stats
-from agentic_test.reports.comparison import Comparison, tables_of
-from agentic_test.reports.run_report import RunReport
-from agentic_test.text import counted, for_terminal, two_places
+from agentic_test.reports.comparison import comparison_blocks
+from agentic_test.reports.run_report import RunReport, remarks_on, update_command
+from agentic_test.text import counted
 
-_COLOURS = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
-_COLOURS |= dict.fromkeys(("WAITING", "NOT RUN"), "blue")
-_INDENT = " " * 6
+_COLOURS: dict[str, Colour] = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
 
 
-def _one_line(text: str) -> str:
-    return for_terminal(text).replace("\n", "\\n")
+def _case_line(word: str, case: CaseResult, facts: str) -> Line:
+    label = with_variant(case.file, case) if case.file and case.whole_file else case.title
+    return Line([Strong(word, _COLOURS.get(word, "blue")), f"  {label}  {facts}"])
 
 
-def _indented(text: str) -> str:
-    return textwrap.indent(for_terminal(text), _INDENT)
+def _assertions(case: CaseResult) -> list[bool]:
+    """Whether each check with a weight passed, in the attempt that best explains the verdict."""
+    telling = [attempt for attempt in case.attempts if attempt.passed]
+    if not case.passed and case.worst:
+        telling = [case.worst]
+    shown = (telling or case.attempts)[:1]
+    return [check.passed for attempt in shown for check in attempt.checks if check.weight]
 
 
-def _word(word: str) -> str:
-    return click.style(word, fg=_COLOURS[word], bold=True)
+def _facts(case: CaseResult) -> Iterator[str]:
+    yield f"{case.duration_ms / 1000:.2f}s"
+    if case.score is not None:
+        yield f"score {case.score:.2f}"
+    assertions = _assertions(case)
+    yield f"assertions {sum(assertions)}/{len(assertions)}"
+    if case.repeats > 1:
+        yield f"pass rate {case.pass_rate:.2f} ({case.passes}/{len(case.attempts)})"
+    yield from (f"{name} {value:.2f}" for name, value in case.metrics.items())
+    if status_of(case) == "STALE":
+        yield "stale take"
 
 
-def table(rows: list[list[str]]) -> str:
-    """Rows as aligned columns."""
-    cells = [[_one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def _failure(case: CaseResult, link: str | None) -> Iterator[str]:
+    yield case.reason or "its conversation was not kept"
+    if not (worst := case.worst):
+        return
+    if worst.turns and case.row:
+        yield f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}"
+    if worst.turns and worst.turns[-1].reply and worst.outcome != "stale":
+        yield f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"
+    if link:
+        yield f"{link}#thread-{worst.thread_id}"
 
 
-def _shown_attempt(case: CaseResult) -> list[Trial]:
-    """The attempt whose assertions are shown for the case."""
-    telling = [trial for trial in case.attempts if trial.passed] if case.passed else [case.worst]
-    return [trial for trial in telling if trial][:1] or case.attempts[:1]
+def _case_blocks(
+    case: CaseResult, link: str | None, seen: run_stats.ShownMisses | None, running: bool = False
+) -> list[Block]:
+    if case.is_open:
+        done = f"{len(case.attempts)} of {counted(case.repeats, 'attempt')} finished"
+        return [_case_line(status_of(case, running=running), case, done)]
+    word = "PASS" if case.passed else "FAIL"
+    if case.excused:
+        word = "STALE"
+    facts = "  ".join(_facts(case))
+    if seen and (worst := case.worst) and worst.cause:
+        miss = run_stats.Miss.of(worst.cause, worst.error or "")
+        if miss.difference and not seen.is_new(miss):
+            return [_case_line(word, case, f"{facts}: {worst.cause}")]
+    if case.passed:
+        return [_case_line(word, case, facts)]
+    return [_case_line(word, case, facts), *map(Detail, _failure(case, link))]
+
+
+def _cases(run: RunReport, link: str | None, *, advisory: bool) -> Iterator[Block]:
+    seen = run_stats.ShownMisses()
+    for case in run.cases:
+        if case.advisory == advisory:
+            yield from _case_blocks(case, link, seen, run.running)
+
+
+def _stale_causes(run: RunReport) -> Iterator[Block]:
+    cases = {case.title: case for case in run.cases}
+    misses = [
+        (attempt.cause, run_stats.first_difference(attempt.error or ""), case.title)
+        for case in run.cases
+        for attempt in case.stale
+        if attempt.cause
+    ]
+
+    def command(titles: list[str]) -> str:
+        return update_command(run, (cases[title] for title in titles))
+
+    lines = run_stats.grouped_causes(misses, "case", command)
+    if any(case.excused for case in run.cases):
+        lines.append(run_stats.STALE_NOTE)
+    if lines:
+        yield Heading("Stale takes, by cause")
+        yield from lines
+
+
+def _counts(passed: Sequence[bool], others: Mapping[str, int]) -> str:
+    counts = {"passed": sum(passed), "failed": len(passed) - sum(passed)}
+    counts |= {name: count for name, count in others.items() if count}
+    counts["total"] = sum(counts.values())
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def _totals(run: RunReport) -> Iterator[Block]:
+    gate, gated = run.gate, [case for case in run.cases if not case.advisory]
+    decided = [case.passed for case in gated if not (case.excused or case.is_open)]
+    undecided = {
+        "skipped": len(run.skipped),
+        "stale": sum(case.excused for case in gated),
+        "not run": sum(case.is_open for case in gated),
+    }
+    yield f"Test Suites: {_counts(decided, undecided)}"
+    yield f"Assertions: {_counts([passed for case in gated for passed in _assertions(case)], {})}"
+    if scores := [case.score for case in gated if case.score is not None]:
+        yield f"Score: avg {fmean(scores):.2f}, min {min(scores):.2f}, max {max(scores):.2f}"
+    if cost := run.cost:
+        yield f"Cost: ${cost:.4f} for the agent's calls, live or replayed"
+    yield f"Time: {run.duration_ms / 1000:.2f}s"
+    if advisory := len(run.cases) - len(gated):
+        yield f"Advisory: {advisory} total, {gate.advisory_failures} failed (not gated)"
+    yield Line([Strong(gate_line(run), "green" if gate.passed else "red")])
+    yield Bullets(gate.violations)
+
+
+def _closing_blocks(run: RunReport, link: str | None, cassettes: str | None) -> Iterator[Block]:
+    yield from (_case_line("SKIP", case, "not enabled") for case in run.skipped)
+    if advisory := list(_cases(run, link, advisory=True)):
+        yield from (Heading("Advisory (not gated)"), *advisory)
+    yield from _stale_causes(run)
+    yield from summary_tables(run.cases)
+    if run.comparison:
+        yield from ("", *comparison_blocks(run.comparison))
+    yield from ("", *remarks_on(run))
+    if cassettes:
+        yield cassettes
+    yield from _totals(run)
 
 
 def case_lines(
-    case: CaseResult,
-    link: str | None = None,
-    seen: run_stats.ShownMisses | None = None,
-    *,
-    running: bool = False,
+    case: CaseResult, link: str | None = None, seen: run_stats.ShownMisses | None = None
 ) -> str:
     """One case's verdict, and its reason if it failed. `link` is the address of the HTML page.
 
     A case that is stale for a reason that has been `seen` gets only one line.
     """
-    status = status_of(case, running=running)
-    if case.is_open:
-        done = f"{len(case.attempts)} of {counted(case.repeats, 'attempt')} finished"
-        return f"{_word(status)}  {_one_line(case.label)}  {done}"
-    checks = [check for trial in _shown_attempt(case) for check in trial.checks if check.weight]
-    facts = [
-        _word("STALE" if case.excused else status.replace("STALE", "FAIL")),
-        _one_line(case.label),
-        f"{case.duration_ms / 1000:.2f}s",
-    ]
-    facts += [f"score {case.score:.2f}"] if case.score is not None else []
-    facts.append(f"assertions {sum(check.passed for check in checks)}/{len(checks)}")
-    if case.repeats > 1:
-        facts.append(f"pass rate {case.pass_rate:.2f} ({case.passes}/{len(case.attempts)})")
-    facts += [f"{_one_line(name)} {value:.2f}" for name, value in case.metrics.items()]
-    facts += ["stale take"] if status == "STALE" else []
-    lines = ["  ".join(facts)]
-    if seen and (worst := case.worst) and worst.cause:
-        miss = run_stats.Miss.of(worst.cause, worst.error or "")
-        if miss.difference and not seen.is_new(miss):
-            return f"{lines[0]}: {_one_line(worst.cause)}"
-    if not case.passed:
-        lines.append(_indented(case.reason or "its conversation was not kept"))
-        if case.row and (worst := case.worst) and worst.turns:
-            lines.append(
-                _indented(f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}")
-            )
-        if (
-            (worst := case.worst)
-            and worst.turns
-            and worst.turns[-1].reply
-            and worst.outcome != "stale"
-        ):
-            lines.append(_indented(f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"))
-        if worst and link:
-            lines.append(f"{_INDENT}{link}#thread-{worst.thread_id}")
-    return "\n".join(lines)
-
-
-def _counts(passed: Iterable[bool], skipped: int = 0, stale: int = 0, not_run: int = 0) -> str:
-    flags = list(passed)
-    more = f"{skipped} skipped, " if skipped else ""
-    more += f"{stale} stale, " if stale else ""
-    more += f"{not_run} not run, " if not_run else ""
-    total = len(flags) + skipped + stale + not_run
-    return f"{sum(flags)} passed, {len(flags) - sum(flags)} failed, {more}{total} total"
-
-
-def _causes(run: RunReport) -> list[str]:
-    cases = {case.title: case for case in run.cases}
-    misses = [
-        (trial.cause, run_stats.first_difference(trial.error or ""), case.title)
-        for case in run.cases
-        for trial in case.stale
-        if trial.cause
-    ]
-
-    def command(titles: list[str]) -> str:
-        return run.update_command(cases[title] for title in titles)
-
-    lines = run_stats.grouped_causes(misses, "case", command)
-    lines += [run_stats.STALE_NOTE] if any(case.excused for case in run.cases) else []
-    return ["", "Stale takes, by cause:", *map(for_terminal, lines)] if lines else []
-
-
-def _titled(shown: Table) -> str:
-    return f"\n{_one_line(shown.title)}:\n{table([shown.header, *shown.rows])}"
-
-
-def comparison_lines(comparison: Comparison) -> str:
-    """A comparison's verdict and totals, and then the cases that changed."""
-    remarks = map(for_terminal, comparison.remarks)
-    return "\n".join(
-        [for_terminal(comparison.sentence), *map(_titled, tables_of(comparison)), *remarks]
-    )
+    return to_terminal(_case_blocks(case, link, seen))
 
 
 def closing_lines(run: RunReport, link: str | None = None, cassettes: str | None = None) -> str:
     """Everything after the gated cases: the other cases, the totals and the gate."""
-    gated = [case for case in run.cases if not case.advisory]
-    advisory = [case for case in run.cases if case.advisory]
-    lines = [f"{_word('SKIP')}  {_one_line(case.label)}  not enabled" for case in run.skipped]
-    if advisory:
-        seen = run_stats.ShownMisses()
-        lines += [
-            "",
-            "Advisory (not gated):",
-            *(case_lines(c, link, seen, running=run.running) for c in advisory),
-        ]
-    lines += _causes(run)
-    lines += map(_titled, summary_tables(run.cases))
-    if run.comparison:
-        lines += ["", comparison_lines(run.comparison)]
-    lines += [
-        "",
-        *map(for_terminal, run.remarks),
-        *([for_terminal(cassettes)] if cassettes else []),
-    ]
-    decided = [case.passed for case in gated if not (case.excused or case.is_open)]
-    excused, not_run = sum(c.excused for c in gated), sum(c.is_open for c in gated)
-    lines.append(f"Test Suites: {_counts(decided, len(run.skipped), excused, not_run)}")
-    shown = (trial for case in gated for trial in _shown_attempt(case))
-    checks = (check.passed for trial in shown for check in trial.checks if check.weight)
-    lines.append(f"Assertions: {_counts(checks)}")
-    if scores := [case.score for case in gated if case.score is not None]:
-        lines.append(
-            f"Score: avg {two_places(mean(scores))}, min {min(scores):.2f}, max {max(scores):.2f}"
-        )
-    if cost := run.cost:
-        lines.append(f"Cost: ${cost:.4f} for the agent's calls, live or replayed")
-    lines.append(f"Time: {run.duration_ms / 1000:.2f}s")
-    gate = run.gate
-    if advisory:
-        lines.append(
-            f"Advisory: {len(advisory)} total, {gate.advisory_failures} failed (not gated)"
-        )
-    lines.append(click.style(run.gate_line, fg="green" if gate.passed else "red", bold=True))
-    return "\n".join(lines + [f"- {violation}" for violation in gate.violations])
+    return to_terminal(_closing_blocks(run, link, cassettes))
 
 
 def whole(run: RunReport, link: str | None = None) -> str:
     """The whole run."""
-    seen = run_stats.ShownMisses()
-    cases = [case_lines(c, link, seen, running=run.running) for c in run.cases if not c.advisory]
-    return "\n".join([*cases, closing_lines(run, link)])
+    return to_terminal([*_cases(run, link, advisory=False), *_closing_blocks(run, link, None)])
 
 
-def as_json(value: Any) -> str:
-    """A value as one line of JSON."""
-    return json.dumps(value, ensure_ascii=False)
+def _node_line(node: NodeRecord) -> str:
+    given, output = (json.dumps(value, ensure_ascii=False) for value in (node.input, node.output))
+    if node.status == "pending":
+        output = "no result"
+    name = f"{node.id} (mocked)" if node.mocked else node.id
+    return f"  {node.type} {name}: {given} -> {node.error or output}"
 
 
-def conversation(case: CaseResult, trial: Trial, *, source: bool = True) -> str:
-    """One attempt's messages, tool calls and checks."""
-    origin = f" ({trial.source})" if source else ""
-    lines = [f"{case.title}, attempt {trial.attempt}: {trial.outcome}{origin}", ""]
-    for turn in trial.turns:
-        lines.append(f"user: {turn.message}")
-        for node in turn.nodes:
-            result = node.error or (
-                "no result" if node.status == "pending" else as_json(node.output)
-            )
-            mocked = " (mocked)" * node.mocked
-            lines.append(f"  {node.type} {node.id}{mocked}: {as_json(node.input)} -> {result}")
+def conversation(case: CaseResult, attempt: Trial, *, source: bool = True) -> str:
+    """One attempt's messages, tool calls and checks.
+
+    `improve` sends this text to a model, so a change to it makes recordings of that stale.
+    """
+    origin = f" ({attempt.source})" if source else ""
+    lines = [f"{case.title}, attempt {attempt.attempt}: {attempt.outcome}{origin}", ""]
+    for turn in attempt.turns:
+        lines += [f"user: {turn.message}", *map(_node_line, turn.nodes)]
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")
-    if not trial.turns:
+    if not attempt.turns:
         lines.append("No conversation was kept.")
-    lines += ["", *filter(None, [trial.error, trial.traceback])]
-    lines += [
-        f"{'pass' if c.passed else 'FAIL'}  {c.description}: {c.reason}" for c in trial.checks
-    ]
-    return for_terminal("\n".join(lines))
+    lines += ["", *filter(None, [attempt.error, attempt.traceback])]
+    for check in attempt.checks:
+        lines.append(f"{'pass' if check.passed else 'FAIL'}  {check.description}: {check.reason}")
+    return to_terminal(["\n".join(lines)])

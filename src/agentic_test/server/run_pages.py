@@ -11,15 +11,13 @@ from agentic_test.analysis.labels import LabelFile
 from agentic_test.errors import InputError
 from agentic_test.evals.results.page import attempt_values
 from agentic_test.files import save_text, shown
-from agentic_test.pages.plots import Mark
-from agentic_test.pages.rendering import NAVIGATION_MARK, render, templates_hash
+from agentic_test.pages.rendering import NAVIGATION_MARK, Mark, render, templates_hash
 from agentic_test.project.settings import Project
-from agentic_test.reports.comparison import compare
-from agentic_test.reports.comparison_page import view_of
+from agentic_test.reports.comparison import compare, view_of
+from agentic_test.reports.journal import Summary
 from agentic_test.reports.run_ids import date_of, run_name
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import PAGE, Store, attempt_in
-from agentic_test.reports.summary import Summary
 
 _RUNS_A_PAGE = 25
 
@@ -35,8 +33,9 @@ class Label(BaseModel):
 
 
 def _mark(run: Summary) -> Mark:
-    state = run.verdict + (", partial" if run.selection else "")
-    label = f"{run.pass_rate:.2f} in {run_name(run.id)}: {state}"
+    label = f"{run.pass_rate:.2f} in {run_name(run.id)}: {run.verdict}"
+    if run.selection:
+        label += ", partial"
     is_apart = run.is_partial or bool(run.gated["STALE"]) or run.state == "running"
     colour = "partial" if run.is_partial and run.verdict != "stale" else run.verdict
     return Mark(run.pass_rate, label, f"/runs/{run.id}", colour, is_apart or run.kind != "evals")
@@ -123,9 +122,9 @@ class RunPages:
         if not (a and b):
             ids = self._store.ids()[::-1]
             after = b or next(iter(ids), None)
-            before = a or (self._store.one_before(after) if after in ids and after else None)
-            choices = [(id, date_of(id)) for id in ids]
-            return render("choose.html", choices=choices, a=before, b=after)
+            if not a and after and after in ids:
+                a = self._store.one_before(after)
+            return render("choose.html", choices=[(id, date_of(id)) for id in ids], a=a, b=after)
         old, new = self._load(a), self._load(b)
         view = view_of(compare(old, new, run_name(a)), old, new, run_name(b))
         summaries = [Summary.of(old), Summary.of(new)]
@@ -134,8 +133,9 @@ class RunPages:
     def label(self, id: str, label: Label) -> dict[str, bool | None]:
         """Save a label. Returns whether the text should pass, by the key of its question."""
         found = attempt_in(self._load(id), label.thread)
-        checks = found[1].checks if found else []
-        judgement = checks[label.check].judgement if label.check < len(checks) else None
+        judgement = None
+        if found and label.check < len(found[1].checks):
+            judgement = found[1].checks[label.check].judgement
         if judgement is None:
             raise HTTPException(404, "This run has no such verdict of a judge.")
         should_pass = None if label.agree is None else judgement.accepted == label.agree

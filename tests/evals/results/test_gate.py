@@ -73,3 +73,9 @@ def test_an_interrupted_run_fails():
 def test_a_rate_just_short_of_its_bound_is_shown_in_enough_digits():
     (violation,) = decide([*map(case, "++-")], Bounds(suite_min_pass_rate=0.66666666667)).violations
     assert violation.startswith("suite pass rate 0.666666667 <")
+
+
+def test_objections_fail_the_gate_and_come_last():
+    gate = decide([case("+")], Bounds(), interrupted=True, objections=["shard 1/2 is missing"])
+    assert gate.violations == ["the run was interrupted", "shard 1/2 is missing"]
+    assert not decide([case("+")], Bounds(), objections=["shard 1/2 is missing"]).passed

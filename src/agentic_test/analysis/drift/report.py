@@ -9,10 +9,12 @@ from pydantic import Field, computed_field
 from agentic_test.analysis.drift.comparing import KINDS, Kind
 from agentic_test.analysis.drift.steps import Skipped
 from agentic_test.evals.results.records import Record
-from agentic_test.text import counted
+from agentic_test.pages.document import Block
+from agentic_test.pages.rendering import MAX_EAGER, render
+from agentic_test.text import counted, sorted_json, window
 
 _FINDINGS_SHOWN = 25
-_ORDER = ("action", "arguments", "error", "text")
+_ORDER = ("action", "arguments", "error", "text", "same")
 # Each value of --fail-on, with the kinds that fail the gate. An error always does.
 FAILING = {
     "action": ("action",),
@@ -36,8 +38,7 @@ class Said(Record):
     def line(self) -> str:
         """Its calls, or else its text, in one short line."""
         calls = ", ".join(f"{call['name']}({call['arguments']})" for call in self.tool_calls)
-        line = " ".join((calls or self.text).split())
-        return line if len(line) <= 160 else f"{line[:160]} ..."
+        return window(" ".join((calls or self.text).split()), 160)
 
 
 class StepResult(Record):
@@ -87,7 +88,9 @@ class Totals(Record):
         tokens = "tokens unknown"
         if self.input_tokens is not None:
             tokens = f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out"
-        return f"{tokens}, {'cost unknown' if self.cost is None else f'${self.cost:.4f}'}"
+        if self.cost is None:
+            return f"{tokens}, cost unknown"
+        return f"{tokens}, ${self.cost:.4f}"
 
 
 def _counts(kinds: Iterable[Kind]) -> dict[str, int]:
@@ -136,8 +139,9 @@ class DriftReport(Record):
         """The changes that are not noise, the most serious and widest first."""
         groups: dict[tuple[Kind, str], dict[str, None]] = defaultdict(dict)
         for step in self.steps:
-            for finding in () if step.noise else step.findings:
-                groups[step.kind, finding][step.cassette] = None
+            if not step.noise:
+                for finding in step.findings:
+                    groups[step.kind, finding][step.cassette] = None
         findings = [
             SharedFinding(kind=k, text=t, cassettes=list(c)) for (k, t), c in groups.items()
         ]
@@ -173,7 +177,8 @@ class DriftReport(Record):
             text = f"({finding.text})" if finding.kind == "error" else finding.text
             yield f"{finding.kind}: {text} in {where}"
             step = next(s for s in self.steps if finding.text in s.findings and not s.noise)
-            yield f"  for example {step.cassette}, step {step.step}{' (redacted)' * step.redacted}"
+            note = " (redacted)" if step.redacted else ""
+            yield f"  for example {step.cassette}, step {step.step}{note}"
             if len(step.repeats) > 1:
                 yield f"    in {step.repeats.count(step.kind)} of {len(step.repeats)} answers"
             if step.after:
@@ -181,7 +186,7 @@ class DriftReport(Record):
         if more := findings[_FINDINGS_SHOWN:]:
             yield f"And {counted(len(more), 'more finding')}. --json has all of them."
 
-    def lines(self) -> Iterator[str]:
+    def blocks(self) -> Iterator[Block]:
         """The report as text."""
         yield from self._finding_lines()
         yield ""
@@ -201,3 +206,28 @@ class DriftReport(Record):
             yield from (f"Before: {self.before.line}", f"After:  {self.after.line}")
         if self.stopped:
             yield f"Stopped early: {self.stopped}."
+
+
+def _in_full(said: Said | None) -> str:
+    if said is None:
+        return ""
+    calls = (f"{call['name']}({sorted_json(call['arguments'])})" for call in said.tool_calls)
+    return "\n".join(filter(None, [said.text, *calls]))
+
+
+def drift_page(report: DriftReport, violations: list[str] | None) -> str:
+    """The report as a page. `violations` are those of the gate, or None if there is no gate."""
+    steps = sorted(report.steps, key=lambda step: (step.noise, _ORDER.index(step.kind)))
+    examples: dict[str, int] = {}
+    for number, step in enumerate(steps):
+        for finding in step.findings:
+            examples.setdefault(finding, number)
+    return render(
+        "drift.html",
+        report=report,
+        violations=violations,
+        steps=[(step, _in_full(step.before), _in_full(step.after)) for step in steps],
+        examples=examples,
+        skipped=Counter(skipped.reason for skipped in report.skipped),
+        lazy=len(steps) > MAX_EAGER,
+    )

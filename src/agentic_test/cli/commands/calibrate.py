@@ -11,8 +11,8 @@ from agentic_test.cli.output import (
     FAILED,
     FILE,
     Amount,
-    echo,
     echo_error,
+    echo_report,
     html_option,
     mode_option,
 )
@@ -89,7 +89,7 @@ def calibrate(
             result = calibration.calibrate(configured_judge(project, name), rows, **options)
     if len(result.errors) == result.n:
         raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
-    echo("\n".join(result.lines()))
+    echo_report(result.blocks())
     if json_to:
         save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
     if html:

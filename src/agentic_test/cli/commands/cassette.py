@@ -11,6 +11,7 @@ from agentic_test.cli.output import (
     USAGE,
     echo,
     echo_error,
+    echo_report,
     html_option,
 )
 from agentic_test.errors import CassetteError, InputError
@@ -56,7 +57,7 @@ def diff(
     from agentic_test.cli.revisions import changed_cassettes
     from agentic_test.files import save_text
     from agentic_test.project.settings import find_project
-    from agentic_test.reports.cassette_diff import changed_of, changes_text, summary, to_html
+    from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
 
     if problems := check_targets(find_project(), {"--html": html}, list(files)):
         raise InputError("\n".join(problems))
@@ -69,10 +70,10 @@ def diff(
     changed = changed_of(pairs)
     if html:
         save_text(html, to_html(changed, revision))
-    texts = [summary(changed, markdown=markdown)] if revision is not None and changed else []
+    blocks = summary(changed, markdown=markdown) if revision is not None and changed else []
     if in_full or revision is None:
-        texts += [changes_text(one.name, one.changes, markdown=markdown) for one in changed]
-    echo("\n\n".join(texts) or "No cassette changed.")
+        blocks += every_change(changed)
+    echo_report(blocks or ["No cassette changed."], markdown=markdown)
 
 
 @cassette.command()

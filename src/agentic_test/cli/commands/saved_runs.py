@@ -13,9 +13,12 @@ from agentic_test.cli.output import (
     ReportingCommand,
     echo,
     echo_raw,
+    echo_report,
     reporting_options,
 )
 from agentic_test.errors import InputError
+from agentic_test.pages.document import Table
+from agentic_test.text import figure
 
 if TYPE_CHECKING:
     from agentic_test.reports.run_report import RunReport
@@ -40,22 +43,15 @@ def runs() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_runs(as_json: bool) -> None:
     """List the saved runs, the newest first."""
-    from agentic_test.reports.terminal import table
-    from agentic_test.text import two_places
-
     store = _store()
     found = [store.summary(id) for id in reversed(store.ids())]
     if as_json:
         echo_raw(json.dumps([run.model_dump(by_alias=True) for run in found], indent=1))
-        return
-    rows = [
-        [r.id, r.state, r.gated_text, two_places(r.pass_rate), two_places(r.score)] for r in found
-    ]
-    echo_raw(
-        table([["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"], *rows])
-        if rows
-        else "No saved runs."
-    )
+    elif found:
+        rows = [[r.id, r.state, r.gated_text, figure(r.pass_rate), figure(r.score)] for r in found]
+        echo_report([Table("", ["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"], rows)])
+    else:
+        echo("No saved runs.")
 
 
 @runs.command()
@@ -76,7 +72,8 @@ def show(name: str) -> None:
         for c in run.cases
         for t in c.attempts
     ]
-    echo_raw(f"Run {run.id}: {run.state}\n{terminal.table(rows)}\n\n{terminal.whole(run)}")
+    echo_report([f"Run {run.id}: {run.state}", Table("", [], rows)])
+    echo_raw(f"\n{terminal.whole(run)}")
 
 
 @runs.command()
@@ -103,12 +100,12 @@ def _shards(store: "Store", names: tuple[str, ...]) -> list["RunReport"]:
     from agentic_test.reports.journal import JOURNAL, read_run
 
     if names:
-        paths = [store.find(name) for name in names]
-        files = [
-            f
-            for p in paths
-            for f in ([p] if p.is_file() else sorted(p.rglob(JOURNAL)) or sorted(p.rglob("*.json")))
-        ]
+        files = []
+        for path in map(store.find, names):
+            if path.is_file():
+                files.append(path)
+            else:
+                files += sorted(path.rglob(JOURNAL)) or sorted(path.rglob("*.json"))
         return [read_run(file) for file in files]
     # The newest runs, as far back as they are different shards of one suite.
     latest: dict[int, RunReport] = {}
@@ -176,7 +173,7 @@ def compare(
     from agentic_test.cli.reporting import check_targets
     from agentic_test.files import save_text
     from agentic_test.project.settings import find_project
-    from agentic_test.reports import comparison, terminal
+    from agentic_test.reports import comparison
 
     targets = {"--markdown": markdown, "--html": html}
     if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):
@@ -191,11 +188,10 @@ def compare(
         save_text(markdown, result.to_markdown())
     if html:
         save_text(html, after.to_html(baseline=before, history=store.history(after)))
-    echo_raw(
-        json.dumps(result.model_dump(by_alias=True), indent=1)
-        if as_json
-        else terminal.comparison_lines(result)
-    )
+    if as_json:
+        echo_raw(json.dumps(result.model_dump(by_alias=True), indent=1))
+    else:
+        echo_report(comparison.comparison_blocks(result))
     if fail_on_regression and unknown:
         echo(
             f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",

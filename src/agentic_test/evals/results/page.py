@@ -3,19 +3,28 @@
 import hashlib
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from agentic_test.evals.results.causes import crashes, exception_of, stale_causes
-from agentic_test.evals.results.records import CaseResult, Trial
-from agentic_test.evals.results.status import STATUSES, Status, count_gated, status_of
-from agentic_test.evals.results.tables import Table, summary_tables
-from agentic_test.evals.results.timeline import rows_of
+from agentic_test.evals.results.records import (
+    DID_NOT_FINISH,
+    RAISED,
+    STATUSES,
+    CaseResult,
+    NodeRecord,
+    Status,
+    Trial,
+    TurnRecord,
+    base_title,
+    count_gated,
+    status_of,
+)
+from agentic_test.evals.results.tables import summary_tables
 from agentic_test.evals.results.totals import by_variant
-from agentic_test.pages.plots import Mark
-from agentic_test.pages.rendering import MAX_EAGER, render
+from agentic_test.pages.rendering import MAX_EAGER, Mark, render
+from agentic_test.project.run_stats import Miss, ShownMisses
 
 # For each earlier run's name, oldest first: each case's pass rate and score, by its title.
 History = Mapping[str, Mapping[str, Sequence[float | None]]]
@@ -23,6 +32,126 @@ History = Mapping[str, Mapping[str, Sequence[float | None]]]
 _MAX_GRID_ROWS = 200
 # Our messages put the user's values in quotes.
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
+
+
+class Row(NamedTuple):
+    """One thing that was said or done. `note` is a reply's status, or a step's model."""
+
+    kind: Literal["prompt", "user", "task", "said", "node", "reply"]
+    text: str = ""
+    note: str = ""
+    node: NodeRecord | None = None
+    sub_agent: bool = False
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """What counts when two attempts are compared."""
+        if node := self.node:
+            return node.id, node.input, node.output, node.status, node.error
+        return self.kind, self.text, self.note if self.kind == "reply" else ""
+
+
+def _each_call_once(nodes: Sequence[NodeRecord]) -> Iterator[NodeRecord]:
+    """Leave out a tool call that is also listed as the run of a node with the same name."""
+    runs = Counter(node.id for node in nodes if node.type != "tool")
+    for node in nodes:
+        if node.type == "tool" and runs[node.id] > 0:
+            runs[node.id] -= 1
+        else:
+            yield node
+
+
+def _step_rows(turn: TurnRecord, prompts: Sequence[str], shown: set[int | None]) -> Iterator[Row]:
+    reply = (turn.reply or "").strip()
+    for step in turn.steps:
+        inside = step.sub_agent
+        if step.prompt is not None and step.prompt not in shown:
+            shown.add(step.prompt)
+            yield Row("prompt", prompts[step.prompt], sub_agent=inside)
+        if step.task:
+            yield Row("task", step.task, sub_agent=inside)
+        for node in step.provider_tools:
+            yield Row("node", note="by the provider", node=node, sub_agent=inside)
+        is_reply = not (inside or step.nodes) and step.text.strip() == reply
+        if step.text.strip() and not is_reply:
+            yield Row("said", step.text, step.model, sub_agent=inside)
+        nodes = _each_call_once([turn.nodes[number] for number in step.nodes])
+        yield from (Row("node", node=node, sub_agent=inside) for node in nodes)
+
+
+def rows_of(trial: Trial, *, with_steps: bool = True) -> list[Row]:
+    """An attempt as rows, in order of time. Each system prompt stands where it is first used."""
+    rows = []
+    shown: set[int | None] = set()
+    for turn in trial.turns:
+        steps = turn.steps if with_steps else []
+        if steps and (first := steps[0].prompt) is not None and first not in shown:
+            shown.add(first)
+            rows.append(Row("prompt", trial.system_prompts[first]))
+        rows.append(Row("user", turn.message))
+        placed = {number for step in steps for number in step.nodes}
+        rows += (Row("node", node=node) for n, node in enumerate(turn.nodes) if n not in placed)
+        if steps:
+            rows += _step_rows(turn, trial.system_prompts, shown)
+        rows.append(Row("reply", turn.reply or "", turn.status))
+    return rows
+
+
+def first_difference(one: Sequence[Row], other: Sequence[Row]) -> tuple[int | None, int | None]:
+    """The place of the first differing row on each side. System prompts are not compared."""
+    if not (one and other):  # A conversation was not kept.
+        return None, None
+    left, right = (
+        [n for n, row in enumerate(rows) if row.kind != "prompt"] for rows in (one, other)
+    )
+    for i, j in zip(left, right, strict=False):
+        if one[i].content != other[j].content:
+            return i, j
+    shared = min(len(left), len(right))
+    return next(iter(left[shared:]), None), next(iter(right[shared:]), None)
+
+
+class Cause(NamedTuple):
+    """One cause of stale takes or crashes, and the first attempt that had it in each case."""
+
+    text: str
+    attempts: list[tuple[CaseResult, Trial]]
+
+    @property
+    def cases(self) -> list[CaseResult]:
+        """The cases that had it."""
+        return [case for case, _ in self.attempts]
+
+    @property
+    def differences(self) -> list[tuple[str, str]]:
+        """The recorded and the actual value, for each of a few distinct edits."""
+        seen = ShownMisses()
+        misses = dict.fromkeys(Miss.of(self.text, trial.error or "") for _, trial in self.attempts)
+        return [miss.sides for miss in misses if miss.sides and seen.is_new(miss)]
+
+
+def _exception_of(trial: Trial) -> str | None:
+    """The class and the message of the exception that the agent raised, if it crashed."""
+    if not (trial.traceback and trial.error):
+        return None
+    return trial.error.removeprefix(DID_NOT_FINISH).removeprefix(RAISED)
+
+
+def _stale_cause(trial: Trial) -> str | None:
+    if trial.outcome != "stale":
+        return None
+    return trial.cause or (trial.error or "the take is stale").partition("\n")[0]
+
+
+def _causes(cases: Sequence[CaseResult], cause_of: Callable[[Trial], str | None]) -> list[Cause]:
+    """Each cause once, with the widest first."""
+    groups: dict[str, dict[int, tuple[CaseResult, Trial]]] = defaultdict(dict)
+    for case in cases:
+        for trial in case.attempts:
+            if text := cause_of(trial):
+                groups[text].setdefault(id(case), (case, trial))
+    causes = [Cause(text, list(group.values())) for text, group in groups.items()]
+    return sorted(causes, key=lambda cause: -len(cause.attempts))
 
 
 class ShownCase(NamedTuple):
@@ -62,14 +191,14 @@ def _texts_of(trial: Trial) -> Iterator[str | None]:
             yield from (node.id, node.error)
             for value in filter(None, (node.input, node.output)):
                 yield value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    yield exception_of(trial)
+    yield _exception_of(trial)
     for check in trial.checks:
         yield from (check.metric, *check.unsupported, *_QUOTED.findall(check.description))
         if check.judgement:
             yield check.judgement.reason.partition(": ")[2]
 
 
-def searchable(case: CaseResult) -> str:
+def _searchable(case: CaseResult) -> str:
     """What users and models wrote in a case. A system prompt is left out: every case has it."""
     own = [case.name, case.file, case.variant, *case.tags]
     texts = [*own, *(text for trial in case.attempts for text in _texts_of(trial))]
@@ -108,7 +237,7 @@ def _grid(shown: Sequence[ShownCase]) -> list[dict[str | None, ShownCase]]:
     """Each case under each variant. Those on which the variants disagree come first."""
     rows: dict[str, dict[str | None, ShownCase]] = defaultdict(dict)
     for one in shown:
-        rows[one.case.base_title][one.case.variant] = one
+        rows[base_title(one.case)][one.case.variant] = one
 
     def rank(row: dict[str | None, ShownCase]) -> tuple[bool, bool]:
         results = {(one.status, one.case.pass_rate) for one in row.values()}
@@ -156,8 +285,8 @@ def attempt_values(attempts: int) -> dict[str, Any]:
         "lazy": attempts > MAX_EAGER,
         "prompt_table": PromptTable(),
         "rows_of": rows_of,
-        "exception_of": exception_of,
-        "searchable": searchable,
+        "exception_of": _exception_of,
+        "searchable": _searchable,
     }
 
 
@@ -168,13 +297,12 @@ def results_page(
     history: History | None = None,
     **values: Any,
 ) -> str:
-    """The page for these cases. `values` has the `report`, and the `run` if it is a saved one."""
+    """The page for these cases. `values` has what the template needs of their report or run."""
     size = sum(max(len(case.attempts), 1) for case in cases)
     shown = [
         _shown(number, case, running, history or {}, size > MAX_EAGER)
         for number, case in enumerate(cases)
     ]
-    tables: list[Table] = list(summary_tables(cases))
     return render(
         "run.html",
         **{"run": None, "comparison": None} | values,
@@ -183,9 +311,9 @@ def results_page(
         running=running,
         cases=sorted(shown, key=lambda one: STATUSES.index(one.status)),
         counts=count_gated(cases, running=running),
-        stale=stale_causes(cases),
-        crashes=crashes(cases),
-        tables=tables,
+        stale=_causes(cases, _stale_cause),
+        crashes=_causes(cases, _exception_of),
+        tables=list(summary_tables(cases)),
         tags=sorted({tag for case in cases for tag in case.tags}),
         metrics=_spreads(cases, lambda trial: trial.metrics),
         expenses=_spreads(cases, lambda trial: {"Cost": trial.cost, "Latency": trial.latency_ms}),

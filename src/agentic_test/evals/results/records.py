@@ -1,10 +1,11 @@
-"""The results of a check, a trial and a case. Runs are also saved in this form."""
+"""The results of a check, an attempt and a case. Runs are also saved in this form."""
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 from pydantic.alias_generators import to_camel
@@ -12,9 +13,13 @@ from pydantic.alias_generators import to_camel
 from agentic_test.evals.results import statistics
 from agentic_test.trace.model import Trace
 
-# How the `error` of a trial begins if its agent raised or was stopped.
+# How the `error` of an attempt begins if its agent raised or was stopped.
 DID_NOT_FINISH = "the agent did not finish: "
 RAISED = "it raised "
+
+Status = Literal["FAIL", "STALE", "WAITING", "NOT RUN", "PASS"]
+# In the order in which a report lists them.
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 class Record(BaseModel):
@@ -59,7 +64,7 @@ class Evidence(Record):
 
 
 class CheckResult(Record):
-    """The result of one check in one trial. `reason` says what was seen.
+    """The result of one check in one attempt. `reason` says what was seen.
 
     A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
     it had no evidence. `undecided` says why it could not decide, if so. `unsupported` has the
@@ -112,7 +117,7 @@ class NodeRecord(Record):
 class StepRecord(Record):
     """One answer of a model, redacted.
 
-    `prompt` is an index into the trial's `system_prompts`, and `nodes` are indexes into the turn's.
+    `prompt` is an index into the attempt's `system_prompts`, and `nodes` into the turn's.
     `task` is what a sub-agent was asked, and `provider_tools` are those that the provider ran.
     """
 
@@ -139,7 +144,7 @@ class Trial(Record):
     """One attempt at one case.
 
     `outcome` is "error" if an outage or an unreadable verdict spoiled it, and "stale" if its take
-    no longer matches. `trace` is set only in the process that ran the trial.
+    no longer matches. `trace` is set only in the process that ran it.
     """
 
     attempt: int
@@ -147,7 +152,7 @@ class Trial(Record):
     source: Literal["live", "replayed", "mixed"]
     thread_id: str
     error: str | None = None
-    # Why the take is stale, in a few words that trials with the same problem share.
+    # Why the take is stale, in a few words that attempts with the same problem share.
     cause: str | None = None
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
@@ -209,7 +214,7 @@ class Trial(Record):
     def reasons(self) -> list[str]:
         """Why it did not pass: its error if it has one, or else each failed check's reason."""
         if self.error:
-            return [self.error, self.traceback] if self.traceback else [self.error]
+            return list(filter(None, [self.error, self.traceback]))
         if self.passed:
             return []
         failed = [check.reason for check in self.checks if check.weight and not check.passed]
@@ -237,22 +242,9 @@ class CaseResult(Record):
     attempts: list[Trial] = Field(default_factory=list)
 
     @property
-    def base_title(self) -> str:
-        """Its file and its name, which are the same under every variant."""
-        return f"{self.file} › {self.name}" if self.file else self.name
-
-    @property
     def title(self) -> str:
         """Its file, its name and any variant, which identify it across runs."""
-        return self._with_variant(self.base_title)
-
-    def _with_variant(self, text: str) -> str:
-        return text if self.variant is None else f"{text} [{self.variant}]"
-
-    @property
-    def label(self) -> str:
-        """Its title, or just its file if that holds no other case."""
-        return self._with_variant(self.file) if self.file and self.whole_file else self.title
+        return with_variant(base_title(self), self)
 
     @property
     def decided(self) -> list[Trial]:
@@ -355,11 +347,9 @@ class CaseResult(Record):
             return None
         if self.worst:
             return "\n".join(self.worst.reasons)
-        return (
-            f"only {len(self.attempts)} of {self.repeats} attempts finished"
-            if self.repeats
-            else None
-        )
+        if self.repeats:
+            return f"only {len(self.attempts)} of {self.repeats} attempts finished"
+        return None
 
     def pass_at(self, k: int) -> float:
         """pass@k: the chance that at least one of k attempts passes."""
@@ -380,3 +370,29 @@ class CaseResult(Record):
         return [
             (c.description, p / len(self.attempts)) for c, p in zip(checks, passes, strict=True)
         ]
+
+
+def base_title(case: CaseResult) -> str:
+    """A case's file and name, which are the same under every variant."""
+    return f"{case.file} › {case.name}" if case.file else case.name
+
+
+def with_variant(name: str, case: CaseResult) -> str:
+    """A name for a case, followed by the case's variant if it has one."""
+    return name if case.variant is None else f"{name} [{case.variant}]"
+
+
+def status_of(case: CaseResult, *, running: bool = False) -> Status:
+    """A case that may still pass is waiting while its run goes on, and not run after that."""
+    if case.passed:
+        return "PASS"
+    if case.is_open:
+        return "WAITING" if running else "NOT RUN"
+    worst = case.worst
+    return "STALE" if worst and worst.outcome == "stale" else "FAIL"
+
+
+def count_gated(cases: Iterable[CaseResult], *, running: bool = False) -> dict[Status, int]:
+    """How many of the cases that are not advisory have each status."""
+    counts = Counter(status_of(case, running=running) for case in cases if not case.advisory)
+    return {status: counts[status] for status in STATUSES}

@@ -2,18 +2,19 @@
 
 import io
 import json
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from pydantic import Field
 
 from agentic_test.dialects.conversation import Usage
-from agentic_test.evals.results import spreadsheet, statistics, totals
+from agentic_test.evals.results import statistics, tables, totals
 from agentic_test.evals.results.gate import Bounds, Gate, decide
-from agentic_test.evals.results.markdown import case_lines, table_lines
+from agentic_test.evals.results.page import results_page
 from agentic_test.evals.results.records import CaseResult, Record, Trial
-from agentic_test.evals.results.tables import summary_tables
-from agentic_test.text import for_markdown
+from agentic_test.pages.document import Block, Heading, Line, Strong, to_markdown
+from agentic_test.text import counted
 
 _LISTED = 20
 
@@ -25,7 +26,7 @@ class EvalReport(Record):
     cases: list[CaseResult]
     skipped: list[CaseResult] = Field(default_factory=list)
     interrupted: bool = False
-    # Why some trials were never started, such as a wrong key.
+    # Why some attempts were never started, such as a wrong key.
     stopped: str | None = None
     # What fails the gate besides its cases, such as a missing shard.
     objections: list[str] = Field(default_factory=list)
@@ -39,7 +40,7 @@ class EvalReport(Record):
 
     @property
     def pass_rate(self) -> float:
-        """The share of all trials that passed."""
+        """The share of all attempts that passed."""
         trials = self.trials
         return sum(trial.passed for trial in trials) / len(trials) if trials else 0.0
 
@@ -56,13 +57,13 @@ class EvalReport(Record):
     @property
     def gate(self) -> Gate:
         """Whether the results are within `bounds`, and nothing else speaks against the run."""
-        gate = decide(self.cases, self.bounds, interrupted=self.interrupted)
-        violations = gate.violations + self._flaws
-        return gate.model_copy(update={"violations": violations, "passed": not violations})
+        return decide(self.cases, self.bounds, interrupted=self.interrupted, objections=self._flaws)
 
     @property
     def _flaws(self) -> list[str]:
-        return [f"the run stopped early: {self.stopped}"] * bool(self.stopped) + self.objections
+        if self.stopped:
+            return [f"the run stopped early: {self.stopped}", *self.objections]
+        return self.objections
 
     @property
     def cost(self) -> float | None:
@@ -103,7 +104,7 @@ class EvalReport(Record):
         stale = [(case, trial) for case, trial in failed if trial.outcome == "stale"]
         passes = len(gated) - len(failed)
         if self.interrupted:
-            problem = f"the run was interrupted after {len(self.trials)} trials"
+            problem = f"the run was interrupted after {counted(len(self.trials), 'attempt')}"
         elif self._flaws:
             problem = self._flaws[0]
         elif not gated:
@@ -127,31 +128,15 @@ class EvalReport(Record):
 
     def to_markdown(self) -> str:
         """The report as Markdown, for a pull request or a job summary."""
-        low, high = self.interval
-        passes = sum(case.passes for case in self.cases)
-        summary = (
-            f"Pass rate **{self.pass_rate:.2f}** ({passes}/{len(self.trials)} trials, 95% interval "
-            f"{low:.2f} to {high:.2f}), {self.usage.total_tokens:,} tokens."
-        )
-        if self.interrupted:
-            summary += " The run was **interrupted**."
-        if self.stopped:
-            summary += f" The run **stopped early**: {for_markdown(self.stopped)}."
-        tables = [line for table in summary_tables(self.cases) for line in table_lines(table)]
-        title = f"## Evals: {for_markdown(self.name)}"
-        return (
-            "\n".join([title, "", summary, *tables, *case_lines(self.cases, self.skipped)]) + "\n"
-        )
+        return to_markdown(report_blocks(self))
 
     def to_html(self) -> str:
         """The report as one HTML page that needs no other file."""
-        from agentic_test.evals.results.page import results_page  # Jinja is slow to import.
-
-        return results_page(self.cases, report=self)
+        return results_page(self.cases, report=self, gate_line=gate_line(self))
 
     def to_csv(self) -> str:
         """One row for each attempt."""
-        return spreadsheet.to_csv(self.cases)
+        return tables.to_csv(self.cases)
 
     def _dict_without_cases(self) -> dict[str, Any]:
         data = self.model_dump(by_alias=True, exclude={"cases"})
@@ -194,3 +179,33 @@ def _case_as_dict(case: CaseResult) -> dict[str, Any]:
         "checkRates": [{"description": d, "rate": r} for d, r in case.check_rates],
         "metrics": case.metrics,
     }
+
+
+def gate_line(report: EvalReport) -> str:
+    """The gate's verdict, as a line of text."""
+    gate = report.gate
+    line = "Gate: PASS" if gate.passed else "Gate: FAIL"
+    if excused := sum(case.excused for case in report.cases):
+        return f"{line} ({counted(excused, 'stale case')} allowed; CI will refuse them)"
+    if not gate.gated:
+        return f"{line} (nothing was gated)"
+    return line
+
+
+def report_blocks(report: EvalReport, *opening: Block) -> Iterator[Block]:
+    """The report's title, then `opening`, and then its figures and tables."""
+    low, high = report.interval
+    passes = sum(case.passes for case in report.cases)
+    summary: list[str | Strong] = [
+        "Pass rate ",
+        Strong(f"{report.pass_rate:.2f}"),
+        f" ({passes}/{len(report.trials)} attempts, 95% interval {low:.2f} to {high:.2f}), "
+        f"{report.usage.total_tokens:,} tokens.",
+    ]
+    if report.interrupted:
+        summary += [" The run was ", Strong("interrupted"), "."]
+    if report.stopped:
+        summary += [" The run ", Strong("stopped early"), f": {report.stopped}."]
+    yield from (Heading(f"Evals: {report.name}", level=2), *opening, Line(summary))
+    yield from tables.summary_tables(report.cases)
+    yield from tables.case_tables(report.cases, report.skipped)

@@ -11,37 +11,40 @@ from statistics import NormalDist, fmean, stdev
 _EXACT_WORK = 3_000_000
 
 
-def wilson(passes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+def wilson(passes: int, attempts: int, confidence: float = 0.95) -> tuple[float, float]:
     """The Wilson score interval of a pass rate."""
-    if not trials:
+    if not attempts:
         return 0.0, 1.0
     z = NormalDist().inv_cdf((1 + confidence) / 2)
-    middle = (passes + z * z / 2) / (trials + z * z)
-    half = z * sqrt(passes * (trials - passes) / trials + z * z / 4) / (trials + z * z)
-    return (middle - half if passes else 0.0), (middle + half if passes < trials else 1.0)
+    middle = (passes + z * z / 2) / (attempts + z * z)
+    half = z * sqrt(passes * (attempts - passes) / attempts + z * z / 4) / (attempts + z * z)
+    # At the ends, rounding would give a value just beside 0 or 1.
+    low = middle - half if passes else 0.0
+    high = middle + half if passes < attempts else 1.0
+    return low, high
 
 
-def _draws(trials: int, k: int) -> int:
-    if not 1 <= k <= trials:
-        raise ValueError(f"k must be from 1 to the number of attempts, {trials}, not {k}.")
-    return comb(trials, k)
+def _draws(attempts: int, k: int) -> int:
+    if not 1 <= k <= attempts:
+        raise ValueError(f"k must be from 1 to the number of attempts, {attempts}, not {k}.")
+    return comb(attempts, k)
 
 
-def pass_at(passes: int, trials: int, k: int) -> float:
+def pass_at(passes: int, attempts: int, k: int) -> float:
     """The unbiased estimate that at least one of k attempts passes."""
-    return 1 - comb(trials - passes, max(k, 0)) / _draws(trials, k)
+    return 1 - comb(attempts - passes, max(k, 0)) / _draws(attempts, k)
 
 
-def pass_hat(passes: int, trials: int, k: int) -> float:
+def pass_hat(passes: int, attempts: int, k: int) -> float:
     """The unbiased estimate that all of k attempts pass."""
-    return comb(passes, max(k, 0)) / _draws(trials, k)
+    return comb(passes, max(k, 0)) / _draws(attempts, k)
 
 
 def _t_within(t: float, freedom: int) -> float:
     """P(|T| < t) for Student's t, by the finite series that whole degrees of freedom have."""
     angle = atan(t / sqrt(freedom))
     odd = freedom % 2
-    total, term = 0.0, cos(angle) if odd else 1.0
+    total, term = 0.0, cos(angle) ** odd
     for power in range(odd, freedom - 1, 2):
         total += term
         term *= cos(angle) ** 2 * (power + 1) / (power + 2)
@@ -53,7 +56,10 @@ def _t_quantile(freedom: int, confidence: float) -> float:
     low, high = 0.0, 1e4
     for _ in range(60):
         middle = (low + high) / 2
-        low, high = (middle, high) if _t_within(middle, freedom) < confidence else (low, middle)
+        if _t_within(middle, freedom) < confidence:
+            low = middle
+        else:
+            high = middle
     return high
 
 

@@ -1,9 +1,12 @@
-"""The tables of metrics, tags and variants, as cells that any format can show."""
+"""Results as tables: of metrics, tags, variants and cases for a report, and of attempts as CSV."""
 
+import csv
+import io
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-from agentic_test.evals.results.records import CaseResult
+from agentic_test.evals.results.records import CaseResult, status_of
 from agentic_test.evals.results.totals import (
     UNDECIDED,
     MetricSummary,
@@ -13,15 +16,14 @@ from agentic_test.evals.results.totals import (
     by_variant,
     metrics_of,
 )
-from agentic_test.text import dollar_digits
+from agentic_test.pages.document import Block, Bullets, Heading, Table
+from agentic_test.text import dollar_digits, figure, printable
 
-
-class Table(NamedTuple):
-    """A table whose cells are not yet escaped."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
+_CASE_HEADER = ["Result", "Case", "Pass rate", "pass@k", "pass^k", "Score", "Tokens", "Attempts"]
+FIRST_COLUMNS = ("case", "file", "variant", "tags", "attempt", "outcome", "passed")
+_FIGURES = ("credit", "score", "steps", "input_tokens", "output_tokens", "cost", "latency_ms")
+_LAST_COLUMNS = ("source", "message", "answer", "reason")
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 
 
 def _span(interval: tuple[float, float] | None) -> str:
@@ -31,7 +33,9 @@ def _span(interval: tuple[float, float] | None) -> str:
 def _mean(summary: MetricSummary | None) -> str:
     if summary is None or summary.mean is None:
         return "-"
-    return f"{summary.mean:.2f}" + (f" ({summary.missing} missing)" if summary.missing else "")
+    if summary.missing:
+        return f"{summary.mean:.2f} ({summary.missing} missing)"
+    return f"{summary.mean:.2f}"
 
 
 def _outcome(test: PairedTest | None) -> str:
@@ -41,23 +45,21 @@ def _outcome(test: PairedTest | None) -> str:
     return f"{test.change:+.2f}, p = {test.p_value:.3f}: {verdict}"
 
 
+def _totals_cells(totals: Totals, metrics: list[str]) -> list[str]:
+    rate = ["-", "-"]
+    if totals.attempts:
+        rate = [f"{totals.pass_rate:.2f}", _span(totals.interval)]
+    means = [_mean(totals.metrics.get(metric)) for metric in metrics]
+    cost = "-" if totals.cost is None else dollar_digits(totals.cost)
+    seconds = figure(totals.latency_ms and totals.latency_ms / 1000)
+    return [f"{totals.cases:,}", *rate, *means, cost, f"{totals.tokens:,}", seconds]
+
+
 def totals_table(title: str, heading: str, groups: Mapping[str, Totals]) -> Table:
     """One row for each group of cases."""
     metrics = list({name: None for totals in groups.values() for name in totals.metrics})
     header = [heading, "Cases", "Pass rate", "95% interval", *metrics]
-    rows = [
-        [
-            name,
-            f"{totals.cases:,}",
-            f"{totals.pass_rate:.2f}" if totals.attempts else "-",
-            _span(totals.interval if totals.attempts else None),
-            *(_mean(totals.metrics.get(metric)) for metric in metrics),
-            "-" if totals.cost is None else dollar_digits(totals.cost),
-            f"{totals.tokens:,}",
-            "-" if totals.latency_ms is None else f"{totals.latency_ms / 1000:.2f}",
-        ]
-        for name, totals in groups.items()
-    ]
+    rows = [[name, *_totals_cells(totals, metrics)] for name, totals in groups.items()]
     return Table(title, [*header, "Cost ($)", "Tokens", "Median latency (s)"], rows)
 
 
@@ -92,3 +94,79 @@ def summary_tables(cases: Sequence[CaseResult]) -> Iterator[Table]:
             yield Table(f"Metrics{suffix}", ["Metric", "Mean", "95% interval", "Values"], rows)
         if tags := by_tag(group):
             yield totals_table(f"Tags{suffix}", "Tag", tags)
+
+
+def _case_row(case: CaseResult) -> list[str]:
+    total = len(case.attempts)
+    chances = ["-", "-"]
+    if k := min(total, 3):
+        chances = [f"{chance(k):.2f} (k={k})" for chance in (case.pass_at, case.pass_hat)]
+    sources = Counter(attempt.source for attempt in case.attempts)
+    return [
+        status_of(case),
+        case.title,
+        f"{case.pass_rate:.2f} ({case.passes}/{total})",
+        *chances,
+        figure(case.score),
+        f"{sum(attempt.tokens for attempt in case.attempts):,}",
+        ", ".join(f"{count} {source}" for source, count in sources.items()),
+    ]
+
+
+def _failures(case: CaseResult) -> list[str]:
+    numbers = defaultdict(list)
+    for attempt in case.attempts:
+        for reason in attempt.reasons:
+            numbers[attempt.outcome, reason].append(str(attempt.attempt))
+    return [
+        f"{outcome} in attempt {', '.join(some)}: {reason}"
+        for (outcome, reason), some in numbers.items()
+    ]
+
+
+def case_tables(cases: Sequence[CaseResult], skipped: Sequence[CaseResult]) -> Iterator[Block]:
+    """The tables of cases, their failures, and the pass rate of each check."""
+    for title, advisory in (("", False), ("Advisory (not gated)", True)):
+        yield Table(title, _CASE_HEADER, [_case_row(c) for c in cases if c.advisory == advisory])
+    if skipped:
+        yield f"Skipped: {', '.join(case.title for case in skipped)}"
+    for case in cases:
+        if failures := _failures(case):
+            yield from (Heading(f"Failures of {case.title}"), Bullets(failures))
+    rates = [[c.title, check, f"{rate:.2f}"] for c in cases for check, rate in c.check_rates]
+    yield Table("The rate of each check", ["Case", "Check", "Rate"], rates, folded=True)
+
+
+def _csv_cell(value: object) -> object:
+    """A text that a spreadsheet would run gets an apostrophe in front."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    if _FORMULA.match(value):
+        value = f"'{value}"
+    return printable(value)
+
+
+def to_csv(cases: Sequence[CaseResult]) -> str:
+    """One row for each attempt, with a column for each metric."""
+    metrics = list({name: None for case in cases for name in case.metric_values()})
+    fixed = (*FIRST_COLUMNS, *_FIGURES, *_LAST_COLUMNS)
+    titles = [f"metric {name}" if name in fixed else name for name in metrics]
+    text = io.StringIO()
+    # Quotes keep a text in one cell where a spreadsheet also splits at semicolons or tabs.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_csv_cell, (*FIRST_COLUMNS, *titles, *_FIGURES, *_LAST_COLUMNS)))
+    for case in cases:
+        for trial in case.attempts:
+            last = trial.turns[-1] if trial.turns else None
+            row = (
+                *(case.name, case.file, case.variant, ", ".join(case.tags)),
+                *(trial.attempt, trial.outcome, trial.passed),
+                *map(trial.metrics.get, metrics),
+                *(getattr(trial, name) for name in _FIGURES),
+                *(trial.source, last and last.message, last and last.reply),
+                "" if trial.passed else "\n".join(trial.reasons),
+            )
+            writer.writerow(map(_csv_cell, row))
+    return text.getvalue()

@@ -9,7 +9,7 @@ from typing import Final, Literal
 from pydantic import Field
 
 from agentic_test.evals.results import statistics
-from agentic_test.evals.results.records import CaseResult, Record, mean
+from agentic_test.evals.results.records import CaseResult, Record, base_title, mean
 
 SIGNIFICANCE = 0.05
 UNDECIDED: Final = "cannot tell with this many repeats"
@@ -112,8 +112,9 @@ def trusted_interval(
 def _test(differences: Sequence[Fraction], significance: float) -> PairedTest:
     changes = list(map(float, differences))
     change, p_value = fmean(changes or [0]), statistics.sign_flip_p(differences)
-    verdict: Direction = "better" if change > 0 else "worse"
-    verdict = verdict if p_value < significance else UNDECIDED
+    verdict: Direction = UNDECIDED
+    if p_value < significance:
+        verdict = "better" if change > 0 else "worse"
     return PairedTest(
         verdict=verdict,
         change=change,
@@ -163,12 +164,12 @@ def by_variant(cases: Iterable[CaseResult]) -> dict[str, Totals]:
             groups[case.variant].append(case)
     totals = {name: totals_of(group) for name, group in groups.items()}
     first, *others = list(groups) or [""]
-    baseline = {case.base_title: case for case in groups.get(first, ()) if case.decided}
+    baseline = {base_title(case): case for case in groups.get(first, ()) if case.decided}
     for name in others:
         pairs = [
-            (baseline[case.base_title], case)
+            (baseline[base_title(case)], case)
             for case in groups[name]
-            if case.decided and not case.advisory and case.base_title in baseline
+            if case.decided and not case.advisory and base_title(case) in baseline
         ]
         if pairs:
             totals[name].pass_rate_test = paired_pass_rate(pairs)
