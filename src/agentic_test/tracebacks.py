@@ -38,5 +38,6 @@ def user_traceback(error: BaseException) -> str:
         lines.append(
             f'  File "{shown(Path(frame.filename))}", line {frame.lineno}, in {frame.name}'
         )
-        lines += [f"    {frame.line}"] if frame.line else []
+        if frame.line:
+            lines.append(f"    {frame.line}")
     return "\n".join([*lines, f"{type(error).__name__}: {error}"])

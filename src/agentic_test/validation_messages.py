@@ -16,8 +16,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def _resolved(schema: Mapping[str, Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     if "$ref" in schema:
         return _resolved(root["$defs"][schema["$ref"].rpartition("/")[2]], root)
-    choices = None if "properties" in schema else schema.get("anyOf") or schema.get("oneOf")
-    return [one for choice in choices for one in _resolved(choice, root)] if choices else [schema]
+    if "properties" not in schema and (choices := schema.get("anyOf") or schema.get("oneOf")):
+        return [one for choice in choices for one in _resolved(choice, root)]
+    return [schema]
 
 
 def _schemas_at(root: Mapping[str, Any], place: Iterable[str | int]) -> list[Mapping[str, Any]]:
@@ -28,12 +29,12 @@ def _schemas_at(root: Mapping[str, Any], place: Iterable[str | int]) -> list[Map
         tagged = [
             s for s in schemas if s.get("properties", {}).get("type", {}).get("const") == step
         ]
-        inner = [
-            s.get("items")
-            if isinstance(step, int)
-            else s.get("properties", {}).get(step, s.get("additionalProperties"))
-            for s in schemas
-        ]
+        if isinstance(step, int):
+            inner = [s.get("items") for s in schemas]
+        else:
+            inner = [
+                s.get("properties", {}).get(step, s.get("additionalProperties")) for s in schemas
+            ]
         schemas = tagged or [
             one for s in inner if isinstance(s, dict) for one in _resolved(s, root)
         ]
@@ -48,7 +49,9 @@ def cause_of(
     `written` is the error's place in the keys that the user wrote, if the model has more levels.
     """
     kind, place, given = error["type"], error["loc"], error["input"]
-    keys = place if kind in ("missing", "extra_forbidden") else written or place
+    keys = place
+    if written and kind not in ("missing", "extra_forbidden"):
+        keys = written
     name = next((step for step in reversed(keys) if isinstance(step, str)), "the file")
     if kind == "extra_forbidden":
         known = [key for s in _schemas_at(schema, place[:-1]) for key in s.get("properties", ())]

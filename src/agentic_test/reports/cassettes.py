@@ -1,6 +1,6 @@
 """Show a cassette or a trace as a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,134 +13,130 @@ from agentic_test.cassette.interactions import (
     Note,
     ToolRun,
 )
-from agentic_test.dialects.conversation import Message, ToolRequest
+from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.redaction.redactor import Redactor
-from agentic_test.text import counted, sorted_json
+from agentic_test.text import counted, sorted_json, window
 from agentic_test.tools.typed_values import without_types
 from agentic_test.trace.model import Trace
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.messages import SOCKET_METHOD
 
-_LONGEST = 300
-
 
 def _short(value: Any) -> str:
-    text = sorted_json(value)
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} ..."
+    return window(sorted_json(value), 300)
 
 
-def _speech_lines(who: str, text: str) -> list[str]:
-    first, *more = text.splitlines() or [""]
-    return [f"  {who}: {first}", *(f"    {line}" for line in more)]
+def _with_purpose(title: str, purpose: str | None) -> str:
+    return f"{title} ({purpose})" if purpose else title
 
 
-def _tool_call_line(ask: ToolRequest) -> str:
-    label = "provider ran" if ask.by_provider else "call"
-    return f"  {label}: {ask.name}({sorted_json(ask.arguments)})"
+class _Conversation:
+    """Writes the lines of model calls, without the messages that the last call has shown."""
+
+    def __init__(self) -> None:
+        self._shown: list[str] = []
+        self._tool_names: dict[str, str] = {}
+
+    def _lines(self, message: Message) -> Iterator[str]:
+        self._tool_names |= {ask.id: ask.name for ask in message.asks}
+        if message.text:
+            first, *more = message.text.splitlines()
+            yield from (f"  {message.role}: {first}", *(f"    {line}" for line in more))
+        for result in message.results:
+            name = result.name or self._tool_names.get(result.id, "a tool")
+            yield f"  result of {name}: {sorted_json(result.value)}"
+        for ask in message.asks:
+            label = "provider ran" if ask.by_provider else "call"
+            yield f"  {label}: {ask.name}({sorted_json(ask.arguments)})"
+
+    def step(self, sent: Iterable[Message], reply: Message) -> list[str]:
+        before = self._shown
+        self._shown = [line for message in sent for line in self._lines(message)]
+        start = len(before) if self._shown[: len(before)] == before else 0
+        self._shown += self._lines(reply)
+        return self._shown[start:]
 
 
-def _message_lines(message: Message, names: dict[str, str]) -> list[str]:
-    names |= {ask.id: ask.name for ask in message.asks}
-    lines = _speech_lines(message.role, message.text) if message.text else []
-    lines += [
-        f"  result of {r.name or names.get(r.id, 'a tool')}: {sorted_json(r.value)}"
-        for r in message.results
-    ]
-    return lines + [_tool_call_line(ask) for ask in message.asks]
+def _usage_line(usage: Usage) -> str:
+    return f"  tokens: {usage.input_tokens} in, {usage.output_tokens} out"
 
 
-def _exchange_lines(
-    exchange: HttpExchange, before: list[str], names: dict[str, str]
-) -> Iterator[str]:
-    """One exchange's lines. `before` is the conversation already shown, and is updated."""
+def _exchange_lines(exchange: HttpExchange, conversation: _Conversation) -> Iterator[str]:
     request, response, reply = exchange.request, exchange.response, exchange.observed().reply
+    model = request.route.model or request.body.fields.get("model", "")
+    yield _with_purpose(f"{request.route.operation} {model}".strip(), exchange.purpose)
+    said = reply or Reply("")
     messages = request.route.dialect.messages(request.body.fields)
-    sent = [line for message in messages for line in _message_lines(message, names)]
-    pairs = enumerate(zip(before, sent, strict=False))
-    shared = next((n for n, (old, new) in pairs if old != new), min(len(before), len(sent)))
-    yield from sent[shared if shared == len(before) else 0 :]
-    reply_lines = (
-        _message_lines(Message("assistant", reply.text, reply.asks), names) if reply else []
-    )
+    yield from conversation.step(messages, Message("assistant", said.text, said.asks))
     if reply is None and request.method != SOCKET_METHOD:
         body = response.body
         summary = _short(body.value) if isinstance(body, JsonBody) else body.kind
         yield f"  status {response.status}: {summary}"
-    yield from reply_lines
     if response.cut:
         yield "  (the reader stopped here)"
     if reply and reply.usage:
-        yield f"  tokens: {reply.usage.input_tokens} in, {reply.usage.output_tokens} out"
-    before[:] = sent + reply_lines
+        yield _usage_line(reply.usage)
 
 
 def _invocation_lines(interaction: FunctionCall | Note | ToolRun | McpCall) -> list[str]:
-    request, purpose = interaction.request, interaction.purpose
+    request = interaction.request
+    given = _short(request.body.value)
     if isinstance(interaction, McpCall):
-        sent = f"  given: {_short(request.body.value)}"
-        return [f"MCP {request.name}", sent, *(f"  {_short(m)}" for m in interaction.messages)]
+        messages = (f"  {_short(message)}" for message in interaction.messages)
+        return [f"MCP {request.name}", f"  given: {given}", *messages]
     if isinstance(interaction, ToolRun):
-        title = f"tool {request.name}({_short(request.body.value)})"
+        title = f"tool {request.name}({given})"
         if interaction.ending == "runs":
             return [title, "  (it runs in replay too)"]
         return [title, f"  {interaction.ending}: {_short(without_types(interaction.result))}"]
     if isinstance(interaction, Note):
-        title = f"note: {request.name}"
+        lines = [f"note: {request.name}"]
     else:
-        title = f"function call ({purpose})" if purpose else "function call"
-    given = [f"  given: {_short(request.body.value)}"] if request.body.value else []
-    return [title, *given, f"  result: {_short(interaction.result)}"]
+        lines = [_with_purpose("function call", interaction.purpose)]
+    if request.body.value:
+        lines.append(f"  given: {given}")
+    return [*lines, f"  result: {_short(interaction.result)}"]
+
+
+def _totals(trace: Trace, tokens: str) -> str:
+    return (
+        f"{counted(trace.steps, 'step')}, {counted(len(trace.tool_calls), 'tool call')}, {tokens}"
+    )
 
 
 def show(contents: Contents) -> str:
     """The cassette as text. It has no ids or numbering, so a diff shows only what matters."""
-    lines = ["(incomplete: the run that recorded it did not finish)"] if contents.incomplete else []
-    before: list[str] = []
-    names: dict[str, str] = {}
+    lines, conversation = [], _Conversation()
+    if contents.incomplete:
+        lines.append("(incomplete: the run that recorded it did not finish)")
     for interaction in contents.interactions:
         if isinstance(interaction, HttpExchange):
-            request, purpose = interaction.request, interaction.purpose
-            model = request.route.model or request.body.fields.get("model", "")
-            title = f"{request.route.operation} {model}".strip()
-            lines.append(f"{title} ({purpose})" if purpose else title)
-            lines += _exchange_lines(interaction, before, names)
+            lines += _exchange_lines(interaction, conversation)
         else:
             lines += _invocation_lines(interaction)
         lines.append("")
-    return "\n".join([*lines, _totals(trace_of(contents))])
-
-
-def _totals(trace: Trace) -> str:
-    totals = (
-        counted(trace.steps, "step"),
-        counted(len(trace.tool_calls), "tool call"),
-        f"{trace.usage.total_tokens} tokens",
-    )
-    return ", ".join(totals)
+    trace = trace_of(contents)
+    return "\n".join([*lines, _totals(trace, f"{trace.usage.total_tokens} tokens")])
 
 
 def show_conversation(name: str, trace: Trace, redactor: Redactor) -> str:
     """A conversation from production as text, redacted."""
-    lines, before, names = [redactor.text(name)], list[str](), dict[str, str]()
 
-    def redacted_lines(message: Message) -> list[str]:
+    def redacted(message: Message) -> Message:
         asks = tuple(replace(ask, arguments=redactor.data(ask.arguments)) for ask in message.asks)
         results = tuple(replace(r, value=redactor.data(r.value)) for r in message.results)
-        return _message_lines(
-            Message(message.role, redactor.text(message.text), asks, results), names
-        )
+        return Message(message.role, redactor.text(message.text), asks, results)
 
+    lines, conversation = [redactor.text(name)], _Conversation()
+    tokens = f"{trace.usage.total_tokens} tokens"
     for call in trace.calls:
-        sent = [line for message in call.messages for line in redacted_lines(message)]
         asks = tuple(ToolRequest(tool.id, tool.name, tool.arguments) for tool in call.tool_calls)
-        reply = redacted_lines(Message("assistant", call.text, asks))
-        lines += [*sent[len(before) if sent[: len(before)] == before else 0 :], *reply]
+        reply = Message("assistant", call.text, asks)
+        lines += conversation.step(map(redacted, call.messages), redacted(reply))
         if call.usage:
-            lines.append(f"  tokens: {call.usage.input_tokens} in, {call.usage.output_tokens} out")
-        before = sent + reply
+            lines.append(_usage_line(call.usage))
+        else:
+            tokens = "tokens unknown"
     if reason := trace.missing_evidence:
         lines.append(f"  (incomplete: {redactor.text(reason)})")
-    totals = _totals(trace)
-    if not all(call.usage for call in trace.calls):
-        totals = f"{totals.rpartition(', ')[0]}, tokens unknown"
-    return "\n".join([*lines, totals])
+    return "\n".join([*lines, _totals(trace, tokens)])

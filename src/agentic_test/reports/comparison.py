@@ -225,7 +225,7 @@ class Side(NamedTuple):
     """One run's attempt, and the place of the first row that the other attempt does not have."""
 
     run: str
-    trial: Trial
+    attempt: Trial
     rows: list[Row]
     differs_at: int | None
 
@@ -279,8 +279,8 @@ class ComparisonView(NamedTuple):
 def _telling_attempts(old: CaseResult, new: CaseResult, change: CaseChange) -> tuple[Trial, Trial]:
     """The best attempt of the better run, and the worst of the other."""
 
-    def figures(trial: Trial) -> tuple[bool, float, float]:
-        return trial.passed, trial.score or 0, trial.credit or 0
+    def figures(attempt: Trial) -> tuple[bool, float, float]:
+        return attempt.passed, attempt.score or 0, attempt.credit or 0
 
     was, now = ((f.pass_rate or 0, f.score or 0) for f in (change.before, change.after))
     if now > was:

@@ -111,12 +111,12 @@ def points_of(run: RunReport) -> Points:
 
 def save_summary(folder: Path, run: RunReport) -> None:
     """Write the files that are derived from a run's journal."""
-    threads = [trial.thread_id for trial in run.trials]
+    threads = [attempt.thread_id for attempt in run.trials]
     save_text(folder / CASES, json.dumps({"points": points_of(run), "threads": threads}))
     save_text(folder / SUMMARY, json.dumps(Summary.of(run).model_dump()))
 
 
-def _without_conversation(trial: Trial) -> Trial:
+def _without_conversation(attempt: Trial) -> Trial:
     no_text: dict[str, Any] = {
         "description": "",
         "reason": "",
@@ -124,8 +124,8 @@ def _without_conversation(trial: Trial) -> Trial:
         "unsupported": [],
         "evidence": [],
     }
-    checks = [check.model_copy(update=no_text) for check in trial.checks]
-    return trial.model_copy(
+    checks = [check.model_copy(update=no_text) for check in attempt.checks]
+    return attempt.model_copy(
         update={"turns": [], "system_prompts": [], "checks": checks}
         | dict.fromkeys(("error", "cause", "traceback"))
     )
@@ -146,9 +146,9 @@ class Journal:
         with writing_to(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
-    def add(self, case: CaseResult, trial: Trial) -> None:
+    def add(self, case: CaseResult, attempt: Trial) -> None:
         """Save one finished attempt."""
-        kept = trial if self._conversations else _without_conversation(trial)
+        kept = attempt if self._conversations else _without_conversation(attempt)
         stored = kept.model_dump(by_alias=True, exclude={"system_prompts"})
         entry = {"case": self._numbers[id(case)], "trial": stored}
         if kept.system_prompts:
@@ -225,8 +225,8 @@ def read_run(path: Path) -> RunReport:
             else:
                 attempts.append((value["case"], _attempt_in(value, prompts)))
         run = RunReport.model_validate(top)
-        for number, trial in sorted(attempts, key=lambda pair: pair[1].attempt):
-            run.cases[number].attempts.append(trial)
+        for number, attempt in sorted(attempts, key=lambda pair: pair[1].attempt):
+            run.cases[number].attempts.append(attempt)
         return run
     except OSError as error:
         raise InputError(f"Cannot read the run {shown(path)}: {error.strerror}.") from None

@@ -84,8 +84,8 @@ class RunReport(EvalReport):
     @property
     def coverage(self) -> dict[str, list[str]]:
         """The tools and nodes that no case used, and the webhooks that ran without a mock."""
-        runs = [node for trial in self.trials for turn in trial.turns for node in turn.nodes]
-        offered = {tool for trial in self.trials for tool in trial.tools_offered}
+        runs = [node for attempt in self.trials for turn in attempt.turns for node in turn.nodes]
+        offered = {tool for attempt in self.trials for tool in attempt.tools_offered}
         ran = {node.id for node in runs}
         real = {
             n.id for n in runs if n.type == "webhook" and not n.mocked and n.duration_ms is not None
@@ -126,8 +126,8 @@ def remarks_on(run: RunReport) -> Iterator[str]:
     for key, label in labels.items():
         if coverage[key]:
             yield f"{label}: {', '.join(coverage[key])}"
-    passed = (trial for trial in run.trials if trial.passed)
-    if undecided := [check for trial in passed for check in trial.checks if check.undecided]:
+    passed = (attempt for attempt in run.trials if attempt.passed)
+    if undecided := [check for attempt in passed for check in attempt.checks if check.undecided]:
         checks = counted(len(undecided), "check")
         yield f"{checks} in passed attempts could not decide: {undecided[0].reason}"
     for note, count in Counter(note for case in run.cases for note in case.notes).items():

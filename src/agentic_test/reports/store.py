@@ -38,7 +38,7 @@ _POINTS = TypeAdapter(Points)
 
 def attempt_in(run: RunReport, thread: str) -> tuple[CaseResult, Trial] | None:
     """The attempt with this thread id, and its case."""
-    attempts = ((case, trial) for case in run.cases for trial in case.attempts)
+    attempts = ((case, attempt) for case in run.cases for attempt in case.attempts)
     return next((pair for pair in attempts if pair[1].thread_id == thread), None)
 
 

@@ -1,13 +1,28 @@
 """Find the recording that a missed request was most likely meant to be."""
 
+import string
 from collections import Counter
 from collections.abc import Container, Sequence
 
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.mismatch.alignment import likeness
 
 # Comparing texts is slow, so choosing among equally close recordings reads at most this much.
 _TEXT_BUDGET = 4_000_000
+_PUNCTUATION = string.punctuation.replace("_", "").encode()
+_PUNCTUATION_TO_SPACES = bytes.maketrans(_PUNCTUATION, b" " * len(_PUNCTUATION))
+
+
+def _words(text: str) -> set[bytes]:
+    return set(text.encode(errors="replace").translate(_PUNCTUATION_TO_SPACES).split())
+
+
+def likeness(one: str, other: str) -> float:
+    """From 0 to 1: the share of common words. A common start and end break ties."""
+    words, other_words = _words(one), _words(other)
+    shared = len(words & other_words) / (len(words | other_words) or 1)
+    ends = sum(one[:size] == other[:size] for size in (16, 32, 64, 128, 512))
+    ends += sum(one[-size:] == other[-size:] for size in (4, 8, 16, 32, 64))
+    return 0.99 * shared + 0.001 * ends
 
 
 def _distance(recorded: Key, actual: Key, items: dict[str, Counter[str]]) -> int:
@@ -25,9 +40,8 @@ def _distance(recorded: Key, actual: Key, items: dict[str, Counter[str]]) -> int
             distance += max(len(value), len(other)) - shared or 1
         else:
             distance += 1
-    return distance + len(fields) + (recorded.headers != actual.headers) or int(
-        recorded.ids != actual.ids
-    )
+    distance += len(fields) + (recorded.headers != actual.headers)
+    return distance or int(recorded.ids != actual.ids)
 
 
 def _verb(key: Key) -> str:
@@ -35,8 +49,10 @@ def _verb(key: Key) -> str:
 
 
 def _parts(key: Key) -> dict[str, None]:
-    texts = (text for _, v in key.fields for text in (v if isinstance(v, tuple) else (v,)))
-    return dict.fromkeys((key.operation, key.model, key.query, *texts))
+    texts = [key.operation, key.model, key.query]
+    for _, value in key.fields:
+        texts += value if isinstance(value, tuple) else [value]
+    return dict.fromkeys(texts)
 
 
 def closest(actual: Key, recorded: Sequence[Key], used: Container[int]) -> int:

@@ -6,16 +6,22 @@ after an insertion, so it stops at each pair of lists and goes on with their ali
 
 import json
 from collections.abc import Iterator
+from difflib import SequenceMatcher
 from typing import Any, Literal, NamedTuple
 
 from deepdiff import DeepDiff
 
 from agentic_test.cassette.matching.keys import canonical
-from agentic_test.cassette.mismatch.alignment import IndexPair, align
+from agentic_test.cassette.mismatch.closest import likeness
+from agentic_test.text import shared_length
 
 Steps = tuple[str | int, ...]
 Kind = Literal["changed", "added", "removed"]
+# An index in the old list and one in the new. An added or removed item has None on one side.
+IndexPair = tuple[int | None, int | None]
 
+# How many inserted items in a row are looked past, to find an item's best partner.
+_LOOKAHEAD = 8
 _KINDS: dict[str, Kind] = {"dictionary_item_added": "added", "dictionary_item_removed": "removed"}
 
 
@@ -29,7 +35,9 @@ class Change(NamedTuple):
     @property
     def steps(self) -> Steps:
         """The path to show: the one in the new value, unless a list item was removed."""
-        return self.old if self.kind == "removed" and isinstance(self.old[-1], int) else self.new
+        if self.kind == "removed" and isinstance(self.old[-1], int):
+            return self.old
+        return self.new
 
 
 def json_path(steps: Steps) -> str:
@@ -87,7 +95,36 @@ def _changes_in_pairs(
 def _pairs(old: list[Any], new: list[Any], same_shape: bool) -> list[IndexPair]:
     if same_shape:
         return [(index, index) for index in range(len(old))]
-    return list(align(list(map(canonical, old)), list(map(canonical, new))))
+    return list(_align(list(map(canonical, old)), list(map(canonical, new))))
+
+
+def _pair_by_likeness(old: list[str], new: list[str]) -> Iterator[IndexPair]:
+    """Pair the items of two lists with no item in common. The least alike are left over."""
+    if len(old) > len(new):
+        yield from ((i, j) for j, i in _pair_by_likeness(new, old))
+        return
+    start = 0
+    for index, text in enumerate(old):
+        extra = (len(new) - start) - (len(old) - index)
+        candidates = range(start, start + min(extra, _LOOKAHEAD) + 1)
+        best = max(candidates, key=lambda j: likeness(text, new[j])) if extra else start
+        yield from ((None, skipped) for skipped in range(start, best))
+        yield index, best
+        start = best + 1
+    yield from ((None, rest) for rest in range(start, len(new)))
+
+
+def _align(old: list[str], new: list[str]) -> Iterator[IndexPair]:
+    """The pairs of items that differ, and the items without a partner. Each item is a text."""
+    # SequenceMatcher is slow on long lists, and most of a conversation is usually unchanged.
+    head = shared_length(old, new)
+    old, new = old[head:], new[head:]
+    while old and new and old[-1] == new[-1]:
+        del old[-1], new[-1]
+    for tag, i1, i2, j1, j2 in SequenceMatcher(None, old, new).get_opcodes():
+        if tag != "equal":
+            for i, j in _pair_by_likeness(old[i1:i2], new[j1:j2]):
+                yield None if i is None else head + i1 + i, None if j is None else head + j1 + j
 
 
 def _same_number(old: Any, new: Any) -> bool:

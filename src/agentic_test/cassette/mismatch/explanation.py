@@ -6,19 +6,27 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from agentic_test import masks
 from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
-from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.mismatch.causes import describe_cause, hint_for
+from agentic_test.cassette.matching.keys import Key, Matcher, canonical
 from agentic_test.cassette.mismatch.closest import closest
 from agentic_test.cassette.mismatch.differences import Change, changes, json_path, value_at
+from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
 from agentic_test.redaction.redactor import Redactor
-from agentic_test.text import shared_length
+from agentic_test.text import shared_length, window
+from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _WIDTH = 160
 _CONTEXT = 40
+_MASKS = {"DATES": "a date", "UUIDS": "a UUID", "TMP_PATHS": "a temporary path"}
+_SUBJECTS = {
+    "system": "the system prompt",
+    "user": "the user's message",
+    "assistant": "an earlier reply",
+}
 
 
 class Side(NamedTuple):
@@ -34,26 +42,15 @@ def _quoted(value: Any) -> str:
     return re.sub("[\x7f-\x9f\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _windows(old: Any, new: Any) -> tuple[str, str]:
-    """Both values, shortened to the part around their first difference."""
-    one, other = _quoted(old), _quoted(new)
-    start = 0
-    if max(len(one), len(other)) > _WIDTH:
-        start = max(shared_length(one, other) - _CONTEXT, 0)
-
-    def window(text: str) -> str:
-        end = start + _WIDTH
-        return ("..." if start else "") + text[start:end] + ("..." if len(text) > end else "")
-
-    return window(one), window(other)
-
-
 def _value_lines(difference: Difference) -> list[str]:
-    old, new = _windows(difference.recorded, difference.actual)
-    return [
-        f"  recorded: {'(absent)' if difference.kind == 'added' else old}",
-        f"  actual:   {'(absent)' if difference.kind == 'removed' else new}",
-    ]
+    """Both values, shortened to the part around their first difference."""
+    old, new = _quoted(difference.recorded), _quoted(difference.actual)
+    start = 0
+    if max(len(old), len(new)) > _WIDTH:
+        start = max(shared_length(old, new) - _CONTEXT, 0)
+    old = "(absent)" if difference.kind == "added" else window(old, _WIDTH, start)
+    new = "(absent)" if difference.kind == "removed" else window(new, _WIDTH, start)
+    return [f"  recorded: {old}", f"  actual:   {new}"]
 
 
 def _difference(change: Change, recorded: AnyRequest, actual: AnyRequest) -> Difference:
@@ -92,9 +89,7 @@ def _messages(matcher: Matcher, request: AnyRequest) -> list[Message]:
 def explain(
     matcher: Matcher, recorded: Side, actual: Side, *, name: str, notes: Sequence[str]
 ) -> CassetteMismatchError:
-    """The error that compares two requests. `name` names the recording, and `notes` end the
-    message.
-    """
+    """The error that compares two requests. `name` is the recording's, and `notes` come last."""
     found = _changes(matcher, recorded, actual)
     # The paths are those of the requests as they were sent, unless spelling adds differences.
     old_form, new_form = (matcher.respelled(side.request) for side in (recorded, actual))
@@ -125,14 +120,14 @@ def explain(
         d._replace(recorded=matcher.masked(d.recorded), actual=matcher.masked(d.actual))
         for d in differences
     ]
-    cause = describe_cause(masked[0], old, new, actual.request.route.dialect)
+    cause = _cause(masked[0], old, new, actual.request.route.dialect)
     if isinstance(call := actual.request, Invocation) and call.method != "CALL":
         cause = f"the call of `{call.name}` changed at {first.path}"
         lines.append(f"In short: {cause}.")
     elif new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
-    if hint := hint_for(masked, old, new):
+    if hint := _hint(masked, old, new):
         lines.append(hint)
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
 
@@ -185,3 +180,69 @@ def explain_miss(
     sides = Side(recorded, index.matcher.key(recorded)), Side(request, key)
     title = f"recording #{number} of {name}"
     return explain(index.matcher, *sides, name=title, notes=[*notes, remedy])
+
+
+def _unordered(value: Any) -> Any:
+    """A form of the value that ignores the order of its items."""
+    if isinstance(value, str):
+        if (parsed := parse(value)) is not NOT_JSON and isinstance(parsed, dict | list):
+            return _unordered(parsed)
+        return sorted(part.strip() for part in re.split(r"[,\n\[\]{}()]", value))
+    if isinstance(value, dict):
+        return {key: _unordered(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return sorted(map(_unordered, value), key=canonical)
+    return value
+
+
+def _hint(differences: Sequence[Difference], old: list[Message], new: list[Message]) -> str | None:
+    """A remedy, if only dates, ids, temporary paths or the order inside a tool result changed."""
+    pairs = [(canonical(d.recorded), canonical(d.actual)) for d in differences]
+    needed = []
+    for name in _MASKS:
+        mask = getattr(masks, name)
+        if any(_spans_differ(mask, a, b) for a, b in pairs):
+            needed.append(name)
+            pairs = [(mask.sub("", a), mask.sub("", b)) for a, b in pairs]
+    if needed and all(a == b for a, b in pairs):
+        return (
+            f"Only {' and '.join(_MASKS[name] for name in needed)} changed. Make it constant in "
+            f"the test, or pass mask=[{', '.join(f'masks.{name}' for name in needed)}]."
+        )
+    results = [[r.value for m in side for r in m.results] for side in (old, new)]
+    reordered = [list(map(_unordered, side)) for side in results]
+    if results[0] != results[1] and reordered[0] == reordered[1]:
+        return "Only the order inside a tool result changed. Have the tool sort what it returns."
+    return None
+
+
+def _spans_differ(mask: re.Pattern[str], one: str, other: str) -> bool:
+    old, new = ([found[0] for found in mask.finditer(text)] for text in (one, other))
+    return old != new
+
+
+def _cause(first: Difference, old: list[Message], new: list[Message], dialect: Dialect) -> str:
+    """What changed, in a few words. Tests that miss for the same reason get the same words."""
+    where = f"at {first.path}"
+    if first.path.startswith(tuple(f"$.{field}" for field in dialect.tool_fields)):
+        return f"the tools changed {where}"
+    names = {call.id: call.name for message in new for call in message.asks}
+    if len(old) != len(new):
+        return f"a message was {'added' if len(new) > len(old) else 'removed'} {where}"
+    for before, after in zip(old, new, strict=True):
+        for was, now in zip(before.results, after.results, strict=False):
+            if change := next(iter(changes(was.value, now.value)), None):
+                if change.steps:
+                    where = f"at {json_path(change.steps)}"
+                if name := now.name or names.get(now.id):
+                    return f"the result of `{name}` changed {where}"
+                return f"the result of a tool changed {where}"
+        if before.text != after.text and _lies_within(first, before.text, after.text):
+            return f"{_SUBJECTS.get(after.role, 'a message')} changed {where}"
+    return f"the request changed {where}"
+
+
+def _lies_within(difference: Difference, before: str, after: str) -> bool:
+    """Whether the difference could be in these two texts."""
+    texts = difference.recorded, difference.actual
+    return not all(isinstance(t, str) for t in texts) or (texts[0] in before and texts[1] in after)

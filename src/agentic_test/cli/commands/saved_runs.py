@@ -141,8 +141,8 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
     reporting.compare(run)
     with reporting.store.journal(run) as journal:
         for case in run.cases:
-            for trial in case.attempts:
-                journal.add(case, trial)
+            for attempt in case.attempts:
+                journal.add(case, attempt)
     reporting.echo_raw(terminal.whole(run, reporting.link(run)))
     raise SystemExit(reporting.finish(run))
 

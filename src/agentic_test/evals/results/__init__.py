@@ -1,1 +1,1 @@
-"""The results of checks, trials, cases and suites, and the gate that reads them."""
+"""The results of checks, attempts, cases and suites, and the gate that reads them."""

@@ -79,20 +79,20 @@ def _step_rows(turn: TurnRecord, prompts: Sequence[str], shown: set[int | None])
         yield from (Row("node", node=node, sub_agent=inside) for node in nodes)
 
 
-def rows_of(trial: Trial, *, with_steps: bool = True) -> list[Row]:
+def rows_of(attempt: Trial, *, with_steps: bool = True) -> list[Row]:
     """An attempt as rows, in order of time. Each system prompt stands where it is first used."""
     rows = []
     shown: set[int | None] = set()
-    for turn in trial.turns:
+    for turn in attempt.turns:
         steps = turn.steps if with_steps else []
         if steps and (first := steps[0].prompt) is not None and first not in shown:
             shown.add(first)
-            rows.append(Row("prompt", trial.system_prompts[first]))
+            rows.append(Row("prompt", attempt.system_prompts[first]))
         rows.append(Row("user", turn.message))
         placed = {number for step in steps for number in step.nodes}
         rows += (Row("node", node=node) for n, node in enumerate(turn.nodes) if n not in placed)
         if steps:
-            rows += _step_rows(turn, trial.system_prompts, shown)
+            rows += _step_rows(turn, attempt.system_prompts, shown)
         rows.append(Row("reply", turn.reply or "", turn.status))
     return rows
 
@@ -126,30 +126,32 @@ class Cause(NamedTuple):
     def differences(self) -> list[tuple[str, str]]:
         """The recorded and the actual value, for each of a few distinct edits."""
         seen = ShownMisses()
-        misses = dict.fromkeys(Miss.of(self.text, trial.error or "") for _, trial in self.attempts)
+        misses = dict.fromkeys(
+            Miss.of(self.text, attempt.error or "") for _, attempt in self.attempts
+        )
         return [miss.sides for miss in misses if miss.sides and seen.is_new(miss)]
 
 
-def _exception_of(trial: Trial) -> str | None:
+def _exception_of(attempt: Trial) -> str | None:
     """The class and the message of the exception that the agent raised, if it crashed."""
-    if not (trial.traceback and trial.error):
+    if not (attempt.traceback and attempt.error):
         return None
-    return trial.error.removeprefix(DID_NOT_FINISH).removeprefix(RAISED)
+    return attempt.error.removeprefix(DID_NOT_FINISH).removeprefix(RAISED)
 
 
-def _stale_cause(trial: Trial) -> str | None:
-    if trial.outcome != "stale":
+def _stale_cause(attempt: Trial) -> str | None:
+    if attempt.outcome != "stale":
         return None
-    return trial.cause or (trial.error or "the take is stale").partition("\n")[0]
+    return attempt.cause or (attempt.error or "the take is stale").partition("\n")[0]
 
 
 def _causes(cases: Sequence[CaseResult], cause_of: Callable[[Trial], str | None]) -> list[Cause]:
     """Each cause once, with the widest first."""
     groups: dict[str, dict[int, tuple[CaseResult, Trial]]] = defaultdict(dict)
     for case in cases:
-        for trial in case.attempts:
-            if text := cause_of(trial):
-                groups[text].setdefault(id(case), (case, trial))
+        for attempt in case.attempts:
+            if text := cause_of(attempt):
+                groups[text].setdefault(id(case), (case, attempt))
     causes = [Cause(text, list(group.values())) for text, group in groups.items()]
     return sorted(causes, key=lambda cause: -len(cause.attempts))
 
@@ -182,8 +184,8 @@ class Spread(NamedTuple):
         return self.values[-(-95 * len(self.values) // 100) - 1]
 
 
-def _texts_of(trial: Trial) -> Iterator[str | None]:
-    for turn in trial.turns:
+def _texts_of(attempt: Trial) -> Iterator[str | None]:
+    for turn in attempt.turns:
         yield from (turn.message, turn.reply)
         for step in turn.steps:
             yield from (step.text, step.task)
@@ -191,8 +193,8 @@ def _texts_of(trial: Trial) -> Iterator[str | None]:
             yield from (node.id, node.error)
             for value in filter(None, (node.input, node.output)):
                 yield value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    yield _exception_of(trial)
-    for check in trial.checks:
+    yield _exception_of(attempt)
+    for check in attempt.checks:
         yield from (check.metric, *check.unsupported, *_QUOTED.findall(check.description))
         if check.judgement:
             yield check.judgement.reason.partition(": ")[2]
@@ -201,7 +203,7 @@ def _texts_of(trial: Trial) -> Iterator[str | None]:
 def _searchable(case: CaseResult) -> str:
     """What users and models wrote in a case. A system prompt is left out: every case has it."""
     own = [case.name, case.file, case.variant, *case.tags]
-    texts = [*own, *(text for trial in case.attempts for text in _texts_of(trial))]
+    texts = [*own, *(text for attempt in case.attempts for text in _texts_of(attempt))]
     return "\n".join(filter(None, dict.fromkeys(texts)))
 
 
@@ -225,9 +227,9 @@ def _spreads(
 ) -> list[Spread]:
     groups = defaultdict(list)
     for case in cases:
-        for trial in case.attempts:
-            for name, value in figures_of(trial).items():
-                if value is not None and trial.outcome != "stale":
+        for attempt in case.attempts:
+            for name, value in figures_of(attempt).items():
+                if value is not None and attempt.outcome != "stale":
                     groups[name, case.variant].append(value)
     by_name = sorted(groups.items(), key=lambda group: group[0][0])
     return [Spread(name, variant, sorted(values)) for (name, variant), values in by_name]
@@ -315,6 +317,8 @@ def results_page(
         crashes=_causes(cases, _exception_of),
         tables=list(summary_tables(cases)),
         tags=sorted({tag for case in cases for tag in case.tags}),
-        metrics=_spreads(cases, lambda trial: trial.metrics),
-        expenses=_spreads(cases, lambda trial: {"Cost": trial.cost, "Latency": trial.latency_ms}),
+        metrics=_spreads(cases, lambda attempt: attempt.metrics),
+        expenses=_spreads(
+            cases, lambda attempt: {"Cost": attempt.cost, "Latency": attempt.latency_ms}
+        ),
     )

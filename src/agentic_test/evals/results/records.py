@@ -249,14 +249,14 @@ class CaseResult(Record):
     @property
     def decided(self) -> list[Trial]:
         """The attempts that say something about the agent, unlike a stale take or an outage."""
-        return [trial for trial in self.attempts if trial.outcome in ("passed", "failed")]
+        return [attempt for attempt in self.attempts if attempt.outcome in ("passed", "failed")]
 
     def metric_values(self) -> dict[str, list[float | None]]:
         """Each metric's value in each attempt that measured it."""
         values: dict[str, list[float | None]] = {}
-        for trial in self.attempts:
-            for name, value in trial.metrics.items():
-                values.setdefault(name, []).append(None if trial.outcome == "stale" else value)
+        for attempt in self.attempts:
+            for name, value in attempt.metrics.items():
+                values.setdefault(name, []).append(None if attempt.outcome == "stale" else value)
         return values
 
     @property
@@ -268,12 +268,12 @@ class CaseResult(Record):
     @property
     def passes(self) -> int:
         """How many attempts passed."""
-        return sum(trial.passed for trial in self.attempts)
+        return sum(attempt.passed for attempt in self.attempts)
 
     @property
     def stale(self) -> list[Trial]:
         """The attempts whose take is stale or missing."""
-        return [trial for trial in self.attempts if trial.outcome == "stale"]
+        return [attempt for attempt in self.attempts if attempt.outcome == "stale"]
 
     @property
     def finished(self) -> bool:
@@ -296,7 +296,7 @@ class CaseResult(Record):
     def excused(self) -> bool:
         """Whether it would have passed, but for stale takes that were allowed to answer."""
         stale = self.stale
-        allowed = bool(stale) and all(trial.stale_allowed for trial in stale)
+        allowed = bool(stale) and all(attempt.stale_allowed for attempt in stale)
         return allowed and self._is_enough(self.passes + len(stale))
 
     @property
@@ -325,18 +325,18 @@ class CaseResult(Record):
     @property
     def score(self) -> float | None:
         """The mean of its attempts' scores, if any has one."""
-        return mean(trial.score for trial in self.attempts)
+        return mean(attempt.score for attempt in self.attempts)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def duration_ms(self) -> float:
         """The time of all attempts together."""
-        return sum(trial.duration_ms for trial in self.attempts)
+        return sum(attempt.duration_ms for attempt in self.attempts)
 
     @property
     def worst(self) -> Trial | None:
         """The first stale attempt, or else the first that failed. An allowed one comes last."""
-        unpassed = (trial for trial in self.attempts if not trial.passed)
+        unpassed = (attempt for attempt in self.attempts if not attempt.passed)
         return min(unpassed, key=lambda t: (t.stale_allowed, t.outcome != "stale"), default=None)
 
     @computed_field  # type: ignore[prop-decorator]
@@ -362,9 +362,9 @@ class CaseResult(Record):
     @property
     def check_rates(self) -> list[tuple[str, float]]:
         """Each check in order, with the share of attempts in which it passed."""
-        checks = max((trial.checks for trial in self.attempts), key=len, default=[])
+        checks = max((attempt.checks for attempt in self.attempts), key=len, default=[])
         passes = [
-            sum(n < len(trial.checks) and trial.checks[n].passed for trial in self.attempts)
+            sum(n < len(attempt.checks) and attempt.checks[n].passed for attempt in self.attempts)
             for n in range(len(checks))
         ]
         return [

@@ -36,13 +36,13 @@ class EvalReport(Record):
     @property
     def trials(self) -> list[Trial]:
         """Every attempt at every case."""
-        return [trial for case in self.cases for trial in case.attempts]
+        return [attempt for case in self.cases for attempt in case.attempts]
 
     @property
     def pass_rate(self) -> float:
         """The share of all attempts that passed."""
-        trials = self.trials
-        return sum(trial.passed for trial in trials) / len(trials) if trials else 0.0
+        attempts = self.trials
+        return sum(attempt.passed for attempt in attempts) / len(attempts) if attempts else 0.0
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -99,9 +99,11 @@ class EvalReport(Record):
 
     def _require(self, cases: list[CaseResult], minimum: float) -> None:
         __tracebackhide__ = True
-        gated = [(case, trial) for case in cases if not case.advisory for trial in case.attempts]
-        failed = [(case, trial) for case, trial in gated if not trial.passed]
-        stale = [(case, trial) for case, trial in failed if trial.outcome == "stale"]
+        gated = [
+            (case, attempt) for case in cases if not case.advisory for attempt in case.attempts
+        ]
+        failed = [(case, attempt) for case, attempt in gated if not attempt.passed]
+        stale = [(case, attempt) for case, attempt in failed if attempt.outcome == "stale"]
         passes = len(gated) - len(failed)
         if self.interrupted:
             problem = f"the run was interrupted after {counted(len(self.trials), 'attempt')}"
@@ -117,11 +119,11 @@ class EvalReport(Record):
         else:
             return
         lines = [f"{self.name}: {problem}"]
-        for case, trial in failed[:_LISTED]:
+        for case, attempt in failed[:_LISTED]:
             lines.append(
-                f"- {case.title}, attempt {trial.attempt} ({trial.source}, {trial.outcome}):"
+                f"- {case.title}, attempt {attempt.attempt} ({attempt.source}, {attempt.outcome}):"
             )
-            lines += [f"    {line}" for reason in trial.reasons for line in reason.splitlines()]
+            lines += [f"    {line}" for reason in attempt.reasons for line in reason.splitlines()]
         if len(failed) > _LISTED:
             lines.append(f"- and {len(failed) - _LISTED} more")
         raise AssertionError("\n".join(lines))

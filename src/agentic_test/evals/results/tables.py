@@ -158,15 +158,15 @@ def to_csv(cases: Sequence[CaseResult]) -> str:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_csv_cell, (*FIRST_COLUMNS, *titles, *_FIGURES, *_LAST_COLUMNS)))
     for case in cases:
-        for trial in case.attempts:
-            last = trial.turns[-1] if trial.turns else None
+        for attempt in case.attempts:
+            last = attempt.turns[-1] if attempt.turns else None
             row = (
                 *(case.name, case.file, case.variant, ", ".join(case.tags)),
-                *(trial.attempt, trial.outcome, trial.passed),
-                *map(trial.metrics.get, metrics),
-                *(getattr(trial, name) for name in _FIGURES),
-                *(trial.source, last and last.message, last and last.reply),
-                "" if trial.passed else "\n".join(trial.reasons),
+                *(attempt.attempt, attempt.outcome, attempt.passed),
+                *map(attempt.metrics.get, metrics),
+                *(getattr(attempt, name) for name in _FIGURES),
+                *(attempt.source, last and last.message, last and last.reply),
+                "" if attempt.passed else "\n".join(attempt.reasons),
             )
             writer.writerow(map(_csv_cell, row))
     return text.getvalue()

@@ -81,18 +81,18 @@ def metrics_of(cases: Iterable[CaseResult]) -> dict[str, MetricSummary]:
 
 def totals_of(cases: Sequence[CaseResult]) -> Totals:
     """The totals of these cases. There is no cost if some call has no price."""
-    trials = [trial for case in cases for trial in case.attempts]
-    passes = sum(trial.passed for trial in trials)
-    costs = [trial.cost for trial in trials if trial.steps]
-    latencies = [trial.latency_ms for trial in trials if trial.latency_ms is not None]
+    attempts = [attempt for case in cases for attempt in case.attempts]
+    passes = sum(attempt.passed for attempt in attempts)
+    costs = [attempt.cost for attempt in attempts if attempt.steps]
+    latencies = [attempt.latency_ms for attempt in attempts if attempt.latency_ms is not None]
     return Totals(
         cases=sum(bool(case.attempts) for case in cases),
-        attempts=len(trials),
-        pass_rate=passes / len(trials) if trials else 0,
-        interval=statistics.wilson(passes, len(trials)),
+        attempts=len(attempts),
+        pass_rate=passes / len(attempts) if attempts else 0,
+        interval=statistics.wilson(passes, len(attempts)),
         metrics=metrics_of(cases),
         cost=sum(filter(None, costs)) if costs and None not in costs else None,
-        tokens=sum(trial.tokens for trial in trials),
+        tokens=sum(attempt.tokens for attempt in attempts),
         latency_ms=median(latencies) if latencies else None,
     )
 
