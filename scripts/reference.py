@@ -6,6 +6,7 @@ Signatures are read from the source, because each Python release prints annotati
 import ast
 import inspect
 import json
+import re
 import textwrap
 from pathlib import Path
 
@@ -15,17 +16,16 @@ import agentic_test
 import agentic_test.vcr
 from agentic_test import masks, responses
 from agentic_test.cli import main
-from agentic_test.project import schema as settings_schema
-from agentic_test.wire.calls import Handler
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- scripts/reference.py writes this page from the code. -->"
-# Each heading of the API page, with the starts of the modules whose names stand under it.
+# Each heading of the API page, with the packages and the single names that stand under it. A name
+# goes by itself if it is listed, and else by the nearest listed package or module that holds it.
 SECTIONS = {
-    "Cassettes": ("api", "project.mode_names"),
-    "Traces": ("trace", "dialects.conversation"),
-    "Suites and checks": ("evals.a", "evals.c", "evals.d", "evals.e", "evals.j", "evals.s"),
-    "Fakes and mocks": ("fakes", "tools", "project.schema"),
+    "Cassettes": ("api", "cassette", "project"),
+    "Traces": ("trace", "Message", "Reply", "ToolRequest", "ToolResult", "Usage"),
+    "Suites and checks": ("evals",),
+    "Fakes and mocks": ("fakes", "tools", "Node"),
     "Results": ("evals.results", "reports"),
     "Providers": ("dialects",),
     "Errors": ("errors",),
@@ -33,8 +33,7 @@ SECTIONS = {
 # Users are given these, and never make one.
 RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
-INTERNAL = {name for name in vars(Handler) if not name.startswith("_")}
-INTERNAL |= {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
+INTERNAL = {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
 
 
 def table(header, rows):
@@ -49,18 +48,31 @@ def definition(value):
 
 def signature(name, node):
     """A function's name and parameters, on several lines if one would be too long."""
-    parameters = ast.unparse(node.args)
-    for receiver in ("self", "cls"):
-        parameters = parameters.removeprefix(f"{receiver}, ").removesuffix(receiver)
-    returns = f" -> {ast.unparse(node.returns)}" if node.returns and node.name[0] != "_" else ""
-    start = "async " * isinstance(node, ast.AsyncFunctionDef)
     if any("property" in ast.unparse(one) for one in node.decorator_list):
         return f"{name}: {ast.unparse(node.returns)}"
-    return "\n    ".join(textwrap.wrap(f"{start}{name}({parameters}){returns}", 92))
+    parameters = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
+    text = f"{name}({parameters})"
+    if node.returns and node.name != "__init__":
+        text += f" -> {ast.unparse(node.returns)}"
+    if isinstance(node, ast.AsyncFunctionDef):
+        text = f"async {text}"
+    return "\n    ".join(textwrap.wrap(text, 92))
 
 
 def code(text):
     return f"```pyi\n{text}\n```"
+
+
+def is_internal(method, owner):
+    """Whether a method is not for users, like those that a class has because it is a handler."""
+    for base in owner.__mro__:
+        is_ours = base.__module__.startswith("agentic_test.")
+        is_private = (
+            base.__module__ != owner.__module__ and base.__name__ not in agentic_test.__all__
+        )
+        if is_ours and is_private and method in vars(base):
+            return True
+    return method.startswith("_") or method in INTERNAL
 
 
 def class_parts(name, value):
@@ -81,7 +93,7 @@ def class_parts(name, value):
     yield code("\n".join([f"class {head}", *fields]))
     yield inspect.cleandoc(value.__doc__)
     for method, one in methods.items():
-        if not method.startswith("_") and method not in INTERNAL and ast.get_docstring(one):
+        if ast.get_docstring(one) and not is_internal(method, value):
             yield code(signature(f"{name}.{method}", one))
             yield ast.get_docstring(one)
 
@@ -97,20 +109,24 @@ def entry(name, value):
         yield "The result of a tool call that got none. It differs from `None`."
 
 
-def section_of(value):
-    module = value.__module__.removeprefix("agentic_test.")
-    return next(title for title, starts in SECTIONS.items() if module.startswith(starts))
+def section_of(name, value):
+    titles = {place: title for title, places in SECTIONS.items() for place in places}
+    steps = value.__module__.split(".")[1:]
+    places = [name, *(".".join(steps[:end]) for end in range(len(steps), 0, -1))]
+    for place in places:
+        if place in titles:
+            return titles[place]
+    raise LookupError(f"Add the package of {name}, {steps[0]}, to SECTIONS.")
 
 
 def api():
     yield "# API reference"
     yield "Import these names from `agentic_test`, unless their section names another module."
     public = {name: getattr(agentic_test, name) for name in sorted(agentic_test.__all__)}
-    named = [(name, value) for name, value in public.items() if not inspect.ismodule(value)]
     for title in SECTIONS:
         yield f"## {title}"
-        for name, value in sorted(named, key=lambda pair: not inspect.isfunction(pair[1])):
-            if section_of(value) == title:
+        for name, value in sorted(public.items(), key=lambda pair: not inspect.isfunction(pair[1])):
+            if not inspect.ismodule(value) and section_of(name, value) == title:
                 yield from entry(name, value)
     yield from ("## agentic_test.masks", inspect.getdoc(masks))
     yield ", ".join(f"`{name}`" for name in masks.__all__)
@@ -126,16 +142,15 @@ def option_row(option):
     value = option.metavar or option.type.name.upper().removesuffix(" RANGE")
     if isinstance(option.type, click.Choice):
         value = "|".join(option.type.choices)
-    names = ", ".join(option.opts) + ("" if option.is_flag else f" {value}")
+    names = ", ".join(option.opts)
+    if not option.is_flag:
+        names += f" {value}"
     notes = [option.help or ""]
     if type(option.default) in (int, float, str) and "default" not in notes[0]:
         notes.append(f"Default: {option.default}.")
-    notes += ["You can repeat it."] * option.multiple
+    if option.multiple:
+        notes.append("You can repeat it.")
     return [f"`{names}`", " ".join(filter(None, notes))]
-
-
-def is_shown(parameter):
-    return isinstance(parameter, click.Option) and not parameter.hidden
 
 
 def command_parts(words, command):
@@ -147,7 +162,9 @@ def command_parts(words, command):
         if not isinstance(command, click.Group):
             yield f"```text\n{' '.join([*words, '[OPTIONS]', *usage])}\n```"
         yield inspect.cleandoc(command.help).replace("\b\n", "")
-        if options := [one for one in command.params if is_shown(one)]:
+        if options := [
+            one for one in command.params if isinstance(one, click.Option) and not one.hidden
+        ]:
             yield table(["Option", "Meaning"], map(option_row, options))
     if isinstance(command, click.Group):
         for name in sorted(command.list_commands(context)):
@@ -173,11 +190,12 @@ def settings():
         "argument in code replaces the setting of the same name. `agentic-test schema settings` "
         "prints their types as a JSON Schema."
     )
+    schema = inspect.getmodule(agentic_test.Node)
     tables = {
-        "": settings_schema.Settings,
-        ".agents.NAME": settings_schema.Agent,
-        ".nodes.NAME": settings_schema.Node,
-        ".variants.NAME": settings_schema.Variant,
+        "": schema.Settings,
+        ".agents.NAME": schema.Agent,
+        ".nodes.NAME": schema.Node,
+        ".variants.NAME": schema.Variant,
     }
     for suffix, model in tables.items():
         yield f"## tool.agentic-test{suffix}"

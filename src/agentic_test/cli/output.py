@@ -66,17 +66,11 @@ class Amount(click.FloatRange):
         return amount
 
 
-class Rate(click.FloatRange):
+class Rate(Amount):
     """A number from 0 to 1."""
 
     def __init__(self) -> None:
         super().__init__(0, 1)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """Check the value. click's own range lets NaN through."""
-        if math.isnan(rate := super().convert(value, param, ctx)):
-            self.fail("a rate is a number from 0 to 1.", param, ctx)
-        return rate
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)
