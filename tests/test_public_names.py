@@ -1,7 +1,9 @@
 """Every type that a user receives or must return can be imported from a public place."""
 
+import ast
 import inspect
 import typing
+from pathlib import Path
 
 import agentic_test
 from agentic_test import responses
@@ -41,3 +43,9 @@ def test_what_a_public_function_returns_or_a_public_class_holds_is_public():
     ]
     assert ("CaseResult.attempts", agentic_test.Trial) in found
     assert [(place, kind) for place, kind in found if PUBLIC.get(kind.__name__) is not kind] == []
+
+
+def test_type_checkers_see_every_public_name():  # A stub exports only what it imports "as" itself.
+    stub = ast.parse(Path(agentic_test.__file__).with_suffix(".pyi").read_bytes())
+    exported = [one.name for line in stub.body for one in line.names if one.asname == one.name]
+    assert sorted(exported) == agentic_test.__all__
