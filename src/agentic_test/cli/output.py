@@ -59,15 +59,19 @@ class Choice(click.Choice):  # type: ignore[type-arg]
 class Amount(click.FloatRange):
     """A number within limits."""
 
+    wanted = "a number"
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Check the value. click's own range lets NaN through."""
         if not math.isfinite(amount := super().convert(value, param, ctx)):
-            self.fail(f"{value} is not a number.", param, ctx)
+            self.fail(f"{value} is not {self.wanted}.", param, ctx)
         return amount
 
 
 class Rate(Amount):
     """A number from 0 to 1."""
+
+    wanted = "a number from 0 to 1"
 
     def __init__(self) -> None:
         super().__init__(0, 1)
