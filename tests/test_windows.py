@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentic_test import files
-from agentic_test.cassette.mismatch.remedies import record_command
+from agentic_test.cassette.wording import record_command
 from agentic_test.project.modes import ResolvedMode
 
 

@@ -1,8 +1,17 @@
 """`Wording`: the errors and notes of one cassette, each with the command that helps."""
 
+import os
+import shlex
+import sys
 from pathlib import Path
 
-from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
+from agentic_test.cassette.interactions import (
+    AnyRequest,
+    HttpExchange,
+    Interaction,
+    ToolRun,
+    with_redacted_request,
+)
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.storage.cassette_file import CassetteFile
@@ -13,7 +22,35 @@ from agentic_test.errors import (
     CassetteNotExhaustedError,
 )
 from agentic_test.files import shown
+from agentic_test.project.modes import ResolvedMode
 from agentic_test.redaction.lazy import LazyRedactor
+
+_UNUSED_SHOWN = 5
+
+
+def record_command(resolved_mode: ResolvedMode, variable: str = "AGENTIC_RECORD=1") -> str:
+    """The command that runs the current test or script again, and records it."""
+    if test := os.environ.get("PYTEST_CURRENT_TEST"):
+        start = f"{variable} pytest"
+        if sys.platform == "win32":  # Its shells cannot set a variable for one command.
+            start = f"pytest --cassette-mode={'update' if 'update' in variable else 'record'}"
+        command = f"{start} {shlex.quote(test.rpartition(' (')[0])}"
+    else:
+        command = f"{variable} python {shlex.quote(sys.argv[0])}"
+    if resolved_mode.source == "mode=":
+        return f'{command} (first remove mode="{resolved_mode.mode}", which overrides it)'
+    return command
+
+
+def _summary(interaction: Interaction) -> str:
+    if not isinstance(interaction, HttpExchange):
+        return interaction.request.route.operation
+    request = interaction.request
+    summary = f"{request.method} {request.url}"
+    for last in request.route.dialect.messages(request.body.fields)[-1:]:
+        if text := last.text or (last.results and str(last.results[-1].value)):
+            summary += f", after {text[:80]!r}"
+    return summary
 
 
 class Wording:
@@ -28,8 +65,6 @@ class Wording:
 
     def record_command(self) -> str:
         """The command that records this cassette again."""
-        from agentic_test.cassette.mismatch.remedies import record_command
-
         command = self._options.remedy or record_command(self._options.resolved_mode)
         if self._file.is_vcr and self._file.given.exists():
             return f"{command} (this writes {shown(self._file.target)}; the vcrpy file stays)"
@@ -44,8 +79,6 @@ class Wording:
         if candidate is None:
             remedy = f"Record it and commit the file: {self.record_command()}"
         else:
-            from agentic_test.cassette.mismatch.remedies import record_command
-
             command = record_command(self._options.resolved_mode, "AGENTIC_MODE=update")
             remedy = (
                 f"Was it renamed? {shown(candidate)} holds its request, and its owner is gone. To "
@@ -91,12 +124,17 @@ class Wording:
 
     def unused(self, unused: dict[int, Interaction], total: int) -> CassetteNotExhaustedError:
         """The error for recordings that answered no call."""
-        from agentic_test.cassette.mismatch.unused import explain_unused
-
-        redactor, command = self._redactor(), self.record_command()
-        return CassetteNotExhaustedError(
-            explain_unused(unused, total, redactor, name=self._name, command=command)
+        lines = [
+            f"{len(unused)} of the {total} recordings in {self._name} went unused: this run made "
+            "fewer calls than were recorded."
+        ]
+        for number in list(unused)[:_UNUSED_SHOWN]:
+            redacted = with_redacted_request(unused[number], self._redactor())
+            lines.append(f"  #{number}: {_summary(redacted)}")
+        lines.append(
+            f"If the change is intended, record the cassette again: {self.record_command()}"
         )
+        return CassetteNotExhaustedError("\n".join(lines))
 
     def forked(self) -> CassetteError:
         """The error for a call that a forked child would have had to record."""

@@ -3,12 +3,14 @@
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from agentic_test.pages.document import Block, to_markdown, to_terminal
 from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.text import for_terminal
 from agentic_test.validation_messages import did_you_mean
@@ -38,6 +40,12 @@ def echo_error(text: str) -> None:
     echo(text, err=True)
 
 
+def echo_report(blocks: Iterable[Block], *, markdown: bool = False) -> None:
+    """Print a report, as text or as Markdown."""
+    write = to_markdown if markdown else to_terminal
+    echo_raw(write(blocks).removesuffix("\n"))
+
+
 class Choice(click.Choice):  # type: ignore[type-arg]
     """A choice whose error suggests the closest value."""
 
@@ -51,24 +59,22 @@ class Choice(click.Choice):  # type: ignore[type-arg]
 class Amount(click.FloatRange):
     """A number within limits."""
 
+    wanted = "a number"
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         """Check the value. click's own range lets NaN through."""
         if not math.isfinite(amount := super().convert(value, param, ctx)):
-            self.fail(f"{value} is not a number.", param, ctx)
+            self.fail(f"{value} is not {self.wanted}.", param, ctx)
         return amount
 
 
-class Rate(click.FloatRange):
+class Rate(Amount):
     """A number from 0 to 1."""
+
+    wanted = "a number from 0 to 1"
 
     def __init__(self) -> None:
         super().__init__(0, 1)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """Check the value. click's own range lets NaN through."""
-        if math.isnan(rate := super().convert(value, param, ctx)):
-            self.fail("a rate is a number from 0 to 1.", param, ctx)
-        return rate
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -148,11 +154,8 @@ class ReportingCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Rewrite a `--json` without a file as `--json=-`."""
-        following = [*args[1:], ""]
-        bare = [
-            a == "--json" and not b.lower().endswith(".json")
-            for a, b in zip(args, following, strict=False)
-        ]
-        return super().parse_args(
-            ctx, ["--json=-" if b else a for a, b in zip(args, bare, strict=True)]
-        )
+        rewritten = list(args)
+        for place, (argument, following) in enumerate(pairwise([*args, ""])):
+            if argument == "--json" and not following.lower().endswith(".json"):
+                rewritten[place] = "--json=-"
+        return super().parse_args(ctx, rewritten)

@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from agentic_test.analysis.drift import running
-from agentic_test.analysis.drift.page import drift_page
-from agentic_test.analysis.drift.report import DriftReport
+from agentic_test.analysis.drift.report import DriftReport, drift_page
 from agentic_test.analysis.drift.running import Asker
 from agentic_test.analysis.drift.steps import (
     Destination,
@@ -35,6 +34,7 @@ from agentic_test.cli.output import (
     Choice,
     echo,
     echo_error,
+    echo_report,
     html_option,
     mode_option,
 )
@@ -152,7 +152,7 @@ def _execute(paths: Sequence[Path], flags: DriftFlags) -> int:
         violations = _violations(report, flags)
         is_gated = bool(flags.fail_on or violations)
         save_text(flags.html, drift_page(report, violations if is_gated else None))
-    echo("\n".join(report.lines()))
+    echo_report(report.blocks())
     return _exit_code(report, flags)
 
 

@@ -13,20 +13,21 @@ from agentic_test.cli.output import (
     ReportingCommand,
     echo,
     echo_raw,
+    echo_report,
     reporting_options,
 )
 from agentic_test.cli.reporting import Reporting, check_targets
 from agentic_test.errors import InputError
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.files import save_text
+from agentic_test.pages.document import Table
 from agentic_test.project.settings import find_project
 from agentic_test.reports import comparison, terminal
 from agentic_test.reports.journal import JOURNAL, read_run
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.run_report import merge as merged
 from agentic_test.reports.store import Store
-from agentic_test.reports.terminal import table
-from agentic_test.text import two_places
+from agentic_test.text import figure
 
 _POLL_SECONDS = 0.2
 
@@ -48,15 +49,11 @@ def list_runs(as_json: bool) -> None:
     found = [store.summary(id) for id in reversed(store.ids())]
     if as_json:
         echo_raw(json.dumps([run.model_dump(by_alias=True) for run in found], indent=1))
-        return
-    rows = [
-        [r.id, r.state, r.gated_text, two_places(r.pass_rate), two_places(r.score)] for r in found
-    ]
-    echo_raw(
-        table([["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"], *rows])
-        if rows
-        else "No saved runs."
-    )
+    elif found:
+        rows = [[r.id, r.state, r.gated_text, figure(r.pass_rate), figure(r.score)] for r in found]
+        echo_report([Table("", ["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"], rows)])
+    else:
+        echo("No saved runs.")
 
 
 @runs.command()
@@ -75,7 +72,8 @@ def show(name: str) -> None:
         for c in run.cases
         for t in c.attempts
     ]
-    echo_raw(f"Run {run.id}: {run.state}\n{terminal.table(rows)}\n\n{terminal.whole(run)}")
+    echo_report([f"Run {run.id}: {run.state}", Table("", [], rows)])
+    echo_raw(f"\n{terminal.whole(run)}")
 
 
 @runs.command()
@@ -97,12 +95,12 @@ def watch(name: str) -> None:
 
 def _shards(store: Store, names: tuple[str, ...]) -> list[RunReport]:
     if names:
-        paths = [store.find(name) for name in names]
-        files = [
-            f
-            for p in paths
-            for f in ([p] if p.is_file() else sorted(p.rglob(JOURNAL)) or sorted(p.rglob("*.json")))
-        ]
+        files = []
+        for path in map(store.find, names):
+            if path.is_file():
+                files.append(path)
+            else:
+                files += sorted(path.rglob(JOURNAL)) or sorted(path.rglob("*.json"))
         return [read_run(file) for file in files]
     # The newest runs, as far back as they are different shards of one suite.
     latest: dict[int, RunReport] = {}
@@ -132,8 +130,8 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
     reporting.compare(run)
     with reporting.store.journal(run) as journal:
         for case in run.cases:
-            for trial in case.attempts:
-                journal.add(case, trial)
+            for attempt in case.attempts:
+                journal.add(case, attempt)
     reporting.echo_raw(terminal.whole(run, reporting.link(run)))
     raise SystemExit(reporting.finish(run))
 
@@ -174,11 +172,10 @@ def compare(
         save_text(markdown, result.to_markdown())
     if html:
         save_text(html, after.to_html(baseline=before, history=store.history(after)))
-    echo_raw(
-        json.dumps(result.model_dump(by_alias=True), indent=1)
-        if as_json
-        else terminal.comparison_lines(result)
-    )
+    if as_json:
+        echo_raw(json.dumps(result.model_dump(by_alias=True), indent=1))
+    else:
+        echo_report(comparison.comparison_blocks(result))
     if fail_on_regression and unknown:
         echo(
             f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",

@@ -1,10 +1,11 @@
-"""The results of a check, a trial and a case. Runs are also saved in this form."""
+"""The results of a check, an attempt and a case. Runs are also saved in this form."""
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 from pydantic.alias_generators import to_camel
@@ -12,9 +13,13 @@ from pydantic.alias_generators import to_camel
 from agentic_test.evals.results import statistics
 from agentic_test.trace.model import Trace
 
-# How the `error` of a trial begins if its agent raised or was stopped.
+# How the `error` of an attempt begins if its agent raised or was stopped.
 DID_NOT_FINISH = "the agent did not finish: "
 RAISED = "it raised "
+
+Status = Literal["FAIL", "STALE", "WAITING", "NOT RUN", "PASS"]
+# In the order in which a report lists them.
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 
 class Record(BaseModel):
@@ -59,7 +64,7 @@ class Evidence(Record):
 
 
 class CheckResult(Record):
-    """The result of one check in one trial. `reason` says what was seen.
+    """The result of one check in one attempt. `reason` says what was seen.
 
     A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
     it had no evidence. `undecided` says why it could not decide, if so. `unsupported` has the
@@ -112,7 +117,7 @@ class NodeRecord(Record):
 class StepRecord(Record):
     """One answer of a model, redacted.
 
-    `prompt` is an index into the trial's `system_prompts`, and `nodes` are indexes into the turn's.
+    `prompt` is an index into the attempt's `system_prompts`, and `nodes` into the turn's.
     `task` is what a sub-agent was asked, and `provider_tools` are those that the provider ran.
     """
 
@@ -139,7 +144,7 @@ class Trial(Record):
     """One attempt at one case.
 
     `outcome` is "error" if an outage or an unreadable verdict spoiled it, and "stale" if its take
-    no longer matches. `trace` is set only in the process that ran the trial.
+    no longer matches. `trace` is set only in the process that ran it.
     """
 
     attempt: int
@@ -147,7 +152,7 @@ class Trial(Record):
     source: Literal["live", "replayed", "mixed"]
     thread_id: str
     error: str | None = None
-    # Why the take is stale, in a few words that trials with the same problem share.
+    # Why the take is stale, in a few words that attempts with the same problem share.
     cause: str | None = None
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
@@ -209,7 +214,7 @@ class Trial(Record):
     def reasons(self) -> list[str]:
         """Why it did not pass: its error if it has one, or else each failed check's reason."""
         if self.error:
-            return [self.error, self.traceback] if self.traceback else [self.error]
+            return list(filter(None, [self.error, self.traceback]))
         if self.passed:
             return []
         failed = [check.reason for check in self.checks if check.weight and not check.passed]
@@ -237,34 +242,21 @@ class CaseResult(Record):
     attempts: list[Trial] = Field(default_factory=list)
 
     @property
-    def base_title(self) -> str:
-        """Its file and its name, which are the same under every variant."""
-        return f"{self.file} › {self.name}" if self.file else self.name
-
-    @property
     def title(self) -> str:
         """Its file, its name and any variant, which identify it across runs."""
-        return self._with_variant(self.base_title)
-
-    def _with_variant(self, text: str) -> str:
-        return text if self.variant is None else f"{text} [{self.variant}]"
-
-    @property
-    def label(self) -> str:
-        """Its title, or just its file if that holds no other case."""
-        return self._with_variant(self.file) if self.file and self.whole_file else self.title
+        return with_variant(base_title(self), self)
 
     @property
     def decided(self) -> list[Trial]:
         """The attempts that say something about the agent, unlike a stale take or an outage."""
-        return [trial for trial in self.attempts if trial.outcome in ("passed", "failed")]
+        return [attempt for attempt in self.attempts if attempt.outcome in ("passed", "failed")]
 
     def metric_values(self) -> dict[str, list[float | None]]:
         """Each metric's value in each attempt that measured it."""
         values: dict[str, list[float | None]] = {}
-        for trial in self.attempts:
-            for name, value in trial.metrics.items():
-                values.setdefault(name, []).append(None if trial.outcome == "stale" else value)
+        for attempt in self.attempts:
+            for name, value in attempt.metrics.items():
+                values.setdefault(name, []).append(None if attempt.outcome == "stale" else value)
         return values
 
     @property
@@ -276,12 +268,12 @@ class CaseResult(Record):
     @property
     def passes(self) -> int:
         """How many attempts passed."""
-        return sum(trial.passed for trial in self.attempts)
+        return sum(attempt.passed for attempt in self.attempts)
 
     @property
     def stale(self) -> list[Trial]:
         """The attempts whose take is stale or missing."""
-        return [trial for trial in self.attempts if trial.outcome == "stale"]
+        return [attempt for attempt in self.attempts if attempt.outcome == "stale"]
 
     @property
     def finished(self) -> bool:
@@ -304,7 +296,7 @@ class CaseResult(Record):
     def excused(self) -> bool:
         """Whether it would have passed, but for stale takes that were allowed to answer."""
         stale = self.stale
-        allowed = bool(stale) and all(trial.stale_allowed for trial in stale)
+        allowed = bool(stale) and all(attempt.stale_allowed for attempt in stale)
         return allowed and self._is_enough(self.passes + len(stale))
 
     @property
@@ -333,18 +325,18 @@ class CaseResult(Record):
     @property
     def score(self) -> float | None:
         """The mean of its attempts' scores, if any has one."""
-        return mean(trial.score for trial in self.attempts)
+        return mean(attempt.score for attempt in self.attempts)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def duration_ms(self) -> float:
         """The time of all attempts together."""
-        return sum(trial.duration_ms for trial in self.attempts)
+        return sum(attempt.duration_ms for attempt in self.attempts)
 
     @property
     def worst(self) -> Trial | None:
         """The first stale attempt, or else the first that failed. An allowed one comes last."""
-        unpassed = (trial for trial in self.attempts if not trial.passed)
+        unpassed = (attempt for attempt in self.attempts if not attempt.passed)
         return min(unpassed, key=lambda t: (t.stale_allowed, t.outcome != "stale"), default=None)
 
     @computed_field  # type: ignore[prop-decorator]
@@ -355,11 +347,9 @@ class CaseResult(Record):
             return None
         if self.worst:
             return "\n".join(self.worst.reasons)
-        return (
-            f"only {len(self.attempts)} of {self.repeats} attempts finished"
-            if self.repeats
-            else None
-        )
+        if self.repeats:
+            return f"only {len(self.attempts)} of {self.repeats} attempts finished"
+        return None
 
     def pass_at(self, k: int) -> float:
         """pass@k: the chance that at least one of k attempts passes."""
@@ -372,11 +362,37 @@ class CaseResult(Record):
     @property
     def check_rates(self) -> list[tuple[str, float]]:
         """Each check in order, with the share of attempts in which it passed."""
-        checks = max((trial.checks for trial in self.attempts), key=len, default=[])
+        checks = max((attempt.checks for attempt in self.attempts), key=len, default=[])
         passes = [
-            sum(n < len(trial.checks) and trial.checks[n].passed for trial in self.attempts)
+            sum(n < len(attempt.checks) and attempt.checks[n].passed for attempt in self.attempts)
             for n in range(len(checks))
         ]
         return [
             (c.description, p / len(self.attempts)) for c, p in zip(checks, passes, strict=True)
         ]
+
+
+def base_title(case: CaseResult) -> str:
+    """A case's file and name, which are the same under every variant."""
+    return f"{case.file} › {case.name}" if case.file else case.name
+
+
+def with_variant(name: str, case: CaseResult) -> str:
+    """A name for a case, followed by the case's variant if it has one."""
+    return name if case.variant is None else f"{name} [{case.variant}]"
+
+
+def status_of(case: CaseResult, *, running: bool = False) -> Status:
+    """A case that may still pass is waiting while its run goes on, and not run after that."""
+    if case.passed:
+        return "PASS"
+    if case.is_open:
+        return "WAITING" if running else "NOT RUN"
+    worst = case.worst
+    return "STALE" if worst and worst.outcome == "stale" else "FAIL"
+
+
+def count_gated(cases: Iterable[CaseResult], *, running: bool = False) -> dict[Status, int]:
+    """How many of the cases that are not advisory have each status."""
+    counts = Counter(status_of(case, running=running) for case in cases if not case.advisory)
+    return {status: counts[status] for status in STATUSES}
