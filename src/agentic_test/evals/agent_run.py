@@ -32,7 +32,7 @@ class Turn:
 
 @dataclass
 class AttemptContext:
-    """The parts of a running attempt that its `AgentRun` uses. Outside an attempt there are none."""
+    """The parts of a running attempt that its `AgentRun` uses. Outside one there are none."""
 
     nodes: NodeWatcher | None = None
     take: Take | None = None

@@ -90,12 +90,12 @@ class EvalSuite:
         """Run each case `repeat` times against `agent`, or against a fresh one from `factory`.
 
         `concurrency` attempts run side by side (1 by default). `timeout`, in seconds, and `budget`
-        bound each attempt's agent. `cassettes` is the folder for the takes, to which the arguments of
-        `use_cassette` apply. `setup` is called once before the attempts, and has a take of its own.
-        `deps` builds the agent's dependencies from a case's `vars`. Each of `models` runs all
-        cases. A call that meets a rate limit or an outage is tried again `retries` times, and no
-        attempt starts once live calls have cost `max_cost` US dollars. Ctrl-C returns the finished
-        attempts.
+        bound each attempt's agent. `cassettes` is the folder for the takes, to which the arguments
+        of `use_cassette` apply. `setup` is called once before the attempts, and has a cassette of
+        its own. `deps` builds the agent's dependencies from a case's `vars`. Each of `models` runs
+        all cases. A call that meets a rate limit or an outage is tried again `retries` times, and
+        no attempt starts once live calls have cost `max_cost` US dollars. Ctrl-C returns the
+        finished attempts.
         """
         return self._run(agent, options, _run_options(options, None))
 

@@ -129,7 +129,7 @@ def reply(message):
     if message != "2":
         client.responses.create(model="m", input=PROMPT)
     elif PROMPT == "new":
-        assert importing.wait(60) and sys.modules["deepdiff"].DeepDiff
+        assert importing.wait(10) and sys.modules["deepdiff"].DeepDiff
     return "found"
 """
     project({"contains": "found"}, agent)

@@ -82,7 +82,7 @@ class _HalfImported(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         __import__(self.__name__)  # In the importing thread, this returns at once.
-        return super().__getattribute__(name)
+        return ModuleType.__getattribute__(self, name)  # By now it may be a plain module.
 
 
 class _Guard:

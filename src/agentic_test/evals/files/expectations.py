@@ -165,51 +165,69 @@ def _shorthand_of(kind: type[Check]) -> str | None:
     return kind.shorthand or (candidates[0] if len(candidates) == 1 else None)
 
 
-def _entry_type(kind: type[Check]) -> Any:
-    """The type of a check's value under `expect`."""
-    # A check that needs no value is switched on with `true`.
-    needs_value = any(field.is_required() for field in kind.model_fields.values())
-    short_type: Any = kind if needs_value else Literal[True]
-    if name := _shorthand_of(kind):
-        field = kind.model_fields[name]
-        short_type, key = field.annotation, field.alias or name
-    short_is_mapping = dict in (short_type, get_origin(short_type))
-    # One of ours that needs no value may also be switched on so, though it has a shorthand.
-    takes_true = not needs_value and (name is None or kind in _REPLACEABLE)
-    takes_weight = "weight" not in kind.model_fields
+class _Entry:
+    """The ways to write one check under `expect`: `true`, a plain value, or a mapping of fields."""
 
-    def as_fields(value: Any) -> Any:
-        if takes_true and isinstance(value, bool):
+    def __init__(self, kind: type[Check]) -> None:
+        self._kind = kind
+        self._needs_value = any(field.is_required() for field in kind.model_fields.values())
+        self._takes_weight = "weight" not in kind.model_fields
+        name = _shorthand_of(kind)
+        self._shorthand = kind.model_fields[name] if name else None
+        self._key = (self._shorthand and self._shorthand.alias) or name
+        # A check that needs no value is switched on with `true`. If it has a shorthand, that holds
+        # only for some of ours.
+        self._takes_true = not self._needs_value and (name is None or kind in _REPLACEABLE)
+
+    def written_type(self) -> Any:
+        """What a file may hold, for the JSON Schema."""
+        short: Any = Literal[True]
+        if self._shorthand:
+            short = self._shorthand.annotation
+        elif self._needs_value:
+            short = self._kind
+        if self._takes_true:
+            short = Literal[True] | short
+        return short | (_with_weight(self._kind) if self._takes_weight else self._kind)
+
+    def _fields(self, value: Any) -> Any:
+        if self._takes_true and isinstance(value, bool):
             if not value:
-                raise ValueError(f'"{kind.key}" cannot be false. Write true, or leave it out.')
+                raise ValueError(
+                    f'"{self._kind.key}" cannot be false. Write true, or leave it out.'
+                )
             return {}
-        if name is None:
+        if self._shorthand is None:
             return value
-        is_long_form = isinstance(value, dict) and (
-            not short_is_mapping or _is_weighted(value, key)
-        )
-        if value is None and short_type is Any:
-            raise ValueError(f'"{kind.key}" needs a value.')
-        return value if is_long_form else {key: value}
+        short = self._shorthand.annotation
+        if value is None and short is Any:
+            raise ValueError(f'"{self._kind.key}" needs a value.')
+        if isinstance(value, dict):
+            # Where the plain value is itself a mapping, only a weight marks the long form.
+            is_mapping = dict in (short, get_origin(short))
+            if not is_mapping or value.keys() == {self._key, "weight"}:
+                return value
+        return {self._key: value}
 
-    def as_check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        fields = as_fields(value)
-        if not (takes_weight and isinstance(fields, dict) and "weight" in fields):
+    def check(self, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """The check that a written value stands for."""
+        fields = self._fields(value)
+        if not (self._takes_weight and isinstance(fields, dict) and "weight" in fields):
             return validate(fields)
         weight = fields["weight"]
         if type(weight) not in (int, float) or not 0 <= weight < math.inf:
             raise ValueError('"weight" must be a number from 0 up.')
         return validate({k: v for k, v in fields.items() if k != "weight"}).weighted(weight)
 
-    long_type: Any = _with_weight(kind) if takes_weight else kind
-    written = (Literal[True] | short_type if takes_true else short_type) | long_type
-    entry = Annotated[kind, WrapValidator(as_check, json_schema_input_type=written)]  # type: ignore[valid-type]
-    limits = {"max_length": MAX_CRITERIA} if kind is judged.Criterion else {}
-    return one_or_more(entry, min_length=0, **limits) if kind.repeats else entry
 
-
-def _is_weighted(value: dict[str, Any], key: str) -> bool:
-    return value.keys() == {key, "weight"}
+def _entry_type(kind: type[Check]) -> Any:
+    """The type of a check's value under `expect`."""
+    entry = _Entry(kind)
+    validator = WrapValidator(entry.check, json_schema_input_type=entry.written_type())
+    one = Annotated[kind, validator]  # type: ignore[valid-type]
+    if kind is judged.Criterion:
+        return one_or_more(one, min_length=0, max_length=MAX_CRITERIA)
+    return one_or_more(one, min_length=0) if kind.repeats else one
 
 
 @cache
@@ -241,5 +259,7 @@ def expect_model(checks: CheckTypes) -> type[BaseModel]:
 def expected(expect: BaseModel) -> Iterator[Check]:
     """The checks in an `expect`, with the judge's criteria last."""
     for _, value in expect:
-        if value is not None:
-            yield from value if isinstance(value, list) else [value]
+        if isinstance(value, list):
+            yield from value
+        elif value is not None:
+            yield value
