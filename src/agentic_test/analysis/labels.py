@@ -27,8 +27,10 @@ class LabelFile:
             raise InputError(f"Cannot read the labels in {shown(self.path)}: {error}.") from None
         lines = []
         for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
             try:
-                row = json.loads(line) if line.strip() else {}
+                row = json.loads(line)
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict):
@@ -36,7 +38,7 @@ class LabelFile:
                     f"{shown(self.path)}, line {number}: this is not a JSON object. Repair the "
                     "line, or name another file in the setting labels."
                 )
-            lines += [(line.rstrip("\r"), row)] if line.strip() else []
+            lines.append((line.rstrip("\r"), row))
         return lines
 
     def by_key(self) -> dict[str, bool]:
@@ -50,8 +52,10 @@ class LabelFile:
             raise InputError("The judged text is empty, so `calibrate` could not use its label.")
         row: dict[str, Any] = {"id": judgement.key, "label": "pass" if should_pass else "fail"}
         row |= {"rubric": judgement.rubric, "input": judgement.input, "text": judgement.text}
-        row |= {} if judgement.min_score is None else {"min_score": judgement.min_score}
+        if judgement.min_score is not None:
+            row["min_score"] = judgement.min_score
         with FileLock(state_folder(self._root) / "labels.lock"):
             lines = [line for line, old in self._lines() if old.get("id") != judgement.key]
-            lines += [] if should_pass is None else [json.dumps(row, ensure_ascii=False)]
+            if should_pass is not None:
+                lines.append(json.dumps(row, ensure_ascii=False))
             save_text(self.path, "".join(f"{line}\n" for line in lines))

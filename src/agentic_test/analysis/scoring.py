@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, create_model
 
 from agentic_test.errors import InputError
-from agentic_test.evals.agent_run import AgentRun, Turn
+from agentic_test.evals.agent_run import AgentRun, Turn, status_of
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.execution.transcript import RawTurn, TurnWriter, redact_check
 from agentic_test.evals.files.building import CaseBuilder
@@ -79,9 +79,7 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
         run.error = "the conversation holds no reply"
     writer, turns = TurnWriter(redactor, "replayed"), []
     for turn in traced:
-        run.turns.append(
-            Turn(turn.message, turn.reply, "replied" if turn.reply else "no_reply", turn.reply)
-        )
+        run.turns.append(Turn(turn.message, turn.reply, status_of(turn.reply), turn.reply))
         turns.append(RawTurn(turn.message, turn.reply, run.turns[-1].status, turn.calls))
     records = writer.records(turns)
     if not all(call.has_content for call in trace.calls):

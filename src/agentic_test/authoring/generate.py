@@ -18,7 +18,6 @@ from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
-from agentic_test.evals.checks.check import without_weight
 from agentic_test.evals.checks.tools import CalledTool, ToolSequence, UsedTool
 from agentic_test.evals.execution.attempt import Attempt
 from agentic_test.evals.files.building import CaseBuilder, agent_settings
@@ -72,13 +71,12 @@ def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:
     yield case.covers or ""
     for name, mock in case.mocks.items():
         for answer in mock.answers:
-            if answer.no_response or (answer.status or 0) >= 400:
-                yield f"{'no-answer' if answer.no_response else 'error'}:{name}"
-    for check in (
-        map(without_weight, case.spec.checks())
-        if isinstance(case.spec, ShortTest)
-        else case.spec.steps
-    ):
+            if answer.no_response:
+                yield f"no-answer:{name}"
+            elif (answer.status or 0) >= 400:
+                yield f"error:{name}"
+    checks = case.checks if isinstance(case.spec, ShortTest) else case.spec.steps
+    for check in checks:
         if isinstance(check, CalledTool) and check.times != 0:
             yield f"tool:{check.name}"
         elif isinstance(check, NodeAssertion) and (check.operator, check.count) != ("eq", 0):
@@ -102,7 +100,9 @@ def all_gaps(project: Project, agent: str, tools: Sequence[str]) -> Iterator[Gap
         "no-answer": ("does not answer", {"noResponse": True}),
     }
     for name, node in project.settings.nodes.items():
-        for kind, (how, answer) in failures.items() if node.type == "webhook" else ():
+        if node.type != "webhook":
+            continue
+        for kind, (how, answer) in failures.items():
             task = f"The message must make the agent use {node.label or name}, which {how} here."
             mock = {"mode": "staticResponse", "response": answer}
             yield Gap(
@@ -141,6 +141,12 @@ def _key(messages: Sequence[str], mocks: Any) -> str:
     return json.dumps([_words(" ".join(messages)), mocks], sort_keys=True)
 
 
+def _key_of_case(case: FileCase) -> str:
+    mocks = case.spec.node_mocks.items()
+    written = {name: mock.model_dump(by_alias=True, exclude_unset=True) for name, mock in mocks}
+    return _key(_messages(case), written)
+
+
 class Review:
     """The folder of proposals, which `run` skips."""
 
@@ -152,16 +158,7 @@ class Review:
         paths = find_files(project, (), []) + find_files(project, [str(self.folder)], [])
         self._cases = [case for path in paths for case in loader.load(path)]
         loader.raise_problems()
-        self._known = {
-            _key(
-                _messages(case),
-                {
-                    n: m.model_dump(by_alias=True, exclude_unset=True)
-                    for n, m in case.spec.node_mocks.items()
-                },
-            )
-            for case in self._cases
-        }
+        self._known = set(map(_key_of_case, self._cases))
 
     def gaps(self, trace: Trace) -> list[Gap]:
         """The gaps that no enabled case or waiting proposal covers."""
@@ -174,10 +171,10 @@ class Review:
         if key in self._known:
             raise InputError("a case with this message exists already")
         stem = re.sub(r"[^a-z0-9]+", "-", name.lower())[:50].strip("-") or "case"
-        names = (f"{stem}{f'-{n}' if n > 1 else ''}.json" for n in range(1, 10_000))
-        free = next(
-            n for n in names if not any((f / n).exists() for f in (self.folder, self.folder.parent))
-        )
+        free, number = f"{stem}.json", 1
+        while (self.folder / free).exists() or (self.folder.parent / free).exists():
+            number += 1
+            free = f"{stem}-{number}.json"
         named = {"agent": self._agent} if self._agent in self._project.settings.agents else {}
         document = named | header | {"tests": [{"name": name, "advisory": True, **test}]}
         written = json.dumps(document, ensure_ascii=False, indent=2) + "\n"
@@ -189,9 +186,7 @@ class Review:
         return self.folder / free
 
     def propose(self, gap: Gap, trace: Trace, model: LanguageModel, author: str) -> Path:
-        """Write a case for a gap, with one model call. Raises ModelError or InputError if it
-        cannot.
-        """
+        """Write a case for a gap, with one model call. Raises ModelError or InputError."""
         call = max(trace.calls, key=lambda call: len(call.tools))
         prompt = "\n".join(message.text for message in call.messages if message.role == "system")
         tag, data = delimited(
@@ -202,9 +197,9 @@ class Review:
         message, criterion = (
             self._redactor.text(text(answer, key).strip()) for key in ("message", "criterion")
         )
-        expect = gap.expect | (
-            {"judge": [criterion]} if criterion and self._project.settings.judge else {}
-        )
+        expect = dict(gap.expect)
+        if self._project.settings.judge:
+            expect["judge"] = [criterion]
         if not message or not criterion or "<what a" in message + criterion:
             raise ModelError(
                 f"the model's reply holds no message and criterion: {excerpt(reply, 120)!r}"
@@ -214,9 +209,9 @@ class Review:
             raise ModelError("the model's message only repeats the agent's prompt")
         if not expect:
             raise InputError("only a judge could check this, and the settings name none")
-        test = {"messages": [message], "expect": expect} | (
-            {"nodeMocks": gap.mocks} if gap.mocks else {}
-        )
+        test = {"messages": [message], "expect": expect}
+        if gap.mocks:
+            test["nodeMocks"] = gap.mocks
         return self._write(
             gap.id.replace(":", " "), {"writtenBy": f"model {author}", "covers": gap.id}, test
         )
@@ -250,7 +245,8 @@ class Review:
             "messages": list(map(redactor.text, messages)),
             "expect": expect or {"succeeded": True},
         }
-        test |= {"nodeMocks": mocks} if (mocks := self._mocks(trace)) else {}
+        if mocks := self._mocks(trace):
+            test["nodeMocks"] = mocks
         name = redactor.text(f"regression {conversation.name}")
         return self._write(name, {"writtenBy": f"the trace {source.name}"}, test)
 

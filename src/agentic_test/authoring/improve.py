@@ -116,11 +116,10 @@ def _proposal(
     )
     if find and old.count(find) != 1:
         raise ModelError(f"the text that it replaces occurs {old.count(find)} times in {file}")
-    new = (
-        old.replace(find, replace)
-        if find
-        else f"{old.removesuffix(end)}{end}{replace.strip()}{end}"
-    )
+    if find:
+        new = old.replace(find, replace)
+    else:
+        new = f"{old.removesuffix(end)}{end}{replace.strip()}{end}"
     if new.strip() == old.strip() or "<the new text>" in replace:
         raise ModelError("it changes nothing")
     claimed = edit["cases"] if isinstance(edit.get("cases"), list) else []
@@ -215,31 +214,16 @@ def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -
         if proposal:
             save_text(copy / proposal.file, proposal.new_text)
         # An editable install would import the original, and read the original's prompt.
-        own = [
-            copy / Path(p).relative_to(project.root)
-            for p in sys.path
-            if Path(p).is_relative_to(project.root)
-        ]
-        paths = [
-            *map(str, (p for p in own if "site-packages" not in p.parts)),
-            os.environ.get("PYTHONPATH", ""),
-        ]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            "GITHUB_STEP_SUMMARY": "",
-        }
+        own = [Path(path) for path in sys.path if Path(path).is_relative_to(project.root)]
+        copied = [copy / path.relative_to(project.root) for path in own]
+        paths = [str(path) for path in copied if "site-packages" not in path.parts]
+        search = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": search, "GITHUB_STEP_SUMMARY": ""}
         report = Path(folder, "report.json")
-        command = [
-            sys.executable,
-            "-m",
-            "agentic_test",
-            "run",
-            "--trying-out",
-            "--json",
-            str(report),
-        ]
+        command = [sys.executable, "-m", "agentic_test", "run", "--trying-out"]
+        command += ["--json", str(report), *flags]
         done = subprocess.run(
-            [*command, *flags], cwd=copy, env=environment, capture_output=True, errors="replace"
+            command, cwd=copy, env=environment, capture_output=True, errors="replace"
         )
         if not report.exists():
             raise InputError(f"The suite did not run in the copy:\n{done.stderr.strip()[-2000:]}")

@@ -25,15 +25,8 @@ def _git(*arguments: str) -> bytes:
 def current_commit(folder: Path) -> str | None:
     """The short hash of the commit, with "-dirty" if tracked files differ. None outside git."""
     try:
-        described = _git(
-            "-C",
-            str(folder),
-            "--no-optional-locks",
-            "describe",
-            "--always",
-            "--dirty",
-            "--exclude=*",
-        )
+        describe = "describe", "--always", "--dirty", "--exclude=*"
+        described = _git("-C", str(folder), "--no-optional-locks", *describe)
     except (InputError, OSError):
         return None
     return described.decode().strip()

@@ -45,11 +45,16 @@ class Selection:
             chosen, every = (find_files(project, given, []) for given in (self.patterns, ()))
             is_whole = set(map(Path.resolve, every)) <= set(map(Path.resolve, chosen))
             flags = [] if is_whole else list(self.patterns)
-        flags += [f"--filter={self.wanted}"] if self.wanted else []
+        if self.wanted:
+            flags.append(f"--filter={self.wanted}")
         flags += [f"--tag={tag}" for tag in self.tags]
-        flags += [f"--sample={self.sample}"] if self.sample else []
-        flags += ["--only-failed"] if self.only_failed else []
-        return flags + ([f"--shard={self.shard[0]}/{self.shard[1]}"] if self.shard else [])
+        if self.sample:
+            flags.append(f"--sample={self.sample}")
+        if self.only_failed:
+            flags.append("--only-failed")
+        if self.shard:
+            flags.append(f"--shard={self.shard[0]}/{self.shard[1]}")
+        return flags
 
 
 def _filtered(cases: list[FileCase], wanted: str) -> list[FileCase]:
@@ -127,12 +132,13 @@ def choose(
     if selection.sample:
         cases = _sampled(cases, selection.sample, selection.seed)
     each: Sequence[Variant | None] = variants or [None]
-    suite = ""
+    shard = None
     if selection.shard:
+        index, count = selection.shard
         cases.sort(key=lambda case: (not case.enabled, case.file, case.name))
         contents = [_content(case, variant) for case in cases for variant in each]
         suite = hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
-        cases = cases[selection.shard[0] - 1 :: selection.shard[1]]
+        cases, shard = cases[index - 1 :: count], Shard(index=index, count=count, suite=suite)
     # Side by side, a run that stops early has compared what it ran. Variables rule that out.
     if any(variant.environment for variant in variants):
         chosen = [(case, variant) for variant in each for case in cases]
@@ -140,8 +146,7 @@ def choose(
         chosen = [(case, variant) for case in cases for variant in each]
     if selection.only_failed:
         chosen = _failed_last_time(reporting, chosen)
-    shard = selection.shard
-    return chosen, Shard(index=shard[0], count=shard[1], suite=suite) if shard else None
+    return chosen, shard
 
 
 def input_paths(selection: Selection, mocks: Path | None) -> list[Path]:

@@ -16,6 +16,11 @@ from agentic_test.trace.tool_calls import ToolCall
 Status = Literal["replied", "handed_off", "no_reply"]
 
 
+def status_of(reply: str | None) -> Status:
+    """The status of a turn whose agent did not give one."""
+    return "replied" if reply else "no_reply"
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     """One message to the agent, and how the agent answered it.

@@ -98,11 +98,10 @@ def compose(text: str) -> Node:
     except (YAMLError, AssertionError) as error:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise Problem(line, f"this is not valid YAML: {str(error).splitlines()[0]}.") from None
-    if len(documents) != 1:
-        cause = (
-            "it holds several YAML documents. Give each a file." if documents else "it is empty."
-        )
-        raise Problem(line_of(documents[1]) if documents else 1, cause)
+    if not documents:
+        raise Problem(1, "it is empty.")
+    if len(documents) > 1:
+        raise Problem(line_of(documents[1]), "it holds several YAML documents. Give each a file.")
     node: Node = documents[0]
     return node
 

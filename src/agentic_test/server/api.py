@@ -189,9 +189,8 @@ class Conversations:
     def _find(self, id: str, agent: str | None = None) -> _Conversation:
         conversation = self._open.get(id)
         if conversation is None or agent not in (None, conversation.agent):
-            raise HTTPException(
-                404, f'There is no conversation "{id}"{f" with {agent}" if agent else ""}.'
-            )
+            partner = f" with {agent}" if agent else ""
+            raise HTTPException(404, f'There is no conversation "{id}"{partner}.')
         return conversation
 
     def _shared_mocks(self) -> Mocks:
@@ -215,11 +214,8 @@ class Conversations:
     def say(self, agent: str, body: Say) -> Said:
         """Send a message, in a new conversation or an open one."""
         self._check_agent(agent)
-        id = (
-            self._start(agent, body.message)
-            if body.conversation_id is None
-            else body.conversation_id
-        )
+        if (id := body.conversation_id) is None:
+            id = self._start(agent, body.message)
         conversation = self._find(id, agent)
         attempt = conversation.attempt
         with conversation.lock:

@@ -45,10 +45,10 @@ def _changed_tools(old: Counter[str], new: Counter[str]) -> list[str]:
     findings = [f"`{name}` is no longer called" for name in old if name not in new]
     findings += [f"`{name}` is now called" for name in new if name not in old]
     for name in sorted(old.keys() & new.keys()):
-        if old[name] != new[name]:
-            findings.append(
-                f"`{name}` is called {'more' if new[name] > old[name] else 'less'} often"
-            )
+        if new[name] > old[name]:
+            findings.append(f"`{name}` is called more often")
+        elif new[name] < old[name]:
+            findings.append(f"`{name}` is called less often")
     return findings
 
 
@@ -101,11 +101,9 @@ def difference(recorded: Reply, answer: Answer) -> Difference:
     if findings := _changed_arguments(old, new):
         calls = sorted(canonical([call.name, call.arguments]) for call in new)
         return Difference("arguments", tuple(findings), tuple(calls))
-    return (
-        Difference("same")
-        if words_of(recorded) == words_of(reply)
-        else Difference("text", (REWORDED,))
-    )
+    if words_of(recorded) == words_of(reply):
+        return Difference("same")
+    return Difference("text", (REWORDED,))
 
 
 def _is_noise(one: Difference, new: Sequence[Difference], old: Sequence[Difference]) -> bool:

@@ -199,11 +199,11 @@ class Runner:
         if asker.stopped:
             return None
         answers = [asker.ask(step, planned.request, planned.model) for _ in range(self.repeats)]
-        again = planned.baseline
-        own = [asker.ask(step, again, step.model) for _ in range(self.repeats)] if again else []
-        differences, noise = (
-            [comparing.difference(recorded, a) for a in s] for s in (answers, own)
-        )
+        own = []
+        if planned.baseline:
+            own = [asker.ask(step, planned.baseline, step.model) for _ in range(self.repeats)]
+        differences = [comparing.difference(recorded, answer) for answer in answers]
+        noise = [comparing.difference(recorded, answer) for answer in own]
         number, is_noise = comparing.verdict(differences, noise)
         (kind, findings, _), (reply, cost, _) = differences[number], answers[number]
         meaning = None
@@ -244,5 +244,6 @@ class Runner:
             self.asker.stopped = INTERRUPTED
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        is_whole = len(report.steps) == len(planned) and not report.counts["error"]
-        report.spent, report.stopped = self.asker.spent, None if is_whole else self.asker.stopped
+        report.spent = self.asker.spent
+        if len(report.steps) < len(planned) or report.counts["error"]:
+            report.stopped = self.asker.stopped

@@ -146,7 +146,9 @@ def _url(base: str, step: Step) -> str:
     else:
         path = path[found.start() :]
     query = [pair for pair in parse_qsl(step.request.query) if REDACTED not in pair[1]]
-    return base + path + (f"?{urlencode(query)}" if query else "")
+    if query:
+        path += f"?{urlencode(query)}"
+    return base + path
 
 
 def _credentials(provider: Provider | None) -> dict[str, str]:
@@ -180,7 +182,8 @@ class Destination:
 
     def _place(self, step: Step, *, recorded_model: bool) -> tuple[str, Provider | None]:
         dialect = step.request.route.dialect
-        own, named = _provider_of(dialect), self.choice.provider if self.choice else None
+        own = _provider_of(dialect)
+        named = self.choice.provider if self.choice else None
         if named and family_of(named.dialect) != family_of(dialect.name):
             raise NotSendable(f"it is in the API {dialect.name}, which is not that of {named.name}")
         if self.base_url:
@@ -191,8 +194,10 @@ class Destination:
         if configured:
             return configured, own
         ways = ["pass --base-url URL"]
-        ways += [f"set {own.base_url_variable}"] if own and own.base_url_variable else []
-        ways += [f"add {own.name} to the setting upstreams"] if own else []
+        if own and own.base_url_variable:
+            ways.append(f"set {own.base_url_variable}")
+        if own:
+            ways.append(f"add {own.name} to the setting upstreams")
         if own and own.dialect:
             ways.append(f"name the provider, as in --model {own.name}:{step.model}")
         raise InputError(

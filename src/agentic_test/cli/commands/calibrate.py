@@ -7,10 +7,8 @@ from typing import Any
 import click
 
 from agentic_test.analysis import calibration
-from agentic_test.api.block import use_cassette
-from agentic_test.api.whole_run import whole_run
-from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import resolve_options
+from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import (
     EXISTING_FILE,
     FAILED,
@@ -28,7 +26,6 @@ from agentic_test.files import save_text, shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
 from agentic_test.redaction.redactor import Redactor
-from agentic_test.wire import interception
 
 
 @click.command()
@@ -75,16 +72,12 @@ def calibrate(
     if cassette and cassette.resolve() == labels.resolve():
         raise InputError("--cassette: that is the file of labels. Choose another path.")
     rows = calibration.read_labels(labels, rubric)
-    with whole_run(mode, project):
+    with asking(project, cassette, mode):
         settings = resolve_options({}, project)
         chosen, source, *_ = settings.resolved_mode
         if not cassette and chosen == "replay" and source != "CI":  # The guard deals with CI.
             raise InputError(f"The mode is replay (set by {source}), so give --cassette FILE.")
-        guarded = interception.attached(LiveCallGuard(settings))
-        with (
-            use_cassette(cassette) if cassette else guarded,
-            redacting_with(Redactor(settings.redact)),
-        ):
+        with redacting_with(Redactor(settings.redact)):
             result = calibration.calibrate(configured_judge(project, name), rows, **options)
     if len(result.errors) == result.n:
         raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")

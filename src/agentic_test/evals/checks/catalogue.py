@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from agentic_test.evals.agent_run import AgentRun, Status, Turn
+from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
 from agentic_test.evals.agents import text_of
 from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.check import Check
@@ -233,14 +233,9 @@ def _failures(trace: Trace, checks: Sequence[Check], answer: Any) -> str:
         output = trace.answer if answer is _LAST_REPLY else answer
         asked = [m.text for call in calls[-1:] for m in call.messages if m.role == "user"]
         reply = text_of(output)
-        run.turns.append(
-            Turn("".join(asked[-1:]), reply, "replied" if reply else "no_reply", output)
-        )
+        run.turns.append(Turn("".join(asked[-1:]), reply, status_of(reply), output))
     results = (check.result(run) for check in checks)
-    if failed := [result for result in results if result.weight and not result.passed]:
-        lines = [
-            f"{len(failed)} of {len(checks)} checks failed:",
-            *(f"- {r.reason}" for r in failed),
-        ]
-        return "\n".join(lines)
-    return ""
+    failed = [f"- {result.reason}" for result in results if result.weight and not result.passed]
+    if not failed:
+        return ""
+    return "\n".join([f"{len(failed)} of {len(checks)} checks failed:", *failed])

@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol
 
@@ -151,6 +150,10 @@ class Check(BaseModel):
         )
 
 
+def _is_ours(check: Check) -> bool:
+    return type(check).__module__.startswith("agentic_test.")
+
+
 def _description_of(check: Check) -> str:
     description: object = check.description
     if not isinstance(description, str):
@@ -161,9 +164,11 @@ def _description_of(check: Check) -> str:
 def _finding_of(check: Check, run: AgentRun) -> Finding:
     """What `examine` returns, which in a user's check may be anything."""
     # A user's check may wait for anything. Ours say so themselves when they call out.
-    is_ours = type(check).__module__.startswith("agentic_test.")
-    with nullcontext() if is_ours else blocking():
+    if _is_ours(check):
         finding: object = check.examine(run)
+    else:
+        with blocking():
+            finding = check.examine(run)
     if not isinstance(finding, Finding):
         kind = type(finding).__name__
         raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
@@ -222,8 +227,7 @@ def runs_own_code(check: Check) -> bool:
     """Whether a check is a user's, or calls a user's function."""
     fields = [value for _, value in check]
     inner = any(runs_own_code(value) for value in fields if isinstance(value, Check))
-    is_ours = type(check).__module__.startswith("agentic_test.")
-    return inner or not is_ours or any(map(callable, fields))
+    return inner or not _is_ours(check) or any(map(callable, fields))
 
 
 def libraries_of(check: Check) -> Iterable[str]:
@@ -286,8 +290,8 @@ def _share_of(answer: str, call: ModelCall) -> int:
     """How much of the answer stands in what the model wrote, in characters."""
     written = [without_reasoning(call.text).strip()]
     for tool in call.tool_calls:  # Structured output may come as the arguments of a call.
-        values = tool.arguments.values() if isinstance(tool.arguments, dict) else ()
-        written += map(as_text, values) if not tool.has_result else ()
+        if isinstance(tool.arguments, dict) and not tool.has_result:
+            written += map(as_text, tool.arguments.values())
     return sum(min(len(text), len(answer)) for text in written if text in answer or answer in text)
 
 
@@ -299,18 +303,15 @@ def answering_call(run: AgentRun) -> ModelCall:
 
 def _given_to(call: ModelCall, answer: str) -> Iterator[tuple[str, Any]]:
     messages = call.messages
-    asks = {ask.id: ask for message in messages for ask in message.asks}
+    names = {ask.id: ask.name for message in messages for ask in message.asks}
     wrote_it = _share_of(answer, call) > 0
     for message in messages:
         # The model's own words are no evidence, and neither is the answer if it was shown that.
-        if (
-            message.text
-            and message.role != "assistant"
-            and (wrote_it or answer not in message.text)
-        ):
+        shows_answer = not wrote_it and answer in message.text
+        if message.text and message.role != "assistant" and not shows_answer:
             yield message.role, message.text
         for result in message.results:
-            name = result.name or (asks[result.id].name if result.id in asks else "a tool")
+            name = result.name or names.get(result.id, "a tool")
             yield f"result of {name}", result.value
     yield from (("document", document) for document in call.documents)
 

@@ -133,6 +133,8 @@ def _values(change: PrefixBreak) -> str:
     start = max(shared_length(was, now) - 30, 0)
 
     def window(text: str) -> str:
-        return "..." * bool(start) + text[start : start + 80] + "..." * (len(text) > start + 80)
+        before = "..." if start else ""
+        after = "..." if len(text) > start + 80 else ""
+        return before + text[start : start + 80] + after
 
     return f"{window(was)} became {window(now)}"

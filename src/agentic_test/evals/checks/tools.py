@@ -63,11 +63,9 @@ class _AboutCalls(Check):
         return f" with {arguments}{running}"
 
     def _fits(self, arguments: dict[str, Any]) -> bool:
-        return (
-            bool(self.where(arguments))
-            if callable(self.where)
-            else holds_subset(self.where, arguments)
-        )
+        if callable(self.where):
+            return bool(self.where(arguments))
+        return holds_subset(self.where, arguments)
 
     def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
         """How many calls fit, and a description of what was called."""
@@ -93,10 +91,8 @@ class _AboutCalls(Check):
             broken = next(arguments for arguments in given if isinstance(arguments, str))
             raise NoEvidence(f"a call's arguments are not valid JSON: {quoted(broken)}")
         if fitting:
-            return (
-                len(fitting),
-                f"it was called {len(fitting)} times, first with {quoted(fitting[0])}",
-            )
+            seen = f"it was called {len(fitting)} times, first with {quoted(fitting[0])}"
+            return len(fitting), seen
         wanted = self.where.items() if isinstance(self.where, dict) else ()
         nearest = max(readable, key=lambda args: sum(holds_subset({k: v}, args) for k, v in wanted))
         return 0, f"its nearest arguments were {quoted(nearest)}"
@@ -117,7 +113,9 @@ class CalledTool(_AboutCalls):
 
     def examine(self, run: AgentRun) -> Finding:
         count, seen = self._count(run, exact=self.times is not None)
-        return Finding(count > 0 if self.times is None else count == self.times, seen)
+        if self.times is None:
+            return Finding(count > 0, seen)
+        return Finding(count == self.times, seen)
 
 
 class DidNotCallTool(_AboutCalls):
@@ -176,7 +174,9 @@ class UsedTool(Check):
     def examine(self, run: AgentRun) -> Finding:
         used = [node.id for node in run.node_runs if node.type == "tool"]
         found = any(self.text.casefold() in name.casefold() for name in used)
-        used += [call.name for call in (run.tool_calls if found else _all_tool_calls(run))]
+        # A node that ran is proof enough. Without one, the trace must be complete.
+        calls = run.tool_calls if found else _all_tool_calls(run)
+        used += [call.name for call in calls]
         found = any(self.text.casefold() in name.casefold() for name in used)
         return Finding(found, f"used: {', '.join(dict.fromkeys(used)) or 'none'}")
 

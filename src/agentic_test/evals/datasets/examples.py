@@ -235,7 +235,8 @@ def load_cases(
     cases = []
     for example in examples:
         reference = example.value_of(written) if isinstance(written, str) else written
-        reference = example.reference if is_blank(reference) else reference
+        if is_blank(reference):
+            reference = example.reference
         given: Any = {**options, "reference": reference, "row": example.row.number}
         given["vars"] = {**options.get("vars", {}), **example.vars}
         given["tags"] = (*listed(options.get("tags", ())), *example.tags)

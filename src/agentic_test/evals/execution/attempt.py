@@ -21,7 +21,7 @@ from agentic_test.errors import (
     CassetteNotExhaustedError,
     ModelError,
 )
-from agentic_test.evals.agent_run import AgentRun, AttemptContext, Status, Turn
+from agentic_test.evals.agent_run import AgentRun, AttemptContext, Turn, status_of
 from agentic_test.evals.agents import (
     AgentResult,
     Send,
@@ -268,7 +268,7 @@ class _Conversation:
     def _turn(self, message: str, output: Any) -> Turn:
         result = output if isinstance(output, AgentResult) else AgentResult(output)
         reply = text_of(result.reply)
-        status: Status = result.status or ("replied" if reply else "no_reply")
+        status = result.status or status_of(reply)
         if globs := self._agent.handoff_tools:
             used = self.transcript.used_this_turn()
             if any(fnmatch.filter(used, glob) for glob in globs):

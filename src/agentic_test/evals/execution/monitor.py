@@ -80,7 +80,7 @@ class AttemptMonitor(Capture, Stopwatch):
     def elapsed(self) -> float:
         """The agent's own time, without that of checks and judges."""
         spent, since = self._spent, self._since
-        return spent + (0 if since is None else time.perf_counter() - since)
+        return spent if since is None else spent + time.perf_counter() - since
 
     def time_left(self) -> float:
         """The seconds until the timeout."""
@@ -108,7 +108,8 @@ class AttemptMonitor(Capture, Stopwatch):
             # In this order, another thread never reads more time than has passed.
             elapsed, self._since = self.elapsed, None
             self._spent, self._pauses = elapsed, self._pauses + pauses
-            self._is_timing = self._is_timing if timing is None else timing
+            if timing is not None:
+                self._is_timing = timing
             if self._is_timing and not self._pauses:
                 self._since = time.perf_counter()
 

@@ -162,7 +162,9 @@ def _shorthand_of(kind: type[Check]) -> str | None:
         return None
     fields = kind.model_fields
     candidates = [name for name, field in fields.items() if field.is_required()] or list(fields)
-    return kind.shorthand or (candidates[0] if len(candidates) == 1 else None)
+    if kind.shorthand or len(candidates) != 1:
+        return kind.shorthand
+    return candidates[0]
 
 
 class _Entry:

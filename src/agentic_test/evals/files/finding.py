@@ -21,7 +21,9 @@ def eval_folders(project: Project) -> list[Path]:
     """The folders in which eval files are looked for."""
     named = [project.root / folder for folder in project.settings.evals]
     also = project.root / _ALSO_SEARCHED
-    return named + ([also] if also.is_dir() and also not in named else [])
+    if also.is_dir() and also not in named:
+        named.append(also)
+    return named
 
 
 def is_eval_name(path: Path) -> bool:
@@ -90,8 +92,12 @@ def _matching(pattern: str) -> list[Path]:
         return list(_in_folder(Path(pattern)))
     found: list[Path] = []
     for path in map(Path, sorted(glob.glob(pattern, recursive=True))):
-        if not any(is_skipped_folder(part) and part not in pattern for part in path.parts):
-            found += _in_folder(path) if path.is_dir() else filter(is_eval_name, [path])
+        if any(is_skipped_folder(part) and part not in pattern for part in path.parts):
+            continue
+        if path.is_dir():
+            found += _in_folder(path)
+        elif is_eval_name(path):
+            found.append(path)
     return found
 
 
@@ -126,9 +132,9 @@ def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -
 
 def shared_mocks_path(project: Project, near: Path | None = None) -> Path | None:
     """The mocks file nearest above an eval file, or else the one in the evals folder."""
-    above = (
-        [f for f in near.parents if f == near.parent or project.root in f.parents] if near else []
-    )
+    above = []
+    if near:
+        above = [f for f in near.parents if f == near.parent or project.root in f.parents]
     for folder in (*above, *eval_folders(project)):
         found = [path for suffix in SUFFIXES if (path := folder / f"mocks{suffix}").is_file()]
         if len(found) > 1:

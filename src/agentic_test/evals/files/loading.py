@@ -7,7 +7,7 @@ from itertools import islice, starmap
 from pathlib import Path
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.check import without_weight
+from agentic_test.evals.checks.check import Check, without_weight
 from agentic_test.evals.checks.judged import AsksJudge
 from agentic_test.evals.checks.metrics import Similar
 from agentic_test.evals.datasets.examples import is_blank
@@ -57,24 +57,28 @@ class FileCase:
     names_in_file: Collection[str] = field(default=(), compare=False, repr=False)
 
     @property
+    def checks(self) -> list[Check]:
+        """The checks under its `expect`, without their weights. A scenario has none."""
+        if isinstance(self.spec, ShortTest):
+            return list(map(without_weight, self.spec.checks()))
+        return []
+
+    @property
     def needs_judge(self) -> bool:
         """Whether one of its checks asks the judge."""
         if isinstance(self.spec, ShortTest):
-            checks = map(without_weight, self.spec.checks())
-            return any(isinstance(check, AsksJudge) and not check.judge for check in checks)
+            return any(isinstance(check, AsksJudge) and not check.judge for check in self.checks)
         return any(isinstance(step, SmartAssertion) for step in self.spec.steps)
 
     @property
     def needs_embedder(self) -> bool:
         """Whether one of its checks uses the embedder of the settings."""
-        checks = map(without_weight, self.spec.checks()) if isinstance(self.spec, ShortTest) else ()
-        return any(isinstance(check, Similar) and not check.embedder for check in checks)
+        return any(isinstance(check, Similar) and not check.embedder for check in self.checks)
 
     @property
     def needs_reference(self) -> bool:
         """Whether one of its checks compares with the case's reference."""
-        checks = map(without_weight, self.spec.checks()) if isinstance(self.spec, ShortTest) else ()
-        return any(getattr(check, "needs_reference", False) for check in checks)
+        return any(getattr(check, "needs_reference", False) for check in self.checks)
 
     @property
     def needs_model(self) -> bool:
@@ -159,11 +163,12 @@ class Loader:
         try:
             return agent_name(self.project, self._agent or named)
         except ValueError as error:
-            where = "--agent" if self._agent else self.project.place("agent")
-            own = named and not self._agent
-            self.problems.append(
-                source.problem(["agent"], str(error)) if own else f"{where}: {error}"
-            )
+            if self._agent:
+                self.problems.append(f"--agent: {error}")
+            elif named:
+                self.problems.append(source.problem(["agent"], str(error)))
+            else:
+                self.problems.append(f"{self.project.place('agent')}: {error}")
             return ""
 
     def load(self, path: Path) -> list[FileCase]:
@@ -184,15 +189,14 @@ class Loader:
         problems: dict[tuple[Place, str], None] = {}
         for place, named, spec, dataset, row in self._entries(source, document):
             own = self._check_mocks(source, (*place, "nodeMocks"), spec.node_mocks)
-            mocks, covers = shared | own, document.covers
             case = FileCase(
                 file,
                 named.name,
                 named.enabled,
                 agent,
                 spec,
-                mocks,
-                covers,
+                shared | own,
+                document.covers,
                 dataset,
                 row,
                 cases.keys(),
@@ -217,7 +221,8 @@ class Loader:
                 yield place, test, test, None, None
                 continue
             rows = DatasetRows(source, place, test, short_test_layout(self._checks))
-            self.datasets |= {rows.path.resolve()} if rows.path else set()
+            if rows.path:
+                self.datasets.add(rows.path.resolve())
             with self._collecting():
                 yield from ((place, one, one, rows.path, row) for one, row in rows)
 

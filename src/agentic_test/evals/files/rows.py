@@ -34,9 +34,12 @@ _TAKE_TOOLS = ("tools", "no_tools", "did_not_call_tool")
 def _texts(value: Any, place: Place = ()) -> Iterator[tuple[Place, str]]:
     if isinstance(value, str):
         yield place, value
-    elif isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+    elif isinstance(value, dict):
+        for key, inner in value.items():
             yield from _texts(inner, (*place, key))
+    elif isinstance(value, list):
+        for number, inner in enumerate(value):
+            yield from _texts(inner, (*place, number))
 
 
 def _names_code(place: Place) -> bool:
@@ -63,8 +66,10 @@ class _Filled:
         if not isinstance(value, str):
             return value
         is_argument = not {"where", "arguments", "args"}.isdisjoint(place[:-1])
-        for column in () if is_argument or place[0] == "trajectory" else PLACEHOLDER.findall(value):
-            if is_blank(cell := self._example.cell(column)) or cell == []:
+        may_be_empty = is_argument or place[0] == "trajectory"
+        for column in PLACEHOLDER.findall(value):
+            cell = self._example.cell(column)
+            if not may_be_empty and (is_blank(cell) or cell == []):
                 raise self._example.error(f'"{column}" is empty, and {place[0]} needs it.')
         if not (whole := PLACEHOLDER.fullmatch(value.strip())):
             return self._example.fill(value, re.escape if place[0] == "answer_matches" else str)
@@ -103,8 +108,10 @@ class _Filled:
             return False
         elif error["type"] == "list_type":
             converted = listed(cell)
+        elif error["type"] == "bool_type":
+            converted = parse(cell.lower())
         else:
-            converted = parse(cell.lower() if error["type"] == "bool_type" else cell)
+            converted = parse(cell)
         if converted is NOT_JSON or converted == cell:
             return False
         holder[place[-1]] = converted
@@ -149,7 +156,7 @@ class DatasetRows:
             [test.name, test.message, test.messages, test.reference, test.tags, test.expect]
         )
         used = {column for _, text in templates for column in PLACEHOLDER.findall(text)}
-        said = test.messages or ([test.message] if test.message else [])
+        said = [test.message] if test.message else test.messages or []
         if self.path is None:  # Its `vars` are its only row.
             yield self._test_for(_Inline.of(self._source, self._place, test.vars), said), None
             return

@@ -11,14 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agentic_test.errors import InputError
-from agentic_test.evals.parsing import (
-    CORE,
-    MAX_DEPTH,
-    Problem,
-    compose,
-    line_of,
-    parse,
-)
+from agentic_test.evals.parsing import CORE, MAX_DEPTH, Problem, compose, line_of, parse
 from agentic_test.files import decode_text, shown
 from agentic_test.text import printable
 from agentic_test.validation_messages import cause_of
@@ -57,10 +50,8 @@ class Source:
         except OSError as error:
             line, cause = 1, f"cannot read it: {error.strerror}."
         except UnicodeDecodeError as error:
-            line, cause = (
-                data.count(b"\n", 0, error.start) + 1,
-                "this is not UTF-8. Save it as UTF-8.",
-            )
+            line = data.count(b"\n", 0, error.start) + 1
+            cause = "this is not UTF-8. Save it as UTF-8."
         except RecursionError:
             line, cause = 1, f"the file has over {MAX_DEPTH} levels."
         except Problem as problem:
@@ -137,6 +128,8 @@ def _entry(node: MappingNode, name: str | int) -> tuple[Node, Node] | None:
     for key, value in node.value:
         if key.value == name:
             return key, value
-    merges = [value for key, value in node.value if key.tag == f"{CORE}merge"]
-    bases = [b for m in merges for b in (m.value if isinstance(m, SequenceNode) else [m])]
+    bases: list[MappingNode] = []
+    for key, value in node.value:
+        if key.tag == f"{CORE}merge":
+            bases += value.value if isinstance(value, SequenceNode) else [value]
     return next(filter(None, (_entry(base, name) for base in bases)), None)

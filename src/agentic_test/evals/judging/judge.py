@@ -146,7 +146,9 @@ class Verdict:
         else:
             least = USUAL_MIN_SCORE if min_score is None else min_score
             holds, seen = score >= least, f"it gave {score:g}"
-        return holds, f"{seen}: {self.reason}" if self.reason else seen, score
+        if self.reason:
+            seen += f": {self.reason}"
+        return holds, seen, score
 
 
 JudgeFunction = Callable[[str, str], Any]
@@ -359,7 +361,9 @@ def _read_support(judged: str, count: int, reply: str) -> Support:
 def _majority_support(votes: Sequence[bool | None]) -> bool | None:
     if 2 * votes.count(False) >= len(votes):
         return False
-    return True if True in votes else (False if False in votes else None)
+    if True in votes:
+        return True
+    return False if False in votes else None
 
 
 def support_of(
@@ -370,10 +374,7 @@ def support_of(
     if not isinstance(judge, Judge):
         texts = (f"{given}\n\n{delimited('claim', sentence)[1]}" for sentence in sentences)
         ask = partial(ask_judge, judge, _CLAIM_RUBRIC, scored=False, asked="", caller=caller)
-        return [
-            (verdict.score or 0) >= USUAL_MIN_SCORE if verdict.passed is None else verdict.passed
-            for verdict in map(ask, texts)
-        ]
+        return [verdict.decision(None)[0] for verdict in map(ask, texts)]
     numbered = "\n".join(f"{number}. {text}" for number, text in enumerate(sentences, 1))
     answer_tag, answer = delimited("answer_sentences", numbered)
     question = f"{given}\n\n{answer}"
