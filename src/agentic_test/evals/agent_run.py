@@ -16,6 +16,11 @@ from agentic_test.trace.tool_calls import ToolCall
 Status = Literal["replied", "handed_off", "no_reply"]
 
 
+def status_of(reply: str | None) -> Status:
+    """The status of a turn whose agent did not give one."""
+    return "replied" if reply else "no_reply"
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     """One message to the agent, and how the agent answered it.
@@ -32,7 +37,7 @@ class Turn:
 
 @dataclass
 class AttemptContext:
-    """The parts of a running attempt that its `AgentRun` uses. Outside an attempt there are none."""
+    """The parts of a running attempt that its `AgentRun` uses. Outside one there are none."""
 
     nodes: NodeWatcher | None = None
     take: Take | None = None
