@@ -1,9 +1,16 @@
 """The form of a mock, in an eval file, a mocks file or Python."""
 
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
+
+# Takes hold a hash of this text, so it must never change, whatever becomes of the class.
+_HASHED_ANSWER = (
+    "MockAnswer(status={0.status!r}, body={0.body!r}, no_response={0.no_response!r}, "
+    "output={0.output!r}, error={0.error!r})"
+)
 
 
 class FileModel(BaseModel):
@@ -56,6 +63,11 @@ class Mock(FileModel):
     def answers(self) -> list[MockAnswer]:
         """The answers in order. The last one repeats."""
         return [self.response] if self.response else self.responses or []
+
+    def digest(self) -> str:
+        """A short hash of the answers, by which a take knows that the mock has changed."""
+        answers = ", ".join(map(_HASHED_ANSWER.format, self.answers))
+        return hashlib.sha256(f"[{answers}]".encode()).hexdigest()[:8]
 
     def misfit(self, node_type: str) -> str | None:
         """Why a node of this type cannot have this mock, or None if it can."""

@@ -1,7 +1,6 @@
 """Watch the nodes that the settings name, and answer for those that have a mock."""
 
 import copy
-import hashlib
 import threading
 import time
 from collections import Counter
@@ -289,7 +288,7 @@ class NodeWatcher(Handler):
     def mock_hash(self, name: str) -> str:
         """A value that changes with the node's mock. It is empty if there is none."""
         mock = self.mocks.get(name)
-        return hashlib.sha256(repr(mock.answers).encode()).hexdigest()[:8] if mock else ""
+        return mock.digest() if mock else ""
 
     def _as_stored(self, run: NodeRun) -> dict[str, Any]:
         self._finish_webhooks()
