@@ -107,6 +107,23 @@ def aws_error(status, kind):
 BAD_KEY = {"code": 400, "message": "API key not valid. Please pass a valid API key."}
 FAILED_CHOICE = {"delta": {}, "message": {}, "finish_reason": "error", "error": {"code": 502}}
 OUTAGES = {
+    **{
+        f"status {status}": ("openai_chat", False, as_json({"error": {"message": "No."}}, status))
+        for status in (407, 409, 418, 423, 425, 451, 498, 499)
+    },
+    "an unknown code in a body": ("openai_chat", False, as_json({"error": {"code": "busy"}})),
+    "text for an error in a body": ("ollama_chat", False, as_json({"error": "It died."})),
+    "an unknown type in a stream": (
+        "anthropic_messages",
+        True,
+        events("sse", {"event": "error", "data": {"error": {"type": "capacity_error"}}}),
+    ),
+    "only a message in a stream": (
+        "openai_chat",
+        True,
+        events("sse", {"data": {"error": {"message": "Upstream left."}}}),
+    ),
+    "a cancelled stream": ("genai", True, events("sse", {"data": {"error": {"code": 499}}})),
     "no credit": ("openai_chat", False, as_json({"error": {"message": "Pay up."}}, 402)),
     "asked to retry": ("openai_chat", False, as_json({}, 400, x_should_retry="true")),
     "a failed choice": ("openai_chat", False, as_json({"choices": [FAILED_CHOICE]})),
@@ -163,6 +180,55 @@ def test_a_failure_of_the_key_the_quota_or_the_provider_is_not_kept(case, server
     server.answer = echo
     with use_cassette(path):
         assert run(name, "a", stream) == "You said: a"
+
+
+REFUSALS = {
+    **{
+        f"status {status}": ("openai_chat", False, as_json({"error": {"code": 1210}}, status))
+        for status in (400, 404, 413, 422)
+    },
+    "text for an error": ("ollama_chat", False, as_json({"error": "No such model."}, 404)),
+    "a type in a stream": (
+        "anthropic_messages",
+        True,
+        events("sse", {"event": "error", "data": {"error": {"type": "invalid_request_error"}}}),
+    ),
+    "a status in a stream": ("genai", True, events("sse", {"data": {"error": {"code": 400}}})),
+    "a code in a body": (
+        "openai_responses",
+        False,
+        as_json({"output": [], "status": "failed", "error": {"code": "invalid_prompt"}}),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REFUSALS)
+def test_an_error_that_is_about_the_request_is_recorded(case, server, path):
+    name, stream, refusal = REFUSALS[case]
+    server.answer = lambda _: refusal
+    endings = []
+    for mode in ("record", "replay"):
+        with use_cassette(path, mode=mode):
+            endings.append(ending(lambda: run(name, "a", stream)))
+    assert (endings[0], len(server.requests)) == (endings[1], 1)
+
+
+@pytest.mark.parametrize("code", [None, "invalid_training_file"])
+def test_the_error_of_a_stored_job_is_an_answer(code, server, path):
+    server.answer = lambda _: as_json({"object": "fine_tuning.job", "error": {"code": code}})
+    for mode in ("record", "replay"):
+        with use_cassette(path, mode=mode):
+            assert openai.OpenAI().fine_tuning.jobs.retrieve("a").error.code == code
+
+
+def test_a_status_that_a_cassette_already_holds_replays(server, path):
+    server.answer = lambda _: as_json({}, 400)
+    with use_cassette(path):
+        ending(lambda: run("openai_chat", "a", False))
+    path.write_text(path.read_text().replace('"status": 400', '"status": 498'))
+    with use_cassette(path), pytest.raises(openai.APIStatusError, match="498"):
+        run("openai_chat", "a", False)
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize("status", [200, 402, 424])

@@ -7,7 +7,7 @@ import shutil
 import socket
 import sys
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -16,6 +16,7 @@ import uvicorn
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from starlette.responses import JSONResponse, Response
 from support.agents import script
 from support.command import ROOT, command
 from support.loopback import ask
@@ -25,6 +26,7 @@ from agentic_test import (
     CassetteError,
     CassetteMismatchError,
     CassetteNotExhaustedError,
+    CassetteWarning,
     load_trace,
     mock_nodes,
     use_cassette,
@@ -47,13 +49,15 @@ def stdio_parameters():
 
 
 @contextmanager
-def serving(kind="http"):
+def serving(kind="http", wrap=lambda app: app):
     """Yields the URL of a server, which is gone afterwards."""
     server = make_server()
     app = server.sse_app() if kind == "sse" else server.streamable_http_app()
     path = "sse" if kind == "sse" else "mcp"
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        web = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        web = uvicorn.Server(
+            uvicorn.Config(wrap(app), log_level="critical", timeout_graceful_shutdown=1)
+        )
         (thread := threading.Thread(target=web.run, args=([listener],))).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}/{path}"
@@ -172,6 +176,101 @@ async def test_a_server_that_cannot_be_reached_is_not_recorded(path):
     with pytest.raises(Exception) as caught, use_cassette(path, mcp=True):
         await whole_session(streamable_http_client("http://127.0.0.1:9/mcp"))
     assert not (path.exists() or isinstance(caught.value, CassetteError))
+
+
+class Gateway:
+    """Stands before a server, and gives `answer` to the requests for one method once it is set."""
+
+    def __init__(self, method="tools/call", answer=None):
+        self.method, self.answer = method, answer
+
+    def __call__(self, app):
+        async def serve(scope, receive, send):
+            if scope.get("method") != "POST":
+                return await app(scope, receive, send)
+            pending = [await receive()]
+            while pending[-1].get("more_body"):
+                pending.append(await receive())
+            if self.answer and self.method.encode() in b"".join(m["body"] for m in pending):
+                return await self.answer(scope, receive, send)
+
+            async def again():
+                return pending.pop(0) if pending else await receive()
+
+            return await app(scope, again, send)
+
+        return serve
+
+
+async def order_or_apology(transport):
+    with suppress(Exception):
+        async with session_with(transport) as session:
+            return (await session.call_tool("get_order", {"order": "7"}, 0.5)).content
+    return "Sorry."
+
+
+RPC_ERROR = {"jsonrpc": "2.0", "id": None, "error": {"code": -32603, "message": "No."}}
+OUTAGES = {
+    "a wrong key": ("http", "initialize", Response(status_code=401)),
+    "no server at the URL": ("http", "initialize", Response(status_code=404)),
+    "a rate limit": ("http", "tools/call", Response(status_code=429)),
+    "an error with status 503": ("http", "tools/call", JSONResponse(RPC_ERROR, 503)),
+    "an expired session": ("http", "tools/call", JSONResponse(RPC_ERROR, 404)),
+    "a login page": ("http", "tools/call", Response("Log in.", media_type="text/html")),
+    "a stream with no answer": ("http", "tools/call", Response(media_type="text/event-stream")),
+    "status 503 over SSE": ("sse", "tools/call", Response(status_code=503)),
+}
+
+
+@pytest.mark.parametrize("case", OUTAGES)
+async def test_a_failure_of_the_transport_replaces_nothing(case, path):
+    kind, method, answer = OUTAGES[case]
+    connect, gateway = sse_client if kind == "sse" else streamable_http_client, Gateway(method)
+    with serving(kind, gateway) as url:
+        with use_cassette(path, mcp=True):
+            assert await order_or_apology(connect(url)) != "Sorry."
+        good, gateway.answer = path.read_text(), answer
+        with pytest.warns(CassetteWarning), use_cassette(path, mcp=True, mode="record"):
+            assert await order_or_apology(connect(url)) == "Sorry."
+    assert path.read_text() == good
+
+
+async def test_a_failure_of_the_transport_is_not_recorded_as_a_tools_error(path):
+    with serving(wrap=Gateway(answer=Response(status_code=503))) as url:
+        with pytest.warns(CassetteWarning), use_cassette(path, tools="*"):
+            assert await order_or_apology(streamable_http_client(url)) == "Sorry."
+        assert not path.exists()
+
+
+@pytest.mark.parametrize("status", [200, 400])
+async def test_an_error_that_the_server_sent_is_recorded(status, path):
+    with serving(wrap=Gateway(answer=JSONResponse(RPC_ERROR, status))) as url:
+        for mode in ("record", "replay"):
+            with use_cassette(path, mcp=True, mode=mode):
+                async with session_with(streamable_http_client(url)) as session:
+                    with pytest.raises(MCPError, match="No"):
+                        await session.call_tool("count")
+
+
+async def test_an_older_server_that_fails_on_the_newer_handshake_is_recorded(path):
+    with serving(wrap=Gateway("server/discover", Response(status_code=500))) as url:
+        for mode in ("record", "replay"):
+            with use_cassette(path, mcp=True, mode=mode):
+                async with Client(url) as client:
+                    assert not (await client.call_tool("count")).is_error
+
+
+@pytest.mark.parametrize("code", [None, "raise SystemExit(1)", "input()"])
+async def test_a_server_that_does_not_start_is_an_outage(code, path):
+    command = sys.executable if code else "./no-such-server"
+    parameters = StdioServerParameters(command=command, args=["-c", code or ""])
+    path.write_text(good := (ROOT / "tests/frozen/cassette-1.json").read_text())
+    with (
+        pytest.warns(CassetteWarning, match="never recorded"),
+        use_cassette(path, mcp=True, mode="record"),
+    ):
+        assert await order_or_apology(stdio_client(parameters)) == "Sorry."
+    assert path.read_text() == good
 
 
 async def through_pydantic_ai(url):

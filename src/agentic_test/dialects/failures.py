@@ -1,7 +1,7 @@
 """Tell how a response ended: complete, cut short by its reader, or with an outage.
 
-An outage is a failure of the key, the quota or the provider. It says nothing about the request,
-so it is never recorded.
+An error is recorded only if it is known to be about the request. Any other is an outage: a failure
+of the key, the quota or the provider, which the same request may not meet again.
 """
 
 import re
@@ -23,7 +23,9 @@ from agentic_test.wire.streams import Event, is_done
 
 # With this header, a server tells the SDKs of several providers whether to retry.
 RETRY_HEADER = "x-should-retry"
-_PAYMENT_REQUIRED = 402
+# The statuses with which a server refuses the request itself, and would refuse it again.
+REQUEST_STATUSES = frozenset({400, 404, 405, 406, 410, 411, 413, 414, 415, 416, 422})
+_PAYMENT_REQUIRED, _CONFLICT = 402, 409
 _ABOUT_THE_KEY = re.compile(
     r"key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key|security token"
     r"|insufficient_quota|credit balance|authentication",
@@ -54,18 +56,34 @@ def outage(response: Response, *, is_service_call: bool = False) -> str | None:
     """
     if is_service_call:
         return None
-    status, headers, body = response.status, response.headers, response.body
-    if _is_outage_status(status) or (status >= 400 and headers.get(RETRY_HEADER) == "true"):
-        return f"status {status}"
-    if isinstance(body, StreamBody):
-        errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
-    elif status >= 400 and response.cut and not body.fields:
-        return f"status {status} with a body that was not read"  # It may have named an outage.
-    elif status < 300:
-        errors = [_error_in_payload(body.fields)]
-    else:
-        errors = [_error_in_headers(headers) | {"code": status}, _error_in_payload(body.fields)]
-    return next(filter(None, map(_describe_outage, filter(None, errors))), None)
+    status, retry = response.status, response.headers.get(RETRY_HEADER)
+    if status >= 400:
+        is_final = status in REQUEST_STATUSES or (status == _CONFLICT and retry == "false")
+        if retry == "true" or not is_final:
+            return f"status {status}"
+        if response.cut and not response.body.fields:  # It may have named an outage.
+            return f"status {status} with a body that was not read"
+    if named := named_outage(response):
+        return named
+    if status >= 300 or _describes_a_job(response):
+        return None
+    for error in _errors_in(response):
+        if not _is_about_the_request(error):
+            return f"error {next(iter(_codes_of(error)), UNNAMED_ERROR)}"
+    return None
+
+
+def named_outage(response: Response) -> str | None:
+    """The outage that an error in the body or the headers names, whatever the status says."""
+    providers = known_providers()
+    for error in _errors_in(response):
+        for code in _codes_of(error):
+            if _is_outage_status(code) or code in (UNNAMED_ERROR, *providers.outage_codes):
+                return f"error {code}"
+        for part in providers.outage_messages:
+            if part in text(error, "message"):
+                return f'"{part}"'
+    return None
 
 
 def is_wrong_key(response: Response) -> bool:
@@ -81,7 +99,9 @@ def live_outage(collector: ResponseCollector, response: Response | None) -> str 
     """The outage or network error that a live call ended in. A fake's error is not one."""
     if not collector.went_live or collector.refusal:
         return None
-    return outage(response) if response else collector.error or None
+    if response:
+        return outage(response)
+    return collector.error or None
 
 
 def ends_in_error(body: StreamBody) -> bool:
@@ -95,8 +115,36 @@ def ends_in_refusal(body: StreamBody) -> bool:
     return any(map(_error_in_event, body.events[-_TAIL:])) and not ends_in_error(body)
 
 
-def _is_outage_status(status: int) -> bool:
-    return status in (401, 403, 408, 429) or 500 <= status < 600
+def _is_outage_status(code: str) -> bool:
+    return bool(re.fullmatch(r"40[1238]|429|5\d\d", code))
+
+
+def _codes_of(error: Json) -> list[str]:
+    return [str(error[field]) for field in ("type", "code", "status_code") if error.get(field)]
+
+
+def _is_about_the_request(error: Json) -> bool:
+    known = {*map(str, REQUEST_STATUSES), *known_providers().request_error_codes}
+    return not known.isdisjoint([*_codes_of(error), str(error.get("status"))])
+
+
+def _describes_a_job(response: Response) -> bool:
+    """Whether its `error` tells how a stored job ended, and not how this call did."""
+    payload = response.body.fields
+    if isinstance(response.body, StreamBody) and response.body.events:
+        payload = obj(response.body.events[-1], "data")
+    return any(provider.describes_a_job(payload) for provider in known_providers().all)
+
+
+def _errors_in(response: Response) -> list[Json]:
+    body = response.body
+    if isinstance(body, StreamBody):
+        errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
+    elif response.status >= 300:
+        errors = [_error_in_headers(response.headers), _error_in_payload(body.fields)]
+    else:
+        errors = [_error_in_payload(body.fields) or {"message": text(body.fields, "error")}]
+    return [error for error in errors if any(error.values())]
 
 
 def _first_error(errors: Iterable[Json]) -> Json:
@@ -118,14 +166,6 @@ def _error_in_event(event: Event) -> Json:
     data = obj(event, "data") or obj(parse(text(event, "raw")))
     if error := _error_in_headers(obj(event, "headers")) or _error_in_payload(data):
         return error
-    return {"type": UNNAMED_ERROR} if event.get("event") == "error" or text(data, "error") else {}
-
-
-def _describe_outage(error: Json) -> str | None:
-    providers = known_providers()
-    for code in (error.get("type"), error.get("code"), error.get("status_code")):
-        by_status = code == _PAYMENT_REQUIRED or (isinstance(code, int) and _is_outage_status(code))
-        if by_status or code == UNNAMED_ERROR or str(code) in providers.outage_codes:
-            return f"error {code}"
-    message = text(error, "message")
-    return next((f'"{part}"' for part in providers.outage_messages if part in message), None)
+    if event.get("event") == "error" or text(data, "error"):
+        return {"type": UNNAMED_ERROR}
+    return {}

@@ -96,8 +96,11 @@ class Provider:
     telemetry_paths: Names = ()
     sending_methods: SendingMethods | None = None
 
+    # The types or codes of errors that are about the request. An error inside a stream, or in a
+    # body with status 200, is recorded only if it has one of these or a status such as 400.
+    request_error_codes: Names = ()
     # The types or codes of errors that say nothing about the request, such as a rate limit, and
-    # parts of their messages. A response with such an error is never recorded.
+    # parts of their messages. Such an error is never recorded, even with a status such as 400.
     outage_codes: Names = ()
     outage_messages: Names = ()
 
@@ -162,6 +165,10 @@ class Provider:
     def error_in_headers(self, headers: Mapping[str, str]) -> Json:
         """The error that the headers of a response or of an event report."""
         return {}
+
+    def describes_a_job(self, payload: Json) -> bool:
+        """Whether a response reports on a stored job, so that its `error` is part of the answer."""
+        return False
 
     def holds_user_data(self, holder: Json, key: str) -> bool:
         """Whether `holder[key]` is the user's data, where the field's name alone cannot tell."""

@@ -60,6 +60,7 @@ class ProviderTable:
         self.output_token_fields = self._union(lambda p: p.output_token_fields)
         self.structure_fields = self._union(lambda p: p.structure_fields)
         self.named_fields = self._union(lambda p: p.named_fields)
+        self.request_error_codes = self._union(lambda p: p.request_error_codes)
         self.outage_codes = self._union(lambda p: p.outage_codes)
         self.outage_messages = self._union(lambda p: p.outage_messages)
         self.stored_headers = self._union(lambda p: p.stored_headers)

@@ -247,6 +247,9 @@ class ToolRecorder(Handler):
         if isinstance(error, AgenticTestError) or not isinstance(error, Exception | None):
             call.progress.fail(error)  # It was stopped, so this is not what the tool does.
             return
+        if error and use.is_outage and use.is_outage(error):
+            call.progress.fail(error)
+            return
         if not use.function and (running.generates or _steers_the_agent(result, error)):
             self._paused.add((use.name, use.call_id))
             call.complete(ToolRun(request, "runs", call_id=use.call_id))

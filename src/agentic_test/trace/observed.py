@@ -18,7 +18,7 @@ from agentic_test.dialects.evidence import (
     reports_generated_tokens,
     unread_tool_call,
 )
-from agentic_test.dialects.failures import outage
+from agentic_test.dialects.failures import named_outage
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, unread_route
 from agentic_test.dialects.sockets import SocketDialect
@@ -107,7 +107,9 @@ class ObservedCall:
     def answered(self) -> bool:
         """Whether the provider answered without an error."""
         response = self.response
-        return response is not None and response.status < 300 and not outage(response)
+        if response is None or self.outage:
+            return False
+        return response.status < 300 and not named_outage(response)
 
     @cached_property
     def reading(self) -> Reading:

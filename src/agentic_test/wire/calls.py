@@ -24,17 +24,23 @@ purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
 network_check: ContextVar[Callable[[], None] | None] = ContextVar(
     "agentic_test_network_check", default=None
 )
+# While `is_sending` is true: the one handler that may still watch the calls.
+carrier_watcher: ContextVar["Handler | None"] = ContextVar("agentic_test_watcher", default=None)
 _layer_of = attrgetter("layer")
 
 
 @contextmanager
-def unintercepted() -> Iterator[None]:
-    """Leave alone the calls of a block, because they only carry one that is already recorded."""
-    token = is_sending.set(True)
+def unintercepted(watcher: "Handler | None" = None) -> Iterator[None]:
+    """Leave alone the calls of a block, because they only carry one that is already recorded.
+
+    No handler sees them except `watcher`.
+    """
+    sending, watching = is_sending.set(True), carrier_watcher.set(watcher)
     try:
         yield
     finally:
-        is_sending.reset(token)
+        carrier_watcher.reset(watching)
+        is_sending.reset(sending)
 
 
 class Layer(IntEnum):
@@ -259,6 +265,7 @@ class Call:
         if self.collector:
             self.collector.went_live = True
         token = is_sending.set(self.collector is not None or self.request.transport != "custom")
+        watching = carrier_watcher.set(None)
         check = self._awaiting_network and network_check.set(self._reach_network)
         try:
             with self.collector.noting_failure() if self.collector else nullcontext():
@@ -267,4 +274,5 @@ class Call:
             if check:
                 network_check.reset(check)
                 self._awaiting_network = None  # A connection's task may have copied the context.
+            carrier_watcher.reset(watching)
             is_sending.reset(token)

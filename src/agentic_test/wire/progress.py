@@ -44,6 +44,12 @@ class CallProgress:
             self.refusal = error if isinstance(error, AgenticTestError) else None
             self.end("failed")
 
+    def lose(self, reason: str) -> None:
+        """Note that the call failed with no exception. `reason` completes "a call ended in ..."."""
+        if self.ending is None:
+            self.error = reason
+            self.end("failed")
+
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
         """End the call as failed if the block raises."""

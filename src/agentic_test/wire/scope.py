@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from agentic_test.wire.callers import writing_library
-from agentic_test.wire.calls import Call, Handler, Layer, is_sending
+from agentic_test.wire.calls import Call, Handler, Layer, carrier_watcher, is_sending
 from agentic_test.wire.messages import Request
 from agentic_test.wire.progress import tick
 
@@ -187,7 +187,8 @@ def _layers_to_borrow(own: Scope) -> list[Layer]:
 def start_call(request: Request) -> Call | None:
     """Begin an intercepted call. None means that no handler applies, so just send it."""
     if is_sending.get():
-        return None
+        watcher = carrier_watcher.get()
+        return watcher and Call(request, (watcher,), owned=True)
     scope, owned = owners()
     ended = outlived()
     if ended:  # An open block that answers the same kind of call takes over from them.

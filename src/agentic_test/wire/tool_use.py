@@ -40,6 +40,8 @@ class ToolUse:
     resumed_with: Callable[[], list[Any]] = list
     # For a framework that checks the arguments further in: whether this error is its refusal.
     is_refusal: Callable[[BaseException], bool] | None = None
+    # Whether this error may be a failure on the way to the tool, and so is not to be recorded.
+    is_outage: Callable[[Exception], bool] | None = None
 
     # All the handlers that see it, outermost first.
     handlers: Sequence[Any] = ()

@@ -34,6 +34,7 @@ ANTHROPIC = _Anthropic(
     sdk_packages=("anthropic",),
     download_path_pattern=r"/batches/[^/]+/results$",
     output_token_fields=("output_tokens",),
+    request_error_codes=("invalid_request_error", "not_found_error", "request_too_large"),
     outage_codes=(
         "overloaded_error",
         "api_error",

@@ -63,6 +63,7 @@ BEDROCK = _Bedrock(
     ),
     credential_patches="agentic_test.dialects.bedrock.credentials",
     sending_methods=SendingMethods("_make_api_call", ("_make_api_call",)),
+    request_error_codes=("validationException", "resourceNotFoundException"),
     outage_codes=(
         "throttlingException",
         "internalServerException",

@@ -10,6 +10,9 @@ class _Google(Provider):
     def holds_user_data(self, holder: Json, key: str) -> bool:
         return key == "response" and "name" in holder  # A tool's result, beside the tool's name.
 
+    def describes_a_job(self, payload: Json) -> bool:
+        return "name" in payload and ("done" in payload or "state" in payload)
+
 
 GOOGLE = _Google(
     name="google",

@@ -1,6 +1,6 @@
 """OpenAI, and the providers that serve its APIs."""
 
-from agentic_test.dialects.json_access import Json, first, obj
+from agentic_test.dialects.json_access import Json, first, obj, text
 from agentic_test.dialects.provider import Provider, SendingMethods
 
 
@@ -15,6 +15,11 @@ class _OpenAI(Provider):
             or obj(payload, "response", "status_details", "error")
             or obj(first(payload, "choices"), "error")
         )
+
+    def describes_a_job(self, payload: Json) -> bool:
+        if "custom_id" in payload:  # It is one of a batch's results.
+            return True
+        return text(payload, "object").startswith(("fine_tuning.", "eval.", "agent.", "video"))
 
 
 OPENAI = _OpenAI(
@@ -33,11 +38,17 @@ OPENAI = _OpenAI(
     telemetry_paths=("/v1/traces/ingest",),
     # The anthropic and groq SDKs come from the same generator, so this fits them too.
     sending_methods=SendingMethods("get_api_list", ("request",)),
+    request_error_codes=(
+        *("invalid_request_error", "invalid_prompt", "context_length_exceeded", "content_filter"),
+        *("bio_policy", "misalignment_policy_violation", "image_content_policy_violation"),
+        *("invalid_image", "invalid_image_format", "invalid_base64_image", "invalid_image_url"),
+        *("invalid_image_mode", "image_too_large", "image_too_small", "image_file_too_large"),
+        *("image_parse_error", "unsupported_image_media_type", "empty_image_file"),
+        "image_file_not_found",
+    ),
     outage_codes=(
-        "server_error",
-        "rate_limit_exceeded",
-        "insufficient_quota",
-        "vector_store_timeout",
+        *("server_error", "rate_limit_exceeded", "insufficient_quota", "vector_store_timeout"),
+        "invalid_api_key",
     ),
     key_pattern=r"sk[-_](?=[\w-]*\d)[\w-]{20,}",
     protocol_fields=(

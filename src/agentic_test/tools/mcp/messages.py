@@ -19,13 +19,14 @@ _CLIENT_META = (
     "io.modelcontextprotocol/",
     "fastmcp",
 )
-_HANDSHAKES = ("initialize", "server/discover")
+PROBE = "server/discover"
+HANDSHAKES = ("initialize", PROBE)
 
 
 def request_of(label: str, message: Json) -> Invocation:
     """A client's request as it is matched."""
     method = text(message, "method")
-    params = {} if method in _HANDSHAKES else dict(obj(message, "params"))
+    params = {} if method in HANDSHAKES else dict(obj(message, "params"))
     meta = {k: v for k, v in obj(params, "_meta").items() if not k.startswith(_CLIENT_META)}
     params = {k: v for k, v in (params | {"_meta": meta}).items() if v not in (None, {})}
     name = f"{method} {text(params, 'name')}" if "name" in params else method

@@ -40,6 +40,7 @@ class _Tape:
 
     def __init__(self, recorder: Recorder, server: "Server", label: str) -> None:
         self._recorder, self._server, self._label = recorder, server, label
+        self.session: Session | None = None
         if not recorder.replay_only or server.secrets:
             recorder.redactor.learn(server.secrets)
 
@@ -64,6 +65,12 @@ class _Tape:
                     f"{recorder.name} replays. Record it again: {recorder.wording.record_command()}"
                 )
 
+    def note_outage(self) -> None:
+        """Lose a call if the latest session broke off. The client may have sent it no request."""
+        if self.session and self.session.outage:
+            request = messages.request_of(self._label, {"method": "connect"})
+            self._recorder.begin(request).progress.lose(self.session.outage)
+
     def keep_descriptions(self) -> None:
         for call in list(_descriptions.get(self._server.identity, {}).values()):
             if isinstance(known := call.outcome(), McpCall):
@@ -87,11 +94,14 @@ class McpRecorder(Handler):
     @contextmanager
     def attached(self) -> Iterator[Self]:
         """Get the MCP requests of a block."""
-        for server in list(_open_sessions.values()):
+        for session, server in list(_open_sessions.items()):
             if self.takes(server):
-                self.tape(server)
+                self.tape(server).session = session
         with _TRANSPORTS.held(), interception.attached(self):
             yield self
+        if not self.recorder.replay_only:
+            for tape in self._tapes.values():
+                tape.note_outage()
         if self.recorder.can_save and (self.recorder.calls or not self.recorder.is_setup):
             for session in list(_open_sessions):
                 session.end_calls_of(self.recorder.calls)
@@ -152,7 +162,7 @@ async def _recorded(
         return None
 
     async with open_session(real, find_tape) as session:
-        opener.tape(server)
+        opener.tape(server).session = session
         if not opener.recorder.may_answer:  # A server that cannot start fails here, as it would.
             await session.connect()
         _open_sessions[session] = server

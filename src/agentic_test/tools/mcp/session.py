@@ -2,6 +2,9 @@
 
 Each request goes to the cassette of the code that sends it. So a session that a fixture opened can
 serve many tests, of which some replay and some record.
+
+Only what the server said is recorded. A failure of the transport is an outage, and so is a server
+that does not start or that goes away.
 """
 
 import itertools
@@ -20,13 +23,18 @@ from pydantic import TypeAdapter
 
 from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.interactions import Invocation, McpCall
-from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.failures import REQUEST_STATUSES
+from agentic_test.dialects.json_access import Json, obj
 from agentic_test.errors import CassetteError
 from agentic_test.tools.mcp import messages
-from agentic_test.wire.calls import is_sending, unintercepted
+from agentic_test.wire.bodies import StreamBody
+from agentic_test.wire.calls import Call, Handler, unintercepted
+from agentic_test.wire.collector import ResponseCollector
+from agentic_test.wire.messages import Request
 
 _MESSAGE: TypeAdapter[Any] = TypeAdapter(types.JSONRPCMessage)
 _HANDSHAKE = ("initialize", "notifications/initialized")
+_GONE = "an MCP server that did not start or went away"
 # A client starts a task for each notification. This lets that run before the next message arrives.
 _TURNS_FOR_A_CALLBACK = 5
 
@@ -48,6 +56,64 @@ class _Live(NamedTuple):
     call: CallRecord | None
     sent: list[Json]
     progress_token: Any = None
+    method: str = ""
+
+    def store(self) -> None:
+        if self.call:
+            self.call.complete(McpCall(cast(Invocation, self.call.request), self.sent))
+
+
+class _HttpWatcher(Handler):
+    """Watches the HTTP requests of one transport.
+
+    The SDK turns a status such as 503, or a broken stream, into a JSON-RPC error. Above the
+    transport, that cannot be told from an error that the server sent.
+    """
+
+    def __init__(self) -> None:
+        # The latest POST of each open request, by its id.
+        self._posts: dict[Any, tuple[Request, ResponseCollector]] = {}
+        # An answer may also arrive on a stream that the client has opened with GET.
+        self._streams: list[ResponseCollector] = []
+
+    def wants(self, request: Request) -> bool:
+        return request.method == "POST"
+
+    def handle(self, call: Call) -> None:
+        message = call.request.body.fields
+        if call.request.method == "GET":
+            self._streams.append(call.watch())
+        elif "method" in message and "id" in message:
+            self._posts[message["id"]] = call.request, call.watch()
+
+    def outage(self, id: Any, answer: Json) -> str | None:
+        """The outage in which a request ended, or None. `answer` is empty if it got none."""
+        if id not in self._posts:
+            return None
+        request, post = self._posts.pop(id)
+        if "result" in answer:
+            return None
+        if post.status and post.status >= 300:
+            # Here 404 says that the session has expired, or that there is no server at this URL.
+            needs_server = request.body.fields["method"] == "initialize"
+            is_gone = post.status == 404 and (needs_server or "mcp-session-id" in request.headers)
+            if is_gone or post.status not in REQUEST_STATUSES:
+                return f"status {post.status}"
+            return None
+        if not answer:
+            return post.error or None
+        if any(_holds_error(source, answer["error"]) for source in (post, *self._streams)):
+            return None
+        return post.error or "an error of the MCP transport"
+
+
+def _holds_error(collector: ResponseCollector, error: Json) -> bool:
+    if (response := collector.response) is None:
+        return False
+    sent = [obj(response.body.fields, "error")]
+    if isinstance(response.body, StreamBody):
+        sent = [obj(event, "data", "error") for event in response.body.events]
+    return any(all(one.get(key) == error[key] for key in ("code", "message")) for one in sent)
 
 
 def _as_json(message: SessionMessage) -> Json:
@@ -69,6 +135,11 @@ class Session:
         self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
         # The real transport's streams, once it has been started.
         self.transport: Any = None
+        # Why the real transport could not be started or has ended, if it did so by itself.
+        self.outage: str | None = None
+        self._http = _HttpWatcher()
+        self._has_greeted = False
+        self._failed_probe: _Live | None = None
         self._connecting, self._closing = anyio.Lock(), anyio.Event()
         self._ids = (f"agentic-test-{number}" for number in itertools.count())
         self._replayed_handshake: list[SessionMessage] = []
@@ -131,7 +202,7 @@ class Session:
             if call:
                 call.progress.fail(error)
             raise
-        self._live[message["id"]] = _Live(tape, call, [], token)
+        self._live[message["id"]] = _Live(tape, call, [], token, message["method"])
         return await self._forward(outgoing)
 
     async def _reply(self, outgoing: SessionMessage, message: Json) -> None:
@@ -146,7 +217,7 @@ class Session:
 
     async def _replay(self, tape: Tape | None, stored: list[Json], request: Json) -> None:
         for number, item in enumerate(stored):
-            if item.get("closed"):
+            if item.get("closed"):  # The first releases recorded a server that went away.
                 return self._to_client.close()
             if message := messages.to_send(item, request, next(self._ids)):
                 self._deliver(SessionMessage(_MESSAGE.validate_python(message)))
@@ -167,7 +238,7 @@ class Session:
             self._to_client.send_nowait(item)
 
     async def _forward(self, outgoing: SessionMessage) -> None:
-        with unintercepted():
+        with unintercepted(self._http):
             await self.transport[1].send(outgoing)
 
     async def connect(self) -> None:
@@ -188,27 +259,30 @@ class Session:
                     await answered.wait()
 
     async def _run_transport(self, *, task_status: anyio.abc.TaskStatus[Any]) -> None:
-        is_sending.set(True)
         try:
-            async with self._open_transport() as streams, anyio.create_task_group() as reading:
-                reading.start_soon(self._read, streams[0])
-                task_status.started(streams)
-                await self._closing.wait()
-                reading.cancel_scope.cancel()
+            with unintercepted(self._http):
+                async with self._open_transport() as streams, anyio.create_task_group() as reading:
+                    reading.start_soon(self._read, streams[0])
+                    task_status.started(streams)
+                    await self._closing.wait()
+                    reading.cancel_scope.cancel()
         except Exception as error:
-            for live in self._live.values():
-                if live.call:
-                    live.call.progress.fail(error)
+            self._break_off(type(error).__name__)
             raise
+
+    def _break_off(self, reason: str) -> None:
+        if not self._closing.is_set():
+            self.outage = self.outage or reason
+        for live in self._live.values():
+            if live.call:
+                live.call.progress.lose(reason)
 
     async def _read(self, stream: Any) -> None:
         with suppress(anyio.ClosedResourceError):
             async for item in stream:
                 if isinstance(item, Exception) or not self._note(item):
                     self._deliver(item)
-        for id, live in list(self._live.items()):  # The server has gone.
-            live.sent.append({"closed": True})
-            self._complete(id)
+        self._break_off(_GONE)
         for answered in self._hidden_answers.values():
             answered.set()
         self._to_client.close()
@@ -225,11 +299,8 @@ class Session:
             answered.set()
             return True
         elif live := self._live.get(message.get("id")):
-            # The transport made this error up, because it could not reach the server.
-            if live.call and (cause := getattr(incoming.metadata, "cause", None)):
-                live.call.progress.fail(cause)
             live.sent.append(messages.to_store(message))
-            self._complete(message["id"])
+            self._complete(message["id"], message)
         return False
 
     def _cause_of(self, message: Json) -> _Live | None:
@@ -240,12 +311,24 @@ class Session:
             return next(named, None)
         return next(reversed(self._live.values()), self._last_live)
 
-    def _complete(self, id: Any) -> None:
-        live = self._live.pop(id)
-        if live.call:
-            self._last_live = live
-            if live.call.progress.ending is None:
-                live.call.complete(McpCall(cast(Invocation, live.call.request), live.sent))
+    def _complete(self, id: Any, answer: Json | None = None) -> None:
+        live, answer = self._live.pop(id), answer or {}
+        outage = self._http.outage(id, answer)
+        if live.method in messages.HANDSHAKES and "result" in answer:
+            self._has_greeted = True
+            if self._failed_probe:  # The server is up, and that is how it takes a newer handshake.
+                self._failed_probe.store()
+        elif live.method in messages.HANDSHAKES and not (answer or self._has_greeted):
+            outage = outage or _GONE
+        if live.call is None:
+            return
+        self._last_live = live
+        if outage:
+            live.call.progress.lose(outage)
+            if live.method == messages.PROBE:
+                self._failed_probe = live
+        elif live.call.progress.ending is None:
+            live.store()
 
     def end_calls_of(self, tape_calls: Container[CallRecord]) -> None:
         """Store as unanswered the open requests of a cassette that is closing."""

@@ -10,6 +10,9 @@ from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.tool_dispatch import as_asked, note_tools, run_async_tool
 from agentic_test.wire.tool_use import ToolUse
 
+_RESERVED_CODES = range(-32768, -31999)
+_METHOD_NOT_FOUND, _INVALID_PARAMS = -32601, -32602
+
 
 def _result(text: str, **fields: Any) -> Any:
     from mcp.types import CallToolResult
@@ -26,6 +29,14 @@ def _from_output(schema: Any, output: Any) -> Any:
     return _result(value if isinstance(value, str) else to_json(value).decode(), **fields)
 
 
+def _is_outage(error: Exception) -> bool:
+    """The transport makes up errors with JSON-RPC's reserved codes, but never with these two."""
+    code = getattr(getattr(error, "error", None), "code", None)
+    if not isinstance(code, int):
+        return True
+    return code in _RESERVED_CODES and code not in (_METHOD_NOT_FOUND, _INVALID_PARAMS)
+
+
 def _wrap_call_tool(call_tool: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(
         session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
@@ -35,6 +46,7 @@ def _wrap_call_tool(call_tool: Callable[..., Any]) -> Callable[..., Any]:
         name_for_model, call_id = as_asked(name)
         use = ToolUse(name_for_model, dict(arguments or {}), call_id)
         use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
+        use.is_outage = _is_outage
         use.from_output = lambda output: _from_output(schema, output)
         use.from_error = lambda error: _result(str(error), isError=True)
         return await run_async_tool(
