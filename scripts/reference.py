@@ -17,6 +17,7 @@ from agentic_test import masks, responses
 from agentic_test.cli import main
 from agentic_test.project import schema as settings_schema
 from agentic_test.wire.calls import Handler
+from agentic_test.wire.tool_dispatch import ToolHandler
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- scripts/reference.py writes this page from the code. -->"
@@ -33,8 +34,8 @@ SECTIONS = {
 # Users are given these, and never make one.
 RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
-INTERNAL = {name for name in vars(Handler) if not name.startswith("_")}
-INTERNAL |= {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
+INTERNAL = {name for name in (*vars(Handler), *vars(ToolHandler)) if not name.startswith("_")}
+INTERNAL |= {"observed_calls", "mock_hash", "restore", "respond", "of_tool"}
 
 
 def table(header, rows):

@@ -63,6 +63,7 @@ class AttributePatch:
             # gevent replaces threading.Thread with a subclass that inherits `start`.
             owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
         self._owner, self._name, self._wrap = owner, name, wrap
+        self._current()  # If the name is missing, whoever makes the patch must get the error.
         # Each replacement that may still be in place, with the value that it replaced.
         self._replaced: list[tuple[object, object]] = []
         # The latest such pair. Every test applies the patch again, mostly to the same value.
@@ -80,8 +81,10 @@ class AttributePatch:
         if self._replaced and any(current is ours for ours, _ in self._replaced):
             return
         if self._last is None or self._last[1] is not current:
-            is_method = isinstance(self._owner, type)
-            replacement = self._wrap(_as_function(current) if is_method else current)
+            if isinstance(self._owner, type):
+                replacement = self._wrap(_as_function(current))
+            else:
+                replacement = self._wrap(current)
             if isinstance(replacement, FunctionType):
                 functools.update_wrapper(replacement, current, updated=())
             self._last = replacement, current

@@ -22,6 +22,7 @@ from agentic_test.wire import interception, scope
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call, Layer, is_sending
 from agentic_test.wire.messages import Response, StubResponse, without_transit_headers
+from agentic_test.wire.patch_table import check_module
 
 _lock = threading.Lock()
 # A process that set-up starts goes on into the tests, and its calls go to their cassettes.
@@ -56,7 +57,9 @@ class _Children(ModelCallHandler):
 
 def _innermost() -> _Children | None:
     """The handler for a child that is about to start, if there is one."""
-    found = [] if is_sending.get() else [h for h in scope.owners()[0] if isinstance(h, _Children)]
+    if is_sending.get():
+        return None
+    found = [h for h in scope.owners()[0] if isinstance(h, _Children)]
     if not found or found[-1].in_forked_child:
         return None
     found[-1].has_started_one = True
@@ -68,11 +71,9 @@ def _wrap_popen(init: Callable[..., None]) -> Callable[..., None]:
         if children := _innermost():
             bound = inspect.signature(init).bind(*args, **kwargs)
             given = bound.arguments.get("env")
-            environment = (
-                os.environ
-                if given is None
-                else {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
-            )
+            environment = dict(os.environ)
+            if given is not None:
+                environment = {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
             bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
             args, kwargs = bound.args, bound.kwargs
         init(*args, **kwargs)
@@ -114,6 +115,7 @@ def _wrap_start(start: Callable[[Any], None]) -> Callable[[Any], None]:
     def wrapper(process: Any) -> None:
         if (children := _innermost()) is None:
             return start(process)
+        check_module("multiprocessing.context")
         method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
         if method == "fork":
             return start(process)

@@ -4,49 +4,47 @@ An error is expected if `pytest.raises` or `assertRaises` was given one of our e
 caught it. `pytest.raises(Exception)` expects no miss in particular.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.patching import AttributePatch, Patcher
+from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.wire.patch_table import ERROR_CATCHERS, factories, private_attribute
 
-# For each library and release: the context manager's module and class, and its attribute that holds
-# the expected classes.
-_CONTEXT_MANAGERS = (
-    ("unittest.case", "_AssertRaisesContext", "expected"),
-    ("_pytest.raises", "RaisesExc", "expected_exceptions"),
-    ("_pytest.python_api", "RaisesContext", "expected_exception"),
-)
-_PATCHER = Patcher()
+# Where each library and release keeps the expected classes.
+_EXPECTED = ("expected", "expected_exceptions", "expected_exception")
 
 
-def _mark(error: BaseException | None, expected: Any) -> None:
+def _wrap_exit(library: str, leave: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(context: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        __tracebackhide__ = True
+        caught = leave(context, kind, error, traceback)
+        if caught and isinstance(error, AgenticTestError):
+            _mark(error, private_attribute(library, context, *_EXPECTED))
+        return caught
+
+    return wrapper
+
+
+def _mark(error: AgenticTestError, expected: Any) -> None:
     kinds = expected if isinstance(expected, tuple) else (expected,)
     ours = tuple(k for k in kinds if isinstance(k, type) and issubclass(k, AgenticTestError))
-    if isinstance(error, AgenticTestError) and isinstance(error, ours):
+    if isinstance(error, ours):
         (error.copy_of or error).expected = True
 
 
-@cache
-def _patch(context_manager: type, attribute: str) -> AttributePatch:
-    def wrap(leave: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(context: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-            __tracebackhide__ = True
-            if caught := leave(context, kind, error, traceback):
-                _mark(error, getattr(context, attribute, ()))
-            return caught
+def _patches(module: ModuleType) -> list[Patch]:
+    target = ERROR_CATCHERS[module.__name__]
+    catcher = private_attribute(target.library, module, *target.private[0].split("|"))
+    return [AttributePatch(catcher, "__exit__", partial(_wrap_exit, target.library))]
 
-        return wrapper
 
-    return AttributePatch(context_manager, "__exit__", wrap)
+_PATCHER = Patcher(on_import=factories(ERROR_CATCHERS, _patches))
 
 
 def marking_expected_errors() -> AbstractContextManager[None]:
     """Mark errors during a block, for the test libraries that are imported."""
-    found = (
-        (getattr(sys.modules.get(m), name, None), field) for m, name, field in _CONTEXT_MANAGERS
-    )
-    return _PATCHER.held(*(_patch(kind, field) for kind, field in found if kind))
+    return _PATCHER.held()

@@ -9,7 +9,12 @@ import functools
 import inspect
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncContextDecorator,
+    nullcontext,
+)
 from typing import Any, TypeVar, Unpack
 
 from agentic_test.api.bound import BINDING_ATTRIBUTE, Binding
@@ -20,6 +25,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Layer
+from agentic_test.wire.patch_table import check_module
 
 T = TypeVar("T")
 # Makes a block in which calls go to the model's cassette.
@@ -98,7 +104,10 @@ def _kept_in_scope(result: Any, in_scope: InScope) -> Any:
         return _iterated(result, in_scope)
     if inspect.isasyncgen(result):
         return _async_iterated(result, in_scope)
-    if type(result).__name__ == "_AsyncGeneratorContextManager":
+    # This is what `asynccontextmanager` makes.
+    if isinstance(result, AsyncContextDecorator) and isinstance(
+        result, AbstractAsyncContextManager
+    ):
         return _Entered(result, in_scope)
     return result
 
@@ -123,11 +132,15 @@ def _wrap_method(method: Callable[..., Any], binding: Binding) -> Callable[..., 
 
 def _original_class(holder: object) -> type:
     kind = type(holder)
-    return kind.__base__ or kind if BINDING_ATTRIBUTE in vars(kind) else kind
+    if BINDING_ATTRIBUTE in vars(kind) and kind.__base__:
+        return kind.__base__
+    return kind
 
 
 def _sending_methods(kind: type) -> list[str]:
     """The names of the methods through which objects of this class send their requests."""
+    for base in kind.__mro__:
+        check_module(base.__module__)
     of_sdks = filter(None, (provider.sending_methods for provider in known_providers().all))
     groups = (*_FRAMEWORK_METHODS, *of_sdks)
     group = next((group.methods for group in groups if hasattr(kind, group.marker)), ())

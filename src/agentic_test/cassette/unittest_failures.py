@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.wire.patch_table import TEST_CASES, factories
 
 _failures = 0
 
@@ -28,14 +29,10 @@ def _wrap(call_test_method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], A
 
 def _patches(module: ModuleType) -> list[Patch]:
     owner = vars(module).get("IsolatedAsyncioTestCase", module.TestCase)
-    return (
-        [AttributePatch(owner, "_callTestMethod", _wrap)]
-        if hasattr(owner, "_callTestMethod")
-        else []
-    )
+    return [AttributePatch(owner, "_callTestMethod", _wrap)]
 
 
-_PATCHER = Patcher(on_import={"unittest.case": _patches, "unittest.async_case": _patches})
+_PATCHER = Patcher(on_import=factories(TEST_CASES, _patches))
 
 
 @contextmanager

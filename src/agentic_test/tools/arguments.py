@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentic_test.tools.typed_values import UnstorableError, store, without_types
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.tool_dispatch import ToolUse
 
 _INJECTED_TYPE = re.compile(
     r"Injected|RunContext|ToolContext|ToolRuntime|RunnableConfig|\bContext\b|Depends"

@@ -11,7 +11,7 @@ from agentic_test.project.schema import Node
 from agentic_test.project.settings import find_project
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.nodes import NodeSet, NodeWatcher, mock_problem
-from agentic_test.tools.selection import suggest_import_path
+from agentic_test.tools.targets import suggest_import_path
 from agentic_test.trace.capture import Capture
 from agentic_test.validation_messages import cause_of, did_you_mean
 from agentic_test.wire import interception

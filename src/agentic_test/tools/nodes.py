@@ -4,10 +4,9 @@ import copy
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 from agentic_test.dialects.handler import refuse_late
@@ -15,6 +14,7 @@ from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.project.schema import Node
 from agentic_test.project.settings import Project
 from agentic_test.tools.mock_schema import Mock, MockAnswer
+from agentic_test.tools.targets import TargetError, Targets
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody
@@ -22,20 +22,16 @@ from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
-from agentic_test.wire.takeover import functions_in, returns_a_value
-from agentic_test.wire.tool_dispatch import taken_over, tool_scopes
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.takeover import functions_in
+from agentic_test.wire.tool_dispatch import ToolHandler, ToolUse, require_hooks, tool_scopes
 
 
 def mock_problem(name: str, mock: Mock, nodes: Mapping[str, Node]) -> str | None:
     """Why this mock cannot be used with these nodes, or None if it can."""
-    if name not in nodes and mock.by_name:
-        misfit = mock.misfit("tool")
-        return misfit and f'the mock of "{name}" does not fit: {misfit}'
-    if name not in nodes:
+    if name not in nodes and not mock.by_name:
         hint = did_you_mean(name, nodes) or " Name it under [tool.agentic-test.nodes]."
         return f'"{name}" is not a node in the settings, so it cannot be mocked.{hint}'
-    misfit = mock.misfit(nodes[name].type)
+    misfit = mock.misfit(nodes[name].type if name in nodes else "tool")
     return misfit and f'the mock of "{name}" does not fit: {misfit}'
 
 
@@ -49,13 +45,10 @@ class NodeSet:
         self.urls = {name: node.url for name, node in nodes.items() if node.url}
         # The tools that are known only by the name that the model uses.
         self.tool_names = {name for name, node in nodes.items() if not (node.url or node.target)}
-        self.functions: dict[FunctionType, str] = {}
-        self._caches: list[Any] = []
+        self.targets = Targets()
         for name, node in nodes.items():
             if node.target:
-                target = project.load(node.target)
-                self._add(name, node.target, functions_in(target))
-                self._caches += [target] if hasattr(target, "cache_clear") else []
+                self._add(project, name, node.target)
 
     def with_tools(self, names: Iterable[str]) -> "NodeSet":
         """These nodes, and the tools with these names that are not among them."""
@@ -66,31 +59,27 @@ class NodeSet:
         wider.tool_names = self.tool_names | more
         return wider
 
-    def _add(self, name: str, target: str, functions: list[FunctionType]) -> None:
-        if not functions or not all(map(returns_a_value, functions)):
-            raise FakeError(
-                f'The node "{name}" cannot be put in place: {target} is neither a Python '
-                "function that returns a value nor a tool that holds one. Wrap it in a function."
-            )
-        if taken := [self.functions[f] for f in functions if f in self.functions]:
+    def _add(self, project: Project, name: str, target: str) -> None:
+        try:
+            taken = self.targets.add(project, target, name)
+        except TargetError as error:
+            raise FakeError(f'The node "{name}" cannot be put in place: {error}') from None
+        if taken:
             raise FakeError(f'The nodes "{taken[0]}" and "{name}" both name {target}. Keep one.')
-        self.functions |= dict.fromkeys(functions, name)
 
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def node_of(self, use: ToolUse) -> str | None:
+        """The name of the node that is being called, if it is one."""
+        if use.function:
+            return self.targets.names.get(use.function)
+        return use.name if use.name in self.tool_names else None
+
+    def in_place(self) -> AbstractContextManager[None]:
         """Take over the nodes' functions during a block, so that a `NodeWatcher` sees them run."""
-        with ExitStack() as stack:
-            for cached in self._caches:  # Neither a real nor a mocked result may outlive its block.
-                cached.cache_clear()
-                stack.callback(cached.cache_clear)
-            for function in self.functions:
-                stack.enter_context(taken_over(function))
-            yield
+        return self.targets.taken_over()
 
 
-def _webhook_output(answer: MockAnswer) -> dict[str, Any]:
-    body = "" if answer.body is None else copy.deepcopy(answer.body)
-    return {"status": answer.status or 0, "body": body}
+def _webhook_output(status: int | None, body: Any) -> dict[str, Any]:
+    return {"status": status or 0, "body": "" if body is None else body}
 
 
 def _webhook_response(status: int, body: Any) -> Response:
@@ -107,7 +96,7 @@ def _parsed_body(response: Response) -> Any:
     return parse_response_body(response.body.to_bytes(), content_type).value
 
 
-class NodeWatcher(Handler):
+class NodeWatcher(Handler, ToolHandler):
     """Watches and mocks nodes for one trial or one `mock_nodes` block. `runs` lists what ran.
 
     Each watcher plays a mock's sequence from its start.
@@ -124,6 +113,9 @@ class NodeWatcher(Handler):
         count_steps: Callable[[], int] = int,
     ) -> None:
         self.named, self.mocks = named, mocks
+        self.needs_hooks = not named.tool_names.isdisjoint(mocks)
+        if self.needs_hooks:
+            require_hooks()
         self._count_steps = count_steps
         # For each run, how many steps the agent had begun when it began.
         self.steps_before: list[int] = []
@@ -146,10 +138,10 @@ class NodeWatcher(Handler):
     def _finish_webhooks(self) -> None:
         for run, collector, began in self._under_way:
             if run.status == "pending" and collector.ending:
-                response = collector.response
-                body = _parsed_body(response) if response else None
-                status = response.status if response else 0
-                run.output = {"status": status, "body": "" if body is None else body}
+                status, body = 0, None
+                if response := collector.response:
+                    status, body = response.status, _parsed_body(response)
+                run.output = _webhook_output(status, body)
                 run.status = "ok" if 0 < status < 400 else "error"
                 run.error, run.replayed = collector.error or None, collector.replayed
                 run.duration_ms = (collector.ended_at - began) * 1000
@@ -166,7 +158,9 @@ class NodeWatcher(Handler):
             tool_scope.nodes.append(partial(self._as_stored, run))
         if answer:
             run.mocked, run.duration_ms, run.error = True, 0.0, answer.error
-            run.output = _webhook_output(answer) if run.type == "webhook" else answer.output
+            run.output = answer.output
+            if run.type == "webhook":
+                run.output = _webhook_output(answer.status, copy.deepcopy(answer.body))
             failed = answer.no_response or answer.error is not None or (answer.status or 0) >= 400
             run.status = "error" if failed else "ok"
         elif self._strict and run.type == "webhook":
@@ -220,14 +214,9 @@ class NodeWatcher(Handler):
         if self._must_not_run(call.request):
             refuse_late(call.request, FakeError, f'the mock of "{self._webhook(call.request)}"')
 
-    def _node_of(self, use: ToolUse) -> str | None:
-        if use.function:
-            return self.named.functions.get(use.function)
-        return use.name if use.name in self.named.tool_names else None
-
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """A node must not run unless it is known whose mocks apply."""
-        if late or self._node_of(use) is None:
+        if late or self.named.node_of(use) is None:
             return None
         error = FakeError(
             f"Cannot tell which attempt called {use.name}: its thread began outside all of them, "
@@ -244,22 +233,13 @@ class NodeWatcher(Handler):
             use.restore_nodes = partial(_restore, watchers)
         if not use.function:
             self._watch_function_behind(use)
-        knowing = [watcher for watcher in watchers if watcher.knows(use)]
-        if knowing and self is ([w for w in knowing if w.mocks_call(use)] or knowing)[-1]:
-            self._take(use, self._node_of(use) or "")
-
-    def knows(self, use: ToolUse) -> bool:
-        """Whether the call is one of a node."""
-        return self._node_of(use) is not None
-
-    def mocks_call(self, use: ToolUse) -> bool:
-        """Whether the call is one of a node that has a mock here."""
-        return self._node_of(use) in self.mocks
+        if self is _responsible({watcher: watcher.named.node_of(use) for watcher in watchers}):
+            self._take(use, self.named.node_of(use) or "")
 
     def _watch_function_behind(self, use: ToolUse) -> None:
         """If a framework's tool is a mocked function, no recording may answer before the mock."""
-        functions = functions_in(use.tool) if self.mocks and self.named.functions else ()
-        if any(self.named.functions.get(function) in self.mocks for function in functions):
+        names = self.named.targets.names
+        if self.mocks and names and any(names.get(f) in self.mocks for f in functions_in(use.tool)):
             use.mocked = True
 
     def _take(self, use: ToolUse, name: str) -> None:
@@ -307,12 +287,18 @@ class NodeWatcher(Handler):
             self._served[name] += run.mocked
 
 
+def _responsible(nodes: Mapping[NodeWatcher, str | None]) -> NodeWatcher | None:
+    """The innermost watcher that mocks its name for a node, or else the innermost that knows it."""
+    knowing = [watcher for watcher, name in nodes.items() if name in watcher.named.nodes]
+    mocking = [watcher for watcher in knowing if nodes[watcher] in watcher.mocks]
+    return next(reversed(mocking or knowing), None)
+
+
 def _restore(watchers: list[NodeWatcher], nodes: list[dict[str, Any]]) -> bool:
     pairs = []
     for stored in nodes:
-        knowing = [watcher for watcher in watchers if stored["id"] in watcher.named.nodes]
-        mocking = [watcher for watcher in knowing if stored["id"] in watcher.mocks]
-        pairs += [(watcher, stored) for watcher in (mocking or knowing)[-1:]]
+        if watcher := _responsible(dict.fromkeys(watchers, stored["id"])):
+            pairs.append((watcher, stored))
     if any(watcher.mock_hash(stored["id"]) != stored["mock"] for watcher, stored in pairs):
         return False
     for watcher, stored in pairs:

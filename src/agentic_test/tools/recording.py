@@ -11,15 +11,21 @@ from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.interactions import Invocation, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.routing import may_be_model_call, route_of
-from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
+from agentic_test.errors import (
+    AgenticTestError,
+    CassetteError,
+    CassetteMismatchError,
+    SettingsError,
+)
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
 from agentic_test.tools.arguments import arguments_of, as_json
 from agentic_test.tools.errors import rebuild_error, store_error
-from agentic_test.tools.selection import (
+from agentic_test.tools.targets import (
+    TargetError,
+    Targets,
     ToolSelection,
     find_import_path,
-    load_functions,
     suggest_import_path,
 )
 from agentic_test.tools.typed_values import (
@@ -33,10 +39,16 @@ from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.wire import interception
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
-from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.tool_dispatch import ToolScope, note_tools, taken_over
-from agentic_test.wire.tool_use import Reach, ToolUse
+from agentic_test.wire.tool_dispatch import (
+    TOOL_HOOKS,
+    Reach,
+    ToolHandler,
+    ToolScope,
+    ToolUse,
+    note_tools,
+    require_hooks,
+)
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -90,7 +102,7 @@ def _ids_in(value: Any) -> Iterator[str]:
         yield from re.findall(r"[\w-]*\d[\w-]*", str(value))
 
 
-class ToolRecorder(Handler):
+class ToolRecorder(Handler, ToolHandler):
     """Answers a tool's call from the cassette, or lets the tool run and stores what comes of it."""
 
     layer = Layer.BESIDE_CASSETTE
@@ -98,6 +110,9 @@ class ToolRecorder(Handler):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._selection = ToolSelection(recorder.options.tools)
+        self.needs_hooks = recorder.mode is not CassetteMode.LIVE and (
+            self._selection.has_globs or recorder.options.mcp
+        )
         # Each function that has been taken over, with the name under which its calls are stored.
         self._functions: dict[FunctionType, str] = {}
         # The calls that may have paused for a person, whose answer then counts as an argument.
@@ -108,6 +123,8 @@ class ToolRecorder(Handler):
     @contextmanager
     def attached(self) -> Iterator[Self]:
         """Get the tool calls of a block. At its end, fail if a chosen tool has run unseen."""
+        if self.needs_hooks:
+            require_hooks()
         with TOOL_HOOKS.held(), interception.attached(self):
             yield self
         if self._recorder.mode is not CassetteMode.LIVE:
@@ -119,14 +136,15 @@ class ToolRecorder(Handler):
         """Take over the functions that the entries name, during a block."""
         project = self._recorder.options.project or find_project()
         with ExitStack() as stack:
+            # One by one, because importing a module may call a function of an earlier one.
             for import_path in self._selection.import_paths:
-                target, functions = load_functions(project, import_path)
-                if hasattr(target, "cache_clear"):  # What one test caches, the next would not call.
-                    target.cache_clear()
-                    stack.callback(target.cache_clear)
-                for function in functions:
-                    self._functions[function] = import_path.partition(":")[2]
-                    stack.enter_context(taken_over(function))
+                targets = Targets()
+                try:
+                    targets.add(project, import_path, import_path.partition(":")[2])
+                except TargetError as error:
+                    raise SettingsError(f"tools: {error}") from None
+                self._functions |= targets.names
+                stack.enter_context(targets.taken_over())
             yield
 
     def handle(self, call: Call) -> StubResponse | None:

@@ -13,9 +13,8 @@ from agentic_test.trace.observed import FORKED, ObservedCall
 from agentic_test.trace.tool_log import ToolLog
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call
-from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.messages import StubResponse
-from agentic_test.wire.tool_use import Reach, ToolUse
+from agentic_test.wire.tool_dispatch import TOOL_HOOKS, Reach, ToolHandler, ToolUse
 
 
 class PendingCall:
@@ -42,7 +41,7 @@ class PendingCall:
         return observed
 
 
-class Capture(ModelCallHandler):
+class Capture(ModelCallHandler, ToolHandler):
     """What `capture` returns: a sync or async context manager that gives a `Trace`."""
 
     def __init__(self, exclude: tuple[str, ...] = ()) -> None:

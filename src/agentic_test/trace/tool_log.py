@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentic_test.trace.tool_calls import StandIn, ToolCall
-from agentic_test.wire.tool_use import Reach, ToolUse
+from agentic_test.wire.tool_dispatch import Reach, ToolUse
 
 
 @dataclass(slots=True, eq=False)

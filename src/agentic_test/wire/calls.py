@@ -1,7 +1,8 @@
 """One intercepted call, and the handlers that may watch, answer or refuse it."""
 
+import mmap
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import IntEnum
@@ -10,9 +11,7 @@ from typing import Protocol
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.forks import ForkWatch
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.tool_use import Reach, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -66,12 +65,42 @@ class Retrier(Protocol):
         """A block around that wait."""
 
 
+class ForkWatch:
+    """Two flags in memory that a parent and its forked children share."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 2)
+        # Each process has its own copy of this attribute.
+        self.in_child = False
+
+    def report(self, *, refused: bool = False) -> None:
+        """Tell the parent that this child has made a call, and whether the call was refused."""
+        self._memory[0] = 1
+        if refused:
+            self._memory[1] = 1
+
+    @property
+    def called(self) -> bool:
+        """Whether any child has made a call, which the parent cannot see."""
+        return self._memory[0] == 1
+
+    @property
+    def refused(self) -> bool:
+        """Whether any child's call was refused."""
+        return self._memory[1] == 1
+
+    def forget_refusal(self) -> None:
+        """Clear `refused`, once the parent has dealt with it."""
+        self._memory[1] = 0
+
+
 class Handler:
-    """Watches or answers calls. It does no I/O, so sync and async code can share it.
+    """Watches or answers HTTP calls. It does no I/O, so sync and async code can share it.
 
     A subclass sets `layer` and overrides `wants` and `handle`. It gets the calls that are made
     inside `with interception.attached(handler)`. The other `handle_` methods are for the calls
-    that it cannot answer, and can only refuse or report.
+    that it cannot answer, and can only refuse or report. To get the calls of tools too, it also
+    derives from `tool_dispatch.ToolHandler`.
     """
 
     layer = Layer.TRACE
@@ -137,16 +166,6 @@ class Handler:
 
     def handle_on_network(self, call: "Call") -> None:
         """Refuse or report a call when it reaches a socket, after `call.await_network(self)`."""
-
-    def handle_tool(self, use: ToolUse) -> None:
-        """Watch a call of a tool, or answer it by setting `use.answer` if nobody has."""
-
-    def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
-        """The error for a tool call of uncertain owner, or a `late` one, if it must not run."""
-        return None
-
-    def note_tools(self, names: Collection[str], reach: Reach) -> None:
-        """Learn of tools that the agent has, and whether we can see them run."""
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """The error that the HTTP client should see after this handler raised `error`."""
@@ -223,11 +242,10 @@ class Call:
         """Offer the call to each handler. None means that the real transport is to send it."""
         for handler in self._ended:
             self._offer(handler, handler.handle_late)
-        if not self._owned:
-            for handler in self._handlers:
+        for handler in self._handlers:
+            if not self._owned:
                 handler.note_unowned(self)
-        for handler in self._handlers if self._owned else ():
-            if handler.changes_requests:
+            elif handler.changes_requests:
                 self._offer(handler, handler.change)
         for handler in self._handlers:
             if stub := self._offer(handler, self._method_of(handler)):

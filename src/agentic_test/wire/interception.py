@@ -2,46 +2,26 @@
 
 Use `attached` to give a handler the calls of a block. Use `activated` for a handler that gets
 only the calls made under `scope.using` or `scope.receiving`.
+
+Threads and thread pools are patched to inherit the scope, because a context variable alone does not
+reach them. A thread may outlive its block, so it keeps the patches in place while it runs.
 """
 
-import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
-from agentic_test.wire import scope, threads
-from agentic_test.wire.calls import Handler
-from agentic_test.wire.forks import ForkWatch
+from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.wire import scope
+from agentic_test.wire.calls import ForkWatch, Handler
+from agentic_test.wire.patch_table import CLIENTS, THREAD_POOLS, factories
 
 _active: dict[Handler, None] = {}
-
-
-def _adapter(name: str) -> PatchFactory:
-    """The `patches` function of a module in `adapters`, which is imported when it is needed."""
-
-    def patches(library: ModuleType) -> list[Patch]:
-        return list(importlib.import_module(f"{__package__}.adapters.{name}").patches(library))
-
-    return patches
-
-
-def _executor_patches(module: ModuleType) -> list[Patch]:
-    wrap = partial(threads.wrap_executor_submit, activated)
-    return [AttributePatch(module.ThreadPoolExecutor, "submit", wrap)]
-
-
-def _thread_pool_patches(module: ModuleType) -> list[Patch]:
-    # A pool of processes shares these methods, and must be left alone.
-    return [
-        AttributePatch(module.ThreadPool, name, threads.wrap_thread_pool_method, in_subclass=True)
-        for name in ("apply_async", "_map_async", "imap", "imap_unordered")
-    ]
 
 
 @contextmanager
@@ -106,24 +86,81 @@ def _after_fork_in_child() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
+
+def _held_for(job: scope.Job) -> ExitStack:
+    held = ExitStack()
+    if job.scope:
+        held.enter_context(activated())
+    return held
+
+
+def _wrap_thread_start(start: Callable[..., None]) -> Callable[..., None]:
+    """Make a new thread inherit the scope of the code that starts it."""
+
+    def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
+        job = scope.Job(scope.to_pass_on(), pooled=False)
+        scope.assign(thread, job)
+        if not job.scope or thread.ident is not None:
+            return start(thread, *args, **kwargs)
+        with _held_for(job) as held:
+            run, until_done = thread.run, ExitStack()
+
+            def run_and_release() -> None:
+                with until_done:
+                    vars(thread).pop("run", None)
+                    run()
+
+            until_done.push(held.pop_all())
+            vars(thread)["run"] = run_and_release
+            try:
+                start(thread, *args, **kwargs)
+            except Exception:
+                until_done.close()
+                raise
+
+    return wrapper
+
+
+def _wrap_executor_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make work in a ThreadPoolExecutor belong to the code that submitted it."""
+
+    def wrapper(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        job = scope.Job(scope.to_pass_on(), pooled=True)
+        # The pool's own threads belong to nobody, whoever causes them to start.
+        with _held_for(job) as held, scope.using(()):
+            future = submit(pool, lambda: job.run(function, *args, **kwargs))
+            until_done = held.pop_all()
+        future.add_done_callback(lambda _: until_done.close())
+        return future
+
+    return wrapper
+
+
+def _wrap_thread_pool_method(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a method of multiprocessing's ThreadPool that takes a function first."""
+
+    def wrapper(pool: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        origin = scope.Job(scope.to_pass_on(), pooled=True)
+
+        def work(*args: Any, **kwargs: Any) -> Any:
+            return origin.sibling().run(func, *args, **kwargs)
+
+        return method(pool, work if origin.scope else func, *args, **kwargs)
+
+    return wrapper
+
+
+def _pool_patches(module: ModuleType) -> list[Patch]:
+    if module.__name__ == "concurrent.futures.thread":
+        return [AttributePatch(module.ThreadPoolExecutor, "submit", _wrap_executor_submit)]
+    # A pool of processes shares these methods, and must be left alone.
+    return [
+        AttributePatch(module.ThreadPool, name, _wrap_thread_pool_method, in_subclass=True)
+        for name in ("apply_async", "_map_async", "imap", "imap_unordered")
+    ]
+
+
 _PATCHER: Patcher = Patcher(
-    AttributePatch(threading.Thread, "start", partial(threads.wrap_thread_start, activated)),
-    on_import={
-        "concurrent.futures.thread": _executor_patches,
-        "multiprocessing.pool": _thread_pool_patches,
-        "httpx": _adapter("httpx"),
-        "httpx2": _adapter("httpx"),
-        "urllib3": _adapter("urllib3"),
-        "aiohttp": _adapter("aiohttp"),
-        "botocore.httpsession": _adapter("botocore"),
-        "aiobotocore.httpsession": _adapter("aiobotocore"),
-        "dspy._vendor.lm15.transports._sync": _adapter("lm15"),
-        "dspy._vendor.lm15.transports._async": _adapter("lm15"),
-        "websockets.asyncio.client": _adapter("websockets"),
-        "websockets.sync.client": _adapter("websockets"),
-        "socket": _adapter("sockets"),
-        "ssl": _adapter("sockets"),
-        "grpc._channel": _adapter("grpc"),
-        "grpc.aio._channel": _adapter("grpc"),
-    },
+    AttributePatch(threading.Thread, "start", _wrap_thread_start),
+    on_import=factories(THREAD_POOLS, _pool_patches) | factories(CLIENTS),
 )

@@ -188,7 +188,9 @@ def start_call(request: Request) -> Call | None:
     """Begin an intercepted call. None means that no handler applies, so just send it."""
     if is_sending.get():
         watcher = carrier_watcher.get()
-        return watcher and Call(request, (watcher,), owned=True)
+        if watcher is None:
+            return None
+        return Call(request, (watcher,), owned=True)
     scope, owned = owners()
     ended = outlived()
     if ended:  # An open block that answers the same kind of call takes over from them.

@@ -29,8 +29,8 @@ from agentic_test.wire.messages import SOCKET_METHOD, NetworkFault, Request, Stu
 from agentic_test.wire.streams import WRITERS, Event
 
 Frame = str | bytes
-NORMAL_CLOSE = 1000
-_NORMAL_CODES = (1000, 1001, 1005)
+NORMAL_CLOSE, ABNORMAL_CLOSE = 1000, 1006
+NORMAL_CODES = (1000, 1001, 1005)
 # How long a reader waits in replay for a frame that only a further request could bring, if it sent
 # the last request itself, and if it did not.
 _PATIENCE = {True: 5.0, False: 60.0}
@@ -268,7 +268,7 @@ class Conversation:
     def server_closed(self, code: int, reason: str) -> None:
         """Note that the real connection has ended. An abnormal end is an outage."""
         with self._lock:
-            if self.closed is None and code not in _NORMAL_CODES:
+            if self.closed is None and code not in NORMAL_CODES:
                 self.fail(NetworkFault("broken", reason))
             elif self.closed is None:
                 self._add({"event": "close", "data": {"code": code, "reason": reason}})

@@ -31,8 +31,8 @@ from agentic_test.patching import variables_set
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.trace.cost import NEEDS_EXTRA, has_prices
 from agentic_test.wire import interception, scope
-from agentic_test.wire.frameworks import TOOL_HOOKS
 from agentic_test.wire.handoffs import QUEUE_WATCHER
+from agentic_test.wire.tool_dispatch import TOOL_HOOKS
 
 Listener = Callable[[CaseResult, Trial], None]
 # How often the timeouts of async agents are checked. An endless wait would ignore Ctrl-C on

@@ -4,7 +4,6 @@ import inspect
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +20,7 @@ from agentic_test.tools.mcp import messages
 from agentic_test.wire import interception, scope
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Handler, Layer, is_sending
+from agentic_test.wire.patch_table import MCP_TRANSPORTS, factories, private_attribute
 from agentic_test.wire.takeover import swap_patch
 
 if TYPE_CHECKING:
@@ -192,15 +192,10 @@ def _intercept(client: FunctionType, real: Callable[[], Any], arguments: dict[st
     return _recorded(server, opener, real, streams)
 
 
-def _patches(name: str, module: ModuleType) -> list[Patch]:
-    names = (name, name.replace("streamable_", "streamable"))
-    client = next(filter(None, (getattr(module, one, None) for one in names)))
+def _patches(module: ModuleType) -> list[Patch]:
+    name = f"{module.__name__.rpartition('.')[2]}_client"
+    client = private_attribute("mcp", module, name, name.replace("streamable_", "streamable"))
     return [swap_patch(client, _intercept)]
 
 
-_TRANSPORTS = Patcher(
-    on_import={
-        f"mcp.client.{name}": partial(_patches, f"{name}_client")
-        for name in ("stdio", "streamable_http", "sse")
-    }
-)
+_TRANSPORTS = Patcher(on_import=factories(MCP_TRANSPORTS, _patches))

@@ -1,13 +1,17 @@
-"""The adapter for botocore, which would wrap and retry an error that we raised in urllib3."""
+"""The adapter for botocore, which would wrap and retry an error that we raised in urllib3.
 
-from collections.abc import Callable
+The aiohttp adapter intercepts the calls of aiobotocore, which here is only kept from retrying ours.
+"""
+
+from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-from botocore.exceptions import EndpointConnectionError, ReadTimeoutError
+from botocore.exceptions import EndpointConnectionError, HTTPClientError, ReadTimeoutError
 
+from agentic_test.errors import AgenticTestError
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.adapters.urllib3 import copying_response, stub_response
 from agentic_test.wire.body_parsing import body_bytes
@@ -57,6 +61,20 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return wrapper
 
 
+def _wrap_async(send: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Any]:
+    async def wrapper(session: Any, request: Any) -> Any:
+        try:
+            return await send(session, request)
+        except HTTPClientError as error:
+            if isinstance(cause := error.kwargs.get("error"), AgenticTestError):
+                raise cause from None
+            raise
+
+    return wrapper
+
+
 def patches(httpsession: ModuleType) -> list[Patch]:
-    """The patches for `botocore.httpsession`."""
+    """The patches for `botocore.httpsession` or `aiobotocore.httpsession`."""
+    if httpsession.__name__.startswith("aio"):
+        return [AttributePatch(httpsession.AIOHTTPSession, "send", _wrap_async)]
     return [AttributePatch(httpsession.URLLib3Session, "send", _wrap)]

@@ -4,14 +4,16 @@ We cannot answer a gRPC call, so the handlers only refuse or report it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire import scope
 from agentic_test.wire.messages import Request
+from agentic_test.wire.patch_table import GRPC_CHANNELS, GRPC_METHODS, private_attribute
 
-_KINDS = ("UnaryUnary", "UnaryStream", "StreamUnary", "StreamStream")
+_private = partial(private_attribute, "grpcio")
 # The target of each async channel that was made in a block, by the id of its C channel. Its calls
 # do not know the target.
 _targets: dict[int, str] = {}
@@ -35,30 +37,26 @@ def _wrap_channel(init: Callable[..., None]) -> Callable[..., None]:
     def wrapper(channel: Any, target: Any, *args: Any, **kwargs: Any) -> None:
         _offer(_text(target))
         init(channel, target, *args, **kwargs)
-        _targets[id(getattr(channel, "_channel", channel))] = _text(target)
+        _targets[id(_private(channel, "_channel"))] = _text(target)
 
     return wrapper
 
 
 def _wrap_call(invoke: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(method: Any, *args: Any, **kwargs: Any) -> Any:
-        known = _targets.get(id(getattr(method, "_channel", None)), "localhost")
-        _offer(_text(getattr(method, "_target", known)), _text(getattr(method, "_method", "")))
+        known = _targets.get(id(_private(method, "_channel")), "localhost")
+        _offer(_text(getattr(method, "_target", known)), _text(_private(method, "_method")))
         return invoke(method, *args, **kwargs)
 
     return wrapper
 
 
 def patches(module: ModuleType) -> list[Patch]:
-    """The patches for `grpc._channel` or `grpc.aio._channel`."""
-    names = [f"{prefix}{kind}MultiCallable" for prefix in ("", "_") for kind in _KINDS]
-    callables = [getattr(module, name) for name in names if hasattr(module, name)]
-    return [
-        AttributePatch(module.Channel, "__init__", _wrap_channel),
-        *(
-            AttributePatch(owner, name, _wrap_call)
-            for owner in callables
-            for name in ("__call__", "with_call", "future")
-            if name in vars(owner)
-        ),
+    """The patches for the sync and the async channels of grpc."""
+    made: list[Patch] = [
+        AttributePatch(_private(module, path), "__init__", _wrap_channel) for path in GRPC_CHANNELS
     ]
+    for kind in (_private(module, path) for path in GRPC_METHODS):
+        names = ["__call__", *(name for name in ("with_call", "future") if name in vars(kind))]
+        made += [AttributePatch(kind, name, _wrap_call) for name in names]
+    return made

@@ -15,6 +15,7 @@ from agentic_test.patching import AttributePatch, Patcher
 from agentic_test.wire.body_parsing import body_bytes
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
+from agentic_test.wire.patch_table import PYTHON, private_attribute
 from agentic_test.wire.scope import start_call
 
 # Between `request` and `getresponse`: the answer, or the call that went live.
@@ -25,11 +26,13 @@ def _address(connection: HTTPConnection, url: str) -> str:
     if not url.startswith("/"):  # It is sent to a proxy.
         return url
     host, port = connection.host, connection.port
-    if tunnel := vars(connection).get("_tunnel_host"):
-        host, port = tunnel, vars(connection)["_tunnel_port"]
+    if tunnel := private_attribute(PYTHON, connection, "_tunnel_host"):
+        host, port = tunnel, private_attribute(PYTHON, connection, "_tunnel_port")
     scheme = "https" if connection.default_port == HTTPS_PORT else "http"
     host = f"[{host}]" if ":" in host else host
-    return f"{scheme}://{host}{'' if port == connection.default_port else f':{port}'}{url}"
+    if port != connection.default_port:
+        host = f"{host}:{port}"
+    return f"{scheme}://{host}{url}"
 
 
 def _response(

@@ -25,6 +25,7 @@ from agentic_test.wire.messages import (
     lowercase_headers,
     without_transit_headers,
 )
+from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
@@ -132,7 +133,7 @@ def copying_response(
         retries=real.retries,
         request_method=None if real.length_remaining != 0 else "HEAD",
         # requests reads cookies from it.
-        original_response=real._original_response,  # noqa: SLF001
+        original_response=private_attribute("urllib3", real, "_original_response"),
     )
 
 

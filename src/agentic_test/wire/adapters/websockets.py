@@ -14,13 +14,20 @@ from websockets.frames import Close
 from websockets.protocol import State
 
 from agentic_test.patching import AttributePatch, Patch
+from agentic_test.wire.adapters.socket_driver import AsyncDriver
 from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.messages import lowercase_headers
-from agentic_test.wire.websocket import Closed, Conversation, Frame, conversation_for
+from agentic_test.wire.websocket import (
+    ABNORMAL_CLOSE,
+    NORMAL_CODES,
+    Closed,
+    Conversation,
+    Frame,
+    conversation_for,
+)
 
 # A connector keeps them only inside a closure.
 _SUBPROTOCOLS = "agentic_test_subprotocols"
-_ABNORMAL = 1006
 # A reader of a live connection looks this often for frames that a recording has answered.
 _POLL_SECONDS = 0.05
 
@@ -43,13 +50,15 @@ def _conversation(connector: Any) -> Conversation | None:
 
 
 def _closed(error: Any) -> Closed:
-    return Closed(error.rcvd.code, error.rcvd.reason) if error.rcvd else Closed(_ABNORMAL, "")
+    return Closed(error.rcvd.code, error.rcvd.reason) if error.rcvd else Closed(ABNORMAL_CLOSE, "")
 
 
 def _error(closed: Closed) -> Exception:
     frame = Close(*closed)
-    kind = ConnectionClosedOK if closed.code in (1000, 1001, 1005) else ConnectionClosedError
-    error: Exception = kind(None, None) if closed.code == _ABNORMAL else kind(frame, frame, True)
+    kind = ConnectionClosedOK if closed.code in NORMAL_CODES else ConnectionClosedError
+    error: Exception = (
+        kind(None, None) if closed.code == ABNORMAL_CLOSE else kind(frame, frame, True)
+    )
     return error
 
 
@@ -107,8 +116,6 @@ class _AsyncConnection(_Connection):
     """Stands in for `websockets.asyncio.client.ClientConnection`."""
 
     def __init__(self, conversation: Conversation, connect: Callable[[], Any]) -> None:
-        from agentic_test.wire.adapters.socket_driver import AsyncDriver
-
         self._conversation = conversation
         self.driver = AsyncDriver(
             conversation, connect, lambda real, frame: real.send(frame), self._read

@@ -7,24 +7,27 @@ and the handling of errors go on as they would.
 import copy
 import functools
 from collections.abc import Callable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire import scope
-from agentic_test.wire.tool_dispatch import note_tools, run_async_tool, run_tool
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.patch_table import private_attribute
+from agentic_test.wire.tool_dispatch import ToolUse, note_tools, run_async_tool, run_tool
 
 
 def _resume_values() -> list[Any]:
     """What LangGraph's `interrupt` would return, read without using it up."""
     from langchain_core.runnables.config import ensure_config
 
-    scratchpad = ensure_config().get("configurable", {}).get("__pregel_scratchpad")
-    if scratchpad is None:
+    config = ensure_config().get("configurable", {})
+    if not any(key.startswith("__pregel") for key in config):  # The tool does not run in a graph.
         return []
+    scratchpad = private_attribute("langgraph", SimpleNamespace(**config), "__pregel_scratchpad")
     latest = scratchpad.get_null_resume(False)
-    return [*scratchpad.resume, *([] if latest is None else [latest])]
+    if latest is None:
+        return list(scratchpad.resume)
+    return [*scratchpad.resume, latest]
 
 
 def _use(tool: Any, given: Any, call_id: str | None) -> ToolUse:

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from agentic_test.patching import AttributePatch, Patch
-from agentic_test.wire.tool_dispatch import as_asked, note_tools, run_async_tool
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.patch_table import private_attribute
+from agentic_test.wire.tool_dispatch import ToolUse, as_asked, note_tools, run_async_tool
 
 _RESERVED_CODES = range(-32768, -31999)
 _METHOD_NOT_FOUND, _INVALID_PARAMS = -32601, -32602
@@ -20,7 +20,8 @@ def _result(text: str, **fields: Any) -> Any:
     return CallToolResult.model_validate({"content": [{"type": "text", "text": text}], **fields})
 
 
-def _from_output(schema: Any, output: Any) -> Any:
+def _from_output(session: Any, name: str, output: Any) -> Any:
+    schema = private_attribute("mcp", session, "_tool_output_schemas").get(name)
     value = to_jsonable_python(output)
     # A server wraps a result that is not an object in one that has only this field.
     wraps = isinstance(schema, dict) and list(schema.get("properties", ())) == ["result"]
@@ -41,13 +42,14 @@ def _wrap_call_tool(call_tool: Callable[..., Any]) -> Callable[..., Any]:
     async def wrapper(
         session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        stream = getattr(getattr(session, "_dispatcher", session), "_write_stream", None)
-        schema = getattr(session, "_tool_output_schemas", {}).get(name)
+        # A dispatcher that calls a server in this process has no stream.
+        holder = private_attribute("mcp", session, "_dispatcher", "_write_stream")
+        stream = getattr(holder, "_write_stream", holder)
         name_for_model, call_id = as_asked(name)
         use = ToolUse(name_for_model, dict(arguments or {}), call_id)
         use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
         use.is_outage = _is_outage
-        use.from_output = lambda output: _from_output(schema, output)
+        use.from_output = lambda output: _from_output(session, name, output)
         use.from_error = lambda error: _result(str(error), isError=True)
         return await run_async_tool(
             use, lambda: call_tool(session, name, arguments, *args, **kwargs)

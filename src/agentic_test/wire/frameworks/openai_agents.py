@@ -12,9 +12,9 @@ from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.jsontext import parse
+from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.takeover import swap_patch
-from agentic_test.wire.tool_dispatch import Asked, asked, note_tools, run_async_tool
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.tool_dispatch import Asked, ToolUse, asked, note_tools, run_async_tool
 
 
 def _is_refusal(error: BaseException) -> bool:
@@ -69,11 +69,10 @@ def _wrap_get_all_tools(get_all_tools: Callable[..., Any]) -> Callable[..., Any]
 
 
 def patches(module: ModuleType) -> list[Patch]:
-    """The patches for `agents.tool` or `agents.agent`. A project may have its own such modules."""
-    if hasattr(base := getattr(module, "AgentBase", None), "get_all_tools") and hasattr(
-        module, "StopAtTools"
-    ):
-        return [AttributePatch(base, "get_all_tools", _wrap_get_all_tools)]
-    names = ("_invoke_function_tool_with_metadata", "invoke_function_tool")
-    invoke = next(filter(None, (getattr(module, name, None) for name in names)), None)
-    return [swap_patch(invoke, _invoke)] if invoke and module.__name__ == "agents.tool" else []
+    """The patches for `agents.tool` or `agents.agent`."""
+    if module.__name__ == "agents.agent":
+        return [AttributePatch(module.AgentBase, "get_all_tools", _wrap_get_all_tools)]
+    invoke = module.invoke_function_tool
+    if "on_invoke_tool" not in invoke.__code__.co_names:  # Then the runner goes around it too.
+        invoke = private_attribute("openai-agents", module, "_invoke_function_tool_with_metadata")
+    return [swap_patch(invoke, _invoke)]

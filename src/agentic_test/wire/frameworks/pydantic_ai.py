@@ -8,8 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch
-from agentic_test.wire.tool_dispatch import Asked, as_asked, asked, note_tools, run_async_tool
-from agentic_test.wire.tool_use import ToolUse
+from agentic_test.wire.tool_dispatch import (
+    Asked,
+    ToolUse,
+    as_asked,
+    asked,
+    note_tools,
+    run_async_tool,
+)
 
 _NOT_RUN_HERE = ("output", "external")
 
@@ -53,12 +59,11 @@ def _wrap_function_call(call_tool: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def patches(module: ModuleType) -> list[Patch]:
-    """The patches for the module of one of three toolsets."""
-    if module.__name__.endswith("_output"):
-        return [AttributePatch(module.OutputToolset, "get_tools", _wrap_get_tools)]
-    if module.__name__.endswith("function"):
-        return [AttributePatch(module.FunctionToolset, "call_tool", _wrap_function_call)]
+    """The patches for the toolsets of `pydantic_ai`."""
+    combined, functions = module.toolsets.CombinedToolset, module.toolsets.FunctionToolset
     return [
-        AttributePatch(module.CombinedToolset, "get_tools", _wrap_get_tools),
-        AttributePatch(module.CombinedToolset, "call_tool", _wrap_outer_call),
+        AttributePatch(module._output.OutputToolset, "get_tools", _wrap_get_tools),  # noqa: SLF001
+        AttributePatch(combined, "get_tools", _wrap_get_tools),
+        AttributePatch(combined, "call_tool", _wrap_outer_call),
+        AttributePatch(functions, "call_tool", _wrap_function_call),
     ]

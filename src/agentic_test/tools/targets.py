@@ -1,10 +1,11 @@
-"""The entries of `tools=`, and which tools they choose."""
+"""Which tools a user means: by the name that the model uses, or by an import path."""
 
 import difflib
 import fnmatch
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -12,6 +13,7 @@ from agentic_test.errors import SettingsError
 from agentic_test.project.settings import Project
 from agentic_test.tools.classes import is_of_a_library
 from agentic_test.wire.takeover import functions_in, returns_a_value
+from agentic_test.wire.tool_dispatch import taken_over
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
@@ -64,16 +66,48 @@ class ToolSelection:
                 yield from ((glob, name) for name in close)
 
 
-def load_functions(project: Project, import_path: str) -> tuple[Any, list[FunctionType]]:
-    """The object at an import path, and the Python functions that do its work."""
-    target = project.load(import_path)
-    functions = functions_in(target)
-    if not functions or not all(map(returns_a_value, functions)):
-        raise SettingsError(
-            f'tools: "{import_path}" is neither a Python function that returns a value nor a tool '
-            "that holds one. Wrap it in a function of your own, and name that."
-        )
-    return target, functions
+class TargetError(Exception):
+    """An import path names something that cannot be taken over."""
+
+
+class Targets:
+    """The functions that import paths name, to be mocked, watched or recorded.
+
+    `names` gives each function the name under which it was added.
+    """
+
+    def __init__(self) -> None:
+        self.names: dict[FunctionType, str] = {}
+        self._caches: list[Any] = []
+
+    def add(self, project: Project, import_path: str, name: str) -> list[str]:
+        """Add the functions that do the work of an object. Returns the names that they had before.
+
+        Raises TargetError if it has none that can be taken over.
+        """
+        target = project.load(import_path)
+        functions = functions_in(target)
+        if not functions or not all(map(returns_a_value, functions)):
+            raise TargetError(
+                f'"{import_path}" is neither a Python function that returns a value nor a tool '
+                "that holds one. Wrap it in a function of your own, and name that."
+            )
+        if hasattr(target, "cache_clear"):
+            self._caches.append(target)
+        earlier = [self.names[function] for function in functions if function in self.names]
+        self.names |= dict.fromkeys(functions, name)
+        return earlier
+
+    @contextmanager
+    def taken_over(self) -> Iterator[None]:
+        """Offer the functions' calls to the tool handlers during a block."""
+        with ExitStack() as stack:
+            for cached in self._caches:  # What one block caches, the next would not call.
+                cached.cache_clear()
+                stack.callback(cached.cache_clear)
+            for function in self.names:
+                stack.enter_context(taken_over(function))
+            yield
 
 
 def find_import_path(name: str) -> str | None:
