@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentic_test.cassette.storage import upkeep
-from agentic_test.cassette.storage.last_pytest_run import LastPytestRun
-from agentic_test.evals.files.finding import find_files
+from agentic_test.cassette.ownership import LastPytestRun, is_of_project, prunable
+from agentic_test.cassette.storage.upkeep import is_cassette
+from agentic_test.evals.files.finding import eval_folders, find_files
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.files.planning import setup_takes
-from agentic_test.files import shown
+from agentic_test.evals.takes import FileTakes
+from agentic_test.files import files_under, shown
 from agentic_test.project.settings import Project
 
 
@@ -32,33 +32,11 @@ def unowned(project: Project, paths: Sequence[Path]) -> tuple[list[Path], str | 
     loader = Loader(project, agent="any:agent")
     cases = loader.load_each(find_files(project, (), []))
     loader.raise_problems()
-    takes = {case.takes(project).resolve() for case in cases}
-    takes |= {setup_takes(project).resolve()} if cases else set()
-    doubt = _doubt(last_run, list(upkeep.files_under([root], (".py",))))
+    folders = FileTakes(project, eval_folders(project)).owned_and_lost(cases)
+    doubt = _doubt(last_run, list(files_under([root], (".py",))))
     if last_run is None and not cases:
         doubt = "no pytest run is on record"
-    opened = set(map(Path, last_run.opened if last_run else ()))
-    opened |= {(root / project.settings.shared).resolve()} if project.settings.shared else set()
-
-    def is_ours(path: Path) -> bool:
-        """A project inside this one has runs of its own."""
-        return (
-            next((f for f in path.parents if f == root or (f / "pyproject.toml").exists()), None)
-            == root
-        )
-
-    found = (path.resolve() for path in upkeep.files_under(paths or [root], (".json",)))
-    return [
-        path
-        for path in found
-        if path not in opened
-        and takes.isdisjoint(path.parents[:2])  # A model's or a variant's are one folder down.
-        and is_ours(path)
-        and upkeep.is_cassette(path)
-        # Without a pytest run only takes can be judged, and one recorded since may have an owner.
-        and (
-            path.stat().st_mtime <= last_run.started
-            if last_run
-            else path.name.startswith("take-") or doubt
-        )
-    ], doubt
+    shared = project.settings.shared and (root / project.settings.shared).resolve()
+    found = (path.resolve() for path in files_under(paths or [root], (".json",)))
+    ours = (path for path in found if path != shared and is_of_project(path, root))
+    return list(filter(is_cassette, prunable(ours, last_run, *folders))), doubt
