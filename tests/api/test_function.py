@@ -1,7 +1,10 @@
 import asyncio
+import json
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from support.calls import say
 
 from agentic_test import (
@@ -17,6 +20,11 @@ from agentic_test import (
 class Label(BaseModel):
     name: str
     score: float
+
+
+class Query(BaseModel):
+    asked_at: datetime = Field(alias="askedAt")
+    limit: int = Field(default_factory=lambda: 3)
 
 
 def never():
@@ -51,9 +59,11 @@ def test_every_field_is_redacted_and_an_odd_value_is_refused(path):
     assert model(id="ann", name="ann") == {"id": "ann", "name": "ann"}
     cassette_of(model).close()
     assert "ann" not in path.read_text()
-    model = cassette_function("odd.json", live=lambda: set)
-    with pytest.raises(CassetteError, match="cannot store this set"):
+    model = cassette_function("odd.json", live=lambda: iter)
+    with pytest.raises(CassetteError, match="cannot store this list_iterator"):
         model([1])
+    with pytest.raises(CassetteError, match="cannot store this object"):
+        model(object())
 
 
 def test_its_own_http_calls_are_not_recorded_again_by_a_block_around_it(server, path):
@@ -64,3 +74,35 @@ def test_its_own_http_calls_are_not_recorded_again_by_a_block_around_it(server, 
             cassette_of(model).close()
             block.verify_exhausted()
     assert (len(server.requests), load_trace(path).steps) == (2, 1)
+
+
+def test_it_stores_whatever_a_tool_may_return(path):
+    value = {"price": Decimal("1.10"), "tags": {"a"}, 7: b"\xff", "$type": datetime.now(UTC)}
+    for live in (lambda: lambda day: value, never):
+        model = cassette_function(path, live=live)
+        assert model(datetime(2024, 1, 2, tzinfo=UTC)) == value
+        cassette_of(model).close()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_arguments_and_results_of_an_older_file_keep_their_meaning(version, path):
+    given = {"0": {"askedAt": "2024-01-02T00:00:00Z", "limit": 3}, "span": [0, 1]}
+    result = [
+        {"$model": f"{__name__}:Label", "fields": {"name": "a", "score": 1}},
+        {"$dict": {"$model": {"$tuple": [1]}}},
+        {"$type": "tuple", "$value": [{"$base64": "AA=="}]},
+    ]
+    exchange = {
+        "request": {"dialect": "provider", "method": "CALL", "url": "function", "json": given},
+        "response": {
+            "status": 200,
+            "headers": {"content-type": "application/json"},
+            "json": result,
+        },
+    }
+    top = {"format": "agentic-test cassette", "version": version, "exchanges": [exchange]}
+    path.write_text(json.dumps(top))
+    model = cassette_function(path, live=never)
+    answer = model(Query(askedAt=datetime(2024, 1, 2, tzinfo=UTC)), span=(0, 1))
+    assert answer == [Label(name="a", score=1), {"$model": (1,)}, result[2]]
+    cassette_of(model).close()

@@ -108,7 +108,7 @@ def test_without_the_option_tools_run_and_are_not_stored(make, server, path):
     for _ in range(2):
         with use_cassette(path):
             make(look_up)("hi")
-    assert (RAN, json.loads(path.read_text())["version"]) == (["7", "7"], 1)
+    assert (RAN, '"TOOL"' in path.read_text()) == (["7", "7"], False)
 
 
 def test_equal_calls_side_by_side_each_keep_their_own_result(make, entries, server, path):

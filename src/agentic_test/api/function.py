@@ -8,12 +8,18 @@ from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.api.bound import BINDING_ATTRIBUTE, Binding
 from agentic_test.api.cassette import StrPath
-from agentic_test.api.values import from_json, to_json
 from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
 from agentic_test.cassette.options import Arguments
 from agentic_test.errors import CassetteError
+from agentic_test.tools.typed_values import (
+    NotRebuiltError,
+    UnstorableError,
+    Untyped,
+    rebuild,
+    store_checked,
+)
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import purpose
@@ -40,15 +46,17 @@ class _RecordedFunction:
             raise self._binding.closed_error()
         with self._failing_the_cassette():
             by_position = {str(position): value for position, value in enumerate(args)}
-            request = Invocation("function", JsonBody(to_json(by_position | kwargs, typed=False)))
+            given = Untyped(exact=True).convert(by_position | kwargs)
+            request = Invocation("function", JsonBody(given))
             call = self._recorder.begin(request, purpose.get())
             if isinstance(recording := call.recording, FunctionCall | Note):
-                value = from_json(recording.result)
+                value = rebuild(recording.result)
                 awaited = isinstance(recording, FunctionCall) and recording.awaited
                 return _as_awaitable(value) if awaited else value
 
         def record(result: Any, *, awaited: bool) -> Any:
-            call.complete(FunctionCall(request, to_json(result, typed=True), awaited))
+            stored = store_checked(result, self._recorder.redactor)
+            call.complete(FunctionCall(request, stored, awaited))
             return result
 
         async def record_awaited(result: Awaitable[Any]) -> Any:
@@ -71,6 +79,18 @@ class _RecordedFunction:
     def _failing_the_cassette(self) -> Iterator[None]:
         try:
             yield
+        except UnstorableError as kind:
+            problem = (
+                f"cassette_function cannot store this {kind}. It takes JSON values, dataclasses "
+                "and pydantic models; convert the value inside the function."
+            )
+            raise self._recorder.fail(CassetteError(problem)) from None
+        except NotRebuiltError as error:
+            problem = (
+                f"The result in {self._recorder.name} cannot be replayed: {error}. To record it "
+                f"again: {self._recorder.wording.record_command()}"
+            )
+            raise self._recorder.fail(CassetteError(problem)) from None
         except CassetteError as error:
             self._recorder.fail(error)
             raise

@@ -22,7 +22,7 @@ from agentic_test.wire.jsontext import NOT_JSON, parse
 _DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # With these keys, a stored value says what type it has.
-_TYPE_KEYS = ("$model", "$type", "$value", "$base64")
+_TYPE_KEYS = ("$type", "$value", "$base64")
 _NAMES = ("token", "key", "secret", "auth", "pass")
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
@@ -96,7 +96,7 @@ class ValueRedactor:
     def _text_field(self, holder: Json, key: str, value: str, position: Position) -> str:
         if (id(holder), key) in self.done:
             return value
-        if key in ("$model", "$type"):
+        if key == "$type":
             return self.secrets.scrub(value)
         if key == "$base64" or (key == "blob" and "uri" in holder):  # The latter is MCP's.
             with suppress(ValueError):

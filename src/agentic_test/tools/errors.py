@@ -5,12 +5,13 @@ from typing import Any
 
 from pydantic_core import PydanticCustomError, ValidationError
 
-from agentic_test.tools.classes import find_class, name_of
 from agentic_test.tools.typed_values import (
     TYPE,
     VALUE,
     NotRebuiltError,
     UnstorableError,
+    find_class,
+    name_of,
     rebuild,
     storable,
     store,
@@ -55,11 +56,21 @@ def store_error(error: Exception, depth: int = 0) -> dict[str, Any]:
     }
 
 
+def store_checked_error(error: Exception) -> dict[str, Any]:
+    """Like `store_error`, but it raises UnstorableError if replay could not raise an equal one."""
+    stored = store_error(error)
+    if not isinstance(rebuild_error(stored), type(error)):
+        raise UnstorableError(type(error).__name__)
+    return stored
+
+
 def _problem(details: Any) -> dict[str, Any]:
     """One entry of a pydantic error."""
     context = {name: _store_or_describe(value) for name, value in details.get("ctx", {}).items()}
     stored = {name: _store_or_describe(details[name]) for name in ("type", "loc", "msg", "input")}
-    return stored | ({"ctx": context} if context else {})
+    if context:
+        stored["ctx"] = context
+    return stored
 
 
 def _validation_error(title: str, problems: list[Any]) -> ValidationError:
@@ -85,14 +96,11 @@ def _instance(kind: Any, contents: dict[str, Any]) -> Exception:
     error.args = args
     for name, value in contents.get("attributes", {}).items():
         with suppress(NotRebuiltError):
-            (setattr if name in _OS_ERROR_FIELDS and isinstance(error, OSError) else _put)(
-                error, name, rebuild(value)
-            )
+            if name in _OS_ERROR_FIELDS and isinstance(error, OSError):
+                setattr(error, name, rebuild(value))
+            else:
+                vars(error)[name] = rebuild(value)
     return error
-
-
-def _put(error: Exception, name: str, value: Any) -> None:
-    vars(error)[name] = value
 
 
 def rebuild_error(stored: dict[str, Any]) -> Exception:

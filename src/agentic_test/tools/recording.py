@@ -1,11 +1,12 @@
 """`ToolRecorder`: record and replay the tools that `tools=` chooses, in a recorder's cassette."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from agentic_test.cassette.call_record import CallRecord
 from agentic_test.cassette.interactions import Invocation, ToolRun
@@ -19,8 +20,7 @@ from agentic_test.errors import (
 )
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
-from agentic_test.tools.arguments import arguments_of, as_json
-from agentic_test.tools.errors import rebuild_error, store_error
+from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.targets import (
     TargetError,
     Targets,
@@ -29,10 +29,12 @@ from agentic_test.tools.targets import (
     suggest_import_path,
 )
 from agentic_test.tools.typed_values import (
+    CONTAINERS,
     NotRebuiltError,
     UnstorableError,
+    Untyped,
     rebuild,
-    store,
+    store_checked,
 )
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.tool_calls import ToolCall
@@ -55,6 +57,48 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 # The purpose of a model call inside a function that is replayed whole. No trace shows such a call,
 # because no trace of a replay could.
 _INSIDE_A_TOOL = "tool"
+_INJECTED_TYPE = re.compile(
+    r"Injected|RunContext|ToolContext|ToolRuntime|RunnableConfig|\bContext\b|Depends"
+)
+_INJECTED_NAMES = ("ctx", "context", "deps", "runtime", "run_manager", "callbacks")
+
+
+@lru_cache(maxsize=256)
+def _injected_parameters(function: FunctionType) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    by_type = (
+        p.name for p in parameters if _INJECTED_TYPE.search(f"{p.annotation!r} {type(p.default)}")
+    )
+    return frozenset(("self", "cls", *by_type))
+
+
+def _is_injected(name: str, value: Any, *, holds_live_object: bool) -> bool:
+    """Whether an argument of a function is a context, a connection or the settings."""
+    if any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__):
+        return True
+    if name in _INJECTED_NAMES:
+        return holds_live_object or not isinstance(value, str | int | float | list | dict | None)
+    return holds_live_object and not isinstance(value, CONTAINERS)
+
+
+def _arguments_of(use: ToolUse) -> dict[str, Any]:
+    """The arguments that are stored and matched, as JSON. Injected ones are left out."""
+    by_type = _injected_parameters(use.function) if use.function else ()
+    arguments = {}
+    for name, value in use.arguments.items():
+        if name in by_type:
+            continue
+        converter = Untyped()
+        try:
+            converted = converter.convert(value)
+        except RecursionError:
+            if isinstance(value, CONTAINERS):
+                raise
+            continue  # It is an object that refers to itself.
+        is_live = converter.met_live_object
+        if not ((use.function or is_live) and _is_injected(name, value, holds_live_object=is_live)):
+            arguments[name] = converted
+    return arguments
 
 
 class _RunningTool(ToolScope):
@@ -85,18 +129,12 @@ def _steers_the_agent(result: Any, error: BaseException | None) -> bool:
     return "GraphBubbleUp" in names or ("Command" in names and bool(getattr(result, "goto", None)))
 
 
-def _is_json(value: Any) -> bool:
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(inner) for key, inner in value.items())
-    if type(value) is list:
-        return all(map(_is_json, value))
-    return value is None or type(value) in (str, int, float, bool)
-
-
 def _ids_in(value: Any) -> Iterator[str]:
     """The values inside JSON that could identify something."""
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
             yield from _ids_in(inner)
     elif type(value) in (str, int):
         yield from re.findall(r"[\w-]*\d[\w-]*", str(value))
@@ -191,9 +229,9 @@ class ToolRecorder(Handler, ToolHandler):
             return
         use.taken = True
         with recorder.failing_on_error():
-            arguments = arguments_of(use)
+            arguments = _arguments_of(use)
             if (use.name, use.call_id) in self._paused and (answers := use.resumed_with()):
-                arguments["(resumed with)"] = as_json(answers)
+                arguments["(resumed with)"] = Untyped().convert(answers)
             request = Invocation(name, JsonBody(arguments), "TOOL")
             if use.mocked:
                 recorder.mark_used_by_mock(request, use.call_id)
@@ -225,9 +263,9 @@ class ToolRecorder(Handler, ToolHandler):
         if recording.ending == "runs":
             self._paused.add((use.name, use.call_id))
             return
+        raised = recording.ending == "raised"
         try:
-            raised = recording.ending == "raised"
-            result = (rebuild_error if raised else rebuild)(recording.result)
+            result = rebuild_error(recording.result) if raised else rebuild(recording.result)
         except NotRebuiltError as error:
             raise CassetteError(
                 f"The result of {use.name} in {self._recorder.name} cannot be replayed: {error}. "
@@ -273,10 +311,11 @@ class ToolRecorder(Handler, ToolHandler):
             call.complete(ToolRun(request, "runs", call_id=use.call_id))
             return
         try:
-            stored = self._stored(result, error)
-        except (UnstorableError, RecursionError) as problem:
-            too_deep = isinstance(problem, RecursionError)
-            kind = "value that is nested too deeply" if too_deep else problem
+            if error is None:
+                stored = store_checked(result, self._recorder.redactor)
+            else:
+                stored = store_checked_error(error)
+        except UnstorableError as kind:
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(
                 CassetteError(
@@ -286,26 +325,8 @@ class ToolRecorder(Handler, ToolHandler):
             ) from None
         running.hides_inner_calls = True
         nodes = [node() for node in running.nodes]
-        call.complete(
-            ToolRun(request, "returned" if error is None else "raised", stored, use.call_id, nodes)
-        )
-
-    def _stored(self, result: Any, error: Exception | None) -> Any:
-        """The result or the error as JSON. Raises UnstorableError if replay could not make it."""
-        if error is not None:
-            stored = store_error(error)
-            if not isinstance(rebuild_error(stored), type(error)):
-                raise UnstorableError(type(error).__name__)
-            return stored
-        stored = store(result)
-        if not _is_json(result):
-            try:
-                rebuild(stored)
-            except NotRebuiltError:
-                raise UnstorableError(type(result).__name__) from None
-            # The stored form may part a credential from the name that gives it away.
-            self._recorder.redactor().result(as_json(result))
-        return stored
+        ending: Literal["returned", "raised"] = "returned" if error is None else "raised"
+        call.complete(ToolRun(request, ending, stored, use.call_id, nodes))
 
     def _is_unreached(self, tool: ToolCall, model_call: ModelCall) -> bool:
         unseen = tool.ran is None and self._recorder.tool_log.reach.get(tool.name) != "exempt"

@@ -11,7 +11,7 @@ from typing import Any
 
 from agentic_test.errors import SettingsError
 from agentic_test.project.settings import Project
-from agentic_test.tools.classes import is_of_a_library
+from agentic_test.tools.typed_values import is_of_a_library
 from agentic_test.wire.takeover import functions_in, returns_a_value
 from agentic_test.wire.tool_dispatch import taken_over
 

@@ -1,16 +1,21 @@
-"""Store Python values as JSON that keeps their types. docs/formats.md describes the form.
+"""The one codec between Python values and JSON, for tools and for `cassette_function`.
 
-A value that JSON cannot hold becomes `{"$type": name, "$value": contents}`. Objects are rebuilt
-from their fields without calling their class, so no constructor runs because of a file.
+A result is stored with its types, as docs/formats.md describes: what JSON cannot hold becomes
+`{"$type": name, "$value": contents}`. An argument is only matched, and so loses its types.
+
+A file must never make us import anything or run a constructor. So a class is looked for among those
+that are imported, and an object is rebuilt from its fields.
 """
 
 import base64
 import dataclasses
+import inspect
 import ipaddress
 import math
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import closing, suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,8 +27,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretStr
 
-from agentic_test.tools import library_values
-from agentic_test.tools.classes import find_class, is_of_a_library, name_of
+from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.wire.jsontext import compact
 
 TYPE, VALUE, BASE64 = "$type", "$value", "$base64"
@@ -82,6 +86,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 # These are made from their text.
 _WRITTEN_AS_TEXT = (AnyUrl, ipaddress.IPv4Address, ipaddress.IPv6Address)
+CONTAINERS = (list, dict, set, tuple, BaseModel)
 # The key for the attributes that an object has besides its fields or items.
 _MORE = "__dict__"
 
@@ -122,13 +127,15 @@ def store(value: Any) -> Any:
         with suppress(UnicodeDecodeError):  # As text, it can be redacted and reviewed.
             return _typed("bytes", value.decode())
         return {BASE64: base64.b64encode(value).decode()}
-    for base in (str, int, float):
+    if isinstance(value, str):
+        return str.__str__(value)
+    for base in (int, float):
         if isinstance(value, base) and kind is not base:
-            return store(str.__str__(value) if isinstance(value, str) else base(value))
+            return store(base(value))
     for base_class, name, write, _ in _SIMPLE:
         if isinstance(value, base_class):
             return _typed(name, store(write(value)))
-    if simple := library_values.simplified(value):
+    if simple := _library_value(value):
         return _typed(simple[0], store(simple[1]))
     raise UnstorableError(name_of(kind).removeprefix("builtins:").replace(":", "."))
 
@@ -184,7 +191,7 @@ def rebuild(stored: Any) -> Any:
 
 
 def _rebuild_object(name: str, contents: Any) -> Any:
-    if read := library_values.reader_for(name):
+    if read := _library_reader(name):
         return read(rebuild(contents))
     kind: Any = find_class(name)
     if kind is None:
@@ -217,7 +224,9 @@ def _rebuild_object(name: str, contents: Any) -> Any:
 def _require_fields(
     name: str, stored: dict[str, Any], needed: Any, *, exactly: bool = True
 ) -> None:
-    changed = set(needed).symmetric_difference(stored) if exactly else set(needed) - stored.keys()
+    changed = set(needed) - stored.keys()
+    if exactly:
+        changed |= stored.keys() - set(needed)
     if changed:
         raise NotRebuiltError(f'{name} has changed: see its field "{min(changed)}"')
 
@@ -238,6 +247,29 @@ def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
     return model
 
 
+def store_checked(value: Any, redactor: LazyRedactor) -> Any:
+    """Like `store`, but it also raises if replay could not rebuild the value."""
+    try:
+        stored = store(value)
+        if not _is_json(value):
+            rebuild(stored)
+            # The stored form may part a credential from the name that gives it away.
+            redactor().result(Untyped().convert(value))
+    except NotRebuiltError:
+        raise UnstorableError(type(value).__name__) from None
+    except RecursionError:
+        raise UnstorableError("value that is nested too deeply") from None
+    return stored
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)
+
+
 def without_types(stored: Any) -> Any:
     """A stored value without the names of its types, for matching and for people to read."""
     if isinstance(stored, list):
@@ -250,3 +282,161 @@ def without_types(stored: Any) -> Any:
     if isinstance(contents, dict) and contents.keys() <= {"fields", "unset", "private", "json"}:
         contents = contents.get("fields", contents.get("json", contents))
     return without_types(contents)
+
+
+def _given_fields(model: BaseModel) -> Iterator[tuple[str, Any]]:
+    """The fields, without those that got a fresh default such as an id or the time."""
+    for name, value in model:
+        field = type(model).model_fields.get(name)
+        is_fresh = field and field.default_factory and name not in model.model_fields_set
+        if not is_fresh or isinstance(value, CONTAINERS):
+            yield name, value
+
+
+def _only_holds_data(value: Any) -> bool:
+    """Whether an object of an ordinary class is a value. A connection has methods and no `==`."""
+    kind = type(value)
+    if callable(value) or inspect.ismodule(value) or not getattr(value, "__dict__", None):
+        return False
+    methods = (n for n in dir(kind) if not n.startswith("_") and callable(getattr(kind, n, None)))
+    return "__eq__" in vars(kind) or not any(methods)
+
+
+class Untyped:
+    """Turns values into JSON as a model would have written them, for matching.
+
+    A live object, such as a connection, becomes the name of its type. With `exact`, it raises
+    UnstorableError instead, and a pydantic model counts with all that pydantic writes of it.
+    """
+
+    def __init__(self, *, exact: bool = False) -> None:
+        self._exact = exact
+        self.met_live_object = False
+
+    def convert(self, value: Any) -> Any:
+        """One value as JSON."""
+        if isinstance(value, BaseModel) and self._exact:
+            return value.model_dump(mode="json", by_alias=True, round_trip=True)
+        if isinstance(value, BaseModel):
+            value = dict(_given_fields(value))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping):
+            return {self._key(key): self.convert(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.convert, value))
+        try:
+            return without_types(store(value))
+        except UnstorableError:
+            if self._exact:
+                raise
+            if _only_holds_data(value):
+                return self.convert(vars(value))
+        self.met_live_object = True
+        return f"<{type(value).__name__}>"
+
+    def _key(self, key: Any) -> str:
+        return key if type(key) is str else str(self.convert(key))
+
+
+# The results of other libraries that tools often return.
+
+_HTTP_LIBRARIES = ("httpx", "httpx2")
+
+
+def _library_value(value: Any) -> tuple[str, Any] | None:
+    """The name under which the value is stored, and its contents. None for any other type."""
+    package, kind = type(value).__module__.partition(".")[0], type(value).__name__
+    if package == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufU":
+        return "numpy", {"dtype": str(value.dtype), "items": value.tolist()}
+    if package == "sqlite3" and kind == "Row":
+        return "sqlite3", [{name: value[n]} for n, name in enumerate(value.keys())]
+    if package in _HTTP_LIBRARIES and kind == "Request":
+        return f"{package} request", [value.method, str(value.url.copy_with(userinfo=b""))]
+    if package in _HTTP_LIBRARIES and kind == "Response" and value.is_stream_consumed:
+        contents = [value.status_code, value.headers.get("content-type", ""), value.content]
+        with suppress(RuntimeError):  # One that was made by hand has no request.
+            contents.append(value.request)
+        return package, contents
+    return None
+
+
+def _array(numpy: Any, contents: Any) -> Any:
+    return numpy.array(contents["items"], contents["dtype"])[()]
+
+
+def _row(sqlite3: Any, columns: Any) -> Any:
+    """A row takes its names from a cursor, so an empty database in memory makes one."""
+    pairs = [pair for column in columns for pair in column.items()]
+    names = ", ".join('0 AS "{}"'.format(name.replace('"', '""')) for name, _ in pairs)
+    with closing(sqlite3.Connection(":memory:")) as database:
+        return sqlite3.Row(database.execute(f"SELECT {names}"), tuple(v for _, v in pairs))
+
+
+def _request(library: Any, contents: Any) -> Any:
+    return library.Request(*contents)
+
+
+def _response(library: Any, contents: Any) -> Any:
+    status, content_type, content, *request = contents
+    headers = {"content-type": content_type}
+    return library.Response(
+        status, headers=headers, content=content, request=next(iter(request), None)
+    )
+
+
+_LIBRARY_READERS: dict[str, Callable[[Any, Any], Any]] = {
+    "numpy": _array,
+    "sqlite3": _row,
+    **dict.fromkeys(_HTTP_LIBRARIES, _response),
+    **{f"{library} request": _request for library in _HTTP_LIBRARIES},
+}
+
+
+def _library_reader(name: str) -> Callable[[Any], Any] | None:
+    """The function that makes such a value from its contents, if its library is imported."""
+    library = sys.modules.get(name.partition(" ")[0])
+    if name not in _LIBRARY_READERS or library is None:
+        return None
+    return lambda contents: _LIBRARY_READERS[name](library, contents)
+
+
+# Classes.
+
+
+def name_of(kind: type) -> str:
+    """The name under which a class is stored."""
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _subclasses(base: type) -> Iterator[type]:
+    seen, pending = set[int](), [base]
+    while pending:
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for kind in subclasses:
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                pending.append(kind)
+                yield kind
+
+
+def find_class(name: str, base: type = object) -> type | None:
+    """The imported subclass of `base` with this name, or None."""
+    module, _, qualified_name = name.partition(":")
+    found: object = sys.modules.get(module)
+    for part in qualified_name.split("."):
+        # A module's __getattr__ could import something.
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    # It is defined in a function, or is a generic model. The newest counts if there are several.
+    named = [
+        k for k in _subclasses(base) if k.__qualname__ == qualified_name and name_of(k) == name
+    ]
+    return named[-1] if named else None
+
+
+def is_of_a_library(module_name: str) -> bool:
+    """Whether an imported module is part of Python or of an installed package."""
+    file = str(getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__"))
+    return "site-packages" in file or module_name.partition(".")[0] in sys.stdlib_module_names

@@ -4,7 +4,8 @@
   model call or an MCP session that `include=` recorded as plain HTTP.
 - Version 2 has all of these stored properly, and `via` in some requests. But exchanges of version 1
   were copied into it unmarked, so its exchanges get the same allowances.
-- In both, a reference counts exchanges backwards.
+- In both, a reference counts exchanges backwards, and the result of a `cassette_function` has tags
+  of its own for its types.
 - The first release kept a suite's takes without a folder for the suite.
 """
 
@@ -14,7 +15,13 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from agentic_test.cassette.interactions import Allowance, HttpExchange, Interaction
+from agentic_test.cassette.interactions import (
+    Allowance,
+    FunctionCall,
+    HttpExchange,
+    Interaction,
+    Note,
+)
 from agentic_test.dialects.logins import asks_for_token
 from agentic_test.dialects.routing import DIALECTS, UNREAD
 from agentic_test.files import safe_name
@@ -35,8 +42,28 @@ def locate(back: str, holder: int) -> int:
     return holder + int(back)
 
 
+def _typed_value(value: Any) -> Any:
+    """The result of a `cassette_function` in the form of `tools.typed_values`."""
+    if isinstance(value, list):
+        return [_typed_value(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$model" in value:
+        return {"$type": value["$model"], "$value": {"json": value.get("fields")}}
+    if "$tuple" in value:
+        return {"$type": "tuple", "$value": _typed_value(value["$tuple"])}
+    if not isinstance(value := value.get("$dict", value), dict):
+        raise ValueError('"$dict" must hold an object')
+    fields = {key: _typed_value(inner) for key, inner in value.items()}
+    if "$type" in fields or "$base64" in fields:  # These were plain keys then.
+        return {"$type": "pairs", "$value": [list(pair) for pair in fields.items()]}
+    return fields
+
+
 def upgraded(interaction: Interaction) -> Interaction:
     """An interaction of an old file, with what it is allowed because of its age."""
+    if isinstance(interaction, FunctionCall | Note) and interaction.request.name == "function":
+        return replace(interaction, result=_typed_value(interaction.result))
     if not isinstance(interaction, HttpExchange):
         return interaction
     request = interaction.request

@@ -58,12 +58,12 @@ def _with_related_id(message: Json, value: Any) -> Json:
 
 def to_store(message: Json) -> Json:
     """A server's message without its ids."""
-    stored = {
+    stored: Json = {
         key: message[key] for key in ("method", "params", "result", "error") if key in message
     }
-    return _with_related_id(
-        stored | ({"asks": True} if {"method", "id"} <= message.keys() else {}), _THE_ID
-    )
+    if "method" in message and "id" in message:
+        stored["asks"] = True
+    return _with_related_id(stored, _THE_ID)
 
 
 def to_send(stored: Json, request: Json, new_id: str) -> Json | None:

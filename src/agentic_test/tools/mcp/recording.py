@@ -1,4 +1,8 @@
-"""`McpRecorder`: record and replay the MCP sessions of a block, in a recorder's cassette."""
+"""`McpRecorder`: record and replay the MCP sessions of a block, in a recorder's cassette.
+
+The other modules import the MCP SDK or the machinery for redaction, and so are imported only when a
+session opens.
+"""
 
 import inspect
 from collections import Counter
@@ -7,78 +11,23 @@ from contextlib import asynccontextmanager, contextmanager
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
-from msgspec.structs import replace
-
-from agentic_test.cassette.call_record import CallRecord
-from agentic_test.cassette.interactions import HttpExchange, McpCall, describes_server
+from agentic_test.cassette.interactions import HttpExchange
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError
 from agentic_test.patching import Patch, Patcher
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.tools.mcp import messages
 from agentic_test.wire import interception, scope
-from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Handler, Layer, is_sending
 from agentic_test.wire.patch_table import MCP_TRANSPORTS, factories, private_attribute
 from agentic_test.wire.takeover import swap_patch
 
 if TYPE_CHECKING:
     from agentic_test.tools.mcp.servers import Server
-    from agentic_test.tools.mcp.session import Session
+    from agentic_test.tools.mcp.session import Session, Tape
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
-# A client may keep a server's handshake and lists from one test to the next. A test that then runs
-# alone needs them, so each cassette gets a copy. These are the latest, by the server's identity.
-_descriptions: dict[str, dict[str, CallRecord]] = {}
 _open_sessions: "dict[Session, Server]" = {}
-
-
-class _Tape:
-    """One cassette's side of the sessions with one server."""
-
-    def __init__(self, recorder: Recorder, server: "Server", label: str) -> None:
-        self._recorder, self._server, self._label = recorder, server, label
-        self.session: Session | None = None
-        if not recorder.replay_only or server.secrets:
-            recorder.redactor.learn(server.secrets)
-
-    def begin_request(self, message: Json) -> CallRecord:
-        with self._recorder.failing_on_error():
-            request = messages.request_of(self._label, message)
-            call = self._recorder.begin(request)
-        if describes_server(request.name):
-            known = _descriptions.setdefault(self._server.identity, {})
-            known[repr((request.name, request.body.fields | {"server": ""}))] = call
-        return call
-
-    def check_reply(self, asked: Json, reply: Json, *, live: bool) -> None:
-        recorder, request = self._recorder, messages.reply_of(self._label, asked, reply)
-        with recorder.failing_on_error():
-            call = recorder.begin(request)
-            if call.recording is None:
-                call.complete(McpCall(request, []))
-            if call.recording is None and not live:
-                raise CassetteError(
-                    f"The client's {request.name} has changed, in the middle of a call that "
-                    f"{recorder.name} replays. Record it again: {recorder.wording.record_command()}"
-                )
-
-    def note_outage(self) -> None:
-        """Lose a call if the latest session broke off. The client may have sent it no request."""
-        if self.session and self.session.outage:
-            request = messages.request_of(self._label, {"method": "connect"})
-            self._recorder.begin(request).progress.lose(self.session.outage)
-
-    def keep_descriptions(self) -> None:
-        for call in list(_descriptions.get(self._server.identity, {}).values()):
-            if isinstance(known := call.outcome(), McpCall):
-                body = JsonBody(known.request.body.fields | {"server": self._label})
-                answer = [
-                    message for message in known.messages if message.keys() & {"result", "error"}
-                ]
-                self._recorder.keep(McpCall(replace(known.request, body=body), answer))
 
 
 class McpRecorder(Handler):
@@ -88,7 +37,7 @@ class McpRecorder(Handler):
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._tapes: dict[str, _Tape] = {}
+        self._tapes: dict[str, Tape] = {}
         self._labels: Counter[str] = Counter()
 
     @contextmanager
@@ -115,20 +64,23 @@ class McpRecorder(Handler):
             return False
         if options.mcp or url is None or not options.includes(url):
             return options.mcp
-        # Earlier releases recorded an included server's HTTP requests, and those still replay.
+        # An old recording may hold an included server's HTTP requests, and those still replay.
+        recordings = self.recorder.lookup.index.recordings
         exchanges = (
-            r for r in self.recorder.lookup.index.recordings if isinstance(r, HttpExchange)
+            r for r in recordings if isinstance(r, HttpExchange) and "other_kind" in r.allows
         )
         as_http = any(exchange.request.url.startswith(url.plain_url) for exchange in exchanges)
         return not (as_http and self.recorder.replay_only)
 
-    def tape(self, server: "Server") -> _Tape:
+    def tape(self, server: "Server") -> "Tape":
         """The tape for a server. Servers with one label are numbered in the order of first use."""
         if server.identity not in self._tapes:
+            from agentic_test.tools.mcp.session import Tape
+
             self._labels[server.label] += 1
             number = self._labels[server.label]
             label = server.label if number == 1 else f"{server.label} ({number})"
-            self._tapes[server.identity] = _Tape(self.recorder, server, label)
+            self._tapes[server.identity] = Tape(self.recorder, server, label)
         return self._tapes[server.identity]
 
 
@@ -153,7 +105,7 @@ async def _recorded(
 ) -> AsyncIterator[Any]:
     from agentic_test.tools.mcp.session import open_session
 
-    def find_tape() -> _Tape | None:
+    def find_tape() -> "Tape | None":
         if handler := _recorder_for(server):
             return handler.tape(server)
         if opener.recorder.mode is CassetteMode.REPLAY:
@@ -169,8 +121,7 @@ async def _recorded(
             await session.connect()
         _open_sessions[session] = server
         try:
-            session_id = lambda: session.transport[2]() if session.transport else None  # noqa: E731
-            yield (session.incoming, session, session_id)[:streams]
+            yield (session.incoming, session, session.id)[:streams]
         finally:
             del _open_sessions[session]
 

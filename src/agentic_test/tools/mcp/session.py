@@ -12,22 +12,25 @@ import math
 from collections.abc import AsyncIterator, Callable, Container
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import anyio
 import anyio.abc
 import anyio.lowlevel
 from mcp import types
 from mcp.shared.message import SessionMessage
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from agentic_test.cassette.call_record import CallRecord
-from agentic_test.cassette.interactions import Invocation, McpCall
+from agentic_test.cassette.interactions import Invocation, McpCall, describes_server
+from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.failures import REQUEST_STATUSES
 from agentic_test.dialects.json_access import Json, obj
 from agentic_test.errors import CassetteError
 from agentic_test.tools.mcp import messages
-from agentic_test.wire.bodies import StreamBody
+from agentic_test.tools.mcp.servers import Server
+from agentic_test.wire.bodies import JsonBody, StreamBody
 from agentic_test.wire.calls import Call, Handler, unintercepted
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import Request
@@ -38,15 +41,58 @@ _GONE = "an MCP server that did not start or went away"
 # A client starts a task for each notification. This lets that run before the next message arrives.
 _TURNS_FOR_A_CALLBACK = 5
 
+# A client may keep a server's handshake and lists from one test to the next. A test that then runs
+# alone needs them, so each cassette gets a copy. These are the latest, by the server's identity.
+_descriptions: dict[str, dict[str, CallRecord]] = {}
 
-class Tape(Protocol):
-    """One cassette's side of one session."""
+
+class Tape:
+    """One cassette's side of the sessions with one server."""
+
+    def __init__(self, recorder: Recorder, server: Server, label: str) -> None:
+        self._recorder, self._server, self._label = recorder, server, label
+        self.session: Session | None = None
+        if not recorder.replay_only or server.secrets:
+            recorder.redactor.learn(server.secrets)
 
     def begin_request(self, message: Json) -> CallRecord:
         """Begin the call for a client's request. Raises if it must be replayed and cannot be."""
+        with self._recorder.failing_on_error():
+            request = messages.request_of(self._label, message)
+            call = self._recorder.begin(request)
+        if describes_server(request.name):
+            known = _descriptions.setdefault(self._server.identity, {})
+            known[repr((request.name, request.body.fields | {"server": ""}))] = call
+        return call
 
     def check_reply(self, asked: Json, reply: Json, *, live: bool) -> None:
         """Match or record the client's reply to a server's request."""
+        recorder, request = self._recorder, messages.reply_of(self._label, asked, reply)
+        with recorder.failing_on_error():
+            call = recorder.begin(request)
+            if call.recording is None:
+                call.complete(McpCall(request, []))
+            if call.recording is None and not live:
+                raise CassetteError(
+                    f"The client's {request.name} has changed, in the middle of a call that "
+                    f"{recorder.name} replays. Record it again: {recorder.wording.record_command()}"
+                )
+
+    def note_outage(self) -> None:
+        """Lose a call if the latest session broke off. The client may have sent it no request."""
+        if self.session and self.session.outage:
+            request = messages.request_of(self._label, {"method": "connect"})
+            self._recorder.begin(request).progress.lose(self.session.outage)
+
+    def keep_descriptions(self) -> None:
+        """Copy into the cassette what is known of the server."""
+        for call in list(_descriptions.get(self._server.identity, {}).values()):
+            if isinstance(known := call.outcome(), McpCall):
+                body = JsonBody(known.request.body.fields | {"server": self._label})
+                answer = [
+                    message for message in known.messages if message.keys() & {"result", "error"}
+                ]
+                self._recorder.keep(McpCall(replace(known.request, body=body), answer))
 
 
 class _Live(NamedTuple):
@@ -149,6 +195,10 @@ class Session:
         # For each request of the server: its tape, the request, and what to replay after the reply.
         self._asked: dict[Any, tuple[Tape | None, Json, Callable[[], Any] | None]] = {}
 
+    def id(self) -> str | None:
+        """The id that an HTTP server has given to the session, for SDKs before version 2."""
+        return self.transport[2]() if self.transport else None
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -217,7 +267,7 @@ class Session:
 
     async def _replay(self, tape: Tape | None, stored: list[Json], request: Json) -> None:
         for number, item in enumerate(stored):
-            if item.get("closed"):  # The first releases recorded a server that went away.
+            if item.get("closed"):  # Only an old recording holds a server that went away.
                 return self._to_client.close()
             if message := messages.to_send(item, request, next(self._ids)):
                 self._deliver(SessionMessage(_MESSAGE.validate_python(message)))
@@ -229,8 +279,9 @@ class Session:
                         partial(self._replay, tape, rest, request),
                     )
                     break
-                for _ in range(_TURNS_FOR_A_CALLBACK * ("method" in item)):
-                    await anyio.lowlevel.checkpoint()
+                if "method" in item:
+                    for _ in range(_TURNS_FOR_A_CALLBACK):
+                        await anyio.lowlevel.checkpoint()
         return None
 
     def _deliver(self, item: Any) -> None:
