@@ -14,7 +14,7 @@ from support.environment import DUMMY_KEYS
 from support.loopback import Loopback, as_json, ask, messages_of
 
 from agentic_test import use_cassette
-from agentic_test.dialects.provider_side import without_tools
+from agentic_test.dialects.base import without_tools
 
 HELPDESK = [ROOT / "examples/helpdesk/tests/cassettes"]
 

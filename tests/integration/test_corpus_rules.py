@@ -11,7 +11,7 @@ from support.calls import NO_CERTIFICATES
 from support.corpus import conversations, exchanges_of, raw_answer, target
 
 from agentic_test import CassetteError, EvalCheck, capture, require, use_cassette
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import parse_response_body
 
 SECRET = "zq7Xw2Kv9Jy4Zp8Hb3Qf"
 pytestmark = pytest.mark.filterwarnings("ignore::agentic_test.errors.CassetteWarning")

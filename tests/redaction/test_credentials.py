@@ -21,7 +21,7 @@ from agentic_test import (
     EvalSuite,
     use_cassette,
 )
-from agentic_test.redaction.randomness import looks_random
+from agentic_test.redaction.credentials import looks_random
 
 SECRET = "k3y0a1b2c3d4e5f6"
 JWT = "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjM0In0.c2lnbmF0dXJl"

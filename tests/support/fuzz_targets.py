@@ -31,8 +31,7 @@ from agentic_test.reports.cassettes import show
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.junit import to_junit
 from agentic_test.tools.mcp import messages as mcp
-from agentic_test.wire.bodies import EmptyBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import EmptyBody, parse_response_body
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import MEDIA_TYPES

@@ -11,8 +11,7 @@ from support.strategies import json_values, texts
 from agentic_test import NO_RESULT, Usage, capture, load_trace, use_cassette
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.routing import DIALECTS, route_of_path
-from agentic_test.wire.bodies import JsonBody, StreamBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import JsonBody, StreamBody, parse_response_body
 from agentic_test.wire.messages import Response
 
 GEMINI = "/v1beta/models/m:generateContent"

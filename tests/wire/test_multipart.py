@@ -8,8 +8,7 @@ import urllib3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentic_test.wire.bodies import DigestBody, MultipartBody
-from agentic_test.wire.body_parsing import parse_request_body
+from agentic_test.wire.bodies import DigestBody, MultipartBody, parse_request_body
 
 awkward = st.sampled_from(
     [b"\r", b"\n", b"\r\n", b"--", b"From x", b"a: b", b"\xff", b"\x0c", b"=3D"]

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.strategies import json_values, texts
 
-from agentic_test.wire.bodies import StreamBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import StreamBody, parse_response_body
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.streams import MEDIA_TYPES
 

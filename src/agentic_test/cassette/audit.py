@@ -19,7 +19,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown
 from agentic_test.redaction import credentials, streamed_text
-from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
+from agentic_test.redaction.credentials import MIN_LENGTH, looks_random
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.bodies import BytesBody, StreamBody
 

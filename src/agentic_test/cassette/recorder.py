@@ -78,7 +78,7 @@ class Recorder(ModelCallHandler):
             if self.replay_only:
                 stack.enter_context(placeholders_for_block(self.options.placeholder_env))
             if self.replay_only and self.options.block_network == "all":
-                from agentic_test.wire.adapters.connections import CONNECTION_WATCHER
+                from agentic_test.wire.adapters.sockets import CONNECTION_WATCHER
 
                 stack.enter_context(CONNECTION_WATCHER.held())
             self._while_open = stack.pop_all()

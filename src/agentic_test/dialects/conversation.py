@@ -74,7 +74,9 @@ class ToolResult:
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
             value = value[0].get("text", value[0].get("json", value))
         if isinstance(value, str) and value.lstrip().startswith(("{", "[", "null")):
-            value = value if (parsed := parse(value)) is NOT_JSON else parsed
+            parsed = parse(value)
+            if parsed is not NOT_JSON:
+                value = parsed
         return cls(str(id or ""), str(name or ""), value)
 
 

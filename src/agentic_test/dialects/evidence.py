@@ -83,7 +83,8 @@ def _is_among(item: Json, name: str, known: Sequence[ToolRequest], in_stream: bo
     if ids and any(request.id for request in known):
         return any(request.id in ids for request in known)
     arguments = next((item[key] for key in _ARGUMENT_FIELDS if item.get(key)), None)
-    arguments = parse(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = parse(arguments)
     # A stream may split the name or the arguments, and then only the name can be compared.
     whole = isinstance(arguments, dict) and arguments
     if whole:
@@ -119,9 +120,9 @@ def broken_off(route: Route, response: Response, reply: Reply) -> str | None:
     # A plugin's dialect need not say how its streams end.
     if finished or ends_in_refusal(response.body) or route.dialect not in BUILT_IN_DIALECTS:
         return None
-    return (
-        None if any(map(route.dialect.ended, response.body.events[-3:])) else "its stream broke off"
-    )
+    if any(map(route.dialect.ended, response.body.events[-3:])):
+        return None
+    return "its stream broke off"
 
 
 def reports_generated_tokens(response: Response) -> bool:

@@ -139,7 +139,9 @@ class Provider:
         """The base URL that its SDK would use now."""
         url = os.environ.get(self.base_url_variable)
         url = url or self.default_url().removesuffix(self.api_path)
-        return (url if "://" in url else f"http://{url}").rstrip("/")
+        if "://" not in url:
+            url = f"http://{url}"
+        return url.rstrip("/")
 
     def api_url(self) -> str:
         """The URL to which a dialect's path is added for our own requests."""

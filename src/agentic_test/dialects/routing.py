@@ -13,7 +13,6 @@ from agentic_test.dialects.google.gemini import Gemini
 from agentic_test.dialects.google.interactions import GeminiInteractions
 from agentic_test.dialects.google.live import GeminiLive
 from agentic_test.dialects.json_access import Json
-from agentic_test.dialects.logins import asks_for_token, made_for_an_sdk
 from agentic_test.dialects.ollama.chat import Ollama
 from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.openai.other import OpenAIOther
@@ -22,8 +21,8 @@ from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.wire import websocket
-from agentic_test.wire.bodies import DigestBody
-from agentic_test.wire.callers import is_in
+from agentic_test.wire.bodies import DigestBody, RequestBody
+from agentic_test.wire.callers import is_in, sending_module
 from agentic_test.wire.messages import SOCKET_METHOD, Request
 
 # The first one whose URL pattern matches is used.
@@ -159,13 +158,38 @@ def may_be_model_call(request: Request) -> bool:
     )
 
 
+def is_oauth_grant(body: RequestBody) -> bool:
+    """Whether a request's body asks an OAuth server for a token."""
+    return isinstance(body.fields.get("grant_type"), str)
+
+
+def asks_for_token(method: str, path: str, body: RequestBody) -> bool:
+    """Whether a request asks for an access token, for whichever service."""
+    if known_providers().matches("token_path_pattern", path):
+        return True
+    return method == "POST" and is_oauth_grant(body)
+
+
+def _made_for_an_sdk() -> bool:
+    """Whether a provider's SDK makes the current request, directly or through a login library.
+
+    A tool may use the same library to log in to a database, and its token must stay real.
+    """
+    providers = known_providers()
+    caller = sending_module(skipping=providers.login_packages)
+    return is_in(caller, providers.sdk_packages + providers.login_user_packages)
+
+
 def is_login(request: Request) -> bool:
-    """Whether the request fetches an access token for a provider's SDK."""
+    """Whether the request fetches an access token for a provider's SDK.
+
+    Such a request and its response hold nothing but credentials, so they are never stored.
+    """
     if request.excluded or _routes_by_url(request.method, request.parts.path):
         return False
     if not asks_for_token(request.method, request.parts.path, request.body):
         return False
-    return _goes_to_provider(request) or made_for_an_sdk()
+    return _goes_to_provider(request) or _made_for_an_sdk()
 
 
 def _is_model_stream(request: Request) -> bool:
@@ -184,7 +208,9 @@ def _socket_protocol(handshake: Request) -> websocket.SocketProtocol | None:
     routes = _routes_by_url(SOCKET_METHOD, handshake.parts.path)
     if not (routes and _is_model_stream(handshake)):
         return None
-    return dialect if isinstance(dialect := routes[0].dialect, SocketDialect) else ResponsesSocket()
+    if isinstance(dialect := routes[0].dialect, SocketDialect):
+        return dialect
+    return ResponsesSocket()
 
 
 websocket.protocol_finders.append(_socket_protocol)
@@ -214,7 +240,9 @@ def route_of(request: Request) -> Route | None:
         return route
     # A custom transport may lead to the application under test, whose own API may look like a
     # model's. If it leads to the network, the request is judged again there.
-    if to_provider or request.transport != "custom":
-        route = route_of_body(method, path, request.body.fields)
-        return route or (unread_route(method, path) if to_provider else None)
-    return None
+    if request.transport == "custom" and not to_provider:
+        return None
+    route = route_of_body(method, path, request.body.fields)
+    if route is None and to_provider:
+        return unread_route(method, path)
+    return route

@@ -28,11 +28,9 @@ def without(holder: Any, defaults: Mapping[str, Any] | None = None) -> Any:
 
 def changed(holder: Any, key: str, change: Callable[[Any], Any]) -> Any:
     """An object with one field changed, if it has that field."""
-    return (
-        holder | {key: change(holder[key])}
-        if isinstance(holder, dict) and key in holder
-        else holder
-    )
+    if isinstance(holder, dict) and key in holder:
+        return holder | {key: change(holder[key])}
+    return holder
 
 
 def each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -86,8 +84,9 @@ def results_in_order(items: Any, call_of: Callable[[Any], str], calls: list[str]
 def with_unix_line_ends(value: Any) -> Any:
     """A JSON value with LF in place of CRLF, also in texts that are themselves JSON."""
     if isinstance(value, str):
-        is_json = "\\r\\n" in value and parse(value) is not NOT_JSON
-        return (value.replace("\\r\\n", "\\n") if is_json else value).replace("\r\n", "\n")
+        if "\\r\\n" in value and parse(value) is not NOT_JSON:
+            value = value.replace("\\r\\n", "\\n")
+        return value.replace("\r\n", "\n")
     if isinstance(value, dict):
         return {key: with_unix_line_ends(inner) for key, inner in value.items()}
     return each(with_unix_line_ends)(value)

@@ -1,6 +1,6 @@
 """Send a live model call again after a rate limit or an outage, and slow the run down.
 
-This is the policy. The loop is `wire.resending`, which every adapter runs.
+This is the policy. The loop is `wire.calls.resending`, which every adapter runs.
 """
 
 import random

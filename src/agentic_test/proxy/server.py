@@ -151,14 +151,18 @@ class _Forwarder(BaseHTTPRequestHandler):
             if name not in _HOP_HEADERS:
                 self.send_header(name, value)
         empty = response.status_code in (204, 304)
-        self.send_header(*(("content-length", "0") if empty else ("transfer-encoding", "chunked")))
+        if empty:
+            self.send_header("content-length", "0")
+        else:
+            self.send_header("transfer-encoding", "chunked")
         self.end_headers()
         for chunk in response.iter_bytes():
             self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
             wait = _HANG_UP_SECONDS if response.extensions.get(CUT) else 0
             if select.select([self.connection], [], [], wait)[0]:
                 return  # The client has hung up: it sends nothing else while it waits.
-        self.wfile.write(b"" if empty else b"0\r\n\r\n")
+        if not empty:
+            self.wfile.write(b"0\r\n\r\n")
         self.close_connection = False
 
     do_POST = do_GET = do_PUT = do_PATCH = do_DELETE = _serve

@@ -10,10 +10,12 @@ from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
 from agentic_test.dialects.providers import known_providers
-from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.wire.messages import Request
 
 REDACTED = "[REDACTED]"
+# A shorter value is a dummy such as "test", and scrubbing it would corrupt prompts.
+MIN_LENGTH = 12
+
 
 _FIELD_NAMES = (
     r"(?:proxy[_-]?)?authorization(?:[_-]?token)?"
@@ -97,14 +99,18 @@ def kind_of_field(name: str) -> FieldKind | None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
     if _PASSWORD.fullmatch(words):
         return "password"
-    return "likely" if _LIKELY_CREDENTIAL.fullmatch(words) and not _CURSOR.search(words) else None
+    if _LIKELY_CREDENTIAL.fullmatch(words) and not _CURSOR.search(words):
+        return "likely"
+    return None
 
 
 def in_field(name: str, value: str) -> str | None:
     """The credential in a field's value. Prose, such as "approved by Ann", is not one."""
     kind = kind_of_field(name)
     found = kind and re.fullmatch(rf"(?:(?i:bearer|basic|token) )?(\S{{{MIN_LENGTH},}})", value)
-    return found[1] if found and (kind != "likely" or looks_random(found[1])) else None
+    if found and (kind != "likely" or looks_random(found[1])):
+        return found[1]
+    return None
 
 
 def _is_words(value: str) -> bool:
@@ -194,7 +200,8 @@ def in_text(text: str) -> Iterator[str]:
         yield from in_credential_fields(text)
         yield from _in_pairs(text)
         yield from _JWT.findall(text)
-        yield from _PRIVATE_KEY.findall(text) if "PRIVATE KEY" in text else ()
+        if "PRIVATE KEY" in text:
+            yield from _PRIVATE_KEY.findall(text)
         for query in _ENCODED_URL.findall(text):  # A URL inside another one's query.
             yield from _in_pairs(unquote(query))
         yield from filter(looks_random, _URL_PASSWORD.findall(text))
@@ -239,3 +246,54 @@ def _is_secret(variable: str) -> bool:
 
 def _is_secret_value(value: str) -> bool:
     return looks_random(value) or "PRIVATE KEY-----" in value
+
+
+# Telling a value that looks generated, such as a key, from one that a person chose as a name.
+
+_RUN = re.compile(r"[A-Za-z0-9]{8,}")
+_NOT_A_SECRET = re.compile(r"\s|^[~.]?/.*\.\w+$|^[~.]/|^\w+://[^@]*$|\.(json|pem|key|txt|p12)$")
+_SIGNS = re.compile(
+    r"""
+    \d[A-Za-z]+\d | [A-Za-z]\d+[A-Za-z]+\d     # Letters and digits take turns.
+    | [a-z]\d+[a-z] | [A-Z]\d+[A-Z](?![a-z]{2})
+    | (?i:[b-df-hj-np-tv-xz]{7})                # No word has so many consonants in a row.
+    | (?:[a-z][A-Z]+[a-z]{0,2}){3}              # The case changes faster than in camelCase.
+    | \d{16}
+    """,
+    re.VERBOSE,
+)
+_HEX = re.compile(r"(?=.*\d)(?=.*[a-f])[\da-f]{12,}", re.I)
+_VERSION_OR_YEAR = re.compile(r"[vV]\d\d?|(?<!\d)(?:19|20)\d\d(?!\d)|(?i:q[1-4]|i18n|b2[bc]|e2e)")
+_WORD = re.compile(r"(?=.*[aeiouy])(?!.*[^aeiouy]{4})[A-Za-z][a-z]{2,}")
+_LONG_RUN = 16
+
+
+def _is_random_run(run: str) -> bool:
+    if _HEX.fullmatch(run):
+        return True
+    if len(run) >= 2 * _LONG_RUN:
+        return not (run.isalpha() and run.istitle())
+    run = _VERSION_OR_YEAR.sub("", run)
+    mixed = not (run.isalpha() or run.isdecimal())
+    many_capitals = 4 * sum(map(str.isupper, run)) >= len(run) and not run.isupper()
+    return bool(_SIGNS.search(run)) or (len(run) >= _LONG_RUN and (mixed or many_capitals))
+
+
+def _changes_kind_often(value: str) -> bool:
+    """Whether small letters, capitals and digits take turns more often than in any name."""
+    if value.islower() or value.isupper() or not any(map(str.isupper, value)):
+        return False
+    pieces = re.findall(r"[A-Z]?[a-z]{3,}|[a-z]+|[A-Z]+|\d+", value)
+    in_words = sum(len(piece) for piece in pieces if _WORD.fullmatch(piece))
+    return 2 * in_words < len(value) and 3 * len(pieces) >= len(value)
+
+
+def looks_random(value: str) -> bool:
+    """Whether a value is long enough for a secret, and is no name, path or sentence."""
+    if len(value) < MIN_LENGTH or _NOT_A_SECRET.search(value):
+        return False
+    if _changes_kind_often(value):
+        return True
+    # The groups of a UUID, and the pieces between a password's symbols, are short.
+    runs = _RUN.findall(value) + _RUN.findall(re.sub(r"[^\w./:-]", "", value))
+    return any(map(_is_random_run, runs))

@@ -117,7 +117,8 @@ def may_be_binary(key: str) -> bool:
 
 def drop_token_lists(value: Any) -> None:
     """Empty the lists of log probabilities in place. They repeat the text token by token."""
-    for item in value if isinstance(value, list) else [value]:
+    items = value if isinstance(value, list) else [value]
+    for item in items:
         if isinstance(item, dict):
             for key, inner in item.items():
                 if key in known_providers().token_list_fields:

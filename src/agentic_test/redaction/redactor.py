@@ -12,7 +12,7 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD
-from agentic_test.redaction import RedactFunction, credentials, headers, responses
+from agentic_test.redaction import RedactFunction, credentials, responses
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.protocol_fields import (
     MCP_MESSAGE,
@@ -93,7 +93,8 @@ class Redactor:
         base, _, query = url.partition("?")
         if "@" in base and (parts := urlsplit(base)).netloc:
             base = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        self.secrets.learn(credentials.in_query(query) if query else ())
+        if query:
+            self.secrets.learn(credentials.in_query(query))
         if is_service_call:
             base = self._path(base)
         elif unread:
@@ -170,13 +171,13 @@ class Redactor:
             raw = marshal.dumps(item, 2)
             if raw not in parts:
                 if self.redact or self._may_hold_secret(key.encode(errors="replace") + raw):
-                    values = (
-                        self._answers
-                        if _is_earlier_answer(item) and not is_service_call
-                        else self._values
-                    )
-                    whole = values.value({key: [item] if listed else item}, position)
-                    (item,) = next(iter(whole.values())) if listed else whole.values()
+                    values = self._values
+                    if _is_earlier_answer(item) and not is_service_call:
+                        values = self._answers
+                    if listed:
+                        ((item,),) = values.value({key: [item]}, position).values()
+                    else:
+                        (item,) = values.value({key: item}, position).values()
                 parts[raw] = item
             redacted.append(parts[raw])
         return redacted
@@ -196,11 +197,10 @@ class Redactor:
         """A redacted copy of a response, with only the headers that a cassette stores."""
 
         def redact() -> Response:
-            stored = (
-                self._service_headers(response)
-                if is_service_call
-                else self._headers(response, route)
-            )
+            if is_service_call:
+                stored = self._service_headers(response)
+            else:
+                stored = self._headers(response, route)
             body = self._response_body(response, route, is_service_call)
             return Response(response.status, stored, body, response.cut)
 
@@ -208,7 +208,7 @@ class Redactor:
 
     def _headers(self, response: Response, route: Route) -> dict[str, str]:
         given = response.headers
-        plain, urls = headers.of_provider(response.status, route.dialect)
+        plain, urls = responses.provider_headers(response.status, route.dialect)
         stored = {name: self.secrets.scrub(given[name]) for name in plain if name in given}
         return stored | {
             name: self.url(given[name], is_service_call=False) for name in urls if name in given
@@ -216,7 +216,7 @@ class Redactor:
 
     def _service_headers(self, response: Response) -> dict[str, str]:
         stored = {}
-        for name in headers.of_other_service(response):
+        for name in responses.service_headers(response):
             value = response.headers[name]
             if name.startswith("content-") and name not in (
                 "content-disposition",
@@ -260,6 +260,7 @@ def for_plain_text(redact: RedactFunction | None) -> Redactor:
     keys = known_providers().key_pattern
 
     def without_keys(text: str) -> str:
-        return redact(keys.sub(REDACTED, text)) if redact else keys.sub(REDACTED, text)
+        text = keys.sub(REDACTED, text)
+        return redact(text) if redact else text
 
     return Redactor(without_keys)

@@ -1,4 +1,4 @@
-"""Redact the body of a response.
+"""Redact the body of a response, and choose the headers that a cassette stores.
 
 A model's own JSON is stored as values, which read well in a review. Any other answer keeps its
 exact bytes, because code may pass it on as text.
@@ -15,6 +15,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.failures import RETRY_HEADER
+from agentic_test.dialects.providers import known_providers
 from agentic_test.redaction.protocol_fields import (
     TOP_LEVEL,
     USER_DATA,
@@ -30,13 +32,21 @@ from agentic_test.wire.bodies import (
     ResponseBody,
     StreamBody,
     TextBody,
+    parse_response_body,
 )
-from agentic_test.wire.body_parsing import parse_response_body
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import DONE, read_aws_as_text
 
 _TEXT_TYPE = re.compile(r"^text/|json|xml|yaml|javascript|urlencoded")
 _LINE = re.compile(r"((?:data|event|id|retry|): ?)?([^\r\n]+)")
+# Cookies, and the headers that describe one transfer and would change with each recording.
+_VOLATILE = re.compile(
+    r"set-cookie2?|connection|keep-alive|proxy-.*|(content|transfer)-encoding|content-length|trailer"
+    r"|date|age|expires|server|via|alt-svc|nel|report-to|reporting-endpoints|server-timing"
+    r"|cf-.*|x-amz-(cf-.*|id-2|apigw-id)|x-(cache.*|served-by|timer|runtime|envoy-.*|varnish)"
+    r"|(.*-)?(request|correlation|trace)-?id|traceparent|tracestate|x-cloud-trace-context"
+    r"|.*-(response|process|processing)-(time|ms)"
+)
 
 
 def _deep_copy(value: Any) -> Any:
@@ -62,9 +72,9 @@ def as_values(
         value = redactor.value(original, position)
     if value != original:
         drop_token_lists(value)
-    return (
-        replace(body, events=value) if isinstance(body, StreamBody) else replace(body, value=value)
-    )
+    if isinstance(body, StreamBody):
+        return replace(body, events=value)
+    return replace(body, value=value)
 
 
 def with_exact_chunks(
@@ -108,7 +118,9 @@ def _redact_lines(text: str, redactor: ValueRedactor) -> str:
         field, content = line.groups(default="")
         if field.startswith(("event", "id", "retry")) or content.strip() == DONE:
             return field + redactor.secrets.scrub(content)
-        return field + (redactor.json_text if is_json_document(content) else redactor.text)(content)
+        if is_json_document(content):
+            return field + redactor.json_text(content)
+        return field + redactor.text(content)
 
     return _LINE.sub(redact, text)
 
@@ -118,7 +130,8 @@ def _redact_bytes(data: bytes, content_type: str, redactor: ValueRedactor, lines
         with suppress(UnicodeError):
             text = data.decode(encoding, "surrogateescape")
             new = _redact_lines(text, redactor) if lines else _redact_document(text, redactor)
-            data = data if new == text else new.encode(encoding, "surrogateescape")
+            if new != text:
+                data = new.encode(encoding, "surrogateescape")
     return redactor.secrets.scrub_bytes(data)
 
 
@@ -145,3 +158,23 @@ def with_exact_bytes(response: Response, dialect: Dialect, redactor: ValueRedact
         return TextBody(data.decode())
     except UnicodeDecodeError:
         return BytesBody(data)
+
+
+def provider_headers(status: int, dialect: Dialect) -> tuple[list[str], list[str]]:
+    """The headers that an SDK needs: plain ones, and those that hold a URL."""
+    providers = known_providers()
+    plain = ["content-type", *providers.stored_headers, *dialect.stored_headers]
+    urls = list(providers.stored_url_headers)
+    if status == 409:  # SDKs retry this status, unless the header tells them not to.
+        plain.append(RETRY_HEADER)
+    elif 300 <= status < 400:
+        urls.append("location")
+    return plain, urls
+
+
+def service_headers(response: Response) -> list[str]:
+    """The headers of a service that is not a provider. Its client may need any of them."""
+    names = [name for name in response.headers if not _VOLATILE.fullmatch(name)]
+    if isinstance(response.body, EmptyBody) and response.headers.get("content-length", "0") != "0":
+        names.append("content-length")  # It answers HEAD.
+    return sorted(names, key=lambda name: (name != "content-type", name))

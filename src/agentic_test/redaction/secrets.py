@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from urllib.parse import quote, quote_plus
 
 from agentic_test.redaction import credentials
-from agentic_test.redaction.credentials import REDACTED
-from agentic_test.redaction.randomness import MIN_LENGTH
+from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED
 from agentic_test.wire.messages import Request
 
 # With more spellings than this, as after a list of signed URLs, trying each in turn is too slow.

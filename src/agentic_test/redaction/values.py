@@ -13,9 +13,8 @@ from typing import Any
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError
 from agentic_test.redaction import RedactFunction, credentials
-from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
-from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.redaction.secrets import Secrets
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
@@ -124,7 +123,9 @@ class ValueRedactor:
             new = self._apply_redact(new)
         # The many decimals of a score or a vector are no card number.
         whole, point, _ = old.partition(".")
-        return number if new == old or (point and new.startswith(f"{whole}.")) else new
+        if new == old or (point and new.startswith(f"{whole}.")):
+            return number
+        return new
 
     def text(self, text: str) -> str:
         """A text without credentials and without what `redact=` removes."""

@@ -30,7 +30,9 @@ class MockAnswer(FileModel):
 
     def misfit(self, node_type: str) -> str | None:
         """Why a node of this type cannot give this answer, or None if it can."""
-        given = self.model_fields_set - (set() if self.no_response else {"no_response"})
+        given = set(self.model_fields_set)
+        if not self.no_response:
+            given.discard("no_response")
         if node_type != "webhook":
             fits = given == {"output"} or (given == {"error"} and self.error is not None)
             return None if fits else f'a {node_type} node answers with "output" or with "error".'

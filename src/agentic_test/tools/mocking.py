@@ -1,7 +1,7 @@
 """`mock_nodes`: mock nodes for a block of Python."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -74,11 +74,11 @@ def mock_nodes(mocks: Mapping[str, Any], *, strict: bool = False) -> Iterator[No
             raise FakeError(problem)
     handler = NodeWatcher(NodeSet(project, nodes), read, strict=strict)
     by_name, calls = handler.named.tool_names, Capture(project.exclude)
-    with (
-        handler.named.in_place(),
-        calls if by_name else nullcontext(),
-        interception.attached(handler),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(handler.named.in_place())
+        if by_name:
+            stack.enter_context(calls)
+        stack.enter_context(interception.attached(handler))
         yield handler
     for name in sorted(by_name - {run.id for run in handler.runs}):
         _refuse_unused_mock(name, calls, [known for known in nodes if known not in by_name])

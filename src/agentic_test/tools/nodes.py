@@ -17,8 +17,7 @@ from agentic_test.tools.mock_schema import Mock, MockAnswer
 from agentic_test.tools.targets import TargetError, Targets
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
-from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody, parse_response_body
 from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse

@@ -112,7 +112,8 @@ def _readings(
             pending[call.reply.id] = call
             yield call, Reading(), None
         elif ids.isdisjoint(complete):  # Otherwise it only fetches a reply again.
-            complete.update([call.reply.id] if call.reply and call.reply.id else [])
+            if call.reply and call.reply.id:
+                complete.add(call.reply.id)
             yield call, call.reading, None
     for call in pending.values():
         problem = "it began in the background, and its result was not fetched"

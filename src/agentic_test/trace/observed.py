@@ -23,8 +23,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, unread_route
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import DialectError
-from agentic_test.wire.bodies import EmptyBody, RequestBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import EmptyBody, RequestBody, parse_response_body
 from agentic_test.wire.messages import Response
 
 

@@ -61,9 +61,10 @@ def _first_difference(
         pairs = [(f"{path}[{n}]", was[n], now[n]) for n in range(count)]
     elif old == new:
         return None
+    elif isinstance(old, str) and isinstance(new, str):
+        return path, old, new, shared_length(old, new)
     else:
-        are_texts = isinstance(old, str) and isinstance(new, str)
-        return path, old, new, shared_length(old, new) if are_texts else 0
+        return path, old, new, 0
     for number, (inner, before, after) in enumerate(pairs):
         # Like a tool's schema, the arguments of a call go into the prompt as they came.
         in_order = ordered or inner.endswith((".input", ".args"))

@@ -63,7 +63,10 @@ def _rounds(messages: list[Message]) -> Iterator[tuple[list[ToolRequest], list[T
 
 def _take_request(requests: list[ToolRequest], result: ToolResult) -> ToolRequest | None:
     for request in requests:
-        if request.id == result.id if result.id else result.name in ("", request.name):
+        is_its_result = result.name in ("", request.name)
+        if result.id:
+            is_its_result = request.id == result.id
+        if is_its_result:
             requests.remove(request)
             return request
     return None
@@ -77,9 +80,8 @@ class Pairing:
 
     def expect(self, call: ToolCall) -> None:
         """Note a call that has no result yet."""
-        self._waiting.setdefault(f"id {call.id}" if call.id else f"name {call.name}", []).append(
-            call
-        )
+        key = f"id {call.id}" if call.id else f"name {call.name}"
+        self._waiting.setdefault(key, []).append(call)
 
     def collect(self, messages: list[Message]) -> None:
         """Give the results in a request's history to the waiting calls."""
@@ -93,8 +95,9 @@ class Pairing:
 
     def _settle(self, result: ToolResult, request: ToolRequest | None) -> None:
         # Frameworks make up an id where the model gave none.
-        by_id = f"id {result.id}" in self._waiting
-        key = f"id {result.id}" if by_id else f"name {request.name if request else result.name}"
+        key = f"id {result.id}"
+        if not (by_id := key in self._waiting):
+            key = f"name {(request or result).name}"
         waiting = self._waiting.get(key, [])
         same = [
             n

@@ -115,11 +115,12 @@ class ToolLog:
             runs_for: Callable[[ToolCall], list[Run]], fit: Callable[[Run, ToolCall], bool]
         ) -> None:
             for call in calls:
-                runs = [] if call.ran else runs_for(call)
-                if (
-                    n := next((n for n, run in enumerate(runs) if fit(run, call)), None)
-                ) is not None:
-                    call.ran, call.answered_by = True, runs.pop(n).answered_by
+                if call.ran:
+                    continue
+                runs = runs_for(call)
+                if run := next((run for run in runs if fit(run, call)), None):
+                    runs.remove(run)
+                    call.ran, call.answered_by = True, run.answered_by
 
         def own(call: ToolCall) -> list[Run]:
             return left[call.name]

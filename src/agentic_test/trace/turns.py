@@ -52,8 +52,9 @@ def said_by_user(calls: Sequence[ModelCall]) -> list[str]:
     replies = [n for n, message in enumerate(opening) if message.role == "assistant"]
     earlier = _asked(opening[: replies[-1]]) if replies else []
     later = [turn.message for turn in turns if turn.message]
-    begins_inside_a_turn = bool(earlier and opening[-1].results)
-    return earlier + later[begins_inside_a_turn:]
+    if earlier and opening[-1].results:  # The trace begins inside a turn.
+        del later[:1]
+    return earlier + later
 
 
 def made_by_sub_agents(calls: Sequence[ModelCall]) -> list[bool]:

@@ -19,7 +19,7 @@ from agentic_test.files import shown
 from agentic_test.patching import AttributePatch, Patcher
 from agentic_test.redaction import RedactFunction
 from agentic_test.vcr import conversion
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import parse_response_body
 from agentic_test.wire.messages import Request, Response
 
 

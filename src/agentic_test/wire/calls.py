@@ -1,13 +1,14 @@
 """One intercepted call, and the handlers that may watch, answer or refuse it."""
 
 import mmap
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from enum import IntEnum
 from operator import attrgetter
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
@@ -25,6 +26,7 @@ network_check: ContextVar[Callable[[], None] | None] = ContextVar(
 )
 # While `is_sending` is true: the one handler that may still watch the calls.
 carrier_watcher: ContextVar["Handler | None"] = ContextVar("agentic_test_watcher", default=None)
+R = TypeVar("R")
 _layer_of = attrgetter("layer")
 
 
@@ -286,11 +288,83 @@ class Call:
         watching = carrier_watcher.set(None)
         check = self._awaiting_network and network_check.set(self._reach_network)
         try:
-            with self.collector.noting_failure() if self.collector else nullcontext():
-                yield
+            yield
+        except BaseException as error:
+            if self.collector:
+                self.collector.fail(error)
+            raise
         finally:
             if check:
                 network_check.reset(check)
                 self._awaiting_network = None  # A connection's task may have copied the context.
             carrier_watcher.reset(watching)
             is_sending.reset(token)
+
+
+def _delay(call: Call | None) -> float | None:
+    """The seconds to wait before sending the call again, or None if it is not sent again."""
+    if call and call.retrier and call.collector and call.collector.went_live:
+        return call.retrier.delay(call.request, call.collector)
+    return None
+
+
+def resending(
+    start: Callable[[], Call | None],
+    send: Callable[[Call | None], R],
+    discard: Callable[[R], object],
+) -> R:
+    """Send a request until it needs no retry, and return the last response.
+
+    Only the request is repeated, so the code that made it, and any tool, runs once. Each attempt is
+    a call of its own, as if the client had retried. `discard` closes an earlier attempt's response.
+    """
+    while True:
+        call = start()
+        try:
+            response = send(call)
+        except Exception:
+            if (delay := _delay(call)) is None:
+                raise
+        else:
+            if (delay := _delay(call)) is None:
+                return response
+            with suppress(Exception):
+                discard(response)
+        assert call and call.retrier
+        with call.retrier.waiting(delay):
+            threading.Event().wait(delay)  # A FakeClock would skip time.sleep.
+
+
+async def _sleep(seconds: float) -> None:
+    """Really wait, even under a FakeClock."""
+    import asyncio
+
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        await sys.modules["trio"].sleep(seconds)
+    else:
+        await asyncio.wait([loop.create_future()], timeout=seconds)
+
+
+async def resending_async(
+    start: Callable[[], Call | None],
+    send: Callable[[Call | None], Awaitable[R]],
+    discard: Callable[[R], Awaitable[Any]],
+) -> R:
+    """The same for an async client."""
+    while True:
+        call = start()
+        try:
+            response = await send(call)
+        except Exception:
+            if (delay := _delay(call)) is None:
+                raise
+        else:
+            if (delay := _delay(call)) is None:
+                return response
+            with suppress(Exception):
+                await discard(response)
+        assert call and call.retrier
+        with call.retrier.waiting(delay):
+            await _sleep(delay)

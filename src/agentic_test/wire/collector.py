@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import parse_response_body
 from agentic_test.wire.messages import Response, decompress
 from agentic_test.wire.progress import CallProgress
 

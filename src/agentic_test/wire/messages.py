@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from agentic_test.wire.bodies import RequestBody, ResponseBody, StreamBody
-from agentic_test.wire.body_parsing import parse_request_body
+from agentic_test.wire.bodies import RequestBody, ResponseBody, StreamBody, parse_request_body
 from agentic_test.wire.callers import sending_module
 
 # These describe the bytes in transit. They are wrong for the decoded body that we pass on.
@@ -27,6 +26,11 @@ HeaderPairs = Iterable[tuple[str | bytes, str | bytes]]
 def without_transit_headers(headers: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     """The headers that still hold once the body has been decoded."""
     return [(name, value) for name, value in headers if name.lower() not in _TRANSIT_HEADERS]
+
+
+def bracketed(host: str) -> str:
+    """A host as a URL has it, which is in brackets for an IPv6 address."""
+    return f"[{host}]" if ":" in host else host
 
 
 def _header_text(value: str | bytes) -> str:

@@ -5,7 +5,7 @@ listed here, and checked before its library is patched, or is read with `private
 
 Some features also patch public names for as long as they are in use:
 
-    `block_network = "all"`    socket                            `adapters.connections`
+    `block_network = "all"`    socket                            `adapters.sockets`
     tests marked `vcr`         http.client                       `adapters.http_client`
     trials side by side        queue, asyncio                    `handoffs`
     placeholder credentials    botocore, aiobotocore             `dialects.bedrock.credentials`

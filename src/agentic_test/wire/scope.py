@@ -124,7 +124,9 @@ def to_pass_on() -> Scope:
 
 def _worker() -> Any:
     """The running task, or else this thread's job if nothing gave it a scope of its own."""
-    return current_task() or (current_job() if _scope.get() is None else None)
+    if _scope.get() is not None:
+        return current_task()
+    return current_task() or current_job()
 
 
 def note_work_for(sender: Scope) -> None:
@@ -144,8 +146,10 @@ def owners() -> tuple[Scope, bool]:
     if no_other_block:
         return own, True
     if any(handler.encloses for handler in own):
-        others = _served.get(worker, ()) if _served and (worker := _worker()) else ()
-        shared = [h for scope in list(others) for h in scope if h.active and h not in own]
+        if not (_served and (worker := _worker())):
+            return own, True
+        others = list(_served.get(worker, ()))
+        shared = [h for scope in others for h in scope if h.active and h not in own]
         if any(handler.encloses for handler in shared):
             return (*own, *dict.fromkeys(shared)), False
         return own, True
@@ -196,7 +200,10 @@ def start_call(request: Request) -> Call | None:
     if ended:  # An open block that answers the same kind of call takes over from them.
         answers = any(h.layer in (Layer.FAKE, Layer.CASSETTE) or h.encloses for h in scope)
         mocks = any(h.layer is Layer.MOCK for h in scope)
-        ended = tuple(h for h in ended if not (mocks if h.layer is Layer.MOCK else answers))
+        if mocks:
+            ended = tuple(h for h in ended if h.layer is not Layer.MOCK)
+        if answers:
+            ended = tuple(h for h in ended if h.layer is Layer.MOCK)
     if not (scope or ended or everywhere):
         return None
     if request.is_websocket:

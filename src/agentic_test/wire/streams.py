@@ -118,9 +118,9 @@ def _write_sse(events: Sequence[Event]) -> bytes:
 
 def _read_lines(body: bytes, whole: bool) -> list[Event]:
     lines = body.split(b"\n")
-    return [
-        read_payload(line.decode()) for line in (lines if whole else lines[:-1]) if line.strip()
-    ]
+    if not whole:
+        del lines[-1]
+    return [read_payload(line.decode()) for line in lines if line.strip()]
 
 
 def _write_lines(events: Sequence[Event]) -> bytes:

@@ -55,11 +55,13 @@ class _Swap:
         """Code with the same parameters, closure and kind, which calls `enter`."""
         code = self._code
         values = ", ".join(f"{name!r}: {name}" for name in self._signature.parameters)
-        waits = inspect.iscoroutinefunction(self._real)
+        define, give = "def", "return"
+        if inspect.iscoroutinefunction(self._real):
+            define, give = "async def", "return await"
         source = (
             f"def outer({', '.join(code.co_freevars)}):\n"
-            f" {'async ' * waits}def inner{self._signature}:\n"
-            f"  return {'await ' * waits}{_MARK!r}.enter({{{values}}})\n"
+            f" {define} inner{self._signature}:\n"
+            f"  {give} {_MARK!r}.enter({{{values}}})\n"
             f"  [{', '.join(code.co_freevars)}]\n"
         )
         made = compile(source, code.co_filename, "exec")

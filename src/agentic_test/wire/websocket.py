@@ -134,7 +134,9 @@ class Conversation:
     def open(self) -> bool:
         """Begin. True if the adapter is to open the real connection now."""
         with self._lock:
-            return not self._dispatch(None) if self._protocol.keeps_state else not self._may_replay
+            if self._protocol.keeps_state:
+                return not self._dispatch(None)
+            return not self._may_replay
 
     def send(self, frame: Frame) -> list[Frame]:
         """Take a frame from the client. Returns the frames that the real server is to get."""
@@ -151,7 +153,9 @@ class Conversation:
             if replayed and not self._protocol.keeps_state:
                 return []
             self._unsent.append(frame)
-            frames, self._unsent = ([], self._unsent) if replayed else (self._unsent, [])
+            if replayed:
+                return []
+            frames, self._unsent = self._unsent, []
             return frames
 
     def _body(self, frame: Any) -> Any:
@@ -160,7 +164,8 @@ class Conversation:
         if self._audio:
             self._history.append({"audio": {"sha256": self._audio.hexdigest()}})
         self._audio = None
-        self._history += [] if frame is None else [frame]
+        if frame is not None:
+            self._history.append(frame)
         return {"frames": list(self._history)}
 
     def _dispatch(self, frame: Any) -> bool:
@@ -200,7 +205,8 @@ class Conversation:
         self._replayed += [(self._sent + int(event.get("id") or 0), event) for event in events]
         turns = (self._protocol.turn_event(event.get("data")) for event in events)
         self._replayed_a_turn = self._replayed_a_turn or any(turns)
-        self._to_skip += len(events) * self._protocol.keeps_state
+        if self._protocol.keeps_state:
+            self._to_skip += len(events)
 
     def _complete_earlier_responses(self) -> None:
         while len(self._open) > 1:
@@ -211,7 +217,8 @@ class Conversation:
         with self._lock:
             if self._replayed and self._replayed[0][0] <= self._sent:
                 frame = _frame_of(self._replayed.popleft()[1])
-                self.closed = frame if isinstance(frame, Closed) else self.closed
+                if isinstance(frame, Closed):
+                    self.closed = frame
                 return frame
             return self.closed if not self.live else None
 
@@ -256,8 +263,9 @@ class Conversation:
     def _add(self, event: Event) -> None:
         if self._open:
             number, collector = self._open[0]
-            later_frames = {"id": str(self._sent - number)} if self._sent > number else {}
-            collector.feed(WRITERS["sse"]([event | later_frames]))
+            if self._sent > number:
+                event = event | {"id": str(self._sent - number)}
+            collector.feed(WRITERS["sse"]([event]))
 
     def fail(self, error: BaseException) -> None:
         """Note that the real connection could not be opened, or has broken."""

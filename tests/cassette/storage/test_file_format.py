@@ -13,8 +13,7 @@ from support.strategies import json_values, texts
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.storage import cassette_file, file_format, references
-from agentic_test.wire.bodies import JsonBody, StreamBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import JsonBody, StreamBody, parse_response_body
 from agentic_test.wire.messages import Response
 
 

@@ -26,8 +26,7 @@ from agentic_test.redaction.messages import excerpt
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.cost import cost_of_answer
 from agentic_test.trace.observed import ObservedCall
-from agentic_test.wire.bodies import JsonBody
-from agentic_test.wire.body_parsing import parse_response_body
+from agentic_test.wire.bodies import JsonBody, parse_response_body
 from agentic_test.wire.client import http_client
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import Request, Response

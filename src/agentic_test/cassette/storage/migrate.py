@@ -22,8 +22,7 @@ from agentic_test.cassette.interactions import (
     Interaction,
     Note,
 )
-from agentic_test.dialects.logins import asks_for_token
-from agentic_test.dialects.routing import DIALECTS, UNREAD
+from agentic_test.dialects.routing import DIALECTS, UNREAD, asks_for_token
 from agentic_test.files import safe_name
 
 

@@ -17,7 +17,7 @@ from agentic_test.dialects.failures import outage
 from agentic_test.dialects.routing import is_login, route_of
 from agentic_test.files import decode_text
 from agentic_test.redaction.redactor import Redactor
-from agentic_test.wire.body_parsing import body_bytes, parse_response_body
+from agentic_test.wire.bodies import body_bytes, parse_response_body
 from agentic_test.wire.messages import (
     Request,
     Response,

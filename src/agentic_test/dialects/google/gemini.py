@@ -13,7 +13,6 @@ from agentic_test.dialects.base import (
     error_response,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
-from agentic_test.dialects.google.partial_arguments import join_function_calls
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
 from agentic_test.dialects.spelling import (
     changed,
@@ -106,6 +105,55 @@ def _as_json_schema(schema: Any) -> Any:
             value = int(value)
         converted[key] = value
     return {"anyOf": [converted, {"type": "null"}]} if schema.get("nullable") else converted
+
+
+# Vertex AI streams the arguments of a function call in pieces, as `partialArgs`.
+
+_STEP = re.compile(r"""\[(\d{1,5})\]|\[(['"])(.*?)\2\]|\.([^.\[]+)""")
+
+
+def _value_of(piece: Json, earlier: Any) -> Any:
+    if isinstance(piece.get("stringValue"), str):
+        return (earlier if isinstance(earlier, str) else "") + piece["stringValue"]
+    return next((piece[key] for key in ("numberValue", "boolValue") if key in piece), earlier)
+
+
+def _placed(holder: Any, steps: list[str | int], piece: Json) -> Any:
+    """`holder`, or a new container, with the piece's value added at the end of the path."""
+    if not steps:
+        return _value_of(piece, holder)
+    step = steps[0]
+    if isinstance(step, int):
+        items = holder if isinstance(holder, list) else []
+        items += [None] * (step + 1 - len(items))
+        items[step] = _placed(items[step], steps[1:], piece)
+        return items
+    fields = holder if isinstance(holder, dict) else {}
+    return fields | {step: _placed(fields.get(step), steps[1:], piece)}
+
+
+def _path_of(piece: Json) -> list[str | int]:
+    steps = _STEP.findall(text(piece, "jsonPath").removeprefix("$"))
+    return [int(index) if index else quoted or plain for index, _, quoted, plain in steps]
+
+
+def _join_function_calls(parts: list[Json]) -> list[Json]:
+    """The parts, with the pieces of each streamed function call merged into its first part."""
+    joined: list[Json] = []
+    unfinished: Json | None = None
+    for part in parts:
+        if "functionCall" not in part:
+            joined.append(part)
+            continue
+        piece = obj(part, "functionCall")
+        if unfinished is None or piece.get("name"):
+            unfinished = {key: value for key, value in piece.items() if key != "partialArgs"}
+            joined.append(part | {"functionCall": unfinished})
+        for argument in objs(piece, "partialArgs"):
+            unfinished["args"] = _placed(unfinished.get("args"), _path_of(argument), argument)
+        if not piece.get("willContinue"):
+            unfinished = None
+    return joined
 
 
 class Gemini(Dialect):
@@ -236,7 +284,7 @@ class Gemini(Dialect):
                 parts.setdefault(index, []).extend(objs(piece, "content", "parts"))
         if candidates:
             answer["candidates"] = [
-                candidates[index] | {"content": {"parts": join_function_calls(parts[index])}}
+                candidates[index] | {"content": {"parts": _join_function_calls(parts[index])}}
                 for index in sorted(candidates)
             ]
         return answer

@@ -274,13 +274,14 @@ class OpenAIChat(Dialect):
 
     def write_events(self, reply: Reply) -> list[Event]:
         deltas: list[Json] = [{"role": "assistant"}]
-        deltas += [{"refusal" if reply.refused else "content": p} for p in pieces(reply.text)]
+        field = "refusal" if reply.refused else "content"
+        deltas += [{field: piece} for piece in pieces(reply.text)]
         for index, ask in enumerate(reply.asks):
-            opening = write_tool_request(ToolRequest(ask.id, ask.name, ""))
-            parts = [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
-            is_whole = _MISTRAL_MODEL.match(reply.model or "")
-            for part in [write_tool_request(ask)] if is_whole else (opening, *parts):
-                deltas.append({"tool_calls": [{"index": index, **part}]})
+            parts = [write_tool_request(ToolRequest(ask.id, ask.name, ""))]
+            parts += [{"function": {"arguments": piece}} for piece in pieces(ask.arguments_text)]
+            if _MISTRAL_MODEL.match(reply.model or ""):  # It sends a call in one piece.
+                parts = [write_tool_request(ask)]
+            deltas += [{"tool_calls": [{"index": index, **part}]} for part in parts]
         chunks = [
             self._envelope(reply, "chat.completion.chunk", {"delta": delta}, last=not delta)
             for delta in [*deltas, dict[str, Any]()]

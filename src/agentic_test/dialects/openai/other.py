@@ -21,11 +21,9 @@ class OpenAIOther(Dialect):
 
     def recognise(self, path: str, request: Json) -> str | None:
         asks_a_model = all(isinstance(request.get(key), str) for key in ("model", "prompt"))
-        return (
-            "completions"
-            if asks_a_model and request.keys() & {"max_tokens", "stream", "temperature"}
-            else None
-        )
+        if asks_a_model and request.keys() & {"max_tokens", "stream", "temperature"}:
+            return "completions"
+        return None
 
     def read_answer(self, answer: Json) -> Reply | None:
         choice, usage = first(answer, "choices"), obj(answer, "usage")

@@ -10,7 +10,7 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from agentic_test.redaction import credentials
-from agentic_test.redaction.randomness import looks_random
+from agentic_test.redaction.credentials import looks_random
 from agentic_test.wire.messages import Request, lowercase_headers
 
 _WORD = re.compile(r"[@A-Za-z][\w@./-]{0,79}")

@@ -89,9 +89,8 @@ def _numbered_message(item: Json, role: str) -> Json:
     content = item.get("content")
     if isinstance(content, str) and content.startswith("[{") and item.get("role") != "tool":
         blocks = parse(content)  # Content blocks are written as JSON.
-        content = (
-            blocks if isinstance(blocks, list) and all(text(b, "type") for b in blocks) else content
-        )
+        if isinstance(blocks, list) and all(text(block, "type") for block in blocks):
+            content = blocks
     function = {key: item.get(f"function_call.{key}") for key in ("name", "arguments")}
     calls = [
         call

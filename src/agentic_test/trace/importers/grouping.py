@@ -94,7 +94,8 @@ def _without_wrappers(reports: Sequence[_Report], parents: dict[SpanKey, str]) -
             if len(answered) == 1:
                 answered[0].absorb(outer)
             for failed in (r for r in calls if r.call.error is not None):
-                failed.call.error = "" if answered else failed.call.error  # A retry got past it.
+                if answered:  # A retry got past it.
+                    failed.call.error = ""
     return [report for report in reports if report not in wrappers]
 
 

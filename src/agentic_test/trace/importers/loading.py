@@ -12,7 +12,7 @@ from agentic_test.errors import InputError
 from agentic_test.files import decode_text, shown
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.importers.grouping import Export
-from agentic_test.trace.importers.message_log import is_conversation, is_message, read_conversation
+from agentic_test.trace.importers.messages import is_conversation, is_message, read_conversation
 from agentic_test.trace.importers.spans import is_export, spans_and_events
 
 MAX_FILE_SIZE = 2**28
@@ -71,8 +71,11 @@ def _read(path: Path) -> list[Conversation]:
     export, conversations, loose = Export(), list[Conversation](), []
     for document, line in _documents(path):
         is_list = isinstance(document, list) and not is_conversation(document)
-        for number, item in enumerate(document if is_list else [document], 1):
-            place = f"{shown(path)}:{line}" + (f", item {number}" if is_list else "")
+        items = document if is_list else [document]
+        for number, item in enumerate(items, 1):
+            place = f"{shown(path)}:{line}"
+            if is_list:
+                place += f", item {number}"
             if is_export(item):
                 export.add(spans_and_events(item))
             elif is_conversation(item):

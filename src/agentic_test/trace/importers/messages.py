@@ -1,10 +1,12 @@
-"""Bring logged messages, in whichever form, into that of Chat Completions."""
+"""Read logged messages, in whichever form, as those of Chat Completions, and as a conversation."""
 
 from typing import Any
 
 from agentic_test.dialects.conversation import ToolRequest
 from agentic_test.dialects.json_access import Json, obj, objs, text
 from agentic_test.dialects.openai.chat import read_tool_requests, write_tool_request
+from agentic_test.errors import InputError
+from agentic_test.trace.importers.calls import Conversation, LoggedCall, conversation_of
 from agentic_test.wire.jsontext import compact
 
 _ROLES = {
@@ -17,6 +19,8 @@ _RESULTS = ("tool_result", "tool_call_response")
 # Blocks of these types are neither a reply nor a call.
 _HARMLESS_BLOCKS = ("reason", "think", "redacted_thinking", "refusal", "compaction", "citation")
 _MEDIA_BLOCKS = ("image", "audio", "file", "document", "blob", "uri")
+# Each reply is read with all the messages before it, so the time grows with the square of this.
+MAX_MESSAGES = 2_000
 
 
 class UnreadableMessage(Exception):
@@ -82,9 +86,13 @@ def chat_messages(message: Any) -> list[Json]:
         elif role == "assistant" and not _is_no_call(kind):
             raise UnreadableMessage(f'it has a block of the unknown type "{kind[:40]}"')
     written: Json = {"role": role, "content": "".join(said)}
-    written |= {"tool_calls": calls} if calls else {}
-    written |= {"executed_tools": executed} if executed else {}
-    return results if results and not (said or calls) else [*results, written]
+    if calls:
+        written["tool_calls"] = calls
+    if executed:
+        written["executed_tools"] = executed
+    if results and not (said or calls):
+        return results
+    return [*results, written]
 
 
 def _is_no_call(kind: str) -> bool:
@@ -95,3 +103,57 @@ def _is_no_call(kind: str) -> bool:
 def chat_tools(tools: Any) -> list[Json]:
     """Tool definitions, with or without OpenAI's wrapper."""
     return [{"type": "function", "function": obj(tool, "function") or tool} for tool in objs(tools)]
+
+
+def is_message(value: Any) -> bool:
+    """Whether a value has the form of one message."""
+    return isinstance(value, dict) and "role" in value
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages, bare or under `messages`."""
+    if isinstance(value, dict):
+        return isinstance(value.get("messages"), list)
+    return isinstance(value, list) and any(map(is_message, value))
+
+
+def _unasked(messages: list[Json], asked: set[str]) -> str | None:
+    """Note the calls in these messages, and say so if one is the result of no earlier call."""
+    for message in messages:
+        asked |= {key for ask in read_tool_requests(message) for key in (ask.id, ask.name)}
+        given = text(message, "tool_call_id") or text(message, "name")
+        was_asked = given in asked if given else bool(asked)
+        if message["role"] == "tool" and not was_asked:
+            return "the log has the result of a tool, and lacks the call that asked for it"
+    return None
+
+
+def read_conversation(value: Any, number: int, place: str) -> Conversation:
+    """Each message of the assistant is one model call. `place` says where it is, for errors."""
+    outer: Json = value if isinstance(value, dict) else {"messages": value}
+    if len(outer["messages"]) > MAX_MESSAGES:
+        raise InputError(f"{place} has over {MAX_MESSAGES:,} messages. Split the conversation.")
+    model, tools = text(outer, "model"), chat_tools(outer.get("tools"))
+    system = {"role": "system", "content": outer.get("system")}
+    history = chat_messages(system) if system["content"] else []
+    calls: list[LoggedCall] = []
+    asked: set[str] = set()
+    doubt = None
+    for position, message in enumerate(outer["messages"], 1):
+        try:
+            *results, last = chat_messages(message)
+        except UnreadableMessage as error:
+            raise InputError(
+                f"{place}, message {position}: {error}. Log it as OpenAI's Chat Completions or "
+                "Anthropic's Messages API takes it."
+            ) from None
+        history += results
+        doubt = doubt or _unasked([*results, last], asked)
+        if last["role"] == "assistant":
+            calls.append(LoggedCall(list(history), [last], model, tools, doubt=doubt))
+        history.append(last)
+    if history and history[-1]["role"] == "tool":  # The model never answered these results.
+        calls.append(LoggedCall(history, None, model, tools, error=""))
+    given = (outer.get(key) for key in ("id", "conversation_id", "session_id", "thread_id"))
+    name = next((str(id) for id in given if isinstance(id, str | int)), f"conversation {number}")
+    return conversation_of(name, calls)

@@ -19,7 +19,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from agentic_test.errors import CassetteError
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.adapters.socket_driver import AsyncDriver
-from agentic_test.wire.calls import Call
+from agentic_test.wire.calls import Call, resending_async
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
@@ -29,7 +29,6 @@ from agentic_test.wire.messages import (
     without_transit_headers,
 )
 from agentic_test.wire.patch_table import private_attribute
-from agentic_test.wire.resending import resending_async
 from agentic_test.wire.scope import start_call
 from agentic_test.wire.websocket import ABNORMAL_CLOSE, Closed, Frame, conversation_for
 
@@ -185,7 +184,10 @@ def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
 
 
 async def _write(real: Any, frame: Frame) -> None:
-    await (real.send_str if isinstance(frame, str) else real.send_bytes)(frame)
+    if isinstance(frame, str):
+        await real.send_str(frame)
+    else:
+        await real.send_bytes(frame)
 
 
 async def _read(real: Any) -> Frame | Closed:

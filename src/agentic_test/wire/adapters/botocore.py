@@ -14,10 +14,9 @@ from botocore.exceptions import EndpointConnectionError, HTTPClientError, ReadTi
 from agentic_test.errors import AgenticTestError
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.adapters.urllib3 import copying_response, stub_response
-from agentic_test.wire.body_parsing import body_bytes
-from agentic_test.wire.calls import Call
+from agentic_test.wire.bodies import body_bytes
+from agentic_test.wire.calls import Call, resending
 from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
-from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
 

@@ -12,9 +12,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from agentic_test.patching import AttributePatch, Patcher
-from agentic_test.wire.body_parsing import body_bytes
+from agentic_test.wire.bodies import body_bytes
 from agentic_test.wire.calls import Call
-from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
+from agentic_test.wire.messages import (
+    NetworkFault,
+    Request,
+    StubResponse,
+    bracketed,
+    lowercase_headers,
+)
 from agentic_test.wire.patch_table import PYTHON, private_attribute
 from agentic_test.wire.scope import start_call
 
@@ -29,7 +35,7 @@ def _address(connection: HTTPConnection, url: str) -> str:
     if tunnel := private_attribute(PYTHON, connection, "_tunnel_host"):
         host, port = tunnel, private_attribute(PYTHON, connection, "_tunnel_port")
     scheme = "https" if connection.default_port == HTTPS_PORT else "http"
-    host = f"[{host}]" if ":" in host else host
+    host = bracketed(host)
     if port != connection.default_port:
         host = f"{host}:{port}"
     return f"{scheme}://{host}{url}"

@@ -12,10 +12,9 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 
 from agentic_test.patching import AttributePatch, Patch
-from agentic_test.wire.calls import Call
+from agentic_test.wire.calls import Call, resending, resending_async
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
-from agentic_test.wire.resending import resending, resending_async
 from agentic_test.wire.scope import start_call
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from agentic_test.patching import AttributePatch, Patch
-from agentic_test.wire.calls import Call
+from agentic_test.wire.calls import Call, resending, resending_async
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
@@ -17,7 +17,6 @@ from agentic_test.wire.messages import (
     lowercase_headers,
     without_transit_headers,
 )
-from agentic_test.wire.resending import resending, resending_async
 from agentic_test.wire.scope import start_call
 
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "ReadError"}

@@ -5,17 +5,18 @@ connection writes decides whether it speaks HTTP. If it does not, it is never lo
 """
 
 import re
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import AttributePatch, Patch, Patcher
 from agentic_test.wire import scope
 from agentic_test.wire.callers import writing_library
 from agentic_test.wire.calls import Call, is_sending, network_check
-from agentic_test.wire.messages import Request, lowercase_headers
+from agentic_test.wire.messages import Request, bracketed, lowercase_headers
 
 _REQUEST_LINE = rb"(GET|POST|PUT|PATCH|DELETE|HEAD|OPTIONS|CONNECT|PRI) (\S+) HTTP/\d\.\d\r?\n"
 _START_OF_REQUEST_LINE = rb"[A-Z]{1,7}( \S*( [HTP/\d.]*\r?)?)?"
@@ -31,7 +32,7 @@ def _peer(connection: Any) -> str:
         return str(name)
     with suppress(AttributeError, OSError):
         if isinstance(address := connection.getpeername(), tuple):
-            return f"[{address[0]}]" if ":" in address[0] else str(address[0])
+            return bracketed(address[0])
     return "localhost"
 
 
@@ -193,3 +194,46 @@ def patches(module: ModuleType) -> list[Patch]:
         for name, wrap in wraps.items()
         if hasattr(module.socket, name)
     ]
+
+
+# With `block_network = "all"`, every new TCP connection is offered to the handlers too.
+
+# The name that each address was looked up under, because `allow_hosts` lists names.
+_names: dict[str, str] = {}
+
+
+def _offer_connection(host: object) -> None:
+    name = host.decode() if isinstance(host, bytes) else str(host or "localhost")
+    name = _names.get(name, name)
+    request = Request("CONNECT", f"tcp://{bracketed(name)}", {})
+    request.protocol, request.unrecordable = "TCP", writing_library()
+    if call := scope.start_call(request):
+        call.dispatch()
+
+
+def _wrap_getaddrinfo(getaddrinfo: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
+        if port:  # Without a port it is only a question about a name.
+            _offer_connection(host)
+        found = getaddrinfo(host, port, *args, **kwargs)
+        name = host.decode() if isinstance(host, bytes) else host
+        _names.update((address[0], name) for *_, address in found if name and name != address[0])
+        return found
+
+    return wrapper
+
+
+def _wrap_any_connect(connect: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(connection: socket.socket, address: Any) -> Any:
+        if isinstance(address, tuple) and connection.type == socket.SOCK_STREAM:
+            _offer_connection(address[0])
+        return connect(connection, address)
+
+    return wrapper
+
+
+CONNECTION_WATCHER = Patcher(
+    AttributePatch(socket, "getaddrinfo", _wrap_getaddrinfo),
+    AttributePatch(socket.socket, "connect", _wrap_any_connect, in_subclass=True),
+    AttributePatch(socket.socket, "connect_ex", _wrap_any_connect, in_subclass=True),
+)

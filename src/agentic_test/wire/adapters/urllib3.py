@@ -15,18 +15,18 @@ from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError,
 from urllib3.util import parse_url
 
 from agentic_test.patching import AttributePatch, Patch
-from agentic_test.wire.body_parsing import body_bytes
-from agentic_test.wire.calls import Call
+from agentic_test.wire.bodies import body_bytes
+from agentic_test.wire.calls import Call, resending
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
     NetworkFault,
     Request,
     StubResponse,
+    bracketed,
     lowercase_headers,
     without_transit_headers,
 )
 from agentic_test.wire.patch_table import private_attribute
-from agentic_test.wire.resending import resending
 from agentic_test.wire.scope import start_call
 
 _CHUNK = 2**16
@@ -138,13 +138,15 @@ def copying_response(
 
 
 def _start(pool: Any, method: str, url: str, options: dict[str, Any]) -> Call | None:
-    host = f"[{pool.host}]" if ":" in pool.host else pool.host
-    port = "" if pool.port in (None, pool.ConnectionCls.default_port) else f":{pool.port}"
-    address = f"{pool.scheme}://{host}{port}{url}" if url.startswith("/") else url
+    host = bracketed(pool.host)
+    if pool.port not in (None, pool.ConnectionCls.default_port):
+        host += f":{pool.port}"
+    if url.startswith("/"):
+        url = f"{pool.scheme}://{host}{url}"
     headers = lowercase_headers((options.get("headers") or pool.headers).items())
     if isinstance(body := options.get("body"), bytes | str):
         headers.setdefault("content-length", str(len(body)))
-    ours = Request(method, address, headers)
+    ours = Request(method, url, headers)
     ours.can_change = True
     return start_call(ours)
 

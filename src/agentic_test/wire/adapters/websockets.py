@@ -55,10 +55,11 @@ def _closed(error: Any) -> Closed:
 
 def _error(closed: Closed) -> Exception:
     frame = Close(*closed)
-    kind = ConnectionClosedOK if closed.code in NORMAL_CODES else ConnectionClosedError
-    error: Exception = (
-        kind(None, None) if closed.code == ABNORMAL_CLOSE else kind(frame, frame, True)
-    )
+    error: Exception = ConnectionClosedError(frame, frame, True)
+    if closed.code in NORMAL_CODES:
+        error = ConnectionClosedOK(frame, frame, True)
+    elif closed.code == ABNORMAL_CLOSE:
+        error = ConnectionClosedError(None, None)
     return error
 
 
@@ -95,9 +96,9 @@ class _Connection:
 
     @property
     def state(self) -> Any:
-        return (
-            State.CLOSED if self._conversation.closed else getattr(self.real, "state", State.OPEN)
-        )
+        if self._conversation.closed:
+            return State.CLOSED
+        return getattr(self.real, "state", State.OPEN)
 
     @property
     def close_code(self) -> int | None:
