@@ -13,16 +13,15 @@ from typing import Any
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError
 from agentic_test.redaction import RedactFunction, credentials
-from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
-from agentic_test.redaction.randomness import MIN_LENGTH, looks_random
 from agentic_test.redaction.secrets import Secrets
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # With these keys, a stored value says what type it has.
-_TYPE_KEYS = ("$model", "$type", "$value", "$base64")
+_TYPE_KEYS = ("$type", "$value", "$base64")
 _NAMES = ("token", "key", "secret", "auth", "pass")
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
@@ -96,7 +95,7 @@ class ValueRedactor:
     def _text_field(self, holder: Json, key: str, value: str, position: Position) -> str:
         if (id(holder), key) in self.done:
             return value
-        if key in ("$model", "$type"):
+        if key == "$type":
             return self.secrets.scrub(value)
         if key == "$base64" or (key == "blob" and "uri" in holder):  # The latter is MCP's.
             with suppress(ValueError):
@@ -124,7 +123,9 @@ class ValueRedactor:
             new = self._apply_redact(new)
         # The many decimals of a score or a vector are no card number.
         whole, point, _ = old.partition(".")
-        return number if new == old or (point and new.startswith(f"{whole}.")) else new
+        if new == old or (point and new.startswith(f"{whole}.")):
+            return number
+        return new
 
     def text(self, text: str) -> str:
         """A text without credentials and without what `redact=` removes."""

@@ -1,9 +1,16 @@
 """The form of a mock, in an eval file, a mocks file or Python."""
 
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
+
+# Takes hold a hash of this text, so it must never change, whatever becomes of the class.
+_HASHED_ANSWER = (
+    "MockAnswer(status={0.status!r}, body={0.body!r}, no_response={0.no_response!r}, "
+    "output={0.output!r}, error={0.error!r})"
+)
 
 
 class FileModel(BaseModel):
@@ -23,7 +30,9 @@ class MockAnswer(FileModel):
 
     def misfit(self, node_type: str) -> str | None:
         """Why a node of this type cannot give this answer, or None if it can."""
-        given = self.model_fields_set - (set() if self.no_response else {"no_response"})
+        given = set(self.model_fields_set)
+        if not self.no_response:
+            given.discard("no_response")
         if node_type != "webhook":
             fits = given == {"output"} or (given == {"error"} and self.error is not None)
             return None if fits else f'a {node_type} node answers with "output" or with "error".'
@@ -56,6 +65,11 @@ class Mock(FileModel):
     def answers(self) -> list[MockAnswer]:
         """The answers in order. The last one repeats."""
         return [self.response] if self.response else self.responses or []
+
+    def digest(self) -> str:
+        """A short hash of the answers, by which a take knows that the mock has changed."""
+        answers = ", ".join(map(_HASHED_ANSWER.format, self.answers))
+        return hashlib.sha256(f"[{answers}]".encode()).hexdigest()[:8]
 
     def misfit(self, node_type: str) -> str | None:
         """Why a node of this type cannot have this mock, or None if it can."""

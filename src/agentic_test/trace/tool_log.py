@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentic_test.trace.tool_calls import StandIn, ToolCall
-from agentic_test.wire.tool_use import Reach, ToolUse
+from agentic_test.wire.tool_dispatch import Reach, ToolUse
 
 
 @dataclass(slots=True, eq=False)
@@ -115,11 +115,12 @@ class ToolLog:
             runs_for: Callable[[ToolCall], list[Run]], fit: Callable[[Run, ToolCall], bool]
         ) -> None:
             for call in calls:
-                runs = [] if call.ran else runs_for(call)
-                if (
-                    n := next((n for n, run in enumerate(runs) if fit(run, call)), None)
-                ) is not None:
-                    call.ran, call.answered_by = True, runs.pop(n).answered_by
+                if call.ran:
+                    continue
+                runs = runs_for(call)
+                if run := next((run for run in runs if fit(run, call)), None):
+                    runs.remove(run)
+                    call.ran, call.answered_by = True, run.answered_by
 
         def own(call: ToolCall) -> list[Run]:
             return left[call.name]

@@ -1,18 +1,18 @@
 """One intercepted call, and the handlers that may watch, answer or refuse it."""
 
+import mmap
+import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from enum import IntEnum
 from operator import attrgetter
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.forks import ForkWatch
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.tool_use import Reach, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -24,17 +24,24 @@ purpose: ContextVar[str] = ContextVar("agentic_test_purpose", default="")
 network_check: ContextVar[Callable[[], None] | None] = ContextVar(
     "agentic_test_network_check", default=None
 )
+# While `is_sending` is true: the one handler that may still watch the calls.
+carrier_watcher: ContextVar["Handler | None"] = ContextVar("agentic_test_watcher", default=None)
+R = TypeVar("R")
 _layer_of = attrgetter("layer")
 
 
 @contextmanager
-def unintercepted() -> Iterator[None]:
-    """Leave alone the calls of a block, because they only carry one that is already recorded."""
-    token = is_sending.set(True)
+def unintercepted(watcher: "Handler | None" = None) -> Iterator[None]:
+    """Leave alone the calls of a block, because they only carry one that is already recorded.
+
+    No handler sees them except `watcher`.
+    """
+    sending, watching = is_sending.set(True), carrier_watcher.set(watcher)
     try:
         yield
     finally:
-        is_sending.reset(token)
+        carrier_watcher.reset(watching)
+        is_sending.reset(sending)
 
 
 class Layer(IntEnum):
@@ -60,12 +67,42 @@ class Retrier(Protocol):
         """A block around that wait."""
 
 
+class ForkWatch:
+    """Two flags in memory that a parent and its forked children share."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 2)
+        # Each process has its own copy of this attribute.
+        self.in_child = False
+
+    def report(self, *, refused: bool = False) -> None:
+        """Tell the parent that this child has made a call, and whether the call was refused."""
+        self._memory[0] = 1
+        if refused:
+            self._memory[1] = 1
+
+    @property
+    def called(self) -> bool:
+        """Whether any child has made a call, which the parent cannot see."""
+        return self._memory[0] == 1
+
+    @property
+    def refused(self) -> bool:
+        """Whether any child's call was refused."""
+        return self._memory[1] == 1
+
+    def forget_refusal(self) -> None:
+        """Clear `refused`, once the parent has dealt with it."""
+        self._memory[1] = 0
+
+
 class Handler:
-    """Watches or answers calls. It does no I/O, so sync and async code can share it.
+    """Watches or answers HTTP calls. It does no I/O, so sync and async code can share it.
 
     A subclass sets `layer` and overrides `wants` and `handle`. It gets the calls that are made
     inside `with interception.attached(handler)`. The other `handle_` methods are for the calls
-    that it cannot answer, and can only refuse or report.
+    that it cannot answer, and can only refuse or report. To get the calls of tools too, it also
+    derives from `tool_dispatch.ToolHandler`.
     """
 
     layer = Layer.TRACE
@@ -131,16 +168,6 @@ class Handler:
 
     def handle_on_network(self, call: "Call") -> None:
         """Refuse or report a call when it reaches a socket, after `call.await_network(self)`."""
-
-    def handle_tool(self, use: ToolUse) -> None:
-        """Watch a call of a tool, or answer it by setting `use.answer` if nobody has."""
-
-    def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
-        """The error for a tool call of uncertain owner, or a `late` one, if it must not run."""
-        return None
-
-    def note_tools(self, names: Collection[str], reach: Reach) -> None:
-        """Learn of tools that the agent has, and whether we can see them run."""
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """The error that the HTTP client should see after this handler raised `error`."""
@@ -217,11 +244,10 @@ class Call:
         """Offer the call to each handler. None means that the real transport is to send it."""
         for handler in self._ended:
             self._offer(handler, handler.handle_late)
-        if not self._owned:
-            for handler in self._handlers:
+        for handler in self._handlers:
+            if not self._owned:
                 handler.note_unowned(self)
-        for handler in self._handlers if self._owned else ():
-            if handler.changes_requests:
+            elif handler.changes_requests:
                 self._offer(handler, handler.change)
         for handler in self._handlers:
             if stub := self._offer(handler, self._method_of(handler)):
@@ -259,12 +285,86 @@ class Call:
         if self.collector:
             self.collector.went_live = True
         token = is_sending.set(self.collector is not None or self.request.transport != "custom")
+        watching = carrier_watcher.set(None)
         check = self._awaiting_network and network_check.set(self._reach_network)
         try:
-            with self.collector.noting_failure() if self.collector else nullcontext():
-                yield
+            yield
+        except BaseException as error:
+            if self.collector:
+                self.collector.fail(error)
+            raise
         finally:
             if check:
                 network_check.reset(check)
                 self._awaiting_network = None  # A connection's task may have copied the context.
+            carrier_watcher.reset(watching)
             is_sending.reset(token)
+
+
+def _delay(call: Call | None) -> float | None:
+    """The seconds to wait before sending the call again, or None if it is not sent again."""
+    if call and call.retrier and call.collector and call.collector.went_live:
+        return call.retrier.delay(call.request, call.collector)
+    return None
+
+
+def resending(
+    start: Callable[[], Call | None],
+    send: Callable[[Call | None], R],
+    discard: Callable[[R], object],
+) -> R:
+    """Send a request until it needs no retry, and return the last response.
+
+    Only the request is repeated, so the code that made it, and any tool, runs once. Each attempt is
+    a call of its own, as if the client had retried. `discard` closes an earlier attempt's response.
+    """
+    while True:
+        call = start()
+        try:
+            response = send(call)
+        except Exception:
+            if (delay := _delay(call)) is None:
+                raise
+        else:
+            if (delay := _delay(call)) is None:
+                return response
+            with suppress(Exception):
+                discard(response)
+        assert call and call.retrier
+        with call.retrier.waiting(delay):
+            threading.Event().wait(delay)  # A FakeClock would skip time.sleep.
+
+
+async def _sleep(seconds: float) -> None:
+    """Really wait, even under a FakeClock."""
+    import asyncio
+
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        await sys.modules["trio"].sleep(seconds)
+    else:
+        await asyncio.wait([loop.create_future()], timeout=seconds)
+
+
+async def resending_async(
+    start: Callable[[], Call | None],
+    send: Callable[[Call | None], Awaitable[R]],
+    discard: Callable[[R], Awaitable[Any]],
+) -> R:
+    """The same for an async client."""
+    while True:
+        call = start()
+        try:
+            response = await send(call)
+        except Exception:
+            if (delay := _delay(call)) is None:
+                raise
+        else:
+            if (delay := _delay(call)) is None:
+                return response
+            with suppress(Exception):
+                await discard(response)
+        assert call and call.retrier
+        with call.retrier.waiting(delay):
+            await _sleep(delay)

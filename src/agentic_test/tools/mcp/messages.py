@@ -19,13 +19,14 @@ _CLIENT_META = (
     "io.modelcontextprotocol/",
     "fastmcp",
 )
-_HANDSHAKES = ("initialize", "server/discover")
+PROBE = "server/discover"
+HANDSHAKES = ("initialize", PROBE)
 
 
 def request_of(label: str, message: Json) -> Invocation:
     """A client's request as it is matched."""
     method = text(message, "method")
-    params = {} if method in _HANDSHAKES else dict(obj(message, "params"))
+    params = {} if method in HANDSHAKES else dict(obj(message, "params"))
     meta = {k: v for k, v in obj(params, "_meta").items() if not k.startswith(_CLIENT_META)}
     params = {k: v for k, v in (params | {"_meta": meta}).items() if v not in (None, {})}
     name = f"{method} {text(params, 'name')}" if "name" in params else method
@@ -57,12 +58,12 @@ def _with_related_id(message: Json, value: Any) -> Json:
 
 def to_store(message: Json) -> Json:
     """A server's message without its ids."""
-    stored = {
+    stored: Json = {
         key: message[key] for key in ("method", "params", "result", "error") if key in message
     }
-    return _with_related_id(
-        stored | ({"asks": True} if {"method", "id"} <= message.keys() else {}), _THE_ID
-    )
+    if "method" in message and "id" in message:
+        stored["asks"] = True
+    return _with_related_id(stored, _THE_ID)
 
 
 def to_send(stored: Json, request: Json, new_id: str) -> Json | None:
