@@ -6,6 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import httpx
+import msgspec
 import pytest
 from support.command import ROOT, command, copy_shop, report, write
 from support.frozen_agent import Ticket, bill, whole_agent
@@ -23,6 +24,7 @@ from agentic_test.analysis.labels import LabelFile
 from agentic_test.api.reading import read_file
 from agentic_test.cassette.interactions import FunctionCall, Note
 from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.project.settings import find_project
 from agentic_test.reports.journal import read_run
 
@@ -72,9 +74,22 @@ def test_the_notes_of_a_take_replay():
     assert [type(item) for item in read_file(FROZEN / "notes-1.json").interactions] == [Note] * 2
 
 
-@pytest.mark.parametrize("name", ["functions-1.json", "notes-1.json", "whole-agent-2.json"])
-def test_a_cassette_is_written_again_with_the_same_bytes(name):
-    assert file_format.write(read_file(FROZEN / name)) == (FROZEN / name).read_text()
+@pytest.mark.parametrize(
+    "file", sorted(filter(is_cassette, FROZEN.glob("*.json"))), ids=lambda file: file.name
+)
+def test_a_cassette_loses_nothing_when_it_is_written_as_version_3(file):
+    def fields(contents):
+        return list(map(msgspec.structs.asdict, contents.interactions)), contents.durations
+
+    text = file_format.write(read_file(file))
+    assert '"version": 3' in text
+    assert repr_of(fields(file_format.read(text.encode(), file))) == repr_of(
+        fields(read_file(file))
+    )
+
+
+def repr_of(value):
+    return msgspec.json.encode(value, enc_hook=list)
 
 
 def test_a_cassette_of_version_2_replays():

@@ -127,11 +127,10 @@ def test_a_short_key_counts_in_matching_and_a_long_one_is_not_stored(name, serve
 
     server.answer = lambda _: as_json({})
     get("SHOP-1", "record"), get("SHOP-1", "replay")
-    assert json.loads(path.read_text())["version"] == 2
     with pytest.raises(CassetteMismatchError, match=r"url.query"):
         get("SHOP-2", "replay")
     get(SECRET, "record"), get("dummy", "replay")
-    assert SECRET not in path.read_text() and json.loads(path.read_text())["version"] == 1
+    assert SECRET not in path.read_text()
 
 
 def test_a_parameter_that_botocore_sends_as_a_header_counts_in_matching(server, path):
@@ -142,7 +141,9 @@ def test_a_parameter_that_botocore_sends_as_a_header_counts_in_matching(server, 
     server.answer = lambda _: as_json({"embedding": [1]})
     client = boto3.client("bedrock-runtime", endpoint_url=server.url, **AWS)
     guardrail = {"guardrailIdentifier": "gr0a1b2c3d4e5f", "guardrailVersion": "1"}
-    invoke("record"), invoke("replay", **guardrail)  # It may be older than the storing of headers.
+    invoke("record")
+    with pytest.raises(CassetteMismatchError):
+        invoke("replay", **guardrail)
     invoke("update", **guardrail), invoke("replay", **guardrail)
     for changed in ({}, guardrail | {"guardrailIdentifier": "gr9a8b7c6d5e4f"}):
         with pytest.raises(CassetteMismatchError, match=r"headers.x-amzn-bedrock-guardrailid"):

@@ -98,16 +98,6 @@ def test_exclude_overrules_what_a_call_looks_like(as_setting, server, recorded):
     assert (len(server.requests), trace.steps) == (1, 0)
 
 
-def test_a_gateway_that_include_recorded_still_replays(server, path):
-    server.answer = lambda _: as_json(ANSWER)
-    with use_cassette(path, include="*/gateway", exclude="*/gateway"):  # As it was before.
-        post(server, body("a"), "/gateway")
-    with use_cassette(path, include="*/gateway") as cassette:
-        assert post(server, body("a"), "/gateway").json() == ANSWER
-    cassette.verify_exhausted()
-    assert len(server.requests) == 1
-
-
 def test_whatever_a_boto3_model_service_sends_is_recorded(server, path):
     server.answer = lambda _: Raw(b"0.25", "text/csv")
     keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b", "region_name": "eu-west-1"}
@@ -361,15 +351,10 @@ async def test_a_task_that_outlives_its_block_is_refused(server, recorded):
     assert not server.requests
 
 
-def test_auto_adds_a_call_that_used_to_go_unnoticed_and_replay_names_the_command(server, recorded):
-    def run(mode, text="b"):
-        with use_cassette(recorded, mode=mode) as cassette:
-            say(server, "a"), post(server, body(text), "/gateway")
-        cassette.verify_exhausted()
-
-    with pytest.raises(CassetteMismatchError, match="AGENTIC_RECORD=1"):
-        run("replay")
-    run("auto"), run("replay")
-    with pytest.raises(CassetteMismatchError):
-        run("auto", "changed")
-    assert [request.parts.path for request in server.requests] == ["/gateway"]
+@pytest.mark.parametrize("mode", ["auto", "replay"])
+def test_a_new_call_to_a_gateway_is_a_mismatch_like_any_other(mode, server, path):
+    with use_cassette(path):
+        post(server, body("a"))
+    with pytest.raises(CassetteMismatchError, match="exclude="), use_cassette(path, mode=mode):
+        post(server, body("a")), post(server, body("b"), "/gateway")
+    assert len(server.requests) == 1

@@ -46,15 +46,6 @@ def test_dspy_records_replays_and_misses(is_async, lm, server, path):
     assert (len(server.requests), load_trace(path).answer) == (1, "You said: hi")
 
 
-def test_auto_adds_the_dspy_call_that_an_older_cassette_lacks(lm, server, path):
-    with use_cassette(path):
-        say(server, "a")
-    for _ in range(2):
-        with use_cassette(path):
-            say(server, "a"), lm("b")
-    assert (len(server.requests), load_trace(path).steps) == (2, 2)
-
-
 CHILD = """
 import json, os, sys, urllib.request
 

@@ -84,28 +84,6 @@ def test_other_ways_of_running_some_tests_drop_nothing(way, suite, pytester, mon
     assert asked() == [*"abcd", *(f"new {n}" for n in ("abcd" if way == "xdist" else "a"))]
 
 
-def test_a_file_that_one_test_names_is_replaced_when_that_test_runs_alone(suite, monkeypatch):
-    run = suite("""
-        def test_block():
-            with use_cassette("own.json"):
-                say("a")
-
-        @use_cassette("cassettes/decorated.json")
-        def test_decorator():
-            say("b")
-
-        @pytest.mark.parametrize("letter", "cd")
-        def test_named(letter, request):
-            with use_cassette(f"{request.node.name}.json"):
-                say(letter)
-    """)
-    run()
-    monkeypatch.setenv("SAY", "new ")
-    run(UPDATE, "-k", "not [d]").assert_outcomes(passed=3)
-    files = "own.json", "cassettes/decorated.json", "test_named[c].json"
-    assert list(map(asked, files)) == [["new a"], ["new b"], ["new c"]]
-
-
 OUTSIDE = """
     import contextlib, httpx, respx
 

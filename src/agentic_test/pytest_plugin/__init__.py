@@ -1,4 +1,4 @@
-"""The pytest plugin. Until a test uses a cassette, it imports no third-party library."""
+"""The pytest plugin. Until a test uses a cassette, it imports no heavy library."""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder

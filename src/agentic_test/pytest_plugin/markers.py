@@ -5,6 +5,8 @@ from typing import Any
 
 import pytest
 
+from agentic_test.wire.patch_table import private_attribute
+
 
 def marker_arguments(item: pytest.Item) -> dict[str, Any]:
     """The arguments of a test's markers. Those of a closer marker replace those of a wider one."""
@@ -20,7 +22,8 @@ def fixture_definitions(item: pytest.Item) -> Mapping[str, Sequence[pytest.Fixtu
     """For each name of a fixture that a test needs: its definitions, the closest last."""
     if not isinstance(item, pytest.Function):
         return {}
-    return item._fixtureinfo.name2fixturedefs  # noqa: SLF001
+    definitions: dict[str, Any] = private_attribute("pytest", item, "_fixtureinfo.name2fixturedefs")
+    return definitions
 
 
 def asks_for_fixture(item: pytest.Item) -> bool:
@@ -28,11 +31,13 @@ def asks_for_fixture(item: pytest.Item) -> bool:
 
     cassetter has an autouse fixture with the same name, which makes every test seem to.
     """
-    info = getattr(item, "_fixtureinfo", None)
-    if info is None or not item.config.pluginmanager.has_plugin("cassetter"):
+    if not (
+        isinstance(item, pytest.Function) and item.config.pluginmanager.has_plugin("cassetter")
+    ):
         return True
-    fixtures = [definitions[-1] for definitions in info.name2fixturedefs.values()]
-    asked = [*info.argnames, *(name for fixture in fixtures for name in fixture.argnames)]
+    asked = list(private_attribute("pytest", item, "_fixtureinfo.argnames"))
+    for definitions in fixture_definitions(item).values():
+        asked += definitions[-1].argnames
     asked += [name for marker in item.iter_markers("usefixtures") for name in marker.args]
     return "cassette" in asked or item.get_closest_marker("cassette") is not None
 

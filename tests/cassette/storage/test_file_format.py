@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import random
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -159,7 +160,7 @@ def replace(old, new):
         (lambda data: data[: data.index(b"\xb9")], None, "truncated"),
         (lambda data: data[:-3], None, "truncated"),
         (replace(b'   "response"', b'<<<<<<< HEAD\n   "response"'), b"<<<<", "merge conflict"),
-        (replace(b'"version": 1', b'"version": 3'), b'"version"', "newer"),
+        (replace(b'"version": 3', b'"version": 4'), b'"version"', "newer"),
         (replace(b'"status": 200,', b'"status": 200'), b'"headers"', "not valid JSON"),
         (replace(b'"status"', b'"state"'), b"  {", 'unknown key "state"'),
         (lambda data: data[:-3] + b",}", None, "not valid JSON"),
@@ -191,6 +192,55 @@ def test_a_removed_exchange_is_noticed(recorded, path):
     path.write_text(json.dumps(top))
     with pytest.raises(CassetteFormatError, match="was an exchange removed"):
         load_trace(path)
+
+
+@given(related_exchanges(), st.randoms())
+@pytest.mark.slow
+def test_exchanges_may_stand_in_any_order(exchanges, shuffler):
+    top = json.loads(file_format.write(Contents(exchanges)))
+    order = list(range(len(exchanges)))
+    shuffler.shuffle(order)
+    top["exchanges"] = [top["exchanges"][number] for number in order]
+    read = file_format.read(json.dumps(top).encode(), "f").exchanges
+    assert [one.request for one in read] == [exchanges[number].request for number in order]
+
+
+def test_references_that_lead_in_a_circle_are_damage(recorded, path):
+    top = json.loads(recorded)
+    first, second = top["exchanges"]
+    first["request"]["json"]["tools"] = [
+        {"$items": f"{second['id']}/request/json/tools", "from": 0, "to": 1}
+    ]
+    path.write_text(json.dumps(top))
+    with pytest.raises(CassetteFormatError, match="leads nowhere"):
+        load_trace(path)
+
+
+def conversation(name):
+    history, exchanges = [{"role": "system", "content": prose("prompt", 300)}], []
+    for step in range(2):
+        history = [*history, user(f"{name} {step}")]
+        answer = {"role": "assistant", "content": f"About {name} {step}"}
+        request = RecordedRequest("openai-chat", "POST", CHAT, JsonBody(body(*history)))
+        exchanges.append(HttpExchange(request, Response(200, {}, JsonBody({"message": answer}))))
+        history = [*history, answer]
+    return exchanges
+
+
+@given(*[st.sets(st.sampled_from("abcdefgh"))] * 3)
+@pytest.mark.slow
+def test_a_clean_merge_of_a_file_that_tests_share_has_both_sides_changes(
+    tmp_path, base, ours, theirs
+):
+    for side, names in {"base": base, "ours": ours, "theirs": theirs}.items():
+        exchanges = [one for name in sorted(names) for one in conversation(name)]
+        (tmp_path / side).write_text(file_format.write(Contents(exchanges), for_many_tests=True))
+    if subprocess.run(["git", "merge-file", "ours", "base", "theirs"], cwd=tmp_path).returncode:
+        return
+    merged = file_format.read((tmp_path / "ours").read_bytes(), "ours").exchanges
+    pairs = [(one.request, one.response) for one in merged]
+    for name in (ours & theirs) | ((ours | theirs) - base):
+        assert all((one.request, one.response) in pairs for one in conversation(name))
 
 
 @given(st.data())
@@ -263,7 +313,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_old_file(recorded, server, 
     assert [file.read_bytes() for file in path.parent.iterdir()] == [recorded]
 
 
-def test_two_writers_of_one_cassette_lose_nothing(server, path):
+def test_two_blocks_of_one_run_share_their_cassette(server, path):
     with use_cassette(path):
         say(server, "outer")
         with use_cassette(path):
