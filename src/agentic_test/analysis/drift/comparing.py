@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from agentic_test.cassette.matching.keys import canonical
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.json_access import obj, without_reasoning
+from agentic_test.evals.checks.check import same_json
 
 Kind = Literal["same", "text", "arguments", "action", "error"]
 KINDS: tuple[Kind, ...] = ("same", "arguments", "action", "text", "error")
@@ -52,15 +53,6 @@ def _changed_tools(old: Counter[str], new: Counter[str]) -> list[str]:
     return findings
 
 
-def _differs(old: object, new: object) -> bool:
-    """In JSON, 1 equals 1.0 and does not equal true."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() != new.keys() or any(_differs(old[key], new[key]) for key in old)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) != len(new) or any(map(_differs, old, new))
-    return old != new or isinstance(old, bool) != isinstance(new, bool)
-
-
 def _changed_arguments(old: list[ToolRequest], new: list[ToolRequest]) -> list[str]:
     """Calls that are asked for together may come in any order."""
     unmatched, left = [], list(new)
@@ -68,7 +60,7 @@ def _changed_arguments(old: list[ToolRequest], new: list[ToolRequest]) -> list[s
         same = (
             n
             for n, c in enumerate(left)
-            if c.name == was.name and not _differs(c.arguments, was.arguments)
+            if c.name == was.name and same_json(c.arguments, was.arguments)
         )
         if (number := next(same, None)) is None:
             unmatched.append(was)
@@ -78,7 +70,7 @@ def _changed_arguments(old: list[ToolRequest], new: list[ToolRequest]) -> list[s
     for was in unmatched:
         now = left.pop(next(n for n, call in enumerate(left) if call.name == was.name))
         before, after = obj(was.arguments), obj(now.arguments)
-        keys = [k for k in before | after if _differs(before.get(k, ...), after.get(k, ...))]
+        keys = [k for k in before | after if not same_json(before.get(k, ...), after.get(k, ...))]
         if isinstance(now.arguments, str) or not keys:
             findings.append(f"`{was.name}` gets other arguments")
         else:

@@ -48,7 +48,6 @@ class Succeeded(Check):
     """The agent ended every turn without an error, in time and within its budget."""
 
     key = "succeeded"
-    shorthand = "expected"
     expected: Literal[True] = True
 
     @property
@@ -65,7 +64,6 @@ class HasStatus(Check):
     """How the last turn ended."""
 
     key = "status"
-    shorthand = "status"
     status: Status
 
     @property
@@ -84,7 +82,6 @@ class AnswerContains(Check):
     """The last reply holds this text."""
 
     key = "answer_contains"
-    shorthand = "text"
     repeats = True
     text: Text
     ignore_case: bool = False
@@ -103,7 +100,6 @@ class AnswerMatches(Check):
     """This regular expression is found in the last reply."""
 
     key = "answer_matches"
-    shorthand = "pattern"
     repeats = True
     pattern: Pattern
     flags: int = 0
@@ -122,7 +118,6 @@ class AnswerFits(Check):
     """The last reply is JSON that fits this JSON Schema."""
 
     key = "answer_is"
-    shorthand = "json_schema"
     json_schema: Annotated[dict[str, Any], AfterValidator(_schema)]
 
     @property
@@ -161,7 +156,6 @@ class Contains(Check):
     """Some reply of the conversation holds this text, in any letter case."""
 
     key = "contains"
-    shorthand = "text"
     repeats = True
     text: Text
 

@@ -253,6 +253,20 @@ def quoted(value: Any, limit: int = 200) -> str:
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 
+def holds_subset(wanted: Any, actual: Any) -> bool:
+    """Whether `actual` equals `wanted`, apart from further keys in its objects."""
+    if isinstance(wanted, dict) and isinstance(actual, dict):
+        return all(key in actual and holds_subset(wanted[key], actual[key]) for key in wanted)
+    if isinstance(wanted, list | tuple) and isinstance(actual, list):
+        return len(wanted) == len(actual) and all(map(holds_subset, wanted, actual))
+    return bool(wanted == actual) and isinstance(wanted, bool) == isinstance(actual, bool)
+
+
+def same_json(one: Any, other: Any) -> bool:
+    """Whether two JSON values are equal. In JSON, 1 equals 1.0 and does not equal true."""
+    return holds_subset(one, other) and holds_subset(other, one)
+
+
 def finished(run: AgentRun) -> None:
     """Raise NoEvidence unless the agent has finished at least one turn without an error."""
     if run.error:

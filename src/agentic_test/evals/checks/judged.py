@@ -76,7 +76,6 @@ class AsksJudge(Check):
 class Judged(AsksJudge):
     """A judge accepts a text. It is asked for a score if `min_score` is set, or for yes or no."""
 
-    shorthand = "rubric"
     rubric: Text
     min_score: Score | None = None
     about: Sees | Address = "answer"
@@ -128,7 +127,6 @@ class Judged(AsksJudge):
 class Criterion(AsksJudge):
     """The judge confirms a criterion. By default it sees every message and reply."""
 
-    shorthand = "rubric"
     repeats = True
     rubric: Text
     min_score: Score | None = None

@@ -29,7 +29,6 @@ class MaxSteps(Check):
     """At most this many answered model calls."""
 
     key = "max_steps"
-    shorthand = "limit"
     limit: Count
 
     @property
@@ -45,7 +44,6 @@ class MaxTokens(Check):
     """At most this many tokens, sent and received."""
 
     key = "max_tokens"
-    shorthand = "limit"
     limit: Count
 
     @property
@@ -61,7 +59,6 @@ class MaxCost(Check):
     """At most this many US dollars."""
 
     key = "max_cost"
-    shorthand = "dollars"
     dollars: Amount
 
     @property
@@ -81,7 +78,6 @@ class MaxDuration(Check):
     """The agent took at most this many seconds."""
 
     key = "max_duration"
-    shorthand = "seconds"
     seconds: Amount
 
     @property

@@ -22,6 +22,7 @@ from agentic_test.evals.checks.check import (
     as_text,
     finished,
     quoted,
+    same_json,
 )
 from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity
 from agentic_test.trace.nodes import plain
@@ -89,15 +90,6 @@ def reference_of(run: AgentRun, given: Any = None) -> Any:
     return reference
 
 
-def _exact(value: Any) -> Any:
-    """A JSON value in which true differs from 1."""
-    if isinstance(value, dict):
-        return {key: _exact(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_exact, value))
-    return (value,) if isinstance(value, bool) else value
-
-
 class AnswerEquals(Check):
     """The last reply is this text or JSON value, or with `true` the case's reference."""
 
@@ -131,7 +123,7 @@ class AnswerEquals(Check):
         is_json = isinstance(expected, str) and expected.lstrip().startswith(("{", "["))
         value = parse(expected) if is_json else expected
         holds = value is not NOT_JSON and not isinstance(value, str)
-        holds = holds and _exact(value) == _exact(parse(answer))
+        holds = holds and same_json(value, parse(answer))
         seen = f"the answer is {quoted(answer)}"
         if self._given is None:
             seen += f" and the reference is {quoted(expected)}"
@@ -214,7 +206,6 @@ class Retrieved(Measure):
     """Recall: the share of these ids that are in the tool results which a model was given."""
 
     key = "retrieved"
-    shorthand = "ids"
     ids: Annotated[list[Text | int], Field(min_length=1), BeforeValidator(listed)]
     tool: Text | None = None
 

@@ -9,8 +9,15 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
-from agentic_test.evals.checks.tools import holds_subset
+from agentic_test.evals.checks.check import (
+    Check,
+    Finding,
+    NoEvidence,
+    all_calls,
+    holds_subset,
+    quoted,
+    same_json,
+)
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse
@@ -152,7 +159,7 @@ def _equal(actual: Any, wanted: Any) -> bool:
     """Equality in which 42 equals "42", because a tool's result is text on the wire."""
     if isinstance(actual, str) != isinstance(wanted, str) and _number(actual) is not None:
         return _number(actual) == _number(wanted)
-    return holds_subset(wanted, actual) and holds_subset(actual, wanted)
+    return same_json(wanted, actual)
 
 
 def as_text(value: Any) -> str:

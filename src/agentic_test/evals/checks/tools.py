@@ -9,19 +9,17 @@ from pydantic.json_schema import SkipJsonSchema
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.check import (
+    Check,
+    Finding,
+    NoEvidence,
+    all_calls,
+    holds_subset,
+    quoted,
+)
 from agentic_test.trace.tool_calls import ToolCall
 
 Where = dict[str, Any] | SkipJsonSchema[Callable[[dict[str, Any]], Any]]
-
-
-def holds_subset(wanted: Any, actual: Any) -> bool:
-    """Whether `actual` equals `wanted`, apart from further keys in its objects."""
-    if isinstance(wanted, dict) and isinstance(actual, dict):
-        return all(key in actual and holds_subset(wanted[key], actual[key]) for key in wanted)
-    if isinstance(wanted, list | tuple) and isinstance(actual, list):
-        return len(wanted) == len(actual) and all(map(holds_subset, wanted, actual))
-    return bool(wanted == actual) and isinstance(wanted, bool) == isinstance(actual, bool)
 
 
 def _names(run: AgentRun) -> list[str]:
@@ -102,7 +100,6 @@ class CalledTool(_AboutCalls):
     """The model called this tool: at least once, or exactly `times`."""
 
     key = "called_tool"
-    shorthand = "name"
     repeats = True
     times: Annotated[int, Field(ge=0)] | None = None
 
@@ -122,7 +119,6 @@ class DidNotCallTool(_AboutCalls):
     """The model never called this tool."""
 
     key = "did_not_call_tool"
-    shorthand = "name"
     repeats = True
 
     @property
@@ -138,7 +134,6 @@ class ToolSequence(Check):
     """These tools were called: exactly these, or in this order among others, or in any order."""
 
     key = "tool_sequence"
-    shorthand = "names"
     names: list[Text]
     order: Literal["exact", "in_order", "any_order"] = "exact"
 
@@ -163,7 +158,6 @@ class UsedTool(Check):
     """A tool was used whose name contains this text, in any letter case."""
 
     key = "tools"
-    shorthand = "text"
     repeats = True
     text: Text
 

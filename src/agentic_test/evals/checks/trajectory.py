@@ -123,7 +123,6 @@ class Trajectory(Measure):
     """The share of these calls that were made. With the order exact, other calls lower it too."""
 
     key = "trajectory"
-    shorthand = "calls"
     calls: list[Alternatives]
     order: Literal["exact", "in_order", "any_order"] = "exact"
     arguments: Literal["exact", "subset", "ignore"] = "exact"
@@ -229,7 +228,6 @@ class NoRepeatedCalls(Check):
     """No tool is called twice with the same arguments, apart from those in `allow`."""
 
     key = "no_repeated_calls"
-    shorthand = "allow"
     allow: list[Text] = []
 
     @property

@@ -39,7 +39,6 @@ class ImportedCheck(Check):
     """A check, or a function of the run that returns None to pass or the reason to fail."""
 
     key = "python"
-    shorthand = "function"
     repeats = True
     function: ImportPath
 

@@ -28,13 +28,12 @@ from agentic_test.evals.files.layouts import (
     short_tests_layout,
 )
 from agentic_test.evals.files.rows import DatasetRows
-from agentic_test.evals.files.source import Source
+from agentic_test.evals.files.source import Place, Source
 from agentic_test.files import relative, shown
 from agentic_test.project.settings import Project
 from agentic_test.tools.nodes import mock_problem
 from agentic_test.validation_messages import did_you_mean
 
-Place = tuple[str | int, ...]
 # For each file. One mistake may repeat in every row of a dataset.
 _MAX_PROBLEMS = 50
 

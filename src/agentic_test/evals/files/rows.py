@@ -22,11 +22,10 @@ from agentic_test.evals.datasets.examples import (
 )
 from agentic_test.evals.datasets.table import Row
 from agentic_test.evals.files.layouts import DatasetTest, ShortTest
-from agentic_test.evals.files.source import Source
+from agentic_test.evals.files.source import Place, Source
 from agentic_test.validation_messages import cause_of
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
-Place = tuple[str | int, ...]
 _TAKE_TEXTS = ("contains", "not_contains", "answer_contains")
 _TAKE_TOOLS = ("tools", "no_tools", "did_not_call_tool")
 

@@ -19,7 +19,7 @@ from agentic_test.validation_messages import cause_of
 MAX_SIZE = 2**22
 
 M = TypeVar("M", bound=BaseModel)
-Place = Iterable[str | int]
+Place = tuple[str | int, ...]
 
 _COERCIBLE = ("string_type", "int_type", "float_type")
 
@@ -66,7 +66,7 @@ class Source:
     def _root(self) -> Node:
         return compose(self.text.replace("\t", " ") if self._is_json else self.text)
 
-    def _find(self, place: Place) -> tuple[int, Node | None, list[str | int]]:
+    def _find(self, place: Iterable[str | int]) -> tuple[int, Node | None, list[str | int]]:
         """The line, node and written path of a place. Steps that only pydantic has are skipped."""
         try:
             node = self._root
@@ -83,11 +83,11 @@ class Source:
                 steps.append(step)
         return line, node, steps
 
-    def problem(self, place: Place, cause: str) -> str:
+    def problem(self, place: Iterable[str | int], cause: str) -> str:
         """A message that starts with the file and the line of a place in the value."""
         return _problem(self.path, self._find(place)[0], cause)
 
-    def _coerce(self, place: Place, needed: str) -> bool:
+    def _coerce(self, place: Iterable[str | int], needed: str) -> bool:
         """Read a value as the type that its place needs, where only one reading is possible.
 
         1.10 or `true` is then the text that the user typed, and 2.0 or "2" the number 2.
