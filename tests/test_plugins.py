@@ -410,10 +410,10 @@ def test_a_swallowed_error_in_normalise_fails_the_block_and_sends_nothing(server
 @pytest.mark.parametrize(("code", "stored"), [("busy", False), ("wrong", True)])
 def test_an_error_whose_body_the_client_ignores_is_still_read(code, stored, server, path):
     register_dialect(Acme, Provider(name="acme", outage_codes=("busy",)))
-    server.answer = lambda _: as_json({"error": {"code": code}}, 409)
+    server.answer = lambda _: as_json({"error": {"code": code}}, 400)
     stream = httpx2.stream("POST", f"{server.url}/generate", json={})
     with warnings.catch_warnings(action="ignore"), use_cassette(path), stream as response:
-        assert response.status_code == 409
+        assert response.status_code == 400
     assert path.exists() == stored
 
 

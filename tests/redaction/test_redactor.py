@@ -221,10 +221,10 @@ def test_a_list_and_its_only_item_are_cleaned_apart():
     assert [body.value for body in cleaned] == [{"id": "ann"}, {"id": ["***"]}]
 
 
-def test_a_functions_model_class_keeps_its_name_but_no_credential():
-    value = {"$model": f"annex:{SECRET}", "api_key": SECRET}
+def test_a_stored_class_keeps_its_name_but_no_credential():
+    value = {"$type": f"annex:{SECRET}", "api_key": SECRET}
     stored = Redactor(lambda text: hide(text).lstrip("$")).result(value)
-    assert stored == {"$model": "annex:[REDACTED]", "api_key": "[REDACTED]"}
+    assert stored == {"$type": "annex:[REDACTED]", "api_key": "[REDACTED]"}
 
 
 def test_a_json_list_in_a_text_is_redacted_inside_and_keeps_its_letters():

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from agentic_test.errors import CassetteError
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.messages import Request, StubResponse
+from agentic_test.wire.messages import LibraryError, NetworkFault, Request, StubResponse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -240,8 +240,19 @@ class Call:
             self._offer(handler, handler.handle_on_network)
             self._awaiting_network = None
 
-    def dispatch(self) -> StubResponse | None:
-        """Offer the call to each handler. None means that the real transport is to send it."""
+    def dispatch(self, library_error: LibraryError | None = None) -> StubResponse | None:
+        """Offer the call to each handler. None means that the real transport is to send it.
+
+        `library_error` turns a simulated failure of the network into the HTTP library's own error.
+        """
+        try:
+            return self._dispatch()
+        except NetworkFault as fault:
+            if library_error is None:
+                raise
+            raise library_error(fault) from None
+
+    def _dispatch(self) -> StubResponse | None:
         for handler in self._ended:
             self._offer(handler, handler.handle_late)
         for handler in self._handlers:

@@ -1,6 +1,6 @@
 """Collect an HTTP response while it arrives."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from agentic_test.wire.bodies import parse_response_body
@@ -48,6 +48,20 @@ class ResponseCollector(CallProgress):
         with self.noting_failure():
             yield
         self.end("whole")
+
+    def copying(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """The chunks of a live body, each of which is fed as it passes."""
+        with self.reading():
+            for chunk in chunks:
+                self.feed(chunk)
+                yield chunk
+
+    async def copying_async(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        """The same for an async client."""
+        with self.reading():
+            async for chunk in chunks:
+                self.feed(chunk)
+                yield chunk
 
     def complete(self, response: Response) -> None:
         """Take a whole response at once, as a handler gives it."""

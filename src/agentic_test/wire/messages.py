@@ -2,7 +2,7 @@
 
 import fnmatch
 import ipaddress
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Literal
 from urllib.parse import urlsplit
@@ -204,6 +204,9 @@ class NetworkFault(Exception):
         self.kind = kind
 
 
+LibraryError = Callable[[NetworkFault], Exception]
+
+
 class StubResponse(Struct, frozen=True):
     """A handler's answer to a call.
 
@@ -222,3 +225,10 @@ class StubResponse(Struct, frozen=True):
         if not (self.error_after_body or isinstance(body, StreamBody) or has_length):
             headers["content-length"] = str(len(data))
         return headers, data
+
+    def chunks(self, data: bytes, library_error: LibraryError) -> Iterator[bytes]:
+        """The bytes from `to_wire` as a stream, which ends in the error if there is one."""
+        yield data
+        if self.error_after_body:
+            error = self.error_after_body()
+            raise library_error(error) if isinstance(error, NetworkFault) else error

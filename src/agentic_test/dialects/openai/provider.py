@@ -44,7 +44,7 @@ OPENAI = _OpenAI(
         *("invalid_image", "invalid_image_format", "invalid_base64_image", "invalid_image_url"),
         *("invalid_image_mode", "image_too_large", "image_too_small", "image_file_too_large"),
         *("image_parse_error", "unsupported_image_media_type", "empty_image_file"),
-        "image_file_not_found",
+        *("image_file_not_found", "invalid_value"),
     ),
     outage_codes=(
         *("server_error", "rate_limit_exceeded", "insufficient_quota", "vector_store_timeout"),

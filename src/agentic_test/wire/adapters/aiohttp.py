@@ -137,11 +137,7 @@ def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
             return await send(request)
         if call.needs_body and isinstance(request.body, aiohttp.Payload):
             call.request.data = await request.body.as_bytes()
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            raise _library_error(fault) from None
-        if stub:
+        if stub := call.dispatch(_library_error):
             return _response(request, stub)
         if call.is_changed:
             request.url = type(request.url)(call.request.url, encoded=True)

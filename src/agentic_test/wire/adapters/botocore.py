@@ -20,18 +20,18 @@ from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
 from agentic_test.wire.scope import start_call
 
 
+def _error(url: str, fault: NetworkFault) -> Any:
+    kind = ReadTimeoutError if fault.kind == "timeout" else EndpointConnectionError
+    return kind(endpoint_url=url, error=fault)
+
+
 def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def send_once(session: Any, request: Any, call: Call | None) -> Any:
         if call is None:
             return send(session, request)
         if call.needs_body and request.body is not None:
             request.body = call.request.data = body_bytes(request.body)
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            error = ReadTimeoutError if fault.kind == "timeout" else EndpointConnectionError
-            raise error(endpoint_url=request.url, error=fault) from None
-        if stub:
+        if stub := call.dispatch(partial(_error, request.url)):
             # Not at the top: botocore may be half-way through this import when it is patched.
             from botocore.awsrequest import AWSResponse
 

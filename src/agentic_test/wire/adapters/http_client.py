@@ -53,6 +53,11 @@ def _response(
     return response
 
 
+def _error(fault: NetworkFault) -> Exception:
+    kind = TimeoutError if fault.kind == "timeout" else ConnectionError
+    return kind(str(fault))
+
+
 def _wrap_request(send: Callable[..., None]) -> Callable[..., None]:
     def request(
         connection: HTTPConnection,
@@ -70,12 +75,7 @@ def _wrap_request(send: Callable[..., None]) -> Callable[..., None]:
         if call.needs_body and body is not None:
             ours.data = body_bytes(body.encode("latin-1") if isinstance(body, str) else body)
             body = ours.data
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            kind = TimeoutError if fault.kind == "timeout" else ConnectionError
-            raise kind(str(fault)) from None
-        if stub is None:
+        if (stub := call.dispatch(_error)) is None:
             with call.sending():
                 send(connection, method, url, body, headers, **options)
         _pending[connection] = method, stub or call

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from agentic_test.patching import AttributePatch, Patch
 from agentic_test.wire.calls import Call, resending, resending_async
 from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.messages import NetworkFault, Request, StubResponse, lowercase_headers
+from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
 from agentic_test.wire.scope import start_call
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -26,6 +26,7 @@ _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "Remot
 # These transports lead to the application under test. We record its own model calls instead.
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 _MAX_WRAPPERS = 5
+_SEND_ASYNC = "handle_async_request"
 
 Kind = Literal["network", "mock", "custom"]
 
@@ -37,19 +38,22 @@ def _header_bytes(value: str) -> bytes:
         return value.encode(errors="replace")
 
 
+def _encoded(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), _header_bytes(value)) for name, value in headers.items()]
+
+
 class _StubStream:
     """A response body that raises an error after its data."""
 
-    def __init__(self, data: bytes, make_error: Callable[[], Exception]) -> None:
-        self._data, self._make_error = data, make_error
+    def __init__(self, chunks: Callable[[], Iterator[bytes]]) -> None:
+        self._chunks = chunks
 
     def __iter__(self) -> Iterator[bytes]:
-        yield self._data
-        raise self._make_error()
+        return self._chunks()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield self._data
-        raise self._make_error()
+        for chunk in self:
+            yield chunk
 
 
 class _CopyingStream:
@@ -62,21 +66,12 @@ class _CopyingStream:
 
     def __iter__(self) -> Iterator[bytes]:
         self._begun = True
-        with self._collector.reading():
-            for chunk in self._stream:
-                self._collector.feed(chunk)
-                yield chunk
+        return self._collector.copying(self._stream)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         # After [DONE], openai drains the stream with a second iterator, which may start afresh.
         begun, self._begun = self._begun, True
-        return aiter(self._stream) if begun else self._copying()
-
-    async def _copying(self) -> AsyncIterator[bytes]:
-        with self._collector.reading():
-            async for chunk in self._stream:
-                self._collector.feed(chunk)
-                yield chunk
+        return aiter(self._stream) if begun else self._collector.copying_async(self._stream)
 
     # An error's body is read even if the client ignores it, because it may report an outage.
 
@@ -104,10 +99,8 @@ class _Library:
         self._stub_stream = type("StubStream", (_StubStream, *streams), {})
         self._copying_stream = type("CopyingStream", (_CopyingStream, *streams), {})
 
-    def _library_error(self, error: Exception) -> Exception:
-        if isinstance(error, NetworkFault):
-            error = getattr(self._module, _FAULTS[error.kind])(str(error))
-        return error
+    def _error(self, fault: NetworkFault) -> Any:
+        return getattr(self._module, _FAULTS[fault.kind])(str(fault))
 
     def _decode(self, data: bytes, encoding: str) -> bytes:
         response = self._module.Response(200, headers={"content-encoding": encoding}, content=data)
@@ -115,30 +108,23 @@ class _Library:
 
     def dispatch(self, call: Call) -> Any:
         """The library's response from the handler that answers the call, or None if none does."""
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            raise self._library_error(fault) from None
-        return stub and self._response(stub)
-
-    def _response(self, stub: StubResponse) -> Any:
+        if (stub := call.dispatch(self._error)) is None:
+            return None
         headers, data = stub.to_wire()
-        pairs = [(name.encode(), _header_bytes(value)) for name, value in headers.items()]
-        if make_error := stub.error_after_body:
-            stream = self._stub_stream(data, lambda: self._library_error(make_error()))
-        else:
-            stream = self._module.ByteStream(data)
-        response = self._module.Response(stub.response.status, headers=pairs, stream=stream)
-        if make_error:
-            response.extensions[CUT] = True
-        return response
+        stream, extensions = self._module.ByteStream(data), {}
+        if stub.error_after_body:
+            stream = self._stub_stream(partial(stub.chunks, data, self._error))
+            extensions[CUT] = True
+        return self._module.Response(
+            stub.response.status, headers=_encoded(headers), stream=stream, extensions=extensions
+        )
 
     def to_send(self, request: Any, call: Call) -> Any:
         """The library's request, with any change that a handler has made."""
         if not call.is_changed:
             return request
         ours = call.request
-        headers = [(name.encode(), _header_bytes(value)) for name, value in ours.headers.items()]
+        headers = _encoded(ours.headers)
         return self._module.Request(
             ours.method, ours.url, headers=headers, content=ours.data, extensions=request.extensions
         )
@@ -250,10 +236,6 @@ def patches(module: Any) -> list[Patch]:
     return [
         AttributePatch(clients.Client, "_transport_for_url", wrap_choice),
         AttributePatch(clients.AsyncClient, "_transport_for_url", wrap_choice),
-        *(
-            AttributePatch(transport, name, partial(wrap_send, name))
-            for transport, name in zip(
-                network, ("handle_request", "handle_async_request"), strict=True
-            )
-        ),
+        AttributePatch(network[0], "handle_request", partial(wrap_send, "handle_request")),
+        AttributePatch(network[1], _SEND_ASYNC, partial(wrap_send, _SEND_ASYNC)),
     ]

@@ -31,28 +31,16 @@ class _Library:
             sys.modules[f"{package}.{n}"] for n in ("_types", "_exceptions")
         )
 
-    def _error(self, error: Exception) -> Exception:
-        if isinstance(error, NetworkFault):
-            error = getattr(self._errors, _FAULTS[error.kind])(str(error))
-        return error
+    def _error(self, fault: NetworkFault) -> Any:
+        return getattr(self._errors, _FAULTS[fault.kind])(str(fault))
 
     def answer(self, call: Call) -> dict[str, Any] | None:
         """The arguments for a response, if a handler answers the call."""
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            raise self._error(fault) from None
-        if stub is None:
+        if (stub := call.dispatch(self._error)) is None:
             return None
         (headers, data), status = stub.to_wire(), stub.response.status
-
-        def chunks() -> Iterator[bytes]:
-            yield data
-            if stub.error_after_body:
-                raise self._error(stub.error_after_body())
-
         head = {"status": status, "reason": responses.get(status, ""), "http_version": "HTTP/1.1"}
-        return head | {"headers": list(headers.items()), "chunks": chunks()}
+        return head | {"headers": list(headers.items()), "chunks": stub.chunks(data, self._error)}
 
 
 def _start(request: Any) -> Call | None:
@@ -92,18 +80,12 @@ def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable
         if (collector := call.collector) is None:
             return real
 
-        def chunks() -> Iterator[bytes]:
-            with collector.reading():
-                for chunk in real:
-                    collector.feed(chunk)
-                    yield chunk
-
         def release(_: bool) -> None:
             collector.end("abandoned")
             real.close()
 
         return library.types.TransportResponse(
-            **_begin(collector, real), chunks=chunks(), release=release
+            **_begin(collector, real), chunks=collector.copying(real), release=release
         )
 
     def wrapper(transport: Any, request: Any) -> Any:
@@ -136,17 +118,13 @@ def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callabl
         if (collector := call.collector) is None:
             return real
 
-        async def chunks() -> AsyncIterator[bytes]:
-            with collector.reading():
-                async for chunk in real:
-                    collector.feed(chunk)
-                    yield chunk
-
         async def release(_: bool) -> None:
             collector.end("abandoned")
             await real.aclose()
 
-        return response(**_begin(collector, real), chunks=chunks(), release=release)
+        return response(
+            **_begin(collector, real), chunks=collector.copying_async(real), release=release
+        )
 
     async def wrapper(transport: Any, request: Any) -> Any:
         once = partial(send_once, transport, request)

@@ -74,16 +74,9 @@ class _Response(HTTPResponse):
 def stub_response(stub: StubResponse, *, preload: bool = False) -> HTTPResponse:
     """A handler's answer as a urllib3 response."""
     headers, data = stub.to_wire()
-
-    def chunks() -> Iterator[bytes]:
-        yield data
-        if stub.error_after_body:
-            error = stub.error_after_body()
-            raise ProtocolError(str(error)) if isinstance(error, NetworkFault) else error
-
     status = stub.response.status
     return _Response(
-        _Chunks(chunks()),
+        _Chunks(stub.chunks(data, lambda fault: ProtocolError(str(fault)))),
         status=status,
         reason=responses.get(status, ""),
         headers=headers,
@@ -110,14 +103,9 @@ def copying_response(
     headers = [(name, value) for name, value in headers if name.lower() != "transfer-encoding"]
     collector.begin(real.status, lowercase_headers(headers))
 
-    def chunks() -> Iterator[bytes]:
-        source = real.stream(_CHUNK, decode_content=True)
-        if not real.chunked and hasattr(real, "read1"):  # From urllib3 2.2.
-            source = iter(lambda: real.read1(_CHUNK, decode_content=True), b"")
-        with collector.reading():
-            for chunk in source:
-                collector.feed(chunk)
-                yield chunk
+    source = real.stream(_CHUNK, decode_content=True)
+    if not real.chunked and hasattr(real, "read1"):  # From urllib3 2.2.
+        source = iter(lambda: real.read1(_CHUNK, decode_content=True), b"")
 
     def close() -> None:
         collector.end("abandoned")
@@ -125,7 +113,7 @@ def copying_response(
         real.release_conn()
 
     return _Response(
-        _Chunks(chunks(), close),
+        _Chunks(collector.copying(source), close),
         status=real.status,
         reason=real.reason,
         headers=headers,
@@ -151,6 +139,12 @@ def _start(pool: Any, method: str, url: str, options: dict[str, Any]) -> Call | 
     return start_call(ours)
 
 
+def _error(pool: Any, url: str, fault: NetworkFault) -> Exception:
+    if fault.kind == "timeout":
+        return ReadTimeoutError(pool, url, str(fault))
+    return MaxRetryError(pool, url, NewConnectionError(pool, str(fault)))
+
+
 def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
     def send_once(
         pool: Any, method: str, url: str, options: dict[str, Any], call: Call | None
@@ -160,13 +154,7 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
         if call.needs_body and options.get("body") is not None:
             options["body"] = call.request.data = body_bytes(options["body"])
         preload = options.get("preload_content", True)
-        try:
-            stub = call.dispatch()
-        except NetworkFault as fault:
-            if fault.kind == "timeout":
-                raise ReadTimeoutError(pool, url, str(fault)) from None
-            raise MaxRetryError(pool, url, NewConnectionError(pool, str(fault))) from None
-        if stub:
+        if stub := call.dispatch(partial(_error, pool, url)):
             return stub_response(stub, preload=preload)
         if call.is_changed:
             ours = call.request
