@@ -341,8 +341,8 @@ def test_a_stream_that_the_sdk_reads_a_second_time_is_recorded_once(server, path
 
 
 @pytest.mark.parametrize("status", [408, 409, 429, 503])
-def test_a_judge_by_name_retries_what_the_sdks_retry(status, server, sleeps):
+def test_a_judge_by_name_retries_what_the_sdks_retry(status, server):
     answers = [as_json({}, status), '{"score": 9, "reason": "Fine."}']
     server.answer = lambda _: answers.pop(0)
     assert Judge("openai:m").verdict("Is it kind?", "Yes.", scored=True).score == 9
-    assert len(sleeps) == 1
+    assert len(server.requests) == 2

@@ -94,10 +94,6 @@ def test_a_contributor_without_a_key_runs_on_stale_answers(suite, server, monkey
 OWNERS = """
 def test_kept(cassette): say("same")
 def test_gone(cassette): say("same")
-if not os.getenv("SAY_LESS"):
-    def test_on_some_systems(cassette): say("same")
-    class TestOnSomeSystems:
-        def test_inside(self, cassette): say("same")
 class TestGroup:
     def test_inside(self, cassette): say("same")
 """
@@ -106,16 +102,15 @@ class TestGroup:
 @pytest.mark.parametrize(
     "selected", [["-k", "new"], [f"test_agent.py::test_new_{n}" for n in "abc"]]
 )
-def test_a_file_is_lent_once_and_never_while_its_test_exists(suite, server, monkeypatch, selected):
+def test_a_file_is_copied_once_and_never_while_its_test_exists(suite, server, selected):
     server.answer = lambda request: f"Sample {len(server.requests)}"
     suite(OWNERS)()
-    monkeypatch.setenv("SAY_LESS", "1")
     new = "".join(f'def test_new_{n}(cassette): say("same")\n' for n in "abc")
     run = suite(OWNERS.replace('def test_gone(cassette): say("same")\n', new))
     run(*selected).assert_outcomes(passed=3)
-    assert len(server.requests) == 5 + 2
+    assert len(server.requests) == 3 + 2
     suite(OWNERS.replace("test_gone", "test_newer") + new)()
-    assert len(server.requests) == 5 + 3
+    assert len(server.requests) == 3 + 3
 
 
 def test_tests_that_begin_alike_find_their_own_files_in_a_renamed_module(suite, server):

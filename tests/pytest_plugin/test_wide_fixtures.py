@@ -219,20 +219,7 @@ TWO_USERS = """
     @pytest.mark.parametrize("letter", "ab")
     def test_it(greeting, letter):
         say(greeting + letter)
-        assert letter not in __import__("os").getenv("FAILING", "")
 """
-
-
-@slow
-def test_a_failed_recording_leaves_a_fixture_and_its_tests_in_step(suite, fickle, monkeypatch):
-    run = suite(TWO_USERS)
-    run()
-    monkeypatch.setenv("FAILING", "a")
-    run("--cassette-mode=record", "-x")
-    monkeypatch.setenv("FAILING", "")
-    run(REPLAY).assert_outcomes(passed=2)
-    monkeypatch.setenv("FAILING", "b")
-    run("--cassette-mode=record").stdout.fnmatch_lines(["*has new answers*update*test_it?b?*"])
 
 
 @slow

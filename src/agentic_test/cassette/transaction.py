@@ -76,6 +76,8 @@ class Transaction:
         self._folder = root / STATE_FOLDER / _TRANSACTIONS / self.id
         # For each base: its file as it was when this process used its answers.
         self._bases: dict[Path, Stamp] = {}
+        # After `commit`: the files whose new versions were not saved.
+        self.kept: set[str] = set()
         if not id:
             self._recover()
 
@@ -127,6 +129,7 @@ class Transaction:
         uses = [_Use(*fields) for fields in self._read("use")]
         obstacles = {base: _obstacle(base, bases[base], uses) for base in bases}
         kept = _with_all_that_they_touch({base for base in bases if obstacles[base]}, bases, uses)
+        self.kept = kept
         for base in kept & bases.keys():
             _forget_doubtful_answers(base, uses)
         moves = [[use.target, use.staged] for use in uses if use.target not in kept]

@@ -31,6 +31,8 @@ _RECOVERY, _BACK_OFF = 0.1, 0.5
 # would use a limit that opens again sooner than it said.
 _PLACE_KEPT, _SHORT_WAIT = 0.25, 2.0
 _TOO_MANY_REQUESTS = 429
+# The SDKs send a request again after the first three. Groq uses 498 and Google 499 when busy.
+_PASSING_STATUSES = (408, 409, _TOO_MANY_REQUESTS, 498, 499)
 _NETWORK_ERROR = re.compile(r"Connect|Timeout|Protocol|Disconnected|MaxRetry|(Read|Write|OS)Error")
 
 
@@ -97,7 +99,7 @@ def _is_passing_failure(request: Request, collector: ResponseCollector) -> bool:
     if status is None:
         failed = bool(_NETWORK_ERROR.search(collector.error))
     else:
-        failed = status in (408, _TOO_MANY_REQUESTS) or status >= 500
+        failed = status in _PASSING_STATUSES or status >= 500
     return failed and (status == _TOO_MANY_REQUESTS or not _may_have_effects(request))
 
 

@@ -1,6 +1,6 @@
 """Collect what cassettes did during a run, for the summary of pytest or of the command."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,14 +72,15 @@ class ShownMisses:
         return True
 
 
-def summary_line(all_stats: Sequence[CassetteStats]) -> str:
+def summary_line(all_stats: Sequence[CassetteStats], not_saved: Container[str]) -> str:
     """One line with the calls and tokens of all cassettes, after any about copied files."""
+    all_stats = [one._replace(recorded=0) if one.path in not_saved else one for one in all_stats]
 
     def total(figure: str) -> int:
         return sum(getattr(stats, figure) for stats in all_stats)
 
     line = f"cassettes: {total('replayed')} replayed, {total('recorded')} recorded"
-    if unsaved := total("live") - total("recorded"):
+    if (unsaved := total("live") - total("recorded")) > 0:
         line += f", {unsaved} live and not saved"
     line += f", {total('tokens_saved'):,} tokens not spent"
     line += f", {total('tokens_spent'):,} spent" if total("live") else ""

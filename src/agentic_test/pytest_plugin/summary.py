@@ -120,4 +120,5 @@ class Summary:
                 )
             )
         if self._all_stats:
-            terminalreporter.write_line(for_terminal(run_stats.summary_line(self._all_stats)))
+            line = run_stats.summary_line(self._all_stats, self._supervision.transaction.kept)
+            terminalreporter.write_line(for_terminal(line))

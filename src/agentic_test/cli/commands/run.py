@@ -99,7 +99,9 @@ def _execute(
         run_plan(plan, run, options, journal.add, show)
         run.objections += builder.takes.commit()
         reporting.compare(run)
-    summary = run_stats.summary_line(all_stats) if all_stats else None
+    summary = (
+        run_stats.summary_line(all_stats, builder.takes.transaction.kept) if all_stats else None
+    )
     reporting.echo_raw(terminal.closing_lines(run, link, summary))
     return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)
 
