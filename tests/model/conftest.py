@@ -1,0 +1,13 @@
+import os
+from contextlib import closing
+
+import pytest
+from model.player import Player
+
+
+@pytest.fixture(scope="session")
+def player(tmp_path_factory, quick_clients):
+    if not hasattr(os, "fork"):
+        pytest.skip("The model-based test needs fork.")
+    with closing(Player(lambda: tmp_path_factory.mktemp("scenario"))) as player:
+        yield player

@@ -1,0 +1,188 @@
+"""One project's history, and the checks of the promises after each step.
+
+The checks never read a cassette. After each step we replay a clean copy of the project, as CI
+would, and compare what the tests got with what they got before, and with what they get live.
+"""
+
+from collections import defaultdict
+
+from model import promises
+from model.promises import BrokenPromise, promise
+from model.workspace import Outcome, Workspace
+from model.world import API_KEY, SHOP_TOKEN
+
+
+class Scenario:
+    """The model of the system is small:
+
+    `good` has, for each unit, the versions of its code for which it has a good recording.
+    `recorded_with` has the versions of all the code that the files may have been recorded with.
+    `replay` is the last replay of a clean copy, which had the `replayed_files`.
+    """
+
+    def __init__(self, root, python, project):
+        self.workspace = Workspace(root, python, project)
+        self.steps = []
+        self.good = defaultdict(set)
+        self.recorded_with = set()
+        self.replay = Outcome("true", 0, "Nothing has been recorded yet.", [], set(), False, False)
+        self.replayed_files = self.workspace.tracked_files()
+
+    @property
+    def project(self):
+        return self.workspace.project
+
+    @property
+    def may_be_stale(self):
+        return bool(self.recorded_with - {self.project.edits})
+
+    def take(self, step):
+        self.steps.append(step)
+        try:
+            step.apply(self)
+        except BrokenPromise as broken:
+            broken.parts, broken.steps = self.project.parts, self.steps
+            broken.add_note(f"\n{self.script()}\n\nThe project is in {self.workspace.folder}")
+            for outcome in broken.outcomes:
+                broken.add_note(f"\n{outcome}")
+            raise
+
+    def close(self):
+        self.workspace.close()
+
+    def script(self):
+        """The scenario as code, to paste into `test_known_stories.py`."""
+        lines = [repr(" ".join(sorted(self.project.parts))), *map(repr, self.steps)]
+        return "play(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+    def run(self, mode, only=None, xdist=False, trouble=None):
+        """Run tests in the project's own folder, and check all the promises."""
+        before, files = self.replay, self.workspace.tracked_files()
+        first_new_sample = len(self.workspace.world.samples)
+        is_first = not self.recorded_with
+        run = self.workspace.run(mode, only, xdist, trouble)
+        units = sorted(self.project.units(only))
+        if mode == "replay":
+            self._check_that_nothing_is_touched(run)
+            unchanged = files == self.workspace.tracked_files()
+            promise(3, unchanged, "Replay changes no file.", "A file has changed.", run)
+        if mode in ("auto", "replay"):
+            self._check_that_good_recordings_are_used(run, units, before)
+        if mode != "replay":
+            self._check_that_recording_works(run, mode, units)
+            self._note_recording(run, mode, only)
+        self.check(run, first_new_sample=first_new_sample)
+        if mode != "replay" and not run.killed:
+            self._check_that_fresh_recordings_replay(run, units, is_first)
+
+    def check(self, *outcomes, first_new_sample=None):
+        """Check what must hold after every step. `outcomes` are the step's own commands."""
+        files = self.workspace.tracked_files()
+        changed = files != self.replayed_files
+        if changed:
+            self.replay, self.replayed_files = self.workspace.run_in_checkout("replay"), files
+            self._check_that_nothing_is_touched(self.replay)
+        self._check_that_no_secret_is_written(*outcomes, self.replay)
+        self._check_that_good_recordings_survive(*outcomes)
+        if changed:
+            self._check_against_the_live_run(first_new_sample)
+
+    def _note_recording(self, run, mode, only):
+        """A unit that got its answers may now have a new recording in place of its old one."""
+        for unit, result in run.results.items():
+            if self.project.evals and result.wrong:
+                self.good[unit].clear()  # A take is saved whether it passed or not.
+            elif not result.wrong and any("sorry" not in answer for answer in result.answers):
+                self.good[unit] &= {self.project.code_of(unit)}
+        if mode != "auto" and not only and not run.troubled and run.exit_code == 0:
+            self.recorded_with.clear()
+        self.recorded_with.add(self.project.edits)
+        # Requests that quote a fixture's apology are stale once the fixture works.
+        if any("fixture said sorry" in str(result) for result in run.results.values()):
+            self.recorded_with.add("an apology")
+
+    def _check_that_recording_works(self, run, mode, units):
+        """Whatever went wrong earlier, a run that meets no trouble passes, as it would live."""
+        whole_groups = all(self.project.group_of(unit) <= set(units) for unit in units)
+        if run.troubled or (self.may_be_stale and (mode == "auto" or not whole_groups)):
+            return
+        rule = "A run that may record, and meets no trouble, has the verdict of a live run."
+        for unit in units:
+            replays_wrong_answer = mode != "record" and run[unit].wrong
+            promise(1, run[unit].good or replays_wrong_answer, rule, f"{unit} {run[unit]}", run)
+        all_passed = all(run[unit].passed for unit in units)
+        promise(1, (run.exit_code == 0) == all_passed, rule, "The exit code is wrong.", run)
+
+    def _check_that_fresh_recordings_replay(self, run, units, is_first):
+        for unit in units:
+            live, replayed = run[unit], self.replay[unit]
+            details = f"{unit} {live}, and in replay it {replayed}"
+            if self._must_be_saved(run, unit, is_first):
+                rule = "Replay gives the verdict and the answers of the recording run."
+                promise(1, replayed.repeats(live), rule, details, run, self.replay)
+            elif run.exit_code == 0 and not run.troubled and not self.may_be_stale:
+                rule = "After a recording run that passes, its tests replay."
+                promise(1, replayed.good, rule, details, run, self.replay)
+
+    def _must_be_saved(self, run, unit, is_first):
+        group = [run[member] for member in self.project.group_of(unit)]
+        if is_first:
+            return run[unit].answered and all(result.answered for result in group if result.answers)
+        if self.project.evals and len(group) == 1:
+            return run[unit].answered
+        return all(result.good for result in group)
+
+    def _check_that_good_recordings_are_used(self, run, units, before):
+        """They replay in any subset, under xdist and after a rename, and are not paid for again."""
+        if run.killed:
+            return
+        rule = "A test with a good recording gets the recorded answers."
+        for unit in units:
+            if unit in self.project.tests_in() and before[unit].good:
+                details = f"{unit} {before[unit]} in replay, and now it {run[unit]}"
+                promise(5, run[unit].repeats(before[unit]), rule, details, run)
+        if all(before[unit].good for unit in units):
+            self._check_that_nothing_is_touched(run)
+
+    def _check_that_good_recordings_survive(self, *outcomes):
+        for unit in sorted(self.project.units()):
+            code, replayed = self.project.code_of(unit), self.replay[unit]
+            if replayed.good:
+                self.good[unit].add(code)
+            rule = "What replayed with this code before still replays."
+            holds = replayed.good or code not in self.good[unit]
+            promise(5, holds, rule, f"{unit} {replayed}", *outcomes, self.replay)
+
+    def _check_against_the_live_run(self, first_new_sample):
+        """Run live with the samples that replay gave. A request that differs gets a new one."""
+        numbers = {}
+        for unit, replayed in self.replay.results.items():
+            if not replayed.answered:
+                continue
+            if first_new_sample is not None and min(replayed.samples) >= first_new_sample:
+                numbers[unit] = 1
+            elif replayed.passed:
+                numbers[unit] = 2
+        if promises.SWITCHED_ON.isdisjoint(numbers.values()):
+            return
+        samples = set().union(*(result.samples for result in self.replay.results.values()))
+        live = self.workspace.run_in_checkout("live", repeat=samples)
+        rule = "Given the same samples, the live run has the same verdict and answers."
+        for unit, number in sorted(numbers.items()):
+            details = f"{unit} {self.replay[unit]} in replay, and live it {live[unit]}"
+            promise(number, self.replay[unit].repeats(live[unit]), rule, details, self.replay, live)
+
+    def _check_that_nothing_is_touched(self, run):
+        recorded = {*self.project.recorded_tools, "mcp"}
+        touched = run.tools_run & recorded | set(run.calls) & {"model", *recorded}
+        rule = "Replay calls no model, and runs no recorded tool or MCP server."
+        promise(3, not touched, rule, f"It reached {sorted(touched)}.", run)
+
+    def _check_that_no_secret_is_written(self, *outcomes):
+        texts = {
+            path: data.decode(errors="replace") for path, data in self.workspace.files().items()
+        }
+        texts |= {f"The output of `{outcome.command}`": outcome.output for outcome in outcomes}
+        for place, text in texts.items():
+            holds = API_KEY not in text and SHOP_TOKEN not in text
+            promise(4, holds, "No file or output holds a secret.", f"{place} has one.", *outcomes)

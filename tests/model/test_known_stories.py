@@ -1,0 +1,72 @@
+"""Scenarios that once broke a promise, or that the short random search might not reach.
+
+Each step checks the promises, and raises if one is broken.
+"""
+
+import pytest
+from model.steps import AddTest, Edit, Merge, Prune, Rename, Run
+from model.world import BrokenMcpServer, Kill, Outage, WrongAnswer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def play(player):
+    """Plays the steps. Every story ends with good recordings, so no check was idle."""
+
+    def play(parts, *steps):
+        scenario = player.play(parts.split(), steps)
+        units = scenario.project.units()
+        assert {unit for unit in units if scenario.replay[unit].good} == units, str(scenario.replay)
+
+    return play
+
+
+def test_recording_one_folder_keeps_the_other(play):
+    play("session", Run("auto"), Run("record", only="billing"))
+
+
+def test_an_outage_under_xdist_keeps_a_fixture_and_its_tests(play):
+    outage = Outage(429, "discount", lasting=True)
+    play("module", Run("auto"), Run("record", xdist=True, trouble=outage))
+
+
+def test_an_outage_that_the_application_catches_replaces_nothing(play):
+    outages = [Outage(status, "invoice") for status in (401, 409, 498, 499, 503)]
+    play("forgiving", Run("auto"), *(Run("record", trouble=outage) for outage in outages))
+
+
+def test_a_killed_run_keeps_a_fixture_and_its_tests(play):
+    kills = [Kill(signal, "invoice") for signal in ("SIGINT", "SIGTERM", "SIGKILL")]
+    play("module", Run("auto"), *(Run("record", trouble=kill) for kill in kills))
+
+
+def test_a_failed_update_keeps_the_recordings_of_the_old_prompt(play):
+    update = Run("update", trouble=WrongAnswer("invoice"))
+    play("session", Run("auto"), Edit("prompt"), update, Edit("prompt"))
+
+
+def test_a_repaired_mcp_server_is_recorded(play):
+    play("mcp", Run("auto", trouble=BrokenMcpServer()), Run("auto"))
+
+
+def test_a_renamed_module_keeps_its_fixture(play):
+    play("module recorded-service", Run("auto"), Rename("billing"), Prune())
+
+
+def test_a_mask_drops_nothing_from_the_shared_file(play):
+    play("shared mask", Run("auto"))
+
+
+def test_two_branches_add_to_the_shared_file(play):
+    play(
+        "shared", Run("auto"), Merge(AddTest("address", "billing"), AddTest("voucher", "shipping"))
+    )
+
+
+def test_an_outage_keeps_the_set_up_of_evals_and_their_takes(play):
+    play(
+        "evals session secret recorded-service",
+        Run("auto"),
+        Run("record", trouble=Outage(503, "invoice")),
+    )
