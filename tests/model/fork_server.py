@@ -19,13 +19,14 @@ import traceback
 from contextlib import suppress
 
 
-def import_the_product():
-    import agentic_test
-
-    for module in pkgutil.walk_packages(agentic_test.__path__, "agentic_test."):
-        if not module.name.endswith("__main__"):
-            with suppress(ImportError):  # It needs an optional library.
-                importlib.import_module(module.name)
+def import_early(name):
+    """With `.*` at its end, the name stands for all the modules of a package."""
+    with suppress(ImportError):  # This is only for speed, and some modules are optional.
+        module = importlib.import_module(name.removesuffix(".*"))
+        if name.endswith(".*"):
+            for inner in pkgutil.iter_modules(getattr(module, "__path__", [])):
+                if inner.name != "__main__":
+                    import_early(f"{module.__name__}.{inner.name}.*")
 
 
 def wait_for_command(address):
@@ -85,8 +86,7 @@ def main(address, *modules):
             os._exit(code)
 
     for module in modules:
-        importlib.import_module(module)
-    import_the_product()
+        import_early(module)
     gc.freeze()
     connection = wait_for_command(address)
     ending.append((connection, run(take_over(connection))))

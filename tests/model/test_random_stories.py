@@ -9,7 +9,8 @@ search, `MODEL_PROMISES=1,2` chooses the promises, and `machine.py` explains `MO
 import os
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
 from model.machine import WITHOUT, Machine
 
 LONG_SEARCH = "HYPOTHESIS_EXAMPLES" in os.environ

@@ -16,8 +16,10 @@ from support.environment import OFFLINE, base_urls
 HERE = Path(__file__).parent
 TIME_LIMIT = 90
 ALWAYS_IMPORTED = [
-    *("pytest", "xdist.plugin", "xdist.dsession", "pdb", "unittest.mock"),
-    *("httpx", "httpcore", "openai.resources", "mcp.client.stdio", "anyio._backends._asyncio"),
+    *("pytest", "_pytest.*", "xdist.*", "pdb", "readline", "unittest.mock"),
+    *("httpx", "httpcore", "httpcore2", "truststore", "anyio._backends._asyncio", "jiter"),
+    *("openai.resources.chat", "openai.resources.embeddings", "mcp.client.stdio"),
+    "agentic_test.*",
 ]
 
 

@@ -30,7 +30,8 @@ def index():
 
 
 def retrieve(topic):
-    found = [index(), embed(topic, PAGES["taxes"])]
+    page = list(PAGES.values())[len(topic) % len(PAGES)]
+    found = [index(), embed(topic, page)]
     if topic == choices.TEST_WITH_DATED_DOCUMENTS:
         found += [embed("Minutes of 2024-02-01"), embed("Minutes of 2024-06-17")]
     return f"Found {found}."
