@@ -6,7 +6,6 @@ status, a signal, what to edit, the name of a rule, `xdist`, `only` or `merge-re
 
 import os
 
-from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from model.project import EXTRAS, FIRST_TESTS, FOLDERS, FRAMEWORKS, SCOPES, TOOLS
 from model.promises import BrokenPromise
@@ -57,25 +56,24 @@ def choose_change(random):
 def step(choose_step):
     """Make a rule from a method that chooses a step. It can be left out by its name."""
 
-    def take(self, random):
-        self.take(choose_step(self, random))
+    def take(self):
+        self.take(choose_step(self, self.random))
 
     take.__name__ = choose_step.__name__
     allowed = precondition(lambda self: take.__name__ not in WITHOUT)
-    return allowed(rule(random=RANDOMS)(take))
-
-
-# hypothesis favours its simplest values and small changes to earlier examples. That suits
-# thousands of examples, but we can afford only a few, so it draws a seed for even choices.
-RANDOMS = st.randoms(use_true_random=True)
+    return allowed(rule()(take))
 
 
 class Machine(RuleBasedStateMachine):
-    """A broken promise ends its scenario and goes to `on_failure`, so that the search goes on."""
+    """A broken promise ends its scenario and goes to `on_failure`, so that the search goes on.
 
-    def __init__(self, player, on_failure):
+    hypothesis chooses the rules, and `random` their details. hypothesis would repeat each example
+    many times with small changes, which is a waste when an example takes seconds.
+    """
+
+    def __init__(self, player, random, on_failure):
         super().__init__()
-        self.player, self.on_failure = player, on_failure
+        self.player, self.random, self.on_failure = player, random, on_failure
         self.scenario, self.failed = None, False
 
     def take(self, step):
@@ -91,8 +89,9 @@ class Machine(RuleBasedStateMachine):
         if self.scenario:
             self.scenario.close()
 
-    @initialize(random=RANDOMS)
-    def first_run(self, random):
+    @initialize()
+    def first_run(self):
+        random = self.random
         self.scenario = self.player.start(choose_parts(random))
         if random.random() < 0.7:
             self.take(Run("auto"))

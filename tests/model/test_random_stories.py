@@ -6,7 +6,9 @@ That is the long search, which also shortens the scenario that fails. `MODEL_SEE
 search, `MODEL_PROMISES=1,2` chooses the promises, and `machine.py` explains `MODEL_WITHOUT`.
 """
 
+import itertools
 import os
+from random import Random
 
 import pytest
 from hypothesis import Phase, seed, settings
@@ -14,6 +16,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from model.machine import WITHOUT, Machine
 
 LONG_SEARCH = "HYPOTHESIS_EXAMPLES" in os.environ
+SEED = os.environ.get("MODEL_SEED", "0")
 
 
 def kind_of(broken):
@@ -30,9 +33,11 @@ def test_the_promises_hold(player):
         print(broken, broken.__notes__[0], sep="\n", flush=True)  # With -s, it shows at once.
         failures.setdefault(kind_of(broken), broken)
 
-    @seed(os.environ.get("MODEL_SEED", "0"))
+    numbers = itertools.count()
+
+    @seed(SEED)
     def new_machine():
-        return Machine(player, on_failure)
+        return Machine(player, Random(f"{SEED}-{next(numbers)}"), on_failure)
 
     search = settings(
         max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "3")),
