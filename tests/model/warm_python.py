@@ -18,8 +18,8 @@ TIME_LIMIT = 90
 ALWAYS_IMPORTED = [
     *("pytest", "_pytest.*", "xdist.*", "pdb", "readline", "unittest.mock"),
     *("httpx", "httpcore", "httpcore2", "truststore", "anyio._backends._asyncio", "jiter"),
-    *("openai.resources.chat", "openai.resources.embeddings", "mcp.client.stdio"),
-    "agentic_test.*",
+    *("openai.resources.chat.*", "openai.resources.embeddings", "mcp.client.stdio"),
+    *("genai_prices.data", "genai_prices.data_units", "agentic_test.*"),
 ]
 
 
