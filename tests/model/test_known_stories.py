@@ -60,7 +60,7 @@ def test_a_mask_drops_nothing_from_the_shared_file(play):
 
 def test_two_branches_add_to_the_shared_file(play):
     play(
-        "shared", Run("auto"), Merge(AddTest("address", "billing"), AddTest("voucher", "shipping"))
+        "shared", Run("auto"), Merge(AddTest("export", "billing"), AddTest("gift", "shipping"))
     )
 
 
