@@ -40,11 +40,12 @@ class Scenario:
         self.steps.append(step)
         try:
             step.apply(self)
-        except BrokenPromise as broken:
-            broken.parts, broken.steps = self.project.parts, self.steps
-            broken.add_note(f"\n{self.script()}\n\nThe project is in {self.workspace.folder}")
-            for outcome in broken.outcomes:
-                broken.add_note(f"\n{outcome}")
+        except Exception as error:
+            error.add_note(f"\n{self.script()}\n\nThe project is in {self.workspace.folder}")
+            if isinstance(error, BrokenPromise):
+                error.parts, error.steps = self.project.parts, self.steps
+                for outcome in error.outcomes:
+                    error.add_note(f"\n{outcome}")
             raise
 
     def close(self):
@@ -120,7 +121,7 @@ class Scenario:
             if self._must_be_saved(run, unit, is_first):
                 rule = "Replay gives the verdict and the answers of the recording run."
                 promise(1, replayed.repeats(live), rule, details, run, self.replay)
-            elif run.exit_code == 0 and not run.troubled and not self.may_be_stale:
+            elif run.exit_code == 0 and not run.troubled:
                 rule = "After a recording run that passes, its tests replay."
                 promise(1, replayed.good, rule, details, run, self.replay)
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from model.fork_client import Process
@@ -47,6 +48,7 @@ class WarmPython:
             env=plain_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the test, which then closes the server.
         )
         assert self._server.stdout.readline() == b"ready\n", "The fork server did not start."
 
@@ -60,16 +62,24 @@ class WarmPython:
         with open(os.devnull) as nothing, open(writing, "wb"):
             process = Process(arguments, folder, environment, [nothing.fileno(), writing, writing])
         on_start(process.id)
-        output, deadline = b"", time.monotonic() + TIME_LIMIT
-        with open(reading, "rb", buffering=0) as pipe:
-            while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
-                if not (chunk := pipe.read(65536)):
-                    return process.wait(), output.decode(errors="replace")
-                output += chunk
-        os.killpg(process.id, signal.SIGKILL)
-        process.wait()
-        raise TimeoutError(f"{arguments} hangs in {folder}:\n{output.decode(errors='replace')}")
+        try:
+            output = _read_to_the_end(reading)
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.id, signal.SIGKILL)
+            raise
+        return process.wait(), output
 
     def close(self):
         self._server.communicate()
         self._folder.cleanup()
+
+
+def _read_to_the_end(descriptor):
+    output, deadline = b"", time.monotonic() + TIME_LIMIT
+    with open(descriptor, "rb", buffering=0) as pipe:
+        while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
+            if not (chunk := pipe.read(65536)):
+                return output.decode(errors="replace")
+            output += chunk
+    raise TimeoutError(f"The run hangs after this output:\n{output.decode(errors='replace')}")

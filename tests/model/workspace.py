@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -67,7 +68,9 @@ class Outcome:
         return self.results.get(unit, Result())
 
     def __str__(self):
-        return f"$ {self.command}  # exit code {self.exit_code}\n{self.output}"
+        # The frames of the SDKs would hide the messages.
+        output = re.sub(r"(?m)^\S*site-packages\S+ in .*\n(    .*\n)*", "", self.output)
+        return f"$ {self.command}  # exit code {self.exit_code}\n{output}"
 
 
 class Workspace:
