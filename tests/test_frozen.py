@@ -31,15 +31,16 @@ from agentic_test.reports.journal import read_run
 FROZEN = ROOT / "tests" / "frozen"
 
 
-def test_a_cassette():
-    trace = load_trace(FROZEN / "cassette-1.json")
+@pytest.mark.parametrize("name", ["cassette-1.json", "cassette-3.json"])
+def test_a_cassette(name):
+    trace = load_trace(FROZEN / name)
     assert [call.text for call in trace.calls] == [
         "",
         "Order 1042 has shipped with DHL.",
         *["Hi."] * 3,
     ]
     assert trace.tool_calls[0].result["carrier"] == "DHL"
-    kinds = [e.response.body.kind for e in read_file(FROZEN / "cassette-1.json").exchanges]
+    kinds = [e.response.body.kind for e in read_file(FROZEN / name).exchanges]
     assert kinds == ["json", "json", "sse", "aws_events", "ndjson"]
 
 
@@ -101,9 +102,10 @@ def test_a_cassette_of_version_2_replays():
     assert (answer.text, answer.links["next"]["url"]) == ('{"total": 19.90}', "/issues?page=2")
 
 
-def test_tools_mcp_and_a_websocket_replay():
+@pytest.mark.parametrize("name", ["whole-agent-2.json", "whole-agent-3.json"])
+def test_tools_mcp_and_a_websocket_replay(name):
     options = {"mode": "replay", "tools": "support.frozen_agent:file_claim", "mcp": True}
-    with use_cassette(FROZEN / "whole-agent-2.json", **options) as cassette:
+    with use_cassette(FROZEN / name, **options) as cassette:
         results = whole_agent(port=9)
     cassette.verify_exhausted()
     ticket = Ticket("lost", Decimal("19.90"), b"\xff\xd8")

@@ -129,7 +129,7 @@ def test_a_short_key_counts_in_matching_and_a_long_one_is_not_stored(name, serve
     get("SHOP-1", "record"), get("SHOP-1", "replay")
     with pytest.raises(CassetteMismatchError, match=r"url.query"):
         get("SHOP-2", "replay")
-    get(SECRET, "record"), get("dummy", "replay")
+    get(SECRET, "record"), get("dummy", "replay"), get(SECRET[::-1], "replay")
     assert SECRET not in path.read_text()
 
 

@@ -32,6 +32,15 @@ def test_it(title, n):
     if os.getenv("AT") == f"{__name__} {n}":
         exec(os.environ["DO"])
 """
+KILLER = """
+import os, sys
+replaced = []
+def hook(event, arguments):
+    if event == "os.rename" and "/cassettes/" in str(arguments[1]):
+        replaced.append(1)
+        len(replaced) < 3 or os._exit(9)
+sys.addaudithook(hook)
+"""
 
 
 class Project:
@@ -136,18 +145,7 @@ def test_a_fixture_is_asked_again_once_a_test_has_failed_twice_on_its_answer(pro
 
 
 def test_the_next_run_finishes_a_commit_that_was_killed(project):
-    write(
-        "killer.py",
-        """
-        import os, sys
-        replaced = []
-        def hook(event, arguments):
-            if event == "os.rename" and "/cassettes/" in str(arguments[1]):
-                replaced.append(1)
-                len(replaced) < 3 or os._exit(9)
-        sys.addaudithook(hook)
-        """,
-    )
+    write("killer.py", KILLER)
     before = files()
     assert project.run(RECORD, "-p", "killer", PYTHONPATH=os.getcwd()).returncode == 9
     assert sum(before[path] != files()[path] for path in before) == 2

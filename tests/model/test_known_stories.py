@@ -59,9 +59,7 @@ def test_a_mask_drops_nothing_from_the_shared_file(play):
 
 
 def test_two_branches_add_to_the_shared_file(play):
-    play(
-        "shared", Run("auto"), Merge(AddTest("export", "billing"), AddTest("gift", "shipping"))
-    )
+    play("shared", Run("auto"), Merge(AddTest("export", "billing"), AddTest("gift", "shipping")))
 
 
 def test_an_outage_keeps_the_set_up_of_evals_and_their_takes(play):

@@ -1,4 +1,4 @@
-"""The calls in tests/frozen/whole-agent-2.json, which scripted servers answered."""
+"""The calls in tests/frozen/whole-agent-*.json, which scripted servers answered."""
 
 import asyncio
 import sys

@@ -72,6 +72,7 @@ def _close_at_exit(status: _ExitStatus) -> None:
         except CassetteError as error:
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
             status.failed = True
+    del status  # The error's traceback keeps this frame, and so would keep the status alive.
 
 
 atexit.register(_close_at_exit, _ExitStatus())

@@ -36,10 +36,17 @@ def record_command(resolved_mode: ResolvedMode, variable: str = "AGENTIC_RECORD=
             start = f"pytest --cassette-mode={'update' if 'update' in variable else 'record'}"
         command = f"{start} {shlex.quote(test.rpartition(' (')[0])}"
     else:
-        command = f"{variable} python {shlex.quote(sys.argv[0])}"
+        command = f"{variable} python {shlex.join(_python_arguments())}"
     if resolved_mode.source == "mode=":
         return f'{command} (first remove mode="{resolved_mode.mode}", which overrides it)'
     return command
+
+
+def _python_arguments() -> list[str]:
+    """What names the running program. Its own arguments are left out: they may hold a secret."""
+    if spec := getattr(sys.modules["__main__"], "__spec__", None):
+        return ["-m", spec.name.removesuffix(".__main__")]
+    return sys.argv[:1]
 
 
 def _summary(interaction: Interaction) -> str:

@@ -117,6 +117,10 @@ class Supervision(Runner):
         fixtures = (fixture for fixture in self._fixtures if fixture.definition.argname in names)
         return [path for fixture in fixtures for path in fixture.files]
 
+    def files_of_setup(self) -> list[Path]:
+        """The cassettes of the fixture that is being set up. The list grows as it opens more."""
+        return self._being_set_up.files if self._being_set_up else []
+
     def dependencies_of(self, path: Path) -> Dependencies:
         """The place in the transaction of a cassette that opens now."""
         if fixture := self._being_set_up:

@@ -77,7 +77,7 @@ class WideFixtures:
             return (yield)
         path, project = fixture_path(fixturedef, item), find_project(item.path.parent)
         of_setup = self._supervision.dependencies_of(path)
-        of_teardown = Dependencies(of_setup.transaction, [*of_setup.rests_on, path])
+        files = self._supervision.files_of_setup()
 
         def is_partial() -> bool:
             names, left_out = self._collection.dependents(fixturedef, node, item)
@@ -110,6 +110,7 @@ class WideFixtures:
 
         def begin_teardown() -> None:
             if not cassette_or_fake_is_open():
+                of_teardown = Dependencies(of_setup.transaction, [*of_setup.rests_on, *files])
                 teardown.enter_context(recording(path_of_teardown(path), of_teardown, tests))
 
         # Finalizers run in reverse, so these two come after and before the fixture's own.

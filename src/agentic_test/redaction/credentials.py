@@ -148,12 +148,17 @@ def is_credential_parameter(name: str) -> bool:
     return bool(_PARAMETER.fullmatch(name) or _SIGNING_PARAMETER.fullmatch(name))
 
 
+def may_be_an_id(name: str) -> bool:
+    """Whether a query parameter of this name holds a credential in one API and an id in another."""
+    return bool(_AMBIGUOUS_PARAMETER.fullmatch(name))
+
+
 def is_plain_id(name: str, value: str) -> bool:
     """Whether a parameter is named like a credential, but is too short or too plain to be one."""
     if name == "key" and _OBJECT_KEY.fullmatch(value) and not looks_random(value):
         return not _CREDENTIAL_HEADER.search(value.lower()) or len(value) < MIN_LENGTH
     short = 0 < len(value) < MIN_LENGTH and value != REDACTED
-    return short and bool(_AMBIGUOUS_PARAMETER.fullmatch(name))
+    return short and may_be_an_id(name)
 
 
 def in_query(query: str) -> Iterator[str]:

@@ -105,7 +105,7 @@ class Redactor:
             (self.secrets.scrub(name), self._parameter(name, value, is_service_call, unread))
             for name, value in parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
             if not credentials.is_credential_parameter(name)
-            or (is_service_call and credentials.is_plain_id(name, value))
+            or (is_service_call and value and credentials.may_be_an_id(name))
         ]
         pairs.sort(key=lambda pair: pair[0])
         return f"{base}?{urlencode(pairs, errors='surrogateescape')}" if pairs else base
@@ -118,6 +118,8 @@ class Redactor:
         return self.text(path)
 
     def _parameter(self, name: str, value: str, is_service_call: bool, unread: bool) -> str:
+        if credentials.may_be_an_id(name) and not credentials.is_plain_id(name, value):
+            return credentials.REDACTED  # It shows that any value may stand here, even a short one.
         if is_service_call or (unread and not _PROVIDER_ID.fullmatch(value)):
             (value,) = self._values.value({name: value}).values()
         return self.secrets.scrub(value)

@@ -220,6 +220,10 @@ def test_a_swallowed_miss_fails_a_process_without_pytest_and_an_expected_one_doe
     write("test_a.py", UNITTEST)
     swallow, expect = "contextlib.suppress(Exception)", "self.assertRaises(CassetteMismatchError)"
     cases = ("a", swallow), ("b", swallow), ("b", expect)
-    runs = [python("-m", "unittest", TEXT=text, CATCH=catch) for text, catch in cases]
+    runs = [
+        python("-m", "unittest", TEXT=text, CATCH=catch, PYTEST_CURRENT_TEST="")
+        for text, catch in cases
+    ]
     assert [done.returncode for done in runs] == [0, 1, 0]
     assert runs[1].stdout == "the last exit handler ran\n"
+    assert runs[1].stderr.endswith("AGENTIC_RECORD=1 python -m unittest\n")

@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, unquote
 from agentic_test.cassette.interactions import Allowance, AnyRequest, Invocation, is_allowed
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.redaction.credentials import REDACTED, is_plain_id
+from agentic_test.redaction.credentials import REDACTED, is_plain_id, may_be_an_id
 from agentic_test.redaction.redactor import Redactor
 
 # These end a token. With quotes among them, a token cannot reach into the next field of JSON text.
@@ -70,9 +70,13 @@ def _query_fits(stored: str, actual: str, *, any_parameters: bool) -> bool:
         return True
     ours, theirs = (parse_qsl(query, keep_blank_values=True) for query in (stored, actual))
     ours = [pair for pair in ours if pair[1] != REDACTED or pair[0] in dict(theirs)]
-    if any_parameters:
-        names = {name for name, _ in ours}
-        theirs = [pair for pair in theirs if pair[0] in names or not is_plain_id(*pair)]
+
+    def counts(name: str, value: str) -> bool:
+        if name in dict(ours) or not may_be_an_id(name):
+            return True
+        return is_plain_id(name, value) and not any_parameters
+
+    theirs = [pair for pair in theirs if counts(*pair)]
     return _value_fits(list(map(list, ours)), list(map(list, theirs)))
 
 
