@@ -83,14 +83,14 @@ def test_a_new_case_does_not_copy_from_one_that_is_filtered_out_or_disabled(reco
     assert len(server.requests) == 1
 
 
-def test_a_case_of_a_suite_lends_its_take_only_when_its_name_is_gone(server):
-    def run(name, others=""):
-        case = f"EvalCase('{name}', ['a', EvalCheck.succeeded()])"
-        write("suite.py", f"{AGENT}\nEvalSuite('s', [{case}]).run(reply, cassettes='t')\n{others}")
+def test_the_take_of_a_suites_case_is_copied_only_when_its_case_is_gone(server):
+    def run(*names):
+        cases = f"[EvalCase(name, ['a', EvalCheck.succeeded()]) for name in {names}]"
+        write("suite.py", f"{AGENT}\nEvalSuite('s', {cases}).run(reply, cassettes='t')")
         assert python("suite.py").returncode == 0
         return len(server.requests)
 
-    assert [run("first"), run("second", "'first'"), run("third", "'first'")] == [1, 2, 2]
+    assert [run("first"), run("second", "first"), run("third", "first")] == [1, 2, 2]
 
 
 def test_the_workflow_posts_one_comment_and_then_updates_it(tmp_path):
