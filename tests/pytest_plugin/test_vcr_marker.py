@@ -381,7 +381,7 @@ def test_a_fixture_can_forbid_recording(project, peer, flags, override):
 
 @pytest.mark.parametrize("mode", ["new_episodes", "all"])
 @pytest.mark.parametrize("peer", PLUGINS)
-def test_a_file_that_is_named_after_one_test_keeps_the_calls_of_another(project, peer, mode):
+def test_only_the_owner_of_a_file_drops_the_calls_of_another_test(project, peer, mode):
     project.write(ONE_CALL, {"match_on": ["body"]})
     other = project.pytester.path.joinpath("test_old.py").read_text().replace('"hi"', '"ho"')
     if peer == "pytest-recording":
@@ -392,7 +392,9 @@ def test_a_file_that_is_named_after_one_test_keeps_the_calls_of_another(project,
     flag = RECORD[peer].removesuffix("once")
     assert project._run(peer, f"{flag}new_episodes").ret == 0
     project.run(flag + mode, "test_old.py", peer=peer).assert_outcomes(passed=1)
-    project.run(f"{flag}none", peer=peer).assert_outcomes(passed=2)
+    # pytest-vcr's paths do not name the module, so no one test owns them.
+    dropped = int((peer, mode) == ("pytest-recording", "all"))
+    project.run(f"{flag}none", peer=peer).assert_outcomes(passed=2 - dropped, failed=dropped)
 
 
 def test_an_extra_file_is_read_from_its_new_recording_and_can_be_rewound(project, monkeypatch):
