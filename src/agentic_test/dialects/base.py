@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest
 from agentic_test.dialects.json_access import Json, first, obj, objs, text
 from agentic_test.dialects.provider import Names
-from agentic_test.dialects.spelling import without
+from agentic_test.dialects.spelling import tidied
 from agentic_test.wire.bodies import JsonBody, StreamBody
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event, Framing, is_done
@@ -137,7 +137,7 @@ class Dialect:
 
         It is used if no recording matches as it stands, and must not change `request`.
         """
-        return dict(without(request, self.defaults))
+        return dict(tidied(request, self.defaults))
 
     # Reading.
 
@@ -168,14 +168,31 @@ class Dialect:
         """What a request refers to that only the provider has, if anything."""
         if self.continues(request):
             return "an earlier reply"
-        return _stored_state(request, self.history_field)
+        if name := next((name for name in _STATE_FIELDS if request.get(name)), None):
+            return name
+        if obj(request, "prompt").get("id"):
+            return "a stored prompt"
+        return next(filter(None, map(_stored_part, objs(request, self.history_field))), None)
 
     def without_provider_tools(self, request: Json) -> tuple[Json, list[str]]:
         """The request with only the tools that the application runs, and the names of the others.
 
         A tool of a type that is not known to be the application's is removed.
         """
-        return _without_provider_tools(request, self.history_field)
+        removed: list[str] = []
+        request = _without_tools(request, removed)
+        for name in _NESTED:
+            if (inner := obj(request, name)) and (kept := _without_tools(inner, removed)) != inner:
+                request[name] = kept
+                if not kept:
+                    del request[name]
+        if isinstance(history := request.get(self.history_field), list):
+            # An item of the history may add tools. What an MCP server once listed is only a record.
+            request[self.history_field] = [
+                item if text(item, "type") == "mcp_list_tools" else _with_own_tools(item, removed)
+                for item in history
+            ]
+        return request, removed
 
     def with_model(self, url: str, request: Json, model: str) -> tuple[str, Json] | None:
         """The URL and the body that ask another model, or None if neither names one."""
@@ -315,20 +332,16 @@ def family_of(dialect_name: str) -> str:
 def has_role_messages(request: Json) -> bool:
     """Whether a request has a list of `messages` that each have the role of a chat."""
     messages = request.get("messages")
+    if not (isinstance(messages, list) and messages):
+        return False
     roles = ("system", "developer", "user", "assistant", "tool", "function")
-    return (
-        isinstance(messages, list)
-        and bool(messages)
-        and all(isinstance(message, dict) and message.get("role") in roles for message in messages)
-    )
+    return all(text(message, "role") in roles for message in messages)
 
 
 def is_chat_request(request: Json) -> bool:
     """Whether a request has such messages for a model. An endpoint may imply the model."""
-    for_a_model = isinstance(request.get("model"), str) or bool(
-        request.keys() & {"max_tokens", "max_completion_tokens"}
-    )
-    return for_a_model and has_role_messages(request)
+    has_limit = "max_tokens" in request or "max_completion_tokens" in request
+    return (isinstance(request.get("model"), str) or has_limit) and has_role_messages(request)
 
 
 def drop_message_noise(message: Json) -> None:
@@ -373,15 +386,6 @@ def _stored_part(item: Json) -> str | None:
     return None
 
 
-def _stored_state(request: Json, history_field: str) -> str | None:
-    """What a request refers to by an id, if anything."""
-    if name := next((name for name in _STATE_FIELDS if request.get(name)), None):
-        return name
-    if obj(request, "prompt").get("id"):
-        return "a stored prompt"
-    return next(filter(None, map(_stored_part, objs(request, history_field))), None)
-
-
 def _own_part(tool: Json, removed: list[str]) -> Json:
     """As much of a tool's definition as the application runs."""
     kind = text(tool, "type")
@@ -398,9 +402,8 @@ def _own_part(tool: Json, removed: list[str]) -> Json:
 def _with_own_tools(holder: Json, removed: list[str]) -> Json:
     if not objs(holder, "tools"):
         return holder
-    return holder | {
-        "tools": [own for t in objs(holder, "tools") if (own := _own_part(t, removed))]
-    }
+    own_parts = (_own_part(tool, removed) for tool in objs(holder, "tools"))
+    return holder | {"tools": list(filter(None, own_parts))}
 
 
 def _without_tools(holder: Json, removed: list[str]) -> Json:
@@ -416,21 +419,3 @@ def _without_tools(holder: Json, removed: list[str]) -> Json:
     # The request must not insist on a tool that is gone.
     gone = [k for k in _CHOICES if any(f"'{name}'" in str(holder.get(k)) for name in removed)]
     return {key: value for key, value in holder.items() if key not in gone}
-
-
-def _without_provider_tools(request: Json, history_field: str) -> tuple[Json, list[str]]:
-    """The request without the tools that the provider would run, and their names."""
-    removed: list[str] = []
-    request = _without_tools(request, removed)
-    for name in _NESTED:
-        if (inner := obj(request, name)) and (kept := _without_tools(inner, removed)) != inner:
-            request[name] = kept
-            if not kept:
-                del request[name]
-    if isinstance(history := request.get(history_field), list):
-        # An item of the history may add tools. What an MCP server once listed is only a record.
-        request[history_field] = [
-            item if text(item, "type") == "mcp_list_tools" else _with_own_tools(item, removed)
-            for item in history
-        ]
-    return request, removed

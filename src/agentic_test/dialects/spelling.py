@@ -10,75 +10,77 @@ from typing import Any
 from agentic_test.dialects.json_access import objs, text
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 
+Change = Callable[[Any], Any]
 
-def without(holder: Any, defaults: Mapping[str, Any] | None = None) -> Any:
-    """An object without the fields that are null or have their default. Other values stay."""
+
+def tidied(holder: Any, defaults: Mapping[str, Any] | None = None, **changes: Change) -> Any:
+    """An object without the fields that are null or have their default. Other values stay.
+
+    Each of `changes` is applied to the field of its name, if that is left.
+    """
     if not isinstance(holder, dict):
         return holder
-
-    def is_default(key: str, value: Any) -> bool:
-        if value is None or not defaults or key not in defaults:
-            return value is None
-        return bool(value == defaults[key]) and isinstance(value, bool) == isinstance(
-            defaults[key], bool
-        )
-
-    return {key: value for key, value in holder.items() if not is_default(key, value)}
+    kept = {}
+    for key, value in holder.items():
+        default = (defaults or {}).get(key)
+        is_default = value == default and isinstance(value, bool) == isinstance(default, bool)
+        if value is not None and not is_default:
+            kept[key] = changes[key](value) if key in changes else value
+    return kept
 
 
-def changed(holder: Any, key: str, change: Callable[[Any], Any]) -> Any:
-    """An object with one field changed, if it has that field."""
-    if isinstance(holder, dict) and key in holder:
-        return holder | {key: change(holder[key])}
-    return holder
-
-
-def each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def each(change: Change) -> Change:
     """A function that changes each item of a list, and leaves any other value alone."""
     return lambda items: list(map(change, items)) if isinstance(items, list) else items
 
 
 def plain_text(content: Any, kinds: tuple[str, ...] = ("text",)) -> Any:
     """Content as a string, if it is one text part with nothing else in it."""
-    content = each(without)(content)
-    parts = objs(content) if isinstance(content, list) and len(content) == 1 else []
-    if parts and parts[0].keys() == {"type", "text"} and parts[0]["type"] in kinds:
-        return parts[0]["text"]
+    match content := each(tidied)(content):
+        case [{"type": kind, "text": said} as part] if kind in kinds and len(part) == 2:
+            return said
     return content
 
 
-def sorted_tools(tools: Any) -> Any:
-    """A list of tools in the order of their names."""
-
-    def name(tool: Any) -> tuple[str, str]:
-        inner = (text(tool, key, "name") for key in ("function", "custom", "toolSpec"))
-        return text(tool, "name") or next(filter(None, inner), ""), text(tool, "type")
-
-    if not isinstance(tools, list):
-        return tools
-    # What comes before a mark for the prompt cache is what gets cached, so then the order counts.
-    if any(tool.keys() & {"cachePoint"} for tool in objs(tools)):
-        return tools
-    return sorted(tools, key=lambda tool: (*name(tool), compact(tool) if not name(tool)[0] else ""))
+def _place_of_tool(tool: Any) -> tuple[str, str, str]:
+    inner = (text(tool, key, "name") for key in ("function", "custom", "toolSpec"))
+    name = text(tool, "name") or next(filter(None, inner), "")
+    return name, text(tool, "type"), "" if name else compact(tool)
 
 
-def results_in_order(items: Any, call_of: Callable[[Any], str], calls: list[str]) -> Any:
-    """A list in which neighbouring tool results are in the order of their calls.
+def sorted_tools(change: Change = lambda tool: tool) -> Change:
+    """Like `each`, and the tools are then put in the order of their names."""
+
+    def in_order(tools: Any) -> Any:
+        tools = each(change)(tools)
+        # What comes before a mark for the prompt cache is cached, so then the order counts.
+        if not isinstance(tools, list) or any("cachePoint" in tool for tool in objs(tools)):
+            return tools
+        return sorted(tools, key=_place_of_tool)
+
+    return in_order
+
+
+def results_in_order(
+    call_of: Callable[[Any], str], calls: list[str], change: Change = lambda item: item
+) -> Change:
+    """Like `each`, and neighbouring tool results are then put in the order of their calls.
 
     `call_of` gives the call that an item answers, or "" if it is not a result.
     """
-    if not isinstance(items, list):
-        return items
     position = {call: number for number, call in enumerate(calls)}
-    ordered: list[Any] = []
-    for are_results, run in groupby(items, lambda item: bool(call_of(item))):
-        neighbours = list(run)
-        if are_results:
-            neighbours.sort(
-                key=lambda item: (position.get(call_of(item), len(calls)), call_of(item))
-            )
-        ordered += neighbours
-    return ordered
+
+    def place(item: Any) -> tuple[int, str]:
+        return position.get(call_of(item), len(calls)), call_of(item)
+
+    def in_order(items: Any) -> Any:
+        if not isinstance(items, list):
+            return items
+        # Items that are not results all have the same place, so they stay as they are.
+        runs = groupby(map(change, items), lambda item: bool(call_of(item)))
+        return [item for _, neighbours in runs for item in sorted(neighbours, key=place)]
+
+    return in_order
 
 
 def with_unix_line_ends(value: Any) -> Any:

@@ -1,8 +1,7 @@
 """Anthropic's Messages API, also as Vertex AI serves it."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -18,14 +17,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    plain_text,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import each, plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -43,10 +35,8 @@ def _request_body(model: str, system: str, user: str) -> Json:
     return {"model": model, "max_tokens": _MAX_TOKENS, "system": system, "messages": messages}
 
 
-def _stop_reason(reply: Reply) -> str:
-    if reply.refused:
-        return "refusal"
-    return "tool_use" if reply.asks else "end_turn"
+def _blocks(request: Json) -> list[Json]:
+    return [block for turn in objs(request, "messages") for block in objs(turn, "content")]
 
 
 def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
@@ -91,19 +81,14 @@ class Anthropic(Dialect):
     significant_keys = ("guardrails",)  # A LiteLLM proxy acts on `metadata.guardrails`.
     schema_fields = ("tools", "output_config", "output_format")
     delta_fields = ("text", "thinking", "partial_json")
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "tool_choice": {"type": "auto"},
-        "tools": [],
-        "stream": False,
-    }
+    defaults = {"tool_choice": {"type": "auto"}, "tools": [], "stream": False}
 
     def recognise(self, path: str, request: Json) -> str | None:
         if "anthropic_version" in request and has_role_messages(request):
             return "messages"
-        blocks = [block for turn in objs(request, "messages") for block in objs(turn, "content")]
         signs = (
             path.endswith("/messages") or "system" in request,
-            any(text(block, "type") in ("tool_use", "tool_result") for block in blocks),
+            any(text(block, "type") in ("tool_use", "tool_result") for block in _blocks(request)),
             any("input_schema" in tool for tool in objs(request, "tools")),
         )
         return "messages" if any(signs) and is_chat_request(request) else None
@@ -121,21 +106,13 @@ class Anthropic(Dialect):
 
     def respell(self, request: Json) -> Json:
         def block(value: Any) -> Any:
-            return changed(without(value, {"is_error": False}), "content", plain_text)
+            return tidied(value, {"is_error": False}, content=plain_text)
 
-        def content(blocks: Any) -> Any:
-            blocks = results_in_order(each(block)(blocks), lambda b: text(b, "tool_use_id"), calls)
-            return plain_text(blocks)
-
-        def tool(value: Any) -> Any:
-            return without(value, {"type": "custom"})
-
-        calls = [text(b, "id") for turn in objs(request, "messages") for b in objs(turn, "content")]
-        request = changed(super().respell(request), "system", plain_text)
-        request = changed(
-            request, "messages", each(lambda m: changed(without(m), "content", content))
-        )
-        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
+        calls = [text(one, "id") for one in _blocks(request)]
+        in_order = results_in_order(lambda one: text(one, "tool_use_id"), calls, block)
+        turns = each(lambda turn: tidied(turn, content=lambda blocks: plain_text(in_order(blocks))))
+        tools = sorted_tools(lambda tool: tidied(tool, {"type": "custom"}))
+        return dict(tidied(request, self.defaults, system=plain_text, messages=turns, tools=tools))
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message_stop" or super().ended(last)
@@ -149,10 +126,9 @@ class Anthropic(Dialect):
         return [tool for tool in objs(request, "tools") if "name" in tool]
 
     def documents(self, request: Json) -> list[Any]:
-        blocks = (block for turn in objs(request, "messages") for block in objs(turn, "content"))
         return [
             {key: block[key] for key in ("title", "source", "content") if key in block}
-            for block in blocks
+            for block in _blocks(request)
             if block.get("type") == "search_result"
             or text(block, "source", "type") in ("text", "content")
         ]
@@ -186,9 +162,8 @@ class Anthropic(Dialect):
             if kind == "message_start":
                 answer = dict(obj(event, "message"))
                 # Programmatic tool calling delivers whole blocks here.
-                blocks |= enumerate(
-                    map(dict, objs(answer, "content")), -len(objs(answer, "content"))
-                )
+                whole = objs(answer, "content")
+                blocks |= enumerate(map(dict, whole), -len(whole))
             elif kind == "content_block_start":
                 blocks[count(event, "index")] = dict(obj(event, "content_block"))
             elif kind == "content_block_delta":
@@ -209,13 +184,14 @@ class Anthropic(Dialect):
             for ask in reply.asks
         ]
         usage = reply.usage or Usage()
+        reason = "tool_use" if reply.asks else "end_turn"
         return {
             "id": reply.id,
             "type": "message",
             "role": "assistant",
             "model": reply.model,
             "content": content,
-            "stop_reason": _stop_reason(reply),
+            "stop_reason": "refusal" if reply.refused else reason,
             "stop_sequence": None,
             "usage": {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens},
         }

@@ -1,8 +1,7 @@
 """Amazon Bedrock's Converse API."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -14,13 +13,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, prose, text
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import each, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -33,16 +26,11 @@ _ERRORS = {
 
 
 def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
-    uses = [use for block in blocks for use in objs(block, "toolUse")]
-    return tuple(
-        ToolRequest.read(
-            use.get("toolUseId"),
-            use.get("name"),
-            use.get("input"),
-            by_provider=use.get("type") == "server_tool_use",
-        )
-        for use in uses
-    )
+    asks = []
+    for use in (use for block in blocks for use in objs(block, "toolUse")):
+        ran = use.get("type") == "server_tool_use"
+        asks.append(ToolRequest.read(use.get("toolUseId"), use.get("name"), use.get("input"), ran))
+    return tuple(asks)
 
 
 def _text_of(blocks: list[Json]) -> str:
@@ -76,11 +64,7 @@ class BedrockConverse(Dialect):
     delta_fields = ("text", "input")
     stream_type = ("aws_events", "application/vnd.amazon.eventstream")
     price_provider = "aws"
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "system": [],
-        "inferenceConfig": {},
-        "additionalModelRequestFields": {},
-    }
+    defaults = {"system": [], "inferenceConfig": {}, "additionalModelRequestFields": {}}
 
     def recognise(self, path: str, request: Json) -> str | None:
         if has_role_messages(request) and request.keys() & {"modelId", "inferenceConfig"}:
@@ -93,17 +77,19 @@ class BedrockConverse(Dialect):
             mark.result_id(obj(block, "toolResult"), "toolUseId")
 
     def respell(self, request: Json) -> Json:
-        def content(blocks: Any) -> Any:
-            return results_in_order(blocks, lambda b: text(b, "toolResult", "toolUseId"), calls)
+        def turn(value: Any) -> Any:
+            if not objs(value, "content"):
+                return value
+            return value | {"content": in_order(value["content"])}
 
         def tools(config: Any) -> Any:
-            return changed(without(config, {"toolChoice": {"auto": {}}}), "tools", sorted_tools)
+            return tidied(config, {"toolChoice": {"auto": {}}}, tools=sorted_tools())
 
-        blocks = [block for turn in objs(request, "messages") for block in objs(turn, "content")]
+        blocks = [block for one in objs(request, "messages") for block in objs(one, "content")]
         calls = [text(block, "toolUse", "toolUseId") for block in blocks]
-        request = super().respell(changed(request, "inferenceConfig", without))
-        request = changed(request, "messages", each(lambda turn: changed(turn, "content", content)))
-        return dict(changed(request, "toolConfig", tools))
+        in_order = results_in_order(lambda block: text(block, "toolResult", "toolUseId"), calls)
+        request = tidied(request, inferenceConfig=tidied)
+        return dict(tidied(request, self.defaults, messages=each(turn), toolConfig=tools))
 
     def ended(self, last: Event) -> bool:
         return last.get("event") == "metadata"
@@ -127,14 +113,12 @@ class BedrockConverse(Dialect):
         # Nova's own format, under InvokeModel, ends these names in Count.
         read = count(usage, "cacheReadInputTokens") or count(usage, "cacheReadInputTokenCount")
         put = count(usage, "cacheWriteInputTokens") or count(usage, "cacheWriteInputTokenCount")
-        tokens = Usage(
-            count(usage, "inputTokens") + read + put, count(usage, "outputTokens"), read, put
-        )
+        sent = count(usage, "inputTokens") + read + put
         reason = text(answer, "stopReason")
         return Reply(
             _text_of(blocks),
             _read_tool_requests(blocks),
-            tokens if usage else None,
+            Usage(sent, count(usage, "outputTokens"), read, put) if usage else None,
             reason or None,
             refused=reason in ("content_filtered", "guardrail_intervened"),
         )

@@ -68,9 +68,7 @@ class BedrockInvoke(Dialect):
     delta_fields = (
         *_ANTHROPIC.delta_fields,
         *_CHAT.delta_fields,
-        "generation",
-        "outputText",
-        "completion",
+        *("generation", "outputText", "completion"),
     )
     stored_headers = _TOKEN_HEADERS
     price_provider = _NOVA.price_provider

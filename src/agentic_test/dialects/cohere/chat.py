@@ -1,8 +1,7 @@
 """Cohere's v2 API."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from agentic_test.dialects.base import error_response, named_events
 from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
@@ -23,7 +22,7 @@ class Cohere(OpenAIChat):
     body_fields = ("model",)
     generations = ("chat",)
     volatile_fields = ()
-    defaults: ClassVar[Mapping[str, Any]] = {"stream": False, "tools": [], "logprobs": False}
+    defaults = {"stream": False, "tools": [], "logprobs": False}
     delta_fields = ("text", "thinking", "tool_plan", "arguments")
 
     def ended(self, last: Event) -> bool:
@@ -62,12 +61,9 @@ class Cohere(OpenAIChat):
             elif kind in ("tool-call-start", "tool-call-delta"):
                 part = obj(message, "tool_calls")
                 call = calls.setdefault(count(event, "index"), part | {"function": {}})
-                arguments = text(call, "function", "arguments") + text(
-                    part, "function", "arguments"
-                )
-                call["function"] = (
-                    obj(part, "function") | call["function"] | {"arguments": arguments}
-                )
+                earlier, piece = call["function"], obj(part, "function")
+                arguments = text(earlier, "arguments") + text(piece, "arguments")
+                call["function"] = piece | earlier | {"arguments": arguments}
             elif kind == "message-end":
                 answer |= obj(event, "delta")
         message = {"content": "".join(message_text), "tool_calls": list(calls.values())}

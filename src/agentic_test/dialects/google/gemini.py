@@ -1,8 +1,9 @@
 """Gemini, on the Gemini API and on Vertex AI."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -14,13 +15,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import each, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -53,13 +48,11 @@ def _read_tool_requests(parts: list[Json]) -> tuple[ToolRequest, ...]:
         if call := _call(part):
             asks.append(ToolRequest.read(call.get("id"), call.get("name"), call.get("args")))
         elif call := obj(part, "toolCall"):
-            asks.append(
-                ToolRequest.read(call.get("id"), call.get("toolType"), call.get("args"), True)
-            )
+            name, arguments = call.get("toolType"), call.get("args")
+            asks.append(ToolRequest.read(call.get("id"), name, arguments, by_provider=True))
         elif code := obj(part, "executableCode"):
-            asks.append(
-                ToolRequest(text(code, "id"), "code_execution", {"code": code.get("code")}, True)
-            )
+            given = {"code": code.get("code")}
+            asks.append(ToolRequest(text(code, "id"), "code_execution", given, by_provider=True))
     return tuple(asks)
 
 
@@ -80,12 +73,9 @@ def _read_content(content: Json) -> Message:
     )
     message_text = prose(parts)
     role = "assistant" if content.get("role") == "model" else "user"
-    return Message(
-        "tool" if results and not message_text else role,
-        message_text,
-        _read_tool_requests(parts),
-        results,
-    )
+    if results and not message_text:
+        role = "tool"
+    return Message(role, message_text, _read_tool_requests(parts), results)
 
 
 def _as_json_schema(schema: Any) -> Any:
@@ -173,7 +163,7 @@ class Gemini(Dialect):
     open_operations = ("predict",)
     schema_fields = ("tools", "generationConfig", "generation_config")
     delta_fields = ("text", "stringValue")
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "toolConfig": {"functionCallingConfig": {"mode": "AUTO"}},
         "generationConfig": {},
         "tools": [],
@@ -187,11 +177,8 @@ class Gemini(Dialect):
         only_text = request.keys() == {"contents"} and all(
             part.keys() == {"text"} for content in contents for part in objs(content, "parts")
         )
-        if not (
-            has_roles
-            or only_text
-            or request.keys() & {"model", "generationConfig", "systemInstruction"}
-        ):
+        has_own_fields = request.keys() & {"model", "generationConfig", "systemInstruction"}
+        if not (has_roles or only_text or has_own_fields):
             return None
         return "streamGenerateContent" if "stream" in path.lower() else "generateContent"
 
@@ -210,21 +197,16 @@ class Gemini(Dialect):
         def answers(part: Any) -> str:
             return text(_response(part), "id") or text(_response(part), "name")
 
-        def content(value: Any) -> Any:
-            value = changed(without(value, {"role": "user"}), "parts", each(without))
-            return changed(value, "parts", lambda parts: results_in_order(parts, answers, calls))
-
-        def tool(value: Any) -> Any:
-            for key in ("functionDeclarations", "function_declarations"):
-                value = changed(value, key, lambda declared: sorted_tools(each(without)(declared)))
-            return without(value)
-
         turns = objs(request, "contents")
         calls = [text(_call(part), "id") for turn in turns for part in objs(turn, "parts")]
-        request = changed(request, "generationConfig", lambda c: without(c, {"candidateCount": 1}))
-        request = changed(super().respell(request), "contents", each(content))
-        request = changed(request, "systemInstruction", content)
-        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
+        parts = results_in_order(answers, calls, tidied)
+        content = partial(tidied, defaults={"role": "user"}, parts=parts)
+        declared = sorted_tools(tidied)
+        tool = partial(tidied, functionDeclarations=declared, function_declarations=declared)
+        config = partial(tidied, defaults={"candidateCount": 1})
+        request = tidied(request, generationConfig=config, systemInstruction=content)
+        tools = sorted_tools(tool)
+        return dict(tidied(request, self.defaults, contents=each(content), tools=tools))
 
     def ended(self, last: Event) -> bool:
         return bool(first(last, "data", "candidates").get("finishReason"))

@@ -1,19 +1,9 @@
 """Gemini's Interactions API."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, prose, text
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    plain_text,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.streams import Event
 
 _UNFINISHED = ("queued", "in_progress")
@@ -48,7 +38,7 @@ class GeminiInteractions(Dialect):
     history_field = "input"
     schema_fields = ("tools", "response_format")
     delta_fields = ("text", "arguments")
-    defaults: ClassVar[Mapping[str, Any]] = {"stream": False, "background": False, "tools": []}
+    defaults = {"stream": False, "background": False, "tools": []}
 
     def recognise(self, path: str, request: Json) -> str | None:
         names_a_model = "model" in request or "agent" in request
@@ -60,13 +50,11 @@ class GeminiInteractions(Dialect):
         return True
 
     def respell(self, request: Json) -> Json:
-        def steps(items: Any) -> Any:
-            items = each(lambda step: changed(without(step), "content", plain_text))(items)
-            return plain_text(results_in_order(items, lambda step: text(step, "call_id"), []))
-
-        return dict(
-            changed(changed(super().respell(request), "input", steps), "tools", sorted_tools)
+        in_order = results_in_order(
+            lambda step: text(step, "call_id"), [], lambda step: tidied(step, content=plain_text)
         )
+        changes = {"input": lambda steps: plain_text(in_order(steps)), "tools": sorted_tools()}
+        return dict(tidied(request, self.defaults, **changes))
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "event_type") == "interaction.completed" or super().ended(last)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from agentic_test.dialects.conversation import Message, Reply
 from agentic_test.dialects.google.gemini import Gemini
-from agentic_test.dialects.json_access import Json, at, count, obj, objs, text
+from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, text
 from agentic_test.dialects.sockets import SocketDialect
 
 _GEMINI = Gemini()
@@ -43,7 +43,7 @@ class GeminiLive(SocketDialect):
         return "start" if content.keys() & {"modelTurn", "outputTranscription"} else None
 
     def _setup(self, request: Json) -> Json:
-        return next((obj(frame, "setup") for frame in objs(request, "frames")), {})
+        return obj(first(request, "frames"), "setup")
 
     def messages(self, request: Json) -> list[Message]:
         contents = [content for frame in objs(request, "frames") for content in _contents(frame)]
@@ -57,13 +57,12 @@ class GeminiLive(SocketDialect):
 
     def join(self, events: list[Json]) -> Json:
         parts: list[Json] = []
+        usage: Json = {}
         for event in events:
             parts += objs(event, "serverContent", "modelTurn", "parts")
             parts += objs(event, "serverContent", "outputTranscription")
             parts += [{"functionCall": call} for call in objs(event, "toolCall", "functionCalls")]
-        usage = next(
-            (obj(e, "usageMetadata") for e in reversed(events) if "usageMetadata" in e), {}
-        )
+            usage = obj(event.get("usageMetadata", usage))
         if not (parts or usage):
             return {}
         usage = usage and usage | {"candidatesTokenCount": count(usage, "responseTokenCount")}

@@ -1,8 +1,6 @@
 """Ollama's own API."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 from agentic_test.dialects.base import ChatRequest, error_response
 from agentic_test.dialects.conversation import Message, Reply, Usage
@@ -22,7 +20,7 @@ class Ollama(OpenAIChat):
     body_fields = ("model",)
     generations = ("chat", "generate")
     volatile_fields = ("keep_alive",)
-    defaults: ClassVar[Mapping[str, Any]] = {"stream": True, "tools": [], "options": {}}
+    defaults = {"stream": True, "tools": [], "options": {}}
     schema_fields = ("tools", "format")
     delta_fields = ("content", "thinking", "response")
     stream_type = ("ndjson", "application/x-ndjson")

@@ -18,25 +18,15 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
 from agentic_test.dialects.provider import Names
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    plain_text,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import DONE, Event
 
 # Mistral streams a tool call in one piece, and its SDK refuses any other form.
 _MISTRAL_MODEL = re.compile(r"(open-)?[a-z]+[sx]tral\b")
+_TOO_LONG = "This model's maximum context length is 128000 tokens."
 _ERRORS = {
-    400: (
-        "invalid_request_error",
-        "context_length_exceeded",
-        "This model's maximum context length is 128000 tokens.",
-    ),
+    400: ("invalid_request_error", "context_length_exceeded", _TOO_LONG),
     429: ("requests", "rate_limit_exceeded", "Rate limit reached."),
     500: ("server_error", None, "The server had an error."),
 }
@@ -50,10 +40,8 @@ def read_tool_requests(message: Json) -> tuple[ToolRequest, ...]:
         if (custom := obj(call, "custom")).get("name"):
             asks.append(ToolRequest(text(call, "id"), text(custom, "name"), text(custom, "input")))
         else:
-            function = obj(call, "function")
-            asks.append(
-                ToolRequest.read(call.get("id"), function.get("name"), function.get("arguments"))
-            )
+            name, arguments = at(call, "function", "name"), at(call, "function", "arguments")
+            asks.append(ToolRequest.read(call.get("id"), name, arguments))
     if (function := obj(message, "function_call")).get("name"):
         asks.append(ToolRequest.read("", function.get("name"), function.get("arguments")))
     for tool in objs(message, "executed_tools"):  # Groq ran these itself.
@@ -124,17 +112,16 @@ def _join_calls(deltas: list[Json]) -> list[Json]:
 def _join_choice(choices: list[Json]) -> Json:
     deltas = [obj(piece, "delta") for piece in choices]
 
-    def each(key: str) -> list[Json]:
+    def parts_of(key: str) -> list[Json]:
         return [part for delta in deltas if key in delta for part in objs(delta, key)]
 
-    legacy = _join_calls(
-        [{"function": part} for part in each("function_call") if any(part.values())]
-    )
+    legacy = [{"function": part} for part in parts_of("function_call") if any(part.values())]
+    executed = {count(tool, "index"): tool for tool in parts_of("executed_tools")}
     message = {
         "content": "".join(prose(delta.get("content")) for delta in deltas),
         "refusal": "".join(text(delta, "refusal") for delta in deltas),
-        "tool_calls": _join_calls(each("tool_calls")) + legacy,
-        "executed_tools": list({count(t, "index"): t for t in each("executed_tools")}.values()),
+        "tool_calls": _join_calls(parts_of("tool_calls")) + _join_calls(legacy),
+        "executed_tools": list(executed.values()),
     }
     reasons = [piece["finish_reason"] for piece in choices if piece.get("finish_reason")]
     return {"message": message, "finish_reason": (reasons or [""])[-1]}
@@ -182,23 +169,19 @@ class OpenAIChat(Dialect):
 
     def respell(self, request: Json) -> Json:
         def message(item: Any) -> Any:
-            return changed(without(item, {"tool_calls": []}), "content", plain_text)
+            return tidied(item, {"tool_calls": []}, content=plain_text)
 
         def tool(item: Any) -> Any:
-            return changed(without(item), "function", lambda f: without(f, {"strict": False}))
+            return tidied(item, function=lambda function: tidied(function, {"strict": False}))
 
         def answers(item: Any) -> str:
             is_result = text(item, "role") == "tool"
             return (text(item, "tool_call_id") or text(item, "tool_name")) if is_result else ""
 
-        calls = [
-            text(call, "id") for m in objs(request, "messages") for call in objs(m, "tool_calls")
-        ]
-        request = changed(super().respell(request), "messages", each(message))
-        request = changed(
-            request, "messages", lambda items: results_in_order(items, answers, calls)
-        )
-        return dict(changed(request, "tools", lambda tools: sorted_tools(each(tool)(tools))))
+        turns = objs(request, "messages")
+        calls = [text(call, "id") for turn in turns for call in objs(turn, "tool_calls")]
+        messages = results_in_order(answers, calls, message)
+        return dict(tidied(request, self.defaults, messages=messages, tools=sorted_tools(tool)))
 
     def messages(self, request: Json) -> list[Message]:
         return [self._message(message) for message in objs(request, "messages")]
@@ -209,9 +192,8 @@ class OpenAIChat(Dialect):
             name = message.get("name") or message.get("tool_name")
             result = ToolResult.read(message.get("tool_call_id"), name, content)
             return Message("tool", results=(result,))
-        return Message(
-            role.replace("developer", "system"), prose(content), read_tool_requests(message)
-        )
+        role = role.replace("developer", "system")
+        return Message(role, prose(content), read_tool_requests(message))
 
     def tools(self, request: Json) -> list[Json]:
         tools = [obj(tool, "function") or obj(tool, "custom") for tool in objs(request, "tools")]

@@ -31,9 +31,8 @@ class ResponsesSocket:
 
 
 def _with_transcripts(item: Json) -> Json:
-    parts = [
-        {"text": text(part, "text") or text(part, "transcript")} for part in objs(item, "content")
-    ]
+    content = objs(item, "content")
+    parts = [{"text": text(part, "text") or text(part, "transcript")} for part in content]
     return item | {"content": parts} if parts else item
 
 
@@ -73,9 +72,7 @@ class OpenAIRealtime(SocketDialect):
         return _RESPONSES.tools(self._settings(request))
 
     def join(self, events: list[Json]) -> Json:
-        return _RESPONSES.join(
-            [event for event in events if text(event, "type").startswith("response.")]
-        )
+        return _RESPONSES.join([e for e in events if text(e, "type").startswith("response.")])
 
     def answer_in(self, response: Response) -> Json:
         return {"response": super().answer_in(response)}  # genai-prices reads the closing event.

@@ -1,27 +1,20 @@
 """OpenAI's Responses API."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from agentic_test.dialects.base import (
     Dialect,
     Normaliser,
     drop_message_noise,
-    is_chat_request,
+    has_role_messages,
     named_events,
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.dialects.openai.chat import OpenAIChat, resellers_or_maker
-from agentic_test.dialects.spelling import (
-    changed,
-    each,
-    plain_text,
-    results_in_order,
-    sorted_tools,
-    without,
-)
+from agentic_test.dialects.spelling import each, plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
 
@@ -48,9 +41,8 @@ def _read_tool_request(item: Json) -> ToolRequest | None:
     arguments = item.get("arguments", item.get("action") or item.get("operation"))
     if arguments is None:
         arguments = {key: item[key] for key in ("code", "queries", "actions") if key in item}
-    return ToolRequest.read(
-        call_id, item.get("name") or kind.removesuffix("_call"), arguments, not local
-    )
+    name = item.get("name") or kind.removesuffix("_call")
+    return ToolRequest.read(call_id, name, arguments, not local)
 
 
 def _read_item(item: Json) -> Message | None:
@@ -101,7 +93,7 @@ class OpenAIResponses(Dialect):
     significant_keys = OpenAIChat.significant_keys
     schema_fields = ("tools", "text")
     delta_fields = ("delta",)
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "tool_choice": "auto",
         "parallel_tool_calls": True,
         "tools": [],
@@ -117,7 +109,7 @@ class OpenAIResponses(Dialect):
         if not (isinstance(request.get("model"), str) and "input" in request):
             return None
         items = objs(request, "input")
-        has_turns = any(is_chat_request({"model": "", "messages": [item]}) for item in items)
+        has_turns = any(has_role_messages({"messages": [item]}) for item in items)
         has_results = any(text(item, "type") == "function_call_output" for item in items)
         own_fields = request.keys() & {"instructions", "previous_response_id", "max_output_tokens"}
         return "responses" if has_turns or has_results or own_fields else None
@@ -139,23 +131,20 @@ class OpenAIResponses(Dialect):
 
     def respell(self, request: Json) -> Json:
         def content(parts: Any) -> Any:
-            parts = each(lambda part: without(part, {"annotations": [], "logprobs": []}))(parts)
+            parts = each(lambda part: tidied(part, {"annotations": [], "logprobs": []}))(parts)
             return plain_text(parts, ("input_text", "output_text"))
 
         def item(value: Any) -> Any:
-            value = changed(without(value, {"type": "message"}), "content", content)
-            return changed(value, "output", content)
+            return tidied(value, {"type": "message"}, content=content, output=content)
 
         def answers(value: Any) -> str:
             return text(value, "call_id") if text(value, "type").endswith("_output") else ""
 
-        request = super().respell(request)
         if isinstance(request.get("input"), str):
-            request["input"] = [{"role": "user", "content": request["input"]}]
+            request = request | {"input": [{"role": "user", "content": request["input"]}]}
         calls = [text(value, "call_id") for value in objs(request, "input") if not answers(value)]
-        request = changed(request, "input", each(item))
-        request = changed(request, "input", lambda items: results_in_order(items, answers, calls))
-        return dict(changed(request, "tools", lambda tools: sorted_tools(each(without)(tools))))
+        items = results_in_order(answers, calls, item)
+        return dict(tidied(request, self.defaults, input=items, tools=sorted_tools(tidied)))
 
     def streams(self, operation: str, request: Json) -> bool:
         # Over a WebSocket, the request has this type.
@@ -169,9 +158,7 @@ class OpenAIResponses(Dialect):
 
     def messages(self, request: Json) -> list[Message]:
         opening = {"system": text(request, "instructions"), "user": text(request, "input")}
-        messages = [
-            Message(role, message_text) for role, message_text in opening.items() if message_text
-        ]
+        messages = [Message(role, said) for role, said in opening.items() if said]
         return messages + [m for m in map(_read_item, objs(request, "input")) if m]
 
     def tools(self, request: Json) -> list[Json]:
@@ -230,10 +217,9 @@ class OpenAIResponses(Dialect):
             message = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant"}
             output.append(message | {"status": "completed", "content": content})
         for ask in reply.asks:
-            call = {"type": "function_call", "id": f"fc_{ask.id}", "status": "completed"}
-            output.append(
-                call | {"call_id": ask.id, "name": ask.name, "arguments": ask.arguments_text}
-            )
+            item = {"type": "function_call", "id": f"fc_{ask.id}", "status": "completed"}
+            call = {"call_id": ask.id, "name": ask.name, "arguments": ask.arguments_text}
+            output.append(item | call)
         usage = reply.usage or Usage()
         return {
             "id": reply.id,
