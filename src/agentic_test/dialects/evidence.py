@@ -10,7 +10,7 @@ from typing import Any
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply, ToolRequest
-from agentic_test.dialects.failures import ends_in_error, ends_in_refusal
+from agentic_test.dialects.failures import closing_errors
 from agentic_test.dialects.json_access import Json, count, obj, text
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import BUILT_IN_DIALECTS, BY_BODY_DIALECTS
@@ -28,13 +28,8 @@ _NOT_GENERATED = (
 )
 _STOP_FIELDS = ("finish_reason", "stop_reason", "finishReason", "stopReason", "status")
 _TOOL_STOPS = (
-    "tool_calls",
-    "tool_call",
-    "tool_use",
-    "function_call",
-    "requires_action",
-    "malformed_function_call",
-    "unexpected_tool_call",
+    *("tool_calls", "tool_call", "tool_use", "function_call", "requires_action"),
+    *("malformed_function_call", "unexpected_tool_call"),
 )
 
 
@@ -86,19 +81,16 @@ def _is_among(item: Json, name: str, known: Sequence[ToolRequest], in_stream: bo
     if isinstance(arguments, str):
         arguments = parse(arguments)
     # A stream may split the name or the arguments, and then only the name can be compared.
-    whole = isinstance(arguments, dict) and arguments
-    if whole:
+    if isinstance(arguments, dict) and arguments:
         return any((r.name, r.arguments) == (name, arguments) for r in known)
     return any(name == r.name or (in_stream and name in r.name) for r in known)
 
 
 def unread_tool_call(route: Route, response: Response, known: Sequence[ToolRequest]) -> str | None:
     """If the response holds a tool call that is not among those `known`: a description of it."""
-    payloads = response.body.payloads
-    for item in _objects(payloads):
-        if (name := _tool_name(item)) and not _is_among(
-            item, name, known, isinstance(response.body, StreamBody)
-        ):
+    in_stream = isinstance(response.body, StreamBody)
+    for item in _objects(response.body.payloads):
+        if (name := _tool_name(item)) and not _is_among(item, name, known, in_stream):
             return f"it holds a call of {name} in a form that we do not read"
         stops = (text(item, key).lower() for key in _STOP_FIELDS)
         if not known and (stop := next((stop for stop in stops if stop in _TOOL_STOPS), None)):
@@ -114,11 +106,13 @@ def broken_off(route: Route, response: Response, reply: Reply) -> str | None:
         return f'its status is "{reply.finish_reason}"'
     if not isinstance(response.body, StreamBody) or response.cut:
         return None
-    if ends_in_error(response.body):
+    errors = closing_errors(response.body)
+    # An error with a name refuses the request, as status 400 would.
+    if not all(error.get("code") or error.get("type") for error in errors):
         return "its stream ended in an error"
     finished = reply.finish_reason not in (None, "incomplete") or reply.pending
     # A plugin's dialect need not say how its streams end.
-    if finished or ends_in_refusal(response.body) or route.dialect not in BUILT_IN_DIALECTS:
+    if finished or errors or route.dialect not in BUILT_IN_DIALECTS:
         return None
     if any(map(route.dialect.ended, response.body.events[-3:])):
         return None

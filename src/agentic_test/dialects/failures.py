@@ -5,7 +5,7 @@ of the key, the quota or the provider, which the same request may not meet again
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ RETRY_HEADER = "x-should-retry"
 # The statuses with which a server refuses the request itself, and would refuse it again.
 REQUEST_STATUSES = frozenset({400, 404, 405, 406, 410, 411, 413, 414, 415, 416, 422})
 _PAYMENT_REQUIRED, _CONFLICT = 402, 409
+_OUTAGE_STATUS = re.compile(r"40[1238]|429|5\d\d")
 _ABOUT_THE_KEY = re.compile(
     r"key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key|security token"
     r"|insufficient_quota|credit balance|authentication",
@@ -67,8 +68,9 @@ def outage(response: Response, *, is_service_call: bool = False) -> str | None:
         return named
     if status >= 300 or _describes_a_job(response):
         return None
+    about_the_request = {*map(str, REQUEST_STATUSES), *known_providers().request_error_codes}
     for error in _errors_in(response):
-        if not _is_about_the_request(error):
+        if about_the_request.isdisjoint([*_codes_of(error), str(error.get("status"))]):
             return f"error {next(iter(_codes_of(error)), UNNAMED_ERROR)}"
     return None
 
@@ -78,7 +80,7 @@ def named_outage(response: Response) -> str | None:
     providers = known_providers()
     for error in _errors_in(response):
         for code in _codes_of(error):
-            if _is_outage_status(code) or code in (UNNAMED_ERROR, *providers.outage_codes):
+            if _OUTAGE_STATUS.fullmatch(code) or code in (UNNAMED_ERROR, *providers.outage_codes):
                 return f"error {code}"
         for part in providers.outage_messages:
             if part in text(error, "message"):
@@ -104,28 +106,13 @@ def live_outage(collector: ResponseCollector, response: Response | None) -> str 
     return collector.error or None
 
 
-def ends_in_error(body: StreamBody) -> bool:
-    """Whether a stream's last events report an error that is not plainly the request's fault."""
-    errors = filter(None, map(_error_in_event, body.events[-_TAIL:]))
-    return any(not (error.get("code") or error.get("type")) for error in errors)
-
-
-def ends_in_refusal(body: StreamBody) -> bool:
-    """Whether a stream's last events report an error with a name, as status 400 would."""
-    return any(map(_error_in_event, body.events[-_TAIL:])) and not ends_in_error(body)
-
-
-def _is_outage_status(code: str) -> bool:
-    return bool(re.fullmatch(r"40[1238]|429|5\d\d", code))
+def closing_errors(body: StreamBody) -> list[Json]:
+    """The errors that a stream's last events report."""
+    return list(filter(None, map(_error_in_event, body.events[-_TAIL:])))
 
 
 def _codes_of(error: Json) -> list[str]:
     return [str(error[field]) for field in ("type", "code", "status_code") if error.get(field)]
-
-
-def _is_about_the_request(error: Json) -> bool:
-    known = {*map(str, REQUEST_STATUSES), *known_providers().request_error_codes}
-    return not known.isdisjoint([*_codes_of(error), str(error.get("status"))])
 
 
 def _describes_a_job(response: Response) -> bool:
@@ -139,7 +126,7 @@ def _describes_a_job(response: Response) -> bool:
 def _errors_in(response: Response) -> list[Json]:
     body = response.body
     if isinstance(body, StreamBody):
-        errors = [_error_in_event(event) for event in body.events[-_TAIL:]]
+        errors = closing_errors(body)
     elif response.status >= 300:
         errors = [_error_in_headers(response.headers), _error_in_payload(body.fields)]
     else:
@@ -147,17 +134,14 @@ def _errors_in(response: Response) -> list[Json]:
     return [error for error in errors if any(error.values())]
 
 
-def _first_error(errors: Iterable[Json]) -> Json:
-    return next(filter(None, errors), {})
-
-
 def _error_in_headers(headers: Mapping[str, str]) -> Json:
-    return _first_error(provider.error_in_headers(headers) for provider in known_providers().all)
+    errors = (provider.error_in_headers(headers) for provider in known_providers().all)
+    return next(filter(None, errors), {})
 
 
 def _error_in_payload(payload: Json) -> Json:
     elsewhere = (read(payload) for read in known_providers().payload_error_readers)
-    if error := obj(payload, "error") or _first_error(elsewhere):
+    if error := obj(payload, "error") or next(filter(None, elsewhere), {}):
         return error
     return payload if payload.get("type") == "error" else {}
 

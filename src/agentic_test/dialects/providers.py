@@ -1,9 +1,9 @@
 """The table of providers, which answers questions about all of them at once."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from agentic_test.dialects.anthropic.provider import ANTHROPIC
 from agentic_test.dialects.bedrock.provider import BEDROCK
@@ -15,6 +15,7 @@ from agentic_test.dialects.provider import Names, Provider
 
 BUILT_IN_PROVIDERS = (OPENAI, ANTHROPIC, GOOGLE, BEDROCK, COHERE, OLLAMA, *OPENAI_COMPATIBLE)
 
+NAME_FIELDS = [field for field, default in vars(Provider).items() if isinstance(default, tuple)]
 PatternField = Literal[
     "host_pattern",
     "user_agent_pattern",
@@ -51,30 +52,14 @@ class ProviderTable:
             for provider in self.all
             if type(provider).error_in_payload is not Provider.error_in_payload
         ]
-        self.key_variables = self._union(lambda p: p.key_variables)
-        self.token_variables = self._union(lambda p: p.token_variables)
-        self.telemetry_paths = self._union(lambda p: p.telemetry_paths)
-        self.sdk_packages = self._union(lambda p: p.sdk_packages)
-        self.login_packages = self._union(lambda p: p.login_packages)
-        self.login_user_packages = self._union(lambda p: p.login_user_packages)
-        self.output_token_fields = self._union(lambda p: p.output_token_fields)
-        self.structure_fields = self._union(lambda p: p.structure_fields)
-        self.named_fields = self._union(lambda p: p.named_fields)
-        self.request_error_codes = self._union(lambda p: p.request_error_codes)
-        self.outage_codes = self._union(lambda p: p.outage_codes)
-        self.outage_messages = self._union(lambda p: p.outage_messages)
-        self.stored_headers = self._union(lambda p: p.stored_headers)
-        self.stored_url_headers = self._union(lambda p: p.stored_url_headers)
-        self.user_data_fields = self._union(lambda p: p.user_data_fields)
-        self.user_data_lists = self._union(lambda p: p.user_data_lists)
-        self.binary_fields = self._union(lambda p: p.binary_fields)
-        self.token_list_fields = self._union(lambda p: p.token_list_fields)
-        self.stream_index_fields = self._union(lambda p: p.stream_index_fields)
-        self.stream_block_fields = self._union(lambda p: p.stream_block_fields)
-        self.stream_whole_fields = self._union(lambda p: p.stream_whole_fields)
+        for field in NAME_FIELDS:
+            names = (name for provider in self.all for name in getattr(provider, field))
+            setattr(self, field, tuple(dict.fromkeys(names)))
 
-    def _union(self, names_of: Callable[[Provider], Names]) -> Names:
-        return tuple({name: None for provider in self.all for name in names_of(provider)})
+    if TYPE_CHECKING:
+
+        def __getattr__(self, field: str) -> Names:
+            """For each of NAME_FIELDS, the names that any provider lists there."""
 
     def _pattern(self, field: str) -> re.Pattern[str]:
         if field not in self._patterns:
@@ -97,7 +82,7 @@ class ProviderTable:
     @cached_property
     def protocol_field_pattern(self) -> re.Pattern[str]:
         """Matches the name of any provider's protocol field."""
-        return _any_of(self._union(lambda p: p.protocol_fields))
+        return _any_of(self.protocol_fields)
 
 
 _table = ProviderTable(BUILT_IN_PROVIDERS)

@@ -5,7 +5,7 @@ A plugin's mistakes become errors that name the dialect, and the field or the me
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast, get_args
 
 from agentic_test.dialects.base import Dialect
@@ -13,6 +13,7 @@ from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Tool
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import (
     BUILT_IN_PROVIDERS,
+    NAME_FIELDS,
     PatternField,
     ProviderTable,
     add_provider,
@@ -45,7 +46,8 @@ def register_dialect(dialect: Dialect | type[Dialect], *providers: Provider) -> 
     for provider in providers:
         _check_provider(provider, dialect)
     if is_new:
-        _guard(dialect)
+        for name in _RESULTS:
+            setattr(dialect, name, _guarded(dialect, name))
         add_dialect(dialect)
     for provider in providers:
         add_provider(provider)
@@ -55,11 +57,10 @@ def _class_name(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
-def _check_name_lists(value: object, owner: str, defaults: object) -> None:
+def _check_name_lists(value: object, owner: str, fields: Iterable[str]) -> None:
     """A string in place of a tuple would be read as a list of its letters."""
-    for field, default in vars(defaults).items():
-        given = getattr(value, field, None)
-        if isinstance(default, tuple) and isinstance(given, str):
+    for field in fields:
+        if isinstance(given := getattr(value, field), str):
             raise TypeError(f'{owner}: "{field}" must be a tuple. Write ({given!r},).')
 
 
@@ -79,11 +80,8 @@ def _check_dialect(dialect: Dialect) -> None:
             f'{owner}: "url_pattern" must be a compiled regular expression with a group named '
             'operation, such as re.compile(r"/v1/(?P<operation>generate)$").'
         )
-    _check_name_lists(dialect, owner, Dialect)
-    if isinstance(dialect.generations, str):
-        raise TypeError(
-            f'{owner}: "generations" must be a tuple. Write ({dialect.generations!r},).'
-        )
+    lists = [field for field, default in vars(Dialect).items() if isinstance(default, tuple)]
+    _check_name_lists(dialect, owner, [*lists, "generations"])
     # A subclass inherits `generations`. If none fits, no check would see this dialect's calls.
     operations = dialect.generations or ()
     if operations and not any(name in pattern.pattern.replace("\\", "") for name in operations):
@@ -97,7 +95,7 @@ def _check_provider(provider: Provider, dialect: Dialect) -> None:
     if not isinstance(provider, Provider):
         raise TypeError(f"After the dialect, register_dialect takes Providers, not {provider!r}.")
     owner = f'The provider "{provider.name}"'
-    _check_name_lists(provider, owner, Provider)
+    _check_name_lists(provider, owner, NAME_FIELDS)
     others = [p for p in known_providers().all if p.name != provider.name]
     taken = {name for p in (*BUILT_IN_PROVIDERS, *others) for name in (p.name, *p.aliases)}
     for name in (provider.name, *provider.aliases):
@@ -170,14 +168,9 @@ _RESULTS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def _guard(dialect: Dialect) -> None:
-    """Make each of the dialect's methods raise DialectError if it fails or returns a wrong type."""
-    for name in _RESULTS:
-        setattr(dialect, name, _guarded(dialect.name, name, getattr(dialect, name)))
-
-
-def _guarded(dialect: str, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    is_valid, expected = _RESULTS[name]
+def _guarded(dialect: Dialect, name: str) -> Callable[..., Any]:
+    """A dialect's method that raises DialectError if it fails or returns a wrong type."""
+    method, (is_valid, expected) = getattr(dialect, name), _RESULTS[name]
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -188,9 +181,9 @@ def _guarded(dialect: str, name: str, method: Callable[..., Any]) -> Callable[..
         except Exception as error:
             # The error's own text is left out, because it may quote a secret from the traffic.
             problem = f"raised {type(error).__name__} at {error_location(error)}"
-            raise DialectError(f'{name}() of the dialect "{dialect}" {problem}.') from error
+            raise DialectError(f'{name}() of the dialect "{dialect.name}" {problem}.') from error
         if not is_valid(result):
-            raise DialectError(f'{name}() of the dialect "{dialect}" must return {expected}.')
+            raise DialectError(f'{name}() of the dialect "{dialect.name}" must return {expected}.')
         return result
 
     return wrapper

@@ -1,7 +1,9 @@
 """Tell a model call from other traffic, and find its dialect."""
 
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache
+from itertools import islice
 from urllib.parse import unquote
 
 from agentic_test.dialects.anthropic.messages import Anthropic
@@ -84,25 +86,23 @@ def unread_route(method: str, path: str) -> Route:
     return Route(UNREAD, f"{method} {path}")
 
 
-def _match(dialect: Dialect, bare_path: str) -> Route | None:
-    if dialect.url_pattern and (found := dialect.url_pattern.search(bare_path)):
-        return Route(dialect, found["operation"], found.groupdict().get("model") or "")
-    return None
+def _matching(dialects: Iterable[Dialect], path: str) -> Iterator[Route]:
+    bare_path = unquote(path).rstrip("/")
+    for dialect in dialects:
+        if dialect.url_pattern and (found := dialect.url_pattern.search(bare_path)):
+            yield Route(dialect, found["operation"], found.groupdict().get("model") or "")
 
 
 # Each request is looked up several times, and an agent uses few paths.
 @lru_cache(maxsize=512)
 def _routes_by_url(method: str, path: str) -> tuple[Route, ...]:
     """The routes whose URL pattern matches: any from plugins, then the first built-in one."""
-    bare_path = unquote(path).rstrip("/")
     if method == SOCKET_METHOD:
-        dialects = (*SOCKET_DIALECTS, DIALECTS[OpenAIResponses.name])
-        return tuple(filter(None, (_match(dialect, bare_path) for dialect in dialects)))
+        return tuple(_matching((*SOCKET_DIALECTS, DIALECTS[OpenAIResponses.name]), path))
     if method != "POST":
         return ()
-    from_plugins = [_match(dialect, bare_path) for dialect in tuple(_from_plugins.values())]
-    built_in = (_match(dialect, bare_path) for dialect in BUILT_IN_DIALECTS)
-    return tuple(filter(None, [*from_plugins, next(filter(None, built_in), None)]))
+    from_plugins = _matching(tuple(_from_plugins.values()), path)
+    return *from_plugins, *islice(_matching(BUILT_IN_DIALECTS, path), 1)
 
 
 def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
@@ -111,7 +111,7 @@ def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     if dialect is None:
         route = next(iter(_routes_by_url(method, path)), None)
     elif method in ("POST", SOCKET_METHOD):
-        route = _match(DIALECTS[dialect], unquote(path).rstrip("/"))
+        route = next(_matching([DIALECTS[dialect]], path), None)
     return route or unread_route(method, path)
 
 
@@ -158,26 +158,11 @@ def may_be_model_call(request: Request) -> bool:
     )
 
 
-def is_oauth_grant(body: RequestBody) -> bool:
-    """Whether a request's body asks an OAuth server for a token."""
-    return isinstance(body.fields.get("grant_type"), str)
-
-
 def asks_for_token(method: str, path: str, body: RequestBody) -> bool:
     """Whether a request asks for an access token, for whichever service."""
     if known_providers().matches("token_path_pattern", path):
         return True
-    return method == "POST" and is_oauth_grant(body)
-
-
-def _made_for_an_sdk() -> bool:
-    """Whether a provider's SDK makes the current request, directly or through a login library.
-
-    A tool may use the same library to log in to a database, and its token must stay real.
-    """
-    providers = known_providers()
-    caller = sending_module(skipping=providers.login_packages)
-    return is_in(caller, providers.sdk_packages + providers.login_user_packages)
+    return method == "POST" and isinstance(body.fields.get("grant_type"), str)  # As in OAuth.
 
 
 def is_login(request: Request) -> bool:
@@ -189,7 +174,12 @@ def is_login(request: Request) -> bool:
         return False
     if not asks_for_token(request.method, request.parts.path, request.body):
         return False
-    return _goes_to_provider(request) or _made_for_an_sdk()
+    if _goes_to_provider(request):
+        return True
+    # A tool may use an SDK's login library to log in to a database, and its token must stay real.
+    providers = known_providers()
+    caller = sending_module(skipping=providers.login_packages)
+    return is_in(caller, providers.sdk_packages + providers.login_user_packages)
 
 
 def _is_model_stream(request: Request) -> bool:
@@ -225,12 +215,8 @@ def route_of(request: Request) -> Route | None:
         return unread_route(method, path) if _is_model_stream(request) else None
     route = None
     for route in _routes_by_url(method, path):
-        body_fields = route.dialect.body_fields
-        if (
-            method == SOCKET_METHOD
-            or not body_fields
-            or not request.body.fields.keys().isdisjoint(body_fields)
-        ):
+        needed = route.dialect.body_fields
+        if method == SOCKET_METHOD or not needed or request.body.fields.keys() & needed:
             return route
     if is_telemetry(request) or is_login(request):
         return None

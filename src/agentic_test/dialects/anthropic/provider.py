@@ -36,13 +36,8 @@ ANTHROPIC = _Anthropic(
     output_token_fields=("output_tokens",),
     request_error_codes=("invalid_request_error", "not_found_error", "request_too_large"),
     outage_codes=(
-        "overloaded_error",
-        "api_error",
-        "rate_limit_error",
-        "timeout_error",
-        "authentication_error",
-        "permission_error",
-        "billing_error",
+        *("overloaded_error", "api_error", "rate_limit_error", "timeout_error"),
+        *("authentication_error", "permission_error", "billing_error"),
     ),
     outage_messages=("Your credit balance is too low",),  # It comes with status 400.
     protocol_fields=(

@@ -7,21 +7,20 @@ from collections.abc import Mapping
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.provider import UNNAMED_ERROR, Provider, SendingMethods
 
+_MODEL_PATH = r"/(endpoints|runtimes)/.+/(async-)?invocations|/guardrail/|/async-invoke"
+
 
 def fallback_region() -> str:
     """The region for replay, if none is set. Any will do: matching ignores the host."""
     return os.environ.get("AWS_REGION") or "us-east-1"
 
 
-def _region() -> str:
-    return os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
-
-
 class _Bedrock(Provider):
     """Its URL depends on the region, and it names errors in headers."""
 
     def default_url(self) -> str:
-        return f"https://bedrock-runtime.{_region()}.amazonaws.com"
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        return f"https://bedrock-runtime.{region}.amazonaws.com"
 
     def required_variables(self) -> dict[str, str]:
         return {"AWS_DEFAULT_REGION": fallback_region()}
@@ -30,11 +29,8 @@ class _Bedrock(Provider):
         # boto3 serves all of AWS, so only its signature or path shows that a call is for a model.
         if "botocore/" not in headers.get("user-agent", "").lower():
             return False
-        return "/bedrock/aws4_request" in headers.get("authorization", "") or bool(
-            re.match(
-                r"/(endpoints|runtimes)/.+/(async-)?invocations|/guardrail/|/async-invoke", path
-            )
-        )
+        is_signed_for_bedrock = "/bedrock/aws4_request" in headers.get("authorization", "")
+        return is_signed_for_bedrock or bool(re.match(_MODEL_PATH, path))
 
     def error_in_headers(self, headers: Mapping[str, str]) -> Json:
         if kind := headers.get(":exception-type") or headers.get("x-amzn-errortype"):
@@ -65,14 +61,9 @@ BEDROCK = _Bedrock(
     sending_methods=SendingMethods("_make_api_call", ("_make_api_call",)),
     request_error_codes=("validationException", "resourceNotFoundException"),
     outage_codes=(
-        "throttlingException",
-        "internalServerException",
-        "serviceUnavailableException",
-        "modelStreamErrorException",
-        "modelTimeoutException",
-        "ServiceQuotaExceededException",
-        "ModelErrorException",
-        "ModelStreamErrorException",
+        *("throttlingException", "internalServerException", "serviceUnavailableException"),
+        *("modelStreamErrorException", "modelTimeoutException", "ServiceQuotaExceededException"),
+        *("ModelErrorException", "ModelStreamErrorException"),
     ),
     stored_headers=(
         "x-amzn-errortype",

@@ -22,6 +22,10 @@ class _OpenAI(Provider):
         return text(payload, "object").startswith(("fine_tuning.", "eval.", "agent.", "video"))
 
 
+def _key_pattern(prefix: str) -> str:
+    return rf"{prefix}[-_](?=[\w-]*\d)[\w-]{{20,}}"
+
+
 OPENAI = _OpenAI(
     name="openai",
     dialect="openai-chat",
@@ -50,7 +54,7 @@ OPENAI = _OpenAI(
         *("server_error", "rate_limit_exceeded", "insufficient_quota", "vector_store_timeout"),
         "invalid_api_key",
     ),
-    key_pattern=r"sk[-_](?=[\w-]*\d)[\w-]{20,}",
+    key_pattern=_key_pattern("sk"),
     protocol_fields=(
         r"(call|tool_call|item|response|previous_response|file|container|request|approval_request)_id",
         r"(assistant|thread|run|conversation|vector_store|batch|(input|output|error)_file)_id",
@@ -61,18 +65,10 @@ OPENAI = _OpenAI(
         *("messages", "choices", "message", "delta", "content", "input", "output", "item", "part"),
         *("response", "data", "tools", "tool_calls", "tool_choice", "function", "function_call"),
         *("functions", "custom", "response_format", "json_schema", "text", "format", "action"),
-        *(
-            "annotation",
-            "annotations",
-            "audio",
-            "container",
-            "file",
-            "summary",
-            "reasoning",
-            "error",
-        ),
-        *("reasoning_details", "extra_content", "google", "incomplete_details", "usage", "results"),
-        *("executed_tools", "x_groq", "frames", "session", "sources", "conversation", "operation"),
+        *("annotation", "annotations", "audio", "container", "file", "summary", "reasoning"),
+        *("error", "reasoning_details", "extra_content", "google", "incomplete_details", "usage"),
+        *("results", "executed_tools", "x_groq", "frames", "session", "sources", "conversation"),
+        "operation",
     ),
     named_fields=(
         *("tools", "tool_choice", "function", "function_call", "functions", "custom"),
@@ -85,10 +81,6 @@ OPENAI = _OpenAI(
     stream_block_fields=("delta",),
     stream_whole_fields=("arguments", "input", "response", "logprobs"),
 )
-
-
-def _key_pattern(prefix: str) -> str:
-    return rf"{prefix}[-_](?=[\w-]*\d)[\w-]{{20,}}"
 
 
 OPENAI_COMPATIBLE = (
