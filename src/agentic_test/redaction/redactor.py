@@ -14,12 +14,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD
 from agentic_test.redaction import RedactFunction, credentials, responses
 from agentic_test.redaction.credentials import REDACTED
-from agentic_test.redaction.protocol_fields import (
-    MCP_MESSAGE,
-    TOP_LEVEL,
-    USER_DATA,
-    top_level,
-)
+from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, top_level
 from agentic_test.redaction.secrets import MANY, Secrets
 from agentic_test.redaction.values import ValueRedactor
 from agentic_test.wire.bodies import BytesBody, EmptyBody, RequestBody, ResponseBody, StreamBody

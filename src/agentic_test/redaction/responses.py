@@ -17,12 +17,7 @@ from msgspec.structs import replace
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.failures import RETRY_HEADER
 from agentic_test.dialects.providers import known_providers
-from agentic_test.redaction.protocol_fields import (
-    TOP_LEVEL,
-    USER_DATA,
-    Position,
-    drop_token_lists,
-)
+from agentic_test.redaction.protocol_fields import TOP_LEVEL, USER_DATA, Position, drop_token_lists
 from agentic_test.redaction.streamed_text import redact_events
 from agentic_test.redaction.values import ValueRedactor, is_json_document
 from agentic_test.wire.bodies import (

@@ -34,9 +34,8 @@ class PendingCall:
         response = response_of(collector, self.route.dialect)
         outage = live_outage(collector, response)
         observed = ObservedCall(
-            self.route, self.request, response, collector.replayed, outage=outage
+            self.route, self.request, response, collector.replayed, outage, url=self._url
         )
-        observed.url = self._url
         self._final = observed if ended else None
         return observed
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cache, lru_cache
 from typing import Any
 
@@ -60,13 +61,7 @@ def _price(observed: ObservedCall, answer: Json, model: str, tokens: Usage | Non
         raise NoPriceError(f'no price is known for the model "{model}"')
     usages = list(_readings(dialect, answer, listing.provider.id))[:1]
     if tokens:
-        plain = genai_prices.Usage(
-            input_tokens=tokens.input_tokens,
-            output_tokens=tokens.output_tokens,
-            cache_read_tokens=tokens.cache_read_tokens,
-            cache_write_tokens=tokens.cache_write_tokens,
-        )
-        usages.append(plain)
+        usages.append(genai_prices.Usage(**asdict(tokens)))
     for usage in usages:
         with suppress(ValueError):  # The counts contradict each other.
             return float(listing.model.calc_price(usage, listing.provider).total_price)
@@ -85,16 +80,12 @@ def cost_of_answer(observed: ObservedCall, model: str, tokens: Usage | None) -> 
     return _price(observed, answer, model, tokens)
 
 
-def _images(calls: Iterable[ObservedCall]) -> Iterator[ObservedCall]:
+def cost_of_images(calls: Iterable[ObservedCall]) -> float:
+    """The cost of the calls that make images and report their usage. Raises NoPriceError."""
+    costs = []
     for call in calls:
         is_image = call.route.operation.startswith("images/") and not call.is_service_call
         if is_image and call.answered and call.response and "usage" in call.response.body.fields:
-            yield call
-
-
-def cost_of_images(calls: Iterable[ObservedCall]) -> float:
-    """The cost of the calls that make images and report their usage. Raises NoPriceError."""
-    return sum(
-        cost_of_answer(image, image.route.model or text(image.request.fields, "model"), None)
-        for image in _images(calls)
-    )
+            model = call.route.model or text(call.request.fields, "model")
+            costs.append(cost_of_answer(call, model, None))
+    return sum(costs)

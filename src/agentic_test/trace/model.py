@@ -39,7 +39,7 @@ class ModelCall:
 
     @cached_property
     def _sent(self) -> list[Message]:
-        return self._observed.route.dialect.messages(self._observed.request.fields)
+        return self._observed.route.dialect.messages(self.request)
 
     def _as_history(self) -> tuple[list[Message], "ModelCall | None"]:
         """What the server keeps of this call for the next one, and the call before this one."""
@@ -79,7 +79,7 @@ class ModelCall:
     @property
     def tools(self) -> list[Json]:
         """The tools that the request offered, as it described them."""
-        return self._observed.route.dialect.tools(self._observed.request.fields)
+        return self._observed.route.dialect.tools(self.request)
 
     @property
     def tool_schemas(self) -> dict[str, Json]:
@@ -90,7 +90,7 @@ class ModelCall:
     @property
     def documents(self) -> list[Any]:
         """The documents that the request gave the model, apart from the text of its messages."""
-        return self._observed.route.dialect.documents(self._observed.request.fields)
+        return self._observed.route.dialect.documents(self.request)
 
 
 def _readings(
@@ -141,16 +141,13 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
             pairing.collect(dialect.messages(request))
         if reply is None:
             continue
-        asked, provider_ran = (
-            [
-                ToolCall(a.name, a.arguments, id=a.id, ran=flag or None)
-                for a in reply.asks
-                if a.by_provider is flag
-            ]
-            for flag in (False, True)
-        )
-        for tool_call in asked:
-            pairing.expect(tool_call)
+        asked, provider_ran = [], []
+        for ask in reply.asks:
+            if ask.by_provider:
+                provider_ran.append(ToolCall(ask.name, ask.arguments, id=ask.id, ran=True))
+            else:
+                asked.append(ToolCall(ask.name, ask.arguments, id=ask.id))
+                pairing.expect(asked[-1])
         call = ModelCall(
             reply.model or observed.route.model or dialect.model(request),
             reply.text,
@@ -185,9 +182,8 @@ class Trace:
             self._last_read, self._changes_marked = _read_calls(observed_calls), 0
         if self._changes_marked != self._tool_log.changes:
             self._changes_marked = self._tool_log.changes
-            self._tool_log.mark(
-                [tool for call in self._last_read.calls for tool in call.tool_calls]
-            )
+            calls = self._last_read.calls
+            self._tool_log.mark([tool for call in calls for tool in call.tool_calls])
         return self._last_read
 
     @property
@@ -246,11 +242,7 @@ class Trace:
     @property
     def last_call_failed(self) -> bool:
         """Whether the last request to a provider got no response, or an error."""
-        seen = [
-            observed
-            for observed in self._source()
-            if not (observed.gap or observed.is_service_call)
-        ]
+        seen = [one for one in self._source() if not (one.gap or one.is_service_call)]
         return any(not observed.answered for observed in seen[-1:])
 
     def snapshot(self) -> "Trace":

@@ -41,9 +41,7 @@ def plain(value: Any) -> Any:
 
 
 def _without_iterators(value: Any) -> Any:
-    """Replace iterators with their `repr`. Serialising one would use it up before the agent reads
-    it.
-    """
+    """Serialising an iterator would use it up before the agent reads it."""
     if hasattr(type(value), "__next__"):
         return repr(value)
     if type(value) is dict:

@@ -5,6 +5,7 @@ read, or not a generation.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -66,6 +67,7 @@ def _sign_of_generation(route: Route, response: Response) -> str | None:
     return None
 
 
+@dataclass(eq=False, repr=False)  # It is not redacted, so no repr may show it.
 class ObservedCall:
     """One request to a provider, with its response if there was one.
 
@@ -73,34 +75,21 @@ class ObservedCall:
     A service call goes to a service that is not a provider.
     """
 
+    route: Route
+    request: RequestBody
+    response: Response | None
+    replayed: bool = False
+    outage: str | None = None
+    is_service_call: bool = False
     # Set if a model call was made of which we saw neither the request nor the response.
     gap: str | None = None
     # Where it was sent, without its query. A cassette does not store that, so it may be empty.
-    url = ""
-
-    def __init__(
-        self,
-        route: Route,
-        request: RequestBody,
-        response: Response | None,
-        replayed: bool = False,
-        *,
-        outage: str | None = None,
-        is_service_call: bool = False,
-    ) -> None:
-        self.route = route
-        self.request = request
-        self.response = response
-        self.replayed = replayed
-        self.outage = outage
-        self.is_service_call = is_service_call
+    url: str = ""
 
     @classmethod
     def unseen(cls, reason: str) -> Self:
         """Stands for a model call that we know of and could not watch."""
-        observed = cls(unread_route("", ""), EmptyBody(), None)
-        observed.gap = reason
-        return observed
+        return cls(unread_route("", ""), EmptyBody(), None, gap=reason)
 
     @property
     def answered(self) -> bool:
@@ -141,13 +130,8 @@ FORKED = ObservedCall.unseen("a forked process called a model")
 def lasting_outage(calls: Sequence[ObservedCall]) -> str | None:
     """The first outage that no retry of the same request got past."""
     for number, call in enumerate(calls):
-        if call.outage and not any(
-            later.response and not later.outage and _same_request(call, later)
-            for later in calls[number + 1 :]
-        ):
-            return call.outage
+        if call.outage:
+            later = (one for one in calls[number + 1 :] if one.response and not one.outage)
+            if (call.route, call.request) not in ((one.route, one.request) for one in later):
+                return call.outage
     return None
-
-
-def _same_request(one: ObservedCall, other: ObservedCall) -> bool:
-    return (one.route, one.request) == (other.route, other.request)

@@ -47,7 +47,7 @@ def _size(value: Any) -> int:
 
 
 def _first_difference(
-    old: Any, new: Any, path: str, *, ordered: bool, may_grow: bool = False
+    old: Any, new: Any, path: str, ordered: bool, *, may_grow: bool = False
 ) -> tuple[str, Any, Any, int] | None:
     """Its path, its two values, and the characters before it. With `ordered`, key order counts."""
     pairs: list[tuple[str, Any, Any]]
@@ -97,9 +97,7 @@ def prefix_break(earlier: ModelCall, later: ModelCall) -> PrefixBreak | None:
         if is_history and (dialect.continues(later.request) or "conversation" in later.request):
             continue  # The provider keeps the history.
         ordered = name in dialect.tool_fields
-        if found := _first_difference(
-            value, new[name], f"$.{name}", ordered=ordered, may_grow=is_history
-        ):
+        if found := _first_difference(value, new[name], f"$.{name}", ordered, may_grow=is_history):
             return PrefixBreak(*found[:3], max(round(tokens * (1 - (before + found[3]) / size)), 1))
         before += _size(value)
     return None
@@ -113,6 +111,7 @@ class _Call:
         self.prompt = "\n".join(m.text for m in messages if m.role == "system")
         self.tools = {str(tool["name"]) for tool in call.tools}
         self.history = [m for m in messages if m.role == "assistant" or m.results]
+        self.replies = sum(m.role == "assistant" for m in messages)
 
     def wrote(self, message: Message) -> bool:
         """Whether a message in some history is this call's reply."""
@@ -168,10 +167,7 @@ def continuations(calls: Sequence[ModelCall]) -> list[tuple[int, int]]:
         authors = authors or [n for n in earlier[:1] if known[n].history != later.history]
         if authors:
             # Conversations that run side by side may get the same reply.
-            at = [m.role for m in later.history].count("assistant") - 1
-            level = [
-                n for n in authors if [m.role for m in known[n].history].count("assistant") == at
-            ]
+            level = [n for n in authors if known[n].replies == later.replies - 1]
             unbroken = (n for n in level if not prefix_break(calls[n], later.call))
             pairs.append((next(unbroken, authors[0]), number))
     return pairs

@@ -9,8 +9,6 @@ from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 
 
 class _Absent(Enum):
-    """The type of NO_RESULT."""
-
     NO_RESULT = "NO_RESULT"
 
     def __repr__(self) -> str:
@@ -99,11 +97,8 @@ class Pairing:
         if not (by_id := key in self._waiting):
             key = f"name {(request or result).name}"
         waiting = self._waiting.get(key, [])
-        same = [
-            n
-            for n, c in enumerate(waiting)
-            if request and (c.name, c.arguments) == (request.name, request.arguments)
-        ]
+        asked = request and (request.name, request.arguments)
+        same = [n for n, call in enumerate(waiting) if (call.name, call.arguments) == asked]
         if same or by_id or (waiting and not request):
             # Failing an exact match, a repeated id means the latest call, and a name the first.
             fallback = -1 if by_id else 0

@@ -52,6 +52,12 @@ def _stands_for(run: Run, call: ToolCall) -> bool:
     return call.name in texts or (same_arguments and _holds(run, call))
 
 
+def _pair(call: ToolCall, runs: list[Run], fit: Callable[[Run, ToolCall], bool]) -> None:
+    if not call.ran and (run := next((run for run in runs if fit(run, call)), None)):
+        runs.remove(run)
+        call.ran, call.answered_by = True, run.answered_by
+
+
 class ToolLog:
     """What the hooks on tools have reported."""
 
@@ -111,23 +117,15 @@ class ToolLog:
         for call in calls:
             call.ran = False if self.reach.get(call.name) == "watched" else None
 
-        def pair(
-            runs_for: Callable[[ToolCall], list[Run]], fit: Callable[[Run, ToolCall], bool]
-        ) -> None:
+        def pair(fit: Callable[[Run, ToolCall], bool]) -> None:
             for call in calls:
-                if call.ran:
-                    continue
-                runs = runs_for(call)
-                if run := next((run for run in runs if fit(run, call)), None):
-                    runs.remove(run)
-                    call.ran, call.answered_by = True, run.answered_by
+                _pair(call, left[call.name], fit)
 
-        def own(call: ToolCall) -> list[Run]:
-            return left[call.name]
-
-        pair(own, lambda run, call: bool(call.id) and run.call_id == call.id and _holds(run, call))
-        pair(own, lambda run, call: bool(call.id) and run.call_id == call.id)
-        pair(own, _holds)
-        pair(own, lambda run, call: call.has_result and not (run.call_id and call.id))
+        pair(lambda run, call: bool(call.id) and run.call_id == call.id and _holds(run, call))
+        pair(lambda run, call: bool(call.id) and run.call_id == call.id)
+        pair(_holds)
+        pair(lambda run, call: call.has_result and not (run.call_id and call.id))
         functions = [run for runs in left.values() for run in runs if run.is_function]
-        pair(lambda call: [] if call.name in self.reach else functions, _stands_for)
+        for call in calls:
+            if call.name not in self.reach:
+                _pair(call, functions, _stands_for)

@@ -21,11 +21,6 @@ def _asked(messages: Sequence[Message]) -> list[str]:
     return [message.text for message in messages if message.role == "user" and message.text]
 
 
-def _continues(messages: Sequence[Message], question: str) -> bool:
-    has_reply = any(message.role == "assistant" for message in messages)
-    return has_reply and question in "\n\n".join(_asked(messages))
-
-
 def turns_of(calls: Sequence[ModelCall]) -> list[TracedTurn]:
     """A call made while a tool is waiting for its result is a sub-agent's, and starts no turn."""
     turns: list[TracedTurn] = []
@@ -34,7 +29,7 @@ def turns_of(calls: Sequence[ModelCall]) -> list[TracedTurn]:
         messages = call.messages
         replies = [n for n, message in enumerate(messages) if message.role == "assistant"]
         new = _asked(messages[replies[-1] + 1 :] if replies else messages)
-        is_own = not waiting or _continues(messages, turns[-1].message)
+        is_own = not waiting or (replies and turns[-1].message in "\n\n".join(_asked(messages)))
         is_repeat = bool(turns) and not replies and turns[-1].message == "\n\n".join(new)
         if not turns or (new and is_own and not is_repeat):
             turns.append(TracedTurn("\n\n".join(new or _asked(messages)[-1:])))
@@ -62,9 +57,7 @@ def made_by_sub_agents(calls: Sequence[ModelCall]) -> list[bool]:
     flags: list[bool] = []
     awaited: list[object] = []
     for call in calls:
-        results = (
-            result.value for message in reversed(call.messages) for result in message.results
-        )
+        results = (one.value for message in reversed(call.messages) for one in message.results)
         is_inside = bool(awaited) and not any(value in awaited for value in results)
         flags.append(is_inside)
         if not is_inside:

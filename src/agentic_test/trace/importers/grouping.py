@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.dialects.openai.chat import read_tool_requests
 from agentic_test.trace.importers.calls import Conversation, LoggedCall, conversation_of
-from agentic_test.trace.importers.conventions import conversation_id, is_generation, read_call
-from agentic_test.trace.importers.spans import Event, Span
+from agentic_test.trace.importers.spans import Event, Span, is_generation, read_call
 
 SpanKey = tuple[str, str]
 _MAX_DEPTH = 200
@@ -64,9 +63,8 @@ def _are_twins(first: _Report, second: _Report) -> bool:
     one, other = first.call, second.call
     if first.span.trace_id != second.span.trace_id:
         is_inside = second.span.end <= first.span.end
-        if not (
-            (one.reply_id and other.reply_id) or (is_inside and one.received and other.received)
-        ):
+        have_ids = one.reply_id and other.reply_id
+        if not (have_ids or (is_inside and one.received and other.received)):
             return False
     return _may_be_one_call(one, other)
 
@@ -101,11 +99,8 @@ def _without_wrappers(reports: Sequence[_Report], parents: dict[SpanKey, str]) -
 
 def _contradicts(outer: LoggedCall, inner: LoggedCall) -> bool:
     """Whether two replies have different tool calls, so that neither can stand for the other."""
-
-    def names(call: LoggedCall) -> list[str]:
-        return [ask.name for message in call.received or () for ask in read_tool_requests(message)]
-
-    return bool(outer.received and inner.received) and not set(names(outer)) <= set(names(inner))
+    outside, inside = ({ask.name for ask in call.asks} for call in (outer, inner))
+    return bool(outer.received and inner.received) and not outside <= inside
 
 
 def _distinct(reports: Sequence[_Report]) -> list[_Report]:
@@ -132,8 +127,7 @@ def _note_missing_calls(calls: Sequence[LoggedCall]) -> None:
             # With a history that the provider keeps, only the result's id is in the request.
             if not (names or {text(sent[-1], "tool_call_id")}) <= asked:
                 call.doubt = "the export lacks the call that asked for a tool"
-        asks = (ask for message in call.received or () for ask in read_tool_requests(message))
-        asked |= {key for ask in asks for key in (ask.id, ask.name)}
+        asked |= {key for ask in call.asks for key in (ask.id, ask.name)}
 
 
 class Export:
@@ -163,23 +157,21 @@ class Export:
             if key in self._calls:  # Another span with the same id is still another call.
                 key = item.trace_id, f"#{self.spans}"
             self._parents[key] = item.parent_id
-            if id := conversation_id(item.attributes):
-                self._conversation_ids.setdefault(item.trace_id, id)
-            if is_generation(item.attributes):
+            attributes = item.attributes
+            if id := attributes.get("gen_ai.conversation.id") or attributes.get("session.id"):
+                self._conversation_ids.setdefault(item.trace_id, str(id))
+            if is_generation(attributes):
                 self._calls[key] = item
 
     def _reports(self) -> list[_Report]:
         by_trace: dict[str, list[_Report]] = defaultdict(list)
         for key, span in self._calls.items():
             call = read_call(span, self._events.get(key, ()))
-            by_trace[span.trace_id].append(
-                _Report(span._replace(attributes={}), call, {span.scope})
-            )
-        reports = [
-            report
-            for of_trace in by_trace.values()
-            for report in _distinct(_without_wrappers(of_trace, self._parents))
-        ]
+            report = _Report(span._replace(attributes={}), call, {span.scope})
+            by_trace[span.trace_id].append(report)
+        reports: list[_Report] = []
+        for of_trace in by_trace.values():
+            reports += _distinct(_without_wrappers(of_trace, self._parents))
         return _distinct(reports)
 
     def conversations(self) -> Iterator[Conversation]:
@@ -203,8 +195,7 @@ class Export:
                 if sent and not replies and (id := text(sent[-1], "tool_call_id")) in asked_in:
                     name_of[trace_id] = asked_in.pop(id)
             groups[name := name_of[trace_id]].append(call)
-            for ask in (a for message in call.received or () for a in read_tool_requests(message)):
-                asked_in |= {ask.id: name} if ask.id else {}
+            asked_in |= {ask.id: name for ask in call.asks if ask.id}
             if call.sent and call.received and trace_id not in self._conversation_ids:
                 latest[name] = _fingerprint([*call.sent, *call.received[:1]])
                 open_ends[latest[name]].append(name)

@@ -4,15 +4,13 @@ import gc
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from agentic_test.errors import InputError
 from agentic_test.files import decode_text, shown
-from agentic_test.trace.importers.calls import Conversation
+from agentic_test.trace.importers.calls import Conversation, read_conversation
 from agentic_test.trace.importers.grouping import Export
-from agentic_test.trace.importers.messages import is_conversation, is_message, read_conversation
 from agentic_test.trace.importers.spans import is_export, spans_and_events
 
 MAX_FILE_SIZE = 2**28
@@ -49,28 +47,26 @@ def _documents(path: Path) -> Iterator[tuple[Any, int]]:
             raise InputError(
                 f"{shown(path)}:{getattr(error, 'lineno', line)}: this is not JSON "
                 f"({str(error).partition(': line')[0].removesuffix(' starting at')}). If the "
-                f"file was cut, remove its last line. "
-                f"{KNOWN_LAYOUTS}"
+                f"file was cut, remove its last line. {KNOWN_LAYOUTS}"
             ) from None
         yield value, line
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Parsing makes millions of objects and no cycle. Each collection would visit them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _is_conversation(value: Any) -> bool:
+    """Whether a value is a list of messages, bare or under `messages`."""
+    if isinstance(value, dict):
+        return isinstance(value.get("messages"), list)
+    return isinstance(value, list) and any(map(_is_message, value))
 
 
 def _read(path: Path) -> list[Conversation]:
     export, conversations, loose = Export(), list[Conversation](), []
     for document, line in _documents(path):
-        is_list = isinstance(document, list) and not is_conversation(document)
+        is_list = isinstance(document, list) and not _is_conversation(document)
         items = document if is_list else [document]
         for number, item in enumerate(items, 1):
             place = f"{shown(path)}:{line}"
@@ -78,9 +74,9 @@ def _read(path: Path) -> list[Conversation]:
                 place += f", item {number}"
             if is_export(item):
                 export.add(spans_and_events(item))
-            elif is_conversation(item):
+            elif _is_conversation(item):
                 conversations.append(read_conversation(item, len(conversations) + 1, place))
-            elif is_message(item):  # One conversation, with a message on each line.
+            elif _is_message(item):  # One conversation, with a message on each line.
                 loose.append(item)
             elif item != {}:  # That is how OTLP writes an empty batch.
                 raise InputError(f"{place}: the layout is unknown. {KNOWN_LAYOUTS}")
@@ -99,8 +95,13 @@ def _read(path: Path) -> list[Conversation]:
 
 def read_conversations(path: Path) -> list[Conversation]:
     """The conversations of an export or a message log. Raises InputError if there is none."""
+    # Parsing makes millions of objects and no cycle. Each collection would visit them all.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
-        with _without_collecting():
-            return _read(path)
+        return _read(path)
     except RecursionError:
         raise InputError(f"{shown(path)} is nested too deeply to be read.") from None
+    finally:
+        if was_collecting:
+            gc.enable()
