@@ -16,7 +16,6 @@ REDACTED = "[REDACTED]"
 # A shorter value is a dummy such as "test", and scrubbing it would corrupt prompts.
 MIN_LENGTH = 12
 
-
 _FIELD_NAMES = (
     r"(?:proxy[_-]?)?authorization(?:[_-]?token)?"
     r"|(?:access|refresh|id|auth|api|bearer|session)[_-]?token"
@@ -235,17 +234,10 @@ def in_environment() -> tuple[str, ...]:
 def _search_environment() -> Iterator[str]:
     yield from in_key_variables()
     yield from (os.environ.get(name, "") for name in known_providers().token_variables)
-    values = (os.environ.get(name, "").strip() for name in list(os.environ) if _is_secret(name))
-    yield from filter(_is_secret_value, values)
-
-
-@lru_cache(maxsize=4096)
-def _is_secret(variable: str) -> bool:
-    return bool(_VARIABLE.search(variable))
-
-
-def _is_secret_value(value: str) -> bool:
-    return looks_random(value) or "PRIVATE KEY-----" in value
+    for name in filter(_VARIABLE.search, list(os.environ)):
+        value = os.environ.get(name, "").strip()
+        if looks_random(value) or "PRIVATE KEY-----" in value:
+            yield value
 
 
 # Telling a value that looks generated, such as a key, from one that a person chose as a name.

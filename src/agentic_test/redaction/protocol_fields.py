@@ -8,17 +8,15 @@ import re
 from enum import Enum
 from typing import Any, NamedTuple
 
-from agentic_test.dialects.json_access import Json, text
+from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.dialects.providers import known_providers
 
 # The words and ids that most APIs have. Redacting them would break the next request. Each provider
 # lists its own in addition.
 _COMMON_FIELDS = frozenset(("id", "type", "role", "model", "object", "status", "format", "event"))
-_MCP_FIELDS = frozenset(
-    (
-        *("protocolVersion", "method", "type", "role", "mimeType", "resultType", "cacheScope"),
-        *("level", "action", "mode", "stopReason", "server", "$schema", "$ref", "format"),
-    )
+_MCP_FIELDS = (
+    *("protocolVersion", "method", "type", "role", "mimeType", "resultType", "cacheScope"),
+    *("level", "action", "mode", "stopReason", "server", "$schema", "$ref", "format"),
 )
 _MCP_USER_DATA = ("arguments", "structuredContent")
 _WORD = re.compile(r"[a-z][a-z0-9_.]*")
@@ -95,11 +93,6 @@ USER_DATA = Position(Zone.USER_DATA)
 MCP_MESSAGE = Position(Zone.MCP)
 
 
-def top_level(*, is_service_call: bool) -> Position:
-    """The position of a whole body. In a service call, every field is user data."""
-    return USER_DATA if is_service_call else TOP_LEVEL
-
-
 def _is_about_a_tool(holder: Json) -> bool:
     is_result = holder.get("role") in ("tool", "function")
     return is_result or bool(_TOOL_ITEM.search(text(holder, "type")))
@@ -117,11 +110,9 @@ def may_be_binary(key: str) -> bool:
 
 def drop_token_lists(value: Any) -> None:
     """Empty the lists of log probabilities in place. They repeat the text token by token."""
-    items = value if isinstance(value, list) else [value]
-    for item in items:
-        if isinstance(item, dict):
-            for key, inner in item.items():
-                if key in known_providers().token_list_fields:
-                    item[key] = [] if isinstance(inner, list) else None
-                elif isinstance(inner, dict | list):
-                    drop_token_lists(inner)
+    for item in objs(value):
+        for key, inner in item.items():
+            if key in known_providers().token_list_fields:
+                item[key] = [] if isinstance(inner, list) else None
+            elif isinstance(inner, dict | list):
+                drop_token_lists(inner)

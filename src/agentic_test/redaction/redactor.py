@@ -9,21 +9,31 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
+from agentic_test.dialects.failures import RETRY_HEADER
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.providers import known_providers
-from agentic_test.dialects.routing import UNREAD
-from agentic_test.redaction import RedactFunction, credentials, responses
+from agentic_test.redaction import RedactFunction, credentials
 from agentic_test.redaction.credentials import REDACTED
-from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, top_level
+from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, Position
+from agentic_test.redaction.responses import redacted_body
 from agentic_test.redaction.secrets import MANY, Secrets
 from agentic_test.redaction.values import ValueRedactor
-from agentic_test.wire.bodies import BytesBody, EmptyBody, RequestBody, ResponseBody, StreamBody
+from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.messages import Response
 
 _SUSPECT_WORDS = tuple(word.encode() for word in (*credentials.SUSPECT_WORDS, "headers"))
 # A provider's id in a path, such as resp_1a2b. A later request or a trace may depend on it.
 _PROVIDER_ID = re.compile(r"[a-z]+[_-][A-Za-z0-9_-]+|v\d\w*")
 _PATH_CHARACTERS = "/:@[]!$&'()*+,;=~"
+_PERCENT_ENCODED = re.compile(r"[^\s/?&=<>;,\"]*%[^\s/?&=<>;,\"]*")
+# Cookies, and the headers that describe one transfer and would change with each recording.
+_VOLATILE = re.compile(
+    r"set-cookie2?|connection|keep-alive|proxy-.*|(content|transfer)-encoding|content-length|trailer"
+    r"|date|age|expires|server|via|alt-svc|nel|report-to|reporting-endpoints|server-timing"
+    r"|cf-.*|x-amz-(cf-.*|id-2|apigw-id)|x-(cache.*|served-by|timer|runtime|envoy-.*|varnish)"
+    r"|(.*-)?(request|correlation|trace)-?id|traceparent|tracestate|x-cloud-trace-context"
+    r"|.*-(response|process|processing)-(time|ms)"
+)
 
 T = TypeVar("T")
 
@@ -44,13 +54,13 @@ class Redactor:
         self._values = ValueRedactor(redact, self.secrets, answers=False)
         self._answers = ValueRedactor(redact, self.secrets, answers=True)
         # History repeats from call to call. Each distinct part is redacted once and then shared.
-        self._parts: dict[tuple[str, bool], dict[bytes, Any]] = {}
+        self._parts: dict[tuple[str, Position], dict[bytes, Any]] = {}
         self._secret_bytes: list[bytes] = []
 
     @property
     def unstable(self) -> bool:
         """Whether `redact` has changed its own output."""
-        return bool(self._values.unstable or self._answers.unstable)
+        return self._values.unstable or self._answers.unstable
 
     def _until_stable(self, redact: Callable[[], T]) -> T:
         """Redact until no new credential turns up. One part may reveal a secret in another."""
@@ -123,25 +133,22 @@ class Redactor:
         """A redacted copy of a request's body. In a service call, every field is user data."""
         if isinstance(body, EmptyBody):
             return body
-        return replace(
-            body, value=self._until_stable(lambda: self._body(body.value, is_service_call))
-        )
+        position = USER_DATA if is_service_call else TOP_LEVEL
+        return replace(body, value=self._until_stable(lambda: self._body(body.value, position)))
 
-    def _body(self, value: Any, is_service_call: bool) -> Any:
+    def _body(self, value: Any, position: Position) -> Any:
         if not isinstance(value, dict):
-            return self._values.value(value, top_level(is_service_call=is_service_call))
+            return self._values.value(value, position)
         self._forget_parts_with_new_secrets()
         body: Json = {}
         for key, inner in value.items():
-            name = self.text(key) if is_service_call else self.secrets.scrub(key)
-            while name != key and (name in body or name in value):
-                name += "'"  # Two keys may redact to the same text.
+            name = self._values.key(key, value, body, user_text=position.is_user_data)
             if isinstance(inner, list):
-                body[name] = self._shared_parts(key, inner, is_service_call, listed=True)
+                body[name] = self._shared_parts(key, inner, position, listed=True)
             elif inner is None or isinstance(inner, int | float):
-                body[name] = self._values.value(inner) if is_service_call else inner
+                body[name] = self._values.value(inner, position)
             else:
-                (body[name],) = self._shared_parts(key, [inner], is_service_call, listed=False)
+                (body[name],) = self._shared_parts(key, [inner], position, listed=False)
         return body
 
     def _forget_parts_with_new_secrets(self) -> None:
@@ -155,11 +162,10 @@ class Redactor:
                     del parts[raw]
 
     def _shared_parts(
-        self, key: str, items: list[Any], is_service_call: bool, *, listed: bool
+        self, key: str, items: list[Any], position: Position, *, listed: bool
     ) -> list[Any]:
         """Redact the value of a top-level field, or each of its items if it is `listed`."""
-        parts = self._parts.setdefault((f"{key}[]" if listed else key, is_service_call), {})
-        position = USER_DATA if is_service_call else TOP_LEVEL
+        parts = self._parts.setdefault((f"{key}[]" if listed else key, position), {})
         redacted = []
         for item in items:
             # True == 1, but their serialised forms differ. Version 2 has no back-references.
@@ -167,7 +173,7 @@ class Redactor:
             if raw not in parts:
                 if self.redact or self._may_hold_secret(key.encode(errors="replace") + raw):
                     values = self._values
-                    if _is_earlier_answer(item) and not is_service_call:
+                    if _is_earlier_answer(item) and not position.is_user_data:
                         values = self._answers
                     if listed:
                         ((item,),) = values.value({key: [item]}, position).values()
@@ -196,27 +202,35 @@ class Redactor:
                 stored = self._service_headers(response)
             else:
                 stored = self._headers(response, route)
-            body = self._response_body(response, route, is_service_call)
+            body = redacted_body(response, route, self._answers, is_service_call)
             return Response(response.status, stored, body, response.cut)
 
         return self._until_stable(redact)
 
     def _headers(self, response: Response, route: Route) -> dict[str, str]:
-        given = response.headers
-        plain, urls = responses.provider_headers(response.status, route.dialect)
+        """The headers that a provider's SDK needs."""
+        given, providers = response.headers, known_providers()
+        plain = ["content-type", *providers.stored_headers, *route.dialect.stored_headers]
+        urls = list(providers.stored_url_headers)
+        if response.status == 409:  # SDKs retry this status, unless the header tells them not to.
+            plain.append(RETRY_HEADER)
+        elif 300 <= response.status < 400:
+            urls.append("location")
         stored = {name: self.secrets.scrub(given[name]) for name in plain if name in given}
         return stored | {
             name: self.url(given[name], is_service_call=False) for name in urls if name in given
         }
 
     def _service_headers(self, response: Response) -> dict[str, str]:
-        stored = {}
-        for name in responses.service_headers(response):
-            value = response.headers[name]
-            if name.startswith("content-") and name not in (
-                "content-disposition",
-                "content-location",
-            ):
+        """The headers of a service that is not a provider. Its client may need any of them."""
+        given, stored = response.headers, {}
+        names = [name for name in given if not _VOLATILE.fullmatch(name)]
+        if isinstance(response.body, EmptyBody) and given.get("content-length", "0") != "0":
+            names.append("content-length")  # It answers HEAD.
+        for name in sorted(names, key=lambda name: (name != "content-type", name)):
+            value = given[name]
+            may_hold_text = name in ("content-disposition", "content-location")
+            if name.startswith("content-") and not may_hold_text:
                 stored[name] = self.secrets.scrub(value)
             elif secret := credentials.in_field(name, value):
                 self.secrets.learn([secret])
@@ -224,30 +238,10 @@ class Redactor:
             elif re.match(r"\w+://[^/\s]*@", value):
                 stored[name] = self.url(value, is_service_call=True)
             else:
-                stored[name] = self._header_text(value)
+                # It may hold URLs. They are redacted piece by piece, so that its syntax stays.
+                value = self._answers.text(value)
+                stored[name] = _PERCENT_ENCODED.sub(lambda found: self._path(found[0]), value)
         return stored
-
-    def _header_text(self, value: str) -> str:
-        """Redact a header, which may hold URLs, piece by piece, so that its syntax stays."""
-        value = self._answers.text(value)
-        return re.sub(
-            r"[^\s/?&=<>;,\"]*%[^\s/?&=<>;,\"]*", lambda found: self._path(found[0]), value
-        )
-
-    def _response_body(
-        self, response: Response, route: Route, is_service_call: bool
-    ) -> ResponseBody:
-        body, dialect = response.body, route.dialect
-        is_download = known_providers().matches("download_path_pattern", route.operation)
-        if is_service_call or (is_download and response.status < 300):
-            return responses.with_exact_bytes(response, dialect, self._answers)
-        if dialect is UNREAD or route.inferred:
-            if isinstance(body, StreamBody) and body.kind == "aws_events":
-                return responses.with_exact_chunks(response, dialect, self._answers, TOP_LEVEL)
-            labelled = "json" in response.headers.get("content-type", "")
-            if dialect is UNREAD and not (labelled or isinstance(body, StreamBody | BytesBody)):
-                return responses.with_exact_bytes(response, dialect, self._answers)
-        return responses.as_values(body, dialect, self._answers)
 
 
 def for_plain_text(redact: RedactFunction | None) -> Redactor:

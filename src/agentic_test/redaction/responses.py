@@ -1,4 +1,4 @@
-"""Redact the body of a response, and choose the headers that a cassette stores.
+"""Redact the body of a response.
 
 A model's own JSON is stored as values, which read well in a review. Any other answer keeps its
 exact bytes, because code may pass it on as text.
@@ -14,9 +14,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agentic_test.dialects.base import Dialect
-from agentic_test.dialects.failures import RETRY_HEADER
+from agentic_test.dialects.base import Dialect, Route
 from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.routing import UNREAD
 from agentic_test.redaction.protocol_fields import TOP_LEVEL, USER_DATA, Position, drop_token_lists
 from agentic_test.redaction.streamed_text import redact_events
 from agentic_test.redaction.values import ValueRedactor, is_json_document
@@ -34,22 +34,31 @@ from agentic_test.wire.streams import DONE, read_aws_as_text
 
 _TEXT_TYPE = re.compile(r"^text/|json|xml|yaml|javascript|urlencoded")
 _LINE = re.compile(r"((?:data|event|id|retry|): ?)?([^\r\n]+)")
-# Cookies, and the headers that describe one transfer and would change with each recording.
-_VOLATILE = re.compile(
-    r"set-cookie2?|connection|keep-alive|proxy-.*|(content|transfer)-encoding|content-length|trailer"
-    r"|date|age|expires|server|via|alt-svc|nel|report-to|reporting-endpoints|server-timing"
-    r"|cf-.*|x-amz-(cf-.*|id-2|apigw-id)|x-(cache.*|served-by|timer|runtime|envoy-.*|varnish)"
-    r"|(.*-)?(request|correlation|trace)-?id|traceparent|tracestate|x-cloud-trace-context"
-    r"|.*-(response|process|processing)-(time|ms)"
-)
+
+
+def redacted_body(
+    response: Response, route: Route, redactor: ValueRedactor, is_service_call: bool
+) -> ResponseBody:
+    """A redacted copy of a response's body, in the form in which it is stored."""
+    body, dialect = response.body, route.dialect
+    is_download = known_providers().matches("download_path_pattern", route.operation)
+    if is_service_call or (is_download and response.status < 300):
+        return _as_received(response, dialect, redactor)
+    if dialect is UNREAD or route.inferred:
+        if isinstance(body, StreamBody) and body.kind == "aws_events":
+            return _with_exact_chunks(response, dialect, redactor, TOP_LEVEL)
+        labelled = "json" in response.headers.get("content-type", "")
+        if dialect is UNREAD and not (labelled or isinstance(body, StreamBody | BytesBody)):
+            return _as_received(response, dialect, redactor)
+    return _as_values(body, dialect, redactor, TOP_LEVEL)
 
 
 def _deep_copy(value: Any) -> Any:
     return marshal.loads(marshal.dumps(value, 2))
 
 
-def as_values(
-    body: ResponseBody, dialect: Dialect, redactor: ValueRedactor, position: Position = TOP_LEVEL
+def _as_values(
+    body: ResponseBody, dialect: Dialect, redactor: ValueRedactor, position: Position
 ) -> ResponseBody:
     """A redacted copy of a parsed body."""
     if isinstance(body, EmptyBody):
@@ -72,13 +81,13 @@ def as_values(
     return replace(body, value=value)
 
 
-def with_exact_chunks(
+def _with_exact_chunks(
     response: Response, dialect: Dialect, redactor: ValueRedactor, position: Position
 ) -> ResponseBody:
     """A redacted AWS event stream whose chunks are an application's text, not a model's JSON."""
     body = response.body
     exact = StreamBody("aws_events", read_aws_as_text(response.data, whole=not response.cut))
-    redacted = as_values(exact, dialect, redactor, position)
+    redacted = _as_values(exact, dialect, redactor, position)
     return body if redacted == exact and body.to_bytes() == exact.to_bytes() else redacted
 
 
@@ -101,9 +110,8 @@ def _redact_document(text: str, redactor: ValueRedactor) -> str:
     document = text.removeprefix("\ufeff")
     if is_json_document(document):
         return text[: len(text) - len(document)] + redactor.json_text(document)
-    if text.lstrip().startswith("{") and all(
-        map(is_json_document, filter(None, text.splitlines()))
-    ):
+    lines = filter(None, text.splitlines())
+    if text.lstrip().startswith("{") and all(map(is_json_document, lines)):
         return _redact_lines(text, redactor)
     return redactor.text(text)
 
@@ -130,17 +138,17 @@ def _redact_bytes(data: bytes, content_type: str, redactor: ValueRedactor, lines
     return redactor.secrets.scrub_bytes(data)
 
 
-def with_exact_bytes(response: Response, dialect: Dialect, redactor: ValueRedactor) -> ResponseBody:
+def _as_received(response: Response, dialect: Dialect, redactor: ValueRedactor) -> ResponseBody:
     """A body that replays as the bytes that were received, apart from what is redacted."""
     data, content_type = response.data, response.headers.get("content-type", "")
     whole = not response.cut
     parsed = parse_response_body(data, content_type, whole=whole)
     if isinstance(parsed, StreamBody) and parsed.kind == "aws_events":
-        return with_exact_chunks(response, dialect, redactor, USER_DATA)
+        return _with_exact_chunks(response, dialect, redactor, USER_DATA)
     # In UTF-16, the readers of streams see no events.
     is_stream = isinstance(parsed, StreamBody) and b"\0" not in data
     # This comes first, because it learns the credentials that only the joined pieces show.
-    events = as_values(parsed, dialect, redactor, USER_DATA) if is_stream else None
+    events = _as_values(parsed, dialect, redactor, USER_DATA) if is_stream else None
     if is_stream and not whole:  # The unfinished line may hold part of a secret.
         data = data[: data.rfind(b"\n") + 1]
     data = _redact_bytes(data, content_type, redactor, lines=is_stream)
@@ -153,23 +161,3 @@ def with_exact_bytes(response: Response, dialect: Dialect, redactor: ValueRedact
         return TextBody(data.decode())
     except UnicodeDecodeError:
         return BytesBody(data)
-
-
-def provider_headers(status: int, dialect: Dialect) -> tuple[list[str], list[str]]:
-    """The headers that an SDK needs: plain ones, and those that hold a URL."""
-    providers = known_providers()
-    plain = ["content-type", *providers.stored_headers, *dialect.stored_headers]
-    urls = list(providers.stored_url_headers)
-    if status == 409:  # SDKs retry this status, unless the header tells them not to.
-        plain.append(RETRY_HEADER)
-    elif 300 <= status < 400:
-        urls.append("location")
-    return plain, urls
-
-
-def service_headers(response: Response) -> list[str]:
-    """The headers of a service that is not a provider. Its client may need any of them."""
-    names = [name for name in response.headers if not _VOLATILE.fullmatch(name)]
-    if isinstance(response.body, EmptyBody) and response.headers.get("content-length", "0") != "0":
-        names.append("content-length")  # It answers HEAD.
-    return sorted(names, key=lambda name: (name != "content-type", name))

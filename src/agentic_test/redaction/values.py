@@ -40,8 +40,8 @@ class ValueRedactor:
 
     def __init__(self, redact: RedactFunction | None, secrets: Secrets, *, answers: bool) -> None:
         self.secrets, self._redact, self._answers = secrets, redact, answers
-        # Set if `redact` changed its own output: the text after one pass, and after two.
-        self.unstable: tuple[str, str] | None = None
+        # Set if `redact` changed its own output.
+        self.unstable = False
         # Fields that are already redacted, each as the id of its object and its key.
         self.done: Container[tuple[int, str]] = ()
 
@@ -61,11 +61,16 @@ class ValueRedactor:
         redacted: Json = {}
         for key, value in holder.items():
             user_text = position.is_user_data and key not in _TYPE_KEYS
-            name = self.text(key) if user_text else self.secrets.scrub(key)
-            while name != key and (name in redacted or name in holder):
-                name += "'"  # Two keys may redact to the same text.
+            name = self.key(key, holder, redacted, user_text=user_text)
             redacted[name] = self._field(holder, key, value, position)
         return redacted
+
+    def key(self, key: str, holder: Json, redacted: Json, *, user_text: bool) -> str:
+        """The name that a key of `holder` gets in its copy `redacted`."""
+        name = self.text(key) if user_text else self.secrets.scrub(key)
+        while name != key and (name in redacted or name in holder):
+            name += "'"  # Two keys may redact to the same text.
+        return name
 
     def _field(self, holder: Json, key: str, value: Any, position: Position) -> Any:
         if isinstance(value, str):
@@ -118,9 +123,7 @@ class ValueRedactor:
     def _number(self, number: float) -> float | str:
         """The number, or a text in its place if redaction changes it."""
         old = repr(number)
-        new = self.secrets.scrub(old)
-        if self._redact:
-            new = self._apply_redact(new)
+        new = self._apply_redact(self.secrets.scrub(old))
         # The many decimals of a score or a vector are no card number.
         whole, point, _ = old.partition(".")
         if new == old or (point and new.startswith(f"{whole}.")):
@@ -139,15 +142,14 @@ class ValueRedactor:
             return text
         if is_json_document(text):
             # Escapes could hide text from the redactor, and a greedy one could eat the quotes.
-            text = _SCALAR.sub(self._redact_scalar, text) if self._redact else self._literals(text)
+            if not self._redact:
+                return _STRING_LITERAL.sub(lambda found: self._literal(found[0]), text)
+            text = _SCALAR.sub(self._redact_scalar, text)
             # If a pattern matches only among the decimals of a number, it would break the JSON.
             rounded = _DECIMALS.sub("", text)
-            if self._redact and rounded != text and self._apply_redact(rounded) == rounded:
+            if rounded != text and self._apply_redact(rounded) == rounded:
                 return text
-        return self._apply_redact(text) if self._redact else text
-
-    def _literals(self, text: str) -> str:
-        return _STRING_LITERAL.sub(lambda found: self._literal(found[0]), text)
+        return self._apply_redact(text)
 
     def _literal(self, literal: str) -> str:
         if not (self._redact or "\\" in literal):
@@ -165,12 +167,9 @@ class ValueRedactor:
 
     def json_text(self, text: str) -> str:
         """JSON that is all user data, redacted in place, so that its spacing and escapes stay."""
-
-        if (document := parse(text)) is not NOT_JSON and any(
-            map(text.lower().__contains__, _NAMES)
-        ):
+        if any(map(text.lower().__contains__, _NAMES)) and (whole := parse(text)) is not NOT_JSON:
             # It learns the credentials in lists and objects, whose names the pattern cannot see.
-            ValueRedactor(None, self.secrets, answers=True).value(document)
+            ValueRedactor(None, self.secrets, answers=True).value(whole)
 
         def redact(found: re.Match[str]) -> str:
             key, colon, scalar = found.groups(default="")
@@ -182,13 +181,14 @@ class ValueRedactor:
         return _SCALAR.sub(redact, text)
 
     def _apply_redact(self, text: str) -> str:
-        assert self._redact
+        if not self._redact:
+            return text
         try:
             once = self._redact(text)
             if not isinstance(once, str):
                 raise TypeError(f"it returned {type(once).__name__}, not str")
-            if once != text and not self.unstable and (twice := self._redact(once)) != once:
-                self.unstable = once, twice
+            if once != text and not self.unstable:
+                self.unstable = self._redact(once) != once
         except Exception as error:
             raise CassetteError(
                 f"redact= failed with {type(error).__name__}, so nothing was stored. "
