@@ -82,11 +82,9 @@ def bars_of(values: Sequence[float], top: float) -> list[Bar]:
     for value in values:
         # 0.3 * 10 is just under 3.
         sizes[min(int(value / (top or 1) * _BINS + 1e-9), _BINS - 1)] += 1
-    width = top / _BINS
+    width, most = top / _BINS, max(sizes)
     return [
-        Bar(
-            _percent(n, _BINS), max(_percent(size, max(sizes)), 2), n * width, (n + 1) * width, size
-        )
+        Bar(_percent(n, _BINS), max(_percent(size, most), 2), n * width, (n + 1) * width, size)
         for n, size in enumerate(sizes)
         if size
     ]
@@ -104,19 +102,16 @@ def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
     was, now = words_of(old), words_of(new)
     start = shared_length(was, now)
     end = shared_length(was[start:][::-1], now[start:][::-1])
-    head, tail = "".join(was[:start]), "".join(was[len(was) - end :])
+    head, tail = Piece("".join(was[:start]), False), Piece("".join(was[len(was) - end :]), False)
     was, now = was[start : len(was) - end], now[start : len(now) - end]
-    spans = [(True, 0, len(was), 0, len(now))]
+    spans: Sequence[tuple[str, int, int, int, int]] = [("replace", 0, len(was), 0, len(now))]
     if len(was) * len(now) <= _MAX_WORK:
-        opcodes = SequenceMatcher(None, was, now).get_opcodes()
-        spans = [(tag != "equal", i1, i2, j1, j2) for tag, i1, i2, j1, j2 in opcodes]
-    before, after = [Piece(head, False)], [Piece(head, False)]
-    for differs, i1, i2, j1, j2 in spans:
-        before.append(Piece("".join(was[i1:i2]), differs))
-        after.append(Piece("".join(now[j1:j2]), differs))
+        spans = SequenceMatcher(None, was, now).get_opcodes()
+    before = [Piece("".join(was[i:j]), tag != "equal") for tag, i, j, _, _ in spans]
+    after = [Piece("".join(now[i:j]), tag != "equal") for tag, _, _, i, j in spans]
     return (
-        [piece for piece in (*before, Piece(tail, False)) if piece.text],
-        [piece for piece in (*after, Piece(tail, False)) if piece.text],
+        [piece for piece in (head, *before, tail) if piece.text],
+        [piece for piece in (head, *after, tail) if piece.text],
     )
 
 

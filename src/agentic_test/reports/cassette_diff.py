@@ -23,17 +23,16 @@ _KINDS = ("with other tool calls", "with another answer", "new or deleted", "wit
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     trace = trace_of(contents or Contents([]))
     calls, usage = trace.calls, trace.usage
-    prompts = {m.text: None for call in calls for m in call.messages if m.role == "system"}
+    messages = [message for call in calls for message in call.messages]
+    prompts = {message.text: None for message in messages if message.role == "system"}
     tokens = []
     if usage != Usage():
         tokens.append(f"{usage.input_tokens} in, {usage.output_tokens} out")
     return {
         "model": list({call.model: None for call in calls}),
         "system prompt": "\n".join(prompts).splitlines(),
-        "tool definitions": list(
-            {sorted_json(tool): None for call in calls for tool in call.tools}
-        ),
-        "user": list({m.text: None for call in calls for m in call.messages if m.role == "user"}),
+        "tool definitions": list({sorted_json(t): None for call in calls for t in call.tools}),
+        "user": list({message.text: None for message in messages if message.role == "user"}),
         "tools": [f"{call.name}({sorted_json(call.arguments)})" for call in trace.tool_calls],
         "steps": [str(trace.steps)],
         "answer": (trace.answer or "").splitlines(),
@@ -177,13 +176,13 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> list[Block]:
             shown = [aspect for aspect in shown if aspect in ("tools", "answer")]
         return {aspect: _shortened(one.changes[aspect]) for aspect in shown}
 
-    notable = sorted(
-        (one for one in changed if one.state or own(one).keys() - {"tokens"}), key=_rank
-    )
+    notable = [one for one in changed if one.state or own(one).keys() - {"tokens"}]
+    notable.sort(key=_rank)
+    write, room = (to_markdown, _MARKDOWN_LINES) if markdown else (to_terminal, _TERMINAL_LINES)
     listed = 0
     for one in notable:
         longer = blocks + _diff(one.name, own(one))
-        if listed and not _fits(longer, markdown):
+        if listed and write(longer).count("\n") >= room:
             break
         blocks, listed = longer, listed + 1
     left = [_rank(one) for one in notable[listed:]]
@@ -197,9 +196,3 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> list[Block]:
     if rest:
         blocks += [f"Not shown: {', '.join(rest)}. --all shows every cassette in full.", ""]
     return blocks
-
-
-def _fits(blocks: list[Block], markdown: bool) -> bool:
-    if markdown:
-        return to_markdown(blocks).count("\n") < _MARKDOWN_LINES
-    return to_terminal(blocks).count("\n") < _TERMINAL_LINES

@@ -99,9 +99,8 @@ def _invocation_lines(interaction: FunctionCall | Note | ToolRun | McpCall) -> l
 
 
 def _totals(trace: Trace, tokens: str) -> str:
-    return (
-        f"{counted(trace.steps, 'step')}, {counted(len(trace.tool_calls), 'tool call')}, {tokens}"
-    )
+    steps, calls = counted(trace.steps, "step"), counted(len(trace.tool_calls), "tool call")
+    return f"{steps}, {calls}, {tokens}"
 
 
 def show(contents: Contents) -> str:

@@ -93,11 +93,9 @@ class Comparison(Record):
 
 
 def _figures(case: CaseResult) -> Figures:
-    def average(name: str) -> float | None:
-        return mean(getattr(attempt, name) for attempt in case.decided)
-
-    means = {name: average(name) for name in ("score", "steps", "tokens", "cost")}
-    return Figures(pass_rate=average("passed"), **means, metrics=case.metrics)
+    names = ("passed", "score", "steps", "tokens", "cost")
+    means = {name: mean(getattr(attempt, name) for attempt in case.decided) for name in names}
+    return Figures(pass_rate=means.pop("passed"), **means, metrics=case.metrics)
 
 
 def _key_for(*runs: EvalReport) -> Callable[[CaseResult], str]:
@@ -145,9 +143,7 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
             "after": totals_of([new for _, new in pairs]),
         },
         metrics=metrics,
-        worse_metrics=[
-            n for n, test in metrics.items() if test.verdict == "worse" and n in counting
-        ],
+        worse_metrics=[n for n in metrics if metrics[n].verdict == "worse" and n in counting],
     )
 
 
@@ -233,16 +229,11 @@ class Side(NamedTuple):
 class SideBySide(NamedTuple):
     """Two attempts at one case. `prompts` has two system prompts, if those differ."""
 
-    number: int
+    anchor: str
     change: CaseChange
     before: Side
     after: Side
     prompts: tuple[str, str] | None
-
-    @property
-    def anchor(self) -> str:
-        """Its id in the page."""
-        return f"change-{self.number}"
 
     @property
     def cells(self) -> list[str]:
@@ -300,7 +291,7 @@ def _side_by_side(
     places = first_difference(old_rows, new_rows)
     prompts = zip(old.system_prompts, new.system_prompts, strict=False)
     return SideBySide(
-        number,
+        f"change-{number}",
         change,
         Side(names[0], old, old_rows, places[0]),
         Side(names[1], new, new_rows, places[1]),

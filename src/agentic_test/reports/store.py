@@ -117,9 +117,8 @@ class Store:
 
     def _points(self, id: str) -> Points:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            return _POINTS.validate_python(
-                json.loads((self.folder / id / CASES).read_bytes())["points"]
-            )
+            index = json.loads((self.folder / id / CASES).read_bytes())
+            return _POINTS.validate_python(index["points"])
         with suppress(InputError):
             return points_of(self._read_and_summarise(id))
         return {}
@@ -127,9 +126,8 @@ class Store:
     def history(self, run: RunReport) -> dict[str, Points]:
         """The cases' results in the runs up to this one, by the name of each run."""
         earlier = [id for id in self.ids() if id < run.id][-(_HISTORY - 1) :]
-        return {run_name(id): self._points(id) for id in earlier} | {
-            run_name(run.id): points_of(run)
-        }
+        points = {run_name(id): self._points(id) for id in earlier}
+        return points | {run_name(run.id): points_of(run)}
 
     def one_before(self, id: str) -> str | None:
         """The id of the last earlier run that has a result, and can be compared with this one."""

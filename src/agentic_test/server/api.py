@@ -101,30 +101,19 @@ class Operation(NamedTuple):
 
 
 _BASELINE = "/agents/{id}/eval-mock-baseline"
+_OPEN = "/test-conversations"
 OPERATIONS = (
     Operation("POST", "/agents/{id}/test", "say", "Send a message to an agent.", Say, Said),
-    Operation(
-        "POST",
-        "/test-conversations/{id}/judge",
-        "judge",
-        "Judge a conversation.",
-        Criteria,
-        Rulings,
-    ),
+    Operation("POST", f"{_OPEN}/{{id}}/judge", "judge", "Judge a conversation.", Criteria, Rulings),
     Operation("GET", _BASELINE, "read_mocks", "Read the shared mocks.", None, Baseline),
     Operation("PUT", _BASELINE, "save_mocks", "Save the shared mocks.", Baseline, Baseline),
-    Operation(
-        "DELETE", "/test-conversations", "clear", "Forget every conversation.", None, Cleared
-    ),
+    Operation("DELETE", _OPEN, "clear", "Forget every conversation.", None, Cleared),
 )
 
 
 def openapi() -> dict[str, Any]:
     """The API's OpenAPI document."""
-    models: set[type[BaseModel]] = {
-        Problem,
-        *(m for operation in OPERATIONS for m in (operation.takes, operation.gives) if m),
-    }
+    models = {m for one in OPERATIONS for m in (one.takes, one.gives, Problem) if m}
     _, schemas = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -181,10 +170,8 @@ class Conversations:
 
     def _check_agent(self, name: str) -> None:
         if name not in self._agents:
-            raise HTTPException(
-                404,
-                f'No agent is named "{name}" in the settings.{did_you_mean(name, self._agents)}',
-            )
+            hint = did_you_mean(name, self._agents)
+            raise HTTPException(404, f'No agent is named "{name}" in the settings.{hint}')
 
     def _find(self, id: str, agent: str | None = None) -> _Conversation:
         conversation = self._open.get(id)
@@ -202,9 +189,8 @@ class Conversations:
     def _start(self, agent: str, message: str) -> str:
         if len(self._open) >= MAX_CONVERSATIONS:
             raise HTTPException(429, "Too many conversations are open. DELETE /test-conversations.")
-        case = EvalCase(
-            "api", (message, Succeeded()), mocks=self._shared_mocks(), strict_mocks=True
-        )
+        mocks = self._shared_mocks()
+        case = EvalCase("api", (message, Succeeded()), mocks=mocks, strict_mocks=True)
         attempt = Attempt(case, self._builder.agent(agent), self._builder.options)
         conversation = _Conversation(agent, attempt)
         conversation.context.run(attempt.__enter__)
@@ -251,10 +237,9 @@ class Conversations:
         """Replace the shared mocks file."""
         self._check_agent(agent)
         nodes = self._project.settings.nodes
-        if problems := [
-            p for name, mock in body.mocks.items() if (p := mock_problem(name, mock, nodes))
-        ]:
-            raise HTTPException(422, " ".join(problems))
+        problems = [mock_problem(name, mock, nodes) for name, mock in body.mocks.items()]
+        if any(problems):
+            raise HTTPException(422, " ".join(filter(None, problems)))
         path = shared_mocks_path(self._project) or eval_folders(self._project)[0] / "mocks.json"
         value, text = body.model_dump(by_alias=True, exclude_unset=True), io.StringIO()
         if path.suffix == ".json":

@@ -65,14 +65,10 @@ class Guard:
     async def __call__(self, request: Request, call_next: Endpoint) -> Response:
         """Pass the request on, or refuse it."""
         response = self._refusal(request) or await call_next(request)
-        response.headers.update(
-            {
-                "cache-control": "no-store",
-                "content-security-policy": security_policy(),
-                "x-frame-options": "DENY",
-                "referrer-policy": "no-referrer",
-            }
-        )
+        response.headers["cache-control"] = "no-store"
+        response.headers["content-security-policy"] = security_policy()
+        response.headers["x-frame-options"] = "DENY"
+        response.headers["referrer-policy"] = "no-referrer"
         return response
 
     def _refusal(self, request: Request) -> Response | None:
@@ -80,23 +76,17 @@ class Guard:
         origins = [None, *(f"http://{host}" for host in self._hosts)]
         headers = request.headers
         if headers.get("host") not in self._hosts or headers.get("origin") not in origins:
-            return error_response(
-                request, 403, f"The Host and any Origin must be {self._hosts[0]}."
-            )
+            message = f"The Host and any Origin must be {self._hosts[0]}."
+            return error_response(request, 403, message)
         given = request.query_params.get("token")
         if _is_page(request) and _matches((given or "").strip(), self._token):
             return self._signed_in(request)
         if self._has_token(request) or self._has_session(request):
             return None
+        response = json_response({"error": "Send the token as Authorization: Bearer <token>."}, 401)
         if _wants_page(request):
-            response: Response = HTMLResponse(
-                render("sign_in.html", is_wrong=given is not None, kept=_other_parameters(request)),
-                401,
-            )
-        else:
-            response = json_response(
-                {"error": "Send the token as Authorization: Bearer <token>."}, 401
-            )
+            page = render("sign_in.html", is_wrong=given is not None, kept=_other_fields(request))
+            response = HTMLResponse(page, 401)
         response.headers["www-authenticate"] = "Bearer"
         return response
 
@@ -113,14 +103,14 @@ class Guard:
     def _signed_in(self, request: Request) -> Response:
         """Go on to the same address without the token. The browser keeps the fragment."""
         path = "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name a host.
-        query = urlencode(_other_parameters(request))
+        query = urlencode(_other_fields(request))
         response = RedirectResponse(f"{path}?{query}" if query else path, 303)
         # With "strict", a link on another site would arrive without the cookie.
         response.set_cookie(self._cookie, self._session, httponly=True, samesite="lax")
         return response
 
 
-def _other_parameters(request: Request) -> list[tuple[str, str]]:
+def _other_fields(request: Request) -> list[tuple[str, str]]:
     return [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
 
 
@@ -179,15 +169,13 @@ def _page_routes(pages: RunPages) -> list[Route]:
     ]
 
 
-def _refused(request: Request, error: Exception) -> Response:
+def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return error_response(request, error.status_code, error.detail)
     if isinstance(error, OSError):
         return error_response(request, 409, f"{error.filename or 'A file'}: {error.strerror}.")
-    return error_response(request, 409, str(error))  # The project's settings or files are at fault.
-
-
-def _crashed(request: Request, error: Exception) -> Response:
+    if isinstance(error, AgenticTestError):  # The project's settings or files are at fault.
+        return error_response(request, 409, str(error))
     return error_response(request, 500, "The server failed. Its terminal shows the traceback.")
 
 
@@ -201,10 +189,5 @@ def create_app(project: Project, token: str, port: int) -> Starlette:
             *(_route(operation, conversations) for operation in OPERATIONS),
         ],
         middleware=[Middleware(BaseHTTPMiddleware, dispatch=Guard(token, port))],
-        exception_handlers={
-            HTTPException: _refused,
-            AgenticTestError: _refused,
-            OSError: _refused,
-            500: _crashed,
-        },
+        exception_handlers=dict.fromkeys((HTTPException, AgenticTestError, OSError, 500), _failed),
     )
