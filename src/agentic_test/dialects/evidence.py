@@ -6,15 +6,19 @@ searched for signs of a generation or a tool call that the reply does not accoun
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.failures import closing_errors
 from agentic_test.dialects.json_access import Json, count, obj, text
 from agentic_test.dialects.providers import known_providers
-from agentic_test.dialects.routing import BUILT_IN_DIALECTS, BY_BODY_DIALECTS
-from agentic_test.wire.bodies import StreamBody
+from agentic_test.dialects.routing import BUILT_IN_DIALECTS, BY_BODY_DIALECTS, UNREAD
+from agentic_test.dialects.sockets import SocketDialect
+from agentic_test.errors import DialectError
+from agentic_test.wire.bodies import StreamBody, parse_response_body
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.messages import Response
 
@@ -33,10 +37,45 @@ _TOOL_STOPS = (
 )
 
 
-def read_reply(route: Route, response: Response) -> Reply | None:
-    """The reply in a response. A gateway at an unknown URL may answer in any dialect."""
+class Reading(NamedTuple):
+    """What a response says. `problem` is set if `reply` may not be all that a model generated."""
+
+    reply: Reply | None = None
+    problem: str | None = None
+
+
+def read_generation(route: Route, response: Response) -> Reading:
+    """Read the response to a request for a generation."""
+    dialect = route.dialect
+    # A gateway at an unknown URL may answer in any dialect.
     others = BY_BODY_DIALECTS if route.inferred else ()
-    return next(filter(None, (d.read(response) for d in (route.dialect, *others))), None)
+    try:
+        if reply := next(filter(None, (one.read(response) for one in (dialect, *others))), None):
+            unread = _unread_tool_call(route, response, reply.asks)
+            return Reading(reply, unread or _broken_off(route, response, reply))
+        if dialect.is_other_answer(response.body.fields):
+            has_tokens = isinstance(dialect, SocketDialect) and _reports_generated_tokens(response)
+            return Reading(problem="it reports tokens outside any turn" if has_tokens else None)
+    except DialectError as error:
+        return Reading(problem=str(error))
+    return Reading(problem=f'the dialect "{dialect.name}" found no reply in it')
+
+
+def sign_of_generation(route: Route, response: Response) -> str | None:
+    """For a request that no dialect takes for a generation: why it may have been one."""
+    providers, operation = known_providers(), route.operation
+    if route.dialect is not UNREAD and operation not in route.dialect.open_operations:
+        return None
+    if providers.matches("unread_generation_pattern", operation):
+        return f"no dialect reads {operation}"
+    if providers.matches("download_path_pattern", operation):  # It may hold a batch's results.
+        body = parse_response_body(response.body.to_bytes(), "application/x-ndjson")
+        response = replace(response, body=body)
+    elif problem := _unread_tool_call(route, response, ()):
+        return f"no dialect reads {operation}, and {problem}"
+    if _reports_generated_tokens(response):
+        return f"no dialect reads {operation}, and it reports generated tokens"
+    return None
 
 
 def _objects(payloads: list[Json]) -> Iterator[Json]:
@@ -86,7 +125,7 @@ def _is_among(item: Json, name: str, known: Sequence[ToolRequest], in_stream: bo
     return any(name == r.name or (in_stream and name in r.name) for r in known)
 
 
-def unread_tool_call(route: Route, response: Response, known: Sequence[ToolRequest]) -> str | None:
+def _unread_tool_call(route: Route, response: Response, known: Sequence[ToolRequest]) -> str | None:
     """If the response holds a tool call that is not among those `known`: a description of it."""
     in_stream = isinstance(response.body, StreamBody)
     for item in _objects(response.body.payloads):
@@ -100,7 +139,7 @@ def unread_tool_call(route: Route, response: Response, known: Sequence[ToolReque
     return None
 
 
-def broken_off(route: Route, response: Response, reply: Reply) -> str | None:
+def _broken_off(route: Route, response: Response, reply: Reply) -> str | None:
     """If the provider stopped before the model had finished: how. A reader may stop if it likes."""
     if reply.finish_reason in ("cancelled", "failed"):
         return f'its status is "{reply.finish_reason}"'
@@ -119,7 +158,7 @@ def broken_off(route: Route, response: Response, reply: Reply) -> str | None:
     return "its stream broke off"
 
 
-def reports_generated_tokens(response: Response) -> bool:
+def _reports_generated_tokens(response: Response) -> bool:
     """Whether the response says anywhere that a model has generated tokens for it."""
     fields = known_providers().output_token_fields
     return any(count(item, key) for item in _objects(response.body.payloads) for key in fields)

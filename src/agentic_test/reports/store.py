@@ -1,4 +1,7 @@
-"""A project's saved runs: finding, listing and removing them."""
+"""A project's saved runs: finding, listing and removing them.
+
+Lists, plots and searches read a summary that is derived from each run's journal.
+"""
 
 import json
 import os
@@ -7,33 +10,117 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 from pydantic import TypeAdapter
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, Trial
-from agentic_test.files import state_folder, writing_to
-from agentic_test.reports.journal import (
-    CASES,
-    JOURNAL,
-    SUMMARY,
-    Journal,
-    Points,
-    Summary,
-    is_running,
-    points_of,
-    read_run,
-    save_summary,
-)
-from agentic_test.reports.run_ids import run_name
+from agentic_test.evals.results.records import CaseResult, Record, Status, Trial, count_gated
+from agentic_test.files import save_text, state_folder, writing_to
+from agentic_test.reports.journal import JOURNAL, Journal, is_running, read_run
+from agentic_test.reports.run_ids import date_of, run_name
 from agentic_test.reports.run_report import RunReport
 from agentic_test.validation_messages import did_you_mean
 
 PAGE = "report.html"
+SUMMARY = "summary.json"
+# Each case's pass rate and score under "points", and each attempt's thread id under "threads".
+CASES = "cases.json"
 _HISTORY = 20
 _ID = re.compile(r"[\w-]{1,100}")
+
+Points = dict[str, tuple[float, float | None]]
 _POINTS = TypeAdapter(Points)
+
+
+class Summary(Record):
+    """A run in a few figures. `cases` and `passed` include advisory cases, and `gated` does not."""
+
+    id: str
+    state: str
+    cases: int
+    passed: int
+    pass_rate: float
+    score: float | None
+    gated: dict[Status, int]
+    name: str = ""
+    kind: Literal["evals", "traces"] = "evals"
+    commit: str | None = None
+    selection: list[str] = []
+    stopped: bool = False
+    attempts: int = 0
+    variants: int = 1
+
+    @classmethod
+    def of(cls, run: RunReport) -> "Summary":
+        """The summary of a run."""
+        selection = run.selection
+        if run.shard and not selection:
+            selection = [f"--shard={run.shard.index}/{run.shard.count}"]
+        return cls(
+            id=run.id,
+            state=run.state,
+            cases=len(run.cases),
+            passed=sum(case.passed for case in run.cases),
+            pass_rate=run.pass_rate,
+            score=run.score,
+            gated=count_gated(run.cases, running=run.running),
+            name=run.name,
+            kind=run.kind,
+            commit=run.commit,
+            selection=selection,
+            stopped=bool(run.stopped),
+            attempts=len(run.trials),
+            variants=len({case.variant for case in run.cases}),
+        )
+
+    @property
+    def date(self) -> str:
+        """When the run began."""
+        return date_of(self.id)
+
+    @property
+    def verdict(self) -> str:
+        """Its state, or "stopped" or "stale" if that says better why it did not pass."""
+        if self.state not in ("passed", "failed"):
+            return self.state
+        if self.stopped:
+            return "stopped"
+        return "stale" if self.gated["STALE"] and not self.gated["FAIL"] else self.state
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some of the project's cases were left out, or did not run."""
+        return bool(self.selection) or self.verdict in ("interrupted", "stopped")
+
+    @property
+    def has_results(self) -> bool:
+        """Whether it has ended, and some case passed or failed."""
+        return self.state != "running" and bool(self.passed or self.gated.get("FAIL"))
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether its pass rate says something. That of a wholly stale run does not."""
+        return bool(self.attempts) and not (self.verdict == "stale" and self.pass_rate == 0)
+
+    @property
+    def gated_text(self) -> str:
+        """The gated cases that passed, out of all, such as "3/4"."""
+        return f"{self.gated.get('PASS', 0)}/{sum(self.gated.values())}"
+
+
+def _points_of(run: RunReport) -> Points:
+    """The pass rate and the score of each case that has a result, by its title."""
+    decided = (case for case in run.cases if case.attempts and not case.stale)
+    return {case.title: (case.pass_rate, case.score) for case in decided}
+
+
+def _save_summary(folder: Path, run: RunReport) -> None:
+    """Write the files that are derived from a run's journal."""
+    threads = [attempt.thread_id for attempt in run.trials]
+    save_text(folder / CASES, json.dumps({"points": _points_of(run), "threads": threads}))
+    save_text(folder / SUMMARY, json.dumps(Summary.of(run).model_dump()))
 
 
 def attempt_in(run: RunReport, thread: str) -> tuple[CaseResult, Trial] | None:
@@ -59,6 +146,7 @@ class Store:
             journal = Journal(folder, run, conversations=conversations)
             yield journal
             journal.end()
+            _save_summary(folder, run)
 
     def ids(self) -> list[str]:
         """The ids of the saved runs, oldest first."""
@@ -98,7 +186,7 @@ class Store:
         run = read_run(self.folder / id)
         if not run.running:
             with suppress(OSError):  # The folder may be read-only.
-                save_summary(self.folder / id, run)
+                _save_summary(self.folder / id, run)
         return run
 
     def summary(self, id: str) -> Summary:
@@ -120,14 +208,14 @@ class Store:
             index = json.loads((self.folder / id / CASES).read_bytes())
             return _POINTS.validate_python(index["points"])
         with suppress(InputError):
-            return points_of(self._read_and_summarise(id))
+            return _points_of(self._read_and_summarise(id))
         return {}
 
     def history(self, run: RunReport) -> dict[str, Points]:
         """The cases' results in the runs up to this one, by the name of each run."""
         earlier = [id for id in self.ids() if id < run.id][-(_HISTORY - 1) :]
         points = {run_name(id): self._points(id) for id in earlier}
-        return points | {run_name(run.id): points_of(run)}
+        return points | {run_name(run.id): _points_of(run)}
 
     def one_before(self, id: str) -> str | None:
         """The id of the last earlier run that has a result, and can be compared with this one."""

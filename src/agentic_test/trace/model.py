@@ -6,11 +6,12 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from agentic_test.dialects.conversation import Message, Reply, Usage
+from agentic_test.dialects.evidence import Reading, read_generation
 from agentic_test.dialects.json_access import Json, without_reasoning
 from agentic_test.dialects.routing import UNREAD
 from agentic_test.errors import NoPriceError
 from agentic_test.trace.cost import cost_of_answer, cost_of_images
-from agentic_test.trace.observed import ObservedCall, Reading, lasting_outage, read_generation
+from agentic_test.trace.observed import ObservedCall, lasting_outage
 from agentic_test.trace.tool_calls import Pairing, ToolCall
 from agentic_test.trace.tool_log import ToolLog
 

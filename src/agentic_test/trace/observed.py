@@ -7,64 +7,16 @@ read, or not a generation.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
-
-from msgspec.structs import replace
+from typing import Self
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply
-from agentic_test.dialects.evidence import (
-    broken_off,
-    read_reply,
-    reports_generated_tokens,
-    unread_tool_call,
-)
+from agentic_test.dialects.evidence import Reading, read_generation, sign_of_generation
 from agentic_test.dialects.failures import named_outage
-from agentic_test.dialects.providers import known_providers
-from agentic_test.dialects.routing import UNREAD, unread_route
+from agentic_test.dialects.routing import unread_route
 from agentic_test.dialects.sockets import SocketDialect
-from agentic_test.errors import DialectError
-from agentic_test.wire.bodies import EmptyBody, RequestBody, parse_response_body
+from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.messages import Response
-
-
-class Reading(NamedTuple):
-    """What a response says. `problem` is set if `reply` may not be all that a model generated."""
-
-    reply: Reply | None = None
-    problem: str | None = None
-
-
-def read_generation(route: Route, response: Response) -> Reading:
-    """Read the response to a request for a generation."""
-    dialect = route.dialect
-    try:
-        if reply := read_reply(route, response):
-            unread = unread_tool_call(route, response, reply.asks)
-            return Reading(reply, unread or broken_off(route, response, reply))
-        if dialect.is_other_answer(response.body.fields):
-            has_tokens = isinstance(dialect, SocketDialect) and reports_generated_tokens(response)
-            return Reading(problem="it reports tokens outside any turn" if has_tokens else None)
-    except DialectError as error:
-        return Reading(problem=str(error))
-    return Reading(problem=f'the dialect "{dialect.name}" found no reply in it')
-
-
-def _sign_of_generation(route: Route, response: Response) -> str | None:
-    """For a request that no dialect takes for a generation: why it may have been one."""
-    providers, operation = known_providers(), route.operation
-    if route.dialect is not UNREAD and operation not in route.dialect.open_operations:
-        return None
-    if providers.matches("unread_generation_pattern", operation):
-        return f"no dialect reads {operation}"
-    if providers.matches("download_path_pattern", operation):  # It may hold a batch's results.
-        body = parse_response_body(response.body.to_bytes(), "application/x-ndjson")
-        response = replace(response, body=body)
-    elif problem := unread_tool_call(route, response, ()):
-        return f"no dialect reads {operation}, and {problem}"
-    if reports_generated_tokens(response):
-        return f"no dialect reads {operation}, and it reports generated tokens"
-    return None
 
 
 @dataclass(eq=False, repr=False)  # It is not redacted, so no repr may show it.
@@ -106,7 +58,7 @@ class ObservedCall:
             return Reading()
         if self.route.generates:
             return read_generation(self.route, self.response)
-        return Reading(problem=_sign_of_generation(self.route, self.response))
+        return Reading(problem=sign_of_generation(self.route, self.response))
 
     @cached_property
     def turns(self) -> list["ObservedCall"]:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
+from agentic_test.dialects.evidence import Reading
 from agentic_test.dialects.json_access import Json, first, obj, objs, text
 from agentic_test.dialects.openai.chat import OpenAIChat, read_tool_requests, write_tool_request
 from agentic_test.errors import InputError
 from agentic_test.trace.model import Trace
-from agentic_test.trace.observed import ObservedCall, Reading
+from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import compact
 from agentic_test.wire.messages import Response
