@@ -9,7 +9,7 @@ from collections import defaultdict
 from model import promises
 from model.promises import BrokenPromise, promise
 from model.workspace import Outcome, Workspace
-from model.world import API_KEY, SHOP_TOKEN
+from model.world import API_KEY, SHOP_TOKEN, BrokenMcpServer
 
 
 class Scenario:
@@ -121,12 +121,14 @@ class Scenario:
             if self._must_be_saved(run, unit, is_first):
                 rule = "Replay gives the verdict and the answers of the recording run."
                 promise(1, replayed.repeats(live), rule, details, run, self.replay)
-            elif run.exit_code == 0 and not run.troubled:
+            elif run.exit_code == 0:
                 rule = "After a recording run that passes, its tests replay."
                 promise(1, replayed.good, rule, details, run, self.replay)
 
     def _must_be_saved(self, run, unit, is_first):
         group = [run[member] for member in self.project.group_of(unit)]
+        if run.troubled and isinstance(getattr(self.steps[-1], "trouble", None), BrokenMcpServer):
+            return False  # A framework may hide this outage from its caller.
         if is_first:
             return run[unit].answered and all(result.answered for result in group if result.answers)
         if self.project.evals and len(group) == 1:

@@ -122,7 +122,11 @@ class Merge(Step):
             code = merged.code_of(unit)
             sides = [side for side in (ours, theirs) if side.has(unit, code)]
             scenario.good[unit].clear()
-            if sides and all(code in side.good[unit] for side in sides):
+            fixtures = merged.fixtures_of(unit) if unit in merged.tests_in() else []
+            if len(sides) == 1 and any(ours.replay[f] != theirs.replay[f] for f in fixtures):
+                # One branch has new answers for a fixture, so the other's test now asks otherwise.
+                scenario.recorded_with.add("another answer of a fixture")
+            elif sides and all(code in side.good[unit] for side in sides):
                 scenario.good[unit].add(code)
         scenario.check()
 

@@ -36,6 +36,10 @@ def test_an_outage_that_the_application_catches_replaces_nothing(play):
     play("forgiving", Run("auto"), *(Run("record", trouble=outage) for outage in outages))
 
 
+def test_a_first_recording_fails_if_the_application_catches_an_outage(play):
+    play("forgiving module", Run("auto", trouble=Outage(503, "invoice")), Run("auto"))
+
+
 def test_a_killed_run_keeps_a_fixture_and_its_tests(play):
     kills = [Kill(signal, "invoice") for signal in ("SIGINT", "SIGTERM", "SIGKILL")]
     play("module", Run("auto"), *(Run("record", trouble=kill) for kill in kills))

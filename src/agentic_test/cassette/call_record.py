@@ -130,3 +130,5 @@ class Saved(NamedTuple):
     warnings: Sequence[str] = ()
     # True if a take was not replaced because no model call succeeded.
     earlier_take_kept: bool = False
+    # Why the run must fail although its code succeeded.
+    error: str = ""

@@ -137,13 +137,14 @@ class Owners:
         if use.is_derived:
             return True
         # All that a new file holds is this test's, unless another worker has written it too.
-        return not use.existed and (
-            not self._shares_files or self._is_scratch(use.path, self._root)
-        )
+        return not (use.existed or (self._shares_files and self.is_replayed_later(use.path)))
 
-    def _is_scratch(self, path: Path, root: Path) -> bool:
+    def is_replayed_later(self, path: Path) -> bool:
+        """Whether a test runner's later runs will need the file, unlike one in `tmp_path`."""
+        if not self._root:
+            return False
         path, temporary = path.resolve(), Path(tempfile.gettempdir()).resolve()
-        return path.is_relative_to(temporary) and not path.is_relative_to(root)
+        return path.is_relative_to(self._root) or not path.is_relative_to(temporary)
 
     def to_tidy(self) -> list[list[FileUse]]:
         """After a whole, unfiltered, passing run: the uses of each file that may lose the rest."""

@@ -312,6 +312,8 @@ class Recorder(ModelCallHandler):
         self._while_open.close()
         if not self.in_forked_child:
             self.saver.save(succeeded=succeeded and not self.error, passed=passed)
+        if self.saver.saved.error:
+            self.fail(CassetteError(self.saver.saved.error))
         has_failed = self.error and not self.error.expected
         if self.lookup.lacks_file and self.lookup.source.is_required and not has_failed:
             self.fail(self.wording.missing())

@@ -150,6 +150,8 @@ def _save_unfinished(run: FinishedRun) -> Saved:
                 saved = _replace(run, incomplete=True)
     if run.unnoticed_loss:
         warning = _lost_call_warning(file, run.unnoticed_loss, is_kept, bool(run.answered))
+        if run.lookup.owners.is_replayed_later(file.target):  # This run must not pass, then.
+            return saved._replace(error=warning)
         return saved._replace(warnings=[warning, *saved.warnings])
     return saved
 
