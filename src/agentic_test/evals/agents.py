@@ -41,15 +41,7 @@ class AgentResult:
             raise ValueError(f"status is one of {', '.join(get_args(Status))}, not {self.status!r}")
 
 
-class Conversational:
-    """One of our own kinds of agent, which needs access to the attempt."""
-
-    def converse(self, run: AgentRun) -> Send:
-        """Start a conversation, and return the function that sends a message."""
-        raise NotImplementedError
-
-
-def history_of(run: AgentRun) -> list[dict[str, str]]:
+def _history_of(run: AgentRun) -> list[dict[str, str]]:
     """The earlier turns, as messages with a `role` and a `content`."""
     return [
         {"role": role, "content": said}
@@ -66,7 +58,7 @@ def text_of(output: Any) -> str | None:
     return output if output and not output.isspace() else None
 
 
-def result_from_json(value: Any) -> AgentResult:
+def _result_from_json(value: Any) -> AgentResult:
     """Read the JSON reply of an agent in another process."""
     if not isinstance(value, dict):
         return AgentResult(value)
@@ -79,38 +71,32 @@ def result_from_json(value: Any) -> AgentResult:
     return AgentResult(None, status) if status else AgentResult(value)
 
 
-@dataclass(frozen=True)
-class HttpAgent(Conversational):
-    """An agent behind a URL. We cannot see its model calls, so the take holds its replies."""
+def _over_http(url: str, run: AgentRun) -> Send:
+    """We cannot see the model calls of an agent behind a URL, so the take holds its replies."""
+    conversation = str(uuid.uuid4())
 
-    url: str
+    def post(sent: dict[str, Any]) -> dict[str, Any]:
+        response = http_client().post(url, json=sent | {"conversationId": conversation})
+        if response.status_code in (401, 403, 408, 429, 502, 503, 504):
+            raise ModelError(f"the agent's URL answered with status {response.status_code}")
+        value = NOT_JSON
+        if "json" in response.headers.get("content-type", ""):
+            value = parse(response.content)
+        return {
+            "status": response.status_code,
+            "body": response.text if value is NOT_JSON else value,
+        }
 
-    def converse(self, run: AgentRun) -> Send:
-        """Start a conversation with a new id."""
-        conversation = str(uuid.uuid4())
+    def send(message: str) -> AgentResult:
+        sent: dict[str, Any] = {"message": message, "history": _history_of(run)}
+        if run.vars:
+            sent["vars"] = plain(run.vars)
+        answer = run.remember("agent", sent, lambda: post(sent))
+        if answer["status"] >= 300:
+            raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
+        return _result_from_json(answer["body"])
 
-        def post(sent: dict[str, Any]) -> dict[str, Any]:
-            response = http_client().post(self.url, json=sent | {"conversationId": conversation})
-            if response.status_code in (401, 403, 408, 429, 502, 503, 504):
-                raise ModelError(f"the agent's URL answered with status {response.status_code}")
-            value = NOT_JSON
-            if "json" in response.headers.get("content-type", ""):
-                value = parse(response.content)
-            return {
-                "status": response.status_code,
-                "body": response.text if value is NOT_JSON else value,
-            }
-
-        def send(message: str) -> AgentResult:
-            sent: dict[str, Any] = {"message": message, "history": history_of(run)}
-            if run.vars:
-                sent["vars"] = plain(run.vars)
-            answer = run.remember("agent", sent, lambda: post(sent))
-            if answer["status"] >= 300:
-                raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
-            return result_from_json(answer["body"])
-
-        return send
+    return send
 
 
 def _pydantic_ai(agent: Any, deps: Any) -> Send:
@@ -198,7 +184,7 @@ def _plain_function(agent: Callable[..., Any], run: AgentRun, deps: Any) -> Send
         given["deps"] = deps
 
     def send(message: str) -> Any:
-        history = {"history": history_of(run)} if "history" in names else {}
+        history = {"history": _history_of(run)} if "history" in names else {}
         result = agent(message, **given, **history)
         if inspect.isasyncgen(result):
             return _joined(result)
@@ -213,7 +199,7 @@ def _plain_function(agent: Callable[..., Any], run: AgentRun, deps: Any) -> Send
 def check_agent(agent: Any) -> None:
     """Raise TypeError unless this is a kind of agent that we can talk to."""
     is_url = isinstance(agent, str) and agent.startswith(("http://", "https://"))
-    if not (is_url or callable(agent) or isinstance(agent, Conversational) or _framework_of(agent)):
+    if not (is_url or callable(agent) or isinstance(agent, CommandAgent) or _framework_of(agent)):
         raise TypeError(
             "An agent is a function from a message to a reply, a pydantic-ai agent, a compiled "
             f"LangGraph graph, an openai-agents agent or an HTTP URL, not {agent!r:.80}."
@@ -236,25 +222,21 @@ def converse(agent: Any, run: AgentRun, deps: Any = None) -> Send:
     """Start a conversation with any kind of agent, and return the function that sends a message."""
     check_agent(agent)
     if isinstance(agent, str):
-        agent = HttpAgent(agent)
-    if isinstance(agent, Conversational):
-        return agent.converse(run)
+        return _over_http(agent, run)
+    if isinstance(agent, CommandAgent):
+        return lambda message: agent.send(message, run)
     framework = _framework_of(agent)
     return framework(agent, deps) if framework else _plain_function(agent, run, deps)
 
 
 @dataclass(frozen=True)
-class CommandAgent(Conversational):
+class CommandAgent:
     """A program that is started once for each turn. AGENTIC_HISTORY_FILE has the earlier turns."""
 
     command: Sequence[str]
     project: Project
 
-    def converse(self, run: AgentRun) -> Send:
-        """Return the function that runs the program for one message."""
-        return lambda message: self._turn(message, run)
-
-    def _turn(self, message: str, run: AgentRun) -> AgentResult:
+    def send(self, message: str, run: AgentRun) -> AgentResult:
         # Not at the top: it imports httpx and h11, which other agents do not need.
         from agentic_test.proxy.server import proxied_environment
 
@@ -264,7 +246,7 @@ class CommandAgent(Conversational):
             unintercepted(),  # It has a proxy already, and `subprocesses=` must not add another.
         ):
             history = Path(folder, "history.json")
-            history.write_text(json.dumps(history_of(run)))
+            history.write_text(json.dumps(_history_of(run)))
             environment["AGENTIC_VARS"] = json.dumps(plain(run.vars))
             done = subprocess.run(
                 self.command,
@@ -281,7 +263,7 @@ class CommandAgent(Conversational):
             raise RuntimeError(f"{self.command[0]} exited with {done.returncode}: {last_lines}")
         value = parse(done.stdout)
         structured = isinstance(value, dict) and "reply" in value
-        return result_from_json(value) if structured else AgentResult(done.stdout.strip())
+        return _result_from_json(value) if structured else AgentResult(done.stdout.strip())
 
 
 _SYSTEM = """\

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -16,7 +17,7 @@ from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner, report_for
 from agentic_test.evals.execution.scheduler import run_plan
-from agentic_test.evals.execution.variants import Variant, of_models
+from agentic_test.evals.execution.variants import of_models
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.takes import SuiteTakes
 from agentic_test.project.settings import find_project
@@ -39,17 +40,6 @@ class RunArguments(Arguments, total=False):
     max_cost: float | None
 
 
-def _agent_spec(agent: Any, given: RunArguments) -> AgentSpec:
-    factory = given.get("factory")
-    handoff_tools, deps = given.get("handoff_tools", ()), given.get("deps")
-    if (agent is None) == (factory is None):
-        raise TypeError("Give either an agent or factory=.")
-    if factory is not None:
-        return AgentSpec(factory, handoff_tools, is_factory=True, deps=deps)
-    check_agent(agent)
-    return AgentSpec.of(agent, handoff_tools, deps)
-
-
 def _run_options(given: RunArguments, loop: asyncio.AbstractEventLoop | None) -> RunOptions:
     ours = RunArguments.__annotations__.keys() - Arguments.__annotations__.keys()
     options = RunOptions(
@@ -66,12 +56,6 @@ def _run_options(given: RunArguments, loop: asyncio.AbstractEventLoop | None) ->
     )
     options.resolve()
     return options
-
-
-def _variants(models: Sequence[str] | None) -> Sequence[Variant | None]:
-    if not models:
-        return [None]
-    return of_models([models] if isinstance(models, str) else models)
 
 
 class EvalSuite:
@@ -114,17 +98,24 @@ class EvalSuite:
         options: RunOptions,
         cancelled: threading.Event | None = None,
     ) -> EvalReport:
-        spec = _agent_spec(agent, given)
+        if (agent is None) == ((factory := given.get("factory")) is None):
+            raise TypeError("Give either an agent or factory=.")
+        spec = AgentSpec(agent, given.get("handoff_tools", ()), given.get("deps"))
+        if factory is None:
+            check_agent(agent)
+        else:
+            spec = replace(spec, target=factory, is_factory=True)
         if not any(case.enabled for case in self.cases):
             raise ValueError(f'The suite "{self.name}" has no enabled case, so it cannot pass.')
         takes = None
         if folder := given.get("cassettes"):
             takes = SuiteTakes(Path(folder), self.name, self._defined_in)
-        planner, variants = Planner(options, takes), _variants(given.get("models"))
+        planner, models = Planner(options, takes), given.get("models") or ()
+        variants = of_models([models] if isinstance(models, str) else models)
         plan: list[PlannedCase] = []
         for case in self.cases:
             own = takes.of_case(case) if takes else None
-            plan += (planner.plan(case, spec, own, variant) for variant in variants)
+            plan += (planner.plan(case, spec, own, variant) for variant in variants or [None])
         planner.set_up(options.cassette, given.get("setup"))
         report = report_for(self.name, plan)
         run_plan(plan, report, options, cancelled=cancelled)

@@ -60,223 +60,6 @@ from agentic_test.wire.calls import Handler, Layer
 Outcome = Literal["passed", "failed", "error", "stale"]
 
 
-class _Handlers:
-    """What watches, mocks and answers the calls of one attempt."""
-
-    def __init__(
-        self,
-        case: EvalCase,
-        agent: AgentSpec,
-        options: RunOptions,
-        take_path: lookup.Source | None,
-        throttle: Throttle,
-        cancelled: threading.Event,
-    ) -> None:
-        self._options, self._take_path = options, take_path
-        self.redactor = Redactor(options.cassette.redact)
-        self.monitor = AttemptMonitor(
-            options.budget,
-            options.timeout,
-            self.redactor.secrets,
-            cancelled.is_set,
-            options.cassette.exclude,
-            options.retry_limit,
-            throttle,
-        )
-        self.nodes = NodeWatcher(
-            options.nodes.with_tools(case.mocks),
-            case.mocks,
-            strict=case.strict_mocks,
-            count_steps=self.monitor.steps_begun,
-        )
-        self._changer = ModelChanger(agent.model) if agent.model else None
-        self.take: Take | None = None
-        # A cassette's error that reached us, and that the take may not know of.
-        self.stale: CassetteError | None = None
-        self.while_running = ExitStack()
-        # An agent that timed out may outlive its attempt. Until it stops, it keeps its mocks and is
-        # refused every model call.
-        self.until_agent_stops = ExitStack()
-
-    def open(self) -> None:
-        """Put the handlers in scope, and open the take."""
-        around, cassette = scope.inherited(), self._options.cassette
-        own: list[Handler] = []
-        if not (self._take_path or any(handler.layer is Layer.CASSETTE for handler in around)):
-            # Unless live calls were asked for, they count as calls outside a cassette.
-            asked_for = cassette.resolved_mode.mode is CassetteMode.LIVE
-            own.append(LiveCallGuard(cassette, hides_others=asked_for))
-        if self._changer:
-            own.append(self._changer)
-        own.append(self.nodes)
-        self.until_agent_stops.enter_context(self._options.nodes.in_place())
-        self.until_agent_stops.enter_context(interception.activated(*own, self.monitor))
-        self.while_running.enter_context(scope.using((*around, *own)))
-        self.while_running.enter_context(scope.receiving(self.monitor))
-        self.while_running.enter_context(redacting_with(self.redactor))
-        if self._take_path:
-            try:
-                self.take = Take(self._take_path, cassette)
-            except CassetteError as error:
-                self.stale = error
-
-    @property
-    def uncertain(self) -> AgenticTestError | None:
-        """The error for a call that had no certain owner, or could not go to the chosen model."""
-        refused = self._changer.refused if self._changer else None
-        return self.monitor.uncertain or self.nodes.uncertain or refused
-
-    @property
-    def cassette_error(self) -> CassetteError | None:
-        """The first error of the take, or of another cassette if there is no take."""
-        if self.take:
-            return self.stale or self.take.problem
-        return self.stale or self.monitor.cassette_error()
-
-    @property
-    def source(self) -> Source:
-        """Where the answers came from."""
-        if self.take:
-            return self.take.source
-        replayed = [pending.collector.replayed for pending in self.monitor.pending]
-        if self._take_path or (replayed and all(replayed)):
-            return "replayed"
-        return "live"
-
-    def learn_secrets_from_take(self) -> None:
-        """Redact also the secrets that only the recording run knew of."""
-        if self.take:
-            self.redactor.secrets.learn(self.take.hidden_values)
-
-
-class _Conversation:
-    """Talks to the agent, and keeps in `run` what it did."""
-
-    def __init__(
-        self, case: EvalCase, agent: AgentSpec, options: RunOptions, handlers: _Handlers
-    ) -> None:
-        self._agent, self._handlers = agent, handlers
-        self._has_timeout = options.timeout is not None
-        monitor = handlers.monitor
-        self.executor = Executor(options.loop, monitor.time_left if self._has_timeout else None)
-        self.context = AttemptContext(handlers.nodes, executor=Executor(options.loop))
-        self.run = AgentRun(monitor.trace, _context=self.context)
-        self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
-        self.run.reference, self.run.tags = case.reference, tuple(case.tags)
-        self.transcript = Transcript(self.run, handlers.redactor, handlers.nodes.steps_before)
-        self._send: Send | None = None
-        # If the agent raised: the outage that its last call ended in.
-        self.outage: str | None = None
-        # Set if the agent's own code raised.
-        self.traceback: str | None = None
-
-    @property
-    def problem(self) -> CassetteError | None:
-        """The error that makes the attempt stale."""
-        if self.traceback:  # Whatever no longer matches after a crash is a result of the crash.
-            return None
-        return self._handlers.cassette_error
-
-    def simulate(self, user: SimulatedUser) -> Resumable[CheckResult]:
-        """Let a simulated user talk. The result says whether its goal was met."""
-        passed, reason = False, f"the goal was not met in {user.max_turns} turns: {user.goal}"
-        try:
-            for turn in range(user.max_turns + 1):
-                if (message := user.next_message(self.run)) is None:
-                    passed, reason = True, f"it was met after {turn} turns"
-                if message is None or turn == user.max_turns:
-                    break
-                yield from self.send(message)
-                if self.run.error or self.problem:
-                    break
-        except ModelError as error:
-            reason = f"the simulated user failed: {error}"
-        description = f"the simulated user's goal is met: {user.goal}"
-        return CheckResult(description=description, passed=passed, reason=reason)
-
-    def send(self, message: str) -> Resumable[None]:
-        """Send one message. Afterwards `run` has a new turn, or an error."""
-        run, monitor = self.run, self._handlers.monitor
-        self.transcript.begin_turn(message)
-        output = None
-        try:
-            with monitor.timing():
-                if self._send is None:
-                    self._send = yield from self._start()
-                output = yield from self.executor.calling(self._send, message)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except OutOfTime:
-            monitor.time_out()
-        except BaseException as error:
-            self._note_error(error)
-        run.error = self._reason_for_stopping() or run.error or self._missed_mock()
-        run.duration = monitor.elapsed
-        if not run.error:
-            run.turns.append(self._turn(message, output))
-
-    def _start(self) -> Resumable[Send]:
-        spec, deps = self._agent, self._agent.deps
-        if spec.is_factory:
-            agent = yield from self.executor.calling(spec.make)
-        else:
-            agent = spec.make()
-        if callable(deps):
-            deps = yield from self.executor.calling(build_deps, deps, self.run.vars)
-        send = converse(agent, self.run, deps)
-        if inspect.iscoroutinefunction(send):
-            self.executor.release_thread()
-        return send
-
-    def _note_error(self, error: BaseException) -> None:
-        handlers = self._handlers
-        self.outage = handlers.monitor.last_outage()
-        if isinstance(error, asyncio.CancelledError):
-            self.run.error = "it was cancelled"
-            return
-        self.run.error = f"{RAISED}{type(error).__name__}: {error}"
-        if isinstance(error, CassetteError) and not (handlers.take and handlers.take.problem):
-            handlers.stale = error
-        if not (self.problem or handlers.monitor.stopped or handlers.nodes.refused):
-            self.traceback = user_traceback(error)
-
-    def _reason_for_stopping(self) -> str | None:
-        """Why we stopped the agent, if we did. It may have swallowed our error."""
-        monitor, take = self._handlers.monitor, self._handlers.take
-        if self._has_timeout and monitor.time_left() < 0:
-            monitor.time_out()
-        if take and take.replays_a_timeout():
-            monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
-        if not monitor.stopped and (refused := self._handlers.nodes.refused):
-            return str(refused)
-        return monitor.stopped
-
-    def _missed_mock(self) -> str | None:
-        """A mock by name reaches only the tools that a framework runs."""
-        nodes = self._handlers.nodes
-        if not nodes.named.tool_names:
-            return None
-        unused = nodes.named.tool_names - {run.id for run in nodes.runs}
-        for call in self.run.tool_calls:
-            if call.name in unused and call.has_result:
-                return (
-                    f"the tool {call.name} ran without its mock, because no framework that we know "
-                    f"ran it. Give its function as the target of "
-                    f"[tool.agentic-test.nodes.{call.name}]"
-                )
-        return None
-
-    def _turn(self, message: str, output: Any) -> Turn:
-        result = output if isinstance(output, AgentResult) else AgentResult(output)
-        reply = text_of(result.reply)
-        status = result.status or status_of(reply)
-        if globs := self._agent.handoff_tools:
-            used = self.transcript.used_this_turn()
-            if any(fnmatch.filter(used, glob) for glob in globs):
-                status = "handed_off"
-        return Turn(message, reply, status, result.reply)
-
-
 class Attempt:
     """One attempt. Enter it, `play` each step, leave it, and then call `record`.
 
@@ -293,44 +76,118 @@ class Attempt:
         throttle: Throttle | None = None,
         cancelled: threading.Event | None = None,
     ) -> None:
-        self._case, self._options, self._take_path = case, options, take_path
+        self._case, self._agent, self._options, self._take_path = case, agent, options, take_path
         self._cancelled = cancelled or threading.Event()
         self._began = time.perf_counter()
-        self._handlers = _Handlers(
-            case, agent, options, take_path, throttle or Throttle(1), self._cancelled
+        self._redactor = Redactor(options.cassette.redact)
+        self.monitor = AttemptMonitor(
+            options.budget,
+            options.timeout,
+            self._redactor.secrets,
+            self._cancelled.is_set,
+            options.cassette.exclude,
+            options.retry_limit,
+            throttle or Throttle(1),
         )
-        self._conversation = _Conversation(case, agent, options, self._handlers)
-        self.monitor, self.run = self._handlers.monitor, self._conversation.run
+        self._nodes = NodeWatcher(
+            options.nodes.with_tools(case.mocks),
+            case.mocks,
+            strict=case.strict_mocks,
+            count_steps=self.monitor.steps_begun,
+        )
+        self._changer = ModelChanger(agent.model) if agent.model else None
+        self._executor = Executor(options.loop, self.monitor.time_left if options.timeout else None)
+        self._context = AttemptContext(self._nodes, executor=Executor(options.loop))
+        self.run = AgentRun(self.monitor.trace, _context=self._context)
+        self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
+        self.run.reference, self.run.tags = case.reference, tuple(case.tags)
+        self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
+        self._take: Take | None = None
+        self._send: Send | None = None
         self._checks: list[CheckResult] = []
         self._durations: Durations | None = None
+        # A cassette's error that reached us, and that the take may not know of.
+        self._stale: CassetteError | None = None
+        # If the agent raised: the outage that its last call ended in.
+        self._outage: str | None = None
+        # Set if the agent's own code raised.
+        self._traceback: str | None = None
+        self._while_running = ExitStack()
+        # An agent that timed out may outlive its attempt. Until it stops, it keeps its mocks and is
+        # refused every model call.
+        self._until_agent_stops = ExitStack()
 
     def __enter__(self) -> "Attempt":
-        self._handlers.open()
-        self._conversation.context.take = self._handlers.take
+        around, cassette = scope.inherited(), self._options.cassette
+        own: list[Handler] = []
+        if not (self._take_path or any(handler.layer is Layer.CASSETTE for handler in around)):
+            # Unless live calls were asked for, they count as calls outside a cassette.
+            asked_for = cassette.resolved_mode.mode is CassetteMode.LIVE
+            own.append(LiveCallGuard(cassette, hides_others=asked_for))
+        if self._changer:
+            own.append(self._changer)
+        own.append(self._nodes)
+        self._until_agent_stops.enter_context(self._options.nodes.in_place())
+        self._until_agent_stops.enter_context(interception.activated(*own, self.monitor))
+        self._while_running.enter_context(scope.using((*around, *own)))
+        self._while_running.enter_context(scope.receiving(self.monitor))
+        self._while_running.enter_context(redacting_with(self._redactor))
+        if self._take_path:
+            try:
+                self._take = self._context.take = Take(self._take_path, cassette)
+            except CassetteError as error:
+                self._stale = error
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        handlers = self._handlers
         measured = Durations(round(self._elapsed_ms, 1), round(self.monitor.elapsed * 1000, 1))
         self._durations = measured
         try:
-            if take := handlers.take:
+            if take := self._take:
                 self._durations = take.settle_durations(measured)
                 if self.monitor.timed_out:
                     take.mark_timed_out()
-                spoiled = error or handlers.stale or handlers.uncertain
                 take.end(
-                    keep=not (spoiled or self._cancelled.is_set()),
+                    keep=not (error or self._stale or self._uncertain or self._cancelled.is_set()),
                     passed=not self.run.error and checks_pass(self._checks, self._case.threshold),
-                    crashed=self._conversation.traceback is not None,
+                    crashed=self._traceback is not None,
                 )
         finally:
-            handlers.while_running.close()
-            self._conversation.executor.close(handlers.until_agent_stops.close)
+            self._while_running.close()
+            self._executor.close(self._until_agent_stops.close)
 
     @property
     def _elapsed_ms(self) -> float:
         return (time.perf_counter() - self._began) * 1000
+
+    @property
+    def _uncertain(self) -> AgenticTestError | None:
+        """The error for a call that had no certain owner, or could not go to the chosen model."""
+        refused = self._changer.refused if self._changer else None
+        return self.monitor.uncertain or self._nodes.uncertain or refused
+
+    @property
+    def _problem(self) -> CassetteError | None:
+        """The error that makes the attempt stale: the take's, or without one another cassette's."""
+        if self._traceback:  # Whatever no longer matches after a crash is a result of the crash.
+            return None
+        if self._take:
+            return self._stale or self._take.problem
+        return self._stale or self.monitor.cassette_error()
+
+    @property
+    def _source(self) -> Source:
+        if self._take:
+            return self._take.source
+        replayed = [pending.collector.replayed for pending in self.monitor.pending]
+        if self._take_path or (replayed and all(replayed)):
+            return "replayed"
+        return "live"
+
+    def _learn_secrets_from_take(self) -> None:
+        """Redact also the secrets that only the recording run knew of."""
+        if self._take:
+            self._redactor.secrets.learn(self._take.hidden_values)
 
     def play(self, step: Step) -> None:
         """Send a message, let a simulated user talk, or run a check. If stale, do nothing."""
@@ -338,28 +195,123 @@ class Attempt:
 
     def playing(self, step: Step) -> Resumable[None]:
         """The same as work that can be resumed."""
-        if self._conversation.problem:
+        if self._problem:
             return
         try:
             if isinstance(step, Check):
-                self._handlers.learn_secrets_from_take()
+                self._learn_secrets_from_take()
                 self._checks.append(step.result(self.run))
             elif self.run.error:
                 return
             elif isinstance(step, str):
-                yield from self._conversation.send(step)
+                yield from self._say(step)
             else:
-                self._checks.append((yield from self._conversation.simulate(step)))
+                self._checks.append((yield from self._simulate(step)))
         except CassetteError as error:
-            self._handlers.stale = error
+            self._stale = error
+
+    def _simulate(self, user: SimulatedUser) -> Resumable[CheckResult]:
+        """Let a simulated user talk. The result says whether its goal was met."""
+        passed, reason = False, f"the goal was not met in {user.max_turns} turns: {user.goal}"
+        try:
+            for turn in range(user.max_turns + 1):
+                if (message := user.next_message(self.run)) is None:
+                    passed, reason = True, f"it was met after {turn} turns"
+                if message is None or turn == user.max_turns:
+                    break
+                yield from self._say(message)
+                if self.run.error or self._problem:
+                    break
+        except ModelError as error:
+            reason = f"the simulated user failed: {error}"
+        description = f"the simulated user's goal is met: {user.goal}"
+        return CheckResult(description=description, passed=passed, reason=reason)
+
+    def _say(self, message: str) -> Resumable[None]:
+        """Send one message. Afterwards `run` has a new turn, or an error."""
+        run, monitor = self.run, self.monitor
+        self._transcript.begin_turn(message)
+        output = None
+        try:
+            with monitor.timing():
+                if self._send is None:
+                    self._send = yield from self._start()
+                output = yield from self._executor.calling(self._send, message)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except OutOfTime:
+            monitor.time_out()
+        except BaseException as error:
+            self._note_error(error)
+        run.error = self._reason_for_stopping() or run.error or self._missed_mock()
+        run.duration = monitor.elapsed
+        if not run.error:
+            run.turns.append(self._turn(message, output))
+
+    def _start(self) -> Resumable[Send]:
+        agent, deps = self._agent.target, self._agent.deps
+        if self._agent.is_factory:
+            agent = yield from self._executor.calling(agent)
+        if callable(deps):
+            deps = yield from self._executor.calling(build_deps, deps, self.run.vars)
+        send = converse(agent, self.run, deps)
+        if inspect.iscoroutinefunction(send):
+            self._executor.release_thread()
+        return send
+
+    def _note_error(self, error: BaseException) -> None:
+        self._outage = self.monitor.last_outage()
+        if isinstance(error, asyncio.CancelledError):
+            self.run.error = "it was cancelled"
+            return
+        self.run.error = f"{RAISED}{type(error).__name__}: {error}"
+        if isinstance(error, CassetteError) and not (self._take and self._take.problem):
+            self._stale = error
+        if not (self._problem or self.monitor.stopped or self._nodes.refused):
+            self._traceback = user_traceback(error)
+
+    def _reason_for_stopping(self) -> str | None:
+        """Why we stopped the agent, if we did. It may have swallowed our error."""
+        monitor, take = self.monitor, self._take
+        if self._options.timeout and monitor.time_left() < 0:
+            monitor.time_out()
+        if take and take.replays_a_timeout():
+            monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
+        if not monitor.stopped and (refused := self._nodes.refused):
+            return str(refused)
+        return monitor.stopped
+
+    def _missed_mock(self) -> str | None:
+        """A mock by name reaches only the tools that a framework runs."""
+        if not (mocked := self._nodes.named.tool_names):
+            return None
+        unused = mocked - {run.id for run in self._nodes.runs}
+        for call in self.run.tool_calls:
+            if call.name in unused and call.has_result:
+                return (
+                    f"the tool {call.name} ran without its mock, because no framework that we know "
+                    f"ran it. Give its function as the target of "
+                    f"[tool.agentic-test.nodes.{call.name}]"
+                )
+        return None
+
+    def _turn(self, message: str, output: Any) -> Turn:
+        result = output if isinstance(output, AgentResult) else AgentResult(output)
+        reply = text_of(result.reply)
+        status = result.status or status_of(reply)
+        if globs := self._agent.handoff_tools:
+            used = self._transcript.used_this_turn()
+            if any(fnmatch.filter(used, glob) for glob in globs):
+                status = "handed_off"
+        return Turn(message, reply, status, result.reply)
 
     def redacted(self, text: str) -> str:
         """The text without the secrets that this attempt has seen."""
-        return redact_message(text, self._handlers.redactor)
+        return redact_message(text, self._redactor)
 
     def turn_records(self) -> list[TurnRecord]:
         """The conversation so far, redacted."""
-        return self._conversation.transcript.records(self._handlers.source)[0]
+        return self._transcript.records(self._source)[0]
 
     def error(self) -> str | None:
         """Why the attempt cannot go on, redacted. None if it can."""
@@ -367,12 +319,12 @@ class Attempt:
         return error and self.redacted(error)
 
     def _outcome(self) -> tuple[Outcome, str | None]:
-        take = self._handlers.take
-        if uncertain := self._handlers.uncertain:
+        take = self._take
+        if uncertain := self._uncertain:
             return "failed", str(uncertain)
-        if problem := self._conversation.problem:
+        if problem := self._problem:
             return "stale", str(problem)
-        outage = take.outage if take else self._conversation.outage
+        outage = take.outage if take else self._outage
         if lost := outage or self.monitor.live_outage():
             message = f"a call ended in {lost}, so this attempt says nothing about the agent."
             if take and take.outage:
@@ -392,7 +344,7 @@ class Attempt:
     def _verdict(self, number: int) -> dict[str, Any]:
         """The fields of the record that say how the attempt ended."""
         outcome, error = self._outcome()
-        problem, take = self._conversation.problem, self._handlers.take
+        problem, take = self._problem, self._take
         fields: dict[str, Any] = {}
         if outcome == "passed" and take and (allowed := take.allowed_miss):
             outcome, problem, fields["stale_allowed"] = "stale", allowed, True
@@ -401,18 +353,18 @@ class Attempt:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         if outcome == "stale":
             fields["cause"] = _cause_of(problem)
-        if outcome == "failed" and self._conversation.traceback:
-            fields["traceback"] = self.redacted(self._conversation.traceback)
+        if outcome == "failed" and self._traceback:
+            fields["traceback"] = self.redacted(self._traceback)
         return fields | {"outcome": outcome, "error": error and self.redacted(error)}
 
     def record(self, number: int) -> Trial:
         """The attempt's result. The first attempt is number 1."""
-        self._handlers.learn_secrets_from_take()
-        run, source, durations = self.run, self._handlers.source, self._durations
+        self._learn_secrets_from_take()
+        run, source, durations = self.run, self._source, self._durations
         usage = run.usage
-        turns, system_prompts = self._conversation.transcript.records(source)
+        turns, system_prompts = self._transcript.records(source)
         for check in self._checks:
-            redact_check(check, self._handlers.redactor)
+            redact_check(check, self._redactor)
         return Trial(
             **self._verdict(number),
             attempt=number,

@@ -29,9 +29,7 @@ class Budget:
     seconds: float | None = None
 
     def __post_init__(self) -> None:
-        if any(
-            limit is not None and limit < 0 for limit in (self.steps, self.tokens, self.seconds)
-        ):
+        if any((limit or 0) < 0 for limit in (self.steps, self.tokens, self.seconds)):
             raise ValueError("A budget cannot be negative.")
 
 
@@ -185,7 +183,7 @@ class AttemptMonitor(Capture, Stopwatch):
         """How a provider refused the key or its account, if one did and no retry got past."""
         if self.live_outage() is None:
             return None
-        calls = (call for call in self._live_calls() if call.response)
+        calls = self._live_calls()
         return next((c.outage for c in calls if c.response and is_wrong_key(c.response)), None)
 
     def spent(self) -> float:

@@ -1,8 +1,8 @@
 """What the attempts of a run are given: the agent, and the options that they share."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,27 +16,22 @@ from agentic_test.tools.nodes import NodeSet
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """The agent under test. `make` returns it, or with `is_factory` a new one, for each attempt.
+    """The agent under test. With `is_factory`, `target` makes a new one for each attempt.
 
     `deps` builds its dependencies from a case's `vars`. With a `model`, it asks that model instead.
     """
 
-    make: Callable[[], Any]
+    target: Any
     handoff_tools: Sequence[str] = ()
-    is_factory: bool = False
     deps: Any = None
+    is_factory: bool = False
     model: ModelChoice | None = None
-    kind: Literal["python", "url", "command"] = "python"
 
-    @classmethod
-    def of(cls, agent: Any, handoff_tools: Sequence[str] = (), deps: Any = None) -> "AgentSpec":
-        """The spec of an agent that all attempts share."""
-        spec = cls(lambda: agent, handoff_tools, deps=deps)
-        if isinstance(agent, str):
-            return replace(spec, kind="url")
-        if isinstance(agent, CommandAgent):
-            return replace(spec, kind="command")
-        return spec
+    @property
+    def kind(self) -> Literal["python", "url", "command"]:
+        if isinstance(self.target, str):
+            return "url"
+        return "command" if isinstance(self.target, CommandAgent) else "python"
 
 
 @dataclass(frozen=True)

@@ -59,16 +59,7 @@ class Planner:
             changes["vars"] = {**case.vars, **variant.vars}
         if changes:
             case = replace(case, **changes)
-        result = self._empty_result(case, agent)
-        if variant is None:
-            return PlannedCase(case, agent, takes, result, {})
-        result.variant = variant.name
-        takes = takes and takes.of_variant(variant.name)
-        agent = replace(agent, model=variant.model)
-        return PlannedCase(case, agent, takes, result, variant.environment)
-
-    def _empty_result(self, case: EvalCase, agent: AgentSpec) -> CaseResult:
-        repeats = self._options.repeats or case.repeats or 1
+        repeats = options.repeats or case.repeats or 1
         result = CaseResult(
             name=case.name,
             file=case.file,
@@ -80,9 +71,14 @@ class Planner:
         )
         if agent.kind == "url" and self._takes:
             result.notes += [_URL_NOTE]
-        if agent.kind != "python" and self._options.project.settings.nodes:
+        if agent.kind != "python" and options.project.settings.nodes:
             result.notes += [_NODES_NOTE]
-        return result
+        if variant is None:
+            return PlannedCase(case, agent, takes, result, {})
+        result.variant = variant.name
+        takes = takes and takes.of_variant(variant.name)
+        agent = replace(agent, model=variant.model)
+        return PlannedCase(case, agent, takes, result, variant.environment)
 
     def recording_setup(self, name: str, cassette: Options) -> AbstractContextManager[None]:
         """A block of set-up, which has a cassette with this name if the run has takes."""

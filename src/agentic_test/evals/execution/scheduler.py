@@ -55,28 +55,6 @@ def _progress_bar(name: str, total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.advance(task)
 
 
-@contextmanager
-def _for_late_tasks(options: RunOptions) -> Iterator[None]:
-    """Keep intercepting for the asyncio tasks that agents start in a block and leave running."""
-    before = _tasks(options)
-    try:
-        yield
-    finally:
-        interception.hold_until_done(_tasks(options) - before)
-
-
-@contextmanager
-def _collecting_less_often(concurrency: int) -> Iterator[None]:
-    """Each attempt under way holds some hundred objects, which would trigger a collection each."""
-    before = gc.get_threshold()
-    if before[0]:
-        gc.set_threshold(max(before[0], 200 * concurrency), *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
-
-
 def _tasks(options: RunOptions) -> set[Any]:
     loop = options.loop or started_loop()
     return interception.pending_tasks(loop) if loop else set()
@@ -228,8 +206,14 @@ def _ready_for(plan: Sequence[PlannedCase], options: RunOptions) -> Iterator[Non
             stack.enter_context(QUEUE_WATCHER.held())
         if any(planned.agent.model for planned in plan):
             stack.enter_context(SIGNING_CLIENTS.held())
-        stack.enter_context(_for_late_tasks(options))
-        stack.enter_context(_collecting_less_often(options.concurrency))
+        # Keep intercepting for the asyncio tasks that agents start and leave running.
+        earlier = _tasks(options)
+        stack.callback(lambda: interception.hold_until_done(_tasks(options) - earlier))
+        # Each attempt under way holds some hundred objects, which would trigger a collection each.
+        youngest, *older = gc.get_threshold()
+        stack.callback(gc.set_threshold, youngest, *older)
+        if youngest:
+            gc.set_threshold(max(youngest, 200 * options.concurrency), *older)
         yield
 
 

@@ -100,9 +100,7 @@ class CaseBuilder:
             except TypeError as error:
                 raise SettingsError(f'"{path}" is not an agent. {error}') from None
         deps = settings.deps and self.project.load(settings.deps)
-        if settings.factory:
-            return AgentSpec(agent, settings.handoff_tools, is_factory=True, deps=deps)
-        return AgentSpec.of(agent, settings.handoff_tools, deps)
+        return AgentSpec(agent, settings.handoff_tools, deps, is_factory=bool(settings.factory))
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
         """The steps. A case that is not enabled imports nothing for them."""
@@ -152,7 +150,7 @@ class CaseBuilder:
         # A variant's own agent reads the variables as it is imported.
         with variables_set(variant.environment if variant else {}):
             # The agent comes first, because a judge may be in its module.
-            agent = self.agent(name) if case.enabled else AgentSpec.of(None)
+            agent = self.agent(name) if case.enabled else AgentSpec(None)
             built = self._eval_case(case)
         planned = self._planner.plan(built, agent, self.takes.of_case(case), variant)
         planned.result.agent = without_credentials(name)

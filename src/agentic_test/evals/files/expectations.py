@@ -19,14 +19,7 @@ from pydantic import (
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import (
-    answer,
-    judged,
-    limits,
-    metrics,
-    tools,
-    trajectory,
-)
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
 from agentic_test.evals.checks.answer import Custom, Text
 from agentic_test.evals.checks.check import Check, Resolver
 from agentic_test.evals.checks.metrics import Metric, Share
