@@ -14,7 +14,7 @@ from support.environment import DUMMY_KEYS
 from support.loopback import Loopback, as_json, ask, messages_of
 
 from agentic_test import use_cassette
-from agentic_test.dialects.base import without_tools
+from agentic_test.dialects.routing import DIALECTS
 
 HELPDESK = [ROOT / "examples/helpdesk/tests/cassettes"]
 
@@ -259,4 +259,5 @@ OWN, REMOTE = {"type": "function", "name": "own"}, {"type": "mcp", "server_label
     ],
 )
 def test_the_providers_tools_are_removed_wherever_they_are(sent, kept):
-    assert without_tools(sent, "input")[0] == kept
+    dialect = next(one for one in DIALECTS.values() if one.history_field == "input")
+    assert dialect.without_provider_tools(sent)[0] == kept
