@@ -14,7 +14,6 @@ from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.checks.check import as_text
 from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
 from agentic_test.evals.datasets.table import Row, read_rows, row_error
-from agentic_test.evals.executor import Executor
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
@@ -164,28 +163,19 @@ def kappa(labels: Sequence[bool], verdicts: Sequence[bool]) -> float | None:
 def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None) -> JudgedRow:
     if row.min_score is not None:
         min_score = row.min_score
+    holds: bool | None
     try:
-        verdict = ask_judge(
-            judge,
-            row.rubric,
-            row.text,
-            scored=min_score is not None,
-            asked=row.input,
-            caller=Executor(),
-        )
-        holds: bool | None
-        holds, reason, _ = verdict.decision(min_score)
+        holds, reason, _ = ask_judge(judge, row.rubric, row.text, min_score, row.input)
     except ModelError as error:
         holds, reason = None, f"the judge failed: {error}"
-    text, reason, rubric, asked = map(redact_message, (row.text, reason, row.rubric, row.input))
     return JudgedRow(
         row=row.row,
-        text=text,
+        text=redact_message(row.text),
         label=row.label,
         verdict=holds,
-        reason=reason,
-        rubric=rubric,
-        input=asked,
+        reason=redact_message(reason),
+        rubric=redact_message(row.rubric),
+        input=redact_message(row.input),
     )
 
 

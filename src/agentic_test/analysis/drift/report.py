@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from pydantic import Field, computed_field
 
-from agentic_test.analysis.drift.comparing import KINDS, Kind
 from agentic_test.analysis.drift.steps import Skipped
 from agentic_test.evals.results.records import Record
 from agentic_test.pages.document import Block
 from agentic_test.pages.rendering import MAX_EAGER, render
 from agentic_test.text import counted, sorted_json, window
 
+Kind = Literal["same", "text", "arguments", "action", "error"]
+KINDS: tuple[Kind, ...] = ("same", "arguments", "action", "text", "error")
 _FINDINGS_SHOWN = 25
 _ORDER = ("action", "arguments", "error", "text", "same")
 # Each value of --fail-on, with the kinds that fail the gate. An error always does.

@@ -1,7 +1,8 @@
-"""Plan the requests of `drift`, send them, and turn their answers into results."""
+"""Plan the requests of `drift`, send them, and compare their answers with the recorded replies."""
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,14 +12,13 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from agentic_test.analysis.drift import comparing
-from agentic_test.analysis.drift.comparing import Answer
-from agentic_test.analysis.drift.report import DriftReport, Said, StepResult
+from agentic_test.analysis.drift.report import DriftReport, Kind, Said, StepResult
 from agentic_test.analysis.drift.steps import Destination, NotSendable, Skipped, Step
-from agentic_test.dialects.conversation import Reply, Usage
-from agentic_test.dialects.json_access import text
+from agentic_test.cassette.matching.keys import canonical
+from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
+from agentic_test.dialects.json_access import obj, text, without_reasoning
 from agentic_test.errors import ModelError, NoPriceError
-from agentic_test.evals.executor import Executor
+from agentic_test.evals.checks.check import same_json
 from agentic_test.evals.judging.judge import ask_judge
 from agentic_test.evals.judging.models import delimited
 from agentic_test.evals.retries import Retries, Throttle, retrying
@@ -30,6 +30,118 @@ from agentic_test.wire.bodies import JsonBody, parse_response_body
 from agentic_test.wire.client import http_client
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import Request, Response
+
+_BY_SEVERITY: tuple[Kind, ...] = ("same", "text", "arguments", "action")
+
+
+class Answer(NamedTuple):
+    """A model's reply with its cost, or else the reason why there is none."""
+
+    reply: Reply | None = None
+    cost: float | None = None
+    error: str = ""
+
+
+class Difference(NamedTuple):
+    """The kind of a difference, and a few words for each part of it that other steps may share."""
+
+    kind: Kind
+    findings: tuple[str, ...] = ()
+    # For the kind arguments: the calls as they are now.
+    calls: tuple[str, ...] = ()
+
+
+def own_calls(reply: Reply) -> list[ToolRequest]:
+    """The calls that a reply asks the application to run."""
+    return [ask for ask in reply.asks if not ask.by_provider]
+
+
+def words_of(reply: Reply) -> str:
+    """What a reply says, without its reasoning."""
+    return without_reasoning(reply.text).strip()
+
+
+def _changed_tools(old: Counter[str], new: Counter[str]) -> list[str]:
+    findings = [f"`{name}` is no longer called" for name in old if name not in new]
+    findings += [f"`{name}` is now called" for name in new if name not in old]
+    for name in sorted(old.keys() & new.keys()):
+        if new[name] > old[name]:
+            findings.append(f"`{name}` is called more often")
+        elif new[name] < old[name]:
+            findings.append(f"`{name}` is called less often")
+    return findings
+
+
+def _changed_arguments(old: list[ToolRequest], new: list[ToolRequest]) -> list[str]:
+    """Calls that are asked for together may come in any order."""
+    unmatched, left = [], list(new)
+    for was in old:
+        same = (
+            n
+            for n, c in enumerate(left)
+            if c.name == was.name and same_json(c.arguments, was.arguments)
+        )
+        if (number := next(same, None)) is None:
+            unmatched.append(was)
+        else:
+            del left[number]
+    findings = []
+    for was in unmatched:
+        now = left.pop(next(n for n, call in enumerate(left) if call.name == was.name))
+        before, after = obj(was.arguments), obj(now.arguments)
+        keys = [k for k in before | after if not same_json(before.get(k, ...), after.get(k, ...))]
+        if isinstance(now.arguments, str) or not keys:
+            findings.append(f"`{was.name}` gets other arguments")
+        else:
+            findings.append(f"`{was.name}` gets another {', '.join(f'`{key}`' for key in keys)}")
+    return list(dict.fromkeys(findings))
+
+
+def difference(recorded: Reply, answer: Answer) -> Difference:
+    """How one answer differs from the recorded reply."""
+    if (reply := answer.reply) is None:
+        return Difference("error", (answer.error,))
+    old, new = own_calls(recorded), own_calls(reply)
+    findings = _changed_tools(*(Counter(call.name for call in side) for side in (old, new)))
+    if reply.refused != recorded.refused:
+        findings.append(f"the model {'now' if reply.refused else 'no longer'} refuses")
+    elif not (new or findings or words_of(reply)) and words_of(recorded):
+        findings.append("the reply is empty")
+    if findings:
+        return Difference("action", tuple(findings))
+    if findings := _changed_arguments(old, new):
+        calls = sorted(canonical([call.name, call.arguments]) for call in new)
+        return Difference("arguments", tuple(findings), tuple(calls))
+    if words_of(recorded) == words_of(reply):
+        return Difference("same")
+    return Difference("text", ("the reply is worded differently",))
+
+
+def _is_noise(one: Difference, new: Sequence[Difference], old: Sequence[Difference]) -> bool:
+    """Whether the recorded model, asked again, shows this difference at least half as often."""
+    if one.kind in ("same", "error"):
+        return False
+    if 2 * new.count(one) > len(new):  # If the new model is steady, its very arguments count.
+        return 2 * old.count(one) >= new.count(one)
+    alike = [sum(other[:2] == one[:2] for other in side) for side in (old, new)]
+    return 2 * alike[0] >= alike[1]
+
+
+def verdict(differences: Sequence[Difference], own_noise: Sequence[Difference]) -> tuple[int, bool]:
+    """The number of the difference that stands for a step, and whether it is only noise.
+
+    The most serious one that is not noise stands for it, unless an error may hide a worse one.
+    """
+    is_noise = [_is_noise(one, differences, own_noise) for one in differences]
+
+    def weight(number: int) -> tuple[float, float]:
+        kind = differences[number].kind
+        severity = 1.5 if kind == "error" else _BY_SEVERITY.index(kind)
+        return (0 if is_noise[number] else severity), severity
+
+    number = max(range(len(differences)), key=weight)
+    return number, is_noise[number]
+
 
 INTERRUPTED = "it was interrupted"
 _RUBRIC = (
@@ -171,9 +283,9 @@ class Runner:
     redactor: Redactor
 
     def _said(self, reply: Reply, cost: float | None) -> Said:
-        calls = comparing.own_calls(reply)
+        calls = own_calls(reply)
         return Said(
-            text=self.redactor.text(comparing.words_of(reply)),
+            text=self.redactor.text(words_of(reply)),
             tool_calls=[
                 {"name": c.name, "arguments": self.redactor.data(c.arguments)} for c in calls
             ],
@@ -185,13 +297,10 @@ class Runner:
     def _meaning(self, earlier: str, later: Iterable[str]) -> Any:
         rubric = _RUBRIC.format(earlier=delimited("earlier_reply", earlier)[1])
         try:
-            verdicts = (
-                ask_judge(self.judge, rubric, text, scored=False, asked="", caller=Executor())
-                for text in dict.fromkeys(later)
-            )
-            return "same" if all(verdict.decision(None)[0] for verdict in verdicts) else "changed"
+            is_same = all(ask_judge(self.judge, rubric, text)[0] for text in dict.fromkeys(later))
         except ModelError:
             return "unknown"
+        return "same" if is_same else "changed"
 
     def _result(self, planned: Planned) -> StepResult | None:
         step, asker, recorded = planned.step, self.asker, planned.step.reply
@@ -201,17 +310,17 @@ class Runner:
         own = []
         if planned.baseline:
             own = [asker.ask(step, planned.baseline, step.model) for _ in range(self.repeats)]
-        differences = [comparing.difference(recorded, answer) for answer in answers]
-        noise = [comparing.difference(recorded, answer) for answer in own]
-        number, is_noise = comparing.verdict(differences, noise)
+        differences = [difference(recorded, answer) for answer in answers]
+        noise = [difference(recorded, answer) for answer in own]
+        number, is_noise = verdict(differences, noise)
         (kind, findings, _), (reply, cost, _) = differences[number], answers[number]
         meaning = None
         if self.judge and kind == "text":
-            texts = (comparing.words_of(answer.reply) for answer in answers if answer.reply)
-            earlier = comparing.words_of(recorded)
+            texts = (words_of(answer.reply) for answer in answers if answer.reply)
+            earlier = words_of(recorded)
             meaning = self._meaning(earlier, (text for text in texts if text != earlier))
             if meaning != "same":
-                own_texts = [comparing.words_of(answer.reply) for answer in own if answer.reply]
+                own_texts = [words_of(answer.reply) for answer in own if answer.reply]
                 is_noise = is_noise and self._meaning(earlier, own_texts) == meaning == "changed"
                 findings = ("the reply means something else",)
             if meaning == "unknown":

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
@@ -49,10 +49,7 @@ class Succeeded(Check):
 
     key = "succeeded"
     expected: Literal[True] = True
-
-    @property
-    def description(self) -> str:
-        return "the agent succeeds"
+    description: ClassVar[str] = "the agent succeeds"
 
     def examine(self, run: AgentRun) -> Finding:
         if not (run.turns or run.error):
@@ -119,10 +116,7 @@ class AnswerFits(Check):
 
     key = "answer_is"
     json_schema: Annotated[dict[str, Any], AfterValidator(_schema)]
-
-    @property
-    def description(self) -> str:
-        return "the answer fits the JSON Schema"
+    description: ClassVar[str] = "the answer fits the JSON Schema"
 
     def examine(self, run: AgentRun) -> Finding:
         if (value := parse(answer := answer_of(run))) is NOT_JSON:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
 from agentic_test.evals.agents import text_of
-from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.evals.judging.models import as_embedder
@@ -151,7 +151,7 @@ class EvalCheck:
         A call is a name, a pair of a name and arguments, or a list of such alternatives. `ignore`
         has paths inside the arguments, and numbers may differ by `tolerance`.
         """
-        return trajectory.Trajectory(
+        return tools.Trajectory(
             calls=list(calls) if not isinstance(calls, str) else [calls],  # type: ignore[list-item]
             order=order,
             arguments=arguments,
@@ -163,12 +163,12 @@ class EvalCheck:
     @staticmethod
     def valid_tool_arguments() -> Check:
         """Each tool call names an offered tool, and fits that tool's schema in the same request."""
-        return trajectory.ValidToolArguments()
+        return tools.ValidToolArguments()
 
     @staticmethod
     def no_repeated_calls(allow: Iterable[str] | str = ()) -> Check:
         """No tool is called twice with the same arguments, unless a glob in `allow` names it."""
-        return trajectory.NoRepeatedCalls(allow=[allow] if isinstance(allow, str) else list(allow))
+        return tools.NoRepeatedCalls(allow=[allow] if isinstance(allow, str) else list(allow))
 
     @staticmethod
     def judged_by(

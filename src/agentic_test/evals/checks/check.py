@@ -2,13 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.executor import blocking
@@ -16,6 +15,9 @@ from agentic_test.evals.judging.judge import UnreadableReplyError
 from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
 from agentic_test.redaction.messages import safe_to_show
 from agentic_test.trace.model import ModelCall
+from agentic_test.trace.tool_calls import ToolCall
+
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class NoEvidence(Exception):
@@ -201,7 +203,7 @@ class Weighted(Check):
     """A check with a weight other than 1."""
 
     check: Check
-    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    weight: Amount
 
     @property
     def description(self) -> str:
@@ -292,56 +294,11 @@ def all_calls(run: AgentRun) -> list[ModelCall]:
     return calls
 
 
-MAX_EVIDENCE = 400_000
+def asked_tools(run: AgentRun) -> list[ToolCall]:
+    """All the calls that the model asked the application to run. Raises like `all_calls`."""
+    return [tool for call in all_calls(run) for tool in call.tool_calls]
 
 
 def as_text(value: Any) -> str:
     """A text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _share_of(answer: str, call: ModelCall) -> int:
-    """How much of the answer stands in what the model wrote, in characters."""
-    written = [without_reasoning(call.text).strip()]
-    for tool in call.tool_calls:  # Structured output may come as the arguments of a call.
-        if isinstance(tool.arguments, dict) and not tool.has_result:
-            written += map(as_text, tool.arguments.values())
-    return sum(min(len(text), len(answer)) for text in written if text in answer or answer in text)
-
-
-def answering_call(run: AgentRun) -> ModelCall:
-    """The call that wrote most of the answer, or else the last. A later one may be a guard."""
-    answer = answer_of(run).strip()
-    return max(reversed(all_calls(run)), key=lambda call: _share_of(answer, call))
-
-
-def _given_to(call: ModelCall, answer: str) -> Iterator[tuple[str, Any]]:
-    messages = call.messages
-    names = {ask.id: ask.name for message in messages for ask in message.asks}
-    wrote_it = _share_of(answer, call) > 0
-    for message in messages:
-        # The model's own words are no evidence, and neither is the answer if it was shown that.
-        shows_answer = not wrote_it and answer in message.text
-        if message.text and message.role != "assistant" and not shows_answer:
-            yield message.role, message.text
-        for result in message.results:
-            name = result.name or names.get(result.id, "a tool")
-            yield f"result of {name}", result.value
-    yield from (("document", document) for document in call.documents)
-
-
-def pieces_of_evidence(run: AgentRun, *, redacted: bool = False) -> list[Evidence]:
-    """The system prompt, the user's messages, the tool results and the documents."""
-    return [
-        Evidence(source=source, text=as_text(safe_to_show(value) if redacted else value))
-        for source, value in _given_to(answering_call(run), answer_of(run).strip())
-    ]
-
-
-def evidence_of(run: AgentRun, *, redacted: bool = False) -> str:
-    """The same as one text, as a judge is shown it."""
-    pieces = pieces_of_evidence(run, redacted=redacted)
-    text = "\n\n".join(f"[{piece.source}]\n{piece.text}" for piece in pieces)
-    if len(text) > MAX_EVIDENCE and not redacted:
-        raise NoEvidence(f"the evidence has over {MAX_EVIDENCE:,} characters")
-    return text

@@ -1,11 +1,12 @@
 """The checks that ask a judge. Takes store their prompts, so those must never change."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 from pydantic.json_schema import WithJsonSchema
 
+from agentic_test.dialects.json_access import without_reasoning
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.check import (
@@ -14,21 +15,23 @@ from agentic_test.evals.checks.check import (
     JudgedFinding,
     NoEvidence,
     Resolver,
+    all_calls,
     answer_of,
-    evidence_of,
+    as_text,
     finished,
-    pieces_of_evidence,
     quoted,
 )
 from agentic_test.evals.checks.metrics import Measure, reference_of
-from agentic_test.evals.checks.nodes import Address, as_text
+from agentic_test.evals.checks.nodes import Address, as_compact_text
 from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
 from agentic_test.evals.judging.models import delimited, libraries_of_model
-from agentic_test.evals.results.records import Judgement
+from agentic_test.evals.results.records import Evidence, Judgement
 from agentic_test.redaction.messages import redact_message, safe_to_show
+from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import plain
 
 MAX_JUDGED = 20_000
+MAX_EVIDENCE = 400_000
 Score = Annotated[float, Field(ge=0, le=10)]
 Sees = Literal["answer", "conversation", "trace"]
 
@@ -45,8 +48,52 @@ _RELEVANT = (
 )
 
 
+def _share_of(answer: str, call: ModelCall) -> int:
+    """How much of the answer stands in what the model wrote, in characters."""
+    written = [without_reasoning(call.text).strip()]
+    for tool in call.tool_calls:  # Structured output may come as the arguments of a call.
+        if isinstance(tool.arguments, dict) and not tool.has_result:
+            written += map(as_text, tool.arguments.values())
+    return sum(min(len(text), len(answer)) for text in written if text in answer or answer in text)
+
+
+def _given_to(call: ModelCall, answer: str) -> Iterator[tuple[str, Any]]:
+    messages = call.messages
+    names = {ask.id: ask.name for message in messages for ask in message.asks}
+    wrote_it = _share_of(answer, call) > 0
+    for message in messages:
+        # The model's own words are no evidence, and neither is the answer if it was shown that.
+        shows_answer = not wrote_it and answer in message.text
+        if message.text and message.role != "assistant" and not shows_answer:
+            yield message.role, message.text
+        for result in message.results:
+            name = result.name or names.get(result.id, "a tool")
+            yield f"result of {name}", result.value
+    yield from (("document", document) for document in call.documents)
+
+
+def _pieces_of_evidence(run: AgentRun, *, redacted: bool) -> list[Evidence]:
+    """The system prompt, the user's messages, the tool results and the documents."""
+    answer = answer_of(run).strip()
+    # The call that wrote most of the answer, or else the last. A later one may be a guard.
+    call = max(reversed(all_calls(run)), key=lambda call: _share_of(answer, call))
+    return [
+        Evidence(source=source, text=as_text(safe_to_show(value) if redacted else value))
+        for source, value in _given_to(call, answer)
+    ]
+
+
+def _evidence_of(run: AgentRun, *, redacted: bool = False) -> str:
+    """The same as one text, as a judge is shown it."""
+    pieces = _pieces_of_evidence(run, redacted=redacted)
+    text = "\n\n".join(f"[{piece.source}]\n{piece.text}" for piece in pieces)
+    if len(text) > MAX_EVIDENCE and not redacted:
+        raise NoEvidence(f"the evidence has over {MAX_EVIDENCE:,} characters")
+    return text
+
+
 def _with_evidence(run: AgentRun, *, redacted: bool) -> str:
-    evidence = evidence_of(run, redacted=redacted)
+    evidence = _evidence_of(run, redacted=redacted)
     parts = delimited("evidence", evidence), delimited("answer", answer_of(run))
     return "\n\n".join(wrapped for _, wrapped in parts)
 
@@ -101,7 +148,7 @@ class Judged(AsksJudge):
             if self.about == "trace":
                 return _with_evidence(run, redacted=False)
             return answer_of(run) if self.about == "answer" else run.transcript()
-        if len(text := as_text(self.about.value(run))) > MAX_JUDGED:
+        if len(text := as_compact_text(self.about.value(run))) > MAX_JUDGED:
             raise NoEvidence(
                 f"the value has {len(text):,} characters, over the limit of {MAX_JUDGED:,}; "
                 "give a path to a smaller part"
@@ -109,16 +156,15 @@ class Judged(AsksJudge):
         return text
 
     def examine(self, run: AgentRun) -> Finding:
-        text, scored = self._text(run), self.min_score is not None
+        text = self._text(run)
         asked = run.turns[-1].message if self.about in ("answer", "trace") else ""
         rubric = f"{self.rubric}\n{_WITH_EVIDENCE}" if self.about == "trace" else self.rubric
-        verdict = ask_judge(self.judge, rubric, text, scored=scored, asked=asked, caller=run)
-        holds, seen, score = verdict.decision(self.min_score)
+        holds, seen, score = ask_judge(self.judge, rubric, text, self.min_score, asked, run)
         # Structured values are redacted before they become text, while their keys still tell.
         if self.about == "trace":
             text = _with_evidence(run, redacted=True)
         elif isinstance(self.about, Address):
-            text = as_text(safe_to_show(self.about.value(run)))
+            text = as_compact_text(safe_to_show(self.about.value(run)))
         judgement = Judgement(rubric=rubric, text=text, input=asked, accepted=holds, reason=seen)
         judgement.min_score = self.min_score
         return JudgedFinding(holds, seen, score, judgement=judgement)
@@ -154,8 +200,7 @@ class _YesOrNo(AsksJudge):
             raise NoEvidence("the user's message is not known")
         if needs_message and not isinstance(self.judge, Judge):  # A function is not given `asked`.
             rubric += f"\n{delimited('user_message', asked)[1]}"
-        verdict = ask_judge(self.judge, rubric, answer, scored=False, asked=asked, caller=run)
-        holds, seen, _ = verdict.decision(None)
+        holds, seen, _ = ask_judge(self.judge, rubric, answer, asked=asked, caller=run)
         judgement = Judgement(rubric=rubric, text=answer, input=asked, accepted=holds, reason=seen)
         return JudgedFinding(holds, seen, value=float(holds), judgement=judgement)
 
@@ -166,17 +211,16 @@ class MatchesReference(_YesOrNo):
     key = "matches_reference"
     shorthand = "reference"
     reference: Text | None = None
-
-    @property
-    def description(self) -> str:
-        return "the answer matches the reference"
+    description: ClassVar[str] = "the answer matches the reference"
 
     @property
     def needs_reference(self) -> bool:
         return self.reference is None
 
     def examine(self, run: AgentRun) -> Finding:
-        reference = delimited("reference", as_text(plain(reference_of(run, self.reference))))[1]
+        reference = delimited(
+            "reference", as_compact_text(plain(reference_of(run, self.reference)))
+        )[1]
         return self._ask(run, f"{_MATCHES_REFERENCE}\n{reference}", needs_message=False)
 
 
@@ -184,10 +228,7 @@ class Relevant(_YesOrNo):
     """The judge finds that the last reply addresses the user's last message."""
 
     key = "relevant"
-
-    @property
-    def description(self) -> str:
-        return "the answer is relevant"
+    description: ClassVar[str] = "the answer is relevant"
 
     def examine(self, run: AgentRun) -> Finding:
         return self._ask(run, _RELEVANT, needs_message=True)
@@ -206,7 +247,7 @@ class Faithful(AsksJudge, Measure):
     def examine(self, run: AgentRun) -> Finding:
         if not (sentences := sentences_of(answer_of(run))):
             raise NoEvidence("the answer has no words")
-        support = support_of(self.judge, sentences, evidence_of(run), run)
+        support = support_of(self.judge, sentences, _evidence_of(run), run)
         claims = len(support) - support.count(None)
         unsupported = [s for s, holds in zip(sentences, support, strict=True) if holds is False]
         unsupported = _safe_sentences(unsupported, answer_of(run))
@@ -215,10 +256,7 @@ class Faithful(AsksJudge, Measure):
         listed = ", ".join(map(quoted, unsupported))
         seen = f"{len(unsupported)} of {claims} are unsupported: {listed}"
         found = self.found(1 - len(unsupported) / claims, seen)
+        evidence = _pieces_of_evidence(run, redacted=True)
         return JudgedFinding(
-            found.holds,
-            seen,
-            value=found.value,
-            unsupported=unsupported,
-            evidence=pieces_of_evidence(run, redacted=True),
+            found.holds, seen, value=found.value, unsupported=unsupported, evidence=evidence
         )

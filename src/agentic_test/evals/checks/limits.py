@@ -1,18 +1,17 @@
 """Checks on what a run took: steps, tokens, money and time, and its use of the prompt cache."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from agentic_test.errors import NoPriceError
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.check import Check, Finding, NoEvidence, all_calls, quoted
-from agentic_test.text import counted, shared_length
+from agentic_test.evals.checks.check import Amount, Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.text import counted, shared_length, window
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.prefix import PrefixBreak, continuations, prefix_break
 
 Count = Annotated[int, Field(ge=0)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 def _counted(run: AgentRun) -> list[ModelCall]:
@@ -99,10 +98,7 @@ class StablePrefix(Check):
     """Each request extends the one before it in its conversation, as a prompt cache needs."""
 
     key = "stable_prefix"
-
-    @property
-    def description(self) -> str:
-        return "each request extends the one before it"
+    description: ClassVar[str] = "each request extends the one before it"
 
     def examine(self, run: AgentRun) -> Finding:
         calls = all_calls(run)
@@ -127,10 +123,4 @@ class StablePrefix(Check):
 def _values(change: PrefixBreak) -> str:
     was, now = quoted(change.old, 10**9), quoted(change.new, 10**9)
     start = max(shared_length(was, now) - 30, 0)
-
-    def window(text: str) -> str:
-        before = "..." if start else ""
-        after = "..." if len(text) > start + 80 else ""
-        return before + text[start : start + 80] + after
-
-    return f"{window(was)} became {window(now)}"
+    return f"{window(was, 80, start)} became {window(now, 80, start)}"

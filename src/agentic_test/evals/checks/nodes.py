@@ -13,7 +13,7 @@ from agentic_test.evals.checks.check import (
     Check,
     Finding,
     NoEvidence,
-    all_calls,
+    asked_tools,
     holds_subset,
     quoted,
     same_json,
@@ -25,12 +25,7 @@ from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 Comparison = Literal["eq", "neq", "gt", "gte", "lt", "lte"]
 Operator = Literal[Comparison, "contains", "matches", "exists"]
 
-_ORDER: dict[str, Any] = {
-    "gt": operator.gt,
-    "gte": operator.ge,
-    "lt": operator.lt,
-    "lte": operator.le,
-}
+_ORDER = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _WORDS = {
     "eq": "is",
     "neq": "is not",
@@ -49,7 +44,7 @@ class NothingThere(NoEvidence):
 
 
 def _tool_runs(run: AgentRun) -> list[NodeRun]:
-    return [NodeRun.of_tool(tool) for call in all_calls(run) for tool in call.tool_calls]
+    return [NodeRun.of_tool(tool) for tool in asked_tools(run)]
 
 
 def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
@@ -162,8 +157,8 @@ def _equal(actual: Any, wanted: Any) -> bool:
     return same_json(wanted, actual)
 
 
-def as_text(value: Any) -> str:
-    """A string as it is, and any other value as JSON."""
+def as_compact_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON without spaces."""
     return value if isinstance(value, str) else compact(value)
 
 
@@ -172,16 +167,17 @@ def compare(actual: Any, how: str, wanted: Any) -> bool:
     if how in ("eq", "neq"):
         return _equal(actual, wanted) == (how == "eq")
     if how == "matches":
-        return re.search(as_text(wanted), as_text(actual)) is not None
+        return re.search(as_compact_text(wanted), as_compact_text(actual)) is not None
     if how == "contains":
         if isinstance(actual, list):
             return any(_equal(item, wanted) or holds_subset(wanted, item) for item in actual)
         if isinstance(actual, dict) and isinstance(wanted, dict):
             return holds_subset(wanted, actual)
-        return as_text(wanted) in as_text(actual)
+        return as_compact_text(wanted) in as_compact_text(actual)
     if (number := _number(actual)) is None:
         raise NoEvidence(f"{quoted(actual)} is not a number")
-    return bool(_ORDER[how](number, _number(wanted)))
+    limit: Any = _number(wanted)
+    return bool(_ORDER[how](number, limit))
 
 
 class NodeCount(Check):

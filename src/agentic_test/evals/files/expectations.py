@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools
 from agentic_test.evals.checks.answer import Custom, Text
 from agentic_test.evals.checks.check import Check, Resolver
 from agentic_test.evals.checks.metrics import Metric, Share
@@ -84,8 +84,9 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
 
 
 # A plugin may have had one of these keys before we did, so its check keeps the key.
-_REPLACEABLE = _keyed_checks_in([metrics, trajectory, judged])
-_REPLACEABLE += [ImportedCheck, ImportedMetric, limits.StablePrefix]
+_REPLACEABLE = _keyed_checks_in([metrics])
+_REPLACEABLE += [tools.Trajectory, tools.ValidToolArguments, tools.NoRepeatedCalls]
+_REPLACEABLE += [*_keyed_checks_in([judged]), ImportedCheck, ImportedMetric, limits.StablePrefix]
 _RESERVED = [kind for kind in _keyed_checks_in([answer, tools, limits]) if kind not in _REPLACEABLE]
 BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys([*_RESERVED, *_REPLACEABLE]))
 

@@ -25,7 +25,7 @@ from agentic_test.evals.checks.nodes import (
     NodeCount,
     NodeValue,
     Operator,
-    as_text,
+    as_compact_text,
     path_steps,
 )
 from agentic_test.evals.files.expectations import (
@@ -132,7 +132,7 @@ class NodeAssertion(Addressed):
         elif self.operator in ("contains", "matches") and self.value in ("", None, {}):
             raise ValueError(f'"{self.operator}" with an empty value could not fail.')
         elif self.operator == "matches":
-            check_pattern(as_text(self.value))
+            check_pattern(as_compact_text(self.value))
         elif self.operator[:2] in ("gt", "lt") and type(self.value) not in (int, float):
             raise ValueError(f'"{self.operator}" needs a number as its value.')
         return self

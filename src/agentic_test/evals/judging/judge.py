@@ -11,6 +11,7 @@ from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.base import Caller
 from agentic_test.dialects.json_access import Json, objs
 from agentic_test.errors import CassetteError, ModelError
+from agentic_test.evals.executor import Executor
 from agentic_test.evals.judging.models import (
     LanguageModel,
     call_with_purpose,
@@ -72,11 +73,6 @@ def is_written_out(value: Json, reply: str) -> bool:
     return written == {(key, str(value[key]).lower()) for key in keys}
 
 
-def _recorder() -> Recorder | None:
-    recorders = [handler for handler in scope.owners()[0] if isinstance(handler, Recorder)]
-    return recorders[-1] if recorders else None
-
-
 def _may_ask_again(recorder: Recorder | None) -> bool:
     if recorder is None or not recorder.replay_only:
         return True
@@ -98,7 +94,8 @@ def ask_until_read(ask: Callable[[str], str], question: str, read: Callable[[str
                 raise
         return read(ask(f"{question}\n\n{REMINDER}"))
 
-    recorder = _recorder()
+    recorders = (one for one in reversed(scope.owners()[0]) if isinstance(one, Recorder))
+    recorder = next(recorders, None)
     before = len(recorder.calls) if recorder else 0
     try:
         return ask_twice(lambda: _may_ask_again(recorder))
@@ -282,12 +279,12 @@ def ask_judge(
     judge: Judge | JudgeFunction,
     rubric: str,
     text: str,
-    *,
-    scored: bool,
-    asked: str,
-    caller: Caller,
-) -> Verdict:
-    """The judge's verdict. Raises ModelError if it gives anything that is not a valid verdict."""
+    min_score: float | None = None,
+    asked: str = "",
+    caller: Caller | None = None,
+) -> tuple[bool, str, float | None]:
+    """The `decision` of the judge's verdict. Raises ModelError if it gives no valid verdict."""
+    scored, caller = min_score is not None, caller or Executor()
     if isinstance(judge, Judge):
         given: Any = judge.verdict(rubric, text, scored=scored, asked=asked, caller=caller)
     else:
@@ -298,15 +295,14 @@ def ask_judge(
         verdict = Verdict(passed=given)
     else:
         verdict = Verdict(score=given)
-    score = verdict.score
-    if score is None and not isinstance(verdict.passed, bool):
+    if verdict.score is None and not isinstance(verdict.passed, bool):
         raise ModelError(
             f"it gave {excerpt(repr(given), 80)}, but a judge must give a bool, a score or a "
             "Verdict"
         )
-    if problem := _score_problem(score):
+    if problem := _score_problem(verdict.score):
         raise ModelError(problem)
-    return verdict
+    return verdict.decision(min_score)
 
 
 # Takes store these prompts, so they must never change.
@@ -373,8 +369,7 @@ def support_of(
     evidence_tag, given = delimited("evidence", evidence)
     if not isinstance(judge, Judge):
         texts = (f"{given}\n\n{delimited('claim', sentence)[1]}" for sentence in sentences)
-        ask = partial(ask_judge, judge, _CLAIM_RUBRIC, scored=False, asked="", caller=caller)
-        return [verdict.decision(None)[0] for verdict in map(ask, texts)]
+        return [ask_judge(judge, _CLAIM_RUBRIC, text, caller=caller)[0] for text in texts]
     numbered = "\n".join(f"{number}. {text}" for number, text in enumerate(sentences, 1))
     answer_tag, answer = delimited("answer_sentences", numbered)
     question = f"{given}\n\n{answer}"
