@@ -252,16 +252,12 @@ def _variant_values(cases: Sequence[CaseResult], shown: Sequence[ShownCase]) -> 
     variants = by_variant(cases)
     grid = _grid(shown) if len(variants) > 1 else []
     # A run that was cut short may have more attempts for one variant than for another.
-    costs = [
-        (totals.cost / totals.attempts, Mark(totals.pass_rate, name))
-        for name, totals in variants.items()
-        if totals.cost is not None
-    ]
-    tokens = [
-        (totals.tokens / totals.attempts, Mark(totals.pass_rate, name))
-        for name, totals in variants.items()
-        if totals.attempts
-    ]
+    costs, tokens = [], []
+    for name, totals in variants.items():
+        if totals.cost is not None:
+            costs.append((totals.cost / totals.attempts, Mark(totals.pass_rate, name)))
+        if totals.attempts:
+            tokens.append((totals.tokens / totals.attempts, Mark(totals.pass_rate, name)))
     is_priced = len(costs) == len(tokens)
     return {
         "variants": list(variants),

@@ -363,13 +363,8 @@ class CaseResult(Record):
     def check_rates(self) -> list[tuple[str, float]]:
         """Each check in order, with the share of attempts in which it passed."""
         checks = max((attempt.checks for attempt in self.attempts), key=len, default=[])
-        passes = [
-            sum(n < len(attempt.checks) and attempt.checks[n].passed for attempt in self.attempts)
-            for n in range(len(checks))
-        ]
-        return [
-            (c.description, p / len(self.attempts)) for c, p in zip(checks, passes, strict=True)
-        ]
+        passes = Counter(n for t in self.attempts for n, c in enumerate(t.checks) if c.passed)
+        return [(c.description, passes[n] / len(self.attempts)) for n, c in enumerate(checks)]
 
 
 def base_title(case: CaseResult) -> str:

@@ -145,19 +145,15 @@ class EvalReport(Record):
         for key in ("metrics", "tags", "variants"):
             data[key] = {n: v.model_dump(by_alias=True) for n, v in getattr(self, key).items()}
         usage = self.usage
-        # The cases keep their place after the name.
-        return (
-            {"name": self.name, "cases": []}
-            | data
-            | {
-                "cost": self.cost,
-                "version": 1,
-                "passRate": self.pass_rate,
-                "interval": list(self.interval),
-                "tokens": {"input": usage.input_tokens, "output": usage.output_tokens},
-                "gate": self.gate.model_dump(by_alias=True),
-            }
-        )
+        data |= {
+            "cost": self.cost,
+            "version": 1,
+            "passRate": self.pass_rate,
+            "interval": list(self.interval),
+            "tokens": {"input": usage.input_tokens, "output": usage.output_tokens},
+            "gate": self.gate.model_dump(by_alias=True),
+        }
+        return {"name": self.name, "cases": []} | data  # The cases keep their place after the name.
 
     def to_dict(self) -> dict[str, Any]:
         """The data of the JSON report, which docs/formats.md describes."""

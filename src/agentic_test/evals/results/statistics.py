@@ -7,15 +7,16 @@ from functools import cache
 from math import atan, comb, cos, lcm, pi, sin, sqrt
 from statistics import NormalDist, fmean, stdev
 
+_CONFIDENCE = 0.95
 # Past this many steps of counting, the normal approximation is as good and much quicker.
 _EXACT_WORK = 3_000_000
 
 
-def wilson(passes: int, attempts: int, confidence: float = 0.95) -> tuple[float, float]:
+def wilson(passes: int, attempts: int) -> tuple[float, float]:
     """The Wilson score interval of a pass rate."""
     if not attempts:
         return 0.0, 1.0
-    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
     middle = (passes + z * z / 2) / (attempts + z * z)
     half = z * sqrt(passes * (attempts - passes) / attempts + z * z / 4) / (attempts + z * z)
     # At the ends, rounding would give a value just beside 0 or 1.
@@ -52,22 +53,22 @@ def _t_within(t: float, freedom: int) -> float:
 
 
 @cache
-def _t_quantile(freedom: int, confidence: float) -> float:
+def _t_quantile(freedom: int) -> float:
     low, high = 0.0, 1e4
     for _ in range(60):
         middle = (low + high) / 2
-        if _t_within(middle, freedom) < confidence:
+        if _t_within(middle, freedom) < _CONFIDENCE:
             low = middle
         else:
             high = middle
     return high
 
 
-def mean_interval(values: Sequence[float], confidence: float = 0.95) -> tuple[float, float] | None:
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
     """The t interval of a mean, or None for fewer than two values."""
     if len(values) < 2:
         return None
-    half = _t_quantile(len(values) - 1, confidence) * stdev(values) / sqrt(len(values))
+    half = _t_quantile(len(values) - 1) * stdev(values) / sqrt(len(values))
     return fmean(values) - half, fmean(values) + half
 
 
