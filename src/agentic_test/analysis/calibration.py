@@ -12,8 +12,14 @@ from pydantic import Field
 
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.checks.check import as_text
-from agentic_test.evals.datasets.examples import columns_of, find_column, is_blank
-from agentic_test.evals.datasets.table import Row, read_rows, row_error
+from agentic_test.evals.datasets.examples import (
+    Row,
+    columns_of,
+    find_column,
+    is_blank,
+    read_rows,
+    row_error,
+)
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record

@@ -136,7 +136,7 @@ class RunningCall:
         self._time_left = time_left
         self._ending: Future[Ending] = Future()
         self.context = contextvars.copy_context()
-        self.cancel: Callable[[], object] = bool
+        self.cancel: Callable[[], object] = lambda: None
 
     def end(self, ending: Ending) -> None:
         """Give the call its result or its error, unless we have stopped waiting for it."""

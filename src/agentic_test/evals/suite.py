@@ -17,7 +17,7 @@ from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner, report_for
 from agentic_test.evals.execution.scheduler import run_plan
-from agentic_test.evals.execution.variants import of_models
+from agentic_test.evals.execution.variants import Variant, of_models
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.takes import SuiteTakes
 from agentic_test.project.settings import find_project
@@ -110,12 +110,14 @@ class EvalSuite:
         takes = None
         if folder := given.get("cassettes"):
             takes = SuiteTakes(Path(folder), self.name, self._defined_in)
-        planner, models = Planner(options, takes), given.get("models") or ()
-        variants = of_models([models] if isinstance(models, str) else models)
+        planner, models = Planner(options, takes), given.get("models")
+        variants: list[Variant | None] = [None]
+        if models:
+            variants = [*of_models([models] if isinstance(models, str) else models)]
         plan: list[PlannedCase] = []
         for case in self.cases:
             own = takes.of_case(case) if takes else None
-            plan += (planner.plan(case, spec, own, variant) for variant in variants or [None])
+            plan += (planner.plan(case, spec, own, variant) for variant in variants)
         planner.set_up(options.cassette, given.get("setup"))
         report = report_for(self.name, plan)
         run_plan(plan, report, options, cancelled=cancelled)

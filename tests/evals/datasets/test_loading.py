@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.command import command, echo_project, report, write
 
 from agentic_test import EvalCheck, EvalSuite, InputError, load_cases
-from agentic_test.evals.datasets import table
+from agentic_test.evals.datasets import examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*any answer passes")
 CLEAN = 'ID,Question,Expected_Output,tags,zip\na,"Hi, you",HI,"x, y",007\nb,"two\nlines",,,1.50\n'
@@ -106,7 +106,7 @@ def test_a_fault_is_named_with_its_row(name, content, message):
 
 @pytest.mark.parametrize("limit", ["MAX_SIZE", "MAX_ROWS"])
 def test_a_file_past_a_limit_is_refused(limit, monkeypatch):
-    monkeypatch.setattr(table, limit, 1 if limit == "MAX_ROWS" else 8)
+    monkeypatch.setattr(examples, limit, 1 if limit == "MAX_ROWS" else 8)
     with pytest.raises(InputError, match=r"over .*Split it"):
         load_cases(saved("a.csv", "input\na\nb"))
 

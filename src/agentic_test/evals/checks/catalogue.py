@@ -20,6 +20,10 @@ def _where(where: Where) -> Any:
     return dict(where) if isinstance(where, Mapping) else where
 
 
+def _as_list(given: Iterable[Any]) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
+
+
 class EvalCheck:
     """Makes the built-in checks. A check that cannot decide fails, and so does its negation."""
 
@@ -73,9 +77,7 @@ class EvalCheck:
         names: Sequence[str], order: Literal["exact", "in_order", "any_order"] = "exact"
     ) -> Check:
         """The model called these tools. `in_order` and `any_order` allow other calls too."""
-        return tools.ToolSequence(
-            names=[names] if isinstance(names, str) else list(names), order=order
-        )
+        return tools.ToolSequence(names=_as_list(names), order=order)
 
     @staticmethod
     def max_steps(limit: int) -> Check:
@@ -152,10 +154,10 @@ class EvalCheck:
         has paths inside the arguments, and numbers may differ by `tolerance`.
         """
         return tools.Trajectory(
-            calls=list(calls) if not isinstance(calls, str) else [calls],  # type: ignore[list-item]
+            calls=_as_list(calls),
             order=order,
             arguments=arguments,
-            ignore=[ignore] if isinstance(ignore, str) else list(ignore),
+            ignore=_as_list(ignore),
             tolerance=tolerance,
             at_least=at_least,
         )
@@ -168,7 +170,7 @@ class EvalCheck:
     @staticmethod
     def no_repeated_calls(allow: Iterable[str] | str = ()) -> Check:
         """No tool is called twice with the same arguments, unless a glob in `allow` names it."""
-        return tools.NoRepeatedCalls(allow=[allow] if isinstance(allow, str) else list(allow))
+        return tools.NoRepeatedCalls(allow=_as_list(allow))
 
     @staticmethod
     def judged_by(

@@ -100,23 +100,20 @@ class AnswerEquals(Check):
 
     @property
     def description(self) -> str:
-        expected = "the reference" if self._given is None else quoted(plain(self.expected))
+        expected = "the reference" if self.needs_reference else quoted(plain(self.expected))
         return f"the answer equals {expected}"
 
     @property
     def needs_reference(self) -> bool:
-        return self._given is None
-
-    @property
-    def _given(self) -> Any:
-        return None if self.expected is True else self.expected
+        return self.expected is None or self.expected is True
 
     def _normal(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
         return text.casefold() if self.ignore_case else text
 
     def examine(self, run: AgentRun) -> Finding:
-        answer, expected = answer_of(run), plain(reference_of(run, self._given))
+        given = None if self.needs_reference else self.expected
+        answer, expected = answer_of(run), plain(reference_of(run, given))
         if isinstance(expected, str) and self._normal(expected) == self._normal(answer):
             return Finding(True, "it does")
         # A text that spells an object or a list is JSON. One that spells a number stays text.
@@ -125,7 +122,7 @@ class AnswerEquals(Check):
         holds = value is not NOT_JSON and not isinstance(value, str)
         holds = holds and same_json(value, parse(answer))
         seen = f"the answer is {quoted(answer)}"
-        if self._given is None:
+        if self.needs_reference:
             seen += f" and the reference is {quoted(expected)}"
         return Finding(holds, seen)
 

@@ -43,10 +43,6 @@ class NothingThere(NoEvidence):
     """The node ran, and the path finds nothing in it."""
 
 
-def _tool_runs(run: AgentRun) -> list[NodeRun]:
-    return [NodeRun.of_tool(tool) for tool in asked_tools(run)]
-
-
 def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
     """The runs of a named node or of a tool. Raises NoEvidence if the name is unknown."""
     if node in run.named_nodes:
@@ -57,7 +53,7 @@ def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
             f'"{node}" is neither a node in the settings nor a tool that was offered to the model.'
             + did_you_mean(node, known)
         )
-    return [one for one in _tool_runs(run) if one.id == node]
+    return [one for one in map(NodeRun.of_tool, asked_tools(run)) if one.id == node]
 
 
 def _runs_of_type(run: AgentRun, kind: str) -> list[NodeRun]:
@@ -70,7 +66,7 @@ def _runs_of_type(run: AgentRun, kind: str) -> list[NodeRun]:
             )
         return named
     # A tool that the settings name too is seen twice: on the wire and as it runs.
-    asked = _tool_runs(run)
+    asked = list(map(NodeRun.of_tool, asked_tools(run)))
     on_wire = {one.id for one in asked}
 
     def names(one: NodeRun) -> set[str]:

@@ -216,7 +216,6 @@ class _Entry:
 
 
 def _entry_type(kind: type[Check]) -> Any:
-    """The type of a check's value under `expect`."""
     entry = _Entry(kind)
     validator = WrapValidator(entry.check, json_schema_input_type=entry.written_type())
     one = Annotated[kind, validator]  # type: ignore[valid-type]
