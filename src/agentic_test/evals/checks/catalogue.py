@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
 from agentic_test.evals.agents import text_of
-from agentic_test.evals.checks import answer, judged, limits, metrics, tools, trajectory
+from agentic_test.evals.checks import answer, judged, limits, metrics, tools
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, as_judge
 from agentic_test.evals.judging.models import as_embedder
@@ -18,6 +18,10 @@ Where = Mapping[str, Any] | Callable[[dict[str, Any]], Any] | None
 
 def _where(where: Where) -> Any:
     return dict(where) if isinstance(where, Mapping) else where
+
+
+def _as_list(given: Iterable[Any]) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 class EvalCheck:
@@ -73,9 +77,7 @@ class EvalCheck:
         names: Sequence[str], order: Literal["exact", "in_order", "any_order"] = "exact"
     ) -> Check:
         """The model called these tools. `in_order` and `any_order` allow other calls too."""
-        return tools.ToolSequence(
-            names=[names] if isinstance(names, str) else list(names), order=order
-        )
+        return tools.ToolSequence(names=_as_list(names), order=order)
 
     @staticmethod
     def max_steps(limit: int) -> Check:
@@ -151,11 +153,11 @@ class EvalCheck:
         A call is a name, a pair of a name and arguments, or a list of such alternatives. `ignore`
         has paths inside the arguments, and numbers may differ by `tolerance`.
         """
-        return trajectory.Trajectory(
-            calls=list(calls) if not isinstance(calls, str) else [calls],  # type: ignore[list-item]
+        return tools.Trajectory(
+            calls=_as_list(calls),
             order=order,
             arguments=arguments,
-            ignore=[ignore] if isinstance(ignore, str) else list(ignore),
+            ignore=_as_list(ignore),
             tolerance=tolerance,
             at_least=at_least,
         )
@@ -163,12 +165,12 @@ class EvalCheck:
     @staticmethod
     def valid_tool_arguments() -> Check:
         """Each tool call names an offered tool, and fits that tool's schema in the same request."""
-        return trajectory.ValidToolArguments()
+        return tools.ValidToolArguments()
 
     @staticmethod
     def no_repeated_calls(allow: Iterable[str] | str = ()) -> Check:
         """No tool is called twice with the same arguments, unless a glob in `allow` names it."""
-        return trajectory.NoRepeatedCalls(allow=[allow] if isinstance(allow, str) else list(allow))
+        return tools.NoRepeatedCalls(allow=_as_list(allow))
 
     @staticmethod
     def judged_by(
