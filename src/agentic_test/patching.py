@@ -6,6 +6,7 @@ placeholder keys and the code of mocked functions.
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 import threading
@@ -102,6 +103,31 @@ class AttributePatch:
                     setattr(owner, self._name, original)
                 del self._replaced[index]
                 return
+
+
+# The function that a `CallPatch` has replaced.
+Original = Callable[..., Any]
+
+
+def wrapped(function: Callable[..., Any], original: Original) -> Callable[..., Any]:
+    """`function` with `original` as its first argument. Unlike a partial, it can be a method."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return function(original, *args, **kwargs)
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return await function(original, *args, **kwargs)
+
+    return async_wrapper if inspect.iscoroutinefunction(function) else wrapper
+
+
+class CallPatch(AttributePatch):
+    """Sends the calls of `owner.name` to `function`, with the original as its first argument."""
+
+    def __init__(self, owner: object, name: str, function: Any, *, in_subclass: bool = False):
+        super().__init__(owner, name, functools.partial(wrapped, function), in_subclass=in_subclass)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,11 @@ time-machine cannot do this. It moves the date, and leaves `sleep` and the monot
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, Self
 
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler
 
@@ -67,25 +66,19 @@ def _real_seconds(seconds: float) -> float:
     return 0
 
 
-def _wrap_sleep(sleep: Callable[[float], None]) -> Callable[[float], None]:
-    def wrapper(seconds: float) -> None:
-        sleep(_real_seconds(seconds))
-
-    return wrapper
+def _sleep(sleep: Original, seconds: float) -> None:
+    sleep(_real_seconds(seconds))
 
 
-def _wrap_async_sleep(sleep: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def wrapper(delay: float, *args: Any, **kwargs: Any) -> Any:
-        return await sleep(_real_seconds(delay), *args, **kwargs)
-
-    return wrapper
+async def _async_sleep(sleep: Original, delay: float, *args: Any, **kwargs: Any) -> Any:
+    return await sleep(_real_seconds(delay), *args, **kwargs)
 
 
 def _async_sleep_patches(module: ModuleType) -> list[Patch]:
-    return [AttributePatch(module, "sleep", _wrap_async_sleep)]
+    return [CallPatch(module, "sleep", _async_sleep)]
 
 
 _PATCHER = Patcher(
-    AttributePatch(time, "sleep", _wrap_sleep),
+    CallPatch(time, "sleep", _sleep),
     on_import={"asyncio": _async_sleep_patches, "anyio": _async_sleep_patches},
 )

@@ -12,11 +12,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import scope
 from agentic_test.wire.calls import ForkWatch, Handler
 from agentic_test.wire.patch_table import CLIENTS, THREAD_POOLS, factories
@@ -60,16 +59,17 @@ def pending_tasks(loop: Any = None) -> set[Any]:
     return tasks - {current}
 
 
+def _hold() -> Callable[..., None]:
+    """Keep the libraries patched until the returned function is called, with any arguments."""
+    held = ExitStack()
+    held.enter_context(_PATCHER.held())
+    return lambda *_: held.close()
+
+
 def hold_until_done(tasks: set[Any]) -> None:
     """Keep the libraries patched for tasks that outlive their block."""
     for task in tasks:
-        held = ExitStack()
-        held.enter_context(activated())
-        task.get_loop().call_soon_threadsafe(task.add_done_callback, partial(_release, held))
-
-
-def _release(held: ExitStack, task: object) -> None:
-    held.close()
+        task.get_loop().call_soon_threadsafe(task.add_done_callback, _hold())
 
 
 def _before_fork() -> None:
@@ -87,80 +87,67 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
-def _held_for(job: scope.Job) -> ExitStack:
-    held = ExitStack()
-    if job.scope:
-        held.enter_context(activated())
-    return held
-
-
-def _wrap_thread_start(start: Callable[..., None]) -> Callable[..., None]:
+def _start_thread(start: Original, thread: threading.Thread, *args: Any, **kwargs: Any) -> Any:
     """Make a new thread inherit the scope of the code that starts it."""
+    job = scope.Job(scope.to_pass_on(), pooled=False)
+    scope.assign(thread, job)
+    if not job.scope or thread.ident is not None:
+        return start(thread, *args, **kwargs)
+    run, release = thread.run, _hold()
 
-    def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
-        job = scope.Job(scope.to_pass_on(), pooled=False)
-        scope.assign(thread, job)
-        if not job.scope or thread.ident is not None:
-            return start(thread, *args, **kwargs)
-        with _held_for(job) as held:
-            run, until_done = thread.run, ExitStack()
+    def run_and_release() -> None:
+        try:
+            vars(thread).pop("run", None)
+            run()
+        finally:
+            release()
 
-            def run_and_release() -> None:
-                with until_done:
-                    vars(thread).pop("run", None)
-                    run()
-
-            until_done.push(held.pop_all())
-            vars(thread)["run"] = run_and_release
-            try:
-                start(thread, *args, **kwargs)
-            except Exception:
-                until_done.close()
-                raise
-
-    return wrapper
+    vars(thread)["run"] = run_and_release
+    try:
+        return start(thread, *args, **kwargs)
+    except Exception:
+        release()
+        raise
 
 
-def _wrap_executor_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
+def _submit(
+    submit: Original, pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Make work in a ThreadPoolExecutor belong to the code that submitted it."""
-
-    def wrapper(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        job = scope.Job(scope.to_pass_on(), pooled=True)
-        # The pool's own threads belong to nobody, whoever causes them to start.
-        with _held_for(job) as held, scope.using(()):
-            future = submit(pool, lambda: job.run(function, *args, **kwargs))
-            until_done = held.pop_all()
-        future.add_done_callback(lambda _: until_done.close())
-        return future
-
-    return wrapper
+    job = scope.Job(scope.to_pass_on(), pooled=True)
+    # The pool's own threads belong to nobody, whoever causes them to start.
+    with ExitStack() as held, scope.using(()):
+        if job.scope:
+            held.enter_context(_PATCHER.held())
+        future = submit(pool, lambda: job.run(function, *args, **kwargs))
+        until_done = held.pop_all()
+    future.add_done_callback(lambda _: until_done.close())
+    return future
 
 
-def _wrap_thread_pool_method(method: Callable[..., Any]) -> Callable[..., Any]:
+def _submit_to_thread_pool(
+    method: Original, pool: Any, func: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     """The same for a method of multiprocessing's ThreadPool that takes a function first."""
+    origin = scope.Job(scope.to_pass_on(), pooled=True)
 
-    def wrapper(pool: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        origin = scope.Job(scope.to_pass_on(), pooled=True)
+    def work(*args: Any, **kwargs: Any) -> Any:
+        return origin.sibling().run(func, *args, **kwargs)
 
-        def work(*args: Any, **kwargs: Any) -> Any:
-            return origin.sibling().run(func, *args, **kwargs)
-
-        return method(pool, work if origin.scope else func, *args, **kwargs)
-
-    return wrapper
+    return method(pool, work if origin.scope else func, *args, **kwargs)
 
 
 def _pool_patches(module: ModuleType) -> list[Patch]:
     if module.__name__ == "concurrent.futures.thread":
-        return [AttributePatch(module.ThreadPoolExecutor, "submit", _wrap_executor_submit)]
+        return [CallPatch(module.ThreadPoolExecutor, "submit", _submit)]
     # A pool of processes shares these methods, and must be left alone.
     return [
-        AttributePatch(module.ThreadPool, name, _wrap_thread_pool_method, in_subclass=True)
+        CallPatch(module.ThreadPool, name, _submit_to_thread_pool, in_subclass=True)
         for name in ("apply_async", "_map_async", "imap", "imap_unordered")
     ]
 
 
 _PATCHER: Patcher = Patcher(
-    AttributePatch(threading.Thread, "start", _wrap_thread_start),
+    CallPatch(threading.Thread, "start", _start_thread),
     on_import=factories(THREAD_POOLS, _pool_patches) | factories(CLIENTS),
 )

@@ -1,7 +1,7 @@
 """Decide which handlers own the code that is running now.
 
 A scope is a tuple of handlers, outermost first. Tasks inherit it through a context variable, and
-threads through the wrappers in `wire.threads`.
+threads through the wrappers in `wire.interception`.
 """
 
 import copy
@@ -84,6 +84,11 @@ def current_task() -> Any:
         return asyncio and asyncio.current_task()
     except (RuntimeError, AttributeError):  # No loop runs here, or asyncio is half imported.
         return None
+
+
+def current_caller() -> Any:
+    """The running asyncio task, or else this thread."""
+    return current_task() or threading.current_thread()
 
 
 def _given() -> Scope:

@@ -15,14 +15,14 @@ import hashlib
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple, Protocol
 
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.wire import scope
 from agentic_test.wire.bodies import JsonBody, StreamBody
-from agentic_test.wire.calls import is_sending
+from agentic_test.wire.calls import is_sending, unintercepted
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.jsontext import NOT_JSON, encode, parse
 from agentic_test.wire.messages import SOCKET_METHOD, NetworkFault, Request, StubResponse
@@ -100,10 +100,6 @@ def _frame_of(event: Event) -> Frame | Closed:
     return data if kind == "binary" else data.decode()
 
 
-def _caller() -> object:
-    return scope.current_task() or threading.current_thread()
-
-
 class Conversation:
     """One connection's calls. It is `live` once an adapter has opened the real connection."""
 
@@ -138,10 +134,21 @@ class Conversation:
                 return not self._dispatch(None)
             return not self._may_replay
 
+    @contextmanager
+    def going_live(self) -> Iterator[None]:
+        """A block in which the adapter opens the real connection."""
+        try:
+            with unintercepted():
+                yield
+        except Exception as error:
+            self.fail(error)
+            raise
+        self.live = True
+
     def send(self, frame: Frame) -> list[Frame]:
         """Take a frame from the client. Returns the frames that the real server is to get."""
         with self._lock:
-            self._sent, self._last_sender = self._sent + 1, _caller()
+            self._sent, self._last_sender = self._sent + 1, scope.current_caller()
             value = _event_of(frame)
             value = value.get("data", value)
             if self._protocol.is_audio(value):
@@ -193,7 +200,7 @@ class Conversation:
             collector.begin(200, {"content-type": "text/event-stream"})
             self._open.append((self._sent, collector))
         if not self._in_turn:
-            self._complete_earlier_responses()
+            self._complete_responses(leaving=1)
         return False
 
     def _queue(self, stub: StubResponse) -> None:
@@ -208,8 +215,9 @@ class Conversation:
         if self._protocol.keeps_state:
             self._to_skip += len(events)
 
-    def _complete_earlier_responses(self) -> None:
-        while len(self._open) > 1:
+    def _complete_responses(self, *, leaving: int) -> None:
+        """End the oldest live responses, until only this many are open."""
+        while len(self._open) > leaving:
             self._open.popleft()[1].end("whole")
 
     def next_replayed(self) -> Frame | Closed | None:
@@ -230,7 +238,7 @@ class Conversation:
     @property
     def patience(self) -> float:
         """For how many seconds the caller may wait for a replayed frame."""
-        return _PATIENCE[self._last_sender in (None, _caller())]
+        return _PATIENCE[self._last_sender in (None, scope.current_caller())]
 
     def starved(self) -> CassetteError:
         """The error for a reader that has run out of patience."""
@@ -251,14 +259,10 @@ class Conversation:
             if turn := self._protocol.turn_event(event.get("data")):
                 self._in_turn = turn == "start"
             if turn == "end":
-                if not self._protocol.keeps_state:
-                    self._complete_first()
-                self._complete_earlier_responses()
+                if self._open and not self._protocol.keeps_state:
+                    self._open.popleft()[1].end("whole")
+                self._complete_responses(leaving=1)
             return True
-
-    def _complete_first(self) -> None:
-        if self._open:
-            self._open.popleft()[1].end("whole")
 
     def _add(self, event: Event) -> None:
         if self._open:
@@ -295,8 +299,7 @@ class Conversation:
 
     def _end(self, closed: Closed) -> None:
         self.closed = self.closed or closed
-        while self._open:
-            self._complete_first()
+        self._complete_responses(leaving=0)
 
 
 def _without_id(frame: Any) -> Any:

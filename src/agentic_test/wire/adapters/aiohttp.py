@@ -5,7 +5,7 @@ It adds itself to every request as the innermost middleware.
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from http.client import responses
 from operator import methodcaller
@@ -17,7 +17,7 @@ from aiohttp import WSMessage, WSMsgType
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from agentic_test.errors import CassetteError
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.adapters.socket_driver import AsyncDriver
 from agentic_test.wire.calls import Call, resending_async
 from agentic_test.wire.collector import ResponseCollector
@@ -129,10 +129,8 @@ def _start(request: Any) -> Call | None:
     return start_call(ours)
 
 
-def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
-    async def send_once(
-        request: Any, send: Callable[[Any], Awaitable[Any]], call: Call | None
-    ) -> Any:
+async def _middleware(decompresses: bool, request: Any, send: Original) -> Any:
+    async def send_once(call: Call | None) -> Any:
         if call is None:
             return await send(request)
         if call.needs_body and isinstance(request.body, aiohttp.Payload):
@@ -152,31 +150,26 @@ def _middleware(decompresses: bool) -> Callable[[Any, Any], Awaitable[Any]]:
             response.content = _CopyingStream(response.content, call.collector)
         return response
 
-    async def intercept(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-        once = partial(send_once, request, send)
-        return await resending_async(partial(_start, request), once, methodcaller("read"))
-
-    return intercept
+    return await resending_async(partial(_start, request), send_once, methodcaller("read"))
 
 
-def _wrap(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def wrapper(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
-        def option(name: str) -> Any:
-            if options.get(name) is None:
-                return private_attribute("aiohttp", session, f"_{name}")
-            return options[name]
+async def _request(
+    send: Original, session: Any, method: str, str_or_url: Any, **options: Any
+) -> Any:
+    def option(name: str) -> Any:
+        if options.get(name) is None:
+            return private_attribute("aiohttp", session, f"_{name}")
+        return options[name]
 
-        if hasattr(aiohttp.Payload, "as_bytes"):  # It was added just after middlewares were.
-            ours = _middleware(option("auto_decompress"))
-            options["middlewares"] = (*(option("middlewares") or ()), ours)
-        elif (call := start_call(Request(method, str(str_or_url), {}))) and call.needs_body:
-            raise CassetteError(
-                f"aiohttp {aiohttp.__version__} cannot be intercepted, so the call to "
-                f"{call.request.host} was refused. Install aiohttp 3.12.1 or later."
-            )
-        return await send(session, method, str_or_url, **options)
-
-    return wrapper
+    if hasattr(aiohttp.Payload, "as_bytes"):  # It was added just after middlewares were.
+        ours = partial(_middleware, option("auto_decompress"))
+        options["middlewares"] = (*(option("middlewares") or ()), ours)
+    elif (call := start_call(Request(method, str(str_or_url), {}))) and call.needs_body:
+        raise CassetteError(
+            f"aiohttp {aiohttp.__version__} cannot be intercepted, so the call to "
+            f"{call.request.host} was refused. Install aiohttp 3.12.1 or later."
+        )
+    return await send(session, method, str_or_url, **options)
 
 
 async def _write(real: Any, frame: Frame) -> None:
@@ -263,27 +256,22 @@ class _Connection(_Base):  # type: ignore[misc]
         return was_open
 
 
-def _wrap_connect(connect: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    async def wrapper(session: Any, url: Any, **options: Any) -> Any:
-        build_url = private_attribute("aiohttp", session, "_build_url")
-        address = build_url(url).extend_query(options.get("params") or {})
-        headers = lowercase_headers(
-            {**session.headers, **dict(options.get("headers") or {})}.items()
-        )
-        conversation = conversation_for(str(address), headers, options.get("protocols") or ())
-        if conversation is None:
-            return await connect(session, url, **options)
-        driver = AsyncDriver(conversation, lambda: connect(session, url, **options), _write, _read)
-        await driver.open()
-        return _Connection(driver, options.get("decode_text", True))
-
-    return wrapper
+async def _ws_connect(connect: Original, session: Any, url: Any, **options: Any) -> Any:
+    build_url = private_attribute("aiohttp", session, "_build_url")
+    address = build_url(url).extend_query(options.get("params") or {})
+    headers = lowercase_headers({**session.headers, **dict(options.get("headers") or {})}.items())
+    conversation = conversation_for(str(address), headers, options.get("protocols") or ())
+    if conversation is None:
+        return await connect(session, url, **options)
+    driver = AsyncDriver(conversation, lambda: connect(session, url, **options), _write, _read)
+    await driver.open()
+    return _Connection(driver, options.get("decode_text", True))
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for aiohttp."""
     session = module.client.ClientSession
     return [
-        AttributePatch(session, "_request", _wrap),
-        AttributePatch(session, "_ws_connect", _wrap_connect),
+        CallPatch(session, "_request", _request),
+        CallPatch(session, "_ws_connect", _ws_connect),
     ]

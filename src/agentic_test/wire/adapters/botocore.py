@@ -3,7 +3,6 @@
 The aiohttp adapter intercepts the calls of aiobotocore, which here is only kept from retrying ours.
 """
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
 from types import ModuleType
@@ -12,7 +11,7 @@ from typing import Any
 from botocore.exceptions import EndpointConnectionError, HTTPClientError, ReadTimeoutError
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.adapters.urllib3 import copying_response, stub_response
 from agentic_test.wire.bodies import body_bytes
 from agentic_test.wire.calls import Call, resending
@@ -25,8 +24,13 @@ def _error(url: str, fault: NetworkFault) -> Any:
     return kind(endpoint_url=url, error=fault)
 
 
-def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def send_once(session: Any, request: Any, call: Call | None) -> Any:
+def _send(send: Original, session: Any, request: Any) -> Any:
+    def start() -> Call | None:
+        ours = Request(request.method, request.url, lowercase_headers(request.headers.items()))
+        ours.can_change = True
+        return start_call(ours)
+
+    def send_once(call: Call | None) -> Any:
         if call is None:
             return send(session, request)
         if call.needs_body and request.body is not None:
@@ -49,31 +53,20 @@ def _wrap(send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
             call.collector.end("whole")
         return response
 
-    def wrapper(session: Any, request: Any) -> Any:
-        def start() -> Call | None:
-            ours = Request(request.method, request.url, lowercase_headers(request.headers.items()))
-            ours.can_change = True
-            return start_call(ours)
-
-        return resending(start, partial(send_once, session, request), attrgetter("content"))
-
-    return wrapper
+    return resending(start, send_once, attrgetter("content"))
 
 
-def _wrap_async(send: Callable[[Any, Any], Awaitable[Any]]) -> Callable[[Any, Any], Any]:
-    async def wrapper(session: Any, request: Any) -> Any:
-        try:
-            return await send(session, request)
-        except HTTPClientError as error:
-            if isinstance(cause := error.kwargs.get("error"), AgenticTestError):
-                raise cause from None
-            raise
-
-    return wrapper
+async def _send_async(send: Original, session: Any, request: Any) -> Any:
+    try:
+        return await send(session, request)
+    except HTTPClientError as error:
+        if isinstance(cause := error.kwargs.get("error"), AgenticTestError):
+            raise cause from None
+        raise
 
 
 def patches(httpsession: ModuleType) -> list[Patch]:
     """The patches for `botocore.httpsession` or `aiobotocore.httpsession`."""
     if httpsession.__name__.startswith("aio"):
-        return [AttributePatch(httpsession.AIOHTTPSession, "send", _wrap_async)]
-    return [AttributePatch(httpsession.URLLib3Session, "send", _wrap)]
+        return [CallPatch(httpsession.AIOHTTPSession, "send", _send_async)]
+    return [CallPatch(httpsession.URLLib3Session, "send", _send)]

@@ -3,12 +3,11 @@
 We cannot answer a gRPC call, so the handlers only refuse or report it.
 """
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import scope
 from agentic_test.wire.messages import Request
 from agentic_test.wire.patch_table import GRPC_CHANNELS, GRPC_METHODS, private_attribute
@@ -33,30 +32,24 @@ def _offer(target: str, method: str = "") -> None:
         call.dispatch()
 
 
-def _wrap_channel(init: Callable[..., None]) -> Callable[..., None]:
-    def wrapper(channel: Any, target: Any, *args: Any, **kwargs: Any) -> None:
-        _offer(_text(target))
-        init(channel, target, *args, **kwargs)
-        _targets[id(_private(channel, "_channel"))] = _text(target)
-
-    return wrapper
+def _init_channel(init: Original, channel: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+    _offer(_text(target))
+    init(channel, target, *args, **kwargs)
+    _targets[id(_private(channel, "_channel"))] = _text(target)
 
 
-def _wrap_call(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(method: Any, *args: Any, **kwargs: Any) -> Any:
-        known = _targets.get(id(_private(method, "_channel")), "localhost")
-        _offer(_text(getattr(method, "_target", known)), _text(_private(method, "_method")))
-        return invoke(method, *args, **kwargs)
-
-    return wrapper
+def _invoke(invoke: Original, method: Any, *args: Any, **kwargs: Any) -> Any:
+    known = _targets.get(id(_private(method, "_channel")), "localhost")
+    _offer(_text(getattr(method, "_target", known)), _text(_private(method, "_method")))
+    return invoke(method, *args, **kwargs)
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for the sync and the async channels of grpc."""
     made: list[Patch] = [
-        AttributePatch(_private(module, path), "__init__", _wrap_channel) for path in GRPC_CHANNELS
+        CallPatch(_private(module, path), "__init__", _init_channel) for path in GRPC_CHANNELS
     ]
     for kind in (_private(module, path) for path in GRPC_METHODS):
         names = ["__call__", *(name for name in ("with_call", "future") if name in vars(kind))]
-        made += [AttributePatch(kind, name, _wrap_call) for name in names]
+        made += [CallPatch(kind, name, _invoke) for name in names]
     return made

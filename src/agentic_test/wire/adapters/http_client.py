@@ -5,13 +5,13 @@ always let them pass, and must keep replaying.
 """
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from http.client import HTTPS_PORT, HTTPConnection, HTTPResponse, responses
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.patching import AttributePatch, Patcher
+from agentic_test.patching import CallPatch, Original, Patcher
 from agentic_test.wire.bodies import body_bytes
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import (
@@ -58,53 +58,48 @@ def _error(fault: NetworkFault) -> Exception:
     return kind(str(fault))
 
 
-def _wrap_request(send: Callable[..., None]) -> Callable[..., None]:
-    def request(
-        connection: HTTPConnection,
-        method: str,
-        url: str,
-        body: Any = None,
-        headers: Any = (),
-        **options: Any,
-    ) -> None:
-        _pending.pop(connection, None)
-        headers = dict(headers)
-        ours = Request(method, _address(connection, url), lowercase_headers(headers.items()))
-        if (call := start_call(ours)) is None:
-            return send(connection, method, url, body, headers, **options)
-        if call.needs_body and body is not None:
-            ours.data = body_bytes(body.encode("latin-1") if isinstance(body, str) else body)
-            body = ours.data
-        if (stub := call.dispatch(_error)) is None:
-            with call.sending():
-                send(connection, method, url, body, headers, **options)
-        _pending[connection] = method, stub or call
-        return None
-
-    return request
+def _request(
+    send: Original,
+    connection: Any,
+    method: str,
+    url: str,
+    body: Any = None,
+    headers: Any = (),
+    **options: Any,
+) -> Any:
+    _pending.pop(connection, None)
+    headers = dict(headers)
+    ours = Request(method, _address(connection, url), lowercase_headers(headers.items()))
+    if (call := start_call(ours)) is None:
+        return send(connection, method, url, body, headers, **options)
+    if call.needs_body and body is not None:
+        ours.data = body_bytes(body.encode("latin-1") if isinstance(body, str) else body)
+        body = ours.data
+    if (stub := call.dispatch(_error)) is None:
+        with call.sending():
+            send(connection, method, url, body, headers, **options)
+    _pending[connection] = method, stub or call
+    return None
 
 
-def _wrap_getresponse(receive: Callable[..., HTTPResponse]) -> Callable[..., HTTPResponse]:
-    def getresponse(connection: HTTPConnection) -> HTTPResponse:
-        method, answer = _pending.pop(connection, ("", None))
-        if isinstance(answer, StubResponse):
-            if answer.error_after_body:
-                raise answer.error_after_body()
-            status, (headers, data) = answer.response.status, answer.to_wire()
-            return _response(method, status, responses.get(status, ""), headers.items(), data)
-        if answer is None or answer.collector is None:
-            return receive(connection)
-        # As in vcrpy, the whole body is read before the caller sees any of it.
-        with answer.collector.reading():
-            real = receive(connection)
-            answer.collector.begin(real.status, lowercase_headers(real.getheaders()))
-            answer.collector.feed(data := real.read())
-        return _response(method, real.status, real.reason, real.getheaders(), data)
-
-    return getresponse
+def _getresponse(receive: Original, connection: HTTPConnection) -> Any:
+    method, answer = _pending.pop(connection, ("", None))
+    if isinstance(answer, StubResponse):
+        if answer.error_after_body:
+            raise answer.error_after_body()
+        status, (headers, data) = answer.response.status, answer.to_wire()
+        return _response(method, status, responses.get(status, ""), headers.items(), data)
+    if answer is None or answer.collector is None:
+        return receive(connection)
+    # As in vcrpy, the whole body is read before the caller sees any of it.
+    with answer.collector.reading():
+        real = receive(connection)
+        answer.collector.begin(real.status, lowercase_headers(real.getheaders()))
+        answer.collector.feed(data := real.read())
+    return _response(method, real.status, real.reason, real.getheaders(), data)
 
 
 HTTP_CLIENT_PATCHER = Patcher(
-    AttributePatch(HTTPConnection, "request", _wrap_request),
-    AttributePatch(HTTPConnection, "getresponse", _wrap_getresponse),
+    CallPatch(HTTPConnection, "request", _request),
+    CallPatch(HTTPConnection, "getresponse", _getresponse),
 )

@@ -11,7 +11,7 @@ from operator import methodcaller
 from types import ModuleType, SimpleNamespace
 from typing import Any, Literal
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.calls import Call, resending, resending_async
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, lowercase_headers
@@ -26,7 +26,6 @@ _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "Remot
 # These transports lead to the application under test. We record its own model calls instead.
 _IN_PROCESS = ("ASGITransport", "WSGITransport", "_TestClientTransport")
 _MAX_WRAPPERS = 5
-_SEND_ASYNC = "handle_async_request"
 
 Kind = Literal["network", "mock", "custom"]
 
@@ -208,34 +207,29 @@ def patches(module: Any) -> list[Patch]:
     clients, transports = module._client, module._transports  # noqa: SLF001
     network = transports.default.HTTPTransport, transports.default.AsyncHTTPTransport
 
-    def wrap_choice(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def transport_for_url(client: Any, url: Any) -> Any:
-            real = choose(client, url)
-            if isinstance(real, network):
-                return _Transport(library, real, "network")
-            if isinstance(real, transports.mock.MockTransport):
-                return _Transport(library, real, "mock")
-            if isinstance(real, _Transport) or _leads_to_an_application(real):
-                return real
-            return _Transport(library, real, "custom")
+    def transport_for_url(choose: Original, client: Any, url: Any) -> Any:
+        real = choose(client, url)
+        if isinstance(real, network):
+            return _Transport(library, real, "network")
+        if isinstance(real, transports.mock.MockTransport):
+            return _Transport(library, real, "mock")
+        if isinstance(real, _Transport) or _leads_to_an_application(real):
+            return real
+        return _Transport(library, real, "custom")
 
-        return transport_for_url
+    # These two see the requests that a custom transport passes on to the network.
 
-    def wrap_send(name: str, send: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """This sees the requests that a custom transport passes on to the network."""
+    def handle(send: Original, transport: Any, request: Any) -> Any:
+        real = SimpleNamespace(handle_request=partial(send, transport))
+        return _Transport(library, real, "network").handle_request(request)
 
-        def handle(transport: Any, request: Any) -> Any:
-            real = SimpleNamespace(**{name: partial(send, transport)})
-            return getattr(_Transport(library, real, "network"), name)(request)
-
-        async def handle_async(transport: Any, request: Any) -> Any:
-            return await handle(transport, request)
-
-        return handle if name == "handle_request" else handle_async
+    async def handle_async(send: Original, transport: Any, request: Any) -> Any:
+        real = SimpleNamespace(handle_async_request=partial(send, transport))
+        return await _Transport(library, real, "network").handle_async_request(request)
 
     return [
-        AttributePatch(clients.Client, "_transport_for_url", wrap_choice),
-        AttributePatch(clients.AsyncClient, "_transport_for_url", wrap_choice),
-        AttributePatch(network[0], "handle_request", partial(wrap_send, "handle_request")),
-        AttributePatch(network[1], _SEND_ASYNC, partial(wrap_send, _SEND_ASYNC)),
+        CallPatch(clients.Client, "_transport_for_url", transport_for_url),
+        CallPatch(clients.AsyncClient, "_transport_for_url", transport_for_url),
+        CallPatch(network[0], "handle_request", handle),
+        CallPatch(network[1], "handle_async_request", handle_async),
     ]

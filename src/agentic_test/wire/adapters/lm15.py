@@ -2,13 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from http.client import responses
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.calls import Call, resending, resending_async
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import (
@@ -22,25 +22,17 @@ from agentic_test.wire.scope import start_call
 _FAULTS = {"connect": "ConnectError", "timeout": "ReadTimeout", "broken": "ReadError"}
 
 
-class _Library:
-    """Builds the responses and errors of one copy of lm15."""
+def _answer(errors: ModuleType, call: Call) -> dict[str, Any] | None:
+    """The arguments for a response, if a handler answers the call."""
 
-    def __init__(self, module: ModuleType) -> None:
-        package = module.__name__.rpartition(".")[0]
-        self.types, self._errors = (
-            sys.modules[f"{package}.{n}"] for n in ("_types", "_exceptions")
-        )
+    def error(fault: NetworkFault) -> Any:
+        return getattr(errors, _FAULTS[fault.kind])(str(fault))
 
-    def _error(self, fault: NetworkFault) -> Any:
-        return getattr(self._errors, _FAULTS[fault.kind])(str(fault))
-
-    def answer(self, call: Call) -> dict[str, Any] | None:
-        """The arguments for a response, if a handler answers the call."""
-        if (stub := call.dispatch(self._error)) is None:
-            return None
-        (headers, data), status = stub.to_wire(), stub.response.status
-        head = {"status": status, "reason": responses.get(status, ""), "http_version": "HTTP/1.1"}
-        return head | {"headers": list(headers.items()), "chunks": stub.chunks(data, self._error)}
+    if (stub := call.dispatch(error)) is None:
+        return None
+    (headers, data), status = stub.to_wire(), stub.response.status
+    head = {"status": status, "reason": responses.get(status, ""), "http_version": "HTTP/1.1"}
+    return head | {"headers": list(headers.items()), "chunks": stub.chunks(data, error)}
 
 
 def _start(request: Any) -> Call | None:
@@ -69,12 +61,12 @@ def _begin(collector: ResponseCollector, real: Any) -> dict[str, Any]:
     return {name: getattr(real, name) for name in ("status", "reason", "headers", "http_version")}
 
 
-def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def send_once(transport: Any, request: Any, call: Call | None) -> Any:
+def _stream(types: Any, errors: Any, stream: Original, transport: Any, request: Any) -> Any:
+    def send_once(call: Call | None) -> Any:
         if call is None:
             return stream(transport, request)
-        if stub := library.answer(call):
-            return library.types.TransportResponse(**stub, release=lambda _: None)
+        if stub := _answer(errors, call):
+            return types.TransportResponse(**stub, release=lambda _: None)
         with call.sending():
             real = stream(transport, _to_send(request, call))
         if (collector := call.collector) is None:
@@ -84,15 +76,11 @@ def _wrap_sync(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable
             collector.end("abandoned")
             real.close()
 
-        return library.types.TransportResponse(
+        return types.TransportResponse(
             **_begin(collector, real), chunks=collector.copying(real), release=release
         )
 
-    def wrapper(transport: Any, request: Any) -> Any:
-        once = partial(send_once, transport, request)
-        return resending(partial(_start, request), once, lambda real: (list(real), real.close()))
-
-    return wrapper
+    return resending(partial(_start, request), send_once, lambda real: (list(real), real.close()))
 
 
 async def _as_async(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
@@ -104,15 +92,15 @@ async def _nothing_to_release(_: bool) -> None:
     return None
 
 
-def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    async def send_once(transport: Any, request: Any, call: Call | None) -> Any:
-        response = library.types.AsyncTransportResponse
+async def _stream_async(
+    types: Any, errors: Any, stream: Original, transport: Any, request: Any
+) -> Any:
+    async def send_once(call: Call | None) -> Any:
         if call is None:
             return await stream(transport, request)
-        if stub := library.answer(call):
-            return response(
-                **stub | {"chunks": _as_async(stub["chunks"])}, release=_nothing_to_release
-            )
+        if stub := _answer(errors, call):
+            stub["chunks"] = _as_async(stub["chunks"])
+            return types.AsyncTransportResponse(**stub, release=_nothing_to_release)
         with call.sending():
             real = await stream(transport, _to_send(request, call))
         if (collector := call.collector) is None:
@@ -122,22 +110,18 @@ def _wrap_async(library: _Library, stream: Callable[[Any, Any], Any]) -> Callabl
             collector.end("abandoned")
             await real.aclose()
 
-        return response(
+        return types.AsyncTransportResponse(
             **_begin(collector, real), chunks=collector.copying_async(real), release=release
         )
 
-    async def wrapper(transport: Any, request: Any) -> Any:
-        once = partial(send_once, transport, request)
-        return await resending_async(partial(_start, request), once, _drain)
-
-    return wrapper
+    return await resending_async(partial(_start, request), send_once, _drain)
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `transports._sync` or `transports._async`."""
-    library = _Library(module)
-    if module.__name__.endswith("._sync"):
-        return [AttributePatch(module.StdlibTransport, "stream", partial(_wrap_sync, library))]
-    return [
-        AttributePatch(module.StdlibAsyncTransport, "_do_stream", partial(_wrap_async, library))
-    ]
+    package, _, name = module.__name__.rpartition(".")
+    types, errors = sys.modules[f"{package}._types"], sys.modules[f"{package}._exceptions"]
+    if name == "_sync":
+        return [CallPatch(module.StdlibTransport, "stream", partial(_stream, types, errors))]
+    stream = partial(_stream_async, types, errors)
+    return [CallPatch(module.StdlibAsyncTransport, "_do_stream", stream)]

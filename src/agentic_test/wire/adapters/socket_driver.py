@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.websocket import Closed, Conversation, Frame
 
 
@@ -33,13 +32,8 @@ class AsyncDriver:
             await self._go_live()
 
     async def _go_live(self) -> None:
-        try:
-            with unintercepted():
-                self.real = await self._connect()
-        except Exception as error:
-            self.conversation.fail(error)
-            raise
-        self.conversation.live = True
+        with self.conversation.going_live():
+            self.real = await self._connect()
 
     async def send(self, frame: Frame) -> None:
         """Send a frame."""

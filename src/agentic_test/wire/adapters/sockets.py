@@ -6,13 +6,12 @@ connection writes decides whether it speaks HTTP. If it does not, it is never lo
 
 import re
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import scope
 from agentic_test.wire.callers import writing_library
 from agentic_test.wire.calls import Call, is_sending, network_check
@@ -124,12 +123,9 @@ def _check_network(connection: Any) -> None:
         check()
 
 
-def _wrap_connect(connect: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(connection: Any, address: Any) -> Any:
-        _check_network(connection)
-        return connect(connection, address)
-
-    return wrapper
+def _connect(connect: Original, connection: Any, address: Any) -> Any:
+    _check_network(connection)
+    return connect(connection, address)
 
 
 def _see_first_bytes(connection: Any, view: memoryview) -> None:
@@ -159,39 +155,31 @@ def _see(connection: Any, data: Any) -> None:
             watcher.see(connection, view)
 
 
-def _wrap_write(write: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        _see(connection, data)
-        return write(connection, data, *args, **kwargs)
-
-    return wrapper
+def _write(write: Original, connection: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    _see(connection, data)
+    return write(connection, data, *args, **kwargs)
 
 
-def _wrap_sendmsg(sendmsg: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(connection: Any, buffers: Any, *args: Any) -> Any:
-        _check_network(connection)
-        if _watchers.get(connection, True) is not None:
-            for data in (buffers := list(buffers)):
-                _see(connection, data)
-        return sendmsg(connection, buffers, *args)
-
-    return wrapper
+def _sendmsg(sendmsg: Original, connection: Any, buffers: Any, *args: Any) -> Any:
+    _check_network(connection)
+    if _watchers.get(connection, True) is not None:
+        for data in (buffers := list(buffers)):
+            _see(connection, data)
+    return sendmsg(connection, buffers, *args)
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `socket`, or for `ssl`, which sees the plaintext of an encrypted socket."""
     if module.__name__ == "ssl":
-        methods = (
-            (module.SSLSocket, "send"),
-            (module.SSLSocket, "write"),
-            (module.SSLObject, "write"),
-        )
-        return [AttributePatch(owner, name, _wrap_write) for owner, name in methods]
-    wraps = {"send": _wrap_write, "sendall": _wrap_write, "sendmsg": _wrap_sendmsg}
-    wraps["connect"] = _wrap_connect
+        return [
+            CallPatch(module.SSLSocket, "send", _write),
+            CallPatch(module.SSLSocket, "write", _write),
+            CallPatch(module.SSLObject, "write", _write),
+        ]
+    functions = {"send": _write, "sendall": _write, "sendmsg": _sendmsg, "connect": _connect}
     return [
-        AttributePatch(module.socket, name, wrap, in_subclass=True)
-        for name, wrap in wraps.items()
+        CallPatch(module.socket, name, function, in_subclass=True)
+        for name, function in functions.items()
         if hasattr(module.socket, name)
     ]
 
@@ -211,29 +199,23 @@ def _offer_connection(host: object) -> None:
         call.dispatch()
 
 
-def _wrap_getaddrinfo(getaddrinfo: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
-        if port:  # Without a port it is only a question about a name.
-            _offer_connection(host)
-        found = getaddrinfo(host, port, *args, **kwargs)
-        name = host.decode() if isinstance(host, bytes) else host
-        _names.update((address[0], name) for *_, address in found if name and name != address[0])
-        return found
-
-    return wrapper
+def _getaddrinfo(getaddrinfo: Original, host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
+    if port:  # Without a port it is only a question about a name.
+        _offer_connection(host)
+    found = getaddrinfo(host, port, *args, **kwargs)
+    name = host.decode() if isinstance(host, bytes) else host
+    _names.update((address[0], name) for *_, address in found if name and name != address[0])
+    return found
 
 
-def _wrap_any_connect(connect: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(connection: socket.socket, address: Any) -> Any:
-        if isinstance(address, tuple) and connection.type == socket.SOCK_STREAM:
-            _offer_connection(address[0])
-        return connect(connection, address)
-
-    return wrapper
+def _any_connect(connect: Original, connection: socket.socket, address: Any) -> Any:
+    if isinstance(address, tuple) and connection.type == socket.SOCK_STREAM:
+        _offer_connection(address[0])
+    return connect(connection, address)
 
 
 CONNECTION_WATCHER = Patcher(
-    AttributePatch(socket, "getaddrinfo", _wrap_getaddrinfo),
-    AttributePatch(socket.socket, "connect", _wrap_any_connect, in_subclass=True),
-    AttributePatch(socket.socket, "connect_ex", _wrap_any_connect, in_subclass=True),
+    CallPatch(socket, "getaddrinfo", _getaddrinfo),
+    CallPatch(socket.socket, "connect", _any_connect, in_subclass=True),
+    CallPatch(socket.socket, "connect_ex", _any_connect, in_subclass=True),
 )

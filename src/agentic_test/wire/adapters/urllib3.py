@@ -14,7 +14,7 @@ from urllib3 import HTTPResponse
 from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError, ReadTimeoutError
 from urllib3.util import parse_url
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.bodies import body_bytes
 from agentic_test.wire.calls import Call, resending
 from agentic_test.wire.collector import ResponseCollector
@@ -145,10 +145,14 @@ def _error(pool: Any, url: str, fault: NetworkFault) -> Exception:
     return MaxRetryError(pool, url, NewConnectionError(pool, str(fault)))
 
 
-def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
-    def send_once(
-        pool: Any, method: str, url: str, options: dict[str, Any], call: Call | None
-    ) -> Any:
+def _urlopen(
+    urlopen: Original, pool: Any, method: str, url: str, *args: Any, **options: Any
+) -> Any:
+    if args:
+        names = list(inspect.signature(urlopen).parameters)[3:]
+        options |= dict(zip(names, args, strict=False))
+
+    def send_once(call: Call | None) -> Any:
         if call is None:
             return urlopen(pool, method, url, **options)
         if call.needs_body and options.get("body") is not None:
@@ -156,26 +160,20 @@ def _wrap(urlopen: Callable[..., Any]) -> Callable[..., Any]:
         preload = options.get("preload_content", True)
         if stub := call.dispatch(partial(_error, pool, url)):
             return stub_response(stub, preload=preload)
+        target, sent = url, options
         if call.is_changed:
             ours = call.request
-            url = parse_url(ours.url).request_uri if url.startswith("/") else ours.url
-            options = options | {"body": ours.data, "headers": ours.headers}
+            target = parse_url(ours.url).request_uri if url.startswith("/") else ours.url
+            sent = options | {"body": ours.data, "headers": ours.headers}
         with call.sending():
             if call.collector is None:
-                return urlopen(pool, method, url, **options)
-            real = urlopen(pool, method, url, **options | {"preload_content": False})
+                return urlopen(pool, method, target, **sent)
+            real = urlopen(pool, method, target, **sent | {"preload_content": False})
         return copying_response(real, call.collector, preload=preload)
 
-    def wrapper(pool: Any, method: str, url: str, *args: Any, **options: Any) -> Any:
-        if args:
-            names = list(inspect.signature(urlopen).parameters)[3:]
-            options |= dict(zip(names, args, strict=False))
-        sent = pool, method, url, options
-        return resending(partial(_start, *sent), partial(send_once, *sent), attrgetter("data"))
-
-    return wrapper
+    return resending(partial(_start, pool, method, url, options), send_once, attrgetter("data"))
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for urllib3."""
-    return [AttributePatch(module.connectionpool.HTTPConnectionPool, "urlopen", _wrap)]
+    return [CallPatch(module.connectionpool.HTTPConnectionPool, "urlopen", _urlopen)]

@@ -13,9 +13,8 @@ from websockets.exceptions import ConnectionClosed, ConnectionClosedError, Conne
 from websockets.frames import Close
 from websockets.protocol import State
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.adapters.socket_driver import AsyncDriver
-from agentic_test.wire.calls import unintercepted
 from agentic_test.wire.messages import lowercase_headers
 from agentic_test.wire.websocket import (
     ABNORMAL_CLOSE,
@@ -32,12 +31,9 @@ _SUBPROTOCOLS = "agentic_test_subprotocols"
 _POLL_SECONDS = 0.05
 
 
-def _wrap_init(init: Callable[..., None]) -> Callable[..., None]:
-    def wrapper(connector: Any, *args: Any, **kwargs: Any) -> None:
-        init(connector, *args, **kwargs)
-        setattr(connector, _SUBPROTOCOLS, kwargs.get("subprotocols") or ())
-
-    return wrapper
+def _init(init: Original, connector: Any, *args: Any, **kwargs: Any) -> None:
+    init(connector, *args, **kwargs)
+    setattr(connector, _SUBPROTOCOLS, kwargs.get("subprotocols") or ())
 
 
 def _conversation(connector: Any) -> Conversation | None:
@@ -53,14 +49,13 @@ def _closed(error: Any) -> Closed:
     return Closed(error.rcvd.code, error.rcvd.reason) if error.rcvd else Closed(ABNORMAL_CLOSE, "")
 
 
-def _error(closed: Closed) -> Exception:
+def _error(closed: Closed) -> Any:
     frame = Close(*closed)
-    error: Exception = ConnectionClosedError(frame, frame, True)
     if closed.code in NORMAL_CODES:
-        error = ConnectionClosedOK(frame, frame, True)
-    elif closed.code == ABNORMAL_CLOSE:
-        error = ConnectionClosedError(None, None)
-    return error
+        return ConnectionClosedOK(frame, frame, True)
+    if closed.code == ABNORMAL_CLOSE:
+        return ConnectionClosedError(None, None)
+    return ConnectionClosedError(frame, frame, True)
 
 
 def _to_send(message: Any, text: bool | None) -> Frame:
@@ -176,13 +171,8 @@ class _SyncConnection(_Connection):
             self._go_live()
 
     def _go_live(self) -> None:
-        try:
-            with unintercepted():
-                self.real = self._connect().__enter__()
-        except Exception as error:
-            self._conversation.fail(error)
-            raise
-        self._conversation.live = True
+        with self._conversation.going_live():
+            self.real = self._connect().__enter__()
 
     def send(self, message: Any, text: bool | None = None) -> None:
         self._require_open()
@@ -240,37 +230,28 @@ class _SyncConnection(_Connection):
         self.close()
 
 
-def _wrap_await(wait: Callable[[Any], Generator[Any, None, Any]]) -> Callable[[Any], Any]:
-    def wrapper(connector: Any) -> Generator[Any, None, Any]:
-        if (conversation := _conversation(connector)) is None:
-            return (yield from wait(connector))
-        real = type("Connecting", (), {"__await__": lambda _: wait(connector)})
-        connection = _AsyncConnection(conversation, real)
-        yield from connection.driver.open().__await__()
-        return connection
-
-    return wrapper
+def _await(wait: Original, connector: Any) -> Generator[Any, None, Any]:
+    if (conversation := _conversation(connector)) is None:
+        return (yield from wait(connector))
+    real = type("Connecting", (), {"__await__": lambda _: wait(connector)})
+    connection = _AsyncConnection(conversation, real)
+    yield from connection.driver.open().__await__()
+    return connection
 
 
-def _wrap_connect(connect: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def wrapper(connector: Any) -> Any:
-        if (conversation := _conversation(connector)) is None:
-            return connect(connector)
-        return _SyncConnection(conversation, lambda: connect(connector))
-
-    return wrapper
+def _connect_sync(connect: Original, connector: Any) -> Any:
+    if (conversation := _conversation(connector)) is None:
+        return connect(connector)
+    return _SyncConnection(conversation, lambda: connect(connector))
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `websockets.asyncio.client` or `websockets.sync.client`."""
-    wrap: Callable[[Any], Any]
     if "asyncio" in module.__name__:
-        connector, name, wrap = module.connect, "__await__", _wrap_await
+        connector = module.connect
+        connecting = CallPatch(connector, "__await__", _await)
     elif connector := getattr(module, "reconnect", None):
-        name, wrap = "connect", _wrap_connect
+        connecting = CallPatch(connector, "connect", _connect_sync)
     else:
         return []  # The calls of an older release are refused.
-    return [
-        AttributePatch(connector, name, wrap),
-        AttributePatch(connector, "__init__", _wrap_init),
-    ]
+    return [connecting, CallPatch(connector, "__init__", _init)]

@@ -6,11 +6,10 @@ and the handling of errors go on as they would.
 
 import copy
 import functools
-from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import scope
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import ToolUse, note_tools, run_async_tool, run_tool
@@ -43,45 +42,37 @@ def _use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
     return use
 
 
-def _wrap_run(inner_name: str, dispatch: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    def with_our_method(tool: Any, given: Any, call_id: str | None) -> Any:
-        if not scope.owners()[0] and not scope.outlived():
-            return tool
-        real, stand_in = getattr(tool, inner_name), copy.copy(tool)
+def _with_our_method(tool: Any, name: str, dispatch: Any, given: Any, call_id: str | None) -> Any:
+    if not scope.owners()[0] and not scope.outlived():
+        return tool
+    real, stand_in = getattr(tool, name), copy.copy(tool)
 
-        @functools.wraps(real)  # LangChain reads its signature to decide what to pass.
-        def ours(*args: Any, **kwargs: Any) -> Any:
-            return dispatch(_use(tool, given, call_id), lambda: real(*args, **kwargs))
+    @functools.wraps(real)  # LangChain reads its signature to decide what to pass.
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(_use(tool, given, call_id), lambda: real(*args, **kwargs))
 
-        vars(stand_in)[inner_name] = ours
-        return stand_in
-
-    def wrapper(tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        stand_in = with_our_method(tool, tool_input, kwargs.get("tool_call_id"))
-        return run(stand_in, tool_input, *args, **kwargs)
-
-    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        return await wrapper(*args, **kwargs)
-
-    return wrapper if inner_name == "_run" else async_wrapper
+    vars(stand_in)[name] = ours
+    return stand_in
 
 
-def _wrap_stream(stream: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        nodes = (getattr(node, "bound", None) for node in graph.nodes.values())
-        note_tools([n for node in nodes for n in getattr(node, "tools_by_name", ())], "watched")
-        return stream(graph, *args, **kwargs)
+def _run(run: Original, /, tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    tool = _with_our_method(tool, "_run", run_tool, tool_input, kwargs.get("tool_call_id"))
+    return run(tool, tool_input, *args, **kwargs)
 
-    return wrapper
+
+async def _arun(arun: Original, /, tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    tool = _with_our_method(tool, "_arun", run_async_tool, tool_input, kwargs.get("tool_call_id"))
+    return await arun(tool, tool_input, *args, **kwargs)
+
+
+def _stream_graph(stream: Original, /, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    nodes = (getattr(node, "bound", None) for node in graph.nodes.values())
+    note_tools([n for node in nodes for n in getattr(node, "tools_by_name", ())], "watched")
+    return stream(graph, *args, **kwargs)
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `langchain_core.tools.base` or `langgraph.pregel.main`."""
     if module.__name__.startswith("langgraph"):
-        return [AttributePatch(module.Pregel, name, _wrap_stream) for name in ("stream", "astream")]
-    return [
-        AttributePatch(module.BaseTool, "run", functools.partial(_wrap_run, "_run", run_tool)),
-        AttributePatch(
-            module.BaseTool, "arun", functools.partial(_wrap_run, "_arun", run_async_tool)
-        ),
-    ]
+        return [CallPatch(module.Pregel, name, _stream_graph) for name in ("stream", "astream")]
+    return [CallPatch(module.BaseTool, "run", _run), CallPatch(module.BaseTool, "arun", _arun)]

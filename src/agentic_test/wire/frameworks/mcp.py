@@ -1,12 +1,11 @@
 """The tools of an MCP server, whichever framework calls them."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import ToolUse, as_asked, note_tools, run_async_tool
 
@@ -38,38 +37,30 @@ def _is_outage(error: Exception) -> bool:
     return code in _RESERVED_CODES and code not in (_METHOD_NOT_FOUND, _INVALID_PARAMS)
 
 
-def _wrap_call_tool(call_tool: Callable[..., Any]) -> Callable[..., Any]:
-    async def wrapper(
-        session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        # A dispatcher that calls a server in this process has no stream.
-        holder = private_attribute("mcp", session, "_dispatcher", "_write_stream")
-        stream = getattr(holder, "_write_stream", holder)
-        name_for_model, call_id = as_asked(name)
-        use = ToolUse(name_for_model, dict(arguments or {}), call_id)
-        use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
-        use.is_outage = _is_outage
-        use.from_output = lambda output: _from_output(session, name, output)
-        use.from_error = lambda error: _result(str(error), isError=True)
-        return await run_async_tool(
-            use, lambda: call_tool(session, name, arguments, *args, **kwargs)
-        )
-
-    return wrapper
+async def _call_mcp_tool(
+    call_tool: Original, session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    # A dispatcher that calls a server in this process has no stream.
+    holder = private_attribute("mcp", session, "_dispatcher", "_write_stream")
+    stream = getattr(holder, "_write_stream", holder)
+    name_for_model, call_id = as_asked(name)
+    use = ToolUse(name_for_model, dict(arguments or {}), call_id)
+    use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
+    use.is_outage = _is_outage
+    use.from_output = lambda output: _from_output(session, name, output)
+    use.from_error = lambda error: _result(str(error), isError=True)
+    return await run_async_tool(use, lambda: call_tool(session, name, arguments, *args, **kwargs))
 
 
-def _wrap_list_tools(list_tools: Callable[..., Any]) -> Callable[..., Any]:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = await list_tools(*args, **kwargs)
-        note_tools([tool.name for tool in result.tools], "watched")
-        return result
-
-    return wrapper
+async def _list_mcp_tools(list_tools: Original, *args: Any, **kwargs: Any) -> Any:
+    result = await list_tools(*args, **kwargs)
+    note_tools([tool.name for tool in result.tools], "watched")
+    return result
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `mcp.client.session`."""
     return [
-        AttributePatch(module.ClientSession, "call_tool", _wrap_call_tool),
-        AttributePatch(module.ClientSession, "list_tools", _wrap_list_tools),
+        CallPatch(module.ClientSession, "call_tool", _call_mcp_tool),
+        CallPatch(module.ClientSession, "list_tools", _list_mcp_tools),
     ]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch
+from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.takeover import swap_patch
@@ -54,24 +54,21 @@ async def _invoke(_: FunctionType, real: Callable[[], Any], arguments: dict[str,
         asked.reset(token)
 
 
-def _wrap_get_all_tools(get_all_tools: Callable[..., Any]) -> Callable[..., Any]:
-    async def wrapper(agent: Any, *args: Any, **kwargs: Any) -> Any:
-        from agents import FunctionTool, Handoff
+async def _get_agent_tools(get_all_tools: Original, agent: Any, *args: Any, **kwargs: Any) -> Any:
+    from agents import FunctionTool, Handoff
 
-        tools = await get_all_tools(agent, *args, **kwargs)
-        note_tools([tool.name for tool in tools if isinstance(tool, FunctionTool)], "watched")
-        handoffs = getattr(agent, "handoffs", ())
-        names = [getattr(h, "tool_name", None) or Handoff.default_tool_name(h) for h in handoffs]
-        note_tools(names, "exempt")
-        return tools
-
-    return wrapper
+    tools = await get_all_tools(agent, *args, **kwargs)
+    note_tools([tool.name for tool in tools if isinstance(tool, FunctionTool)], "watched")
+    handoffs = getattr(agent, "handoffs", ())
+    names = [getattr(h, "tool_name", None) or Handoff.default_tool_name(h) for h in handoffs]
+    note_tools(names, "exempt")
+    return tools
 
 
 def patches(module: ModuleType) -> list[Patch]:
     """The patches for `agents.tool` or `agents.agent`."""
     if module.__name__ == "agents.agent":
-        return [AttributePatch(module.AgentBase, "get_all_tools", _wrap_get_all_tools)]
+        return [CallPatch(module.AgentBase, "get_all_tools", _get_agent_tools)]
     invoke = module.invoke_function_tool
     if "on_invoke_tool" not in invoke.__code__.co_names:  # Then the runner goes around it too.
         invoke = private_attribute("openai-agents", module, "_invoke_function_tool_with_metadata")
