@@ -202,7 +202,16 @@ class FakeChatModel(ModelCallHandler):
                 f"The script is exhausted: it has {len(self._script)} entries, and this is call "
                 f"{number}. An SDK's retries count as calls. Add an entry, or set max_retries=0."
             )
-        return self._answer(number, route)
+        entry, request = self._script[number - 1], self.requests[number - 1]
+        try:
+            return entry.respond(route, request, number)
+        except NotImplementedError as error:
+            raise self._fail(
+                f"FakeChatModel cannot answer {route.operation}: {error}. Add that method to the "
+                "dialect, or use a cassette instead."
+            ) from None
+        except DialectError as error:
+            raise self._fail(str(error)) from error
 
     def handle_unrecordable(self, call: Call) -> None:
         """Refuse a model call that the script cannot answer."""
@@ -223,15 +232,3 @@ class FakeChatModel(ModelCallHandler):
         error = FakeError(message)
         self._error = self._error or error
         return error
-
-    def _answer(self, number: int, route: Route) -> StubResponse:
-        entry, request = self._script[number - 1], self.requests[number - 1]
-        try:
-            return entry.respond(route, request, number)
-        except NotImplementedError as error:
-            raise self._fail(
-                f"FakeChatModel cannot answer {route.operation}: {error}. Add that method to the "
-                "dialect, or use a cassette instead."
-            ) from None
-        except DialectError as error:
-            raise self._fail(str(error)) from error

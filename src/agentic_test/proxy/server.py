@@ -65,7 +65,7 @@ def _upstreams(project: Project, environment: Mapping[str, str]) -> dict[str, st
 class _Forwarder(BaseHTTPRequestHandler):
     """Forwards the requests of one connection."""
 
-    server: "_Server"
+    server: "Proxy"
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -168,13 +168,15 @@ class _Forwarder(BaseHTTPRequestHandler):
     do_POST = do_GET = do_PUT = do_PATCH = do_DELETE = _serve
 
 
-class _Server(ThreadingHTTPServer):
-    """`routes` maps the start of a path to where it is forwarded."""
+class Proxy(ThreadingHTTPServer):
+    """The proxy's server. Each process that is to use it gets routes of its own."""
 
     request_queue_size = 256
 
-    def __init__(self) -> None:
+    def __init__(self, project: Project, *, replaying: bool) -> None:
         super().__init__(("127.0.0.1", 0), _Forwarder)
+        self._project, self._replaying = project, replaying
+        # By the start of the path.
         self.routes: dict[str, _Route] = {}
         self._in_progress = 0
         self._changed = threading.Condition()
@@ -200,20 +202,12 @@ class _Server(ThreadingHTTPServer):
         with suppress(ConnectionError):  # The command has exited.
             raise
 
-
-class Proxy:
-    """A running proxy. Each process that is to use it gets routes of its own."""
-
-    def __init__(self, project: Project, server: _Server, *, replaying: bool) -> None:
-        self._project, self._server, self._replaying = project, server, replaying
-        self._base = f"http://127.0.0.1:{server.server_port}"
-
     def route_to(self, upstream: str, name: str) -> str:
         """A URL that leads to `upstream`, under the handlers of the code that asks for it."""
         # A secret in the path keeps other users of this machine out.
         prefix = f"/{secrets.token_hex(8)}/{name}"
-        self._server.routes[prefix] = _Route(upstream, scope.owners()[0])
-        return self._base + prefix
+        self.routes[prefix] = _Route(upstream, scope.owners()[0])
+        return f"http://127.0.0.1:{self.server_port}{prefix}"
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         """The variables to change in a process's environment, so that it uses the proxy."""
@@ -230,15 +224,14 @@ class Proxy:
 @contextmanager
 def running_proxy(project: Project, *, replaying: bool) -> Iterator[Proxy]:
     """Run the proxy during a block."""
-    server = _Server()
-    with scope.using(()):
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    try:
-        yield Proxy(project, server, replaying=replaying)
-    finally:
-        server.drain()
-        server.shutdown()
-        server.server_close()
+    with Proxy(project, replaying=replaying) as proxy:
+        with scope.using(()):
+            threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.drain()
+            proxy.shutdown()
 
 
 @contextmanager

@@ -14,14 +14,13 @@ from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.project.schema import Node
 from agentic_test.project.settings import Project
 from agentic_test.tools.mock_schema import Mock, MockAnswer
-from agentic_test.tools.targets import TargetError, Targets
+from agentic_test.tools.targets import TargetError, Targets, functions_in
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody, parse_response_body
 from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import NetworkFault, Request, Response, StubResponse
-from agentic_test.wire.takeover import functions_in
 from agentic_test.wire.tool_dispatch import ToolHandler, ToolUse, require_hooks, tool_scopes
 
 
@@ -46,8 +45,16 @@ class NodeSet:
         self.tool_names = {name for name, node in nodes.items() if not (node.url or node.target)}
         self.targets = Targets()
         for name, node in nodes.items():
-            if node.target:
-                self._add(project, name, node.target)
+            if not node.target:
+                continue
+            try:
+                taken = self.targets.add(project, node.target, name)
+            except TargetError as error:
+                raise FakeError(f'The node "{name}" cannot be put in place: {error}') from None
+            if taken:
+                raise FakeError(
+                    f'The nodes "{taken[0]}" and "{name}" both name {node.target}. Keep one.'
+                )
 
     def with_tools(self, names: Iterable[str]) -> "NodeSet":
         """These nodes, and the tools with these names that are not among them."""
@@ -57,14 +64,6 @@ class NodeSet:
         wider.nodes = {**self.nodes, **dict.fromkeys(more, Node.model_construct(type="tool"))}
         wider.tool_names = self.tool_names | more
         return wider
-
-    def _add(self, project: Project, name: str, target: str) -> None:
-        try:
-            taken = self.targets.add(project, target, name)
-        except TargetError as error:
-            raise FakeError(f'The node "{name}" cannot be put in place: {error}') from None
-        if taken:
-            raise FakeError(f'The nodes "{taken[0]}" and "{name}" both name {target}. Keep one.')
 
     def node_of(self, use: ToolUse) -> str | None:
         """The name of the node that is being called, if it is one."""
@@ -87,12 +86,6 @@ def _webhook_response(status: int, body: Any) -> Response:
     if isinstance(body, str):
         return Response(status, {"content-type": "text/plain; charset=utf-8"}, TextBody(body))
     return Response(status, {"content-type": "application/json"}, JsonBody(plain(body)))
-
-
-def _parsed_body(response: Response) -> Any:
-    """A cassette may hold JSON as text, to keep its bytes."""
-    content_type = response.headers.get("content-type", "")
-    return parse_response_body(response.body.to_bytes(), content_type).value
 
 
 class NodeWatcher(Handler, ToolHandler):
@@ -139,7 +132,9 @@ class NodeWatcher(Handler, ToolHandler):
             if run.status == "pending" and collector.ending:
                 status, body = 0, None
                 if response := collector.response:
-                    status, body = response.status, _parsed_body(response)
+                    # A cassette may hold JSON as text, to keep its bytes.
+                    data, kind = response.body.to_bytes(), response.headers.get("content-type", "")
+                    status, body = response.status, parse_response_body(data, kind).value
                 run.output = _webhook_output(status, body)
                 run.status = "ok" if 0 < status < 400 else "error"
                 run.error, run.replayed = collector.error or None, collector.replayed
@@ -230,16 +225,11 @@ class NodeWatcher(Handler, ToolHandler):
         watchers = [h for h in use.handlers if isinstance(h, NodeWatcher)]
         if self is watchers[-1]:
             use.restore_nodes = partial(_restore, watchers)
-        if not use.function:
-            self._watch_function_behind(use)
+        # If a framework's tool is a mocked function, no recording may answer before the mock.
+        if not use.function and self.mocks and (names := self.named.targets.names):
+            use.mocked |= any(names.get(f) in self.mocks for f in functions_in(use.tool))
         if self is _responsible({watcher: watcher.named.node_of(use) for watcher in watchers}):
             self._take(use, self.named.node_of(use) or "")
-
-    def _watch_function_behind(self, use: ToolUse) -> None:
-        """If a framework's tool is a mocked function, no recording may answer before the mock."""
-        names = self.named.targets.names
-        if self.mocks and names and any(names.get(f) in self.mocks for f in functions_in(use.tool)):
-            use.mocked = True
 
     def _take(self, use: ToolUse, name: str) -> None:
         given = {key: value for key, value in use.arguments.items() if key not in ("self", "cls")}

@@ -20,6 +20,7 @@ from agentic_test.errors import (
 )
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
+from agentic_test.tools import typed_values
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.targets import (
     TargetError,
@@ -28,29 +29,14 @@ from agentic_test.tools.targets import (
     find_import_path,
     suggest_import_path,
 )
-from agentic_test.tools.typed_values import (
-    CONTAINERS,
-    NotRebuiltError,
-    UnstorableError,
-    Untyped,
-    rebuild,
-    store_checked,
-)
+from agentic_test.tools.typed_values import CONTAINERS, NotRebuiltError, UnstorableError, Untyped
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.tool_calls import ToolCall
-from agentic_test.wire import interception
+from agentic_test.wire import interception, tool_dispatch
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.tool_dispatch import (
-    TOOL_HOOKS,
-    Reach,
-    ToolHandler,
-    ToolScope,
-    ToolUse,
-    note_tools,
-    require_hooks,
-)
+from agentic_test.wire.tool_dispatch import Reach, ToolHandler, ToolScope, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -162,8 +148,8 @@ class ToolRecorder(Handler, ToolHandler):
     def attached(self) -> Iterator[Self]:
         """Get the tool calls of a block. At its end, fail if a chosen tool has run unseen."""
         if self.needs_hooks:
-            require_hooks()
-        with TOOL_HOOKS.held(), interception.attached(self):
+            tool_dispatch.require_hooks()
+        with tool_dispatch.TOOL_HOOKS.held(), interception.attached(self):
             yield self
         if self._recorder.mode is not CassetteMode.LIVE:
             self._refuse_unreached_tools()
@@ -187,7 +173,7 @@ class ToolRecorder(Handler, ToolHandler):
 
     def handle(self, call: Call) -> StubResponse | None:
         """Tell the traces, which may have begun after us, whose runs they would see."""
-        note_tools([function.__name__ for function in self._functions], "watched")
+        tool_dispatch.note_tools([function.__name__ for function in self._functions], "watched")
         return None
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
@@ -249,23 +235,23 @@ class ToolRecorder(Handler, ToolHandler):
         use.inner_handlers.append(running)
         use.listeners.append(partial(self._record, use, request, call, running))
 
-    def _mocks_changed(self, use: ToolUse) -> CassetteError:
-        return CassetteMismatchError(
-            f"The mocks of the nodes inside the tool {use.name} have changed since "
-            f"{self._recorder.name} was recorded. Record it again: "
-            f"{self._recorder.wording.record_command()}",
-            cause=f"a mock inside `{use.name}` changed",
-        )
-
     def _replay(self, use: ToolUse, recording: ToolRun) -> None:
         if use.restore_nodes and not use.restore_nodes(recording.nodes):
-            raise self._mocks_changed(use)
+            raise CassetteMismatchError(
+                f"The mocks of the nodes inside the tool {use.name} have changed since "
+                f"{self._recorder.name} was recorded. Record it again: "
+                f"{self._recorder.wording.record_command()}",
+                cause=f"a mock inside `{use.name}` changed",
+            )
         if recording.ending == "runs":
             self._paused.add((use.name, use.call_id))
             return
         raised = recording.ending == "raised"
         try:
-            result = rebuild_error(recording.result) if raised else rebuild(recording.result)
+            if raised:
+                result: Any = rebuild_error(recording.result)
+            else:
+                result = typed_values.rebuild(recording.result)
         except NotRebuiltError as error:
             raise CassetteError(
                 f"The result of {use.name} in {self._recorder.name} cannot be replayed: {error}. "
@@ -312,7 +298,7 @@ class ToolRecorder(Handler, ToolHandler):
             return
         try:
             if error is None:
-                stored = store_checked(result, self._recorder.redactor)
+                stored = typed_values.store_checked(result, self._recorder.redactor)
             else:
                 stored = store_checked_error(error)
         except UnstorableError as kind:

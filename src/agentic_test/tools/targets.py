@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import inspect
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -12,10 +13,11 @@ from typing import Any
 from agentic_test.errors import SettingsError
 from agentic_test.project.settings import Project
 from agentic_test.tools.typed_values import is_of_a_library
-from agentic_test.wire.takeover import functions_in, returns_a_value
 from agentic_test.wire.tool_dispatch import taken_over
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+# Where LangChain, pydantic-ai, openai-agents, functools and methods keep the function.
+_HOLDERS = ("func", "coroutine", "function", "fn", "__wrapped__", "__func__")
 
 
 def _refuse_misspelt_import_path(entry: str) -> None:
@@ -66,6 +68,16 @@ class ToolSelection:
                 yield from ((glob, name) for name in close)
 
 
+def functions_in(target: Any, depth: int = 0) -> list[FunctionType]:
+    """The Python functions that do the work of a tool, a decorated function or a method."""
+    if isinstance(target, FunctionType) and not hasattr(target, "__wrapped__"):
+        return [target]
+    if depth > 8 or inspect.isclass(target):
+        return []
+    held = [inner for name in _HOLDERS if callable(inner := getattr(target, name, None))]
+    return list({found: None for inner in held for found in functions_in(inner, depth + 1)})
+
+
 class TargetError(Exception):
     """An import path names something that cannot be taken over."""
 
@@ -87,7 +99,10 @@ class Targets:
         """
         target = project.load(import_path)
         functions = functions_in(target)
-        if not functions or not all(map(returns_a_value, functions)):
+        yields = (
+            inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in functions
+        )
+        if not functions or any(yields):
             raise TargetError(
                 f'"{import_path}" is neither a Python function that returns a value nor a tool '
                 "that holds one. Wrap it in a function of your own, and name that."

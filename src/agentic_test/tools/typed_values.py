@@ -191,8 +191,8 @@ def rebuild(stored: Any) -> Any:
 
 
 def _rebuild_object(name: str, contents: Any) -> Any:
-    if read := _library_reader(name):
-        return read(rebuild(contents))
+    if name in _LIBRARY_VALUES and (library := sys.modules.get(name.partition(" ")[0])):
+        return _rebuild_library_value(name, library, rebuild(contents))
     kind: Any = find_class(name)
     if kind is None:
         raise NotRebuiltError(f"it holds a {name}, which is not imported. Import it in the test")
@@ -342,6 +342,7 @@ class Untyped:
 # The results of other libraries that tools often return.
 
 _HTTP_LIBRARIES = ("httpx", "httpx2")
+_LIBRARY_VALUES = ("numpy", "sqlite3", *_HTTP_LIBRARIES, "httpx request", "httpx2 request")
 
 
 def _library_value(value: Any) -> tuple[str, Any] | None:
@@ -361,44 +362,19 @@ def _library_value(value: Any) -> tuple[str, Any] | None:
     return None
 
 
-def _array(numpy: Any, contents: Any) -> Any:
-    return numpy.array(contents["items"], contents["dtype"])[()]
-
-
-def _row(sqlite3: Any, columns: Any) -> Any:
-    """A row takes its names from a cursor, so an empty database in memory makes one."""
-    pairs = [pair for column in columns for pair in column.items()]
-    names = ", ".join('0 AS "{}"'.format(name.replace('"', '""')) for name, _ in pairs)
-    with closing(sqlite3.Connection(":memory:")) as database:
-        return sqlite3.Row(database.execute(f"SELECT {names}"), tuple(v for _, v in pairs))
-
-
-def _request(library: Any, contents: Any) -> Any:
-    return library.Request(*contents)
-
-
-def _response(library: Any, contents: Any) -> Any:
-    status, content_type, content, *request = contents
-    headers = {"content-type": content_type}
-    return library.Response(
-        status, headers=headers, content=content, request=next(iter(request), None)
-    )
-
-
-_LIBRARY_READERS: dict[str, Callable[[Any, Any], Any]] = {
-    "numpy": _array,
-    "sqlite3": _row,
-    **dict.fromkeys(_HTTP_LIBRARIES, _response),
-    **{f"{library} request": _request for library in _HTTP_LIBRARIES},
-}
-
-
-def _library_reader(name: str) -> Callable[[Any], Any] | None:
-    """The function that makes such a value from its contents, if its library is imported."""
-    library = sys.modules.get(name.partition(" ")[0])
-    if name not in _LIBRARY_READERS or library is None:
-        return None
-    return lambda contents: _LIBRARY_READERS[name](library, contents)
+def _rebuild_library_value(name: str, library: Any, contents: Any) -> Any:
+    if name == "numpy":
+        return library.array(contents["items"], contents["dtype"])[()]
+    if name == "sqlite3":  # A row takes its names from a cursor, so an empty database makes one.
+        pairs = [pair for column in contents for pair in column.items()]
+        columns = ", ".join('0 AS "{}"'.format(key.replace('"', '""')) for key, _ in pairs)
+        with closing(library.Connection(":memory:")) as database:
+            return library.Row(database.execute(f"SELECT {columns}"), tuple(v for _, v in pairs))
+    if name.endswith(" request"):
+        return library.Request(*contents)
+    status, content_type, content, *rest = contents
+    headers, request = {"content-type": content_type}, next(iter(rest), None)
+    return library.Response(status, headers=headers, content=content, request=request)
 
 
 # Classes.

@@ -86,16 +86,14 @@ THREAD_POOLS: Table = {
     "multiprocessing.pool": Target(PYTHON, private=("ThreadPool._map_async",)),
 }
 FRAMEWORKS: Table = {
-    "pydantic_ai": Target(
-        "pydantic-ai-slim", "frameworks.pydantic_ai", ("_output.OutputToolset",), "Agent"
-    ),
+    "pydantic_ai": Target("pydantic-ai-slim", "frameworks", ("_output.OutputToolset",), "Agent"),
     "langchain_core.tools.base": Target(
-        "langchain-core", "frameworks.langchain", ("BaseTool._run", "BaseTool._arun")
+        "langchain-core", "frameworks", ("BaseTool._run", "BaseTool._arun")
     ),
-    "langgraph.pregel.main": Target("langgraph", "frameworks.langchain"),
-    "agents.tool": Target("openai-agents", "frameworks.openai_agents", (), "FunctionToolResult"),
-    "agents.agent": Target("openai-agents", "frameworks.openai_agents", (), "StopAtTools"),
-    "mcp.client.session": Target("mcp", "frameworks.mcp"),
+    "langgraph.pregel.main": Target("langgraph", "frameworks"),
+    "agents.tool": Target("openai-agents", "frameworks", (), "FunctionToolResult"),
+    "agents.agent": Target("openai-agents", "frameworks", (), "StopAtTools"),
+    "mcp.client.session": Target("mcp", "frameworks"),
 }
 MCP_TRANSPORTS: Table = {
     f"mcp.client.{name}": Target("mcp") for name in ("stdio", "streamable_http", "sse")

@@ -5,20 +5,20 @@ recording are the two ways to answer.
 """
 
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from types import FunctionType, ModuleType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 from agentic_test.errors import CassetteError
-from agentic_test.patching import Patch, Patcher, PatchFactory
+from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.patch_table import FRAMEWORKS, factories
-from agentic_test.wire.takeover import swapped
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -27,10 +27,6 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 Reach = Literal["watched", "unreachable", "exempt"]
 # It is given the tool's result and None, or None and the tool's error.
 Listener = Callable[[Any, BaseException | None], None]
-
-
-def _unchanged(output: Any) -> Any:
-    return output
 
 
 def _raise(error: Exception) -> Any:
@@ -52,7 +48,7 @@ class ToolUse:
     # For a tool of an MCP server: whether its session's messages are being recorded.
     mcp: Literal["", "recorded", "unrecorded"] = ""
     # These turn a mock's output, and its error, into what the framework expects.
-    from_output: Callable[[Any], Any] = _unchanged
+    from_output: Callable[[Any], Any] = lambda output: output
     from_error: Callable[[Exception], Any] = _raise
     # Returns what a person has answered since the tool paused.
     resumed_with: Callable[[], list[Any]] = list
@@ -142,27 +138,6 @@ def tool_scopes() -> list[ToolScope]:
     return [handler for handler in scope.inherited() if isinstance(handler, ToolScope)]
 
 
-@dataclass
-class Asked:
-    """The model's name and id for a call, which a framework may rename on its way to the tool."""
-
-    name: str
-    call_id: str
-    reached_tool: bool = False
-
-
-asked: ContextVar[Asked | None] = ContextVar("agentic_test_asked", default=None)
-
-
-def as_asked(name: str) -> tuple[str, str]:
-    """The model's name and id for the call that has now reached its tool under this name."""
-    current = asked.get()
-    if current is None or current.reached_tool:
-        return name, ""
-    current.reached_tool = True
-    return current.name, current.call_id
-
-
 def note_tools(names: Collection[str], reach: Reach) -> None:
     """Tell the handlers of tools that the agent has."""
     if not names or (_unhooked and reach == "watched"):
@@ -224,6 +199,74 @@ async def run_async_tool(use: ToolUse, real: Callable[[], Awaitable[Any]]) -> An
     return result[0]
 
 
+# Take over a function everywhere that it is already referenced. `mock.patch` misses a function that
+# was imported by name or registered as a framework's tool, and then the real one runs. All those
+# references share one function object, so we replace its code.
+
+# It is given the function, a callable that runs the real code, and the arguments by name. For an
+# async function, it returns an awaitable.
+Interceptor = Callable[[FunctionType, Callable[[], Any], dict[str, Any]], Any]
+
+# The compiled code holds this constant, which is then replaced with the `_Swap` that it calls.
+_MARK = "<swap>"
+_lock = threading.Lock()
+
+
+class _Swap:
+    """Makes the code that stands in for a function's own, and receives its calls."""
+
+    def __init__(self, function: FunctionType, code: CodeType, interceptor: Interceptor) -> None:
+        self._code = code
+        self._function, self._interceptor = function, interceptor
+        self._real = FunctionType(
+            code, function.__globals__, code.co_name, None, function.__closure__
+        )
+        self._signature = inspect.signature(self._real)
+
+    def compile(self) -> CodeType:
+        """Code with the same parameters, closure and kind, which calls `enter`."""
+        code = self._code
+        values = ", ".join(f"{name!r}: {name}" for name in self._signature.parameters)
+        define, give = "def", "return"
+        if inspect.iscoroutinefunction(self._real):
+            define, give = "async def", "return await"
+        source = (
+            f"def outer({', '.join(code.co_freevars)}):\n"
+            f" {define} inner{self._signature}:\n"
+            f"  {give} {_MARK!r}.enter({{{values}}})\n"
+            f"  [{', '.join(code.co_freevars)}]\n"
+        )
+        made = compile(source, code.co_filename, "exec")
+        for _ in ("outer", "inner"):
+            made = next(const for const in made.co_consts if isinstance(const, CodeType))
+        return made.replace(
+            co_consts=tuple(self if const == _MARK else const for const in made.co_consts),
+            co_name=code.co_name,
+            co_qualname=code.co_qualname,
+            co_firstlineno=code.co_firstlineno,
+        )
+
+    def enter(self, arguments: dict[str, Any]) -> Any:
+        bound = inspect.BoundArguments(self._signature, arguments)
+        return self._interceptor(
+            self._function, lambda: self._real(*bound.args, **bound.kwargs), arguments
+        )
+
+
+@lru_cache(maxsize=256)
+def _stand_in(function: FunctionType, code: CodeType, interceptor: Interceptor) -> CodeType:
+    return _Swap(function, code, interceptor).compile()
+
+
+def swap_patch(function: FunctionType, interceptor: Interceptor) -> AttributePatch:
+    """The patch that sends a function's calls to an interceptor, which may change its arguments."""
+    return AttributePatch(function, "__code__", lambda code: _stand_in(function, code, interceptor))
+
+
+# A function has a patcher only while some block holds it.
+_patchers: WeakValueDictionary[FunctionType, Patcher] = WeakValueDictionary()
+
+
 def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
     use = ToolUse(function.__name__, arguments, function=function)
     if inspect.iscoroutinefunction(function):
@@ -231,6 +274,10 @@ def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[
     return run_tool(use, real)
 
 
-def taken_over(function: FunctionType) -> AbstractContextManager[None]:
+@contextmanager
+def taken_over(function: FunctionType) -> Iterator[None]:
     """Offer a function's calls to the handlers during a block, wherever they are made."""
-    return swapped(function, _intercept)
+    with _lock:
+        patcher = _patchers.setdefault(function, Patcher(swap_patch(function, _intercept)))
+    with patcher.held():
+        yield

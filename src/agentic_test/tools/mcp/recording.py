@@ -19,7 +19,7 @@ from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler, Layer, is_sending
 from agentic_test.wire.patch_table import MCP_TRANSPORTS, factories, private_attribute
-from agentic_test.wire.takeover import swap_patch
+from agentic_test.wire.tool_dispatch import swap_patch
 
 if TYPE_CHECKING:
     from agentic_test.tools.mcp.servers import Server

@@ -1,0 +1,279 @@
+"""Hook each framework's dispatch of tools, so that a tool is found by the name that the model uses.
+
+`patches` is called for each module that `patch_table.FRAMEWORKS` lists, once that is imported.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from pydantic_core import to_json, to_jsonable_python
+
+from agentic_test.patching import CallPatch, Original, Patch
+from agentic_test.wire import scope
+from agentic_test.wire.jsontext import parse
+from agentic_test.wire.patch_table import private_attribute
+from agentic_test.wire.tool_dispatch import (
+    ToolUse,
+    note_tools,
+    run_async_tool,
+    run_tool,
+    swap_patch,
+)
+
+
+@dataclass
+class _Asked:
+    """The model's name and id for a call, which a framework may rename on its way to the tool."""
+
+    name: str
+    call_id: str
+    reached_tool: bool = False
+
+
+_asked: ContextVar[_Asked | None] = ContextVar("agentic_test_asked", default=None)
+
+
+def _as_asked(name: str) -> tuple[str, str]:
+    """The model's name and id for the call that has now reached its tool under this name."""
+    current = _asked.get()
+    if current is None or current.reached_tool:
+        return name, ""
+    current.reached_tool = True
+    return current.name, current.call_id
+
+
+# LangChain and LangGraph. `BaseTool.run` is given a copy of the tool in which only `_run` is ours.
+# So validation, callbacks and the handling of errors go on as they would.
+
+
+def _resume_values() -> list[Any]:
+    """What LangGraph's `interrupt` would return, read without using it up."""
+    from langchain_core.runnables.config import ensure_config
+
+    config = ensure_config().get("configurable", {})
+    if not any(key.startswith("__pregel") for key in config):  # The tool does not run in a graph.
+        return []
+    scratchpad = private_attribute("langgraph", SimpleNamespace(**config), "__pregel_scratchpad")
+    latest = scratchpad.get_null_resume(False)
+    if latest is None:
+        return list(scratchpad.resume)
+    return [*scratchpad.resume, latest]
+
+
+def _langchain_use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
+    if not isinstance(given, dict):
+        arguments = {"input": given}
+    elif without_injected := getattr(tool, "_filter_injected_args", None):
+        arguments = without_injected(given)
+    else:
+        arguments = {name: value for name, value in given.items() if name in tool.args}
+    use = ToolUse(tool.name, arguments, call_id or "", tool=tool, resumed_with=_resume_values)
+    if tool.response_format == "content_and_artifact":
+        use.from_output = lambda output: (output, None)
+    return use
+
+
+def _with_our_method(tool: Any, name: str, dispatch: Any, given: Any, call_id: str | None) -> Any:
+    if not scope.owners()[0] and not scope.outlived():
+        return tool
+    real, stand_in = getattr(tool, name), copy.copy(tool)
+
+    @functools.wraps(real)  # LangChain reads its signature to decide what to pass.
+    def ours(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(_langchain_use(tool, given, call_id), lambda: real(*args, **kwargs))
+
+    vars(stand_in)[name] = ours
+    return stand_in
+
+
+def _run(run: Original, /, tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    tool = _with_our_method(tool, "_run", run_tool, tool_input, kwargs.get("tool_call_id"))
+    return run(tool, tool_input, *args, **kwargs)
+
+
+async def _arun(arun: Original, /, tool: Any, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+    tool = _with_our_method(tool, "_arun", run_async_tool, tool_input, kwargs.get("tool_call_id"))
+    return await arun(tool, tool_input, *args, **kwargs)
+
+
+def _stream_graph(stream: Original, /, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    nodes = (getattr(node, "bound", None) for node in graph.nodes.values())
+    note_tools([n for node in nodes for n in getattr(node, "tools_by_name", ())], "watched")
+    return stream(graph, *args, **kwargs)
+
+
+# openai-agents. The dispatch is given a copy of the tool in which only the innermost function is
+# ours. So its timeout, and the function that turns an error into a message, go on as they would.
+
+
+def _is_refusal(error: BaseException) -> bool:
+    return type(error).__name__ == "ModelBehaviorError" and "Invalid JSON input" in str(error)
+
+
+def _with_our_function(tool: Any, call_id: str) -> Any:
+    stand_in = holder = copy.copy(tool)
+    field = "on_invoke_tool"
+    if hasattr(stand_in.on_invoke_tool, "_invoke_tool_impl"):
+        holder = stand_in.on_invoke_tool = copy.copy(stand_in.on_invoke_tool)
+        field = "_invoke_tool_impl"
+    real = getattr(holder, field)
+
+    @functools.wraps(real)  # The SDK reads its signature to decide which context to pass.
+    async def ours(context: Any, text: str) -> Any:
+        given = parse(text or "{}")
+        use = ToolUse(
+            tool.name, given if isinstance(given, dict) else {"input": text}, call_id, tool=tool
+        )
+        use.is_refusal = _is_refusal
+        return await run_async_tool(use, lambda: real(context, text))
+
+    setattr(holder, field, ours)
+    return stand_in
+
+
+async def _invoke(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    tool, call_id = arguments["function_tool"], getattr(arguments["context"], "tool_call_id", "")
+    if getattr(tool, "_mcp_server_ref", None) is None:
+        arguments["function_tool"] = _with_our_function(tool, call_id)
+        return await real()
+    token = _asked.set(_Asked(tool.name, call_id))  # The hook of its MCP session takes the call.
+    try:
+        return await real()
+    finally:
+        _asked.reset(token)
+
+
+async def _get_agent_tools(get_all_tools: Original, agent: Any, *args: Any, **kwargs: Any) -> Any:
+    from agents import FunctionTool, Handoff
+
+    tools = await get_all_tools(agent, *args, **kwargs)
+    note_tools([tool.name for tool in tools if isinstance(tool, FunctionTool)], "watched")
+    handoffs = getattr(agent, "handoffs", ())
+    names = [getattr(h, "tool_name", None) or Handoff.default_tool_name(h) for h in handoffs]
+    note_tools(names, "exempt")
+    return tools
+
+
+# pydantic-ai. A wrapper around a toolset may rename a tool or ask for approval. The name is taken
+# from the outermost toolset, and the call from the innermost, so the wrappers run.
+
+_NOT_RUN_HERE = ("output", "external")
+
+
+async def _get_toolset_tools(get_tools: Original, toolset: Any, *args: Any, **kwargs: Any) -> Any:
+    tools = await get_tools(toolset, *args, **kwargs)
+    kinds = {name: tool.tool_def.kind for name, tool in tools.items()}
+    note_tools([name for name in kinds if kinds[name] == "output"], "exempt")
+    note_tools([name for name in kinds if kinds[name] not in _NOT_RUN_HERE], "watched")
+    return tools
+
+
+async def _call_combined_toolset(
+    call_tool: Original, toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
+) -> Any:
+    call, outer = _Asked(name, ctx.tool_call_id or ""), _asked.get()
+    if outer and not outer.reached_tool and outer.call_id == call.call_id:
+        return await call_tool(toolset, name, tool_args, ctx, tool)
+    token = _asked.set(call)
+    try:
+        result = await call_tool(toolset, name, tool_args, ctx, tool)
+    finally:
+        _asked.reset(token)
+    if not call.reached_tool and tool.tool_def.kind not in _NOT_RUN_HERE:
+        note_tools([name], "unreachable")
+    return result
+
+
+async def _call_function_toolset(
+    call_tool: Original, toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
+) -> Any:
+    name_for_model, call_id = _as_asked(name)
+    own_tool = toolset.tools.get(getattr(tool, "original_name", None) or name)
+    use = ToolUse(name_for_model, dict(tool_args), call_id, tool=own_tool)
+    return await run_async_tool(use, lambda: call_tool(toolset, name, tool_args, ctx, tool))
+
+
+# The tools of an MCP server, whichever framework calls them.
+
+_RESERVED_CODES = range(-32768, -31999)
+_METHOD_NOT_FOUND, _INVALID_PARAMS = -32601, -32602
+
+
+def _mcp_result(text: str, **fields: Any) -> Any:
+    from mcp.types import CallToolResult
+
+    return CallToolResult.model_validate({"content": [{"type": "text", "text": text}], **fields})
+
+
+def _mocked_mcp_result(session: Any, name: str, output: Any) -> Any:
+    schema = private_attribute("mcp", session, "_tool_output_schemas").get(name)
+    value = to_jsonable_python(output)
+    # A server wraps a result that is not an object in one that has only this field.
+    wraps = isinstance(schema, dict) and list(schema.get("properties", ())) == ["result"]
+    structured = {"result": value} if wraps else value
+    fields = {"structuredContent": structured} if isinstance(structured, dict) else {}
+    return _mcp_result(value if isinstance(value, str) else to_json(value).decode(), **fields)
+
+
+def _is_outage(error: Exception) -> bool:
+    """The transport makes up errors with JSON-RPC's reserved codes, but never with these two."""
+    code = getattr(getattr(error, "error", None), "code", None)
+    if not isinstance(code, int):
+        return True
+    return code in _RESERVED_CODES and code not in (_METHOD_NOT_FOUND, _INVALID_PARAMS)
+
+
+async def _call_mcp_tool(
+    call_tool: Original, session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    # A dispatcher that calls a server in this process has no stream.
+    holder = private_attribute("mcp", session, "_dispatcher", "_write_stream")
+    stream = getattr(holder, "_write_stream", holder)
+    name_for_model, call_id = _as_asked(name)
+    use = ToolUse(name_for_model, dict(arguments or {}), call_id)
+    use.mcp = "recorded" if getattr(stream, "is_recorded", False) else "unrecorded"
+    use.is_outage = _is_outage
+    use.from_output = lambda output: _mocked_mcp_result(session, name, output)
+    use.from_error = lambda error: _mcp_result(str(error), isError=True)
+    return await run_async_tool(use, lambda: call_tool(session, name, arguments, *args, **kwargs))
+
+
+async def _list_mcp_tools(list_tools: Original, *args: Any, **kwargs: Any) -> Any:
+    result = await list_tools(*args, **kwargs)
+    note_tools([tool.name for tool in result.tools], "watched")
+    return result
+
+
+def patches(module: ModuleType) -> list[Patch]:
+    """The patches for one module of a framework."""
+    match module.__name__:
+        case "langchain_core.tools.base":
+            tool = module.BaseTool
+            return [CallPatch(tool, "run", _run), CallPatch(tool, "arun", _arun)]
+        case "langgraph.pregel.main":
+            return [CallPatch(module.Pregel, name, _stream_graph) for name in ("stream", "astream")]
+        case "agents.agent":
+            return [CallPatch(module.AgentBase, "get_all_tools", _get_agent_tools)]
+        case "agents.tool":
+            invoke = module.invoke_function_tool
+            if "on_invoke_tool" not in invoke.__code__.co_names:  # The runner goes around it too.
+                name = "_invoke_function_tool_with_metadata"
+                invoke = private_attribute("openai-agents", module, name)
+            return [swap_patch(invoke, _invoke)]
+        case "pydantic_ai":
+            combined, functions = module.toolsets.CombinedToolset, module.toolsets.FunctionToolset
+            return [
+                CallPatch(module._output.OutputToolset, "get_tools", _get_toolset_tools),  # noqa: SLF001
+                CallPatch(combined, "get_tools", _get_toolset_tools),
+                CallPatch(combined, "call_tool", _call_combined_toolset),
+                CallPatch(functions, "call_tool", _call_function_toolset),
+            ]
+    return [  # The only other module is mcp.client.session.
+        CallPatch(module.ClientSession, "call_tool", _call_mcp_tool),
+        CallPatch(module.ClientSession, "list_tools", _list_mcp_tools),
+    ]
