@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -96,18 +96,10 @@ class Reporting:
         piped = self.form is None and not sys.stdout.isatty()
         self.prints_json = piped or self.form == "json" or self.json_to == "-"
         self._before: RunReport | None = None
-
-    @property
-    def _targets(self) -> dict[str, Path]:
         json_file = Path(self.json_to) if self.json_to and self.json_to != "-" else None
-        paths = {
-            "--json": json_file,
-            "--junit": self.junit,
-            "--markdown": self.markdown,
-            "--csv": self.csv,
-            "--html": self.html,
-        }
-        return {flag: path for flag, path in paths.items() if path}
+        paths = {"--json": json_file, "--junit": self.junit, "--markdown": self.markdown}
+        paths |= {"--csv": self.csv, "--html": self.html}
+        self._targets = {flag: path for flag, path in paths.items() if path}
 
     def overwritten(self, inputs: list[Path]) -> list[str]:
         """The problems with the paths of the reports, given the files that the run reads."""
@@ -118,7 +110,13 @@ class Reporting:
         """The problems with these flags that can be found before anything runs."""
         self.project.load_plugins()
         problems = self.overwritten(inputs)
-        problems += self._unknown_reporters()
+        known = registered_reporters()
+        for name, path in self.reports:
+            if name in BUILT_IN_FORMATS:
+                problems.append(f"--report: {name} has its own flag. Write --{name} {shown(path)}.")
+            elif name not in known:
+                hint = did_you_mean(name, known) or " Add its module to the setting plugins."
+                problems.append(f'--report: no reporter is named "{name}".{hint}')
         if self.csv and _is_other_table(self.csv):
             problems.append(f"--csv: {shown(self.csv)} holds other data. Choose another path.")
         if self.json_to not in (None, "-") and not str(self.json_to).lower().endswith(".json"):
@@ -133,15 +131,6 @@ class Reporting:
         except InputError as error:
             problems.append(f"--baseline: {error}")
         return problems
-
-    def _unknown_reporters(self) -> Iterator[str]:
-        known = registered_reporters()
-        for name, path in self.reports:
-            if name in BUILT_IN_FORMATS:
-                yield f"--report: {name} has its own flag. Write --{name} {shown(path)}."
-            elif name not in known:
-                hint = did_you_mean(name, known) or " Add its module to the setting plugins."
-                yield f'--report: no reporter is named "{name}".{hint}'
 
     def echo_raw(self, text: str) -> None:
         """Print escaped text for a person: to standard error if JSON has standard output."""

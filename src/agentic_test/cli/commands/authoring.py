@@ -15,16 +15,9 @@ from agentic_test.authoring.improve import (
     propose,
     try_out,
 )
+from agentic_test.cli.flags import EXISTING_FILE, FILE, agent_option, mode_option
 from agentic_test.cli.live_calls import asking
-from agentic_test.cli.output import (
-    EXISTING_FILE,
-    FAILED,
-    FILE,
-    agent_option,
-    echo,
-    echo_error,
-    mode_option,
-)
+from agentic_test.cli.output import FAILED, echo, echo_error
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.loading import agent_name
 from agentic_test.evals.judging.configured import configured_model

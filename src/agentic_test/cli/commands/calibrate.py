@@ -8,17 +8,9 @@ import click
 
 from agentic_test.analysis import calibration
 from agentic_test.cassette.options import resolve_options
+from agentic_test.cli.flags import EXISTING_FILE, FILE, Amount, html_option, mode_option
 from agentic_test.cli.live_calls import asking
-from agentic_test.cli.output import (
-    EXISTING_FILE,
-    FAILED,
-    FILE,
-    Amount,
-    echo_error,
-    echo_report,
-    html_option,
-    mode_option,
-)
+from agentic_test.cli.output import FAILED, echo_error, echo_report, raise_problems
 from agentic_test.cli.reporting import check_targets
 from agentic_test.errors import InputError
 from agentic_test.evals.judging.configured import configured_judge
@@ -67,8 +59,7 @@ def calibrate(
             "or give a dataset with the columns text and label."
         )
     inputs = [labels, *filter(None, [cassette])]
-    if problems := check_targets(project, {"--json": json_to, "--html": html}, inputs):
-        raise InputError("\n".join(problems))
+    raise_problems(check_targets(project, {"--json": json_to, "--html": html}, inputs))
     if cassette and cassette.resolve() == labels.resolve():
         raise InputError("--cassette: that is the file of labels. Choose another path.")
     rows = calibration.read_labels(labels, rubric)

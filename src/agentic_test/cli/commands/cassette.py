@@ -1,28 +1,27 @@
-"""`agentic-test cassette`."""
+"""`agentic-test cassette`. What loads pydantic is imported only by the command that needs it."""
 
 from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import (
-    EXISTING,
-    EXISTING_FILE,
-    FAILED,
-    USAGE,
-    echo,
-    echo_error,
-    echo_report,
-    html_option,
-)
+from agentic_test.api.reading import is_cassette_file, load_conversations, read_file
+from agentic_test.cassette import audit
+from agentic_test.cassette.options import resolve_options
+from agentic_test.cassette.storage import upkeep
+from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
+from agentic_test.cli.flags import EXISTING, EXISTING_FILE, html_option
+from agentic_test.cli.output import FAILED, USAGE, echo, echo_error, echo_report, raise_problems
+from agentic_test.cli.revisions import changed_cassettes
 from agentic_test.errors import CassetteError, InputError
-from agentic_test.files import files_under
+from agentic_test.files import files_under, save_text, shown
+from agentic_test.project.settings import find_project
+from agentic_test.redaction.redactor import for_plain_text
+from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
 
 
 @click.group()
 def cassette() -> None:
     """Read, compare and look after cassettes."""
-    from agentic_test.project.settings import find_project
-
     find_project().load_plugins()  # A cassette may be in a plugin's dialect.
 
 
@@ -30,9 +29,6 @@ def cassette() -> None:
 @click.argument("file", type=EXISTING_FILE)
 def show(file: Path) -> None:
     """Print the conversation, with its tool calls and tokens. FILE may also hold traces."""
-    from agentic_test.api.reading import is_cassette_file, load_conversations, read_file
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.redaction.redactor import for_plain_text
     from agentic_test.reports import cassettes
 
     if is_cassette_file(file):
@@ -53,15 +49,9 @@ def diff(
     files: tuple[Path, ...], revision: str | None, markdown: bool, in_full: bool, html: Path | None
 ) -> None:
     """Print what changed in behaviour: tools, arguments, steps, answer and tokens."""
-    from agentic_test.api.reading import read_file
     from agentic_test.cli.reporting import check_targets
-    from agentic_test.cli.revisions import changed_cassettes
-    from agentic_test.files import save_text
-    from agentic_test.project.settings import find_project
-    from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
 
-    if problems := check_targets(find_project(), {"--html": html}, list(files)):
-        raise InputError("\n".join(problems))
+    raise_problems(check_targets(find_project(), {"--html": html}, list(files)))
     if revision is not None:
         pairs = list(changed_cassettes(revision, files))
     elif len(files) == 2:
@@ -84,10 +74,6 @@ def check(paths: tuple[Path, ...]) -> None:
 
     What only looks like a secret is a warning, unless the setting strict is true.
     """
-    from agentic_test.cassette import audit
-    from agentic_test.cassette.storage import upkeep
-    from agentic_test.project.settings import find_project
-
     files = list(files_under(paths or [Path()], (".json",)))
     if not paths:
         files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
@@ -110,8 +96,6 @@ def check(paths: tuple[Path, ...]) -> None:
 def prune(paths: tuple[Path, ...], yes: bool) -> None:
     """List the cassettes that neither the last pytest run nor an eval file owns."""
     from agentic_test.cli.pruning import unowned
-    from agentic_test.files import shown
-    from agentic_test.project.settings import find_project
 
     files, doubt = unowned(find_project(), paths)
     for file in files:
@@ -131,10 +115,6 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
 @click.argument("paths", nargs=-1, required=True, type=EXISTING)
 def import_vcr(paths: tuple[Path, ...]) -> None:
     """Convert vcrpy cassettes, each to a .json beside it, without headers or secrets."""
-    from agentic_test.cassette.options import resolve_options
-    from agentic_test.cassette.storage import upkeep
-    from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
-
     options, failed = resolve_options({}), False
     if not (files := list(files_under(paths, VCR_SUFFIXES))):
         raise InputError("No .yaml file was found.")

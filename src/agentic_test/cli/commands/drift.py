@@ -12,7 +12,6 @@ import click
 
 from agentic_test.analysis.drift import running
 from agentic_test.analysis.drift.report import DriftReport, drift_page
-from agentic_test.analysis.drift.running import Asker
 from agentic_test.analysis.drift.steps import (
     Destination,
     Skipped,
@@ -24,19 +23,15 @@ from agentic_test.analysis.drift.steps import (
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
 from agentic_test.cassette.options import Options, resolve_options
+from agentic_test.cli.flags import EXISTING, FILE, Amount, Choice, html_option, mode_option
 from agentic_test.cli.output import (
-    EXISTING,
     FAILED,
-    FILE,
     INTERRUPTED,
     USAGE,
-    Amount,
-    Choice,
     echo,
     echo_error,
     echo_report,
-    html_option,
-    mode_option,
+    raise_problems,
 )
 from agentic_test.cli.reporting import check_targets
 from agentic_test.errors import InputError
@@ -129,8 +124,7 @@ def _execute(paths: Sequence[Path], flags: DriftFlags) -> int:
     """Run the command, and return its exit code."""
     project, files = find_project(), find_cassettes(paths)
     options = _options(project, flags)
-    if problems := check_targets(project, {"--json": flags.json_to, "--html": flags.html}, files):
-        raise InputError("\n".join(problems))
+    raise_problems(check_targets(project, {"--json": flags.json_to, "--html": flags.html}, files))
     planned, skipped = _plan(project, files, flags)
     cost, redactor = _announce(planned, flags), Redactor(options.redact)
     requests = {r.url: r for one in planned for r in (one.request, one.baseline) if r}.values()
@@ -144,29 +138,21 @@ def _execute(paths: Sequence[Path], flags: DriftFlags) -> int:
     )
     with interception.attached(LiveCallGuard(options)), redacting_with(redactor):
         judge = None if flags.judge is None else configured_judge(project, flags.judge or None)
-        runner = running.Runner(Asker(retries, flags.max_cost), flags.repeats, judge, redactor)
+        asker = running.Asker(retries, flags.max_cost)
+        runner = running.Runner(asker, flags.repeats, judge, redactor)
         runner.run(planned, report, flags.concurrency)
     if flags.json_to:
         save_text(flags.json_to, json.dumps(report.model_dump(by_alias=True), indent=1) + "\n")
-    if flags.html:
-        violations = _violations(report, flags)
-        is_gated = bool(flags.fail_on or violations)
-        save_text(flags.html, drift_page(report, violations if is_gated else None))
-    echo_report(report.blocks())
-    return _exit_code(report, flags)
-
-
-def _violations(report: DriftReport, flags: DriftFlags) -> list[str]:
     violations = report.violations(flags.fail_on) if flags.fail_on else []
     if report.stopped:
         violations.append("not every step was answered")
-    return violations
-
-
-def _exit_code(report: DriftReport, flags: DriftFlags) -> int:
+    if flags.html:
+        is_gated = bool(flags.fail_on or violations)
+        save_text(flags.html, drift_page(report, violations if is_gated else None))
+    echo_report(report.blocks())
     if report.stopped == running.INTERRUPTED:
         return INTERRUPTED
-    if violations := _violations(report, flags):
+    if violations:
         echo_error(f"Gate: FAIL: {'; '.join(violations)}.")
         return FAILED
     if report.counts["error"] == len(report.steps):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from agentic_test.cli.output import EXISTING_FILE, Choice, agent_option, echo, echo_raw
+from agentic_test.cli.flags import EXISTING_FILE, Choice, agent_option
+from agentic_test.cli.output import echo, echo_raw
 from agentic_test.evals.files.expectations import keyed_checks
 from agentic_test.evals.files.layouts import json_schema
 from agentic_test.evals.files.loading import Loader

@@ -1,10 +1,13 @@
-"""`agentic-test run`."""
+"""`agentic-test run`: choose the cases, run them and report."""
 
+import hashlib
+import json
 import re
 import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +15,27 @@ import click
 
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.options import Arguments
-from agentic_test.cli.output import (
+from agentic_test.cli.flags import (
     EXISTING_FILE,
+    RATE,
     Amount,
-    Rate,
     ReportingCommand,
     agent_option,
-    echo_error,
     mode_option,
     reporting_options,
 )
+from agentic_test.cli.output import echo_error, raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_commit
-from agentic_test.cli.selection import Chosen, Selection, choose, input_paths
 from agentic_test.dialects.placeholders import placeholders_for_run
+from agentic_test.errors import InputError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import report_for
 from agentic_test.evals.execution.scheduler import run_plan
-from agentic_test.evals.execution.variants import chosen_variants
+from agentic_test.evals.execution.variants import Variant, chosen_variants
 from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder
-from agentic_test.evals.files.loading import Loader
+from agentic_test.evals.files.finding import find_files
+from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.project import run_stats
 from agentic_test.project.modes import resolve_mode
@@ -39,7 +43,142 @@ from agentic_test.project.run import current_run
 from agentic_test.project.settings import Project, find_project
 from agentic_test.redaction.messages import without_credentials
 from agentic_test.reports import terminal
-from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.run_report import RunReport, Shard
+from agentic_test.trace.nodes import plain
+from agentic_test.validation_messages import did_you_mean
+
+Chosen = tuple[FileCase, Variant | None]
+_RUNS_SEARCHED = 50
+# The flags that go to `RunOptions` as they are.
+_RUN_OPTIONS = ("concurrency", "retries", "max_cost", "repeats", "min_pass_rate", "strict_mocks")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The flags that leave cases out."""
+
+    patterns: Sequence[str]
+    wanted: str | None
+    tags: Sequence[str]
+    sample: int | None
+    seed: int
+    only_failed: bool
+    shard: tuple[int, int] | None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether any case may be left out."""
+        flags = self.patterns, self.wanted, self.tags, self.sample, self.only_failed, self.shard
+        return any(flags)
+
+    def leaving_out(self, project: Project) -> list[str]:
+        """The paths and flags that leave cases out. Paths that hold every eval file do not."""
+        flags = []
+        if self.patterns:
+            chosen, every = (find_files(project, given, []) for given in (self.patterns, ()))
+            is_whole = set(map(Path.resolve, every)) <= set(map(Path.resolve, chosen))
+            flags = [] if is_whole else list(self.patterns)
+        if self.wanted:
+            flags.append(f"--filter={self.wanted}")
+        flags += [f"--tag={tag}" for tag in self.tags]
+        if self.sample:
+            flags.append(f"--sample={self.sample}")
+        if self.only_failed:
+            flags.append("--only-failed")
+        if self.shard:
+            flags.append(f"--shard={self.shard[0]}/{self.shard[1]}")
+        return flags
+
+
+def _filtered(cases: list[FileCase], wanted: str) -> list[FileCase]:
+    if found := [c for c in cases if wanted.casefold() in f"{c.file}\n{c.name}".casefold()]:
+        return found
+    hint = did_you_mean(wanted, [case.name for case in cases])
+    raise InputError(
+        f'--filter: no case has "{wanted}" in its file or name.{hint if "?" in hint else ""}'
+    )
+
+
+def _tagged(cases: list[FileCase], tags: Sequence[str]) -> list[FileCase]:
+    known = {tag.casefold(): tag for case in cases for tag in case.spec.tags}
+    if unknown := [tag for tag in tags if tag.casefold() not in known]:
+        hint = did_you_mean(unknown[0], known.values())
+        raise InputError(f'--tag: no case has the tag "{unknown[0]}".{hint}')
+    wanted = {tag.casefold() for tag in tags}
+    return [case for case in cases if wanted.intersection(map(str.casefold, case.spec.tags))]
+
+
+def _sampled(cases: list[FileCase], size: int, seed: int) -> list[FileCase]:
+    """Each case draws its own lot, so the order of the rows does not matter."""
+
+    def lot(case: FileCase) -> bytes:
+        return hashlib.sha256(json.dumps([seed, case.file, case.name]).encode()).digest()
+
+    drawn = set(sorted(lot(case) for case in cases if case.enabled)[:size])
+    return [case for case in cases if lot(case) in drawn]
+
+
+def _failed_last_time(reporting: Reporting, chosen: list[Chosen]) -> list[Chosen]:
+    """The cases that did not pass when they last ran. The latest run may have left some out."""
+    keys = [(case.file, case.name, variant.name if variant else None) for case, variant in chosen]
+    wanted = {key for key, (case, _) in zip(keys, chosen, strict=True) if case.enabled}
+    passed: dict[tuple[str | None, str, str | None], bool] = {}
+    newest = None
+    for id in reversed(reporting.store.ids()[-_RUNS_SEARCHED:]):
+        run = reporting.store.load(id)
+        newest = newest or run
+        passed = {(case.file, case.name, case.variant): case.passed for case in run.cases} | passed
+        if wanted <= passed.keys():
+            break
+    if newest is None:
+        raise InputError("--only-failed: no run is saved. `agentic-test run` saves one.")
+    again = [one for one, key in zip(chosen, keys, strict=True) if not passed.get(key, True)]
+    if not again and (wanted.isdisjoint(passed) or not newest.gate.passed):
+        flags = f" Its flags: {' '.join(newest.variant_flags)}." if newest.variant_flags else ""
+        why = "".join(f"\n- {violation}" for violation in newest.gate.violations)
+        raise InputError(
+            f"--only-failed: none of these cases has failed, and the run {newest.id} does not show "
+            f"that they pass.{flags}{why}"
+        )
+    return again
+
+
+def _content(case: FileCase, variant: Variant | None) -> list[object]:
+    """All that a case's verdict depends on in the eval files, apart from how they are laid out."""
+    spec = case.spec.model_dump(exclude_defaults=True, serialize_as_any=True)
+    content = [case.file, case.name, case.enabled, case.agent, plain(spec), plain(case.mocks)]
+    return [*content, variant.name] if variant else content
+
+
+def _choose(
+    reporting: Reporting, loader: Loader, selection: Selection, variants: Sequence[Variant]
+) -> tuple[list[Chosen], Shard | None]:
+    """The cases to run. Raises InputError with every problem in the files and the flags."""
+    cases = loader.load_all(selection.patterns)
+    raise_problems(reporting.overwritten(sorted(loader.datasets)))
+    cases = _filtered(cases, selection.wanted or "")
+    if selection.tags:
+        cases = _tagged(cases, selection.tags)
+    if not any(case.enabled for case in cases):
+        raise InputError(f"No enabled case was found: all {len(cases)} have enabled: false.")
+    if selection.sample:
+        cases = _sampled(cases, selection.sample, selection.seed)
+    each: Sequence[Variant | None] = variants or [None]
+    shard = None
+    if selection.shard:
+        index, count = selection.shard
+        cases.sort(key=lambda case: (not case.enabled, case.file, case.name))
+        contents = [_content(case, variant) for case in cases for variant in each]
+        suite = hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
+        cases, shard = cases[index - 1 :: count], Shard(index=index, count=count, suite=suite)
+    # Side by side, a run that stops early has compared what it ran. Variables rule that out.
+    if any(variant.environment for variant in variants):
+        chosen = [(case, variant) for variant in each for case in cases]
+    else:
+        chosen = [(case, variant) for case in cases for variant in each]
+    if selection.only_failed:
+        chosen = _failed_last_time(reporting, chosen)
+    return chosen, shard
 
 
 def _has_all_takes(builder: CaseBuilder, chosen: Sequence[Chosen]) -> bool:
@@ -99,9 +238,9 @@ def _execute(
         run_plan(plan, run, options, journal.add, show)
         run.objections += builder.takes.commit()
         reporting.compare(run)
-    summary = (
-        run_stats.summary_line(all_stats, builder.takes.transaction.kept) if all_stats else None
-    )
+    summary = None
+    if all_stats:
+        summary = run_stats.summary_line(all_stats, builder.takes.transaction.kept)
     reporting.echo_raw(terminal.closing_lines(run, link, summary))
     return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)
 
@@ -137,7 +276,7 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 )
 @click.option("--concurrency", type=click.IntRange(1), default=2, help="Attempts side by side.")
 @click.option("--repeats", type=click.IntRange(1, 10), help="Attempts at each case.")
-@click.option("--min-pass-rate", type=Rate(), help="The share of a case's attempts that must pass.")
+@click.option("--min-pass-rate", type=RATE, help="The share of a case's attempts that must pass.")
 @mode_option
 @click.option(
     "--allow-stale",
@@ -154,59 +293,45 @@ def run(
     paths: tuple[str, ...],
     globs: tuple[str, ...],
     agent: str | None,
-    wanted: str | None,
-    tags: tuple[str, ...],
-    sample: int | None,
-    seed: int,
-    only_failed: bool,
     models: tuple[str, ...],
     variants: tuple[str, ...],
-    retries: int | None,
-    max_cost: float | None,
-    concurrency: int,
-    repeats: int | None,
-    min_pass_rate: float | None,
     mode: str | None,
     allow_stale: bool,
     mocks: Path | None,
-    strict_mocks: bool,
-    shard: tuple[int, int] | None,
     cleanup: bool,
     trying_out: bool,
     **flags: Any,
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
     project = find_project()
+    flags["patterns"] = (*paths, *globs)
+    selection = Selection(**{field.name: flags.pop(field.name) for field in fields(Selection)})
+    limits = {name: flags.pop(name) for name in _RUN_OPTIONS}
     with whole_run(mode, project, "--allow-stale" if allow_stale else ""):
         reporting = Reporting(project, **flags)
-        selection = Selection((*paths, *globs), wanted, tags, sample, seed, only_failed, shard)
         loader = Loader(project, agent, mocks)
-        loader.problems += reporting.problems(input_paths(selection, mocks))
-        cases, part = choose(
-            reporting, loader, selection, chosen_variants(project, variants, models)
+        loader.problems += reporting.problems(
+            [*map(Path, selection.patterns), *filter(None, [mocks])]
         )
-        if only_failed and not (cases or shard):
+        each = chosen_variants(project, variants, models)
+        cases, part = _choose(reporting, loader, selection, each)
+        if selection.only_failed and not (cases or selection.shard):
             echo_error("No case failed when it last ran.")
             return
         # These flags choose the agent, the models and the takes.
         named = agent and without_credentials(agent)
-        given = [("agent", named), ("mocks", mocks), ("repeats", repeats)]
+        given = [("agent", named), ("mocks", mocks), ("repeats", limits["repeats"])]
         given += [("variant", name) for name in variants] + [("model", name) for name in models]
         variant_flags = [f"--{flag}={value}" for flag, value in given if value]
-        if strict_mocks:
+        if limits["strict_mocks"]:
             variant_flags.append("--strict-mocks")
         options = RunOptions(
             project,
             _arguments_for_trying_out(project) if trying_out else {},
             remedy=shlex.join([*UPDATE_COMMAND.split(), *variant_flags]),
-            concurrency=concurrency,
-            retries=retries,
-            max_cost=max_cost,
-            repeats=repeats,
-            min_pass_rate=min_pass_rate,
-            strict_mocks=strict_mocks,
             is_partial=selection.is_partial,
             keeps_traces=False,
+            **limits,
         )
         code = _execute(
             CaseBuilder(project, options),

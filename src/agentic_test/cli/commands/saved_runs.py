@@ -7,17 +7,9 @@ from typing import Any
 
 import click
 
-from agentic_test.cli.output import (
-    FAILED,
-    FILE,
-    ReportingCommand,
-    echo,
-    echo_raw,
-    echo_report,
-    reporting_options,
-)
+from agentic_test.cli.flags import FILE, ReportingCommand, reporting_options
+from agentic_test.cli.output import FAILED, echo, echo_error, echo_raw, echo_report, raise_problems
 from agentic_test.cli.reporting import Reporting, check_targets
-from agentic_test.errors import InputError
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.files import save_text
 from agentic_test.pages.document import Table
@@ -120,8 +112,7 @@ def _shards(store: Store, names: tuple[str, ...]) -> list[RunReport]:
 def merge(names: tuple[str, ...], **flags: Any) -> None:
     """Join the shards of a suite under one gate. A missing shard fails it."""
     reporting = Reporting(find_project(), **flags)
-    if problems := reporting.problems(list(map(Path, names))):
-        raise InputError("\n".join(problems))
+    raise_problems(reporting.problems(list(map(Path, names))))
     run = merged(_shards(reporting.store, names))
     if run.interrupted:
         run.objections.append("a shard did not finish")
@@ -160,8 +151,7 @@ def compare(
 ) -> None:
     """Say whether RUN_B is better or worse than RUN_A, case by case and as a whole."""
     targets = {"--markdown": markdown, "--html": html}
-    if problems := check_targets(find_project(), targets, [Path(run_a), Path(run_b)]):
-        raise InputError("\n".join(problems))
+    raise_problems(check_targets(find_project(), targets, [Path(run_a), Path(run_b)]))
     store = _store()
     after, before = store.load(run_b), store.load(run_a)
     after.comparison = result = comparison.compare(before, after, run_a)
@@ -177,8 +167,7 @@ def compare(
     else:
         echo_report(comparison.comparison_blocks(result))
     if fail_on_regression and unknown:
-        echo(
-            f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out.",
-            err=True,
+        echo_error(
+            f"{run_b} was interrupted or has stale takes, so a regression cannot be ruled out."
         )
     raise SystemExit(FAILED if fail_on_regression and (unknown or result.is_worse) else 0)

@@ -11,17 +11,17 @@ import click
 from agentic_test.analysis import scoring
 from agentic_test.api.reading import load_conversations
 from agentic_test.cassette.options import resolve_options
-from agentic_test.cli.live_calls import asking
-from agentic_test.cli.output import (
+from agentic_test.cli.flags import (
     EXISTING_FILE,
     FILE,
     ReportingCommand,
     mode_option,
     reporting_options,
 )
+from agentic_test.cli.live_calls import asking
+from agentic_test.cli.output import raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_commit
-from agentic_test.errors import InputError
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
@@ -45,8 +45,7 @@ def score(
     problems = reporting.problems([*traces, checks, *filter(None, [cassette])])
     if cassette and cassette.resolve() in map(Path.resolve, [*traces, checks]):
         problems.append(f"--cassette: {shown(cassette)} is an input. Choose another path.")
-    if problems:
-        raise InputError("\n".join(problems))
+    raise_problems(problems)
     redactor = for_plain_text(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     run.kind, run.commit = "traces", current_commit(project.root)

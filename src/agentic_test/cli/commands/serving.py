@@ -3,8 +3,14 @@
 import os
 import secrets
 import shlex
+import signal
 import socket
+import subprocess
+import sys
+import threading
 import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -14,11 +20,44 @@ from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import resolve_options
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.cli.output import FAILED, FILE, echo, echo_error, mode_option
+from agentic_test.cli.flags import FILE, mode_option
+from agentic_test.cli.output import FAILED, echo, echo_error
 from agentic_test.errors import CassetteError, InputError
 from agentic_test.project.settings import find_project
-from agentic_test.proxy.child import run_to_end
 from agentic_test.proxy.server import proxied_environment
+
+_GRACE_SECONDS = 10
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)
+]
+
+
+def _run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, int]:
+    """The command's exit status, and the number of the signal that told us to stop, or 0.
+
+    Such a signal is passed on to the command, which is killed if it has not ended soon after. So
+    it is never left running without us.
+    """
+    received: list[int] = []
+    with subprocess.Popen(command, env=environment) as child, ExitStack() as stack:
+
+        def pass_on(number: int, frame: object) -> None:
+            received.append(number)
+            # A terminal sends Ctrl-C to the command too, so that gets a moment to take effect.
+            delay = 0.25 if number == signal.SIGINT else 0
+            timers = [threading.Timer(_GRACE_SECONDS, child.kill)]
+            if sys.platform != "win32" or number != signal.SIGINT:  # There only a console sends it.
+                timers.append(threading.Timer(delay, child.send_signal, [number]))
+            for timer in timers:
+                timer.daemon = True
+                timer.start()
+                stack.callback(timer.cancel)
+
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        return child.wait(), received[0] if received else 0
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -41,7 +80,7 @@ def exec_command(
         )
         try:
             with proxied_environment(project, replaying=recorder.replay_only) as environment:
-                code, stopped_by = run_to_end(command, environment)
+                code, stopped_by = _run_to_end(command, environment)
         finally:
             recorder.finish(succeeded=not (code or stopped_by), raise_error=False)
     for warning in warned:
