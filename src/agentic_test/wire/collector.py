@@ -1,7 +1,6 @@
 """Collect an HTTP response while it arrives."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 
 from agentic_test.wire.bodies import parse_response_body
 from agentic_test.wire.messages import Response, decompress
@@ -42,26 +41,21 @@ class ResponseCollector(CallProgress):
         """Take the next piece of the body."""
         self._chunks.append(chunk)
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Wrap the loop that feeds the body, to note how the loop ends."""
-        with self.noting_failure():
-            yield
-        self.end("whole")
-
     def copying(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """The chunks of a live body, each of which is fed as it passes."""
-        with self.reading():
+        with self.noting_failure():
             for chunk in chunks:
                 self.feed(chunk)
                 yield chunk
+        self.end("whole")
 
     async def copying_async(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         """The same for an async client."""
-        with self.reading():
+        with self.noting_failure():
             async for chunk in chunks:
                 self.feed(chunk)
                 yield chunk
+        self.end("whole")
 
     def complete(self, response: Response) -> None:
         """Take a whole response at once, as a handler gives it."""

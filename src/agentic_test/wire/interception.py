@@ -7,6 +7,7 @@ Threads and thread pools are patched to inherit the scope, because a context var
 reach them. A thread may outlive its block, so it keeps the patches in place while it runs.
 """
 
+import copy
 import os
 import sys
 import threading
@@ -132,7 +133,8 @@ def _submit_to_thread_pool(
     origin = scope.Job(scope.to_pass_on(), pooled=True)
 
     def work(*args: Any, **kwargs: Any) -> Any:
-        return origin.sibling().run(func, *args, **kwargs)
+        # Each item of a `map` is a job of its own, and all began at the same moment.
+        return copy.copy(origin).run(func, *args, **kwargs)
 
     return method(pool, work if origin.scope else func, *args, **kwargs)
 

@@ -4,7 +4,6 @@ A scope is a tuple of handlers, outermost first. Tasks inherit it through a cont
 threads through the wrappers in `wire.interception`.
 """
 
-import copy
 import itertools
 import sys
 import threading
@@ -30,10 +29,6 @@ class Job:
         self.scope = scope
         self.pooled = pooled
         self.created = tick()
-
-    def sibling(self) -> "Job":
-        """Another job that was started at the same moment, as the items of one `map` are."""
-        return copy.copy(self)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function as this job, in the current thread."""

@@ -146,26 +146,22 @@ def explain_miss(
     if not index.recordings:
         opening = f"No recorded exchange matches this request: {name} holds no call."
         return CassetteMismatchError(f"{opening}\n{remedy}", cause="a new model call")
-    notes = []
-    if (
-        isinstance(request, Invocation)
-        and request.method != "CALL"
-        and all(key.operation != request.route.operation for key in index.keys)
-    ):
+    recorded_operations = {key.operation for key in index.keys}
+    is_new = request.route.operation not in recorded_operations
+    if is_new and isinstance(request, Invocation) and request.method != "CALL":
         what = "the tool" if request.method == "TOOL" else "the MCP request"
         opening = f"No recording matches this call: {name} holds no call of {what} {request.name}."
         return CassetteMismatchError(
             f"{opening}\n{remedy}", cause=f"a new call of `{request.name}`"
         )
-    if (operation := request.route.inferred) and all(
-        key.operation != operation for key in index.keys
-    ):
+    if (operation := request.route.inferred) and operation not in recorded_operations:
         return CassetteMismatchError(
             f"No recorded exchange matches this request: {name} holds no {operation}. It counts as "
             f"a model call because of its body. If it is not one, add its URL to exclude=.\n"
             f"{remedy}",
             cause="a new model call",
         )
+    notes = []
     if not index.unused():
         notes.append("Every recording is used: this run makes more calls than were recorded.")
     if incomplete:
@@ -201,7 +197,7 @@ def _hint(differences: Sequence[Difference], old: list[Message], new: list[Messa
     needed = []
     for name in _MASKS:
         mask = getattr(masks, name)
-        if any(_spans_differ(mask, a, b) for a, b in pairs):
+        if any(_found(mask, a) != _found(mask, b) for a, b in pairs):
             needed.append(name)
             pairs = [(mask.sub("", a), mask.sub("", b)) for a, b in pairs]
     if needed and all(a == b for a, b in pairs):
@@ -216,9 +212,8 @@ def _hint(differences: Sequence[Difference], old: list[Message], new: list[Messa
     return None
 
 
-def _spans_differ(mask: re.Pattern[str], one: str, other: str) -> bool:
-    old, new = ([found[0] for found in mask.finditer(text)] for text in (one, other))
-    return old != new
+def _found(mask: re.Pattern[str], text: str) -> list[str]:
+    return [found[0] for found in mask.finditer(text)]
 
 
 def _cause(first: Difference, old: list[Message], new: list[Message], dialect: Dialect) -> str:

@@ -10,16 +10,9 @@ from typing import Any
 
 import click
 
-from agentic_test.analysis.drift import running
+from agentic_test.analysis.drift import running, steps
 from agentic_test.analysis.drift.report import DriftReport, drift_page
-from agentic_test.analysis.drift.steps import (
-    Destination,
-    Skipped,
-    Step,
-    find_cassettes,
-    sampled,
-    steps_in,
-)
+from agentic_test.analysis.drift.steps import Destination, Skipped, Step
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard, refuse_spending
 from agentic_test.cassette.options import Options, resolve_options
@@ -82,7 +75,7 @@ def _options(project: Project, flags: DriftFlags) -> Options:
 def _plan(
     project: Project, files: Sequence[Path], flags: DriftFlags
 ) -> tuple[list[running.Planned], list[Skipped]]:
-    found = [step for file in files for step in steps_in(file)]
+    found = [step for file in files for step in steps.steps_in(file)]
     choice = ModelChoice(flags.model) if flags.model is not None else None
     destination = Destination(flags.base_url, project.settings.upstreams, flags.headers, choice)
     planned, skipped = running.plan(
@@ -90,7 +83,7 @@ def _plan(
     )
     skipped += (step for step in found if isinstance(step, Skipped))
     if flags.sample:
-        drawn = set(sampled([one.step for one in planned], flags.sample, flags.seed))
+        drawn = set(steps.sampled([one.step for one in planned], flags.sample, flags.seed))
         planned = [one for one in planned if one.step in drawn]
     if not planned:
         reasons = Counter(step.reason for step in skipped).items()
@@ -122,7 +115,7 @@ def _announce(planned: Sequence[running.Planned], flags: DriftFlags) -> float | 
 
 def _execute(paths: Sequence[Path], flags: DriftFlags) -> int:
     """Run the command, and return its exit code."""
-    project, files = find_project(), find_cassettes(paths)
+    project, files = find_project(), steps.find_cassettes(paths)
     options = _options(project, flags)
     raise_problems(check_targets(project, {"--json": flags.json_to, "--html": flags.html}, files))
     planned, skipped = _plan(project, files, flags)

@@ -310,9 +310,8 @@ def run(
     with whole_run(mode, project, "--allow-stale" if allow_stale else ""):
         reporting = Reporting(project, **flags)
         loader = Loader(project, agent, mocks)
-        loader.problems += reporting.problems(
-            [*map(Path, selection.patterns), *filter(None, [mocks])]
-        )
+        inputs = [*map(Path, selection.patterns), *filter(None, [mocks])]
+        loader.problems += reporting.problems(inputs)
         each = chosen_variants(project, variants, models)
         cases, part = _choose(reporting, loader, selection, each)
         if selection.only_failed and not (cases or selection.shard):

@@ -92,10 +92,11 @@ def _getresponse(receive: Original, connection: HTTPConnection) -> Any:
     if answer is None or answer.collector is None:
         return receive(connection)
     # As in vcrpy, the whole body is read before the caller sees any of it.
-    with answer.collector.reading():
+    with answer.collector.noting_failure():
         real = receive(connection)
         answer.collector.begin(real.status, lowercase_headers(real.getheaders()))
         answer.collector.feed(data := real.read())
+    answer.collector.end("whole")
     return _response(method, real.status, real.reason, real.getheaders(), data)
 
 
