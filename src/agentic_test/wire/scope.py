@@ -1,10 +1,9 @@
 """Decide which handlers own the code that is running now.
 
 A scope is a tuple of handlers, outermost first. Tasks inherit it through a context variable, and
-threads through the wrappers in `wire.threads`.
+threads through the wrappers in `wire.interception`.
 """
 
-import copy
 import itertools
 import sys
 import threading
@@ -30,10 +29,6 @@ class Job:
         self.scope = scope
         self.pooled = pooled
         self.created = tick()
-
-    def sibling(self) -> "Job":
-        """Another job that was started at the same moment, as the items of one `map` are."""
-        return copy.copy(self)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function as this job, in the current thread."""
@@ -84,6 +79,11 @@ def current_task() -> Any:
         return asyncio and asyncio.current_task()
     except (RuntimeError, AttributeError):  # No loop runs here, or asyncio is half imported.
         return None
+
+
+def current_caller() -> Any:
+    """The running asyncio task, or else this thread."""
+    return current_task() or threading.current_thread()
 
 
 def _given() -> Scope:
