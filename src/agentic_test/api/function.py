@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.api.bound import BINDING_ATTRIBUTE, Binding
 from agentic_test.api.cassette import StrPath
-from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
 from agentic_test.cassette.options import Arguments

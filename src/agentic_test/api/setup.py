@@ -5,6 +5,7 @@ depend on its answers. So processes that run the same set-up take turns, and the
 what the first has recorded.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,8 +16,7 @@ from agentic_test.cassette.lookup import WAYS, Lookup, Source, Wanted
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.cassette.saver import SavePolicy
-from agentic_test.cassette.supervision import Supervisor
+from agentic_test.cassette.supervision import Event, Supervisor
 from agentic_test.cassette.transaction import Dependencies
 from agentic_test.files import lock_for
 from agentic_test.project.mode_names import CassetteMode
@@ -32,15 +32,17 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 class _SetupSupervisor(Supervisor):
     """How the tests go does not matter to set-up, until the transaction is committed."""
 
-    def __init__(self, dependencies: Dependencies, is_partial: Callable[[], bool]) -> None:
-        self.dependencies = self._dependencies = dependencies
-        self._is_partial = is_partial
+    def __init__(
+        self, events: Counter[Event], dependencies: Dependencies, is_partial: Callable[[], bool]
+    ) -> None:
+        super().__init__(events, dependencies)
+        self._transaction, self._is_partial = dependencies.transaction, is_partial
 
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         """Mode record asks again only once in a run, and not in a run of only some tests."""
         if mode is not CassetteMode.RECORD:
             return mode
-        if self._dependencies.transaction.has_saved(use.path):
+        if self._transaction.has_saved(use.path):
             return CassetteMode.UPDATE
         return CassetteMode.UPDATE if use.path.exists() and self._is_partial() else mode
 
@@ -53,6 +55,7 @@ def recording_setup(
     *,
     is_partial: Callable[[], bool],
     orphans: "Orphans | None" = None,
+    events: Counter[Event] | None = None,
 ) -> Iterator[None]:
     """Record or replay the calls of a block of set-up."""
     has_turn = False
@@ -72,11 +75,12 @@ def recording_setup(
         is_required=False,
         is_setup=True,
         orphans=orphans,
-        supervisor=_SetupSupervisor(dependencies, is_partial),
+        supervisor=_SetupSupervisor(
+            Counter() if events is None else events, dependencies, is_partial
+        ),
     )
-    policy = SavePolicy(expects_calls=False)
     with ExitStack() as turn:
-        recorder = opened(Recorder(source, options, (wait_for_turn, *WAYS), policy))
+        recorder = opened(Recorder(source, options, (wait_for_turn, *WAYS)))
         try:
             yield
         except BaseException as error:

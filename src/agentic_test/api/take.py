@@ -8,7 +8,7 @@ from agentic_test.cassette.interactions import Durations, FunctionCall, Invocati
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.cassette.saver import SavePolicy
+from agentic_test.cassette.saving import SavePolicy
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.wire.bodies import JsonBody
 
@@ -100,7 +100,7 @@ class Take:
     @property
     def earlier_one_kept(self) -> bool:
         """After `end`: whether the file was left alone because no model call succeeded."""
-        return self._recorder.saver.saved.earlier_take_kept
+        return self._recorder.saver.earlier_take_kept
 
     def end(self, *, keep: bool, passed: bool, crashed: bool) -> None:
         """Stop, and save the take if `keep` is true. Read `problem` and `outage` afterwards.

@@ -37,15 +37,6 @@ def refuse_spending(request: Request, resolved_mode: ResolvedMode) -> None:
         )
 
 
-def refuse_blocked(request: Request, options: Options) -> None:
-    """Raise if the setting `block_network` forbids this request."""
-    if options.blocks(request):
-        raise CassetteError(
-            f"block_network refused a call to {request.host} during replay. Add the host to "
-            "allow_hosts, record the call with include=, or mock the tool."
-        )
-
-
 class LiveCallGuard(ModelCallHandler):
     """Takes a cassette's place where calls go live unrecorded, and applies the same refusals."""
 

@@ -26,7 +26,7 @@ from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.matching.shortcut import Shortcut
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import Owners
-from agentic_test.cassette.shared import SharedCassettes, is_shareable
+from agentic_test.cassette.shared import SharedCassette, SharedCassettes, is_shareable
 from agentic_test.cassette.staging import Stage, is_reusable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.supervision import Runner, Supervisor
@@ -138,7 +138,8 @@ class Lookup:
         self.read()
         self.shared = None
         if options.shared and self.mode is not CassetteMode.LIVE:
-            self.shared = self.run.part(SharedCassettes).at(options.shared, options)
+            new = SharedCassette(options.shared, options)
+            self.shared = self.run.part(SharedCassettes).setdefault(options.shared, new)
         # With orphans the error waits for the first request, which shows the file to name in it.
         if (
             self.lacks_file
@@ -293,11 +294,10 @@ def first_match(ways: Sequence[Way], lookup: Lookup, wanted: Wanted) -> Match | 
 
 
 def in_shared_file(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """An embedding or the like, in the file of `shared=`. Mode record asks each once in a run."""
+    """An embedding or the like, in the file of `shared=`."""
     if lookup.shared is None or not is_shareable(wanted.request):
         return None
-    anew = lookup.mode is CassetteMode.RECORD
-    recording = lookup.shared.find(wanted.redacted, lookup.options, anew=anew)
+    recording = lookup.shared.find(wanted.redacted, lookup.options)
     return Match(wanted.redacted, recording) if recording else None
 
 

@@ -23,6 +23,10 @@ _FIXTURE = "fixture-"
 _TEST_MODULE = re.compile(r"test_.*|.*_test(\.\w+)?")
 _TEST = re.compile(r"(.*-)?test.*", re.IGNORECASE)
 _LAST_RUN = "last-pytest-run"
+NEEDS_WHOLE_RUN = (
+    "was not saved: several tests go on from one of its answers. Only a passing run of all tests, "
+    "without xdist, can replace that. The mode update keeps it."
+)
 
 
 # The paths that we derive.
@@ -77,6 +81,8 @@ class FileUse:
     # all that it needs together with what saving needs to drop the rest.
     recorded: list[Any] = field(default_factory=list)
     needs: Any = None
+    # True if those were not written, and wait for the end of a whole run.
+    is_deferred: bool = False
 
 
 class Owners:

@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Self
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.call_log import CallLog
-from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.call_log import CallLog, CallRecord
 from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
@@ -18,7 +17,7 @@ from agentic_test.cassette.interactions import (
 from agentic_test.cassette.lookup import IN_OWN_FILE, WAYS, Lookup, Source, Wanted, Way, first_match
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.saver import SavePolicy, Saver
+from agentic_test.cassette.saving import SavePolicy, Saver
 from agentic_test.cassette.traffic import Traffic
 from agentic_test.dialects.handler import ModelCallHandler, refuse_late
 from agentic_test.dialects.placeholders import placeholders_for_block
@@ -62,6 +61,7 @@ class Recorder(ModelCallHandler):
         self._lock = threading.RLock()
         self.log = CallLog(self.redactor, self._lock, timed=not self.replay_only)
         self._traffic = traffic(lookup)
+        self.warn = self._traffic.warn
         self.saver = Saver(lookup, self.log, self._traffic, policy or SavePolicy())
         # Every error so far. `finish` raises the first again, in case the agent swallowed it.
         self._errors: list[CassetteError] = []
@@ -285,10 +285,6 @@ class Recorder(ModelCallHandler):
             self.fork.report(refused=True)
         return error
 
-    def warn(self, message: str) -> None:
-        """Remember a warning for `finish` to give."""
-        self._traffic.warnings[message] = None
-
     def clear_errors(self) -> None:
         """Forget the errors so far, because the caller has dealt with them."""
         self._errors.clear()
@@ -312,8 +308,8 @@ class Recorder(ModelCallHandler):
         self._while_open.close()
         if not self.in_forked_child:
             self.saver.save(succeeded=succeeded and not self.error, passed=passed)
-        if self.saver.saved.error:
-            self.fail(CassetteError(self.saver.saved.error))
+        if self.saver.error:
+            self.fail(CassetteError(self.saver.error))
         has_failed = self.error and not self.error.expected
         if self.lookup.lacks_file and self.lookup.source.is_required and not has_failed:
             self.fail(self.wording.missing())
@@ -323,7 +319,7 @@ class Recorder(ModelCallHandler):
         if raise_error and (error := self.error):
             raise error
         if self.mode is not CassetteMode.LIVE:
-            for problem in (*self._traffic.warnings, *self.saver.saved.warnings):
+            for problem in self._traffic.warnings:
                 warnings.warn(problem, CassetteWarning, stacklevel=3)
 
     def verify_used(self, *, except_purpose: str | None = None) -> None:

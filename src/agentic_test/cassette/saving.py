@@ -1,14 +1,18 @@
-"""Write a finished run to its cassette: replace the file, add to it, or stage what was paid for."""
+"""`Saver`: at the end of a run, replace its cassette, add to it, or stage what was paid for.
+
+A recording is replaced only by a run that is known to be whole: it ended normally and lost no call.
+`ownership` says whether it may also drop what it did not use, and `transaction` whether the new
+file must wait for others.
+"""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agentic_test.cassette.call_record import AnsweredCalls, CallRecord, Lost, Saved
+from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord, Lost
 from agentic_test.cassette.interactions import (
     Contents,
     HttpExchange,
@@ -18,54 +22,26 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.ownership import FileUse
+from agentic_test.cassette.ownership import NEEDS_WHOLE_RUN, FileUse
 from agentic_test.cassette.shared import belongs_in_shared
-from agentic_test.cassette.storage import file_format
-from agentic_test.cassette.storage.cassette_file import CassetteFile, read_bytes
-from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
-from agentic_test.cassette.transaction import Ending
+from agentic_test.cassette.storage.cassette_file import CassetteFile, is_complete, read_if_sound
+from agentic_test.cassette.traffic import Traffic
+from agentic_test.cassette.transaction import Ending, Use
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.redaction.redactor import Redactor
+from agentic_test.project.run_stats import CassetteStats
+from agentic_test.wire.jsontext import encode
 from agentic_test.wire.progress import tick
 
 
-@dataclass(frozen=True)
-class FinishedRun:
-    """A run whose cassette has closed. Its last two fields are those of its `SavePolicy`."""
+class SavePolicy(NamedTuple):
+    """How a kind of cassette is saved."""
 
-    lookup: Lookup
-    answered: AnsweredCalls
-    ending: Ending
-    # A call that was lost although the code under test succeeded.
-    unnoticed_loss: Lost | None
-    # False if an attempt failed although it ran to its end.
-    verdict_passed: bool
-    ignored_urls: list[str]
-    all_or_nothing: bool
-    expects_calls: bool
-
-    @property
-    def new(self) -> AnsweredCalls:
-        """The answered calls that no cassette holds yet."""
-        return [(call, result) for call, result in self.answered if call.is_new]
-
-    def to_store(self, calls: AnsweredCalls, kept: Sequence[Interaction] = ()) -> list[Interaction]:
-        """Some of its calls in a stable order, followed by earlier recordings that are `kept`."""
-        matcher, now = self.lookup.index.matcher, tick()
-        timed = [
-            TimedCall(
-                interaction,
-                matcher.key(call.request),
-                call.timing,
-                call.progress.started,
-                # A tool that still runs does not race with the calls that it makes.
-                call.progress.started if _still_runs(interaction) else call.progress.ended or now,
-            )
-            for call, interaction in calls
-        ]
-        return _without_credentials([*in_stable_order(timed), *kept], self.lookup.redactor())
+    # For a take: a run that is not whole leaves no file, and any other leaves one.
+    all_or_nothing: bool = False
+    # Given the calls and whether the run succeeded: those to store, or None to write nothing.
+    select: Callable[[AnsweredCalls, bool], AnsweredCalls | None] = lambda calls, _: calls
 
 
 class _Needs(NamedTuple):
@@ -76,160 +52,357 @@ class _Needs(NamedTuple):
     matcher: Matcher
 
 
-def save(run: FinishedRun) -> Saved:
-    """Write the file as far as this run may, and stage the answers that it has not got."""
-    lookup, dependencies = run.lookup, run.lookup.dependencies
-    base = dependencies and dependencies.transaction.changed_by_another(dependencies.rests_on)
-    if base and run.new and not lookup.file.is_held:
-        raise CassetteError(
-            f"{lookup.name} was not saved: it rests on {shown(base)}, which another run has "
-            "replaced meanwhile. Record it again once that run has ended."
+class Saver:
+    """Follows one cassette's run, and saves it at the end."""
+
+    def __init__(self, lookup: Lookup, log: CallLog, traffic: Traffic, policy: SavePolicy) -> None:
+        self._lookup, self._log, self._traffic, self._policy = lookup, log, traffic, policy
+        self._file, self._supervisor = lookup.file, lookup.supervisor
+        self._unittest_failed: Callable[[], bool] = lambda: False
+        self._has_changed = False
+        # The calls to store, and those of them that no cassette holds yet.
+        self._answered: AnsweredCalls = ()
+        self._new: AnsweredCalls = ()
+        # How many calls were recorded, and how many unused recordings were kept.
+        self._recorded = self._shared = self._kept = 0
+        # True if a take was not replaced because no model call succeeded.
+        self.earlier_take_kept = False
+        # Why the run must fail although its code succeeded.
+        self.error = ""
+        self._note_use("cut short")  # That is how it has ended if the process is killed.
+
+    @property
+    def can_save(self) -> bool:
+        """Whether the mode lets this run write the file."""
+        if self._lookup.replay_only:  # A judge's unreadable answer may have been asked for again.
+            return any(call.is_new and not call.is_shared for call in self._log.calls)
+        return self._lookup.mode is not CassetteMode.LIVE
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """During a block, notice a failure that unittest would hide from the cassette."""
+        if self._policy.all_or_nothing or not self.can_save:
+            yield
+            return
+        from agentic_test.cassette.unittest_failures import watching_unittest
+
+        with watching_unittest() as self._unittest_failed:
+            yield
+
+    def note_call(self, call: CallRecord) -> None:
+        """Learn of a call."""
+        self._supervisor.events["call"] += 1
+        if not call.is_new:
+            self._supervisor.note_replay(self._lookup.wording.replayed)
+        elif not call.is_shared:
+            self._note_change()
+
+    def _note_change(self) -> None:
+        """The first change to a base holds back all that rests on it."""
+        dependencies = self._lookup.dependencies
+        if self._has_changed or not dependencies or self._lookup.mode is CassetteMode.LIVE:
+            return
+        self._has_changed, find_dependents = True, dependencies.dependents
+        if find_dependents and is_complete(self._file.source) and (dependents := find_dependents()):
+            dependencies.transaction.renew(self._file.target, dependents)
+            self._note_use("cut short")
+
+    def _note_use(self, ending: Ending) -> None:
+        """If the file is part of a transaction, hold it back and tell how far its run has got."""
+        if self._lookup.dependencies is None:
+            return
+        file, (transaction, rests_on, name, _) = self._file, self._lookup.dependencies
+        if transaction.holds(file.target, rests_on):
+            file.is_held, file.draft = True, transaction.draft_of(file.target)
+            use = Use(
+                str(file.target),
+                name,
+                list(map(str, rests_on)),
+                str(self._lookup.stage.path),
+                ending,
+                is_precious=ending != "whole" and is_complete(file.source),
+                used_staged=any(call.is_staged for call in self._log.calls),
+            )
+            transaction.note_use(use)
+
+    def lost_calls(self) -> list[Lost]:
+        """The live calls that ended without a result, unless a retry succeeded."""
+        return self._log.lost(self._lookup.index.matcher)
+
+    def note_must_use_up(self) -> None:
+        """Learn that the test must use every recording, and so owns the file."""
+        use = self._lookup.use
+        self._lookup.owners.note_must_use_up(use)
+        if use.needs and use.must_use_up and not self._supervisor.saw("skip"):
+            drop_unneeded([use], is_committed=False)
+
+    def stats(self, error: CassetteError | None) -> CassetteStats:
+        """The figures of the closed cassette."""
+        renamed = self._lookup.renamed
+        return self._log.stats(self._file.target, error)._replace(
+            recorded=self._recorded + self._shared,
+            kept=0 if self._lookup.use.must_use_up else self._kept,
+            copied_from=str(renamed.source) if renamed and renamed.source else "",
         )
-    saved = _write(run)
-    if saved.recorded and not lookup.file.is_held:
-        lookup.stage.clear()
-    elif run.ending == "failed" and any(call.is_staged for call, _ in run.new):
-        lookup.stage.clear()  # An answer may be why it failed, so the next run asks again.
-    elif run.ending != "failed" and run.new and not saved.earlier_take_kept:
-        left = list(lookup.staged_index.unused().values())
-        lookup.stage.save(run.to_store(run.new, left), lookup.durations)
-    return saved
 
+    def save(self, *, succeeded: bool, passed: bool) -> None:
+        """Write the file as far as this run may. `passed` is an attempt's verdict."""
+        lookup, saw = self._lookup, self._supervisor.saw
+        succeeded = succeeded and not (saw("failure") or self._unittest_failed())
+        ending: Ending = "whole" if succeeded else "failed"
+        is_owned = lookup.use.is_derived or lookup.use.must_use_up
+        if is_owned and saw("loss") and not self._policy.all_or_nothing:
+            ending = "cut short"  # The outage was in a cassette that the test opened itself.
+        may_write = self.can_save or any(call.is_new for call in self._log.calls)
+        if may_write and lookup.mode is not CassetteMode.LIVE:
+            if (lost := self.lost_calls()) or saw("interrupt"):
+                ending = "cut short"
+            self._supervisor.events["loss"] += len(lost)
+            if self.can_save and self._log.calls and lookup.unused():
+                self._note_change()
+            self._note_use("cut short")  # A base may have changed since this cassette opened.
+            try:
+                self._write_and_stage(ending, lost, succeeded=succeeded, passed=passed)
+            except RecursionError:
+                raise CassetteError(f"A response is nested too deeply for {lookup.name}.") from None
+        self._note_use("failed" if self.earlier_take_kept else ending)
+        if lookup.renamed and not (self._file.target.exists() or self._file.has_draft):
+            lookup.renamed.release()
+        if lookup.dependencies and lookup.source.is_setup and self._log.calls:
+            lookup.dependencies.transaction.note_base(self._file.target)
 
-def _write(run: FinishedRun) -> Saved:
-    lookup = run.lookup
-    if run.all_or_nothing:
-        return _save_take(run) if run.ending == "whole" else Saved()
-    if run.ending != "whole":
-        return _save_unfinished(run)
-    # All the test's calls may have gone to the shared file, or to a cassette that it opened itself.
-    has_calls_elsewhere = lookup.shared or (
-        lookup.use.must_use_up and lookup.supervisor.saw_calls()
-    )
-    if not run.answered and not run.expects_calls:
-        return Saved()
-    if not run.answered and not has_calls_elsewhere:
-        return Saved(warnings=[_no_call_warning(lookup.file, run.ignored_urls)])
-    with lookup.file.locked():
-        saved = _replace(run) if _may_replace(lookup) else _add(run)
-        if saved.recorded:
-            lookup.owners.note_saved(lookup.file.target)
-    return saved
+    def _write_and_stage(
+        self, ending: Ending, lost: list[Lost], *, succeeded: bool, passed: bool
+    ) -> None:
+        lookup, dependencies = self._lookup, self._lookup.dependencies
+        own = self._add_to_shared()
+        if not self.can_save or (selected := self._policy.select(own, succeeded)) is None:
+            return
+        self._answered, self._new = selected, [pair for pair in selected if pair[0].is_new]
+        base = dependencies and dependencies.transaction.changed_by_another(dependencies.rests_on)
+        if base and self._new and not self._file.is_held:
+            raise CassetteError(
+                f"{lookup.name} was not saved: it rests on {shown(base)}, which another run has "
+                "replaced meanwhile. Record it again once that run has ended."
+            )
+        if self._policy.all_or_nothing:
+            if ending == "whole":
+                self._save_take(passed=passed)
+        elif ending == "whole":
+            self._save_whole()
+        else:
+            self._save_unfinished(lost if succeeded else [])
+        if self._recorded and not self._file.is_held:
+            lookup.stage.clear()
+        elif ending == "failed" and any(call.is_staged for call, _ in self._new):
+            lookup.stage.clear()  # An answer may be why it failed, so the next run asks again.
+        elif ending != "failed" and self._new and not self.earlier_take_kept:
+            left = list(lookup.staged_index.unused().values())
+            lookup.stage.save(self._to_store(self._new, left), lookup.durations)
 
+    def _add_to_shared(self) -> AnsweredCalls:
+        """Add the shared calls to their file, also from the cassette's own. Returns the others."""
+        lookup, own, shared = self._lookup, [], []
+        for call, interaction in self._log.answered():
+            if not (call.is_shared and belongs_in_shared(interaction)):
+                own.append((call, interaction))
+            elif call.is_new or call.recording in lookup.index.recordings:
+                shared.append(replace(interaction, purpose=""))
+                self._shared += call.is_new
+        if lookup.shared and shared:
+            lookup.shared.add(self._without_credentials(shared))
+        return own
 
-def _may_replace(lookup: Lookup) -> bool:
-    if lookup.supervisor.saw_skip() or (lookup.replay_only and lookup.index.unused()):
-        return False
-    # Two blocks of one run share their file. Of two runs, the one that ends later counts.
-    if lookup.file.was_saved_by_another and lookup.owners.saved_last(lookup.file.target):
-        return False
-    return lookup.owners.may_replace(lookup.use)
-
-
-def _replace(run: FinishedRun, *, incomplete: bool = False) -> Saved:
-    lookup = run.lookup
-    unused = list(lookup.index.unused().values())
-    outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
-    if not (run.new or (outdated and not incomplete)):
-        return Saved()
-    interactions = run.to_store(run.answered, unused if incomplete else [])
-    lookup.file.write(Contents(interactions, incomplete, lookup.durations))
-    if not (lookup.use.is_derived or lookup.use.must_use_up):
-        lookup.use.recorded = interactions
-    return Saved(len(run.new), warnings=list(_warnings_after_save(run)))
-
-
-def _save_unfinished(run: FinishedRun) -> Saved:
-    """Such a run may begin or extend an incomplete file, so that the next need not pay again."""
-    file, stored = run.lookup.file, run.lookup.stored
-    saved, is_kept = Saved(), file.source.exists()
-    if run.new:
+    def _save_whole(self) -> None:
+        lookup, file = self._lookup, self._file
+        if not self._answered:
+            if not lookup.source.is_required:
+                return
+            # All the test's calls may have gone to the shared file, or to a block of its own.
+            if not (lookup.shared or (lookup.use.must_use_up and self._supervisor.saw("call"))):
+                warning = f"No model call was seen, so {shown(file.target)} was not written."
+                if urls := self._traffic.ignored_urls():
+                    warning += f" These passed by: {urls}. Add any with include=."
+                self._traffic.warn(warning)
+                return
         with file.locked():
-            is_resumed = stored is not None and stored.incomplete and not file.was_saved_by_another
-            if not (is_kept := file.source.exists() and not is_resumed):
-                saved = _replace(run, incomplete=True)
-    if run.unnoticed_loss:
-        warning = _lost_call_warning(file, run.unnoticed_loss, is_kept, bool(run.answered))
-        if run.lookup.owners.is_replayed_later(file.target):  # This run must not pass, then.
-            return saved._replace(error=warning)
-        return saved._replace(warnings=[warning, *saved.warnings])
-    return saved
+            if self._may_replace():
+                self._replace()
+            else:
+                self._add()
+            if self._recorded:
+                lookup.owners.note_saved(file.target)
+
+    def _may_replace(self) -> bool:
+        lookup = self._lookup
+        if self._supervisor.saw("skip") or (lookup.replay_only and lookup.index.unused()):
+            return False
+        # Two blocks of one run share their file. Of two runs, the one that ends later counts.
+        if self._file.was_saved_by_another and lookup.owners.saved_last(self._file.target):
+            return False
+        return lookup.owners.may_replace(lookup.use)
+
+    def _replace(self, *, incomplete: bool = False) -> None:
+        lookup = self._lookup
+        unused = list(lookup.index.unused().values())
+        outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
+        if self._new or (outdated and not incomplete):
+            interactions = self._to_store(self._answered, unused if incomplete else [])
+            self._write(Contents(interactions, incomplete, lookup.durations))
+            if not (lookup.use.is_derived or lookup.use.must_use_up):
+                lookup.use.recorded = interactions
+
+    def _add(self) -> None:
+        """Add this run's new calls to a file that others may need, and drop nothing from it."""
+        lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
+        needed, new = self._to_store(self._answered), self._to_store(self._new)
+        lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher), new
+        self._kept = len(lookup.index.unused())
+        if file.source.exists() and not (new or (lookup.stored and lookup.stored.incomplete)):
+            return
+        try:
+            # Our file will hide one of vcrpy's, which other tests may need.
+            theirs = file.read_target() or lookup.stored or lookup.source.read(lookup)
+        except CassetteFormatError:
+            if lookup.stored is not None:
+                raise
+            theirs = None  # Recording again is the cure for a damaged file.
+        old = theirs.interactions if theirs else []
+        interactions = [*old, *new]
+        if lookup.mode is CassetteMode.RECORD:  # It has asked again what the file may answer.
+            interactions, replaced = _in_place_of_equals(old, new, matcher)
+            if any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in replaced):
+                # Other tests go on from an answer that would go. Only a whole run can replace it.
+                if self._supervisor.may_be_whole_run():
+                    lookup.use.is_deferred, self._recorded = True, len(new)
+                else:
+                    self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
+                return
+        self._write(Contents(interactions))
+        self._kept = max(len(interactions) - len(needed), 0)
+
+    def _save_unfinished(self, unnoticed: list[Lost]) -> None:
+        """Such a run may begin or extend an incomplete file, so the next need not pay again."""
+        file, stored = self._file, self._lookup.stored
+        is_kept = file.source.exists()
+        if self._new:
+            with file.locked():
+                is_resumed = stored and stored.incomplete and not file.was_saved_by_another
+                if not (is_kept := file.source.exists() and not is_resumed):
+                    self._replace(incomplete=True)
+        if not unnoticed:
+            return
+        state = f"{shown(file.target)} {'is incomplete' if self._answered else 'was not written'}"
+        if is_kept:
+            state = f"{shown(file.source)} was left as it was"
+        problem = (
+            f"A call ended in {unnoticed[0].reason}, which is never recorded: {state}. If the test "
+            "is about that error, let a FakeChatModel give it."
+        )
+        if self._lookup.owners.is_replayed_later(file.target):
+            self.error = problem
+        else:
+            self._traffic.warn(problem)
+
+    def _save_take(self, *, passed: bool) -> None:
+        if not passed:
+            # A provider can word a bad key or a retired model in any way, so we do not read it.
+            live = _to_providers([result for _, result in self._new])
+            telling = live or _to_providers([result for _, result in self._answered])
+            telling = [one for one in telling if one.request.route.generates] or telling
+            earlier = read_if_sound(self._file.source) or Contents([])
+            if not _any_answered(telling) and _any_answered(_to_providers(earlier.interactions)):
+                self.earlier_take_kept = True
+                return
+        self._replace()
+        if not self._answered and (urls := self._traffic.ignored_urls()):
+            self._traffic.warn(
+                f"No model call was seen, so the take {shown(self._file.target)} is empty. These "
+                f"passed by, and will go live in replay too: {urls}. If one is a model, add it "
+                "with include= or with a plugin."
+            )
+
+    def _to_store(
+        self, calls: AnsweredCalls, kept: Sequence[Interaction] = ()
+    ) -> list[Interaction]:
+        """Some calls in a stable order, followed by earlier recordings that are `kept`."""
+        from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
+
+        matcher, now, timed = self._lookup.index.matcher, tick(), []
+        for call, result in calls:
+            started, ended = call.progress.started, call.progress.ended or now
+            if isinstance(result, ToolRun) and result.ending == "runs":
+                ended = started  # A tool that still runs does not race with its own calls.
+            timed.append(TimedCall(result, matcher.key(call.request), call.timing, started, ended))
+        return self._without_credentials([*in_stable_order(timed), *kept])
+
+    def _without_credentials(self, interactions: list[Interaction]) -> list[Interaction]:
+        """Remove credentials once more: one may first be seen after a call that mentions it."""
+        from agentic_test.redaction.redactor import Redactor
+
+        credentials_only = Redactor(secrets=self._lookup.redactor().secrets)
+        results = (one.with_redacted_result(credentials_only) for one in interactions)
+        return [with_redacted_request(one, credentials_only) for one in results]
+
+    def _write(self, contents: Contents) -> None:
+        """Write the file, and warn if it may not replay as its author expects."""
+        file, name, warn = self._file, self._lookup.name, self._traffic.warn
+        file.write(contents)
+        self._recorded = len(self._new)
+        if self._lookup.redactor().unstable:
+            warn(
+                f"redact= is not idempotent in {name}: redacting twice must equal redacting "
+                "once, because replayed answers come back as history and would no longer match."
+            )
+        if tools := {tool for pair in self._new for tool in _with_redacted_arguments(*pair)}:
+            warn(
+                f"Redaction changed the arguments of a call to {', '.join(sorted(tools))} in "
+                f"{name}. On replay the tool gets the redacted arguments."
+            )
+        if file.is_vcr and file.given.exists() and not file.is_expected_to_move:
+            warn(
+                f"Recorded to {shown(file.target)}, which is used from now on. "
+                f"{shown(file.given)} is vcrpy's and was left as it was."
+            )
 
 
-def _succeeded(interaction: Interaction) -> bool:
-    if not isinstance(interaction, HttpExchange):
-        return False
-    return (
-        not (interaction.purpose or interaction.request.is_service_call)
-        and interaction.observed().answered
-    )
+def _to_providers(interactions: Sequence[Interaction]) -> list[HttpExchange]:
+    exchanges = (one for one in interactions if isinstance(one, HttpExchange))
+    return [one for one in exchanges if not (one.purpose or one.request.is_service_call)]
 
 
-def _save_take(run: FinishedRun) -> Saved:
-    if not run.verdict_passed:
-        to_providers = [
-            (not call.is_new, result)
-            for call, result in run.answered
-            if isinstance(result, HttpExchange)
-            and not (result.purpose or result.request.is_service_call)
-        ]
-        # A provider can word a bad key or a retired model in any way, so we do not read its words.
-        live = [result for replayed, result in to_providers if not replayed]
-        telling = live or [result for _, result in to_providers]
-        telling = [call for call in telling if call.request.route.generates] or telling
-        if not any(map(_succeeded, telling)) and _holds_a_call(run.lookup.file):
-            return Saved(earlier_take_kept=True)
-    saved = _replace(run)
-    if run.ignored_urls and not run.answered:
-        return saved._replace(warnings=[_empty_take_warning(run.lookup.file, run.ignored_urls)])
-    return saved
+def _any_answered(exchanges: Sequence[HttpExchange]) -> bool:
+    return any(exchange.observed().answered for exchange in exchanges)
 
 
-def _holds_a_call(file: CassetteFile) -> bool:
-    """Whether the file holds a call that a model answered."""
-    with suppress(CassetteError):  # Recording again is the cure for a damaged file.
-        if data := read_bytes(file.source):
-            return any(map(_succeeded, file_format.read(data, file.source).interactions))
-    return False
-
-
-def _add(run: FinishedRun) -> Saved:
-    """Add this run's new calls to a file that others may need, and drop nothing from it."""
-    lookup, file, matcher = run.lookup, run.lookup.file, run.lookup.index.matcher
-    needed, new = run.to_store(run.answered), run.to_store(run.new)
-    lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher), new
-    is_unfinished = lookup.stored is not None and lookup.stored.incomplete
-    if not (new or is_unfinished) and file.source.exists():
-        return Saved(kept=len(lookup.index.unused()))
-    try:
-        # Our file will hide one of vcrpy's, which other tests may need.
-        theirs = file.read_target() or lookup.stored or lookup.source.read(lookup) or Contents([])
-    except CassetteFormatError:
-        if lookup.stored is not None:
-            raise
-        theirs = Contents([])  # Recording again is the cure for a damaged file.
-    # Mode record has asked again what the file may already answer.
-    asked_again = lookup.mode is CassetteMode.RECORD
-    interactions = _with_new(theirs.interactions, new, matcher, replace=asked_again)
-    file.write(Contents(interactions), for_many_tests=True)
-    kept = max(len(interactions) - len(needed), 0)
-    return Saved(len(new), kept, list(_warnings_after_save(run)))
-
-
-def _with_new(
-    old: list[Interaction], new: list[Interaction], matcher: Matcher, *, replace: bool
-) -> list[Interaction]:
-    """`old` followed by `new`. With `replace`, a new call takes the place of an equal old one."""
+def _in_place_of_equals(
+    old: list[Interaction], new: list[Interaction], matcher: Matcher
+) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
+    """`old` with each new call in the place of an equal one or at the end, and those pairs."""
     places: dict[Key, deque[int]] = defaultdict(deque)
-    for place, interaction in enumerate(old if replace else ()):
+    for place, interaction in enumerate(old):
         places[matcher.key(interaction.request)].append(place)
-    combined = list(old)
+    combined, replaced = list(old), []
     for interaction in new:
         if equal := places[matcher.key(interaction.request)]:
+            replaced.append((old[equal[0]], interaction))
             combined[equal.popleft()] = interaction
         else:
             combined.append(interaction)
-    return combined
+    return combined, replaced
+
+
+def _quotes(answered: Interaction, interactions: Sequence[Interaction]) -> int:
+    """How many requests go on directly from a model's answer."""
+    if not (isinstance(answered, HttpExchange) and (reply := answered.observed().reply)):
+        return 0
+    quote = encode(next((ask.id for ask in reply.asks), reply.text))[1:-1]
+    lengths = [
+        len(one.request.route.dialect.messages(one.request.body.fields))
+        for one in _to_providers(interactions)
+        if quote and quote in encode(one.request.body.fields)
+    ]
+    return lengths.count(min(lengths, default=0))
 
 
 def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
@@ -248,93 +421,11 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
         contents = file.read_target()
         has_more = contents is not None and len(contents.interactions) > len(kept)
         if has_more or any(use.recorded for use in uses):
-            file.write(Contents(kept), for_many_tests=len(uses) > 1 or uses[0].test is None)
+            file.write(Contents(kept))
 
 
-def add_to_shared(lookup: Lookup, calls: AnsweredCalls, *, is_whole: bool) -> int:
-    """Add a run's shared calls to their file. Returns how many were new.
-
-    One that the cassette's own file has answered moves there too.
-    """
-    shared = [
-        (call, one)
-        for call, one in calls
-        if call.is_shared and belongs_in_shared(one)
-        if call.is_new or call.recording in lookup.index.recordings
-    ]
-    if lookup.shared and shared:
-        interactions = [replace(interaction, purpose="") for _, interaction in shared]
-        anew = is_whole and lookup.mode is CassetteMode.RECORD
-        lookup.shared.add(_without_credentials(interactions, lookup.redactor()), anew=anew)
-    return sum(call.is_new for call, _ in shared)
-
-
-def _still_runs(interaction: Interaction) -> bool:
-    return isinstance(interaction, ToolRun) and interaction.ending == "runs"
-
-
-def _without_credentials(interactions: list[Interaction], redactor: Redactor) -> list[Interaction]:
-    """Remove credentials once more: one may first have been seen after a call that mentions it."""
-    credentials_only = Redactor(secrets=redactor.secrets)
-    results = [interaction.with_redacted_result(credentials_only) for interaction in interactions]
-    return [with_redacted_request(interaction, credentials_only) for interaction in results]
-
-
-def _no_call_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
-    """The warning for a run that made no model call."""
-    warning = f"No model call was seen, so {shown(file.target)} was not written."
-    if ignored_urls:
-        warning += f" These passed by: {', '.join(ignored_urls)}. Add any with include=."
-    return warning
-
-
-def _empty_take_warning(file: CassetteFile, ignored_urls: Sequence[str]) -> str:
-    """The warning for a take with no model call, whose agent made other calls."""
-    return (
-        f"No model call was seen, so the take {shown(file.target)} is empty. These passed by, and "
-        f"will go live in replay too: {', '.join(ignored_urls)}. If one is a model, add it with "
-        "include= or with a plugin."
-    )
-
-
-def _lost_call_warning(file: CassetteFile, lost: Lost, file_kept: bool, any_answered: bool) -> str:
-    """The warning for a run that succeeded although a call was lost."""
-    if file_kept:
-        state = "was left as it was"
-    elif any_answered:
-        state = "is incomplete"
-    else:
-        state = "was not written"
-    return (
-        f"A call ended in {lost.reason}, which is never recorded: "
-        f"{shown(file.source if file_kept else file.target)} {state}. If the test is about that "
-        "error, let a FakeChatModel give it."
-    )
-
-
-def _warnings_after_save(run: FinishedRun) -> Iterator[str]:
-    """Warnings about a file that was saved and may not replay as its author expects."""
-    file, name = run.lookup.file, run.lookup.name
-    if run.lookup.redactor().unstable:
-        yield (
-            f"redact= is not idempotent in {name}: redacting twice must equal redacting "
-            "once, because replayed answers come back as history and would no longer match."
-        )
-    if tools := sorted(
-        {tool for pair in run.new for tool in _tools_with_redacted_arguments(*pair)}
-    ):
-        yield (
-            f"Redaction changed the arguments of a call to {', '.join(tools)} in {name}. "
-            "On replay the tool gets the redacted arguments."
-        )
-    if file.is_vcr and file.given.exists() and not file.is_expected_to_move:
-        yield (
-            f"Recorded to {shown(file.target)}, which is used from now on. {shown(file.given)} is "
-            "vcrpy's and was left as it was."
-        )
-
-
-def _tools_with_redacted_arguments(call: CallRecord, stored: Interaction) -> list[str]:
+def _with_redacted_arguments(call: CallRecord, stored: Interaction) -> list[str]:
+    """The tools that an answer calls with arguments which redaction has changed."""
     live = call.outcome()
     if not (isinstance(live, HttpExchange) and isinstance(stored, HttpExchange)):
         return []

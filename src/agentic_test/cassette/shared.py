@@ -63,8 +63,6 @@ class SharedCassette:
         self._by_text: dict[bytes, tuple[Key, Interaction]] = {}
         # For each set of masks and ignored paths: the key under them, for each key without them.
         self._masked: dict[Hashable, dict[Key, Key]] = {}
-        # The requests that mode record has asked again in this run.
-        self._renewed: set[Key] = set()
 
     def _key(self, request: AnyRequest) -> Key:
         return Matcher(self._plain).key(request)
@@ -99,16 +97,14 @@ class SharedCassette:
         """All its recordings, for explaining a miss."""
         return RecordingIndex(list(self._recordings.values()), Matcher(options))
 
-    def find(self, request: AnyRequest, options: Options, *, anew: bool) -> Interaction | None:
-        """The recording for a redacted request. With `anew`, only one that this run has renewed."""
+    def find(self, request: AnyRequest, options: Options) -> Interaction | None:
+        """The recording for a redacted request."""
         with self._lock:
             self._refresh()
             key: Key | None = self._key(request)
-            if key not in self._recordings and not anew:
+            if key not in self._recordings:
                 key = self._fitting(request, options)
-            if key is None or (anew and key not in self._renewed):
-                return None
-            return self._recordings.get(key)
+            return None if key is None else self._recordings[key]
 
     def _fitting(self, request: AnyRequest, options: Options) -> Key | None:
         """The key of a recording that differs from a request only by masks or by redaction."""
@@ -123,13 +119,12 @@ class SharedCassette:
                 return key
         return None
 
-    def add(self, new: Sequence[Interaction], *, anew: bool) -> None:
-        """Add redacted recordings. With `anew`, they replace those of equal requests."""
+    def add(self, new: Sequence[Interaction]) -> None:
+        """Add redacted recordings. One that the file has stays: other tests may rest on it."""
         with self._lock, self.file.locked():
             self._refresh()
             ours = {self._key(one.request): one for one in reversed(new)}
-            if not anew:
-                ours = {key: one for key, one in ours.items() if key not in self._recordings}
+            ours = {key: one for key, one in ours.items() if key not in self._recordings}
             if not ours:
                 return
             self._is_read = False  # It stays so if the file cannot be written.
@@ -140,18 +135,7 @@ class SharedCassette:
             self.file.write_bytes(file_format.join(sorted(self._texts.values())))
             self.file.note_current_state()
             self._is_read = self.exists = True
-            if anew:
-                self._renewed.update(ours)
 
 
-class SharedCassettes:
+class SharedCassettes(dict[Path, SharedCassette]):
     """The shared files of one run."""
-
-    def __init__(self) -> None:
-        self._by_path: dict[Path, SharedCassette] = {}
-
-    def at(self, path: Path, options: Options) -> SharedCassette:
-        """The shared cassette at a path."""
-        if path not in self._by_path:
-            self._by_path.setdefault(path, SharedCassette(path, options))
-        return self._by_path[path]

@@ -4,54 +4,47 @@ A block in a fixture ends normally even if the test failed, and cannot see that 
 same file. The pytest plugin knows both.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.transaction import Dependencies
 from agentic_test.project.mode_names import CassetteMode
 
+# A "skip" is any early end of a test that does not fail, and a "loss" a call that an outage left
+# unanswered. An "interrupt" also counts as a failure.
+Event = Literal["call", "failure", "skip", "loss", "interrupt"]
+
 
 class Supervisor:
-    """Watches one open cassette. This base class stands for a run without a test runner."""
+    """Watches one open cassette. `events` counts what happens in the whole run."""
 
     # The test to which the cassette belongs, unless it outlives single tests.
     test: object = None
-    dependencies: Dependencies | None = None
+
+    def __init__(self, events: Counter[Event], dependencies: Dependencies | None = None) -> None:
+        self.events, self._at_opening, self.dependencies = events, dict(events), dependencies
+
+    def saw(self, event: Event) -> bool:
+        """Whether this has happened since the cassette opened."""
+        return self.events[event] > self._at_opening.get(event, 0)
 
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         """The mode in which to open the file, given the one that was asked for."""
         return mode
 
+    def may_be_whole_run(self) -> bool:
+        """False if some tests are known to run in another process, or not at all."""
+        return True
+
     def running_test(self) -> object:
         """If the cassette outlives single tests: a value that is different for each test."""
         return None
 
-    def note_call(self, replay_note: Callable[[], str] | None) -> None:
-        """Learn of a call. If it was replayed, the note says so, for a test that fails."""
-
-    def saw_failure(self) -> bool:
-        """Whether a test has failed, or the run was interrupted, since the cassette opened."""
-        return False
-
-    def saw_skip(self) -> bool:
-        """Whether a test has stopped early without failing since the cassette opened."""
-        return False
-
-    def note_loss(self) -> None:
-        """Learn that the cassette has closed with a call that an outage left unanswered."""
-
-    def saw_loss(self) -> bool:
-        """Whether that has happened to another cassette since this one opened."""
-        return False
-
-    def saw_interrupt(self) -> bool:
-        """Whether the run was interrupted."""
-        return False
-
-    def saw_calls(self) -> bool:
-        """Whether any cassette of this cassette's test has had a call."""
-        return False
+    def note_replay(self, note: Callable[[], str]) -> None:
+        """Learn that a call was replayed. The note says so, for a test that fails."""
 
 
 class Runner:
@@ -59,4 +52,4 @@ class Runner:
 
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
-        return Supervisor()
+        return Supervisor(Counter())

@@ -1,6 +1,6 @@
 """`Traffic`: which HTTP requests a cassette records, and what it does with the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from agentic_test.cassette import guard
 from agentic_test.cassette.interactions import RecordedRequest
@@ -70,18 +70,21 @@ class Traffic:
 
     def refuse_blocked(self, request: Request) -> None:
         """Raise if this is a replay, and the setting `block_network` forbids the request."""
-        if self._lookup.replay_only:
-            guard.refuse_blocked(request, self._options)
+        if self._lookup.replay_only and self._options.blocks(request):
+            raise CassetteError(
+                f"block_network refused a call to {request.host} during replay. Add the host to "
+                "allow_hosts, record the call with include=, or mock the tool."
+            )
 
     def handle_unrecordable(self, request: Request) -> None:
         """Refuse a model call that we could not replay, or let it pass with a warning."""
         if route_of(request) is None:
             self.refuse_blocked(request)
             if request.protocol == "HTTP" and self._options.includes(request):
-                self.warnings[
+                self.warn(
                     f"include= cannot record the call to {request.host} through "
                     f"{request.unrecordable}, so it goes live in replay too."
-                ] = None
+                )
             return
         call = describe_call(request)
         if self._lookup.replay_only:
@@ -89,13 +92,17 @@ class Traffic:
         guard.refuse_spending(request, self._options.resolved_mode)
         guard.refuse_placeholder(request)
         self.unseen.append(ObservedCall.unseen(f"it was {call}"))
-        self.warnings[f"We cannot record {call}, so replay will refuse it. {_REMEDY}"] = None
+        self.warn(f"We cannot record {call}, so replay will refuse it. {_REMEDY}")
 
     def note_unowned(self, request: Request) -> None:
         """Note a refused call that may have been meant for this cassette."""
         self.unseen.append(ObservedCall.unseen("it may belong to another open block"))
-        self.warnings[str(unowned_error(request))] = None
+        self.warn(str(unowned_error(request)))
 
-    def ignored_urls(self, redact: Callable[[str], str]) -> Iterator[str]:
+    def warn(self, message: str) -> None:
+        """Remember a warning, to be given once when the cassette closes."""
+        self.warnings[message] = None
+
+    def ignored_urls(self) -> str:
         """The first few requests that passed by, each as its method and redacted URL."""
-        return map(redact, list(self._ignored_urls))
+        return ", ".join(map(self._lookup.redactor().text, list(self._ignored_urls)))

@@ -12,7 +12,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -28,14 +28,15 @@ from agentic_test.files import (
     stamp_of,
     state_folder,
 )
+from agentic_test.project.run import current_run
 from agentic_test.text import counted
 
 # After this time, what a run left in the state folder is no longer used.
 KEPT_FOR_SECONDS = 7 * 24 * 3600
 ADVICE = (
     "The recording of set-up and those that rest on it are replaced together, so the old ones "
-    "stay. The answers that this run paid for are kept for the next. Delete any of these "
-    "recordings that you no longer need, and record all the others in one run:"
+    "stay. The answers that this run paid for are kept for the next. Delete the recordings that "
+    "you no longer need, or that of the set-up to replace it anyway. Record the others in one run:"
 )
 _TRANSACTIONS = "transactions"
 # Once it is written, the commit is certain. It lists the files to replace.
@@ -54,7 +55,7 @@ class Dependents(NamedTuple):
     left_out: Sequence[str] = ()
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """How far a test or a fixture got with one file. `staged` holds the answers it paid for."""
 
     target: str
@@ -76,8 +77,6 @@ class Transaction:
         self._folder = root / STATE_FOLDER / _TRANSACTIONS / self.id
         # For each base: its file as it was when this process used its answers.
         self._bases: dict[Path, Stamp] = {}
-        # After `commit`: the files whose new versions were not saved.
-        self.kept: set[str] = set()
         if not id:
             self._recover()
 
@@ -98,14 +97,15 @@ class Transaction:
     def has_saved(self, target: Path) -> bool:
         """Whether a file has a draft, or was written since the run began."""
         stamp = stamp_of(target)
-        return self.draft_of(target).exists() or (stamp is not None and stamp[1] > self._started)
+        is_recent = stamp is not None and self._started < stamp[1] <= time.time_ns()
+        return is_recent or self.draft_of(target).exists()
 
     def renew(self, base: Path, dependents: Dependents) -> None:
         """Note that a base has got a new answer."""
         state_folder(self._root)
         save_text(self._file("base", base), json.dumps([str(base), dependents]))
 
-    def note_use(self, use: _Use) -> None:
+    def note_use(self, use: Use) -> None:
         """Note how far a test or a fixture has got."""
         save_text(self._file("use", use.target, use.name), json.dumps(use))
 
@@ -121,15 +121,18 @@ class Transaction:
     def _read(self, suffix: str) -> list[Any]:
         return [json.loads(path.read_bytes()) for path in sorted(self._folder.glob(f"*.{suffix}"))]
 
-    def commit(self) -> list[str]:
-        """Move the drafts into place. Returns a line for each base that keeps its old file."""
+    def commit(self, passed: Collection[str] = ()) -> list[str]:
+        """Move the drafts into place. Returns a line for each base that keeps its old file.
+
+        The tests that have `passed` need no draft: they may turn out to use no base.
+        """
         if not self._folder.exists():
             return []
         bases = {base: Dependents(*dependents) for base, dependents in self._read("base")}
-        uses = [_Use(*fields) for fields in self._read("use")]
-        obstacles = {base: _obstacle(base, bases[base], uses) for base in bases}
+        uses = [Use(*fields) for fields in self._read("use")]
+        obstacles = {base: _obstacle(base, bases[base], uses, passed) for base in bases}
         kept = _with_all_that_they_touch({base for base in bases if obstacles[base]}, bases, uses)
-        self.kept = kept
+        current_run().not_saved.update(kept)
         for base in kept & bases.keys():
             _forget_doubtful_answers(base, uses)
         moves = [[use.target, use.staged] for use in uses if use.target not in kept]
@@ -163,12 +166,12 @@ class Transaction:
                     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _obstacle(base: str, dependents: Dependents, uses: list[_Use]) -> str:
+def _obstacle(base: str, dependents: Dependents, uses: list[Use], passed: Collection[str]) -> str:
     """Why a base may not be replaced, or an empty text."""
     group = [use for use in uses if base == use.target or base in use.rests_on]
     broken = (use for use in group if use.is_precious and use.ending != "whole")
     names = [use.name or shown(Path(use.target)) for use in broken]
-    names += sorted(set(dependents.names) - {use.name for use in group})
+    names += sorted(set(dependents.names) - {use.name for use in group} - set(passed))
     if len(names) > 1:
         return (
             f"{names[0]} and {counted(len(names) - 1, 'other')} were not recorded again with them"
@@ -180,7 +183,7 @@ def _obstacle(base: str, dependents: Dependents, uses: list[_Use]) -> str:
     return ""
 
 
-def _with_all_that_they_touch(kept: set[str], bases: dict[str, Any], uses: list[_Use]) -> set[str]:
+def _with_all_that_they_touch(kept: set[str], bases: dict[str, Any], uses: list[Use]) -> set[str]:
     """These files, what rests on them, the other new bases of that, and so on."""
     groups = [{use.target} | (bases.keys() & use.rests_on) for use in uses]
     while touched := [group for group in groups if not (kept.isdisjoint(group) or group <= kept)]:
@@ -188,7 +191,7 @@ def _with_all_that_they_touch(kept: set[str], bases: dict[str, Any], uses: list[
     return kept
 
 
-def _forget_doubtful_answers(base: str, uses: list[_Use]) -> None:
+def _forget_doubtful_answers(base: str, uses: list[Use]) -> None:
     """If tests have failed twice on the same answers of a base, the next run asks for new ones."""
     if any(base in use.rests_on and use.ending == "failed" for use in uses):
         for use in uses:
@@ -216,11 +219,3 @@ class Dependencies(NamedTuple):
     name: str = ""
     # For a base: it gives the dependents, or None once new answers no longer matter to them.
     dependents: Callable[[], Dependents | None] | None = None
-
-    def note(
-        self, target: Path, staged: Path, ending: Ending, *, is_precious: bool, used_staged: bool
-    ) -> None:
-        """Note how far the cassette has got."""
-        rests_on = list(map(str, self.rests_on))
-        use = _Use(str(target), self.name, rests_on, str(staged), ending, is_precious, used_staged)
-        self.transaction.note_use(use)

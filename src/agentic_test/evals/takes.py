@@ -27,7 +27,7 @@ class Takes:
 
     def __init__(self, root: Path, setup_folder: Path, transaction: Transaction | None) -> None:
         self._root, self._setup_folder = root, setup_folder
-        self.transaction = transaction or Transaction(root)
+        self._transaction = transaction or Transaction(root)
         self._setup: list[Path] = []
         self._orphans: dict[tuple[Path, Path], Orphans] = {}
         self._lock = threading.Lock()
@@ -44,7 +44,7 @@ class Takes:
         """The cassette of a piece of set-up that begins now, and its place in the transaction."""
         path, earlier = self._setup_folder / f"{safe_name(name)}.json", list(self._setup)
         self._setup.append(path)
-        return path, Dependencies(self.transaction, earlier, dependents=self._dependents)
+        return path, Dependencies(self._transaction, earlier, dependents=self._dependents)
 
     def _dependents(self) -> Dependents | None:
         takes = sorted(take for folder in self._folders() for take in folder.rglob("take-*.json"))
@@ -52,7 +52,7 @@ class Takes:
 
     def source(self, case: Path, take: Path, fallback: Path | None) -> Source:
         """The source of a take in the folder of a case."""
-        dependencies = Dependencies(self.transaction, self._setup, relative(take, self._root))
+        dependencies = Dependencies(self._transaction, self._setup, relative(take, self._root))
         orphans = self._orphans_of(case.parent, take.relative_to(case))
         return Source(
             take, is_derived=True, fallback=fallback, orphans=orphans, dependencies=dependencies
@@ -76,7 +76,7 @@ class Takes:
     def commit(self) -> list[str]:
         """End the run's transaction. Returns why the run must fail, if it saved nothing."""
         return [
-            f"{line} {ADVICE} use the mode update or record." for line in self.transaction.commit()
+            f"{line} {ADVICE} use the mode update or record." for line in self._transaction.commit()
         ]
 
 

@@ -2,18 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import CassetteStats, Miss
 
 T = TypeVar("T")
-
-
-class Closable(Protocol):
-    """A recorder, as far as a run needs to know it."""
-
-    closed: bool
 
 
 class Run:
@@ -28,6 +22,8 @@ class Run:
         self.on_close: list[Callable[[Callable[[], CassetteStats]], None]] = []
         # Each is called when a stale recording is allowed to answer a request.
         self.on_stale: list[Callable[[Miss], None]] = []
+        # The files whose new versions were held back and then not saved.
+        self.not_saved: set[str] = set()
         # The recorders of `cassette_model` and `cassette_function`, which no block closes.
         self._unclosed: list[Any] = []
         self._parts: dict[type, Any] = {}
@@ -43,7 +39,7 @@ class Run:
         """Use this object for the class, in place of a new one."""
         self._parts[kind] = part
 
-    def add_unclosed(self, recorder: Closable) -> None:
+    def add_unclosed(self, recorder: object) -> None:
         """Note a recorder that the pytest plugin or the exit handler must finish."""
         self._unclosed.append(recorder)
 

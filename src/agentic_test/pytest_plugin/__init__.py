@@ -4,6 +4,8 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
+pytest_plugins = ["agentic_test.pytest_plugin.hooks"]
+
 
 class _AsCompiled:
     """Imports our modules without pytest's assertion rewriting.
@@ -24,20 +26,3 @@ def pytest_unconfigure() -> None:
     """Remove the finder. Left in place, it would slow the interpreter's exit."""
     if _AsCompiled in sys.meta_path:
         sys.meta_path.remove(_AsCompiled)
-
-
-from agentic_test.pytest_plugin.hooks import (  # noqa: E402
-    pytest_addoption,
-    pytest_collect_file,
-    pytest_configure,
-    pytest_load_initial_conftests,
-    pytest_stand_in_for_vcr,
-)
-
-__all__ = [
-    "pytest_addoption",
-    "pytest_collect_file",
-    "pytest_configure",
-    "pytest_load_initial_conftests",
-    "pytest_stand_in_for_vcr",
-]

@@ -114,7 +114,6 @@ class Cassettes:
 
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
-        self._stopped = False
 
     @pytest.fixture
     def cassette(self, request: pytest.FixtureRequest, _agentic_test_cassettes: None) -> Any:
@@ -149,23 +148,14 @@ class Cassettes:
         """Finish the cassettes that a wider fixture made when that fixture is torn down."""
         if fixturedef.scope == "function":
             return (yield)
-        before, failures = current_run().unclosed(), request.session.testsfailed
+        before = current_run().unclosed()
         made: list[Recorder] = []
-
-        def close() -> None:
-            session = request.session
-            stopped = session.shouldstop or self._stopped
-            _finish(made, succeeded=session.testsfailed == failures and not stopped)
-
-        fixturedef.addfinalizer(close)  # Added before the fixture's own, so it runs after them.
+        # It is added before the fixture's own finalizers, and so runs after them.
+        fixturedef.addfinalizer(lambda: _finish(made, succeeded=not request.session.shouldstop))
         try:
             return (yield)
         finally:
             made += [recorder for recorder in current_run().unclosed() if recorder not in before]
-
-    def pytest_keyboard_interrupt(self) -> None:
-        """Note the interrupt, so that no cassette is saved as complete."""
-        self._stopped = True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, Any]:

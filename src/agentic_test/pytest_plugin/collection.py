@@ -4,7 +4,7 @@ import glob
 import hashlib
 import inspect
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,12 @@ def derived_path(item: pytest.Item) -> Path:
     return ownership.path_of_test(item.path, ".".join([*_classes(item), item.name]))
 
 
+def own_path(item: pytest.Item) -> Path:
+    """The path of the cassette of a test that has the marker or the fixture."""
+    path: Path = item.config.rootpath / marker_arguments(item).get("path", derived_path(item))
+    return path
+
+
 def needed_by(name: str, item: pytest.Item) -> set[str]:
     """A fixture's name, and those of the fixtures that it depends on."""
     names, pending = set(), [name]
@@ -60,6 +66,30 @@ def needed_by(name: str, item: pytest.Item) -> set[str]:
         for definition in fixture_definitions(item).get(name, ()):
             pending += set(definition.argnames) - names
     return names
+
+
+def may_use(item: pytest.Item, name: str) -> bool:
+    """Whether a test needs a fixture, or could ask for it through `request.getfixturevalue`."""
+    if not isinstance(item, pytest.Function):
+        return False
+    if name in item.fixturenames or "request" in inspect.signature(item.function).parameters:
+        return True
+    return any(
+        "request" in fixture.argnames and not fixture.params and _is_of_project(fixture, item)
+        for *_, fixture in fixture_definitions(item).values()
+        if fixture.scope == "function"
+    )
+
+
+def _defined_in(fixture: Fixture) -> Path:
+    return Path(getattr(inspect.unwrap(fixture.func), "__globals__", {}).get("__file__", ""))
+
+
+def _is_of_project(fixture: Fixture, item: pytest.Item) -> bool:
+    file = _defined_in(fixture)
+    if "site-packages" in file.parts or file.is_relative_to(Path(__file__).parent):
+        return False
+    return file.is_relative_to(item.config.rootpath)
 
 
 def _parameters(name: str, item: Any) -> Iterator[str]:
@@ -83,12 +113,11 @@ def _parameters(name: str, item: Any) -> Iterator[str]:
 
 def _home(fixture: Fixture, item: pytest.Item) -> Path:
     """The module in whose folder of cassettes those of a fixture lie."""
-    root, home = item.config.rootpath, item.path
-    if fixture.scope not in ("class", "module"):
-        home = Path(getattr(inspect.unwrap(fixture.func), "__globals__", {}).get("__file__", ""))
-    if not home.is_relative_to(root) or "site-packages" in home.parts:
-        return root / "plugins"
-    return home
+    if fixture.scope in ("class", "module"):
+        return item.path
+    if _is_of_project(fixture, item):
+        return _defined_in(fixture)
+    return item.config.rootpath / "plugins"
 
 
 def fixture_path(fixture: Fixture, item: pytest.Item) -> Path:
@@ -177,27 +206,36 @@ class Collection:
             if ownership.is_of_project(module, root)
         ]
 
+    def _under(self, node: Any, tests: Iterable[pytest.Item]) -> Iterator[pytest.Item]:
+        if isinstance(node, pytest.Item):  # A class fixture of tests that are in no class.
+            node = node.parent
+        return (
+            test for test in tests if any(one.nodeid == node.nodeid for one in test.listchain())
+        )
+
     def users(self, fixture: Fixture, node: Any, item: pytest.Item) -> list[pytest.Item]:
         """The tests with a cassette that use a fixture under `node`. `item` is being set up."""
         return [
             test
-            for test in self._marked
+            for test in self._under(node, self._marked)
             if test.nodeid == item.nodeid or fixture.argname in getattr(test, "fixturenames", ())
-            if any(parent.nodeid == node.nodeid for parent in test.listchain())
         ]
 
-    def dependents(self, fixture: Fixture, node: Any, item: pytest.Item) -> Dependents:
-        """What rests on the answers that a fixture gets while it is set up for `item`."""
+    def dependents(self, fixture: Fixture, node: Any, item: pytest.Item, path: Path) -> Dependents:
+        """What rests on the answers in a file that a fixture opens while set up for `item`."""
         from agentic_test.cassette.storage.cassette_file import is_complete
+
+        def has_recording(test: pytest.Item) -> bool:
+            if not has_cassette(test):  # If the fixture opens a block, its tests may do so too.
+                return path != fixture_path(fixture, item)
+            return is_complete(own_path(test))
 
         parameters = list(_parameters(fixture.argname, item))
         names = [
             test.nodeid
-            for test in self.users(fixture, node, item)
-            if list(_parameters(fixture.argname, test)) == parameters
-            if is_complete(
-                test.config.rootpath / marker_arguments(test).get("path", derived_path(test))
-            )
+            for test in self._under(node, self._tests.values())
+            if may_use(test, fixture.argname)
+            if list(_parameters(fixture.argname, test)) == parameters and has_recording(test)
         ]
         under_node = (
             unread

@@ -73,11 +73,11 @@ def pytest_stand_in_for_vcr(
     """Under the setting `vcr_marker`, add the fixtures and flags that vcrpy's plugins have."""
     if not _takes_vcr_marker(early_config):
         return (yield)
-    from agentic_test.pytest_plugin.vcr_marker import install
+    from agentic_test.pytest_plugin import vcr_marker
 
-    install.add_fixtures(early_config)
+    vcr_marker.add_fixtures(early_config)
     result = yield
-    install.add_flags(parser)
+    vcr_marker.add_flags(parser)
     return result
 
 
@@ -91,9 +91,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "record this test's model calls once and replay them from then on",
     )
     if _takes_vcr_marker(config):
-        from agentic_test.pytest_plugin.vcr_marker import install
+        from agentic_test.pytest_plugin import vcr_marker
 
-        install.configure(config)
+        vcr_marker.configure(config)
     collection = Collection(config)
     supervision = Supervision(config, collection)
     try:

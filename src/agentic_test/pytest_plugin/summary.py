@@ -99,7 +99,8 @@ class Summary:
         if is_filtered(config):
             self._doubt = "it was filtered"
         given = list(map(str, paths_given(config)))
-        doubt = "it failed or was interrupted" if exitstatus else self._doubt
+        is_interrupted = self._supervision.events["interrupt"]
+        doubt = "it failed or was interrupted" if exitstatus or is_interrupted else self._doubt
         with suppress(OSError):  # A read-only checkout can still run its tests.
             opened, owned = sorted(self._opened), sorted(self._owned)
             LastPytestRun(opened, given, self._owners.started, doubt, owned).save(root)
@@ -120,5 +121,5 @@ class Summary:
                 )
             )
         if self._all_stats:
-            line = run_stats.summary_line(self._all_stats, self._supervision.transaction.kept)
+            line = run_stats.summary_line(self._all_stats, current_run().not_saved)
             terminalreporter.write_line(for_terminal(line))

@@ -1,21 +1,32 @@
 """Tell each cassette what only pytest knows, and finish the run's saving after the last test."""
 
+from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from agentic_test.cassette.ownership import FileUse, Owners
-from agentic_test.cassette.supervision import Runner, Supervisor
+from agentic_test.cassette.ownership import NEEDS_WHOLE_RUN, FileUse, Owners
+from agentic_test.cassette.supervision import Event, Runner, Supervisor
 from agentic_test.cassette.transaction import ADVICE, Dependencies, Dependents, Transaction
 from agentic_test.errors import CassetteError
+from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
-from agentic_test.pytest_plugin.collection import Collection, Fixture, is_filtered, needed_by
+from agentic_test.pytest_plugin.collection import (
+    Collection,
+    Fixture,
+    is_filtered,
+    may_use,
+    needed_by,
+    own_path,
+)
+from agentic_test.pytest_plugin.markers import has_cassette
 from agentic_test.text import for_terminal
 
 TRANSACTION = pytest.StashKey[Transaction]()
@@ -27,19 +38,21 @@ class _WideFixture:
     """A class, module or session fixture, from its set-up until its teardown."""
 
     definition: Fixture
-    dependents: Callable[[], Dependents]
+    dependents: Callable[[Path], Dependents]
     rests_on: list[Path]
     # The cassettes that were opened while it was set up.
     files: list[Path] = field(default_factory=list)
 
 
 class _Supervisor(Supervisor):
-    """Watches one cassette, by comparing the run's counts with those at its opening."""
+    """Watches one cassette of a pytest run."""
 
-    def __init__(self, run: "Supervision", path: Path, dependencies: Dependencies) -> None:
-        self._run, self._path, self.test, self.dependencies = run, path, run.item, dependencies
-        self._failures, self._skips, self._losses = run.failures, run.skips, run.losses
-        self._calls = run.calls
+    def __init__(self, run: "Supervision", path: Path) -> None:
+        super().__init__(run.events, run.dependencies_of(path))
+        self._run, self._path, self.test = run, path, run.item
+
+    def may_be_whole_run(self) -> bool:
+        return not self._run.is_worker and self._run.has_all_tests()
 
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         if use.existed or mode not in (CassetteMode.AUTO, CassetteMode.UPDATE):
@@ -54,28 +67,8 @@ class _Supervisor(Supervisor):
     def running_test(self) -> object:
         return None if self.test else self._run.item
 
-    def note_call(self, replay_note: Callable[[], str] | None) -> None:
-        self._run.calls += 1
-        if replay_note:
-            self._run.replay_notes[self._path] = replay_note
-
-    def note_loss(self) -> None:
-        self._run.losses += 1
-
-    def saw_calls(self) -> bool:
-        return self._run.calls > self._calls
-
-    def saw_failure(self) -> bool:
-        return self._run.failures > self._failures
-
-    def saw_skip(self) -> bool:
-        return self._run.skips > self._skips
-
-    def saw_loss(self) -> bool:
-        return self._run.losses > self._losses
-
-    def saw_interrupt(self) -> bool:
-        return self._run.is_interrupted
+    def note_replay(self, note: Callable[[], str]) -> None:
+        self._run.replay_notes[self._path] = note
 
 
 class Supervision(Runner):
@@ -88,8 +81,10 @@ class Supervision(Runner):
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
         self.transaction = Transaction(find_project().root, from_controller.get(_FOR_WORKERS, ""))
         config.stash[TRANSACTION] = self.transaction
-        self.failures = self.skips = self.losses = self.calls = 0
-        self.is_interrupted = False
+        self.events = Counter[Event]()
+        self._passed: set[str] = set()
+        # The files on which the running test rests. Its fixtures and its own blocks add to them.
+        self._rests_on: list[Path] = []
         # The test that is running, unless a wider fixture is being set up.
         self.item: pytest.Item | None = None
         # The test that is running in any case.
@@ -111,10 +106,10 @@ class Supervision(Runner):
 
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
-        return _Supervisor(self, path, self.dependencies_of(path))
+        return _Supervisor(self, path)
 
-    def _files_of(self, names: Any) -> list[Path]:
-        fixtures = (fixture for fixture in self._fixtures if fixture.definition.argname in names)
+    def _files_of(self, is_used: Callable[[str], bool]) -> list[Path]:
+        fixtures = (one for one in self._fixtures if one.files and is_used(one.definition.argname))
         return [path for fixture in fixtures for path in fixture.files]
 
     def files_of_setup(self) -> list[Path]:
@@ -128,19 +123,24 @@ class Supervision(Runner):
 
             def dependents() -> Dependents | None:
                 """A cassette that stays open gets the tests' own calls too. None rests on those."""
-                return fixture.dependents() if self._being_set_up is fixture else None
+                return fixture.dependents(path) if self._being_set_up is fixture else None
 
             return Dependencies(self.transaction, fixture.rests_on, dependents=dependents)
         if self.item is None:
             return Dependencies(self.transaction)
-        rests_on = self._files_of(getattr(self.item, "fixturenames", ()))
-        return Dependencies(self.transaction, rests_on, self.item.nodeid)
+        test = self.item.nodeid
+        is_inner = has_cassette(self.item) and path != own_path(self.item)
+        if not (is_inner and self.owners.is_replayed_later(path)):
+            return Dependencies(self.transaction, self._rests_on, test)
+        self._rests_on.append(path)  # The test's own cassette may quote this block's answers.
+        return Dependencies(self.transaction, self._rests_on, test, lambda: Dependents([test]))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """Note which test is running."""
         self.item = self.latest_item = item
         self.replay_notes.clear()
+        self._rests_on = self._files_of(partial(may_use, item))
         try:
             return (yield)
         finally:
@@ -151,13 +151,14 @@ class Supervision(Runner):
         self, fixturedef: Fixture, request: pytest.FixtureRequest
     ) -> Generator[None, Any, Any]:
         """What a wider fixture opens belongs to no one test, and its tests rest on it."""
+        self._watch_teardown(request)
         if fixturedef.scope == "function" or not (item := self.latest_item):
             return (yield)
         node = request.node
         fixture = _WideFixture(
             fixturedef,
-            lambda: self._collection.dependents(fixturedef, node, item),
-            self._files_of(needed_by(fixturedef.argname, item)),
+            partial(self._collection.dependents, fixturedef, node, item),
+            self._files_of(lambda name: name in needed_by(fixturedef.argname, item)),
         )
         self._fixtures.append(fixture)
         fixturedef.addfinalizer(lambda: self._fixtures.remove(fixture))
@@ -167,13 +168,28 @@ class Supervision(Runner):
             return (yield)
         finally:
             self.item, self._being_set_up = outer
+            self._rests_on += fixture.files
+
+    def _watch_teardown(self, request: Any) -> None:
+        """Count an error in a fixture's teardown at once. pytest reports it too late for us."""
+        add_finalizer = request.addfinalizer
+
+        def run(finalizer: Callable[[], object]) -> None:
+            __tracebackhide__ = True
+            try:
+                finalizer()
+            except BaseException:
+                self.events["failure"] += 1
+                raise
+
+        request.addfinalizer = lambda finalizer: add_finalizer(partial(run, finalizer))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
         """Count a failure, and say in its report which answers were replayed."""
         report = yield
         # pytest-rerunfailures logs a failure only after the teardown, which is too late for us.
-        self.failures += report.failed
+        self.events["failure"] += report.failed
         # A cassette's own error already has the command.
         if report.failed and not (call.excinfo and isinstance(call.excinfo.value, CassetteError)):
             for note in self.replay_notes.values():
@@ -185,45 +201,54 @@ class Supervision(Runner):
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Count the failures, and the tests that stopped early without failing."""
-        self.failures += report.failed
-        self.skips += report.skipped
+        self.events["failure"] += report.failed
+        self.events["skip"] += report.skipped
+        if not report.passed:
+            self._passed.discard(report.nodeid)
+        elif report.when == "call":
+            self._passed.add(report.nodeid)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """Count a module that was skipped as a whole."""
-        self.skips += report.skipped
+        self.events["skip"] += report.skipped
 
     def pytest_keyboard_interrupt(self) -> None:
         """Count Ctrl-C and `pytest.exit` as a failure."""
-        self.failures += 1
-        self.is_interrupted = True
+        self.events.update(("failure", "interrupt"))
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """Commit the transaction. After a whole run, drop the recordings that no test needed."""
         if self.is_worker:
             return
-        self._not_saved = self.transaction.commit()
-        if self._not_saved and not session.exitstatus:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if (files := self.owners.to_tidy()) and self._was_whole(session):
+        if lines := self.transaction.commit(self._passed):
+            is_record = resolve_mode(None, find_project()).mode is CassetteMode.RECORD
+            mode = "record" if is_record else "update"
+            self._not_saved = [*lines, f"{ADVICE} pytest --cassette-mode={mode}"]
+        has_failed = lines or session.exitstatus or self.events["skip"] or self.events["interrupt"]
+        if (files := self.owners.to_tidy()) and not has_failed and self.has_all_tests():
             from agentic_test.cassette.saving import drop_unneeded
 
             for uses in files:
                 drop_unneeded(uses, is_committed=True)
                 self.tidied.add(str(uses[0].path))
+        for path, uses in self.owners.uses.items():
+            if any(use.is_deferred for use in uses) and str(path) not in self.tidied:
+                current_run().not_saved.add(str(path))
+                self._not_saved.append(f"{shown(path)} {NEEDS_WHOLE_RUN}")
+        if self._not_saved and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _was_whole(self, session: pytest.Session) -> bool:
-        if session.exitstatus or self.skips or is_filtered(self._config):
+    def has_all_tests(self) -> bool:
+        """Whether the run was started with every test of the project."""
+        item, collection = self.latest_item, self._collection
+        if item is None or is_filtered(self._config):
             return False
-        return len(session.items) == self._collection.collected and not self._collection.left_out
+        return len(item.session.items) == collection.collected and not collection.left_out
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         """Say which recordings were not saved, and how to finish them."""
-        if not self._not_saved:
-            return
-        is_record = resolve_mode(None, find_project()).mode is CassetteMode.RECORD
-        terminalreporter.section("recordings that were not saved", red=True)
+        if self._not_saved:
+            terminalreporter.section("recordings that were not saved", red=True)
         for line in self._not_saved:
             terminalreporter.write_line(for_terminal(line))
-        mode = "record" if is_record else "update"
-        terminalreporter.write_line(f"{ADVICE} pytest --cassette-mode={mode}")

@@ -77,10 +77,10 @@ class WideFixtures:
             return (yield)
         path, project = fixture_path(fixturedef, item), find_project(item.path.parent)
         of_setup = self._supervision.dependencies_of(path)
-        files = self._supervision.files_of_setup()
+        files, events = self._supervision.files_of_setup(), self._supervision.events
 
         def is_partial() -> bool:
-            names, left_out = self._collection.dependents(fixturedef, node, item)
+            names, left_out = self._collection.dependents(fixturedef, node, item, path)
             return bool(left_out) or not {test.nodeid for test in item.session.items} >= set(names)
 
         def recording(
@@ -93,7 +93,7 @@ class WideFixtures:
             else:
                 orphans = self._collection.orphans(item, fixturedef)
             return recording_setup(
-                path, options, dependencies, is_partial=is_partial, orphans=orphans
+                path, options, dependencies, is_partial=is_partial, orphans=orphans, events=events
             )
 
         setup, teardown = ExitStack(), ExitStack()

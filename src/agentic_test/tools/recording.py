@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, Literal, Self
 
-from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import Invocation, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.routing import may_be_model_call, route_of

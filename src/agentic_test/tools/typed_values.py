@@ -27,6 +27,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretStr
 
+from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.wire.jsontext import compact
 
@@ -69,7 +70,7 @@ _SIMPLE: tuple[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]], ...
     (Fraction, "fraction", str, Fraction),
     (PurePath, "path", PurePath.as_posix, Path),
     (float, "float", repr, float),
-    (SecretStr, "secret", lambda _: "[REDACTED]", SecretStr),
+    (SecretStr, "secret", lambda _: REDACTED, SecretStr),
     (tuple, "tuple", list, tuple),
     (deque, "deque", list, deque),
     (set, "set", lambda items: sorted(items, key=repr), set),
@@ -154,17 +155,33 @@ def _other_attributes(value: Any, fields: Container[str]) -> dict[str, Any]:
     return {_MORE: kept} if (kept := storable(others)) else {}
 
 
+def _hidden(value: Any) -> Any:
+    """What may be stored of a value that its model keeps to itself, since it may be a secret."""
+    if isinstance(value, str):
+        return value and REDACTED
+    if type(value) in (list, dict, set, tuple):
+        return type(value)()
+    return value if isinstance(value, int | float) else None
+
+
 def _model_fields(model: BaseModel) -> dict[str, Any]:
     try:
-        fields = {name: store(value) for name, value in model}
+        declared = type(model).model_fields
+        excluded = {name for name, field in declared.items() if field.exclude}
+        fields = {
+            name: store(_hidden(value) if name in excluded else value) for name, value in model
+        }
     except UnstorableError:  # It may have a field that only pydantic can write.
         with suppress(ValueError):
             written = model.model_dump(mode="json", by_alias=True, round_trip=True)
             if type(model).model_validate_json(compact(written)) == model:
                 return {"json": written}
         raise
-    # Without the underscore, redaction knows a name such as _api_key.
-    private = {k.lstrip("_"): v for k, v in (model.__pydantic_private__ or {}).items()}
+    private = {
+        name.lstrip("_"): _hidden(value)
+        for name, value in (model.__pydantic_private__ or {}).items()
+        if isinstance(value, str | int | float | None)  # The model makes the others anew.
+    }
     more = {"unset": sorted(fields.keys() - model.model_fields_set), "private": storable(private)}
     return {"fields": fields} | {key: value for key, value in more.items() if value}
 
@@ -239,11 +256,24 @@ def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
     is_ours = not is_of_a_library(kind.__module__)
     needed = [name for name, field in kind.model_fields.items() if is_ours or field.is_required()]
     _require_fields(name_of(kind), fields, needed, exactly=False)
-    model = kind.model_construct(fields.keys() - set(contents.get("unset", ())), **fields)
+    # `model_construct` would take a field's name for another's alias, or for its own argument.
+    model, given = kind.__new__(kind), fields.keys() - set(contents.get("unset", ()))
+    values: dict[str, Any] = {}
+    for name, field in kind.model_fields.items():
+        if name not in fields:
+            fields[name] = field.get_default(call_default_factory=True)
+        values[name] = fields.pop(name)
+    extra = fields if kind.model_config.get("extra") == "allow" else None
+    state = {"__dict__": values, "__pydantic_fields_set__": given, "__pydantic_extra__": extra}
+    model.__setstate__(state | {"__pydantic_private__": None})
+    if kind.__pydantic_post_init__:
+        model.model_post_init(None)
     private = rebuild(contents.get("private", {}))
     for name in kind.__private_attributes__:
-        if name.lstrip("_") in private:
-            setattr(model, name, private[name.lstrip("_")])
+        if (key := name.lstrip("_")) in private and not (
+            private[key] == REDACTED and getattr(model, name, None)  # It has made its own.
+        ):
+            setattr(model, name, private[key])
     return model
 
 

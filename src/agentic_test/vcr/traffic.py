@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.call_record import AnsweredCalls, CallRecord
+from agentic_test.cassette.call_log import AnsweredCalls, CallRecord
 from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
@@ -26,7 +26,7 @@ from agentic_test.cassette.lookup import (
 )
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
-from agentic_test.cassette.saver import SavePolicy
+from agentic_test.cassette.saving import SavePolicy
 from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.storage.vcr_reader import StoredPair
@@ -74,7 +74,7 @@ class VcrTraffic(Traffic):
             Source(config.path, is_derived, is_required=False, is_vcr=True, read=self._read_files),
             options._replace(include=("*",), redact=config.redaction(options.redact)),
             (self._in_own_file, despite_new_prompt, self._by_match_on, already_paid_for),
-            SavePolicy(expects_calls=False, select=self._calls_to_store),
+            SavePolicy(select=self._calls_to_store),
             self._attach,
         )
         self.recorder.open().keep_while_open(HTTP_CLIENT_PATCHER.held())

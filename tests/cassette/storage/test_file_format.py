@@ -234,7 +234,7 @@ def test_a_clean_merge_of_a_file_that_tests_share_has_both_sides_changes(
 ):
     for side, names in {"base": base, "ours": ours, "theirs": theirs}.items():
         exchanges = [one for name in sorted(names) for one in conversation(name)]
-        (tmp_path / side).write_text(file_format.write(Contents(exchanges), for_many_tests=True))
+        (tmp_path / side).write_text(file_format.write(Contents(exchanges)))
     if subprocess.run(["git", "merge-file", "ours", "base", "theirs"], cwd=tmp_path).returncode:
         return
     merged = file_format.read((tmp_path / "ours").read_bytes(), "ours").exchanges

@@ -112,9 +112,9 @@ class CassetteFile:
         with self._reporting_failure(), lock_for(self.target, digits=2):
             yield
 
-    def write(self, contents: Contents, *, for_many_tests: bool = False) -> None:
+    def write(self, contents: Contents) -> None:
         """Replace the file."""
-        self.write_bytes(to_bytes(file_format.write(contents, for_many_tests=for_many_tests)))
+        self.write_bytes(to_bytes(file_format.write(contents)))
 
     def write_bytes(self, data: bytes) -> None:
         """Replace the file with the bytes of a cassette."""
@@ -134,9 +134,15 @@ class CassetteFile:
             ) from error
 
 
-def is_complete(path: Path) -> bool:
-    """Whether a file holds a whole recording that could be lost. A damaged one does not."""
+def read_if_sound(path: Path) -> Contents | None:
+    """What a file holds, or None if it is missing or damaged, and so has nothing to lose."""
     with suppress(CassetteError):
         if data := read_bytes(path):
-            return not file_format.read(data, path).incomplete
-    return False
+            return file_format.read(data, path)
+    return None
+
+
+def is_complete(path: Path) -> bool:
+    """Whether a file holds a whole recording."""
+    contents = read_if_sound(path)
+    return contents is not None and not contents.incomplete

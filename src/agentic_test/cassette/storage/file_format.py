@@ -164,31 +164,33 @@ def _spread(exchange: Json) -> Spread:
     return Spread(exchange, response=Spread(exchange["response"]))
 
 
-def _packer_of_conversation(
-    request: AnyRequest, packers: dict[tuple[int, bytes], Packer]
-) -> Packer:
+def _packer_of_conversation(request: AnyRequest, packers: dict[bytes, Packer]) -> Packer:
     """The packer of the exchange that this request continues, or a new one."""
     history = request.body.fields.get(request.route.dialect.history_field)
     if not (history and isinstance(history, list)):
         return Packer()
-    ends = ((length, encode(history[length - 1])) for length in range(len(history), 0, -1))
+    # An agent may trim the start of its history, so an exchange is known by its last two items.
+    ends = (encode(history[max(end - 2, 0) : end]) for end in range(len(history), 0, -1))
     own_end = next(ends)
     packers[own_end] = next((packers[end] for end in ends if end in packers), None) or Packer()
     return packers[own_end]
 
 
-def write(contents: Contents, *, for_many_tests: bool = False) -> str:
+def write(contents: Contents) -> str:
     """The text of a cassette file.
 
-    In a file `for_many_tests`, no conversation refers to another. One branch may then remove a
-    conversation while another adds one.
+    No conversation refers to another, so one branch may change one while another branch adds one.
     """
-    ids, packer, packers = Ids(), Packer(), dict[tuple[int, bytes], Packer]()
+    ids, packer, packers = Ids(), Packer(), dict[bytes, Packer]()
     exchanges = []
     for interaction in contents.interactions:
-        if for_many_tests:
+        exchange = _write_interaction(interaction, ids)
+        if isinstance(interaction, HttpExchange):
             packer = _packer_of_conversation(interaction.request, packers)
-        exchanges.append(_spread(packer.pack(_write_interaction(interaction, ids))))
+            exchanges.append(_spread(packer.pack(exchange)))
+        else:  # The conversation that is under way will quote a tool's result.
+            packer.note_response(exchange)
+            exchanges.append(_spread(Packer().pack(exchange)))
     top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
         top["incomplete"] = True

@@ -105,15 +105,16 @@ class Packer:
             request = request | {"json": packed}
         elif "json" in request:
             request = request | {"json": self._value(body, "request/json")}
+        self.note_response(exchange)
+        return exchange | {"request": request}
+
+    def note_response(self, exchange: Json) -> None:
+        """Let later requests refer to the texts of an exchange's response."""
         self._last_answer = {}
         for text, pointer in _texts(exchange["response"].get("json"), "response/json"):
             if len(text) >= _SHORT:
-                self._last_answer.setdefault(text, (self._id, pointer))
+                self._last_answer.setdefault(text, (exchange["id"], pointer))
         self._long_texts |= {t: at for t, at in self._last_answer.items() if len(t) >= _LONG}
-        return exchange | {"request": request}
-
-    def _reference(self, place: Place) -> str:
-        return "/".join(place)
 
     def _key(self, key: str) -> str:
         return f"${key}" if key.startswith("$") and _OURS.fullmatch(key) else key
@@ -133,7 +134,7 @@ class Packer:
             serial = self._serial(value)
             earlier, self._fields[serial] = self._fields.get(serial), (self._id, pointer)
             if earlier and earlier[0] != self._id:
-                return {"$same": self._reference(earlier)}
+                return {"$same": "/".join(earlier)}
         return value if key in _LABELS and isinstance(value, str) else self._value(value, pointer)
 
     def _list(self, items: list[Any], pointer: str) -> list[Any]:
@@ -149,7 +150,7 @@ class Packer:
             end = start
             while end < len(theirs) and index < len(items) and theirs[end] == serials[index]:
                 end, index = end + 1, index + 1
-            packed.append({"$items": self._reference(place), "from": start, "to": end})
+            packed.append({"$items": "/".join(place), "from": start, "to": end})
         for index in reversed(range(len(items))):
             self._items[serials[index]] = (self._id, pointer), serials, index
         return packed
@@ -160,7 +161,7 @@ class Packer:
             if len(value) >= _LONG and (earlier is None or earlier[0] != self._id):
                 self._long_texts[value] = self._id, pointer
             if earlier and earlier[0] != self._id:
-                return {"$same": self._reference(earlier)}
+                return {"$same": "/".join(earlier)}
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
         elif isinstance(value, dict):

@@ -240,7 +240,7 @@ def _execute(
         reporting.compare(run)
     summary = None
     if all_stats:
-        summary = run_stats.summary_line(all_stats, builder.takes.transaction.kept)
+        summary = run_stats.summary_line(all_stats, current_run().not_saved)
     reporting.echo_raw(terminal.closing_lines(run, link, summary))
     return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)
 

@@ -22,7 +22,7 @@ from mcp.shared.message import SessionMessage
 from msgspec.structs import replace
 from pydantic import TypeAdapter
 
-from agentic_test.cassette.call_record import CallRecord
+from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import Invocation, McpCall, describes_server
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.failures import REQUEST_STATUSES

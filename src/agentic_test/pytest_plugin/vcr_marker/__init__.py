@@ -1,1 +1,0 @@
-"""The setting `vcr_marker`: stand in for pytest-recording and pytest-vcr."""
