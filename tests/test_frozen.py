@@ -21,10 +21,9 @@ from agentic_test import (
     use_cassette,
 )
 from agentic_test.analysis.labels import LabelFile
-from agentic_test.api.reading import read_file
+from agentic_test.api.reading import is_cassette, read_file
 from agentic_test.cassette.interactions import FunctionCall, Note
 from agentic_test.cassette.storage import file_format
-from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.project.settings import find_project
 from agentic_test.reports.journal import read_run
 

@@ -2,10 +2,10 @@
 
 from . import masks as masks
 from . import responses as responses
-from .api.block import CassetteBlock as CassetteBlock
-from .api.block import use_cassette as use_cassette
 from .api.bound import cassette_of as cassette_of
 from .api.cassette import Cassette as Cassette
+from .api.cassette import CassetteBlock as CassetteBlock
+from .api.cassette import use_cassette as use_cassette
 from .api.function import cassette_function as cassette_function
 from .api.model import cassette_model as cassette_model
 from .api.reading import load_trace as load_trace

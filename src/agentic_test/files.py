@@ -52,10 +52,9 @@ def save_text(path: Path, text: str) -> None:
 
 def save_bytes(path: Path, data: bytes) -> None:
     """Like `save_text`."""
+    target = os.path.realpath(path) if os.path.islink(path) else os.fspath(path.absolute())
     with writing_to(path):
-        _replace(
-            os.path.realpath(path) if os.path.islink(path) else os.fspath(path.absolute()), data
-        )
+        _replace(target, data)
 
 
 def _replace(path: str, data: bytes) -> None:
@@ -103,9 +102,8 @@ def shown(path: Path) -> str:
 
 def digest_of(*names: object) -> str:
     """A short hash of some paths or texts, for the name of a file in the state folder."""
-    return hashlib.sha256("\0".join(map(str, names)).encode(errors="surrogatepass")).hexdigest()[
-        :24
-    ]
+    text = "\0".join(map(str, names))
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
 def lock_for(path: Path, digits: int = 16) -> AbstractContextManager[object]:

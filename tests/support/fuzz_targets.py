@@ -16,9 +16,9 @@ from agentic_test import (
     load_traces,
     use_cassette,
 )
+from agentic_test.analysis import audit
 from agentic_test.analysis.scoring import Expectation, score
 from agentic_test.api.reading import PLAIN, read_file
-from agentic_test.cassette import audit
 from agentic_test.cassette.interactions import Contents, HttpExchange, McpCall, RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
 from agentic_test.cassette.storage import file_format

@@ -5,9 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from agentic_test.api.cassette import Cassette, StrPath
+from agentic_test.api.cassette import Cassette, StrPath, opened
 from agentic_test.api.expected_errors import marking_expected_errors
-from agentic_test.api.opening import opened
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder

@@ -1,10 +1,18 @@
-"""`Cassette`: what a user sees of a recorder."""
+"""`use_cassette`, and the `Cassette` that it gives: record every model call of a block."""
 
+import functools
+import inspect
 import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, aclosing
 from pathlib import Path
+from typing import Any, TypeVar, Unpack, cast
 
+from agentic_test.cassette.lookup import Source
+from agentic_test.cassette.options import Arguments, resolve_options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.project.mode_names import CassetteMode
+from agentic_test.project.modes import parse_mode
 from agentic_test.trace.model import Trace
 
 StrPath = str | os.PathLike[str]
@@ -39,3 +47,115 @@ class Cassette:
 
     def __repr__(self) -> str:
         return f"<Cassette {self._recorder.name} in mode {self.mode}>"
+
+
+def opened(recorder: Recorder, *, ambient: bool = True) -> Recorder:
+    """Start intercepting for a recorder, until its `finish`. `ambient` is as in `Recorder.open`.
+
+    The handlers for tools, MCP and child processes are imported only if the options ask for them.
+    """
+    options = recorder.options
+    if not (options.tools or options.mcp or options.include or options.subprocesses):
+        return recorder.open(ambient=ambient)
+    # They are attached first, so that a worker which borrows the recorder's scope gets them too.
+    with ExitStack() as beside:
+        tools = route_forks = None
+        if options.tools or options.mcp:
+            from agentic_test.tools.recording import ToolRecorder
+
+            tools = beside.enter_context(ToolRecorder(recorder).attached())
+        if (options.mcp or options.include) and recorder.mode is not CassetteMode.LIVE:
+            from agentic_test.tools.mcp.recording import McpRecorder
+
+            beside.enter_context(McpRecorder(recorder).attached())
+        if options.subprocesses:
+            from agentic_test.api.children import proxying_children
+
+            route_forks = beside.enter_context(proxying_children(recorder))
+        recorder.open(ambient=ambient).keep_while_open(beside.pop_all())
+    try:
+        if route_forks:
+            route_forks()
+        if tools:  # Their modules may call a model, or need a key, when they are imported.
+            recorder.keep_while_open(tools.taking_over_functions())
+    except BaseException:
+        recorder.finish(succeeded=False, raise_error=False)
+        raise
+    return recorder
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class CassetteBlock:
+    """What `use_cassette` returns: a sync or async context manager, and a decorator.
+
+    Each use opens the file again.
+    """
+
+    def __init__(self, path: StrPath, arguments: Arguments) -> None:
+        self._path = path if isinstance(path, Path) else Path(path)
+        self._arguments = arguments
+        self._open: list[Recorder] = []
+
+    def __enter__(self) -> Cassette:
+        recorder = opened(Recorder(Source(self._path), resolve_options(self._arguments)))
+        self._open.append(recorder)
+        return Cassette(recorder)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        recorder = self._open.pop()
+        # The first miss replaces any error that it caused, but never a request to stop.
+        stopping = type(error).__name__ in ("KeyboardInterrupt", "SystemExit", "CancelledError")
+        already_raised = error is not None and error is recorder.error
+        recorder.finish(succeeded=error is None, raise_error=not (stopping or already_raised))
+
+    async def __aenter__(self) -> Cassette:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        if inspect.isclass(function):
+            raise TypeError("use_cassette decorates a function. Decorate each method of the class.")
+
+        def block() -> CassetteBlock:
+            return CassetteBlock(self._path, self._arguments)
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return function(*args, **kwargs)
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return await function(*args, **kwargs)
+
+        def yielding(*args: Any, **kwargs: Any) -> Any:
+            with block():
+                return (yield from function(*args, **kwargs))
+
+        async def async_yielding(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            with block():
+                async with aclosing(function(*args, **kwargs)) as items:
+                    async for item in items:
+                        yield item
+
+        kinds = (
+            (inspect.iscoroutinefunction, awaiting),
+            (inspect.isgeneratorfunction, yielding),
+            (inspect.isasyncgenfunction, async_yielding),
+        )
+        wrapper: Any = next((wrapper for fits, wrapper in kinds if fits(function)), plain)
+        return cast(F, functools.wraps(function)(wrapper))
+
+
+def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock:
+    """Record or replay the model calls of a block, and of the tasks and threads that it starts.
+
+    Takes `mode=`, `redact=`, `mask=`, `ignore=`, `include=` and `exclude=`. To record more than
+    model calls, pass `tools=`, `mcp=`, `shared=` or `subprocesses=`.
+    """
+    if (mode := arguments.get("mode")) is not None:
+        parse_mode(mode, "mode=")  # Check it now, and not when a decorated function runs.
+    return CassetteBlock(path, arguments)

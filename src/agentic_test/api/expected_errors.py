@@ -11,22 +11,19 @@ from types import ModuleType
 from typing import Any
 
 from agentic_test.errors import AgenticTestError
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Patch, Patcher
 from agentic_test.wire.patch_table import ERROR_CATCHERS, factories, private_attribute
 
 # Where each library and release keeps the expected classes.
 _EXPECTED = ("expected", "expected_exceptions", "expected_exception")
 
 
-def _wrap_exit(library: str, leave: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(context: Any, kind: Any, error: BaseException | None, traceback: Any) -> Any:
-        __tracebackhide__ = True
-        caught = leave(context, kind, error, traceback)
-        if caught and isinstance(error, AgenticTestError):
-            _mark(error, private_attribute(library, context, *_EXPECTED))
-        return caught
-
-    return wrapper
+def _exit(library: str, leave: Callable[..., Any], context: Any, *details: Any) -> Any:
+    __tracebackhide__ = True
+    caught = leave(context, *details)
+    if caught and isinstance(error := details[1], AgenticTestError):
+        _mark(error, private_attribute(library, context, *_EXPECTED))
+    return caught
 
 
 def _mark(error: AgenticTestError, expected: Any) -> None:
@@ -39,7 +36,7 @@ def _mark(error: AgenticTestError, expected: Any) -> None:
 def _patches(module: ModuleType) -> list[Patch]:
     target = ERROR_CATCHERS[module.__name__]
     catcher = private_attribute(target.library, module, *target.private[0].split("|"))
-    return [AttributePatch(catcher, "__exit__", partial(_wrap_exit, target.library))]
+    return [CallPatch(catcher, "__exit__", partial(_exit, target.library))]
 
 
 _PATCHER = Patcher(on_import=factories(ERROR_CATCHERS, _patches))

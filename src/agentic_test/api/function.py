@@ -10,7 +10,7 @@ from agentic_test.api.bound import BINDING_ATTRIBUTE, Binding
 from agentic_test.api.cassette import StrPath
 from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.guard import LiveCallGuard
-from agentic_test.cassette.interactions import FunctionCall, Invocation, Note
+from agentic_test.cassette.interactions import FunctionCall, Invocation
 from agentic_test.cassette.options import Arguments
 from agentic_test.errors import CassetteError
 from agentic_test.tools.typed_values import (
@@ -49,10 +49,9 @@ class _RecordedFunction:
             given = Untyped(exact=True).convert(by_position | kwargs)
             request = Invocation("function", JsonBody(given))
             call = self._recorder.begin(request, purpose.get())
-            if isinstance(recording := call.recording, FunctionCall | Note):
+            if isinstance(recording := call.recording, FunctionCall):
                 value = rebuild(recording.result)
-                awaited = isinstance(recording, FunctionCall) and recording.awaited
-                return _as_awaitable(value) if awaited else value
+                return _as_awaitable(value) if recording.awaited else value
 
         def record(result: Any, *, awaited: bool) -> Any:
             stored = store_checked(result, self._recorder.redactor)

@@ -10,9 +10,10 @@ import inspect
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
-    AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncContextDecorator,
+    AsyncExitStack,
+    asynccontextmanager,
     nullcontext,
 )
 from typing import Any, TypeVar, Unpack
@@ -82,18 +83,12 @@ async def _async_iterated(items: Any, in_scope: InScope) -> AsyncIterator[Any]:
         await items.aclose()
 
 
-class _Entered:
-    """An async context manager that is entered under the model's cassette."""
-
-    def __init__(self, manager: AbstractAsyncContextManager[Any], in_scope: InScope) -> None:
-        self._manager, self._under = manager, in_scope
-
-    async def __aenter__(self) -> Any:
-        with self._under():
-            return await self._manager.__aenter__()
-
-    async def __aexit__(self, *details: Any) -> Any:
-        return await self._manager.__aexit__(*details)
+@asynccontextmanager
+async def _entered(manager: Any, in_scope: InScope) -> AsyncIterator[Any]:
+    async with AsyncExitStack() as stack:
+        with in_scope():
+            value = await stack.enter_async_context(manager)
+        yield value
 
 
 def _kept_in_scope(result: Any, in_scope: InScope) -> Any:
@@ -105,10 +100,8 @@ def _kept_in_scope(result: Any, in_scope: InScope) -> Any:
     if inspect.isasyncgen(result):
         return _async_iterated(result, in_scope)
     # This is what `asynccontextmanager` makes.
-    if isinstance(result, AsyncContextDecorator) and isinstance(
-        result, AbstractAsyncContextManager
-    ):
-        return _Entered(result, in_scope)
+    if isinstance(result, AsyncContextDecorator) and hasattr(result, "__aenter__"):
+        return _entered(result, in_scope)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Read a cassette or a file of traces without running anything."""
+"""Find, read and convert cassettes and files of traces, without running anything."""
 
 import re
 from contextlib import suppress
@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentic_test.api.cassette import StrPath
-from agentic_test.cassette.interactions import Contents, McpCall, ToolRun
+from agentic_test.cassette.interactions import Contents, Interaction, McpCall, ToolRun
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.storage import file_format
-from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile
+from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile, read_bytes
+from agentic_test.dialects.failures import outage
 from agentic_test.dialects.json_access import obj, text
 from agentic_test.errors import CassetteMissingError
-from agentic_test.files import shown
+from agentic_test.files import save_text, shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import ResolvedMode
 from agentic_test.project.settings import find_project
@@ -62,10 +63,14 @@ def is_cassette_file(path: Path) -> bool:
     """Whether a file is a cassette, ours or vcrpy's, and not an export or a message log."""
     if path.suffix.lower() in VCR_SUFFIXES:
         return True
-    with suppress(OSError), path.open("rb") as file:
-        head = file.read(file_format.HEAD_SIZE)
-        return file_format.is_ours(head) or bool(_VCR_JSON.match(head))
+    with suppress(OSError):
+        return is_cassette(path) or bool(_VCR_JSON.match(_head(path)))
     return False
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(file_format.HEAD_SIZE)
 
 
 def load_conversations(path: Path) -> "list[Conversation]":
@@ -81,3 +86,35 @@ def load_conversations(path: Path) -> "list[Conversation]":
 def load_traces(path: StrPath) -> list[Trace]:
     """A trace for each conversation in an OpenTelemetry export or a message log."""
     return [conversation.trace for conversation in load_conversations(Path(path))]
+
+
+def is_cassette(path: Path) -> bool:
+    """Whether the file is one of our cassettes, damaged or not."""
+    return file_format.is_ours(_head(path))
+
+
+def read_existing(path: Path) -> bytes:
+    """The file's bytes. Raises CassetteMissingError if it does not exist."""
+    if (data := read_bytes(path)) is None:
+        raise CassetteMissingError(f"There is no cassette at {shown(path)}.")
+    return data
+
+
+def import_vcr(path: Path, options: Options) -> str:
+    """Write a vcrpy cassette's model calls to a file beside it. Returns a line for the user."""
+    from agentic_test.cassette.storage import vcr_reader  # vcrpy imports every HTTP library.
+
+    from_yaml = path.suffix.lower() in VCR_SUFFIXES
+    target = path.with_suffix(".json" if from_yaml else ".cassette.json")
+    if target.exists():
+        return f"{shown(path)}: skipped, {shown(target)} exists"
+    contents = vcr_reader.read(read_existing(path), shown(path), options, Redactor(options.redact))
+    kept: list[Interaction] = [
+        exchange
+        for exchange in contents.exchanges
+        if not outage(exchange.response, is_service_call=exchange.request.is_service_call)
+    ]
+    if not kept:
+        return f"{shown(path)}: skipped, it holds no answered model call"
+    save_text(target, file_format.write(Contents(kept)))
+    return f"{shown(path)} -> {shown(target)}: {len(kept)} model calls"

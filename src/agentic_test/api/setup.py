@@ -9,22 +9,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from agentic_test.api.opening import opened
+from agentic_test.api.cassette import opened
 from agentic_test.cassette.lookup import WAYS, Lookup, Source, Wanted
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.renaming import Orphans
 from agentic_test.cassette.supervision import Event, Supervisor
 from agentic_test.cassette.transaction import Dependencies
 from agentic_test.files import lock_for
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Layer
-
-if TYPE_CHECKING:
-    from agentic_test.cassette.renaming import Orphans
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -54,7 +51,7 @@ def recording_setup(
     dependencies: Dependencies,
     *,
     is_partial: Callable[[], bool],
-    orphans: "Orphans | None" = None,
+    orphans: Orphans | None = None,
     events: Counter[Event] | None = None,
 ) -> Iterator[None]:
     """Record or replay the calls of a block of set-up."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from agentic_test.api.opening import opened
+from agentic_test.api.cassette import opened
 from agentic_test.cassette.interactions import Durations, FunctionCall, Invocation, Note
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Options
@@ -76,7 +76,7 @@ class Take:
         """The JSON value that `work` returned when the take was recorded. It is kept as a note."""
         request = Invocation(name, JsonBody(given))
         call = self._recorder.begin(request, purpose=name)
-        if isinstance(call.recording, Note | FunctionCall):
+        if isinstance(call.recording, FunctionCall):
             return call.recording.result
         with call.progress.noting_failure():
             result = work()

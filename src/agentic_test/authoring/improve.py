@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from agentic_test.cassette.storage.upkeep import is_cassette
+from agentic_test.api.reading import is_cassette
 from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.building import agent_settings

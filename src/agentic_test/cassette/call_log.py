@@ -17,7 +17,7 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.timing import ConcurrencyTracker, Timing
+from agentic_test.cassette.ordering import ConcurrencyTracker, Timing
 from agentic_test.dialects.failures import outage, response_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.project.run_stats import CassetteStats, first_difference
@@ -40,11 +40,6 @@ class Lost(NamedTuple):
     reason: str
     # False if the caller left, and the provider did nothing wrong.
     failed: bool = True
-
-    @property
-    def outage(self) -> str | None:
-        """The reason, if the provider was down or could not be reached."""
-        return self.reason if self.failed else None
 
 
 @dataclass(eq=False, slots=True)
@@ -239,8 +234,8 @@ class CallLog:
         outcome = self.outcome(call)
         response = outcome.response if isinstance(outcome, HttpExchange) else None
         failure = None
-        if isinstance(outcome, Lost) and not request.is_service_call:
-            failure = outcome.outage
+        if isinstance(outcome, Lost) and outcome.failed and not request.is_service_call:
+            failure = outcome.reason
         observed = ObservedCall(
             request.route,
             request.body,

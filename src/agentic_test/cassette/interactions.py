@@ -6,7 +6,7 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -83,21 +83,13 @@ class Invocation(Struct, frozen=True):
     body: JsonBody
     # What is called: a function, a tool or an MCP server.
     method: Literal["CALL", "TOOL", "MCP"] = "CALL"
+    query: ClassVar[str] = ""
+    headers: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     @property
     def route(self) -> Route:
         """The route by which it is matched. No dialect reads it."""
         return unread_route(self.method, self.name)
-
-    @property
-    def query(self) -> str:
-        """Always empty."""
-        return ""
-
-    @property
-    def headers(self) -> tuple[tuple[str, str], ...]:
-        """Always empty."""
-        return ()
 
     def redacted(self, redactor: "Redactor") -> Self:
         """A copy without credentials and without the text that `redact=` removes."""
@@ -159,16 +151,8 @@ class FunctionCall(Struct, frozen=True, eq=False):
         return replace(self, result=redactor.result(self.result))
 
 
-class Note(Struct, frozen=True, eq=False):
+class Note(FunctionCall, frozen=True, eq=False):
     """A fact about the live run that replay cannot find out again, such as that it timed out."""
-
-    request: Invocation
-    result: Any
-    purpose: str = ""
-
-    def with_redacted_result(self, redactor: "Redactor") -> Self:
-        """A copy with the result redacted."""
-        return replace(self, result=redactor.result(self.result))
 
 
 class ToolRun(Struct, frozen=True, eq=False):
@@ -218,7 +202,7 @@ def describes_server(method: str) -> bool:
 
 
 AnyRequest = RecordedRequest | Invocation
-Interaction = HttpExchange | FunctionCall | Note | ToolRun | McpCall
+Interaction = HttpExchange | FunctionCall | ToolRun | McpCall
 
 
 def is_allowed(interaction: Interaction, allowance: Allowance) -> bool:

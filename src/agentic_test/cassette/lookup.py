@@ -21,11 +21,11 @@ from agentic_test.cassette.interactions import (
     describes_server,
     is_allowed,
 )
-from agentic_test.cassette.matching.index import RecordingIndex
+from agentic_test.cassette.matching.index import RecordingIndex, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
-from agentic_test.cassette.matching.shortcut import Shortcut
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import Owners
+from agentic_test.cassette.renaming import Orphans, RenamedRecording
 from agentic_test.cassette.shared import SharedCassette, SharedCassettes, is_shareable
 from agentic_test.cassette.staging import Stage, is_reusable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
@@ -42,9 +42,7 @@ from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.matching.stale import StaleSearch
-    from agentic_test.cassette.matching.tolerant import TolerantSearch
-    from agentic_test.cassette.renaming import Orphans, RenamedRecording
+    from agentic_test.cassette.matching.tolerant import StaleSearch, TolerantSearch
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -67,7 +65,7 @@ class Source(NamedTuple):
     is_vcr: bool = False
     # A file that is not at `path` is looked for here, and then among the `orphans`.
     fallback: Path | None = None
-    orphans: "Orphans | None" = None
+    orphans: Orphans | None = None
     read: Callable[["Lookup"], Contents | None] = _read_file
     # These replace what the run's test runner would give.
     supervisor: Supervisor | None = None
@@ -346,8 +344,6 @@ def in_renamed_file(lookup: Lookup, wanted: Wanted) -> Match | None:
     if not orphans or lookup.stored or mode in (CassetteMode.RECORD, CassetteMode.LIVE):
         return None
     if lookup.renamed is None:
-        from agentic_test.cassette.renaming import RenamedRecording
-
         lookup.renamed = RenamedRecording(orphans, lookup.file.given, lookup.options)
     if lookup.replay_only or None in lookup.answers or lookup.is_shared(wanted.request):
         return None
@@ -364,7 +360,7 @@ def despite_new_prompt(lookup: Lookup, wanted: Wanted) -> Match | None:
     """If stale answers are allowed: a recording that differs only in its prompt or its model."""
     if not lookup.options.resolved_mode.allow_stale:
         return None
-    from agentic_test.cassette.matching.stale import StaleSearch
+    from agentic_test.cassette.matching.tolerant import StaleSearch
     from agentic_test.cassette.mismatch.closest import closest
 
     index = lookup.index

@@ -22,6 +22,7 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.ownership import NEEDS_WHOLE_RUN, FileUse
 from agentic_test.cassette.shared import belongs_in_shared
 from agentic_test.cassette.storage.cassette_file import CassetteFile, is_complete, read_if_sound
@@ -326,8 +327,6 @@ class Saver:
         self, calls: AnsweredCalls, kept: Sequence[Interaction] = ()
     ) -> list[Interaction]:
         """Some calls in a stable order, followed by earlier recordings that are `kept`."""
-        from agentic_test.cassette.storage.ordering import TimedCall, in_stable_order
-
         matcher, now, timed = self._lookup.index.matcher, tick(), []
         for call, result in calls:
             started, ended = call.progress.started, call.progress.ended or now

@@ -8,28 +8,25 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Patch, Patcher
 from agentic_test.wire.patch_table import TEST_CASES, factories
 
 _failures = 0
 
 
-def _wrap(call_test_method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def wrapper(test: Any, method: Any) -> Any:
-        global _failures
-        __tracebackhide__ = True
-        try:
-            return call_test_method(test, method)
-        except BaseException as error:
-            _failures += type(error).__name__ not in ("SkipTest", "Skipped")
-            raise
-
-    return wrapper
+def _count_failure(call_test_method: Callable[[Any, Any], Any], test: Any, method: Any) -> Any:
+    global _failures
+    __tracebackhide__ = True
+    try:
+        return call_test_method(test, method)
+    except BaseException as error:
+        _failures += type(error).__name__ not in ("SkipTest", "Skipped")
+        raise
 
 
 def _patches(module: ModuleType) -> list[Patch]:
     owner = vars(module).get("IsolatedAsyncioTestCase", module.TestCase)
-    return [AttributePatch(owner, "_callTestMethod", _wrap)]
+    return [CallPatch(owner, "_callTestMethod", _count_failure)]
 
 
 _PATCHER = Patcher(on_import=factories(TEST_CASES, _patches))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentic_test.api.block import use_cassette
+from agentic_test.api.cassette import use_cassette
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.options import resolve_options

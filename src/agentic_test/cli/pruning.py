@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentic_test.api.reading import is_cassette
 from agentic_test.cassette.ownership import LastPytestRun, is_of_project, prunable
-from agentic_test.cassette.storage.upkeep import is_cassette
 from agentic_test.evals.files.finding import eval_folders, find_files
 from agentic_test.evals.files.loading import Loader
 from agentic_test.evals.takes import FileTakes

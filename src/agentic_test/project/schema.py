@@ -13,40 +13,34 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _import_path(value: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", value):
-        raise ValueError(f'"{value}" is not an import path; write it as "package.module:name".')
-    return value
+def _shaped(pattern: str, problem: str) -> AfterValidator:
+    """Checks that a text matches a pattern. `problem` has {} for the text."""
+
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value, re.S):
+            raise ValueError(problem.format(f'"{value}"'))
+        return value
+
+    return AfterValidator(check)
 
 
-def _module_name(value: str) -> str:
-    if not re.fullmatch(r"\w+(\.\w+)*", value) or value.endswith(".py"):
-        raise ValueError(f'"{value}" is not the name of a module; write it as "package.module".')
-    return value
-
-
-def _url(value: str) -> str:
-    if not re.match(r"https?://[^/\s]", value):
-        raise ValueError(f'"{value}" is not a URL; it must start with http:// or https://.')
-    return value
-
-
-def _model(value: str) -> str:
-    if not re.fullmatch(r"[\w.-]+:\S+", value):
-        raise ValueError(f'write "{value}" as "provider:model" or as "module:attribute".')
-    return value
+_IMPORT_PATH = _shaped(
+    r"\w+(\.\w+)*:\w+(\.\w+)*", '{} is not an import path; write it as "package.module:name".'
+)
+_MODULE_NAME = _shaped(
+    r"\w+(\.\w+)*(?<!\.py)", '{} is not the name of a module; write it as "package.module".'
+)
+_URL = _shaped(r"https?://[^/\s].*", "{} is not a URL; it must start with http:// or https://.")
+_MODEL = _shaped(r"[\w.-]+:\S+", 'write {} as "provider:model" or as "module:attribute".')
+_JSON_LINES_NAME = _shaped(
+    r".*\.jsonl", "{} must end in .jsonl: the file has one JSON object a line."
+)
 
 
 def _variables(names: list[str]) -> list[str]:
     if wrong := [name for name in names if not re.fullmatch(r"[^=\0]+", name)]:
         raise ValueError(f'"{wrong[0]}" is not the name of a variable. Give the name alone.')
     return names
-
-
-def _json_lines_name(value: str) -> str:
-    if not value.endswith(".jsonl"):
-        raise ValueError(f'"{value}" must end in .jsonl: the file has one JSON object a line.')
-    return value
 
 
 def _blocking(value: Any) -> Any:
@@ -65,7 +59,7 @@ def check_pattern(value: str) -> str:
 
 
 Texts = Annotated[list[str], BeforeValidator(_listed)]
-ImportPath = Annotated[str, AfterValidator(_import_path)]
+ImportPath = Annotated[str, _IMPORT_PATH]
 
 
 class Table(BaseModel):
@@ -106,7 +100,7 @@ class Agent(Table):
     factory: ImportPath | None = Field(
         default=None, description="A function that builds a new agent for each attempt."
     )
-    url: Annotated[str, AfterValidator(_url)] | None = Field(
+    url: Annotated[str, _URL] | None = Field(
         default=None, description="An HTTP endpoint that is sent each message."
     )
     command: Annotated[list[str], Field(min_length=1)] | None = Field(
@@ -215,18 +209,18 @@ class Settings(Table):
     nodes: dict[str, Node] = Field(
         default={}, description="The functions and webhooks that evals can watch and mock, by name."
     )
-    judge: Annotated[str, AfterValidator(_model)] | None = Field(
+    judge: Annotated[str, _MODEL] | None = Field(
         default=None, description="The judge, as `provider:model` or `module:attribute`."
     )
     judge_votes: Annotated[int, Field(ge=1, le=9)] = Field(
         default=1, description="How often the judge is asked each question."
     )
-    model: Annotated[str, AfterValidator(_model)] | None = Field(
+    model: Annotated[str, _MODEL] | None = Field(
         default=None,
         description="The model for simulated users, `generate` and `improve`. The default is the "
         "judge.",
     )
-    embedder: Annotated[str, AfterValidator(_model)] | None = Field(
+    embedder: Annotated[str, _MODEL] | None = Field(
         default=None, description="The embedding model for the check `similar`."
     )
     variants: dict[str, Variant] = Field(
@@ -243,17 +237,17 @@ class Settings(Table):
     cassettes: str = Field(
         default="cassettes", description="The folder for the recordings of eval files."
     )
-    labels: Annotated[str, AfterValidator(_json_lines_name)] = Field(
+    labels: Annotated[str, _JSON_LINES_NAME] = Field(
         default="labels.jsonl",
         description="The file in which `serve` saves labels, and that `calibrate` reads.",
     )
     timeout: Annotated[float, Field(gt=0)] = Field(
         default=300, description="The seconds that the agent may take in one attempt."
     )
-    plugins: Annotated[
-        list[Annotated[str, AfterValidator(_module_name)]], BeforeValidator(_listed)
-    ] = Field(default=[], description="Modules that add checks, providers or report formats.")
-    upstreams: dict[str, Annotated[str, AfterValidator(_url)]] = Field(
+    plugins: Annotated[list[Annotated[str, _MODULE_NAME]], BeforeValidator(_listed)] = Field(
+        default=[], description="Modules that add checks, providers or report formats."
+    )
+    upstreams: dict[str, Annotated[str, _URL]] = Field(
         default={},
         description="Where `exec` and `drift` send requests, by provider or by variable.",
     )

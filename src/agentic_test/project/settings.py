@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from agentic_test.errors import SettingsError
 from agentic_test.files import shown
@@ -62,17 +62,10 @@ class Project:
         """The setting `exclude`. Unless it is set, reading it does not check the settings."""
         return tuple(self.settings.exclude) if "exclude" in self.table else ()
 
-    @property
-    def strict(self) -> bool:
-        """The setting `strict`."""
-        strict = self.table.get("strict", False)
-        return strict if isinstance(strict, bool) else self.settings.strict
-
-    @property
-    def vcr_marker(self) -> bool:
-        """The setting `vcr_marker`."""
-        value = self.table.get("vcr_marker", False)
-        return value if isinstance(value, bool) else self.settings.vcr_marker
+    def flag(self, name: Literal["strict", "vcr_marker"]) -> bool:
+        """A setting that is off by default. Reading a valid one does not check the settings."""
+        value = self.table.get(name, False)
+        return value if isinstance(value, bool) else bool(getattr(self.settings, name))
 
     def _make_importable(self) -> None:
         if str(self.root) not in sys.path:

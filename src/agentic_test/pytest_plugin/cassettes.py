@@ -9,8 +9,12 @@ import pytest
 from agentic_test.api.expected_errors import marking_expected_errors
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
-from agentic_test.pytest_plugin.collection import Collection, derived_path
-from agentic_test.pytest_plugin.markers import asks_for_fixture, marker_arguments
+from agentic_test.pytest_plugin.collection import (
+    Collection,
+    asks_for_fixture,
+    derived_path,
+    marker_arguments,
+)
 
 if TYPE_CHECKING:
     from agentic_test.api.cassette import Cassette
@@ -52,8 +56,7 @@ _TEST = pytest.StashKey[_TestState]()
 
 def _open(item: pytest.Item, collection: Collection) -> "Cassette":
     """The test's own cassette, which is opened on first use."""
-    from agentic_test.api.cassette import Cassette
-    from agentic_test.api.opening import opened
+    from agentic_test.api.cassette import Cassette, opened
     from agentic_test.cassette.lookup import Source
     from agentic_test.cassette.options import resolve_options
     from agentic_test.cassette.recorder import Recorder

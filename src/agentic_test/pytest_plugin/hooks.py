@@ -61,7 +61,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _takes_vcr_marker(config: pytest.Config) -> bool:
     try:
-        return find_project().vcr_marker or find_project(config.rootpath).vcr_marker
+        return find_project().flag("vcr_marker") or find_project(config.rootpath).flag("vcr_marker")
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 

@@ -10,11 +10,11 @@ import pytest
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
 from agentic_test.project.settings import Project
-from agentic_test.pytest_plugin.markers import has_cassette
+from agentic_test.pytest_plugin.collection import has_cassette
 from agentic_test.text import for_terminal
 
 if TYPE_CHECKING:
-    from agentic_test.cassette.outside import OutsideWatcher
+    from agentic_test.cassette.guard import OutsideWatcher
 
 
 class OutsideCalls:
@@ -22,8 +22,10 @@ class OutsideCalls:
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._refusing = project.strict and resolve_mode(None, project).mode is CassetteMode.REPLAY
-        self._has_cassettes = project.strict
+        self._refusing = (
+            project.flag("strict") and resolve_mode(None, project).mode is CassetteMode.REPLAY
+        )
+        self._has_cassettes = project.flag("strict")
         self._watcher: OutsideWatcher | None = None
         self._while_watching = ExitStack()
         # For each test that called a model: the hosts.
@@ -54,7 +56,7 @@ class OutsideCalls:
         if not self._watcher and (
             self._has_cassettes or "agentic_test.cassette.recorder" in sys.modules
         ):
-            from agentic_test.cassette.outside import watching_outside
+            from agentic_test.cassette.guard import watching_outside
 
             watching = watching_outside(self._project.exclude, refusing=self._refusing)
             self._watcher = self._while_watching.enter_context(watching)
@@ -114,7 +116,7 @@ class OutsideCalls:
         remedy = (
             'Mark each with @pytest.mark.cassette, or with cassette(mode="live") to keep it live.'
         )
-        if not self._project.strict:
+        if not self._project.flag("strict"):
             remedy += " With the setting strict = true, replay refuses such calls."
         terminalreporter.write_line(remedy)
 

@@ -21,12 +21,12 @@ from agentic_test.project.settings import find_project
 from agentic_test.pytest_plugin.collection import (
     Collection,
     Fixture,
+    has_cassette,
     is_filtered,
     may_use,
     needed_by,
     own_path,
 )
-from agentic_test.pytest_plugin.markers import has_cassette
 from agentic_test.text import for_terminal
 
 TRANSACTION = pytest.StashKey[Transaction]()
@@ -94,7 +94,7 @@ class Supervision(Runner):
         # The files from which every recording that no test needs has been dropped.
         self.tidied: set[str] = set()
         self._fixtures: list[_WideFixture] = []
-        self._being_set_up: _WideFixture | None = None
+        self.being_set_up: _WideFixture | None = None
         self._not_saved: list[str] = []
         current_run().set_part(Owners, self.owners)
         current_run().set_part(Runner, self)
@@ -112,18 +112,14 @@ class Supervision(Runner):
         fixtures = (one for one in self._fixtures if one.files and is_used(one.definition.argname))
         return [path for fixture in fixtures for path in fixture.files]
 
-    def files_of_setup(self) -> list[Path]:
-        """The cassettes of the fixture that is being set up. The list grows as it opens more."""
-        return self._being_set_up.files if self._being_set_up else []
-
     def dependencies_of(self, path: Path) -> Dependencies:
         """The place in the transaction of a cassette that opens now."""
-        if fixture := self._being_set_up:
+        if fixture := self.being_set_up:
             fixture.files.append(path)
 
             def dependents() -> Dependents | None:
                 """A cassette that stays open gets the tests' own calls too. None rests on those."""
-                return fixture.dependents(path) if self._being_set_up is fixture else None
+                return fixture.dependents(path) if self.being_set_up is fixture else None
 
             return Dependencies(self.transaction, fixture.rests_on, dependents=dependents)
         if self.item is None:
@@ -162,12 +158,12 @@ class Supervision(Runner):
         )
         self._fixtures.append(fixture)
         fixturedef.addfinalizer(lambda: self._fixtures.remove(fixture))
-        outer = self.item, self._being_set_up
-        self.item, self._being_set_up = None, fixture
+        outer = self.item, self.being_set_up
+        self.item, self.being_set_up = None, fixture
         try:
             return (yield)
         finally:
-            self.item, self._being_set_up = outer
+            self.item, self.being_set_up = outer
             self._rests_on += fixture.files
 
     def _watch_teardown(self, request: Any) -> None:

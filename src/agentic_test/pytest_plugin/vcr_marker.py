@@ -17,8 +17,8 @@ from agentic_test.pytest_plugin.cassettes import adopt
 from agentic_test.validation_messages import did_you_mean
 
 if TYPE_CHECKING:
-    from agentic_test.vcr.cassette import VcrCassette
     from agentic_test.vcr.config import VcrConfig
+    from agentic_test.vcr.traffic import VcrCassette
 
 # Where pytest-recording and pytest-vcr keep a test's cassette.
 
@@ -161,9 +161,8 @@ def _find_config(request: pytest.FixtureRequest, arguments: dict[str, Any]) -> "
 def open_cassette(request: pytest.FixtureRequest) -> "VcrCassette | None":
     """Open it on first use. A test that also has our own marker is left to that."""
     from agentic_test.cassette.options import resolve_options
-    from agentic_test.vcr.cassette import VcrCassette
     from agentic_test.vcr.config import VcrConfig
-    from agentic_test.vcr.traffic import VcrTraffic
+    from agentic_test.vcr.traffic import VcrCassette, VcrTraffic
 
     item = request.node
     if item.get_closest_marker("cassette"):

@@ -16,8 +16,12 @@ from agentic_test.cassette.ownership import path_of_teardown
 from agentic_test.cassette.transaction import Dependencies
 from agentic_test.errors import AgenticTestError
 from agentic_test.project.settings import find_project
-from agentic_test.pytest_plugin.collection import Collection, Fixture, fixture_path
-from agentic_test.pytest_plugin.markers import marker_arguments
+from agentic_test.pytest_plugin.collection import (
+    Collection,
+    Fixture,
+    fixture_path,
+    marker_arguments,
+)
 from agentic_test.pytest_plugin.misses import UPDATE_ALL
 from agentic_test.pytest_plugin.supervision import Supervision
 
@@ -65,10 +69,10 @@ class WideFixtures:
     ) -> Generator[None, Any, Any]:
         """Record or replay the fixture, unless a cassette or a fake is open already."""
         __tracebackhide__ = True
-        item, node = self._supervision.latest_item, request.node
-        if fixturedef.scope == "function" or not isinstance(item, pytest.Function):
+        item, fixture = self._supervision.latest_item, self._supervision.being_set_up
+        if fixturedef.scope == "function" or not (fixture and isinstance(item, pytest.Function)):
             return (yield)
-        if not (users := self._collection.users(fixturedef, node, item)):
+        if not (users := self._collection.users(fixturedef, request.node, item)):
             return (yield)
         from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
         from agentic_test.cassette.options import resolve_options
@@ -77,10 +81,10 @@ class WideFixtures:
             return (yield)
         path, project = fixture_path(fixturedef, item), find_project(item.path.parent)
         of_setup = self._supervision.dependencies_of(path)
-        files, events = self._supervision.files_of_setup(), self._supervision.events
+        events = self._supervision.events
 
         def is_partial() -> bool:
-            names, left_out = self._collection.dependents(fixturedef, node, item, path)
+            names, left_out = fixture.dependents(path)
             return bool(left_out) or not {test.nodeid for test in item.session.items} >= set(names)
 
         def recording(
@@ -110,7 +114,7 @@ class WideFixtures:
 
         def begin_teardown() -> None:
             if not cassette_or_fake_is_open():
-                of_teardown = Dependencies(of_setup.transaction, [*of_setup.rests_on, *files])
+                of_teardown = Dependencies(of_setup.transaction, fixture.rests_on + fixture.files)
                 teardown.enter_context(recording(path_of_teardown(path), of_teardown, tests))
 
         # Finalizers run in reverse, so these two come after and before the fixture's own.

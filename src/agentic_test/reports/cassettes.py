@@ -78,7 +78,7 @@ def _exchange_lines(exchange: HttpExchange, conversation: _Conversation) -> Iter
         yield _usage_line(reply.usage)
 
 
-def _invocation_lines(interaction: FunctionCall | Note | ToolRun | McpCall) -> list[str]:
+def _invocation_lines(interaction: FunctionCall | ToolRun | McpCall) -> list[str]:
     request = interaction.request
     given = _short(request.body.value)
     if isinstance(interaction, McpCall):

@@ -1,26 +1,31 @@
 """`VcrConfig`: one test's vcrpy configuration, applied by vcrpy's own code."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
+from http.client import responses
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlencode
 
 from msgspec.structs import replace
 from vcr import VCR
 from vcr.cassette import Cassette, CassetteContextDecorator
 from vcr.matchers import get_matchers_results
 from vcr.persisters.filesystem import CassetteNotFoundError, FilesystemPersister
+from vcr.request import Request as VcrRequest
+from vcr.util import CaseInsensitiveDict
 
+from agentic_test.cassette.interactions import RecordedRequest
 from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.files import shown
 from agentic_test.patching import AttributePatch, Patcher
 from agentic_test.redaction import RedactFunction
-from agentic_test.vcr import conversion
-from agentic_test.wire.bodies import parse_response_body
-from agentic_test.wire.messages import Request, Response
+from agentic_test.wire.bodies import EmptyBody, FormBody, TextBody, parse_response_body
+from agentic_test.wire.messages import Headers, Request, Response, without_transit_headers
 
 
 class VcrConfig:
@@ -67,11 +72,11 @@ class VcrConfig:
 
     def filter_request(self, request: Request) -> Any:
         """The request as vcrpy would store it, or None if vcrpy would ignore it."""
-        return self._merged["before_record_request"](conversion.from_live(request))
+        return self._merged["before_record_request"](from_live(request))
 
     def filter_response(self, request: Any, response: Response) -> Response | None:
         """The response as vcrpy would store it, or None if vcrpy would not."""
-        filtered = self._merged["before_record_response"](conversion.from_response(response))
+        filtered = self._merged["before_record_response"](from_response(response))
         if filtered is None:
             return None
         [(_, ours)] = vcr_reader.converted([(request, filtered)], "before_record_response")
@@ -145,3 +150,46 @@ class InnerCassettes:
             return leave(block, *error)
 
         return wrapper
+
+
+# A cassette does not store the host of a model call.
+UNKNOWN_ORIGIN = "https://model.invalid"
+
+
+def _as_written(headers: Mapping[str, str]) -> dict[str, str]:
+    """A filter may test a name as the sender spells it, as in `name.startswith("X-")`."""
+    spellings = headers.spellings if isinstance(headers, Headers) else {}
+    return {spellings.get(name, name): value for name, value in headers.items()}
+
+
+def from_live(request: Request) -> Any:
+    """A request as vcrpy would have seen it."""
+    headers = _as_written(request.headers)
+    return VcrRequest(request.method, request.url, request.data or None, headers)
+
+
+def from_recorded(request: RecordedRequest, like: Request | None = None) -> Any:
+    """A stored request, with the headers and any missing host of the live request `like`."""
+    origin = f"{like.parts.scheme}://{like.parts.netloc}" if like else UNKNOWN_ORIGIN
+    body = request.body
+    if isinstance(body, EmptyBody):
+        text = None
+    elif isinstance(body, TextBody):
+        text = body.value
+    elif isinstance(body, FormBody):
+        text = urlencode(body.value, doseq=True)
+    else:
+        text = json.dumps(body.value)
+    url = request.url if request.is_service_call else origin + request.url
+    return VcrRequest(request.method, url, text, like.headers if like else {})
+
+
+def from_response(response: Response) -> dict[str, Any]:
+    """A response as vcrpy holds it."""
+    headers = without_transit_headers(_as_written(response.headers).items())
+    # Libraries differ in whether vcrpy sees the names in lower case, so either spelling is found.
+    return {
+        "status": {"code": response.status, "message": responses.get(response.status, "")},
+        "headers": CaseInsensitiveDict({name: [value] for name, value in headers}),
+        "body": {"string": response.data},
+    }

@@ -34,8 +34,7 @@ from agentic_test.cassette.traffic import Answer, Traffic
 from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.files import shown
-from agentic_test.vcr import conversion
-from agentic_test.vcr.config import InnerCassettes, VcrConfig
+from agentic_test.vcr.config import InnerCassettes, VcrConfig, from_recorded, from_response
 from agentic_test.wire.adapters.http_client import HTTP_CLIENT_PATCHER
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call
@@ -62,11 +61,10 @@ class VcrTraffic(Traffic):
     def __init__(self, config: VcrConfig, options: Options, *, is_derived: bool) -> None:
         self.config = config
         # For each recording that came from a vcrpy file: vcrpy's form of it, and its whole answer.
-        self._originals: dict[Interaction, tuple[StoredPair, Response]] = {}
+        self.originals: dict[Interaction, tuple[StoredPair, Response]] = {}
         # The filtered request that is being answered, in vcrpy's form and in ours.
         self._current: tuple[Any, Request] | None = None
-        self._sent: dict[CallRecord, Any] = {}
-        self._rewound_at = 0
+        self.sent: dict[CallRecord, Any] = {}
         self._inner = InnerCassettes()
         # The project's other settings add recordings that a vcrpy file does not have.
         options = options._replace(tools=(), mcp=False, shared=None, subprocesses=False)
@@ -107,7 +105,7 @@ class VcrTraffic(Traffic):
             request.excluded = any(map(request.matches, lookup.options.exclude))
             recorded = RecordedRequest.of(request, route_of(request)).redacted(redactor)
             exchanges.append(HttpExchange(recorded, response).with_redacted_result(redactor))
-            self._originals[exchanges[-1]] = pair, response
+            self.originals[exchanges[-1]] = pair, response
         return Contents(exchanges)
 
     # Answer.
@@ -145,9 +143,9 @@ class VcrTraffic(Traffic):
         if stub is None:
             self._check_live(request)
         for record in self.recorder.calls[calls_before:]:
-            self._sent[record] = filtered
-            if record.recording in self._originals:
-                return _exactly(self._originals[record.recording][1], record.request)
+            self.sent[record] = filtered
+            if record.recording in self.originals:
+                return _exactly(self.originals[record.recording][1], record.request)
         return stub and replace(stub, response=self.config.restored(stub.response))
 
     def handle_on_network(self, request: Request) -> None:
@@ -198,14 +196,14 @@ class VcrTraffic(Traffic):
 
     def _objections(self, recording: Interaction) -> list[str]:
         """The matchers that reject a recording from a vcrpy file for the current request."""
-        if not (self._current and recording in self._originals):
+        if not (self._current and recording in self.originals):
             return []
-        (stored, _), _ = self._originals[recording]
+        (stored, _), _ = self.originals[recording]
         return self.config.failed_matchers(self._current[0], stored)
 
     def _follows_match_on(self) -> bool:
         """Whether a model call may be answered although it has changed."""
-        is_strict = self._options.project is not None and self._options.project.strict
+        is_strict = self._options.project is not None and self._options.project.flag("strict")
         if is_strict or not self.config.has_own_matching:
             return False
         # Our own mode update is there to record what has changed. vcrpy's new_episodes is not.
@@ -245,40 +243,12 @@ class VcrTraffic(Traffic):
     def _matches(
         self, request: RecordedRequest, recording: Interaction, filtered: Any, live: Request
     ) -> bool:
-        if original := self._originals.get(recording):
+        if original := self.originals.get(recording):
             return self.config.matches(filtered, original[0][0])
         if not isinstance(recording, HttpExchange):
             return False
-        both = (conversion.from_recorded(one, live) for one in (request, recording.request))
+        both = (from_recorded(one, live) for one in (request, recording.request))
         return self.config.matches(*both)
-
-    # Look at the run so far.
-
-    def pairs(self) -> list[StoredPair]:
-        """What vcrpy's cassette would hold by now."""
-        pairs = [
-            self._originals[one][0]
-            if one in self._originals
-            else (conversion.from_recorded(one.request), conversion.from_response(one.response))
-            for one in self._lookup.index.recordings
-            if isinstance(one, HttpExchange)
-        ]
-        for call, sent in list(self._sent.items()):
-            if call.is_new and isinstance(outcome := call.outcome(), HttpExchange):
-                pairs.append((sent, conversion.from_response(outcome.response)))
-        return pairs
-
-    def play_counts(self) -> Counter[int]:
-        """How often each recording has answered, by its number."""
-        calls = self.recorder.calls[self._rewound_at :]
-        played = (call.recording for call in calls if call.recording and not call.is_new)
-        return Counter(map(self._lookup.index.recordings.index, played))
-
-    def rewind(self) -> None:
-        """Let every recording answer again."""
-        with self.recorder.failing_on_error():
-            self._rewound_at = len(self.recorder.calls)
-            self._lookup.answer_from(self._lookup.stored or Contents([]))
 
     # Save.
 
@@ -295,8 +265,8 @@ class VcrTraffic(Traffic):
         kept = []
         for call, interaction in calls:
             live = call.outcome()
-            if call in self._sent and not call.replayed and isinstance(live, HttpExchange):
-                response = self.config.filter_response(self._sent[call], live.response)
+            if call in self.sent and not call.replayed and isinstance(live, HttpExchange):
+                response = self.config.filter_response(self.sent[call], live.response)
                 if response is None:
                     continue
                 filtered = replace(live, response=response)
@@ -314,3 +284,74 @@ def _exactly(response: Response, request: AnyRequest) -> StubResponse:
     is_service_call = isinstance(request, RecordedRequest) and request.is_service_call
     body = BytesBody(response.data) if is_service_call else response.body
     return StubResponse(replace(response, headers=headers, body=body))
+
+
+class VcrCassette:
+    """What a test gets from the fixture `vcr`: the parts of vcrpy's cassette that tests read."""
+
+    def __init__(self, traffic: VcrTraffic) -> None:
+        self._traffic, self._recorder = traffic, traffic.recorder
+        self.path = self._path = str(self._recorder.path)
+        self.write_protected = self._recorder.replay_only
+        self._rewound_at = 0
+
+    @property
+    def data(self) -> list[StoredPair]:
+        """Each request with its response."""
+        originals = self._traffic.originals
+        pairs = [
+            originals[one][0]
+            if one in originals
+            else (from_recorded(one.request), from_response(one.response))
+            for one in self._recorder.lookup.index.recordings
+            if isinstance(one, HttpExchange)
+        ]
+        for call, sent in list(self._traffic.sent.items()):
+            if call.is_new and isinstance(outcome := call.outcome(), HttpExchange):
+                pairs.append((sent, from_response(outcome.response)))
+        return pairs
+
+    @property
+    def requests(self) -> list[Any]:
+        """The requests."""
+        return [request for request, _ in self.data]
+
+    @property
+    def responses(self) -> list[dict[str, Any]]:
+        """The responses."""
+        return [response for _, response in self.data]
+
+    @property
+    def play_counts(self) -> Counter[int]:
+        """How often each recording has answered, by its number."""
+        calls = self._recorder.calls[self._rewound_at :]
+        played = (call.recording for call in calls if call.recording and not call.is_new)
+        return Counter(map(self._recorder.lookup.index.recordings.index, played))
+
+    @property
+    def play_count(self) -> int:
+        """How many requests have been answered from the file."""
+        return self.play_counts.total()
+
+    @property
+    def all_played(self) -> bool:
+        """Whether every recording has answered."""
+        return len(self.play_counts) == len(self)
+
+    @property
+    def allow_playback_repeats(self) -> bool:
+        """Whether a recording may answer more than once."""
+        return self._traffic.config.allow_playback_repeats
+
+    @allow_playback_repeats.setter
+    def allow_playback_repeats(self, value: bool) -> None:
+        self._traffic.config.allow_playback_repeats = value
+
+    def rewind(self) -> None:
+        """Let every recording answer again."""
+        with self._recorder.failing_on_error():
+            self._rewound_at, lookup = len(self._recorder.calls), self._recorder.lookup
+            lookup.answer_from(lookup.stored or Contents([]))
+
+    def __len__(self) -> int:
+        return len(self.data)

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from agentic_test.api.reading import read_file
+from agentic_test.api.reading import is_cassette, read_file
 from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
-from agentic_test.cassette.storage import upkeep
 from agentic_test.dialects.base import JSON_HEADERS, Dialect, family_of
 from agentic_test.dialects.conversation import Reply
 from agentic_test.dialects.json_access import Json
@@ -67,7 +66,7 @@ class Skipped(Record):
 def find_cassettes(paths: Sequence[Path]) -> list[Path]:
     """The given files, and our cassettes in the given folders."""
     found = files_under(paths, (".json",))
-    files = {f.resolve(): f for f in found if f in paths or upkeep.is_cassette(f)}
+    files = {f.resolve(): f for f in found if f in paths or is_cassette(f)}
     if not files:
         raise InputError(f"No cassette was found in {', '.join(map(shown, paths))}.")
     return list(files.values())

@@ -3,6 +3,8 @@
 A recording also answers if it means the same in another spelling. And redaction depends on the
 release and on the environment, so it answers if it is equal once it has been redacted again, or if
 each `[REDACTED]` in it stands for one token of the request.
+
+`StaleSearch` goes further, and allows for another prompt or model.
 """
 
 import fnmatch
@@ -13,11 +15,21 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from agentic_test.cassette.interactions import Allowance, AnyRequest, Invocation, is_allowed
+from msgspec.structs import replace
+
+from agentic_test.cassette.interactions import (
+    Allowance,
+    AnyRequest,
+    Invocation,
+    RecordedRequest,
+    is_allowed,
+)
 from agentic_test.cassette.matching.index import RecordingIndex
-from agentic_test.cassette.matching.keys import Key
+from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.dialects.json_access import text
 from agentic_test.redaction.credentials import REDACTED, is_plain_id, may_be_an_id
 from agentic_test.redaction.redactor import Redactor
+from agentic_test.wire.bodies import JsonBody
 
 # These end a token. With quotes among them, a token cannot reach into the next field of JSON text.
 _BETWEEN_TOKENS = re.compile(r"""([\s"'`\\,;&<>(){}])""")
@@ -178,3 +190,54 @@ def _may_fit(stored: AnyRequest, actual: AnyRequest) -> bool:
             stored.name == actual.name or stored.method == "CALL"
         )
     return type(stored) is type(actual)
+
+
+# In a JSON Schema these keys hold data, in which a "description" is no description of a tool.
+_SCHEMA_DATA = ("default", "const", "enum")
+
+
+def _without_descriptions(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_descriptions(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: inner if key in _SCHEMA_DATA else _without_descriptions(inner)
+        for key, inner in value.items()
+        if not (key == "description" and isinstance(inner, str))
+    }
+
+
+def _loose_key(request: AnyRequest, matcher: Matcher) -> Key | None:
+    """A generation's key without its system prompt, its tools' descriptions and its model."""
+    dialect = request.route.dialect
+    is_json = isinstance(request, RecordedRequest) and isinstance(request.body, JsonBody)
+    if not (is_json and request.route.generates):
+        return None
+    fields = {
+        name: _without_descriptions(value) if name in dialect.tool_fields else value
+        for name, value in matcher.respelled(request).body.fields.items()
+        if name not in ("model", *dialect.system_fields)
+    }
+    if isinstance(history := fields.get(dialect.history_field), list):
+        fields[dialect.history_field] = [
+            item for item in history if text(item, "role") not in ("system", "developer")
+        ]
+    return (
+        matcher.without_ignored_paths()
+        .key(replace(request, body=JsonBody(fields)))
+        ._replace(model="")
+    )
+
+
+class StaleSearch:
+    """The recordings of a cassette, by what is left of their requests without prompt and model."""
+
+    def __init__(self, index: RecordingIndex) -> None:
+        self._index = index
+        self._keys = [_loose_key(item.request, index.matcher) for item in index.recordings]
+
+    def candidates(self, request: AnyRequest) -> list[int]:
+        """The numbers of the unused recordings that may answer a redacted request."""
+        key = _loose_key(request, self._index.matcher)
+        return [n for n in self._index.unused() if key and self._keys[n] == key]

@@ -133,11 +133,11 @@ def _write_interaction(interaction: Interaction, ids: Ids) -> Json:
     match interaction:
         case HttpExchange():
             request, response = _write_exchange(interaction)
+        case Note():
+            request, response = _write_invocation(interaction.request, {}, interaction.result)
         case FunctionCall():
             headers = {"content-type": _AWAITED if interaction.awaited else _RETURNED}
             request, response = _write_invocation(interaction.request, headers, interaction.result)
-        case Note():
-            request, response = _write_invocation(interaction.request, {}, interaction.result)
         case ToolRun():
             fields = {
                 name: getattr(interaction, name) for name in StoredToolResult.__struct_fields__
@@ -252,7 +252,7 @@ def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body)
     request = Invocation(stored.request.url, arguments)
     if content_type := stored.response.headers.get("content-type"):
         return FunctionCall(request, result.value, content_type == _AWAITED, stored.purpose)
-    return Note(request, result.value, stored.purpose)
+    return Note(request, result.value, purpose=stored.purpose)
 
 
 def _read_interaction(stored: StoredExchange[Any]) -> Interaction:

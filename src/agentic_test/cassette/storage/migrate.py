@@ -20,7 +20,6 @@ from agentic_test.cassette.interactions import (
     FunctionCall,
     HttpExchange,
     Interaction,
-    Note,
 )
 from agentic_test.dialects.routing import DIALECTS, UNREAD, asks_for_token
 from agentic_test.files import safe_name
@@ -61,7 +60,7 @@ def _typed_value(value: Any) -> Any:
 
 def upgraded(interaction: Interaction) -> Interaction:
     """An interaction of an old file, with what it is allowed because of its age."""
-    if isinstance(interaction, FunctionCall | Note) and interaction.request.name == "function":
+    if isinstance(interaction, FunctionCall) and interaction.request.name == "function":
         return replace(interaction, result=_typed_value(interaction.result))
     if not isinstance(interaction, HttpExchange):
         return interaction

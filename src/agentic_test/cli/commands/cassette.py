@@ -4,10 +4,15 @@ from pathlib import Path
 
 import click
 
-from agentic_test.api.reading import is_cassette_file, load_conversations, read_file
-from agentic_test.cassette import audit
+from agentic_test.analysis import audit
+from agentic_test.api.reading import (
+    import_vcr,
+    is_cassette,
+    is_cassette_file,
+    load_conversations,
+    read_file,
+)
 from agentic_test.cassette.options import resolve_options
-from agentic_test.cassette.storage import upkeep
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
 from agentic_test.cli.flags import EXISTING, EXISTING_FILE, html_option
 from agentic_test.cli.output import FAILED, USAGE, echo, echo_error, echo_report, raise_problems
@@ -76,13 +81,13 @@ def check(paths: tuple[Path, ...]) -> None:
     """
     files = list(files_under(paths or [Path()], (".json",)))
     if not paths:
-        files = [file for file in files if "cassettes" in file.parts or upkeep.is_cassette(file)]
+        files = [file for file in files if "cassettes" in file.parts or is_cassette(file)]
     if not files:
         raise InputError("No cassette was found.")
     findings = [audit.check(file) for file in files]
     problems = [problem for found in findings for problem in found.problems]
     warnings = [warning for found in findings for warning in found.warnings]
-    if find_project().strict:
+    if find_project().flag("strict"):
         problems, warnings = problems + warnings, []
     total = f"{len(files)} cassettes checked, {len(problems)} problems"
     total += f", {len(warnings)} warnings." if warnings else "."
@@ -113,14 +118,14 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
 
 @cassette.command("import")
 @click.argument("paths", nargs=-1, required=True, type=EXISTING)
-def import_vcr(paths: tuple[Path, ...]) -> None:
+def import_command(paths: tuple[Path, ...]) -> None:
     """Convert vcrpy cassettes, each to a .json beside it, without headers or secrets."""
     options, failed = resolve_options({}), False
     if not (files := list(files_under(paths, VCR_SUFFIXES))):
         raise InputError("No .yaml file was found.")
     for file in files:
         try:
-            echo(upkeep.import_vcr(file, options))
+            echo(import_vcr(file, options))
         except CassetteError as error:
             echo_error(str(error))
             failed = True

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import click
 
-from agentic_test.api.opening import opened
+from agentic_test.api.cassette import opened
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import resolve_options

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from agentic_test.api.reading import read_existing
 from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
@@ -14,7 +15,6 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
-from agentic_test.cassette.storage.upkeep import read_existing
 from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown

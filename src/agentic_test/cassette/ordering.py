@@ -8,17 +8,59 @@ When workers do the same kind of job, chance decides whether one of their calls 
 not. So once two calls of a kind have overlapped, their siblings are sorted with them.
 """
 
+import sys
+import threading
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key
-from agentic_test.cassette.timing import Timing
 from agentic_test.errors import DialectError
+from agentic_test.wire.progress import tick
+from agentic_test.wire.scope import current_job, current_task, main_tasks
+
+
+class Timing(NamedTuple):
+    """`ready` is the tick at which the call's task or thread could first have made it.
+
+    `by_opener` says whether that task or thread is the one that opened the cassette. Calls with the
+    same `caller` were made one after the other, for one piece of work.
+    """
+
+    ready: int
+    by_opener: bool
+    caller: int = 0
+
+
+class ConcurrencyTracker:
+    """Notes when each task and thread began. Two that existed together may have raced."""
+
+    def __init__(self) -> None:
+        self._opener = current_task() or current_job() or threading.current_thread()
+        self._first_seen: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._first_call: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+    def timing(self) -> Timing:
+        """The timing of a call that starts now, in this task or thread."""
+        now, task, job = tick(), current_task(), current_job()
+        caller = self._opener if task in main_tasks else task or job or threading.current_thread()
+        first_call = self._first_call.setdefault(caller, now)
+        if caller is self._opener or first_call < now:
+            # A plain thread may be a pool's worker, which does one unrelated job after another.
+            one_job = caller is self._opener or task or (job and job.pooled)
+            return Timing(now, caller is self._opener, first_call if one_job else now)
+        if not task:
+            return Timing(job.created if job else now, False, now)
+        if task not in self._first_seen:
+            for other in sys.modules["asyncio"].all_tasks():
+                self._first_seen.setdefault(other, now)
+        return Timing(self._first_seen[task], False, now)
+
 
 _SYSTEM_ROLES = ('"role":"system"', '"role":"developer"')
 
