@@ -40,6 +40,11 @@ def test_one_tests_mask_drops_no_other_tests_recording(server):
     assert embed(server, ["Minutes of 2025-01-01"], mode="replay", mask=[masks.DATES])[0] in live
 
 
+def test_the_mode_record_keeps_the_answers_on_which_other_tests_may_rest(server):
+    first = embed(server, ["a"])
+    assert embed(server, ["a"], mode="record") == first and len(server.requests) == 1
+
+
 batches = st.lists(
     st.tuples(st.sampled_from("abcdefgh"), st.sampled_from(["x" * 300, "y" * 300])),
     min_size=1,

@@ -179,3 +179,95 @@ def test_tests_rest_on_a_cassette_that_their_fixture_opens_itself(server):
     assert files() == before
     project.down = ""
     assert (project.run(RECORD).returncode, project.run(REPLAY).returncode) == (0, 0)
+
+
+# Ways in which `test_2` comes to rest on the answer that was given for `test_1`.
+MARKED = "pytestmark = pytest.mark.cassette\n"
+FIXTURE = "@pytest.fixture(scope={!r})\ndef base(): return say('base')\n"
+USERS = "def test_1(base): say('1' + base)\ndef test_2(base): say('2' + base)\n"
+RESTING = {
+    "getfixturevalue": MARKED
+    + FIXTURE.format("module")
+    + "def test_1(base): say('1' + base)\n"
+    + "def test_2(request): say('2' + request.getfixturevalue('base'))\n",
+    "a class fixture with no class": MARKED + FIXTURE.format("class") + USERS,
+    "blocks": """
+def say_in(name, text):
+    with use_cassette(f"cassettes/{name}.json"): return say(text)
+@pytest.fixture(scope="module")
+def base(): return say_in("base", "base")
+def test_1(base): say_in("1", "1" + base)
+def test_2(base): say_in("2", "2" + base)
+""",
+    "one file": """
+@pytest.mark.parametrize("n", "12")
+def test_it(n):
+    with use_cassette("cassettes/all.json"): say(n + say("base"))
+""",
+}
+
+
+def recorded(server, tests):
+    project = Project(server)
+    write("conftest.py", ""), write("test_b.py", ""), write("test_a.py", PRELUDE + tests)
+    assert project.run(UPDATE).returncode == 0
+    return project
+
+
+@pytest.mark.parametrize("tests", RESTING.values(), ids=RESTING)
+def test_only_a_whole_run_replaces_an_answer_on_which_others_rest(server, tests):
+    project = recorded(server, tests)
+    for down, flags in (("", ["-k", "1"]), ("2sample", []), ("", XDIST)):
+        project.down = down
+        project.run(RECORD, *flags)
+        assert project.run(REPLAY).returncode == 0
+    before = files()
+    assert (project.run(RECORD).returncode, project.run(REPLAY).returncode) == (0, 0)
+    assert all(before[path] != data for path, data in files().items())
+
+
+@pytest.mark.parametrize("scope", ["function", "module"])
+@pytest.mark.parametrize("error", ["OSError", "KeyboardInterrupt"])
+def test_a_teardown_that_raises_replaces_nothing(server, scope, error):
+    teardown = "yield say('base'); say('a'); exec(os.getenv('DO', '')); say('b')"
+    fixture = FIXTURE.format(scope).replace("return say('base')", teardown)
+    project = recorded(server, MARKED + fixture + USERS)
+    before = files()
+    assert project.run(RECORD, DO=f"raise {error}").returncode
+    assert files() == before
+
+
+def test_a_fixture_that_drops_a_call_waits_for_its_tests(server):
+    fixture = FIXTURE.format("module").replace("say('base')", "say('base') + say('more')")
+    project = recorded(server, MARKED + fixture + USERS)
+    before, project.down = files(), "2sample"
+    replace_in("test_a.py", " + say('more')", "")
+    assert project.run(UPDATE).returncode == 1 and files() == before
+
+
+def test_a_block_inside_a_marked_test_waits_for_the_test(server):
+    test = """
+def test_it():
+    with use_cassette("cassettes/plan.json"): plan = say("plan")
+    say("do " + plan)
+"""
+    project = recorded(server, MARKED + test)
+    before, project.down = files(), "do "
+    assert project.run(RECORD).returncode == 1 and files() == before
+    project.down = ""
+    assert (project.run(RECORD).returncode, project.run(REPLAY).returncode) == (0, 0)
+
+
+def test_a_run_that_exits_early_with_status_0_drops_nothing(server):
+    stop = '(n):\n    if n == "2": exec(os.getenv("DO", ""))'
+    project = recorded(server, RESTING["one file"].replace("(n):", stop))
+    before = files()
+    assert project.run(UPDATE, DO="pytest.exit('', 0)").returncode == 0 and files() == before
+
+
+def test_a_recording_test_fails_if_its_code_catches_an_outage(server):
+    project = recorded(server, MARKED + "def test_it(): say('first')")
+    replace_in("test_a.py", "say('first')", "pytest.raises(Exception, say, 'second')")
+    project.down = "second"
+    result = project.run(UPDATE)
+    assert result.returncode == 1 and "status 429, which is never recorded" in result.stdout

@@ -187,7 +187,7 @@ def test_a_lazily_built_index_may_land_in_any_test(server, keys):
     ):
         embed("another query")
     run("record", "ba")
-    assert (len(server.requests), Path("vectors.json").read_text()) == (10, before)
+    assert (len(server.requests), Path("vectors.json").read_text()) == (7, before)
 
 
 def test_vectors_are_compact_and_one_to_a_line(server, keys, path):

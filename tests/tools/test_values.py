@@ -21,6 +21,7 @@ from pydantic import (
     BaseModel,
     Field,
     PrivateAttr,
+    RootModel,
     SecretStr,
     ValidationError,
     field_validator,
@@ -228,3 +229,37 @@ def test_rows_and_responses_work_as_they_did():
     error = through_a_file(raised_by(response.raise_for_status), store_error, rebuild_error)
     assert error.request.url == "http://127.0.0.1/a"
     assert raised_by(through_a_file(response).raise_for_status).response.status_code == 404
+
+
+class Awkward(BaseModel):
+    cls: str
+    a: int = Field(alias="b")
+    b: int = Field(alias="c")
+
+
+class Numbers(RootModel[list[int]]):
+    pass
+
+
+@pytest.mark.parametrize("model", [Awkward(cls="cat", b=1, c=2), Numbers([1])], ids=repr)
+def test_a_model_comes_back_whatever_its_fields_are_called(model):
+    assert through_a_file(model) == model
+
+
+class Account(BaseModel):
+    name: str
+    session: str = Field(exclude=True)
+    cookies: dict = Field(exclude=True)
+    _seed: str = ""
+    _slug: str = ""
+
+    def model_post_init(self, _):
+        self._slug = self.name.lower()
+
+
+def test_what_a_model_keeps_to_itself_is_not_stored():
+    account = Account(name="Ann", session="hunter2", cookies={"id": "hunter3"})
+    account._seed = "hunter4"
+    assert "hunter" not in json.dumps(store(account))
+    rebuilt = through_a_file(account)
+    assert (rebuilt.session, rebuilt.cookies, rebuilt._slug) == ("[REDACTED]", {}, "ann")

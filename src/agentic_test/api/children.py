@@ -15,7 +15,7 @@ from typing import Any
 
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.handler import ModelCallHandler
-from agentic_test.patching import AttributePatch, Patcher
+from agentic_test.patching import CallPatch, Patcher
 from agentic_test.project.settings import find_project
 from agentic_test.proxy.server import Proxy, running_proxy
 from agentic_test.wire import interception, scope
@@ -66,19 +66,16 @@ def _innermost() -> _Children | None:
     return found[-1]
 
 
-def _wrap_popen(init: Callable[..., None]) -> Callable[..., None]:
-    def wrapper(*args: Any, **kwargs: Any) -> None:
-        if children := _innermost():
-            bound = inspect.signature(init).bind(*args, **kwargs)
-            given = bound.arguments.get("env")
-            environment = dict(os.environ)
-            if given is not None:
-                environment = {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
-            bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
-            args, kwargs = bound.args, bound.kwargs
-        init(*args, **kwargs)
-
-    return wrapper
+def _popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if children := _innermost():
+        bound = inspect.signature(init).bind(*args, **kwargs)
+        given = bound.arguments.get("env")
+        environment = dict(os.environ)
+        if given is not None:
+            environment = {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
+        bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
+        args, kwargs = bound.args, bound.kwargs
+    init(*args, **kwargs)
 
 
 class _Variables:
@@ -111,40 +108,34 @@ def _for_new_processes(values: dict[str, str]) -> Iterator[None]:
                     os.unsetenv(name)
 
 
-def _wrap_start(start: Callable[[Any], None]) -> Callable[[Any], None]:
-    def wrapper(process: Any) -> None:
-        if (children := _innermost()) is None:
-            return start(process)
-        check_module("multiprocessing.context")
-        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-        if method == "fork":
-            return start(process)
-        values = children.proxy.variables(os.environ)
-        # It must be unpickled first: importing the target's module may make a client.
-        process.__dict__ = {"_agentic_test_variables": _Variables(values), **vars(process)}
-        # A fork server outlives the block, and must not keep the variables.
-        with _for_new_processes(values if method == "spawn" else {}):
-            return start(process)
-
-    return wrapper
+def _start(start: Callable[[Any], None], process: Any) -> None:
+    if (children := _innermost()) is None:
+        return start(process)
+    check_module("multiprocessing.context")
+    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+    if method == "fork":
+        return start(process)
+    values = children.proxy.variables(os.environ)
+    # It must be unpickled first: importing the target's module may make a client.
+    process.__dict__ = {"_agentic_test_variables": _Variables(values), **vars(process)}
+    # A fork server outlives the block, and must not keep the variables.
+    with _for_new_processes(values if method == "spawn" else {}):
+        return start(process)
 
 
-def _wrap_system(system: Callable[[Any], int]) -> Callable[[Any], int]:
-    def wrapper(command: Any) -> int:
-        if _innermost() is None:
-            return system(command)
-        code = subprocess.call(command, shell=True)
-        if os.name == "nt":
-            return code
-        return code << 8 if code >= 0 else -code  # The form of a wait status.
-
-    return wrapper
+def _system(system: Callable[[Any], int], command: Any) -> int:
+    if _innermost() is None:
+        return system(command)
+    code = subprocess.call(command, shell=True)
+    if os.name == "nt":
+        return code
+    return code << 8 if code >= 0 else -code  # The form of a wait status.
 
 
 _PATCHER = Patcher(
-    AttributePatch(os, "system", _wrap_system),
-    AttributePatch(subprocess.Popen, "__init__", _wrap_popen),
-    AttributePatch(multiprocessing.process.BaseProcess, "start", _wrap_start),
+    CallPatch(os, "system", _system),
+    CallPatch(subprocess.Popen, "__init__", _popen),
+    CallPatch(multiprocessing.process.BaseProcess, "start", _start),
 )
 
 

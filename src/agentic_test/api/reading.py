@@ -19,7 +19,7 @@ from agentic_test.project.modes import ResolvedMode
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import Trace
-from agentic_test.trace.tool_log import Run, ToolLog
+from agentic_test.trace.tool_calls import Run, ToolLog
 
 if TYPE_CHECKING:
     from agentic_test.trace.importers.calls import Conversation

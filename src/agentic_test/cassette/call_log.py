@@ -24,8 +24,7 @@ from agentic_test.project.run_stats import CassetteStats, first_difference
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import StreamBody
-from agentic_test.wire.collector import ResponseCollector
-from agentic_test.wire.progress import CallProgress
+from agentic_test.wire.collector import CallProgress, ResponseCollector
 from agentic_test.wire.tool_dispatch import ToolScope, tool_scopes
 
 # A cassette that only replays never sorts its calls, so it does not time them.

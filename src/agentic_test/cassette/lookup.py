@@ -207,7 +207,7 @@ class Lookup:
         # Tests that share a file all get its first answer to a request, so they must here too.
         if self.mode is CassetteMode.RECORD:
             for other in self.owners.other_uses(self.use):
-                contents.interactions.extend(filter(is_reusable, other.recorded))
+                contents.interactions[:0] = filter(is_reusable, other.recorded)
         return self.redacted_again(contents)
 
     @cached_property

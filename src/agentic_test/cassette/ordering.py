@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary
 from agentic_test.cassette.interactions import HttpExchange, Interaction
 from agentic_test.cassette.matching.keys import Key
 from agentic_test.errors import DialectError
-from agentic_test.wire.progress import tick
+from agentic_test.wire.collector import tick
 from agentic_test.wire.scope import current_job, current_task, main_tasks
 
 

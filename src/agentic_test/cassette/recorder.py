@@ -25,11 +25,11 @@ from agentic_test.dialects.routing import is_telemetry
 from agentic_test.errors import CassetteError, CassetteWarning
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.trace.observed import FORKED, ObservedCall
-from agentic_test.trace.tool_log import ToolLog
+from agentic_test.trace.tool_calls import ToolLog
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call, Layer, purpose
+from agentic_test.wire.collector import CallProgress
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.progress import CallProgress
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 

@@ -32,8 +32,8 @@ from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import CassetteStats
+from agentic_test.wire.collector import tick
 from agentic_test.wire.jsontext import encode
-from agentic_test.wire.progress import tick
 
 
 class SavePolicy(NamedTuple):

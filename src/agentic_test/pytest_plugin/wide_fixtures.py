@@ -77,9 +77,11 @@ class WideFixtures:
         from agentic_test.api.setup import cassette_or_fake_is_open, recording_setup
         from agentic_test.cassette.options import resolve_options
 
-        if cassette_or_fake_is_open():
-            return (yield)
         path, project = fixture_path(fixturedef, item), find_project(item.path.parent)
+        # A test that calls `getfixturevalue` must get the same answers as the other tests.
+        is_late = fixturedef.argname not in item.fixturenames and path.exists()
+        if cassette_or_fake_is_open() and not is_late:
+            return (yield)
         of_setup = self._supervision.dependencies_of(path)
         events = self._supervision.events
 

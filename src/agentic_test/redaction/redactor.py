@@ -16,8 +16,7 @@ from agentic_test.redaction import RedactFunction, credentials
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, Position
 from agentic_test.redaction.responses import redacted_body
-from agentic_test.redaction.secrets import MANY, Secrets
-from agentic_test.redaction.values import ValueRedactor
+from agentic_test.redaction.values import MANY, Secrets, ValueRedactor
 from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.messages import Response
 

@@ -10,7 +10,7 @@ from agentic_test.dialects.routing import route_of
 from agentic_test.project.settings import find_project
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import FORKED, ObservedCall
-from agentic_test.trace.tool_log import ToolLog
+from agentic_test.trace.tool_calls import ToolLog
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import StubResponse

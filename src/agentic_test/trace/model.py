@@ -12,8 +12,7 @@ from agentic_test.dialects.routing import UNREAD
 from agentic_test.errors import NoPriceError
 from agentic_test.trace.cost import cost_of_answer, cost_of_images
 from agentic_test.trace.observed import ObservedCall, lasting_outage
-from agentic_test.trace.tool_calls import Pairing, ToolCall
-from agentic_test.trace.tool_log import ToolLog
+from agentic_test.trace.tool_calls import Pairing, ToolCall, ToolLog
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,13 @@
-"""`ToolCall`, and how to find each call's result in a later request."""
+"""`ToolCall`: how to find each call's result in a later request, and whether its tool ran."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
+from agentic_test.wire.tool_dispatch import Reach, ToolUse
 
 
 class _Absent(Enum):
@@ -110,3 +112,125 @@ class Pairing:
     def open(self) -> bool:
         """Whether any call is still waiting for its result."""
         return bool(self._waiting)
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One run. With `is_function`, its name is a function's and may not be the model's."""
+
+    name: str
+    arguments: dict[str, Any]
+    call_id: str = ""
+    is_function: bool = False
+    answered_by: StandIn | None = None
+
+
+def _stand_in(use: ToolUse) -> StandIn | None:
+    if use.answer:
+        return "mock" if use.mocked else "recording"
+    return "mcp session" if use.mcp == "recorded" else None
+
+
+def _is_same_call(outer: Run, inner: Run) -> bool:
+    """Whether a call that a framework dispatched was seen again further in."""
+    if outer.name != inner.name or inner.call_id:
+        return (outer.name, outer.call_id) == (inner.name, inner.call_id)
+    return all(inner.arguments.get(key, value) == value for key, value in outer.arguments.items())
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, str | int | float | None)
+
+
+def _holds(run: Run, call: ToolCall) -> bool:
+    """Whether the run's arguments agree with the model's. A framework may have converted some."""
+    if not isinstance(call.arguments, dict):
+        return False
+    comparable = [key for key in call.arguments if _is_scalar(run.arguments.get(key))]
+    return all(run.arguments.get(key) == call.arguments[key] for key in comparable)
+
+
+def _stands_for(run: Run, call: ToolCall) -> bool:
+    """Whether a function with another name did the call's work, or dispatched it."""
+    texts = [value for value in run.arguments.values() if isinstance(value, str)]
+    same_arguments = bool(call.arguments) and set(call.arguments) <= run.arguments.keys()
+    return call.name in texts or (same_arguments and _holds(run, call))
+
+
+def _pair(call: ToolCall, runs: list[Run], fit: Callable[[Run, ToolCall], bool]) -> None:
+    if not call.ran and (run := next((run for run in runs if fit(run, call)), None)):
+        runs.remove(run)
+        call.ran, call.answered_by = True, run.answered_by
+
+
+class ToolLog:
+    """What the hooks on tools have reported."""
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self._under_way: list[Run] = []
+        self.reach: dict[str, Reach] = {}
+        # It grows with each change.
+        self.changes = 0
+
+    def add(self, run: Run) -> None:
+        """Note a run."""
+        self.runs.append(run)
+        self.note_tools([run.name], "watched")
+        self.changes += 1
+
+    def note_use(self, use: ToolUse) -> None:
+        """Note that a tool is about to run or to be answered."""
+        # Only plain values are compared, so nothing else is kept alive.
+        plain = {k: v if _is_scalar(v) else ... for k, v in use.arguments.items()}
+        self.add(run := Run(use.name, plain, use.call_id, use.function is not None))
+        self._under_way.append(run)
+
+        def note_end(result: Any, error: BaseException | None) -> None:
+            if stand_in := _stand_in(use):
+                for outer in list(self._under_way):
+                    if outer is run or (outer.call_id and _is_same_call(outer, run)):
+                        outer.answered_by = outer.answered_by or stand_in
+            self._under_way.remove(run)
+            if error and use.is_refusal and use.is_refusal(error):
+                self.runs.remove(run)
+            self.changes += 1
+
+        use.listeners.append(note_end)
+
+    def note_tools(self, names: Collection[str], reach: Reach) -> None:
+        """Note whether we can see these tools run. One that once ran unseen stays unreachable."""
+        for name in names:
+            if self.reach.get(name) not in (reach, "unreachable"):
+                self.reach[name] = reach
+                self.changes += 1
+
+    def copy(self) -> "ToolLog":
+        """A copy that no longer grows."""
+        copy = ToolLog()
+        copy.runs, copy.reach, copy.changes = list(self.runs), dict(self.reach), self.changes
+        return copy
+
+    def mark(self, calls: Sequence[ToolCall]) -> None:
+        """Set `ran` on each call. Each run counts for one call, and the surest pairs come first."""
+        left: dict[str, list[Run]] = defaultdict(list)
+        # A call that a framework dispatched may have been seen again further in.
+        with_ids = {run.name for run in self.runs if run.call_id}
+        for run in self.runs:
+            if run.call_id or run.name not in with_ids:
+                left[run.name].append(run)
+        for call in calls:
+            call.ran = False if self.reach.get(call.name) == "watched" else None
+
+        def pair(fit: Callable[[Run, ToolCall], bool]) -> None:
+            for call in calls:
+                _pair(call, left[call.name], fit)
+
+        pair(lambda run, call: bool(call.id) and run.call_id == call.id and _holds(run, call))
+        pair(lambda run, call: bool(call.id) and run.call_id == call.id)
+        pair(_holds)
+        pair(lambda run, call: call.has_result and not (run.call_id and call.id))
+        functions = [run for runs in left.values() for run in runs if run.is_function]
+        for call in calls:
+            if call.name not in self.reach:
+                _pair(call, functions, _stands_for)

@@ -22,7 +22,7 @@ from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import read_bytes
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.files import shown
-from agentic_test.patching import AttributePatch, Patcher
+from agentic_test.patching import CallPatch, Patcher
 from agentic_test.redaction import RedactFunction
 from agentic_test.wire.bodies import EmptyBody, FormBody, TextBody, parse_response_body
 from agentic_test.wire.messages import Headers, Request, Response, without_transit_headers
@@ -127,8 +127,8 @@ class InnerCassettes:
     def __init__(self) -> None:
         self._open: set[object] = set()
         self.patcher = Patcher(
-            AttributePatch(CassetteContextDecorator, "__enter__", self._wrap_enter),
-            AttributePatch(CassetteContextDecorator, "__exit__", self._wrap_exit),
+            CallPatch(CassetteContextDecorator, "__enter__", self._enter),
+            CallPatch(CassetteContextDecorator, "__exit__", self._exit),
         )
 
     @property
@@ -136,20 +136,14 @@ class InnerCassettes:
         """Whether one is open now."""
         return bool(self._open)
 
-    def _wrap_enter(self, enter: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(block: object) -> Any:
-            cassette = enter(block)
-            self._open.add(block)
-            return cassette
+    def _enter(self, enter: Callable[..., Any], block: object) -> Any:
+        cassette = enter(block)
+        self._open.add(block)
+        return cassette
 
-        return wrapper
-
-    def _wrap_exit(self, leave: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(block: object, *error: object) -> Any:
-            self._open.discard(block)
-            return leave(block, *error)
-
-        return wrapper
+    def _exit(self, leave: Callable[..., Any], block: object, *error: object) -> Any:
+        self._open.discard(block)
+        return leave(block, *error)
 
 
 # A cassette does not store the host of a model call.

@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from agentic_test.wire.callers import writing_library
 from agentic_test.wire.calls import Call, Handler, Layer, carrier_watcher, is_sending
+from agentic_test.wire.collector import tick
 from agentic_test.wire.messages import Request
-from agentic_test.wire.progress import tick
 
 Scope = tuple[Handler, ...]
 

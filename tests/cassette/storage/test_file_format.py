@@ -216,8 +216,8 @@ def test_references_that_lead_in_a_circle_are_damage(recorded, path):
         load_trace(path)
 
 
-def conversation(name):
-    history, exchanges = [{"role": "system", "content": prose("prompt", 300)}], []
+def conversation(name, size):
+    history, exchanges = [{"role": "system", "content": prose("prompt", size)}], []
     for step in range(2):
         history = [*history, user(f"{name} {step}")]
         answer = {"role": "assistant", "content": f"About {name} {step}"}
@@ -227,20 +227,20 @@ def conversation(name):
     return exchanges
 
 
-@given(*[st.sets(st.sampled_from("abcdefgh"))] * 3)
+@given(st.sampled_from([300, 12_000]), *[st.sets(st.sampled_from("abcdefgh"))] * 3)
 @pytest.mark.slow
 def test_a_clean_merge_of_a_file_that_tests_share_has_both_sides_changes(
-    tmp_path, base, ours, theirs
+    tmp_path, size, base, ours, theirs
 ):
     for side, names in {"base": base, "ours": ours, "theirs": theirs}.items():
-        exchanges = [one for name in sorted(names) for one in conversation(name)]
+        exchanges = [one for name in sorted(names) for one in conversation(name, size)]
         (tmp_path / side).write_text(file_format.write(Contents(exchanges)))
     if subprocess.run(["git", "merge-file", "ours", "base", "theirs"], cwd=tmp_path).returncode:
         return
     merged = file_format.read((tmp_path / "ours").read_bytes(), "ours").exchanges
     pairs = [(one.request, one.response) for one in merged]
     for name in (ours & theirs) | ((ours | theirs) - base):
-        assert all((one.request, one.response) in pairs for one in conversation(name))
+        assert all((one.request, one.response) in pairs for one in conversation(name, size))
 
 
 @given(st.data())

@@ -164,15 +164,17 @@ def _spread(exchange: Json) -> Spread:
     return Spread(exchange, response=Spread(exchange["response"]))
 
 
-def _packer_of_conversation(request: AnyRequest, packers: dict[bytes, Packer]) -> Packer:
-    """The packer of the exchange that this request continues, or a new one."""
+def _packer_of_conversation(
+    request: AnyRequest, packers: dict[bytes, Packer], new: Packer
+) -> Packer:
+    """The packer of the exchange that this request continues, or the `new` one."""
     history = request.body.fields.get(request.route.dialect.history_field)
     if not (history and isinstance(history, list)):
-        return Packer()
+        return new
     # An agent may trim the start of its history, so an exchange is known by its last two items.
     ends = (encode(history[max(end - 2, 0) : end]) for end in range(len(history), 0, -1))
     own_end = next(ends)
-    packers[own_end] = next((packers[end] for end in ends if end in packers), None) or Packer()
+    packers[own_end] = next((packers[end] for end in ends if end in packers), new)
     return packers[own_end]
 
 
@@ -181,16 +183,16 @@ def write(contents: Contents) -> str:
 
     No conversation refers to another, so one branch may change one while another branch adds one.
     """
-    ids, packer, packers = Ids(), Packer(), dict[bytes, Packer]()
-    exchanges = []
+    ids, large_texts, exchanges = Ids(), set[str](), []
+    packer, packers = Packer(large_texts), dict[bytes, Packer]()
     for interaction in contents.interactions:
         exchange = _write_interaction(interaction, ids)
         if isinstance(interaction, HttpExchange):
-            packer = _packer_of_conversation(interaction.request, packers)
+            packer = _packer_of_conversation(interaction.request, packers, Packer(large_texts))
             exchanges.append(_spread(packer.pack(exchange)))
         else:  # The conversation that is under way will quote a tool's result.
             packer.note_response(exchange)
-            exchanges.append(_spread(Packer().pack(exchange)))
+            exchanges.append(_spread(Packer(large_texts).pack(exchange)))
     top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
         top["incomplete"] = True
@@ -202,7 +204,7 @@ def write(contents: Contents) -> str:
 
 def write_part(interaction: Interaction) -> bytes:
     """The text of one exchange that refers to no other, for `join`. Its vectors are compact."""
-    exchange = _spread(Packer().pack(_write_interaction(interaction, Ids())))
+    exchange = _spread(Packer(set()).pack(_write_interaction(interaction, Ids())))
     return lay_out(exchange, depth=2, compact_vectors=True).encode(errors="backslashreplace")
 
 

@@ -2,6 +2,7 @@
 
     {"$same": "3fa9c1/response/json/choices/0/message/content"}     that value again
     {"$items": "3fa9c1/request/json/messages", "from": 0, "to": 3}  those list items, in its place
+    {"$same": "text/5d41402abc4b2a76"}                              the large text with that hash
 
 A reference is the exchange's id and a JSON Pointer. An id depends neither on a position nor on an
 answer, so a changed answer or a merged conversation leaves the other lines of the file as they
@@ -14,6 +15,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from agentic_test.cassette.storage.file_schema import StoredExchange
@@ -27,6 +29,8 @@ MAX_ITEMS = 20_000_000
 _OURS = re.compile(r"\$+(same|items)")
 _CONTAINERS = (dict, list)
 _LONG = 200
+# A text of this size, such as an image, is stored once even if several conversations have it.
+_LARGE = 10_000
 # A short text may refer only to the previous response, and never if it is a label.
 _SHORT = 4
 _LABELS = ("role", "type", "model", "name", "status", "format")
@@ -69,6 +73,10 @@ def by_id(exchanges: Sequence[StoredExchange[Any]]) -> Locate:
     return lambda id, holder: numbers[id][max(bisect_left(numbers[id], holder) - 1, 0)]
 
 
+def _name_of_text(text: str) -> str:
+    return f"text/{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
 def _step(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
@@ -88,8 +96,8 @@ def _texts(value: Any, pointer: str) -> Iterator[tuple[str, str]]:
 class Packer:
     """Replaces repeated values with references. Give it exchanges in order, with their ids."""
 
-    def __init__(self) -> None:
-        self._id = ""
+    def __init__(self, large_texts: set[str]) -> None:
+        self._id, self._large_texts = "", large_texts
         self._long_texts: dict[str, Place] = {}
         self._last_answer: dict[str, Place] = {}
         self._fields: dict[int, Place] = {}
@@ -162,6 +170,10 @@ class Packer:
                 self._long_texts[value] = self._id, pointer
             if earlier and earlier[0] != self._id:
                 return {"$same": "/".join(earlier)}
+            if value in self._large_texts:
+                return {"$same": _name_of_text(value)}
+            if len(value) >= _LARGE:
+                self._large_texts.add(value)
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
         elif isinstance(value, dict):
@@ -220,9 +232,16 @@ class Unpacker:
         if self._text > MAX_REQUEST_TEXT:
             raise ValueError(f"its references make a request of over {MAX_REQUEST_TEXT} bytes")
 
+    @cached_property
+    def _large_texts(self) -> dict[str, str]:
+        texts = (text for one in self._exchanges for text, _ in _texts(one.request.json, ""))
+        return {_name_of_text(text): text for text in {t for t in texts if len(t) >= _LARGE}}
+
     def _follow(self, reference: Any) -> tuple[Any, int]:
         try:
             name, *steps = reference.split("/")
+            if name == "text":
+                return self._large_texts[reference], 0
             value: Any = self.unpack(self._locate(name, self._number))
             for step in steps:
                 key = step.replace("~1", "/").replace("~0", "~") if "~" in step else step

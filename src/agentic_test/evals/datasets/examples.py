@@ -26,7 +26,7 @@ from agentic_test.evals.checks.metrics import AnswerEquals, listed
 from agentic_test.evals.parsing import MAX_DEPTH, Problem, is_too_deep
 from agentic_test.files import decode_text, shown
 from agentic_test.redaction import credentials
-from agentic_test.redaction.secrets import Secrets
+from agentic_test.redaction.values import Secrets
 from agentic_test.text import counted, printable
 from agentic_test.validation_messages import did_you_mean
 

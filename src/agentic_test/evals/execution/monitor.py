@@ -12,7 +12,7 @@ from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, TrialStoppedError
 from agentic_test.evals.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
-from agentic_test.redaction.secrets import Secrets
+from agentic_test.redaction.values import Secrets
 from agentic_test.trace.capture import Capture, PendingCall
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import ObservedCall, lasting_outage

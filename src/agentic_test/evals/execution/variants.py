@@ -10,7 +10,7 @@ from agentic_test.dialects.base import family_of
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import CassetteError, SettingsError
-from agentic_test.patching import AttributePatch, Patch, Patcher
+from agentic_test.patching import CallPatch, Patch, Patcher
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import scope
@@ -100,26 +100,24 @@ class ModelChanger(Handler):
         call.change(url, request.data if body is fields else encode(body))
 
 
-def _wrap_api_call(make_call: Callable[..., Any]) -> Callable[..., Any]:
+def _make_api_call(
+    make_call: Callable[..., Any], client: Any, operation: str, parameters: dict[str, Any]
+) -> Any:
     """boto3 signs its requests, so the model is changed before that."""
-
-    def wrapper(client: Any, operation: str, parameters: dict[str, Any]) -> Any:
-        changers = [h for h in scope.owners()[0] if isinstance(h, ModelChanger)]
-        model = parameters.get("modelId")
-        if changers and isinstance(model, str) and not purpose.get():
-            path = f"/model/{model}/{'converse' if 'Converse' in operation else 'invoke'}"
-            route = route_of(Request("POST", f"https://bedrock{path}", {}))
-            generates = route and route.generates and operation.startswith(("Converse", "Invoke"))
-            if generates and (choice := changers[-1].choice).replaces(model):
-                parameters = parameters | {"modelId": choice.new}
-        return make_call(client, operation, parameters)
-
-    return wrapper
+    changers = [h for h in scope.owners()[0] if isinstance(h, ModelChanger)]
+    model = parameters.get("modelId")
+    if changers and isinstance(model, str) and not purpose.get():
+        path = f"/model/{model}/{'converse' if 'Converse' in operation else 'invoke'}"
+        route = route_of(Request("POST", f"https://bedrock{path}", {}))
+        generates = route and route.generates and operation.startswith(("Converse", "Invoke"))
+        if generates and (choice := changers[-1].choice).replaces(model):
+            parameters = parameters | {"modelId": choice.new}
+    return make_call(client, operation, parameters)
 
 
 def _patches(module: ModuleType) -> list[Patch]:
     client = getattr(module, "AioBaseClient", None) or module.BaseClient
-    return [AttributePatch(client, "_make_api_call", _wrap_api_call)]
+    return [CallPatch(client, "_make_api_call", _make_api_call)]
 
 
 SIGNING_CLIENTS = Patcher(on_import={"botocore.client": _patches, "aiobotocore.client": _patches})

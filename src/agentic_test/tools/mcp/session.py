@@ -306,7 +306,7 @@ class Session:
                 await self._forward(
                     SessionMessage(_MESSAGE.validate_python(message), outgoing.metadata)
                 )
-                if "id" in message:
+                if "id" in message and not self.outage:
                     await answered.wait()
 
     async def _run_transport(self, *, task_status: anyio.abc.TaskStatus[Any]) -> None:
