@@ -112,10 +112,10 @@ class Summary:
             for line in run_stats.grouped_causes(misses, "test", self._update_command):
                 terminalreporter.write_line(for_terminal(line))
         untidy = {stats.path for stats in self._all_stats if stats.kept} - self._supervision.tidied
-        for path in sorted(untidy):
+        for path in filter(self._owners.is_replayed_later, map(Path, sorted(untidy))):
             terminalreporter.write_line(
                 for_terminal(
-                    f"{shown(Path(path))} keeps recordings that tests outside this run may need. "
+                    f"{shown(path)} keeps recordings that tests outside this run may need. "
                     "To drop the unused ones, run all tests with --cassette-mode=update, and "
                     "without xdist."
                 )
