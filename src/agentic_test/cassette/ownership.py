@@ -11,8 +11,8 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -206,8 +206,7 @@ def subfolders(folder: Path) -> list[Path]:
 # Pruning.
 
 
-@dataclass(frozen=True)
-class LastPytestRun:
+class LastPytestRun(NamedTuple):
     """The cassettes that a run `opened`, and the paths that it was `given`.
 
     `doubt` is set if the run cannot show that other cassettes are unused, and says why. `owned` are
@@ -218,7 +217,7 @@ class LastPytestRun:
     given: list[str]
     started: float
     doubt: str | None
-    owned: list[str] = field(default_factory=list)
+    owned: Sequence[str] = ()
     version: int = 1
 
     def save(self, root: Path) -> None:
@@ -226,7 +225,7 @@ class LastPytestRun:
         earlier = self.load(root)
         if not (self.opened or earlier):
             return
-        fields = asdict(self)
+        fields = self._asdict()
         if earlier:
             still_there = (path for path in earlier.owned if Path(path).exists())
             fields["owned"] = sorted({*self.owned, *still_there})

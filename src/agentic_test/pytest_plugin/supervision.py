@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -33,15 +32,14 @@ TRANSACTION = pytest.StashKey[Transaction]()
 _FOR_WORKERS = "agentic_test_transaction"
 
 
-@dataclass
-class _WideFixture:
+class _WideFixture(NamedTuple):
     """A class, module or session fixture, from its set-up until its teardown."""
 
     definition: Fixture
     dependents: Callable[[Path], Dependents]
     rests_on: list[Path]
     # The cassettes that were opened while it was set up.
-    files: list[Path] = field(default_factory=list)
+    files: list[Path]
 
 
 class _Supervisor(Supervisor):
@@ -155,6 +153,7 @@ class Supervision(Runner):
             fixturedef,
             partial(self._collection.dependents, fixturedef, node, item),
             self._files_of(lambda name: name in needed_by(fixturedef.argname, item)),
+            files=[],
         )
         self._fixtures.append(fixture)
         fixturedef.addfinalizer(lambda: self._fixtures.remove(fixture))
