@@ -4,8 +4,6 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-pytest_plugins = ["agentic_test.pytest_plugin.hooks"]
-
 
 class _AsCompiled:
     """Imports our modules without pytest's assertion rewriting.
@@ -26,3 +24,7 @@ def pytest_unconfigure() -> None:
     """Remove the finder. Left in place, it would slow the interpreter's exit."""
     if _AsCompiled in sys.meta_path:
         sys.meta_path.remove(_AsCompiled)
+
+
+# `pytest_plugins` would make pytest read every installed package's entry points once more.
+from agentic_test.pytest_plugin.hooks import *  # noqa: E402, F403
