@@ -10,14 +10,18 @@ from agentic_test.project.settings import Project
 
 
 @contextmanager
-def whole_run(flag: str | None, project: Project, stale_flag: str = "") -> Iterator[None]:
+def whole_run(
+    flag: str | None, project: Project, stale_flag: str = "", *, rerun_tools: bool = False
+) -> Iterator[None]:
     """Set up a run of pytest or of the command: apply its mode flag and load the plugins.
 
     A run that only replays gets its placeholder keys now, before any import needs them.
     `stale_flag` is the name of the flag that allows stale answers, if that was given.
     """
     with ExitStack() as stack:
-        stack.enter_context(running(Run(CassetteMode(flag) if flag else None, stale_flag)))
+        stack.enter_context(
+            running(Run(CassetteMode(flag) if flag else None, stale_flag, rerun_tools))
+        )
         if stale_flag:
             check_stale_flag(stale_flag)
         if resolve_mode(None, project).mode is CassetteMode.REPLAY:

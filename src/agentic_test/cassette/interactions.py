@@ -228,6 +228,8 @@ class Contents(Struct, frozen=True):
     interactions: list[Interaction]
     incomplete: bool = False
     durations: Durations | None = None
+    # What is known of the live run besides its calls, by kind and then by name.
+    facts: dict[str, dict[str, Any]] = {}
 
     @property
     def exchanges(self) -> list[HttpExchange]:

@@ -8,7 +8,7 @@ every test process would otherwise pay for it.
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentic_test.cassette.interactions import (
     AnyRequest,
@@ -131,6 +131,8 @@ class Lookup:
         self.stale: CassetteMismatchError | None = None
         # The recordings that have answered so far, with None for each call that went live.
         self.answers: list[Interaction | None] = []
+        # The facts to save, redacted. Each kind that is set replaces that of `stored_facts`.
+        self.facts: dict[str, dict[str, Any]] = {}
         self.renamed: RenamedRecording | None = None
         self._running_test: object = None
         self.read()
@@ -164,6 +166,7 @@ class Lookup:
         self.index = RecordingIndex(contents.interactions, Matcher(self.options))
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
+        self.stored_facts = contents.facts
         self.tolerant: TolerantSearch | None = None
         self.stale_search: StaleSearch | None = None
         self.shortcut = None
@@ -218,7 +221,7 @@ class Lookup:
     def redacted_again(self, contents: Contents) -> Contents:
         """Recordings from another file, whose test may have redacted less than this one."""
         results = [one.with_redacted_result(self.redactor()) for one in contents.interactions]
-        return Contents(results, durations=contents.durations)
+        return Contents(results, durations=contents.durations, facts=contents.facts)
 
     def is_shared(self, request: AnyRequest) -> bool:
         """Whether the request belongs in the shared file."""

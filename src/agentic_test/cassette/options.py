@@ -32,6 +32,7 @@ class Arguments(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     tools: str | Iterable[str] | None
+    run_tools: str | Iterable[str] | None
     mcp: bool | None
     shared: str | os.PathLike[str] | None
     subprocesses: bool | None
@@ -56,6 +57,7 @@ class Options(NamedTuple):
     project: Project | None = None
     # The command that records the cassette again. By default it is the running test or script.
     remedy: str | None = None
+    run_tools: tuple[str, ...] = ()
 
     def includes(self, request: Request) -> bool:
         """Whether `include=` asks for this request to be recorded."""
@@ -155,4 +157,5 @@ def resolve_options(
         Path(shared).absolute() if (shared := values.get("shared")) else None,
         _flag("subprocesses", values),
         project,
+        run_tools=_tools(values.get("run_tools")),
     )

@@ -8,7 +8,7 @@ file must wait for others.
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -51,6 +51,7 @@ class _Needs(NamedTuple):
     file: CassetteFile
     interactions: list[Interaction]
     matcher: Matcher
+    facts: dict[str, dict[str, Any]]
 
 
 class Saver:
@@ -158,6 +159,8 @@ class Saver:
         if may_write and lookup.mode is not CassetteMode.LIVE:
             if (lost := self.lost_calls()) or saw("interrupt"):
                 ending = "cut short"
+            if succeeded and (objection := self._traffic.objection()):
+                ending, self.error = "cut short", objection
             self._supervisor.events["loss"] += len(lost)
             if self.can_save and self._log.calls and lookup.unused():
                 self._note_change()
@@ -247,9 +250,11 @@ class Saver:
         lookup = self._lookup
         unused = list(lookup.index.unused().values())
         outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
+        facts = {kind: some for kind, some in (lookup.stored_facts | lookup.facts).items() if some}
+        outdated = outdated or facts != lookup.stored_facts
         if self._new or (outdated and not incomplete):
             interactions = self._to_store(self._answered, unused if incomplete else [])
-            self._write(Contents(interactions, incomplete, lookup.durations))
+            self._write(Contents(interactions, incomplete, lookup.durations, facts))
             if not (lookup.use.is_derived or lookup.use.must_use_up):
                 lookup.use.recorded = interactions
 
@@ -257,7 +262,7 @@ class Saver:
         """Add this run's new calls to a file that others may need, and drop nothing from it."""
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
         needed, new = self._to_store(self._answered), self._to_store(self._new)
-        lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher), new
+        lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher, lookup.facts), new
         self._kept = len(lookup.index.unused())
         if file.source.exists() and not (new or (lookup.stored and lookup.stored.incomplete)):
             return
@@ -279,7 +284,9 @@ class Saver:
                 else:
                     self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
                 return
-        self._write(Contents(interactions))
+        self._write(
+            Contents(interactions, facts=_joined([theirs.facts if theirs else {}, lookup.facts]))
+        )
         self._kept = max(len(interactions) - len(needed), 0)
 
     def _save_unfinished(self, unnoticed: list[Lost]) -> None:
@@ -365,6 +372,15 @@ class Saver:
             )
 
 
+def _joined(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """The facts of several users of one file. Of two with one name, the later counts."""
+    joined: dict[str, dict[str, Any]] = {}
+    for facts in all_facts:
+        for kind, some in facts.items():
+            joined[kind] = joined.get(kind, {}) | some
+    return joined
+
+
 def _to_providers(interactions: Sequence[Interaction]) -> list[HttpExchange]:
     exchanges = (one for one in interactions if isinstance(one, HttpExchange))
     return [one for one in exchanges if not (one.purpose or one.request.is_service_call)]
@@ -408,7 +424,7 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     """Leave in a file only what these uses need. They must be all its uses."""
     all_needs: list[_Needs] = [use.needs for use in uses]
     kept: list[Interaction] = []
-    for _, interactions, matcher in all_needs:
+    for _, interactions, matcher, _ in all_needs:
         have = Counter(matcher.key(interaction.request) for interaction in kept)
         for interaction in interactions:
             have[key := matcher.key(interaction.request)] -= 1
@@ -420,7 +436,8 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
         contents = file.read_target()
         has_more = contents is not None and len(contents.interactions) > len(kept)
         if has_more or any(use.recorded for use in uses):
-            file.write(Contents(kept))
+            facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
+            file.write(Contents(kept, facts=_joined(facts)))
 
 
 def _with_redacted_arguments(call: CallRecord, stored: Interaction) -> list[str]:

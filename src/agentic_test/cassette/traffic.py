@@ -99,6 +99,10 @@ class Traffic:
         self.unseen.append(ObservedCall.unseen("it may belong to another open block"))
         self.warn(str(unowned_error(request)))
 
+    def objection(self) -> str:
+        """Why a run that records would not replay, although its code succeeded. Empty if none."""
+        return ""
+
     def warn(self, message: str) -> None:
         """Remember a warning, to be given once when the cassette closes."""
         self.warnings[message] = None

@@ -13,11 +13,15 @@ T = TypeVar("T")
 class Run:
     """The state of a run. A script, which has no runner, is one run from its start to its exit."""
 
-    def __init__(self, mode_flag: CassetteMode | None = None, stale_flag: str = "") -> None:
+    def __init__(
+        self, mode_flag: CassetteMode | None = None, stale_flag: str = "", rerun_tools: bool = False
+    ) -> None:
         # The value of `--cassette-mode` or `--mode`.
         self.mode_flag = mode_flag
         # The name of the flag that allows stale answers, if it was given.
         self.stale_flag = stale_flag
+        # Whether `--rerun-tools` was given.
+        self.rerun_tools = rerun_tools
         # Each is called when a cassette closes, with a function that returns the cassette's stats.
         self.on_close: list[Callable[[Callable[[], CassetteStats]], None]] = []
         # Each is called when a stale recording is allowed to answer a request.

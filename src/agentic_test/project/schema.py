@@ -176,6 +176,11 @@ class Settings(Table):
         description="The tools to record: globs of their names, or `module:function`. `!name` "
         "leaves one out.",
     )
+    run_tools: Texts = Field(
+        default=[],
+        description="The tools that really run in replay, while the agent gets their recorded "
+        "results. It takes the same entries as `tools`, and wins over it.",
+    )
     mcp: bool = Field(default=False, description="Record the sessions with MCP servers.")
     shared: str | None = Field(
         default=None, description="A cassette for the embeddings and similar calls of all tests."

@@ -35,6 +35,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="replay despite another system prompt, tool description or model; not in CI",
     )
+    parser.getgroup("agentic-test").addoption(
+        "--rerun-tools",
+        action="store_true",
+        help="run all recorded tools for real, and replay the model calls while they match",
+    )
 
 
 _STARTED = pytest.StashKey[bool]()
@@ -48,7 +53,8 @@ def _start(config: pytest.Config, flags: Namespace) -> None:
     config.add_cleanup(stack.close)
     try:
         stale_flag = _ALLOW_STALE if flags.cassette_allow_stale else ""
-        stack.enter_context(whole_run(flags.cassette_mode, find_project(), stale_flag))
+        mode, rerun = flags.cassette_mode, flags.rerun_tools
+        stack.enter_context(whole_run(mode, find_project(), stale_flag, rerun_tools=rerun))
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -87,7 +93,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "cassette(path=None, *, allow_unused=False, mode=, redact=, mask=, ignore=, include=, "
-        "exclude=, tools=, mcp=, shared=, subprocesses=): "
+        "exclude=, tools=, run_tools=, mcp=, shared=, subprocesses=): "
         "record this test's model calls once and replay them from then on",
     )
     if _takes_vcr_marker(config):

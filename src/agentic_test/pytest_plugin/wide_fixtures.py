@@ -25,7 +25,7 @@ from agentic_test.pytest_plugin.collection import (
 from agentic_test.pytest_plugin.misses import UPDATE_ALL
 from agentic_test.pytest_plugin.supervision import Supervision
 
-_LISTS = ("mask", "ignore", "include", "exclude", "tools")
+_LISTS = ("mask", "ignore", "include", "exclude", "tools", "run_tools")
 
 
 def _merged_arguments(tests: list[pytest.Item]) -> Any:

@@ -1,10 +1,9 @@
 """`ToolRecorder`: record and replay the tools that `tools=` chooses, in a recorder's cassette."""
 
-import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any, Literal, Self
 
@@ -21,6 +20,7 @@ from agentic_test.errors import (
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
 from agentic_test.tools import typed_values
+from agentic_test.tools.arguments import arguments_of
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.targets import (
     TargetError,
@@ -29,7 +29,7 @@ from agentic_test.tools.targets import (
     find_import_path,
     suggest_import_path,
 )
-from agentic_test.tools.typed_values import CONTAINERS, NotRebuiltError, UnstorableError, Untyped
+from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError, Untyped
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.wire import interception, tool_dispatch
@@ -43,48 +43,6 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 # The purpose of a model call inside a function that is replayed whole. No trace shows such a call,
 # because no trace of a replay could.
 _INSIDE_A_TOOL = "tool"
-_INJECTED_TYPE = re.compile(
-    r"Injected|RunContext|ToolContext|ToolRuntime|RunnableConfig|\bContext\b|Depends"
-)
-_INJECTED_NAMES = ("ctx", "context", "deps", "runtime", "run_manager", "callbacks")
-
-
-@lru_cache(maxsize=256)
-def _injected_parameters(function: FunctionType) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
-    by_type = (
-        p.name for p in parameters if _INJECTED_TYPE.search(f"{p.annotation!r} {type(p.default)}")
-    )
-    return frozenset(("self", "cls", *by_type))
-
-
-def _is_injected(name: str, value: Any, *, holds_live_object: bool) -> bool:
-    """Whether an argument of a function is a context, a connection or the settings."""
-    if any(kind.__name__ == "BaseSettings" for kind in type(value).__mro__):
-        return True
-    if name in _INJECTED_NAMES:
-        return holds_live_object or not isinstance(value, str | int | float | list | dict | None)
-    return holds_live_object and not isinstance(value, CONTAINERS)
-
-
-def _arguments_of(use: ToolUse) -> dict[str, Any]:
-    """The arguments that are stored and matched, as JSON. Injected ones are left out."""
-    by_type = _injected_parameters(use.function) if use.function else ()
-    arguments = {}
-    for name, value in use.arguments.items():
-        if name in by_type:
-            continue
-        converter = Untyped()
-        try:
-            converted = converter.convert(value)
-        except RecursionError:
-            if isinstance(value, CONTAINERS):
-                raise
-            continue  # It is an object that refers to itself.
-        is_live = converter.met_live_object
-        if not ((use.function or is_live) and _is_injected(name, value, holds_live_object=is_live)):
-            arguments[name] = converted
-    return arguments
 
 
 class _RunningTool(ToolScope):
@@ -215,7 +173,7 @@ class ToolRecorder(Handler, ToolHandler):
             return
         use.taken = True
         with recorder.failing_on_error():
-            arguments = _arguments_of(use)
+            arguments = arguments_of(use)
             if (use.name, use.call_id) in self._paused and (answers := use.resumed_with()):
                 arguments["(resumed with)"] = Untyped().convert(answers)
             request = Invocation(name, JsonBody(arguments), "TOOL")

@@ -198,6 +198,10 @@ def write(contents: Contents) -> str:
         top["incomplete"] = True
     if contents.durations:
         top["durations"] = asdict(contents.durations)
+    if facts := {
+        kind: Spread(sorted(some.items())) for kind, some in contents.facts.items() if some
+    }:
+        top["facts"] = Spread(sorted(facts.items()))
     top["exchanges"] = exchanges
     return lay_out(top) + "\n"
 
@@ -342,4 +346,4 @@ def read(data: bytes, name: str | Path) -> Contents:
     except (ValueError, RecursionError) as error:
         cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
-    return Contents(interactions, top.incomplete, top.durations)
+    return Contents(interactions, top.incomplete, top.durations, top.facts)

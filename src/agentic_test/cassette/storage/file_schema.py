@@ -119,3 +119,4 @@ class StoredFile(_Strict, Generic[E]):
     exchanges: list[E]
     incomplete: bool = False
     durations: Durations | None = None
+    facts: dict[str, dict[str, Any]] = {}

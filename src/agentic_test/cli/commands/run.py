@@ -279,6 +279,11 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--min-pass-rate", type=RATE, help="The share of a case's attempts that must pass.")
 @mode_option
 @click.option(
+    "--rerun-tools",
+    is_flag=True,
+    help="Run all recorded tools for real, and replay the model calls while they match.",
+)
+@click.option(
     "--allow-stale",
     is_flag=True,
     help="Replay despite another system prompt, tool description or model. Not in CI.",
@@ -297,6 +302,7 @@ def run(
     variants: tuple[str, ...],
     mode: str | None,
     allow_stale: bool,
+    rerun_tools: bool,
     mocks: Path | None,
     cleanup: bool,
     trying_out: bool,
@@ -307,7 +313,7 @@ def run(
     flags["patterns"] = (*paths, *globs)
     selection = Selection(**{field.name: flags.pop(field.name) for field in fields(Selection)})
     limits = {name: flags.pop(name) for name in _RUN_OPTIONS}
-    with whole_run(mode, project, "--allow-stale" if allow_stale else ""):
+    with whole_run(mode, project, "--allow-stale" if allow_stale else "", rerun_tools=rerun_tools):
         reporting = Reporting(project, **flags)
         loader = Loader(project, agent, mocks)
         inputs = [*map(Path, selection.patterns), *filter(None, [mocks])]
