@@ -60,6 +60,8 @@ class CallRecord:
     is_shared: bool = False
     # True if its `recording` was paid for by a run that could not save it.
     is_staged: bool = False
+    # For a call that went live although it has a recording: that recording.
+    earlier: Interaction | None = None
     _result: Interaction | None = None
 
     @property

@@ -8,7 +8,9 @@ from typing import Self
 
 from agentic_test.cassette import guard
 from agentic_test.cassette.call_log import CallLog, CallRecord
+from agentic_test.cassette.effects import Effects, has_effect, name_of, touches_state
 from agentic_test.cassette.interactions import (
+    AnyRequest,
     HttpExchange,
     Interaction,
     Invocation,
@@ -30,11 +32,17 @@ from agentic_test.wire import interception
 from agentic_test.wire.calls import Call, Layer, purpose
 from agentic_test.wire.collector import CallProgress
 from agentic_test.wire.messages import Request, StubResponse
+from agentic_test.wire.sleeps import SLEEPS, SleepHandler
+from agentic_test.wire.tool_dispatch import tool_scopes
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 
-class Recorder(ModelCallHandler):
+# After a mismatch the run has failed, and an agent's back-off need not hold it up.
+_LONGEST_SLEEP_AFTER_A_MISS = 0.05
+
+
+class Recorder(ModelCallHandler, SleepHandler):
     """Replays calls from a source, by the first of some ways, and saves by a policy.
 
     `opening.opened` starts intercepting. Then `handle` gets each HTTP call, and `begin` each other
@@ -62,7 +70,8 @@ class Recorder(ModelCallHandler):
         self.log = CallLog(self.redactor, self._lock, timed=not self.replay_only)
         self._traffic = traffic(lookup)
         self.warn = self._traffic.warn
-        self.saver = Saver(lookup, self.log, self._traffic, policy or SavePolicy())
+        self.effects = Effects(are_real=options.resolved_mode.rerun_tools and not source.is_vcr)
+        self.saver = Saver(lookup, self.log, self._traffic, self.effects, policy or SavePolicy())
         # Every error so far. `finish` raises the first again, in case the agent swallowed it.
         self._errors: list[CassetteError] = []
         self._while_open = ExitStack()
@@ -173,14 +182,22 @@ class Recorder(ModelCallHandler):
         elif super().claims(call.request):
             guard.refuse_spending(call.request, self.options.resolved_mode)
 
-    def begin(self, request: Invocation, purpose: str = "", call_id: str = "") -> CallRecord:
+    def begin(
+        self,
+        request: Invocation,
+        purpose: str = "",
+        call_id: str = "",
+        *,
+        runs_anyway: bool = False,
+    ) -> CallRecord:
         """Begin a call that is not HTTP.
 
         If the returned record has no `recording`, make the call and pass its result to `complete`.
+        A tool of `run_tools` `runs_anyway`.
         """
         with self._lock:
             wanted = Wanted(request, self.redactor, call_id=call_id)
-            call = self._begin(wanted, purpose, CallProgress())
+            call = self._begin(wanted, purpose, CallProgress(), runs_anyway=runs_anyway)
         if call.replayed:
             call.progress.end("whole")
         return call
@@ -200,7 +217,9 @@ class Recorder(ModelCallHandler):
             recording.response, lambda: self.fail(self.lookup.read_too_far(recording))
         )
 
-    def _begin(self, wanted: Wanted, why: str, progress: CallProgress) -> CallRecord:
+    def _begin(
+        self, wanted: Wanted, why: str, progress: CallProgress, *, runs_anyway: bool = False
+    ) -> CallRecord:
         """Log a call with its recording, if it has one. Raises if it has none and must have."""
         why = why or purpose.get() or self.default_purpose
         is_forked = self.in_forked_child
@@ -208,11 +227,19 @@ class Recorder(ModelCallHandler):
             self.fork.report()
         is_renewed = bool(self._renewing) and why == self._renewing
         match = None if is_renewed else self.lookup.find(wanted, is_forked=is_forked)
-        if match is None:
+        if match and not self.effects.may_answer(match.recording, runs_anyway=runs_anyway):
+            call = self.log.add(match.request, why, progress, None)
+            call.earlier = match.recording
+        elif match is None:
             if is_forked and self.mode is not CassetteMode.LIVE:
                 raise self.fail(self.wording.forked())
-            if not is_renewed and (error := self.lookup.error_for_miss(wanted)):
+            # A tool that runs again also makes the calls that its recording has hidden.
+            is_allowed = is_renewed or bool(
+                self.effects.are_real and tool_scopes() and touches_state(wanted.request)
+            )
+            if not is_allowed and (error := self.lookup.error_for_miss(wanted)):
                 raise self.fail(error)
+            self._refuse_mixing(wanted.redacted)
             if wanted.sent:
                 guard.refuse_spending(wanted.sent, self.options.resolved_mode)
                 guard.refuse_placeholder(wanted.sent)
@@ -221,8 +248,22 @@ class Recorder(ModelCallHandler):
             call = self.log.add(match.request, why, progress, match.recording)
             call.is_staged = match.is_staged
         call.is_shared = self.lookup.is_shared(wanted.request)
+        if not self.lookup.source.is_vcr:  # vcrpy's own modes mix what is real and replayed.
+            self.effects.note(call, runs_anyway=runs_anyway)
         self.saver.note_call(call)
         return call
+
+    def go_live(self, call: CallRecord) -> None:
+        """Make a call after all, because its recording has turned out not to apply."""
+        call.discard_recording()
+        self._refuse_mixing(call.request)
+        self.effects.note(call)
+        self.saver.note_call(call)
+
+    def _refuse_mixing(self, request: AnyRequest) -> None:
+        if has_effect(request) and (replayed := self.effects.replayed()):
+            self.saver.is_stopped = True
+            raise self.fail(self.wording.mixed_effects(name_of(request), replayed))
 
     def mark_used_by_mock(self, request: Invocation, call_id: str) -> None:
         """Count as used, and keep, the recording of a call that a mock has answered instead."""
@@ -279,11 +320,19 @@ class Recorder(ModelCallHandler):
 
     def fail(self, error: CassetteError) -> CassetteError:
         """Remember an error for `finish` to raise, unless there was an earlier one. Returns it."""
+        if not (self._errors or self.closed):
+            self._while_open.enter_context(SLEEPS.held())
         if error not in self._errors:
             self._errors.append(error)
         if self.fork and self.in_forked_child:
             self.fork.report(refused=True)
         return error
+
+    def real_seconds(self, seconds: float) -> float:
+        """Cut a sleep short once the run has failed."""
+        if any(not error.expected for error in self._errors):
+            return min(seconds, _LONGEST_SLEEP_AFTER_A_MISS)
+        return seconds
 
     def clear_errors(self) -> None:
         """Forget the errors so far, because the caller has dealt with them."""

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord, Lost
+from agentic_test.cassette.effects import Effects
 from agentic_test.cassette.interactions import (
     Contents,
     HttpExchange,
@@ -57,11 +58,15 @@ class _Needs(NamedTuple):
 class Saver:
     """Follows one cassette's run, and saves it at the end."""
 
-    def __init__(self, lookup: Lookup, log: CallLog, traffic: Traffic, policy: SavePolicy) -> None:
+    def __init__(
+        self, lookup: Lookup, log: CallLog, traffic: Traffic, effects: Effects, policy: SavePolicy
+    ) -> None:
         self._lookup, self._log, self._traffic, self._policy = lookup, log, traffic, policy
         self._file, self._supervisor = lookup.file, lookup.supervisor
         self._unittest_failed: Callable[[], bool] = lambda: False
-        self._has_changed = False
+        self._effects, self._has_changed = effects, False
+        # Set if the run was stopped before it could mix real and replayed effects.
+        self.is_stopped = False
         # The calls to store, and those of them that no cassette holds yet.
         self._answered: AnsweredCalls = ()
         self._new: AnsweredCalls = ()
@@ -77,7 +82,8 @@ class Saver:
     def can_save(self) -> bool:
         """Whether the mode lets this run write the file."""
         if self._lookup.replay_only:  # A judge's unreadable answer may have been asked for again.
-            return any(call.is_new and not call.is_shared for call in self._log.calls)
+            is_rerun = self._lookup.options.resolved_mode.rerun_tools
+            return not is_rerun and any(c.is_new and not c.is_shared for c in self._log.calls)
         return self._lookup.mode is not CassetteMode.LIVE
 
     @contextmanager
@@ -95,9 +101,18 @@ class Saver:
         """Learn of a call."""
         self._supervisor.events["call"] += 1
         if not call.is_new:
-            self._supervisor.note_replay(self._lookup.wording.replayed)
-        elif not call.is_shared:
+            self._supervisor.note_replay(self._replay_note)
+        elif not (call.is_shared or call.earlier or call.tool_scopes):
             self._note_change()
+
+    def _replay_note(self) -> str:
+        return self._lookup.wording.replayed(self._effects.replayed())
+
+    def _keep_equal_recordings(self) -> None:
+        """A call that was made again, and gave the same result, is no change."""
+        for call in self._log.calls:
+            if call.earlier and not isinstance(outcome := self._log.outcome(call), Lost):
+                call.recording = call.earlier if _same_result(outcome, call.earlier) else None
 
     def _note_change(self) -> None:
         """The first change to a base holds back all that rests on it."""
@@ -144,6 +159,7 @@ class Saver:
         return self._log.stats(self._file.target, error)._replace(
             recorded=self._recorded + self._shared,
             kept=0 if self._lookup.use.must_use_up else self._kept,
+            differing_tools=self._effects.differing,
             copied_from=str(renamed.source) if renamed and renamed.source else "",
         )
 
@@ -155,14 +171,16 @@ class Saver:
         is_owned = lookup.use.is_derived or lookup.use.must_use_up
         if is_owned and saw("loss") and not self._policy.all_or_nothing:
             ending = "cut short"  # The outage was in a cassette that the test opened itself.
+        self._keep_equal_recordings()
         may_write = self.can_save or any(call.is_new for call in self._log.calls)
         if may_write and lookup.mode is not CassetteMode.LIVE:
-            if (lost := self.lost_calls()) or saw("interrupt"):
+            if (lost := self.lost_calls()) or saw("interrupt") or self.is_stopped:
                 ending = "cut short"
             if succeeded and (objection := self._traffic.objection()):
                 ending, self.error = "cut short", objection
             self._supervisor.events["loss"] += len(lost)
-            if self.can_save and self._log.calls and lookup.unused():
+            has_new = any(call.is_new and not call.is_shared for call, _ in self._log.answered())
+            if self.can_save and (has_new or (self._log.calls and lookup.unused())):
                 self._note_change()
             self._note_use("cut short")  # A base may have changed since this cassette opened.
             try:
@@ -194,7 +212,7 @@ class Saver:
                 self._save_take(passed=passed)
         elif ending == "whole":
             self._save_whole()
-        else:
+        elif not self.is_stopped:
             self._save_unfinished(lost if succeeded else [])
         if self._recorded and not self._file.is_held:
             lookup.stage.clear()
@@ -370,6 +388,17 @@ class Saver:
                 f"Recorded to {shown(file.target)}, which is used from now on. "
                 f"{shown(file.given)} is vcrpy's and was left as it was."
             )
+
+
+def _same_result(one: Interaction, other: Interaction) -> bool:
+    def result(interaction: Interaction) -> bytes:
+        if isinstance(interaction, HttpExchange):
+            return encode([interaction.response.status, interaction.response.body.value])
+        if isinstance(interaction, ToolRun):
+            return encode([interaction.ending, interaction.result, interaction.nodes])
+        return encode(astuple(interaction)[1:])
+
+    return result(one) == result(other)
 
 
 def _joined(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from agentic_test.cassette.interactions import (
@@ -23,6 +24,7 @@ from agentic_test.errors import (
 )
 from agentic_test.files import shown
 from agentic_test.project.modes import ResolvedMode
+from agentic_test.project.run_stats import MIXED_EFFECTS, RERUN_TOOLS
 from agentic_test.redaction.lazy import LazyRedactor
 
 _UNUSED_SHOWN = 5
@@ -153,9 +155,31 @@ class Wording:
             f"recorded. {remedy}"
         )
 
-    def replayed(self) -> str:
-        """The note for the report of a test that fails."""
-        return (
+    def mixed_effects(self, name: str, replayed: Sequence[str]) -> CassetteMismatchError:
+        """The error for a real call that would follow replayed ones."""
+        options = self._options
+        if options.remedy or "PYTEST_CURRENT_TEST" in os.environ:
+            start = options.remedy or record_command(options.resolved_mode, "AGENTIC_MODE=update")
+            command, *hint = start.partition(" (first remove")
+            command = f"{command} {RERUN_TOOLS}{''.join(hint)}"
+        else:
+            command = record_command(options.resolved_mode, "AGENTIC_RERUN_TOOLS=1")
+        return CassetteMismatchError(
+            f"{name} has no recording in {self._name}, and would run for real after "
+            f"{', '.join(replayed)}, which had no effect because it was replayed. Nothing was "
+            f"saved. To run all tools for real, and replay the model while it matches: {command}",
+            cause=MIXED_EFFECTS,
+        )
+
+    def replayed(self, effects: Sequence[str]) -> str:
+        """The note for the report of a test that fails. `effects` are the replayed tools."""
+        note = (
             f"The answers in this test were replayed from {self._name}. If a recorded answer is at "
             f"fault, record them anew: {self.record_command()}"
+        )
+        if not effects:
+            return note
+        return (
+            f"These were replayed, and so had no effect: {', '.join(effects)}. If the test needs "
+            f"what a tool does, list it in run_tools; recording again will not help.\n{note}"
         )

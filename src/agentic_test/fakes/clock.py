@@ -3,16 +3,13 @@
 time-machine cannot do this. It moves the date, and leaves `sleep` and the monotonic clock alone.
 """
 
-import sys
 import threading
-import time
 from contextlib import ExitStack
-from types import ModuleType
-from typing import Any, Self
+from typing import Self
 
-from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler
+from agentic_test.wire.sleeps import SLEEPS, SleepHandler
 
 
 class Stopwatch(Handler):
@@ -23,7 +20,7 @@ class Stopwatch(Handler):
         raise NotImplementedError
 
 
-class FakeClock(Handler):
+class FakeClock(Handler, SleepHandler):
     """Inside its `with` block, `time.sleep`, `asyncio.sleep` and `anyio.sleep` return at once.
 
     `now` is the number of seconds skipped so far, and `sleeps` lists each sleep. An eval's
@@ -47,38 +44,16 @@ class FakeClock(Handler):
             if isinstance(handler, Stopwatch):
                 handler.skip(seconds)
 
+    def real_seconds(self, seconds: float) -> float:
+        """Take the time of a sleep on this clock instead."""
+        self.sleeps.append(seconds)
+        self.advance(seconds)
+        return 0
+
     def __enter__(self) -> Self:
-        self._while_open.enter_context(_PATCHER.held())
+        self._while_open.enter_context(SLEEPS.held())
         self._while_open.enter_context(interception.attached(self))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._while_open.close()
-
-
-def _real_seconds(seconds: float) -> float:
-    """How long to really sleep: 0 if the innermost clock in scope takes the time instead."""
-    clocks = [handler for handler in scope.inherited() if isinstance(handler, FakeClock)]
-    if not clocks or not 0 < seconds <= sys.float_info.max:
-        return seconds
-    clocks[-1].sleeps.append(seconds)
-    clocks[-1].advance(seconds)
-    return 0
-
-
-def _sleep(sleep: Original, seconds: float) -> None:
-    sleep(_real_seconds(seconds))
-
-
-async def _async_sleep(sleep: Original, delay: float, *args: Any, **kwargs: Any) -> Any:
-    return await sleep(_real_seconds(delay), *args, **kwargs)
-
-
-def _async_sleep_patches(module: ModuleType) -> list[Patch]:
-    return [CallPatch(module, "sleep", _async_sleep)]
-
-
-_PATCHER = Patcher(
-    CallPatch(time, "sleep", _sleep),
-    on_import={"asyncio": _async_sleep_patches, "anyio": _async_sleep_patches},
-)

@@ -22,6 +22,8 @@ class ResolvedMode(NamedTuple):
     may_spend: bool
     # If true, a recording also answers a request with another prompt or model.
     allow_stale: bool = False
+    # If true, tools, MCP servers and services are called even if they have recordings.
+    rerun_tools: bool = False
 
 
 def parse_mode(value: object, source: str) -> CassetteMode:
@@ -66,6 +68,16 @@ def check_stale_flag(flag: str) -> None:
 
 
 def resolve_mode(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
+    """The mode that applies. `--rerun-tools` turns auto into update."""
+    resolved = _first_given(in_code, project)
+    if not current_run().rerun_tools and os.environ.get("AGENTIC_RERUN_TOOLS", "") in _FALSE:
+        return resolved
+    if resolved.mode is CassetteMode.AUTO:
+        resolved = resolved._replace(mode=CassetteMode.UPDATE)
+    return resolved._replace(rerun_tools=True)
+
+
+def _first_given(in_code: CassetteMode | str | None, project: Project) -> ResolvedMode:
     """The first of: `mode=`, a flag, a variable, replay in CI, the setting, and auto."""
     outside = _from_flag_or_variable()
     is_ci = in_ci()

@@ -1,6 +1,7 @@
 """Collect what cassettes did during a run, for the summary of pytest or of the command."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from agentic_test.text import counted, word_edits
 _VALUE_LINES = ("  recorded: ", "  actual:   ")
 _EDITS_SHOWN = 3
 _COPIES_SHOWN = 10
+RERUN_TOOLS = "--rerun-tools"
+# The cause of a miss that only that flag can cure.
+MIXED_EFFECTS = "a tool would run for real after a replayed one"
 STALE_NOTE = (
     "These ran on answers to an older prompt or model, and will fail in CI until a maintainer with "
     "a key runs the update command."
@@ -32,6 +36,8 @@ class CassetteStats(NamedTuple):
     kept: int = 0
     # The file of a renamed test from which it was copied.
     copied_from: str = ""
+    # The tools of `run_tools` whose real result was not the recorded one, once for each call.
+    differing_tools: Sequence[str] = ()
 
 
 class Miss(NamedTuple):
@@ -84,7 +90,7 @@ def summary_line(all_stats: Sequence[CassetteStats], not_saved: Container[str]) 
         line += f", {unsaved} live and not saved"
     line += f", {total('tokens_saved'):,} tokens not spent"
     line += f", {total('tokens_spent'):,} spent" if total("live") else ""
-    return "\n".join([*_copy_lines(all_stats), line])
+    return "\n".join([*_copy_lines(all_stats), *_differing_lines(all_stats), line])
 
 
 def _copy_lines(all_stats: Sequence[CassetteStats]) -> list[str]:
@@ -99,6 +105,15 @@ def _copy_lines(all_stats: Sequence[CassetteStats]) -> list[str]:
             "you run: agentic-test cassette prune --yes"
         )
     return lines
+
+
+def _differing_lines(all_stats: Sequence[CassetteStats]) -> Iterator[str]:
+    for stats in all_stats:
+        for name, count in Counter(stats.differing_tools).items():
+            yield (
+                f"{shown(Path(stats.path))}: {name} gave another result than was recorded in "
+                f"{counted(count, 'call')}. The agent got the recorded one."
+            )
 
 
 def first_difference(message: str) -> str:
@@ -123,4 +138,6 @@ def grouped_causes(
         seen = ShownMisses()
         differences = [owners[name] for name in names if seen.is_new(Miss(cause, owners[name]))]
         lines += [*"\n".join(differences).splitlines(), f"  update: {command(names)}"]
+        if cause == MIXED_EFFECTS:
+            lines[-1] += f" {RERUN_TOOLS}"
     return lines
