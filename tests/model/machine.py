@@ -1,7 +1,7 @@
 """Chooses a project and its steps at random.
 
 `MODEL_WITHOUT` is a list of words, with commas, to leave out of the search: a part, a mode, a
-status, a signal, what to edit, the name of a rule, `xdist`, `only` or `merge-record`.
+status, a signal, what to edit, the name of a rule, `xdist`, `only`, `rerun-tools` or `merge-record`.
 """
 
 import os
@@ -33,7 +33,7 @@ def choose_parts(random):
     parts |= {extra for extra in EXTRAS if sometimes(random, extra, 0.3)}
     for tool in TOOLS:
         if sometimes(random, tool, 0.2):
-            parts.add(choose(random, [tool, f"recorded-{tool}"]))
+            parts.add(choose(random, [tool, f"recorded-{tool}", f"recorded-{tool}", f"run-{tool}"]))
     return parts
 
 
@@ -41,7 +41,9 @@ def choose_run(random, modes, trouble=None):
     only = None
     if sometimes(random, "only", 0.3):
         only = random.choice(TESTS + FOLDERS)
-    return Run(choose(random, modes), only, sometimes(random, "xdist", 0.3), trouble)
+    mode = choose(random, modes)
+    rerun_tools = mode == "update" and sometimes(random, "rerun-tools", 0.3)
+    return Run(mode, only, sometimes(random, "xdist", 0.3), trouble, rerun_tools)
 
 
 def choose_change(random):

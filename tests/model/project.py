@@ -18,7 +18,7 @@ FRAMEWORKS = {
     "langgraph": ("with_langgraph.py", ["langchain_openai", "langgraph.prebuilt"]),
     "openai-agents": ("with_openai_agents.py", ["agents"]),
 }
-# With `recorded-` in front, the tool is listed in the setting `tools`.
+# With `recorded-` in front, the tool is listed in the setting `tools`, and with `run-` in `run_tools`.
 TOOLS = ["sync", "async", "concurrent", "raising", "slow", "stateful", "service"]
 # Each fixture depends on the next wider one. Evals have only `session`, as the setting `setup`.
 SCOPES = ["session", "package", "module", "class", "function"]
@@ -52,7 +52,7 @@ class Project:
     renames: tuple = ()  # A test, or a folder for the module in it, once for each rename.
 
     def __post_init__(self):
-        known = {*FRAMEWORKS, *TOOLS, *(f"recorded-{tool}" for tool in TOOLS), *SCOPES, *EXTRAS}
+        known = {*FRAMEWORKS, *SCOPES, *EXTRAS}.union(*map(_forms_of, TOOLS))
         assert self.parts <= known, f"Unknown parts: {sorted(self.parts - known)}"
 
     @property
@@ -66,6 +66,10 @@ class Project:
     @property
     def recorded_tools(self):
         return [tool for tool in TOOLS if f"recorded-{tool}" in self.parts]
+
+    @property
+    def run_tools(self):
+        return [tool for tool in TOOLS if f"run-{tool}" in self.parts]
 
     @property
     def scopes(self):
@@ -155,7 +159,7 @@ class Project:
     def _choices(self):
         values = {
             "PARTS": sorted(self.parts),
-            "TOOLS": [f"{tool}_tool" for tool in TOOLS if {tool, f"recorded-{tool}"} & self.parts],
+            "TOOLS": [f"{tool}_tool" for tool in TOOLS if _forms_of(tool) & self.parts],
             "PROMPT": f"You work in the {self._wording('prompt')} shop.",
             "FIXTURE_QUESTION": f"Give the {self._wording('fixtures')} summary.",
             "QUESTIONS": {test: f"The {self._wording(test)} question." for test in self.tests_in()},
@@ -164,9 +168,9 @@ class Project:
         return "".join(f"{name} = {value!r}\n" for name, value in values.items())
 
     def _settings(self):
-        settings = {"tools": [f"{tool}_tool" for tool in self.recorded_tools]}
-        if self.framework == "loop":
-            settings["tools"] = [f"tools:{name}" for name in settings["tools"]]
+        module = "tools:" * (self.framework == "loop")
+        chosen = {"tools": self.recorded_tools, "run_tools": self.run_tools}
+        settings = {key: [f"{module}{tool}_tool" for tool in chosen[key]] for key in chosen}
         if "mcp" in self.parts:
             settings["mcp"] = True
         if "shared" in self.parts:
@@ -228,6 +232,10 @@ class Project:
 
 
 _IMPORTS = "import os\n\nimport pytest\nimport shop\n\nfrom agentic_test import masks\n"
+
+
+def _forms_of(tool):
+    return {tool, f"recorded-{tool}", f"run-{tool}"}
 
 
 def _fixture_name(scope, folder):

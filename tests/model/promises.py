@@ -9,7 +9,7 @@ PROMISES = {
     4: "No secret is written.",
     5: "A good recording survives.",
 }
-SWITCHED_ON = {1, 4, 5}
+SWITCHED_ON = set(PROMISES)
 
 if chosen := os.environ.get("MODEL_PROMISES"):
     SWITCHED_ON = {int(number) for number in chosen.split(",")}

@@ -56,12 +56,12 @@ class Scenario:
         lines = [repr(" ".join(sorted(self.project.parts))), *map(repr, self.steps)]
         return "play(\n" + "".join(f"    {line},\n" for line in lines) + ")"
 
-    def run(self, mode, only=None, xdist=False, trouble=None):
+    def run(self, mode, only=None, xdist=False, trouble=None, rerun_tools=False):
         """Run tests in the project's own folder, and check all the promises."""
         before, files = self.replay, self.workspace.tracked_files()
         first_new_sample = len(self.workspace.world.samples)
         is_first = not self.recorded_with
-        run = self.workspace.run(mode, only, xdist, trouble)
+        run = self.workspace.run(mode, only, xdist, trouble, rerun_tools=rerun_tools)
         units = sorted(self.project.units(only))
         if mode == "replay":
             self._check_that_nothing_is_touched(run)
@@ -70,6 +70,9 @@ class Scenario:
         if mode in ("auto", "replay"):
             self._check_that_good_recordings_are_used(run, units, before)
         if mode != "replay":
+            # A tool that runs again may give a fixture a new result, which needs all its tests.
+            if rerun_tools and only:
+                self.recorded_with.add("another result of a tool")
             self._check_that_recording_works(run, mode, units)
             self._note_recording(run, mode, only)
         self.check(run, first_new_sample=first_new_sample)
@@ -180,6 +183,9 @@ class Scenario:
         touched = run.tools_run & recorded | set(run.calls) & {"model", *recorded}
         rule = "Replay calls no model, and runs no recorded tool or MCP server."
         promise(3, not touched, rule, f"It reached {sorted(touched)}.", run)
+        if any(result.good for result in run.results.values()):
+            idle = set(self.project.run_tools) - run.tools_run
+            promise(2, not idle, "The tools of run_tools really run.", f"Not {sorted(idle)}.", run)
 
     def _check_that_no_secret_is_written(self, *outcomes):
         texts = {

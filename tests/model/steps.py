@@ -28,9 +28,10 @@ class Run(Step):
     only: str | None = None
     xdist: bool = False
     trouble: object = None
+    rerun_tools: bool = False
 
     def apply(self, scenario):
-        scenario.run(self.mode, self.only, self.xdist, self.trouble)
+        scenario.run(self.mode, self.only, self.xdist, self.trouble, self.rerun_tools)
 
 
 @dataclass(frozen=True, repr=False)

@@ -72,3 +72,11 @@ def test_an_outage_keeps_the_set_up_of_evals_and_their_takes(play):
         Run("auto"),
         Run("record", trouble=Outage(503, "invoice")),
     )
+
+
+def test_an_edited_tool_is_stale_until_it_is_updated(play):
+    play("recorded-sync recorded-stateful", Run("auto"), Edit("tools"), Run("update"))
+
+
+def test_tools_that_run_again_or_in_every_replay(play):
+    play("recorded-service run-stateful mcp", Run("auto"), Run("update", rerun_tools=True))

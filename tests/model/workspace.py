@@ -117,7 +117,9 @@ class Workspace:
         )
         return self.run(mode, repeat=repeat, folder=checkout)
 
-    def run(self, mode, only=None, xdist=False, trouble=None, repeat=(), folder=None):
+    def run(
+        self, mode, only=None, xdist=False, trouble=None, repeat=(), folder=None, rerun_tools=False
+    ):
         report = self.root / "report.json"
         report.unlink(missing_ok=True)
         if self.project.evals:
@@ -128,6 +130,7 @@ class Workspace:
             arguments = ["pytest", f"--cassette-mode={mode}", "-q", "--tb=short", "--assert=plain"]
             arguments += ["-p", "no:cacheprovider", "-p", "journal", *["-n", "2"] * xdist]
             by_name = "-k"
+        arguments += ["--rerun-tools"] * rerun_tools
         if only in self.project.tests_in():
             arguments += [by_name, only]
         elif only and self.project.evals:

@@ -63,6 +63,6 @@ def service_tool(note: str) -> str:
         os.environ["SERVICE_URL"], json={"note": note}, headers={"authorization": f"Bearer {token}"}
     ).json()["receipt"]
     # A tool that runs in replay must give the same result each time.
-    if "recorded-service" not in choices.PARTS:
+    if "service" in choices.PARTS:
         return "original email"
     return f"original email {receipt}, sent with {token}"

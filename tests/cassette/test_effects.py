@@ -1,0 +1,166 @@
+"""Real and replayed effects are kept apart, and `run_tools` has real ones in replay."""
+
+import asyncio
+import itertools
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+from support.calls import PRELUDE, python, say
+from support.command import replace_in, write
+from support.loopback import as_json
+
+from agentic_test import CassetteMismatchError, use_cassette
+
+cart, stamps = [], itertools.count()
+
+
+def add(item):
+    cart.append(item)
+    return "added"
+
+
+def checkout(currency):
+    return f"{len(cart)} {currency}"
+
+
+def save(name):
+    if Path(name).exists():
+        raise FileExistsError(name)
+    Path(name).touch()
+    return f"saved at {next(stamps)}"
+
+
+TOOLS = [f"{__name__}:{name}" for name in ("add", "checkout")]
+
+
+@pytest.fixture
+def shop(server, path):
+    def shop(mode, item="book", currency="USD"):
+        cart.clear()
+        server.requests.clear()
+        with use_cassette(path, mode=mode, tools=TOOLS):
+            say(server, add(item))
+            say(server, total := checkout(currency))
+        return total
+
+    shop("record")
+    return shop
+
+
+def test_a_real_tool_never_follows_a_replayed_one(shop, path, monkeypatch, server):
+    before = path.read_bytes()
+    with pytest.raises(CassetteMismatchError, match=r"checkout .* after add.* --rerun-tools"):
+        shop("update", currency="EUR")
+    assert path.read_bytes() == before
+    monkeypatch.setenv("AGENTIC_RERUN_TOOLS", "1")
+    assert (shop("update", currency="EUR"), len(server.requests)) == ("1 EUR", 1)
+
+
+def test_after_a_real_tool_none_is_replayed(server, path):
+    def run(mode, items):
+        cart.clear()
+        with use_cassette(path, mode=mode, tools=TOOLS):
+            return [*map(add, items), checkout("USD")][-1]
+
+    assert (run("record", "a"), run("update", "bc")) == ("1 USD", "2 USD")
+
+
+@pytest.mark.parametrize("mode", ["auto", "update", "replay"])
+def test_tools_that_still_work_run_again_for_nothing(shop, path, monkeypatch, server, mode):
+    before = path.stat().st_mtime_ns
+    monkeypatch.setenv("AGENTIC_RERUN_TOOLS", "1")
+    shop(mode)
+    assert (cart, server.requests, path.stat().st_mtime_ns) == (["book"], [], before)
+
+
+@pytest.mark.parametrize(("method", "stops"), [("GET", False), ("PUT", True)])
+def test_only_a_writing_call_to_a_service_stops_an_update(server, path, method, stops):
+    def run(mode, page):
+        with use_cassette(path, mode=mode, include="*"):
+            httpx.post(f"{server.url}/cart")
+            httpx.request(method, f"{server.url}/{page}")
+
+    server.answer = lambda _: as_json({})
+    run("record", "a")
+    if stops:
+        pytest.raises(CassetteMismatchError, run, "update", "b").match("after POST")
+    else:
+        run("update", "b")
+    assert len(server.requests) == 3 - stops
+
+
+@pytest.mark.parametrize("tools", [[], [f"{__name__}:save"], ["*"]])
+def test_a_tool_of_run_tools_runs_and_the_agent_gets_its_recorded_result(server, path, tools):
+    def run(mode):
+        with use_cassette(path, mode=mode, tools=tools, run_tools=f"{__name__}:save"):
+            say(server, result := save("file"))
+        return result
+
+    live = run("record")
+    Path("file").unlink()
+    assert run("replay") == live and Path("file").exists()
+    with pytest.raises(CassetteMismatchError, match="raised FileExistsError"):
+        run("replay")
+
+
+def test_run_tools_wins_over_a_glob_in_a_framework(server, path):
+    from langchain_core.tools import tool
+
+    for run_tools in ("save", f"{__name__}:save"):
+        results = []
+        for mode in ("record", "replay"):
+            with use_cassette(path, mode=mode, tools="*", run_tools=run_tools):
+                results.append(tool(save, description="Save.").invoke({"name": "file"}))
+            Path("file").unlink()
+        assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("sleep", [time.sleep, lambda s: asyncio.run(asyncio.sleep(s))])
+def test_sleeps_are_short_after_a_miss(server, path, sleep):
+    with use_cassette(path):
+        say(server, "old")
+    with pytest.raises(CassetteMismatchError), use_cassette(path):
+        pytest.raises(Exception, say, server, "new")
+        # A back-off this long would never end.
+        getattr(time, sleep.__name__, sleep)(sys.maxsize)
+
+
+APP = """
+import time
+state = []
+def add(): state.append(1); return "added"
+def checkout(currency): return f"{len(state)} {currency}"
+def clock(): return time.time_ns()
+"""
+TESTS = """
+import app
+pytestmark = pytest.mark.cassette(tools=["app:add", "app:checkout"], run_tools="app:clock")
+@pytest.mark.parametrize("n", range(2))
+def test_it(n):
+    app.state.clear()
+    say(f"{app.add()} {app.clock()}")
+    say(app.checkout("USD"))
+    assert app.state or not os.getenv("NEEDS_STATE")
+"""
+
+
+@pytest.mark.slow
+def test_pytest_says_how_to_go_on(server):
+    def run(*flags, **variables):
+        variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        return python("-m", "pytest", "-q", "-p", "agentic_test", *flags, **variables)
+
+    write("app.py", APP), write("test_a.py", PRELUDE + TESTS), write("pyproject.toml", "")
+    assert run().returncode == 0
+    assert "clock gave another result than was recorded in 1 call" in run().stdout
+    assert "had no effect: add, checkout" in run(NEEDS_STATE="1").stdout
+    replace_in("test_a.py", "USD", "EUR")
+    ids = "'test_a.py::test_it[0]' 'test_a.py::test_it[1]'"
+    command = f"pytest --cassette-mode=update {ids} --rerun-tools"
+    assert command in run("--cassette-mode=update").stdout
+    server.requests.clear()
+    assert (run("--rerun-tools").returncode, len(server.requests)) == (0, 2)
+    assert run(CI="1").returncode == 0
