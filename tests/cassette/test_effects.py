@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 import time
 from pathlib import Path
 
@@ -86,7 +85,8 @@ def test_only_a_writing_call_to_a_service_stops_an_update(server, path, method, 
     server.answer = lambda _: as_json({})
     run("record", "a")
     if stops:
-        pytest.raises(CassetteMismatchError, run, "update", "b").match("after POST")
+        with pytest.raises(CassetteMismatchError, match="after POST"):
+            run("update", "b")
     else:
         run("update", "b")
     assert len(server.requests) == 3 - stops
@@ -118,14 +118,17 @@ def test_run_tools_wins_over_a_glob_in_a_framework(server, path):
         assert results[0] == results[1]
 
 
-@pytest.mark.parametrize("sleep", [time.sleep, lambda s: asyncio.run(asyncio.sleep(s))])
-def test_sleeps_are_short_after_a_miss(server, path, sleep):
-    with use_cassette(path):
-        say(server, "old")
-    with pytest.raises(CassetteMismatchError), use_cassette(path):
-        pytest.raises(Exception, say, server, "new")
-        # A back-off this long would never end.
-        getattr(time, sleep.__name__, sleep)(sys.maxsize)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_sleeps_are_short_after_a_miss(server, path, is_async):
+    def agent(text):
+        try:
+            say(server, text)
+        except RuntimeError:  # A back-off this long would never end.
+            asyncio.run(asyncio.sleep(10**6)) if is_async else time.sleep(10**6)
+
+    use_cassette(path)(agent)("old")
+    with pytest.raises(CassetteMismatchError):
+        use_cassette(path)(agent)("new")
 
 
 APP = """

@@ -1,7 +1,8 @@
 """Chooses a project and its steps at random.
 
 `MODEL_WITHOUT` is a list of words, with commas, to leave out of the search: a part, a mode, a
-status, a signal, what to edit, the name of a rule, `xdist`, `only`, `rerun-tools` or `merge-record`.
+status, a signal, what to edit, the name of a rule, `xdist`, `only`, `rerun-tools` or
+`merge-record`.
 """
 
 import os

@@ -18,7 +18,7 @@ FRAMEWORKS = {
     "langgraph": ("with_langgraph.py", ["langchain_openai", "langgraph.prebuilt"]),
     "openai-agents": ("with_openai_agents.py", ["agents"]),
 }
-# With `recorded-` in front, the tool is listed in the setting `tools`, and with `run-` in `run_tools`.
+# With `recorded-` in front, the tool is in the setting `tools`, and with `run-` in `run_tools`.
 TOOLS = ["sync", "async", "concurrent", "raising", "slow", "stateful", "service"]
 # Each fixture depends on the next wider one. Evals have only `session`, as the setting `setup`.
 SCOPES = ["session", "package", "module", "class", "function"]
