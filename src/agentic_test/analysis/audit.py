@@ -1,6 +1,5 @@
 """Check a cassette for damage and for what looks like a credential."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,28 +14,12 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.damage import damaged
-from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
 from agentic_test.files import shown
-from agentic_test.redaction import credentials, streamed_text
+from agentic_test.redaction import credentials, key_forms, streamed_text
 from agentic_test.redaction.credentials import MIN_LENGTH, looks_random
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.bodies import BytesBody, StreamBody
-
-# Providers list the patterns of their own keys.
-_TOKEN_PATTERNS = {
-    "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
-    "an access token": r"(?:gh[pousr]|github_pat|hf)_\w{30,}|(?:xox[abprs]-|ya29\.)[\w-]{20,}",
-    "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{20,}",
-    "a JSON web token": r"eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}",
-    "a private key": r"-----BEGIN [A-Z ]*PRIVATE KEY-----",
-}
-
-
-def _credential_patterns() -> dict[str, re.Pattern[str]]:
-    patterns = {"an API key": known_providers().key_pattern.pattern, **_TOKEN_PATTERNS}
-    # A match must not start inside a word: base64 can look like any key by chance.
-    return {name: re.compile(rf"(?<![\w+-])(?:{pattern})") for name, pattern in patterns.items()}
 
 
 def _texts(value: Any, seen: set[int]) -> Iterator[str]:
@@ -74,13 +57,9 @@ def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
             yield "".join(holder[key] for holder, key in slots)
 
 
-def _suspects(
-    text: str, known: Iterable[str], patterns: dict[str, re.Pattern[str]]
-) -> Iterator[tuple[str, str]]:
+def _suspects(text: str, known: Iterable[str]) -> Iterator[tuple[str, str]]:
     yield from (("a key from this environment", key) for key in known if key in text)
-    for name, pattern in patterns.items():
-        yield from ((name, found[0]) for found in pattern.finditer(text))
-    yield from (("a credential field", found) for found in credentials.in_credential_fields(text))
+    yield from key_forms.keys_in(text)
 
 
 class Findings(NamedTuple):
@@ -103,12 +82,12 @@ def check(path: Path) -> Findings:
 def _credentials(interactions: list[Interaction]) -> dict[str, tuple[str, int]]:
     """Each text that is a credential by its form, with its kind and its interaction's number."""
     known = [key for key in credentials.in_key_variables() if len(key) >= MIN_LENGTH]
-    patterns, seen = _credential_patterns(), set[int]()
+    seen = set[int]()
     found: dict[str, tuple[str, int]] = {}
     for number, interaction in enumerate(interactions):
         for text in _all_texts(interaction, seen):
             if len(text) >= MIN_LENGTH:
-                for kind, secret in _suspects(text, known, patterns):
+                for kind, secret in _suspects(text, known):
                     found.setdefault(secret, (kind, number))
     return found
 
@@ -137,7 +116,7 @@ def _findings(data: bytes, name: str) -> Findings:
     for secret, (kind, number) in certain.items():
         findings.problems.append(
             f"{name}, {place(secret, number)}: {secret[:4]}... looks like {kind}. Revoke it, and "
-            "record again with redact=."
+            "record again."
         )
     for secret, number in _scrubbed(contents.interactions).items():
         is_prose = " " in secret and not looks_random(secret.replace(" ", ""))

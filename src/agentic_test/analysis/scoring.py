@@ -17,7 +17,7 @@ from agentic_test.evals.files.expectations import expect_model, expected, keyed_
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.results.records import CaseResult, Trial, checks_pass
 from agentic_test.project.settings import Project
-from agentic_test.redaction.messages import redact_message
+from agentic_test.redaction.messages import checking_production, redact_message
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.mock_schema import FileModel
 from agentic_test.trace.importers.calls import Conversation
@@ -81,10 +81,11 @@ def score(trace: Trace, expectation: Expectation, redactor: Redactor) -> Trial:
     for turn in traced:
         run.turns.append(Turn(turn.message, turn.reply, status_of(turn.reply), turn.reply))
         turns.append(RawTurn(turn.message, turn.reply, run.turns[-1].status, turn.calls))
-    records = writer.records(turns)
     if not all(call.has_content for call in trace.calls):
         run.error = run.error or trace.missing_evidence
-    checks = [check.result(run) for check in expectation.checks]
+    with checking_production(trace, redactor):
+        checks = [check.result(run) for check in expectation.checks]
+    records = writer.records(turns)
     for check in checks:
         redact_check(check, redactor)
     return Trial(

@@ -7,6 +7,7 @@ through the proxy, and their calls would be recorded twice.
 import inspect
 import multiprocessing.process
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -18,12 +19,14 @@ from agentic_test.dialects.handler import ModelCallHandler
 from agentic_test.patching import CallPatch, Patcher
 from agentic_test.project.settings import find_project
 from agentic_test.proxy.server import Proxy, running_proxy
+from agentic_test.redaction import credentials
 from agentic_test.wire import interception, scope
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call, Layer, is_sending
 from agentic_test.wire.messages import Response, StubResponse, without_transit_headers
 from agentic_test.wire.patch_table import check_module
 
+_ASSIGNMENT = re.compile(r"""(?<![\w-])(\w++)=["']?([^\s"';&|]+)""")
 _lock = threading.Lock()
 # A process that set-up starts goes on into the tests, and its calls go to their cassettes.
 _for_lasting_children = ExitStack()
@@ -66,6 +69,15 @@ def _innermost() -> _Children | None:
     return found[-1]
 
 
+def note_assignments(command: Any) -> None:
+    """Note the variables that a command sets itself, as in `env NAME=value program`."""
+    if not isinstance(command, list | tuple):
+        command = [command]
+    for argument in command:
+        if isinstance(argument, str | bytes):
+            credentials.note_child(dict(_ASSIGNMENT.findall(os.fsdecode(argument))))
+
+
 def _popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if children := _innermost():
         bound = inspect.signature(init).bind(*args, **kwargs)
@@ -73,6 +85,8 @@ def _popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         environment = dict(os.environ)
         if given is not None:
             environment = {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
+        credentials.note_child(environment)
+        note_assignments(bound.arguments.get("args"))
         bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
         args, kwargs = bound.args, bound.kwargs
     init(*args, **kwargs)

@@ -1,13 +1,13 @@
 """Find, read and convert cassettes and files of traces, without running anything."""
 
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentic_test.api.cassette import StrPath
 from agentic_test.cassette.interactions import Contents, Interaction, McpCall, ToolRun
-from agentic_test.cassette.options import Options
+from agentic_test.cassette.options import Options, resolve_options
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile, read_bytes
 from agentic_test.dialects.failures import outage
@@ -17,6 +17,7 @@ from agentic_test.files import save_text, shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import ResolvedMode
 from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import checking_production
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import Trace
 from agentic_test.trace.tool_calls import Run, ToolLog
@@ -86,6 +87,13 @@ def load_conversations(path: Path) -> "list[Conversation]":
 def load_traces(path: StrPath) -> list[Trace]:
     """A trace for each conversation in an OpenTelemetry export or a message log."""
     return [conversation.trace for conversation in load_conversations(Path(path))]
+
+
+def checking(trace: Trace) -> AbstractContextManager[None]:
+    """The block in which checks read a trace. What leaves a production trace is redacted."""
+    if not trace.is_imported:
+        return nullcontext()
+    return checking_production(trace, Redactor(resolve_options({}).redact))
 
 
 def is_cassette(path: Path) -> bool:

@@ -3,13 +3,15 @@
 import base64
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import chain, starmap
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
 from agentic_test.dialects.providers import known_providers
+from agentic_test.project.run import current_run
 from agentic_test.wire.messages import Request
 
 REDACTED = "[REDACTED]"
@@ -36,7 +38,7 @@ _CURSOR = re.compile(
 # A text that holds a credential has one of these in it. They are quicker to find than any pattern.
 SUSPECT_WORDS = (
     *("token", "key", "secret", "auth", "pass", "eyj", "jwt", "credential", "assertion"),
-    *("sig=", "signature", "sig%3d", "@"),
+    *("sig=", "signature", "sig%3d", "@", "cookie", "pwd=", "creds"),
 )
 
 _FIELD_IN_TEXT = re.compile(
@@ -52,10 +54,8 @@ _PAIR_IN_TEXT = re.compile(
     r"""(?:\\*["'](?i:bearer |basic )?([^\s"'\\]++)(?=\\*["'])"""
     r"""|(?i:bearer |basic )?([^\s"'\\&,;<>(){}\[\]]++)(?![(\[]))"""
 )
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*+((?:[\w+/=\s]|\\+[nr])++)(?=-----END)")
 _ENCODED_URL = re.compile(r"%3F[\w.~%+-]++", re.I)
-_NAME_BEFORE = re.compile(r"[\w-]*$")
-_JWT = re.compile(r"eyJ(?<![\w-]eyJ)[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+", re.ASCII)
+_NAME_BEFORE = re.compile(r"[\w-]*\Z")
 _URL_PASSWORD = re.compile(r"://[^\s/:@\"']*+:([^\s/@\"']++)@")
 _PASSWORD_IN_JSON = re.compile(
     r"""((?i:password|passwd|passphrase)(\\*["'])\s*:\s*\2)([^"'\\\n]+)(?=\2)"""
@@ -71,6 +71,7 @@ _PARAMETER = re.compile(
 # These parameters of a signed URL change with every call.
 _SIGNING_PARAMETER = re.compile(r"x-(?:amz|goog)-(?:date|expires|algorithm|signedheaders)", re.I)
 _CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret|passw|credential|cookie|jwt")
+_NAMES_A_CREDENTIAL = re.compile(r"(?:^|_)(?:auth|authorization|session|jwt)$|_(?:key|token)$")
 _DESCRIPTIVE_HEADER = re.compile(
     r"^(?:accept|content-|x-stainless-|amz-sdk-|x-amz-(?:date|content|target)|trace|sentry-|baggage)"
     r"|(?:^|-)(?:host|agent|connection|origin|referer|id|version|beta|model|title|date|client|name"
@@ -87,6 +88,11 @@ _VARIABLE = re.compile(r"(?:^|_)(?:(?:API)?KEY|TOKEN|SECRET)$|PASSWORD", re.I)
 FieldKind = Literal["credential", "password", "likely"]
 
 
+def in_snake_case(name: str) -> str:
+    """A name in lower case, with underscores between its words."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+
+
 @lru_cache(maxsize=4096)
 def kind_of_field(name: str) -> FieldKind | None:
     """What the name of a field, a parameter or a header says about its value.
@@ -95,7 +101,7 @@ def kind_of_field(name: str) -> FieldKind | None:
     """
     if _FIELD.fullmatch(name):
         return "credential"
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    words = in_snake_case(name)
     if _PASSWORD.fullmatch(words):
         return "password"
     if _LIKELY_CREDENTIAL.fullmatch(words) and not _CURSOR.search(words):
@@ -112,9 +118,24 @@ def in_field(name: str, value: str) -> str | None:
     return None
 
 
-def _is_words(value: str) -> bool:
+def is_words(value: str) -> bool:
     """Whether a value is a name such as billing.refunds or Europe/Oslo, or an email address."""
     return bool(re.fullmatch(r"(?:[A-Z]?[a-z]{1,14}+[_./@-]?)+", value)) and not looks_random(value)
+
+
+def is_session_cookie(name: str, value: str) -> bool:
+    """Whether a cookie may be a credential, and is not a choice such as a language."""
+    return bool(_SESSION_COOKIE.search(name)) or not is_words(value)
+
+
+def is_credential_header(name: str) -> bool:
+    """Whether a header's name alone says that it holds a credential."""
+    if kind_of_field(name):
+        return True
+    lowered, words = name.lower(), in_snake_case(name)
+    if _DESCRIPTIVE_HEADER.search(lowered) or _MAY_HOLD_A_NAME.search(lowered):
+        return False
+    return bool(_NAMES_A_CREDENTIAL.search(words)) and not _CURSOR.search(words)
 
 
 def in_header(name: str, value: str) -> tuple[str, ...]:
@@ -123,8 +144,8 @@ def in_header(name: str, value: str) -> tuple[str, ...]:
         return ()
     if name == "cookie":
         cookies = (pair.strip().partition("=") for pair in value.split(";"))
-        return tuple(v for n, _, v in cookies if _SESSION_COOKIE.search(n) or not _is_words(v))
-    if _MAY_HOLD_A_NAME.search(name) and not kind_of_field(name) and _is_words(value):
+        return tuple(v for n, _, v in cookies if is_session_cookie(n, v))
+    if _MAY_HOLD_A_NAME.search(name) and not kind_of_field(name) and is_words(value):
         return ()
     if not (_CREDENTIAL_HEADER.search(name) or _OPAQUE.fullmatch(value)):
         return ()
@@ -136,7 +157,7 @@ def in_header(name: str, value: str) -> tuple[str, ...]:
     if scheme.lower() == "basic":
         try:
             user, _, password = base64.b64decode(token).decode().partition(":")
-            return token, password, "" if _is_words(user) else user
+            return token, password, "" if is_words(user) else user
         except ValueError:
             return (token,)
     return (token,) if " " not in scheme else (value,)
@@ -198,14 +219,10 @@ def _in_pairs(text: str) -> Iterator[str]:
 
 
 def in_text(text: str) -> Iterator[str]:
-    """The credentials inside a text: in named fields, JSON web tokens, and URLs."""
+    """The credentials inside a text: in named fields and in URLs."""
     lowered = text.lower()
     if any(word in lowered for word in SUSPECT_WORDS):
-        yield from in_credential_fields(text)
         yield from _in_pairs(text)
-        yield from _JWT.findall(text)
-        if "PRIVATE KEY" in text:
-            yield from _PRIVATE_KEY.findall(text)
         for query in _ENCODED_URL.findall(text):  # A URL inside another one's query.
             yield from _in_pairs(unquote(query))
         yield from filter(looks_random, _URL_PASSWORD.findall(text))
@@ -224,25 +241,47 @@ def in_key_variables() -> Iterator[str]:
 
 # The environment and the providers at the last search, and what it found.
 _last_search: tuple[object, tuple[str, ...]] = None, ()
+_children_lock = threading.Lock()
+
+
+class _OfChildren:
+    """The secrets in the variables of a run's child processes, which may outlive a cassette."""
+
+    secrets: tuple[str, ...] = ()
+
+
+def note_child(variables: Mapping[str, str]) -> None:
+    """Treat the variables of a child process as our own, for the rest of the run."""
+    known = current_run().part(_OfChildren)
+    with _children_lock:
+        known.secrets = tuple(dict.fromkeys((*known.secrets, *in_variables(variables))))
 
 
 def in_environment() -> tuple[str, ...]:
-    """The providers' keys, and the random-looking values of variables named like a secret."""
+    """The secrets in the variables of this process and of its children."""
     global _last_search
     # Each call asks, and comparing the encoded variables is many times quicker than reading them.
     state = dict(getattr(os.environ, "_data", os.environ)), known_providers()
     if (last := _last_search)[0] != state:
-        last = _last_search = state, tuple(filter(None, _search_environment()))
-    return last[1]
+        last = _last_search = state, tuple(in_variables(dict(os.environ)))
+    return last[1] + current_run().part(_OfChildren).secrets
 
 
-def _search_environment() -> Iterator[str]:
-    yield from in_key_variables()
-    yield from (os.environ.get(name, "") for name in known_providers().token_variables)
-    for name in filter(_VARIABLE.search, list(os.environ)):
-        value = os.environ.get(name, "").strip()
-        if looks_random(value) or "PRIVATE KEY-----" in value:
-            yield value
+def in_variables(variables: Mapping[str, str]) -> Iterator[str]:
+    """The providers' keys, and the values of the variables that are named like a secret."""
+    providers = known_providers()
+    names = (*providers.key_variables, *providers.token_variables)
+    yield from filter(None, map(variables.get, names))
+    for name, value in variables.items():
+        passwords = _URL_PASSWORD.findall(value)
+        if _VARIABLE.search(name):
+            value = value.strip()
+            if looks_random(value) or "PRIVATE KEY-----" in value:
+                yield value
+            elif name.upper().endswith("PASSWORD") and not _NOT_A_SECRET.search(value):
+                passwords.append(value)
+        # A person may have chosen a password. One that is a name may also be the database's.
+        yield from (one for one in passwords if not re.fullmatch(r"[a-z]+(?:[_-][a-z]+)?", one))
 
 
 # Telling a value that looks generated, such as a key, from one that a person chose as a name.

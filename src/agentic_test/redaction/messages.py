@@ -4,16 +4,21 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from agentic_test.errors import CassetteError
 from agentic_test.redaction.redactor import Redactor
+from agentic_test.trace.model import Trace
 from agentic_test.trace.nodes import plain
+from agentic_test.wire.bodies import JsonBody
+
+T = TypeVar("T")
 
 _ESCAPE = re.compile(r"""\\+(?:u([\da-fA-F]{4})|x([\da-fA-F]{2})|([nrt"'/]))""")
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 
 _current: ContextVar[Redactor | None] = ContextVar("agentic_test_redactor", default=None)
+_for_judges: ContextVar[Redactor | None] = ContextVar("agentic_test_for_judges", default=None)
 
 
 @contextmanager
@@ -24,6 +29,30 @@ def redacting_with(redactor: Redactor) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def checking_production(trace: Trace, redactor: Redactor) -> Iterator[None]:
+    """Redact what a block quotes from a production trace, in messages and for judges."""
+    # A field in one step may show that a word in another is a secret.
+    learner = Redactor(secrets=redactor.secrets)
+    for call in trace.calls:
+        learner.request_body(JsonBody(call.request), is_service_call=False)
+        tools = [[tool.arguments, tool.result] for tool in call.tool_calls]
+        learner.result(plain([call.text, tools]))
+    token = _for_judges.set(redactor)
+    try:
+        with redacting_with(redactor):
+            yield
+    finally:
+        _for_judges.reset(token)
+
+
+def for_judge(value: T) -> T:
+    """A text or a JSON value as a judge or an embedder may see it. Only production's change."""
+    if redactor := _for_judges.get():
+        value = redactor.data(value)
+    return value
 
 
 def _unescape(found: re.Match[str]) -> str:

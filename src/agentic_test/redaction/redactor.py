@@ -12,8 +12,7 @@ from agentic_test.dialects.base import Route
 from agentic_test.dialects.failures import RETRY_HEADER
 from agentic_test.dialects.json_access import Json, text
 from agentic_test.dialects.providers import known_providers
-from agentic_test.redaction import RedactFunction, credentials
-from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction import RedactFunction, credentials, key_forms, places
 from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, Position
 from agentic_test.redaction.responses import redacted_body
 from agentic_test.redaction.values import MANY, Secrets, ValueRedactor
@@ -190,6 +189,7 @@ class Redactor:
             or any(map(raw.__contains__, self._secret_bytes))
             or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
             or b"\\u" in raw
+            or key_forms.may_hold_key(raw.decode("latin-1"))
             or any(secret.isdigit() for secret in self._secret_bytes)
         )
 
@@ -236,6 +236,8 @@ class Redactor:
             elif secret := credentials.in_field(name, value):
                 self.secrets.learn([secret])
                 stored[name] = self.secrets.scrub(value)
+            elif places.place_of(name) == "header":
+                (stored[name],) = self._answers.value({name: value}).values()
             elif re.match(r"\w+://[^/\s]*@", value):
                 stored[name] = self.url(value, is_service_call=True)
             else:
@@ -246,11 +248,5 @@ class Redactor:
 
 
 def for_plain_text(redact: RedactFunction | None) -> Redactor:
-    """A redactor for text from another machine, whose keys are known to us only by their form."""
-    keys = known_providers().key_pattern
-
-    def without_keys(text: str) -> str:
-        text = keys.sub(REDACTED, text)
-        return redact(text) if redact else text
-
-    return Redactor(without_keys)
+    """A redactor for text from another machine, such as a production trace."""
+    return Redactor(redact)

@@ -127,7 +127,7 @@ def _redact_other_texts(
     # A text may go on in another block. That is too loose a link for `redact=`, which could then
     # join the arguments of two tool calls, but not for a known credential.
     for text in by_name.values():
-        _redact_across(text, redactor.secrets.scrub)
+        _redact_across(text, redactor.secrets.scrub_known)
 
 
 def _redact_event(event: Event, position: Position, redactor: ValueRedactor) -> Event:

@@ -9,11 +9,11 @@ import re
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import CassetteError
-from agentic_test.redaction import RedactFunction, credentials
+from agentic_test.redaction import RedactFunction, credentials, key_forms, places
 from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
 from agentic_test.wire.jsontext import NOT_JSON, parse
@@ -58,7 +58,27 @@ class Secrets:
             self.removed.add(value)
         return REDACTED
 
+    def hide(self, text: str, found: list[places.Found]) -> str:
+        """The text without the secrets that their place gave away. Long ones are also learned."""
+        if not found:
+            return text
+        pieces, done = list[str](), 0
+        for start, end, may_be_a_name in sorted(found):
+            if start >= done:
+                secret = text[start:end]
+                if looks_random(secret) or not (may_be_a_name or secret.isalpha()):
+                    self.learn([secret, unquote(secret)])
+                pieces += text[done:start], self.remove(secret)
+            done = max(done, end)
+        return "".join([*pieces, text[done:]])
+
     def scrub(self, text: str) -> str:
+        """The text without the known credentials, and without anything in the form of a key."""
+        if len(text) >= MIN_LENGTH:
+            self.learn(key for _, key in key_forms.keys_in(text))
+        return self.scrub_known(text)
+
+    def scrub_known(self, text: str) -> str:
         """The text with every known credential replaced."""
         if len(text) < MIN_LENGTH:
             return text
@@ -99,6 +119,9 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # With these keys, a stored value says what type it has.
 _TYPE_KEYS = ("$type", "$value", "$base64")
 _NAMES = ("token", "key", "secret", "auth", "pass")
+# Under these, a schema describes a field and does not hold its value.
+_SCHEMA_FIELDS = ("properties", "$defs", "definitions")
+_ESCAPED_PASSWORD = re.compile(r'ass(?:word|wd|phrase)":\s*"[^"\\]*+\\')
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
 # In JSON text: a text or a number, with its key if it has one.
@@ -116,6 +139,8 @@ class ValueRedactor:
 
     def __init__(self, redact: RedactFunction | None, secrets: Secrets, *, answers: bool) -> None:
         self.secrets, self._redact, self._answers = secrets, redact, answers
+        self._places = places.Places(secrets.hide, sent=False)
+        self._places_in_user_data = places.Places(secrets.hide, sent=not answers)
         # Set if `redact` changed its own output.
         self.unstable = False
         # Fields that are already redacted, each as the id of its object and its key.
@@ -149,6 +174,10 @@ class ValueRedactor:
         return name
 
     def _field(self, holder: Json, key: str, value: Any, position: Position) -> Any:
+        if position.is_user_data:
+            value = self._places_in_user_data.field(key, value)
+        elif position.field not in _SCHEMA_FIELDS and places.place_of(key):
+            value = self._places.field(key, value)
         if isinstance(value, str):
             return self._text_field(holder, key, value, position)
         if not isinstance(value, dict | list):
@@ -183,6 +212,7 @@ class ValueRedactor:
                 data = self.secrets.scrub_bytes(base64.b64decode(value, validate=True))
                 return base64.b64encode(data).decode()
         if kind := credentials.kind_of_field(key):
+            self.secrets.learn(key_forms.keys_in_field(key, value))
             if secret := credentials.in_field(key, value):
                 # A word such as "configuration" may stand for a password, and for much else.
                 if kind != "password" or not secret.isalpha():
@@ -190,6 +220,8 @@ class ValueRedactor:
                 return self.secrets.remove(secret)
             if kind == "credential" and not position.is_user_data:
                 return REDACTED
+            if kind == "password" and _is_passphrase(value):
+                self.secrets.learn([value])
             if kind == "password" and value and (not self._answers or _is_passphrase(value)):
                 return self.secrets.remove(value)
         if position.is_protocol(holder, key, value):
@@ -210,7 +242,9 @@ class ValueRedactor:
         """A text without credentials and without what `redact=` removes."""
         if len(text) >= MIN_LENGTH:
             self.secrets.learn(credentials.in_text(text))
-            text = self.secrets.scrub(text)
+            if "\\" in text and _ESCAPED_PASSWORD.search(text):
+                self._learn_from_json(text)
+            text = self._without_placed_secrets(self.secrets.scrub(text))
             if not self._answers:
                 for start, end in reversed(list(credentials.passwords_in(text))):
                     text = text[:start] + self.secrets.remove(text[start:end]) + text[end:]
@@ -227,6 +261,11 @@ class ValueRedactor:
                 return text
         return self._apply_redact(text)
 
+    def _without_placed_secrets(self, text: str) -> str:
+        if found := places.in_text(text):
+            return self.secrets.scrub_known(self.secrets.hide(text, found))
+        return text
+
     def _literal(self, literal: str) -> str:
         if not (self._redact or "\\" in literal):
             return literal
@@ -241,11 +280,15 @@ class ValueRedactor:
             scalar = _rewritten(scalar, old, self._number(old))
         return (key and self._literal(key)) + colon + scalar
 
+    def _learn_from_json(self, text: str) -> None:
+        """Learn the credentials that a pattern cannot see: in lists, objects and escapes."""
+        if is_json_document(text):
+            ValueRedactor(None, self.secrets, answers=True).value(parse(text))
+
     def json_text(self, text: str) -> str:
         """JSON that is all user data, redacted in place, so that its spacing and escapes stay."""
-        if any(map(text.lower().__contains__, _NAMES)) and (whole := parse(text)) is not NOT_JSON:
-            # It learns the credentials in lists and objects, whose names the pattern cannot see.
-            ValueRedactor(None, self.secrets, answers=True).value(whole)
+        if any(map(text.lower().__contains__, _NAMES)):
+            self._learn_from_json(text)
 
         def redact(found: re.Match[str]) -> str:
             key, colon, scalar = found.groups(default="")
@@ -254,7 +297,7 @@ class ValueRedactor:
                 scalar = _rewritten(scalar, old, self._field({}, name, old, USER_DATA))
             return (key and _rewritten(key, name, self.text(name))) + colon + scalar
 
-        return _SCALAR.sub(redact, text)
+        return _SCALAR.sub(redact, self.secrets.hide(text, places.in_text(text)))
 
     def _apply_redact(self, text: str) -> str:
         if not self._redact:

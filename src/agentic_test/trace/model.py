@@ -173,6 +173,8 @@ class Trace:
         self, source: Callable[[], Sequence[ObservedCall]] = tuple, tool_log: ToolLog | None = None
     ) -> None:
         self._source, self._tool_log = source, tool_log or ToolLog()
+        # True if it was read from a file of traces, which nothing has redacted.
+        self.is_imported = False
         self._changes_marked = 0
         self._last_read = _Read([], [], [])
 
@@ -247,7 +249,9 @@ class Trace:
 
     def snapshot(self) -> "Trace":
         """A copy that no longer grows, and that keeps no cassette or handler in memory."""
-        return Trace(partial(tuple, list(self._source())), self._tool_log.copy())
+        copy = Trace(partial(tuple, list(self._source())), self._tool_log.copy())
+        copy.is_imported = self.is_imported
+        return copy
 
     def __repr__(self) -> str:
         return f"<Trace of {self.steps} steps, tools {[call.name for call in self.tool_calls]}>"

@@ -25,7 +25,7 @@ from agentic_test.cli.revisions import current_commit
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
-from agentic_test.redaction.redactor import for_plain_text
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport
 
@@ -46,7 +46,7 @@ def score(
     if cassette and cassette.resolve() in map(Path.resolve, [*traces, checks]):
         problems.append(f"--cassette: {shown(cassette)} is an input. Choose another path.")
     raise_problems(problems)
-    redactor = for_plain_text(resolve_options({}, project).redact)
+    redactor = Redactor(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     run.kind, run.commit = "traces", current_commit(project.root)
     for path in dict.fromkeys(traces):

@@ -16,6 +16,7 @@ from pathlib import Path
 import click
 
 from agentic_test.api.cassette import opened
+from agentic_test.api.children import note_assignments
 from agentic_test.api.whole_run import whole_run
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import resolve_options
@@ -25,6 +26,7 @@ from agentic_test.cli.output import FAILED, echo, echo_error
 from agentic_test.errors import CassetteError, InputError
 from agentic_test.project.settings import find_project
 from agentic_test.proxy.server import proxied_environment
+from agentic_test.redaction.messages import redact_message
 
 _GRACE_SECONDS = 10
 _SIGNALS = [
@@ -70,10 +72,10 @@ def exec_command(
 ) -> None:
     """Run COMMAND with its model calls on a cassette, through a loopback proxy."""
     project, code, stopped_by = find_project(), FAILED, 0
-    remedy = shlex.join(
-        ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--", *command]
-    )
     with whole_run(mode, project), warnings.catch_warnings(record=True) as warned:
+        note_assignments(command)
+        words = ["agentic-test", "exec", "--mode", "update", "--cassette", str(path), "--"]
+        remedy = shlex.join([*words, *map(redact_message, command)])
         options = resolve_options({}, project)._replace(remedy=remedy)
         recorder = opened(
             Recorder(Source(path), options._replace(tools=(), mcp=False, subprocesses=False))

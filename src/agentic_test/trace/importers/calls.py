@@ -87,7 +87,9 @@ class LoggedCall:
 
 def conversation_of(name: str, calls: Sequence[LoggedCall]) -> Conversation:
     """The conversation of these calls, which are in order."""
-    return Conversation(name, Trace(partial(tuple, [call.observed() for call in calls])))
+    trace = Trace(partial(tuple, [call.observed() for call in calls]))
+    trace.is_imported = True
+    return Conversation(name, trace)
 
 
 class UnreadableMessage(Exception):

@@ -1,0 +1,68 @@
+"""Find the credentials that their form gives away, wherever they stand.
+
+Redaction removes these and `cassette check` reports them, so the two cannot disagree.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from agentic_test.dialects.providers import known_providers
+from agentic_test.redaction import credentials
+
+# Providers list the patterns of their own keys.
+_FORMS = {
+    "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
+    "an access token": r"(?:gh[pousr]|github_pat|hf)_\w{30,}|(?:xox[abprs]-|ya29\.)[\w-]{20,}",
+    "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{19,}[\w~+/-]=*",
+    "a JSON web token": r"eyJ(?<![\w-]{11})[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+",
+}
+# A key does not start inside a word. An escape such as \n or %20 is not part of a word.
+_START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[23][\dA-F]))"
+_PRIVATE_KEY = re.compile(
+    r"PRIVATE KEY-----(?:\s|\\+[nr]|(?:Proc-Type|DEK-Info): [\w,-]+)*+"
+    r"((?:[\w+/=\s]|\\+[nr])++(?=-----END)|(?:[A-Za-z\d+/=]{40,}+(?:\s|\\+[nr])*+)++)"
+)
+# Such as the model xai-grok-4-fast-reasoning, or the function hf_hub_download_with_retries.
+_NAME = re.compile(r"(?:(?:[a-z]{1,14}+\d{0,2}+|\d{1,4}+[a-z]?+)(?:[_-]|$))++")
+_BASE64 = re.compile(r"[A-Za-z\d+/]{64}")
+_FIELD_WORDS = ("token", "key", "secret", "authorization")
+
+
+@lru_cache(maxsize=4)
+def _patterns(provider_keys: str) -> tuple[re.Pattern[str], dict[str, re.Pattern[str]]]:
+    """One quick pattern for the start of any form, and the exact pattern of each."""
+    forms = {"an API key": provider_keys, **_FORMS}
+    exact = {kind: re.compile(f"{_START}(?:{form})", re.ASCII) for kind, form in forms.items()}
+    # Without its lookaheads, the search takes linear time.
+    starts = re.sub(r"\(\?[=!][^()]*\)", "", "|".join(forms.values()))
+    return re.compile(starts, re.ASCII), exact
+
+
+def may_hold_key(text: str) -> bool:
+    """A quick test that rules out most texts. It does not know private keys and named fields."""
+    return bool(_patterns(known_providers().key_pattern.pattern)[0].search(text))
+
+
+def keys_in(text: str) -> Iterator[tuple[str, str]]:
+    """Each credential in a text, after the words for its kind."""
+    if may_hold_key(text):
+        for kind, pattern in _patterns(known_providers().key_pattern.pattern)[1].items():
+            for found in pattern.finditer(text):
+                key, start = found[0].removeprefix("Bearer "), found.start()
+                # Base64 can look like a key by chance.
+                by_chance = key.isalnum() and _BASE64.fullmatch(text, max(start - 64, 0), start)
+                if not (by_chance or _NAME.fullmatch(key)):
+                    yield kind, key
+    if "PRIVATE KEY" in text:
+        bodies = _PRIVATE_KEY.findall(text)
+        yield from (("a private key", b) for b in bodies if len(b) >= credentials.MIN_LENGTH)
+    if any(map(text.lower().__contains__, _FIELD_WORDS)):
+        yield from (("a credential field", key) for key in credentials.in_credential_fields(text))
+
+
+def keys_in_field(name: str, value: str) -> list[str]:
+    """The credential with which a field such as `api_key` begins, whatever follows it."""
+    if credentials.kind_of_field(name) != "credential":
+        return []
+    return credentials.in_credential_fields(f'"{name}": "{value}"')
