@@ -118,6 +118,8 @@ def test_check_finds_damage_incomplete_files_and_credentials(server):
     for name, stream in (("plain", False), ("streamed", True)):
         with use_cassette(f"cassettes/{name}.json"):
             post(server, body("a", stream=stream))
+        older = Path(f"cassettes/{name}.json")
+        older.write_text(older.read_text().replace("[REDACTED]", key))
     with pytest.raises(KeyError), use_cassette("cassettes/short.json"):
         server.answer = echo
         say(server, "a")

@@ -93,6 +93,11 @@ def test_the_user_still_counts_and_the_password_does_not(path):
         call("bob", PW)
 
 
+def test_a_header_that_an_older_recording_lacks_as_a_whole_still_matches():
+    headers = {"Authorization": f"Bearer {TAIL}"}
+    assert Redactor().data(headers) == {"Authorization": "[REDACTED]"}
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -118,6 +123,8 @@ def test_a_short_secret_is_removed_only_where_it_stands(text):
         '{"url":"http://localhost:8000","mail":"ann@shop.example"}',
         "Authorization: Bearer <token>\nAuthorization: Basic plans need none.",
         'headers = {"Authorization": f"Bearer {token}", "X-Api-Key": api_key}',
+        'headers = make(api_key=settings.get("api_key")), ("X-API-Key", "X-Tenant-Id")',
+        "http://localhost:8000\nann@shop.example",
         "get(url, auth=(user, password), cookies=jar)",
         "Cookie: chocolate chip. The author: Ann. auth: required",
         "xai-grok-4-fast-non-reasoning, hf_hub_download_with_retry_and_backoff",

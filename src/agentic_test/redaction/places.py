@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from agentic_test.redaction import credentials
-from agentic_test.redaction.credentials import REDACTED, is_words, looks_random
+from agentic_test.redaction.credentials import is_words, looks_random
 from agentic_test.redaction.literals import Quoted, read_literal
 
 Place = Literal["auth", "cookies", "headers", "metadata", "header"]
@@ -35,7 +35,7 @@ _SECRET_OF_A_LOGIN = re.compile(
 )
 _SCHEME = re.compile(r"(?:bearer|basic|token|digest|bot|api-?key|negotiate|ntlm) +", re.I)
 _NO_SECRET = re.compile(r"none|basic|bearer|digest|oauth[12]?|true|false|required|optional", re.I)
-# Code and manuals have these in the place of a secret.
+# Code, manuals and redacted texts have these in the place of a secret.
 _TEMPLATE = re.compile(
     r"\$?\{.*\}|\$\(.*\)|\$[A-Z_][A-Z\d_]*|<.*>|\[[A-Za-z_ -]+\d*\]|%s|%\(\w+\)s|%\w+%|\W*|[xX]{3,}"
     r"|YOUR[A-Z_-]+"
@@ -45,7 +45,8 @@ _COOKIE_ATTRIBUTE = re.compile(r"path|domain|expires|max.?age|same.?site|priorit
 
 _URL_PASSWORD = re.compile(
     # A port is no password, and neither is an image's tag.
-    r"""://(?:[^\s/:@"'\[?#]*+|\[REDACTED\]):(?!\d+[/?#;,)\]]|[^\s/]*[}>]/|port/)"""
+    r"""://(?:[^\s/:@"'\[?#]*+|\[REDACTED\]):(?!\\n|port/|[^\s/]*[}>]/)"""
+    r"""(?!\d+(?:[/?#;,)\]'\\<>|]|[^\x00-\x7f]))"""
     r"""([^\s/"]{1,256}|[^\s@"'\\]{1,256})@(?!sha256:)"""
     r"""|://[\w.+-]++@[\w.-]++:(?!\d+[?#;,)\]])([^\s/"']{1,256})@"""
 )
@@ -61,6 +62,7 @@ _HEADER_LINE = re.compile(
     r"""[^\s=;"'\\]+=[^\s;"'\\`]*(?:; ?[^\s=;"'\\]+=[^\s;"'\\`]*)*(?<!,)"""
     rf"""|(?i:{_SCHEME.pattern})?+[^\s"'\\`,;()]++(?!\()"""
 )
+_HEADER_NAME = re.compile(r"(?i:x(?:-[a-z]+)+|authorization|cookie)|[A-Z][a-z]+(?:-[A-Z][a-z]+)+")
 _LINE_END = re.compile(r"""[ \t]*(?:[\r\n"'`\\]|$)""")
 _LOWER_CASE = str.maketrans("ABCDEFGHIJKLMNOPQRSTUVWXYZ", "abcdefghijklmnopqrstuvwxyz")
 
@@ -89,7 +91,7 @@ def place_of(name: str) -> Place | None:
 
 
 def _is_secret(value: str) -> bool:
-    return REDACTED not in value and not _TEMPLATE.fullmatch(value)
+    return not _TEMPLATE.fullmatch(value)
 
 
 def _is_plain(value: str) -> bool:
@@ -237,7 +239,7 @@ def _may_be_a_password(value: str) -> bool:
     """Whether a text is "user:password" or one odd word, and no name, version, path or sentence."""
     if re.fullmatch(r"[\w.@-]+:[^\s/]+", value):
         return True
-    return not (_is_plain(value) or re.search(r"/|^[\^~v]?\d+\.|\.\w+$|^\d{1,3}$", value))
+    return not (_is_plain(value) or re.search(r"/|^[,\]}]|^[\^~v]?\d+\.|\.\w+$|^\d{1,3}$", value))
 
 
 # A recorded result wraps what is not JSON, such as a tuple or a dataclass, with its type's name.
@@ -312,7 +314,12 @@ def in_text(text: str) -> list[Found]:
         if "," in between:  # It may be a pair, or only two items of a list.
             value = read_literal(text, at)
             is_pair = re.search(r"""[(\[]\s*b?["']$""", text[max(start - 20, 0) : start])
-            if is_header and is_pair and isinstance(value, str) and not place_of(value):
+            if (
+                is_header
+                and is_pair
+                and isinstance(value, str)
+                and not _HEADER_NAME.fullmatch(value)
+            ):
                 places.field(name, value)
         elif (value := read_literal(text, at)) is not None:
             places.field(name, value)

@@ -121,7 +121,9 @@ class Redactor:
         return self.text(path)
 
     def _parameter(self, name: str, value: str, is_service_call: bool, unread: bool) -> str:
-        if credentials.may_be_an_id(name) and not credentials.is_plain_id(name, value):
+        if credentials.is_plain_id(name, value):
+            return self.text(value)
+        if credentials.may_be_an_id(name):
             return credentials.REDACTED  # It shows that any value may stand here, even a short one.
         if is_service_call or (unread and not _PROVIDER_ID.fullmatch(value)):
             (value,) = self._values.value({name: value}).values()

@@ -122,6 +122,7 @@ _NAMES = ("token", "key", "secret", "auth", "pass")
 # Under these, a schema describes a field and does not hold its value.
 _SCHEMA_FIELDS = ("properties", "$defs", "definitions")
 _ESCAPED_PASSWORD = re.compile(r'ass(?:word|wd|phrase)":\s*"[^"\\]*+\\')
+_ONLY_A_SCHEME = re.compile(rf"(?i:bearer|basic|token) {re.escape(REDACTED)}")
 _DECIMALS = re.compile(r"(?<=\d)\.\d+(?=\s*[,\]}])")
 _STRING_LITERAL = re.compile(_STRING)
 # In JSON text: a text or a number, with its key if it has one.
@@ -218,6 +219,8 @@ class ValueRedactor:
                 if kind != "password" or not secret.isalpha():
                     self.secrets.learn([secret])
                 return self.secrets.remove(secret)
+            if not self._answers and _ONLY_A_SCHEME.fullmatch(value):
+                return REDACTED
             if kind == "credential" and not position.is_user_data:
                 return REDACTED
             if kind == "password" and _is_passphrase(value):
