@@ -62,6 +62,8 @@ class CallRecord:
     is_staged: bool = False
     # For a call that went live although it has a recording: that recording.
     earlier: Interaction | None = None
+    # The request before redaction, if that changed it. A tool call may need a value from it.
+    sent: AnyRequest | None = None
     _result: Interaction | None = None
 
     @property

@@ -117,6 +117,8 @@ class HttpExchange(Struct, frozen=True, eq=False):
     response: Response
     purpose: str = ""
     allows: tuple[Allowance, ...] = ()
+    # For a placeholder in a tool call, the places where the test holds its value.
+    held: dict[str, tuple[str, ...]] = {}
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""

@@ -167,6 +167,8 @@ class Lookup:
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts
+        # The recordings whose tool calls take a value from the test.
+        self.holding = [exchange for exchange in contents.exchanges if exchange.held]
         self.tolerant: TolerantSearch | None = None
         self.stale_search: StaleSearch | None = None
         self.shortcut = None

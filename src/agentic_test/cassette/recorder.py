@@ -206,16 +206,23 @@ class Recorder(ModelCallHandler, SleepHandler):
         self, call: Call, request: RecordedRequest, guess: int | None
     ) -> StubResponse | None:
         collector = call.watch()
+        if self.lookup.holding:
+            from agentic_test.cassette.held_values import held_credentials
+
+            self.redactor.learn(held_credentials(self.lookup.holding, request))
         wanted = Wanted(request, self.redactor, sent=call.request, guess=guess)
         recording = self._begin(wanted, call.purpose, collector).recording
         if not isinstance(recording, HttpExchange):
             return None
         collector.replayed = True
+        response = recording.response
+        if recording.held:
+            from agentic_test.cassette.held_values import restored
+
+            response = restored(recording, self.calls)
         if not recording.response.cut:
-            return StubResponse(recording.response)
-        return StubResponse(
-            recording.response, lambda: self.fail(self.lookup.read_too_far(recording))
-        )
+            return StubResponse(response)
+        return StubResponse(response, lambda: self.fail(self.lookup.read_too_far(recording)))
 
     def _begin(
         self, wanted: Wanted, why: str, progress: CallProgress, *, runs_anyway: bool = False
@@ -247,6 +254,8 @@ class Recorder(ModelCallHandler, SleepHandler):
         else:
             call = self.log.add(match.request, why, progress, match.recording)
             call.is_staged = match.is_staged
+        if (self.lookup.holding or not self.replay_only) and wanted.request != call.request:
+            call.sent = wanted.request
         call.is_shared = self.lookup.is_shared(wanted.request)
         if not self.lookup.source.is_vcr:  # vcrpy's own modes mix what is real and replayed.
             self.effects.note(call, runs_anyway=runs_anyway)

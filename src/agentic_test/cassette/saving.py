@@ -352,8 +352,11 @@ class Saver:
         self, calls: AnsweredCalls, kept: Sequence[Interaction] = ()
     ) -> list[Interaction]:
         """Some calls in a stable order, followed by earlier recordings that are `kept`."""
+        from agentic_test.cassette.held_values import with_held_values
+
         matcher, now, timed = self._lookup.index.matcher, tick(), []
-        for call, result in calls:
+        for call, answer in calls:
+            result = with_held_values(call, answer, self._log, self._lookup.redactor().secrets)
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
@@ -370,6 +373,8 @@ class Saver:
 
     def _write(self, contents: Contents) -> None:
         """Write the file, and warn if it may not replay as its author expects."""
+        from agentic_test.cassette.held_values import tools_given_placeholders
+
         file, name, warn = self._file, self._lookup.name, self._traffic.warn
         file.write(contents)
         self._recorded = len(self._new)
@@ -378,10 +383,11 @@ class Saver:
                 f"redact= is not idempotent in {name}: redacting twice must equal redacting "
                 "once, because replayed answers come back as history and would no longer match."
             )
-        if tools := {tool for pair in self._new for tool in _with_redacted_arguments(*pair)}:
+        if tools := tools_given_placeholders(self._new, self._log, self._lookup.redactor().secrets):
             warn(
                 f"Redaction changed the arguments of a call to {', '.join(sorted(tools))} in "
-                f"{name}. On replay the tool gets the redacted arguments."
+                f"{name}, and the test does not hold the value. On replay the tool gets the "
+                "redacted arguments."
             )
         if file.is_vcr and file.given.exists() and not file.is_expected_to_move:
             warn(
@@ -467,16 +473,3 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
         if has_more or any(use.recorded for use in uses):
             facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
             file.write(Contents(kept, facts=_joined(facts)))
-
-
-def _with_redacted_arguments(call: CallRecord, stored: Interaction) -> list[str]:
-    """The tools that an answer calls with arguments which redaction has changed."""
-    live = call.outcome()
-    if not (isinstance(live, HttpExchange) and isinstance(stored, HttpExchange)):
-        return []
-    if live.request.is_service_call or live.response.body == stored.response.body:
-        return []
-    before, after = live.observed().reply, stored.observed().reply
-    if not (before and after):
-        return []
-    return [old.name for old, new in zip(before.asks, after.asks, strict=False) if old != new]

@@ -157,6 +157,8 @@ def _write_interaction(interaction: Interaction, ids: Ids) -> Json:
         stored_exchange["purpose"] = interaction.purpose
     if isinstance(interaction, HttpExchange) and interaction.allows:
         stored_exchange["allows"] = list(interaction.allows)
+    if isinstance(interaction, HttpExchange) and interaction.held:
+        stored_exchange["held"] = {name: list(some) for name, some in interaction.held.items()}
     return stored_exchange | {"request": request, "response": response}
 
 
@@ -278,6 +280,7 @@ def _read_interaction(stored: StoredExchange[Any]) -> Interaction:
         Response(response.status, response.headers, response_body, response.cut),
         stored.purpose,
         stored.allows,
+        stored.held,
     )
 
 

@@ -109,6 +109,7 @@ class StoredExchange(_Strict, Generic[E]):
     id: str = ""
     purpose: str = ""
     allows: tuple[Allowance, ...] = ()
+    held: dict[str, tuple[str, ...]] = {}
 
 
 class StoredFile(_Strict, Generic[E]):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from agentic_test.api.reading import checking
 from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
 from agentic_test.evals.agents import text_of
 from agentic_test.evals.checks import answer, judged, limits, metrics, tools
@@ -236,8 +237,9 @@ def _failures(trace: Trace, checks: Sequence[Check], answer: Any) -> str:
         asked = [m.text for call in calls[-1:] for m in call.messages if m.role == "user"]
         reply = text_of(output)
         run.turns.append(Turn("".join(asked[-1:]), reply, status_of(reply), output))
-    results = (check.result(run) for check in checks)
-    failed = [f"- {result.reason}" for result in results if result.weight and not result.passed]
+    with checking(trace):
+        results = (check.result(run) for check in checks)
+        failed = [f"- {redact_message(r.reason)}" for r in results if r.weight and not r.passed]
     if not failed:
         return ""
     return "\n".join([f"{len(failed)} of {len(checks)} checks failed:", *failed])

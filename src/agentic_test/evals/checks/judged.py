@@ -26,7 +26,7 @@ from agentic_test.evals.checks.nodes import Address, as_compact_text
 from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
 from agentic_test.evals.judging.models import delimited, libraries_of_model
 from agentic_test.evals.results.records import Evidence, Judgement
-from agentic_test.redaction.messages import redact_message, safe_to_show
+from agentic_test.redaction.messages import for_judge, redact_message, safe_to_show
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import plain
 
@@ -78,7 +78,7 @@ def _pieces_of_evidence(run: AgentRun, *, redacted: bool) -> list[Evidence]:
     # The call that wrote most of the answer, or else the last. A later one may be a guard.
     call = max(reversed(all_calls(run)), key=lambda call: _share_of(answer, call))
     return [
-        Evidence(source=source, text=as_text(safe_to_show(value) if redacted else value))
+        Evidence(source=source, text=as_text(safe_to_show(value) if redacted else for_judge(value)))
         for source, value in _given_to(call, answer)
     ]
 
@@ -245,7 +245,7 @@ class Faithful(AsksJudge, Measure):
         return f"{self.share} of the answer's claims are supported"
 
     def examine(self, run: AgentRun) -> Finding:
-        if not (sentences := sentences_of(answer_of(run))):
+        if not (sentences := sentences_of(for_judge(answer_of(run)))):
             raise NoEvidence("the answer has no words")
         support = support_of(self.judge, sentences, _evidence_of(run), run)
         claims = len(support) - support.count(None)

@@ -19,7 +19,7 @@ from agentic_test.evals.judging.models import (
     objects_in,
 )
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.redaction.messages import excerpt
+from agentic_test.redaction.messages import excerpt, for_judge
 from agentic_test.wire import scope
 
 T = TypeVar("T")
@@ -199,6 +199,7 @@ class Judge(LanguageModel):
         `asked` is the message that the text answers. Inside a check, pass the `AgentRun` as
         `caller`.
         """
+        text, asked = for_judge(text), for_judge(asked)
         tag, data = delimited("judged_text", text)
         parts = [f"Rubric: {rubric}", data]
         if asked:
@@ -288,6 +289,7 @@ def ask_judge(
     if isinstance(judge, Judge):
         given: Any = judge.verdict(rubric, text, scored=scored, asked=asked, caller=caller)
     else:
+        rubric, text = for_judge(rubric), for_judge(text)
         given = call_with_purpose(JUDGE, lambda: caller.call(judge, rubric, text))
     if isinstance(given, Verdict):
         verdict = given
@@ -366,7 +368,7 @@ def support_of(
     judge: Judge | JudgeFunction, sentences: Sequence[str], evidence: str, caller: Caller
 ) -> Support:
     """The judge's view of each sentence. A function is asked about one sentence at a time."""
-    evidence_tag, given = delimited("evidence", evidence)
+    evidence_tag, given = delimited("evidence", for_judge(evidence))
     if not isinstance(judge, Judge):
         texts = (f"{given}\n\n{delimited('claim', sentence)[1]}" for sentence in sentences)
         return [ask_judge(judge, _CLAIM_RUBRIC, text, caller=caller)[0] for text in texts]

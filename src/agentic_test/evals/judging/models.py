@@ -19,7 +19,7 @@ from agentic_test.errors import AgenticTestError, ModelError
 from agentic_test.evals.executor import Executor, blocking
 from agentic_test.evals.retries import Retries, Throttle, retrying
 from agentic_test.project.settings import find_project
-from agentic_test.redaction.messages import excerpt
+from agentic_test.redaction.messages import excerpt, for_judge
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire import calls
 from agentic_test.wire.bodies import JsonBody
@@ -210,6 +210,7 @@ def _numbers(vector: Any) -> Sequence[float]:
 
 def similarity(embed: Embed, one: str, other: str, caller: Caller) -> float:
     """The cosine of the angle between two texts' vectors. Raises ModelError."""
+    one, other = for_judge(one), for_judge(other)
     vectors = list(
         map(_numbers, call_with_purpose("embedder", lambda: embed([one, other], caller)))
     )
