@@ -88,7 +88,8 @@ PART = [{"type": "text", "text": "a"}]
 @pytest.mark.parametrize(
     ("url", "one", "other", "same"),
     [
-        (CHAT, {}, {"max_tokens": None, "tool_choice": "auto", "stream": False, "n": 1}, True),
+        (CHAT, {}, {"max_tokens": None, "stream": False, "n": 1}, True),
+        (CHAT, {"tools": [{}]}, {"tools": [{}], "tool_choice": "auto"}, True),
         (CHAT, {}, {"messages": [user(PART) | {"name": None}]}, True),
         (CHAT, body("a\nb"), body("a\r\nb"), True),
         (CHAT, {}, {"tool_choice": "required"}, False),

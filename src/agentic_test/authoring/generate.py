@@ -223,7 +223,7 @@ class Review:
         messages = [m.text for m in conversation if m.role == "user" and m.text]
         if not messages:
             raise InputError(f"{shown(source)} holds no conversation with a user's message.")
-        test = {"messages": messages, "expect": _as_it_went(trace)}
+        test = {"messages": messages, "expect": _as_it_went(trace), **self._no_real_tools(trace)}
         header = {"writtenBy": f"the recording {source.name}"}
         return self._write(f"regression {source.stem}", header, test)
 
@@ -244,11 +244,22 @@ class Review:
         test: Json = {
             "messages": list(map(redactor.text, messages)),
             "expect": expect or {"succeeded": True},
+            **self._no_real_tools(trace),
         }
-        if mocks := self._mocks(trace):
-            test["nodeMocks"] = mocks
         name = redactor.text(f"regression {conversation.name}")
         return self._write(name, {"writtenBy": f"the trace {source.name}"}, test)
+
+    def _no_real_tools(self, trace: Trace) -> Json:
+        """The keys of a test that mock the tools of a trace, and refuse any other tool."""
+        has_tools = trace.tool_calls or any(call.tools for call in trace.calls)
+        if has_tools and agent_settings(self._project, self._agent).url:
+            raise InputError(
+                "an agent at a URL would run its real tools, which no mock can reach. Choose one "
+                "that runs in this process, with --agent"
+            )
+        if mocks := self._mocks(trace):
+            return {"nodeMocks": mocks, "realTools": []}
+        return {"realTools": []}
 
     def _mocks(self, trace: Trace) -> Json:
         nodes = self._project.settings.nodes
@@ -258,6 +269,8 @@ class Review:
             name = call.name if call.name in nodes else by_function.get(call.name, call.name)
             if name in nodes and nodes[name].type == "webhook":
                 continue
+            if call.name.startswith("transfer_to_") and text(call.result, "assistant"):
+                continue  # A hand-off of openai-agents, which is no tool of the user's.
             if call.has_result or not call.name.startswith("final_result"):
                 mock = mocks.setdefault(name, {} if name in nodes else {"byName": True})
                 mock.setdefault("responses", []).append(self._mock_answer(call))

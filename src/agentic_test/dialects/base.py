@@ -1,7 +1,7 @@
 """`Dialect`: how to recognise, match, read and write one model API."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
@@ -138,6 +138,17 @@ class Dialect:
         It is used if no recording matches as it stands, and must not change `request`.
         """
         return dict(tidied(request, self.defaults))
+
+    def broken_rules(self, request: Json, model: str) -> Iterable[str]:
+        """The provider's rules that a request breaks, each in a few words that never vary.
+
+        Such a request never matches a recording that keeps the rule, whatever is masked or ignored.
+        """
+        return ()
+
+    def signed_parts(self, request: Json) -> list[tuple[str, str]]:
+        """The text and the signature of each part that the provider wants back as it gave it."""
+        return []
 
     # Reading.
 

@@ -5,7 +5,7 @@ A plugin's mistakes become errors that name the dialect, and the field or the me
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast, get_args
 
 from agentic_test.dialects.base import Dialect
@@ -156,6 +156,8 @@ _RESULTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "recognise": (lambda value: isinstance(value, str | None), "an operation's name, or None"),
     "normalise": (lambda _: True, ""),
     "respell": (lambda value: isinstance(value, dict), "a dict"),
+    "broken_rules": (lambda value: _all_are(value, str), "a list of strings"),
+    "signed_parts": (lambda value: _all_are(value, tuple), "a list of pairs"),
     "ended": (lambda _: True, ""),
     "messages": (_are_messages, "a list of Messages, with ToolRequests and ToolResults in them"),
     "tools": (_are_tools, 'a list of dicts that each have a "name"'),
@@ -176,6 +178,8 @@ def _guarded(dialect: Dialect, name: str) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             result = method(*args, **kwargs)
+            if isinstance(result, Iterator):
+                result = list(result)
         except (DialectError, NotImplementedError):
             raise
         except Exception as error:

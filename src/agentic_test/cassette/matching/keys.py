@@ -42,6 +42,10 @@ class Key(NamedTuple):
     # The history's tool-call ids in order of appearance. They are left blank in `fields`.
     ids: tuple[str, ...]
     headers: tuple[tuple[str, str], ...] = ()
+    # The provider sees the request as it is sent, so no mask, ignored path or other spelling
+    # applies to these two. See `Dialect.broken_rules` and `Dialect.signed_parts`.
+    broken_rules: tuple[str, ...] = ()
+    signed: tuple[tuple[str, str], ...] = ()
 
 
 def _plain_copy(value: Any, depth: int = 0) -> Any:
@@ -110,11 +114,21 @@ class _Marks:
             holder[key] = canonical(_plain_copy(value))
 
 
+def with_rules_of(request: AnyRequest, key: Key) -> Key:
+    """The key with what the provider checks in a request, which is given as it was sent."""
+    route, fields = request.route, request.body.fields
+    dialect = route.dialect
+    broken = dialect.broken_rules(fields, route.model or dialect.model(fields))
+    return key._replace(
+        broken_rules=tuple(sorted(set(broken))), signed=tuple(dialect.signed_parts(fields))
+    )
+
+
 class Matcher:
     """Makes keys, with a cassette's masks and ignored paths."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self._masks, self._ignore = options.masks, options.ignore
         # Requests share the items of their history, so each item is normalised once and found again
         # by its id(). The entry holds the item, which keeps that id unique.
@@ -122,12 +136,12 @@ class Matcher:
 
     def without_ignored_paths(self) -> "Matcher":
         """A matcher for requests from which the ignored paths have already been taken."""
-        return Matcher(self._options._replace(ignore=()))
+        return Matcher(self.options._replace(ignore=()))
 
     def key_of_meaning(self, request: AnyRequest) -> Key:
         """The key that all redacted requests with this one's meaning share."""
         # The copy's items are seen only once, so a matcher of its own lets them go.
-        return Matcher(self._options).key(self.respelled(request))
+        return with_rules_of(request, Matcher(self.options).key(self.respelled(request)))
 
     def key(self, request: AnyRequest) -> Key:
         """The key of a redacted request."""
@@ -150,7 +164,7 @@ class Matcher:
             operation, query = self.masked(operation), self.masked(query)
             headers = tuple((name, self.masked(value)) for name, value in headers)
         kind = request.body.kind + ("" if request.body.fields else " value")
-        return Key(
+        key = Key(
             dialect.name,
             operation,
             route.model,
@@ -160,6 +174,7 @@ class Matcher:
             _numbered_ids(ids),
             headers,
         )
+        return with_rules_of(request, key)
 
     def normal_form(self, request: AnyRequest, ids: Iterable[str] = ()) -> Any:
         """The body as it is compared, in its original shape. `ids` replace its tool-call ids."""

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from agentic_test import masks
 from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher, canonical
 from agentic_test.cassette.mismatch.closest import closest
 from agentic_test.cassette.mismatch.differences import Change, changes, json_path, value_at
+from agentic_test.cassette.mismatch.remedies import mask_advice, run_tools_advice
 from agentic_test.dialects.base import Dialect
 from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
@@ -21,7 +21,6 @@ from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _WIDTH = 160
 _CONTEXT = 40
-_MASKS = {"DATES": "a date", "UUIDS": "a UUID", "TMP_PATHS": "a temporary path"}
 _SUBJECTS = {
     "system": "the system prompt",
     "user": "the user's message",
@@ -86,11 +85,37 @@ def _messages(matcher: Matcher, request: AnyRequest) -> list[Message]:
     return request.route.dialect.messages(matcher.without_masked(request))
 
 
+def _unseen_difference(recorded: Key, actual: Key, name: str) -> tuple[str, str]:
+    """The cause and the first line of a miss in which all the compared parts are equal."""
+    opening = "No recorded exchange matches this request."
+    if recorded == actual:
+        return (
+            "a request was made more often than it was recorded",
+            f"This request equals {name}, but each recording answers once and it is used up.",
+        )
+    if mended := [rule for rule in recorded.broken_rules if rule not in actual.broken_rules]:
+        return (
+            "the request keeps a rule that its recording broke",
+            f"{opening} It keeps a rule that {name} broke: {mended[0]}.",
+        )
+    return (
+        "the thinking that is sent back changed",
+        f"{opening} It differs from {name} only where matching usually does not look, in a part "
+        "that the provider checks.",
+    )
+
+
 def explain(
-    matcher: Matcher, recorded: Side, actual: Side, *, name: str, notes: Sequence[str]
+    matcher: Matcher,
+    recorded: Side,
+    actual: Side,
+    *,
+    name: str,
+    notes: Sequence[str],
+    redactor: Redactor | None = None,
 ) -> CassetteMismatchError:
     """The error that compares two requests. `name` is the recording's, and `notes` come last."""
-    found = _changes(matcher, recorded, actual)
+    found, sent_keys = _changes(matcher, recorded, actual), (recorded.key, actual.key)
     # The paths are those of the requests as they were sent, unless spelling adds differences.
     old_form, new_form = (matcher.respelled(side.request) for side in (recorded, actual))
     if len(found) > 1 and (old_form, new_form) != (recorded.request, actual.request):
@@ -99,13 +124,15 @@ def explain(
             found, (recorded, actual) = fewer, respelled
     differences = _url_differences(recorded.key, actual.key)
     differences += [_difference(change, recorded.request, actual.request) for change in found]
-    if not differences and recorded.key != actual.key:
-        kinds = recorded.request.body.kind, actual.request.body.kind
-        differences = [Difference("$", *kinds)]
+    if not differences and recorded.key.kind != actual.key.kind:
+        differences = [Difference("$", recorded.key.kind, actual.key.kind)]
+    broken = _broken_rules(*sent_keys)
+    rejection = [f"The provider would reject this request: {rule}." for rule in broken]
     if not differences:
-        cause = "a request was made more often than it was recorded"
-        lines = [f"This request equals {name}, but each recording answers once and it is used up."]
-        return CassetteMismatchError("\n".join([*lines, *notes]), cause=cause)
+        cause, line = _unseen_difference(*sent_keys, name)
+        if broken:
+            cause = f"the provider would reject the request: {broken[0]}"
+        return CassetteMismatchError("\n".join([line, *rejection, *notes]), cause=cause)
     first, others = differences[0], differences[1:]
     old, new = _messages(matcher, recorded.request), _messages(matcher, actual.request)
     lines = [
@@ -116,19 +143,21 @@ def explain(
     if others:
         more = f" and {len(others) - 3} more places" if len(others) > 3 else ""
         lines.append(f"Also at {', '.join(other.path for other in others[:3])}{more}.")
-    masked = [
-        d._replace(recorded=matcher.masked(d.recorded), actual=matcher.masked(d.actual))
-        for d in differences
-    ]
-    cause = _cause(masked[0], old, new, actual.request.route.dialect)
-    if isinstance(call := actual.request, Invocation) and call.method != "CALL":
+    masked = first._replace(
+        recorded=matcher.masked(first.recorded), actual=matcher.masked(first.actual)
+    )
+    cause = _cause(masked, old, new, actual.request.route.dialect)
+    if broken:
+        cause = f"the provider would reject the request: {broken[0]}"
+        lines += rejection
+    elif isinstance(call := actual.request, Invocation) and call.method != "CALL":
         cause = f"the call of `{call.name}` changed at {first.path}"
         lines.append(f"In short: {cause}.")
     elif new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
-    if hint := _hint(masked, old, new):
-        lines.append(hint)
+    if not broken:
+        lines += _hints(matcher, recorded, actual, found, redactor or Redactor())
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
 
 
@@ -175,7 +204,7 @@ def explain_miss(
     recorded = index.recordings[number].request.redacted(again)
     sides = Side(recorded, index.matcher.key(recorded)), Side(request, key)
     title = f"recording #{number} of {name}"
-    return explain(index.matcher, *sides, name=title, notes=[*notes, remedy])
+    return explain(index.matcher, *sides, name=title, notes=[*notes, remedy], redactor=again)
 
 
 def _unordered(value: Any) -> Any:
@@ -191,29 +220,51 @@ def _unordered(value: Any) -> Any:
     return value
 
 
-def _hint(differences: Sequence[Difference], old: list[Message], new: list[Message]) -> str | None:
-    """A remedy, if only dates, ids, temporary paths or the order inside a tool result changed."""
-    pairs = [(canonical(d.recorded), canonical(d.actual)) for d in differences]
-    needed = []
-    for name in _MASKS:
-        mask = getattr(masks, name)
-        if any(_found(mask, a) != _found(mask, b) for a, b in pairs):
-            needed.append(name)
-            pairs = [(mask.sub("", a), mask.sub("", b)) for a, b in pairs]
-    if needed and all(a == b for a, b in pairs):
-        return (
-            f"Only {' and '.join(_MASKS[name] for name in needed)} changed. Make it constant in "
-            f"the test, or pass mask=[{', '.join(f'masks.{name}' for name in needed)}]."
-        )
+def _broken_rules(recorded: Key, actual: Key) -> list[str]:
+    """The provider's rules that the request breaks and the recording keeps."""
+    broken = [rule for rule in actual.broken_rules if rule not in recorded.broken_rules]
+    old, new = recorded.signed, actual.signed
+    # Other thinking with another signature may well be valid. It is an ordinary difference.
+    is_altered = any(
+        signature == other_signature or (said and said == other_said)
+        for said, signature in set(old) - set(new)
+        for other_said, other_signature in set(new) - set(old)
+    )
+    if is_altered or (old != new and sorted(old) == sorted(new)):
+        broken.append("thinking must be sent back unchanged and in order, with its signature")
+    return broken
+
+
+def _hints(
+    matcher: Matcher,
+    recorded: Side,
+    actual: Side,
+    found: Sequence[Change],
+    redactor: Redactor,
+) -> Iterator[str]:
+    """The remedies for values that are new on each run, where recording again cannot help."""
+    old, new = _messages(matcher, recorded.request), _messages(matcher, actual.request)
     results = [[r.value for m in side for r in m.results] for side in (old, new)]
-    reordered = [list(map(_unordered, side)) for side in results]
-    if results[0] != results[1] and reordered[0] == reordered[1]:
-        return "Only the order inside a tool result changed. Have the tool sort what it returns."
-    return None
+    if results[0] != results[1]:
+        reordered = [list(map(_unordered, side)) for side in results]
+        if reordered[0] == reordered[1]:
+            yield "Only the order inside a tool result changed. Have the tool sort what it returns."
+            return
+    if advice := mask_advice(matcher, recorded.request, actual.request, found, redactor):
+        yield advice
+    if tools := _tools_with_other_results(old, new):
+        yield run_tools_advice(tools, matcher.options, has_mask=bool(advice))
 
 
-def _found(mask: re.Pattern[str], text: str) -> list[str]:
-    return [found[0] for found in mask.finditer(text)]
+def _tools_with_other_results(old: list[Message], new: list[Message]) -> list[str]:
+    """The tools that were asked the same as in the recording, and gave another result."""
+    old_asks, new_asks = ([ask for m in side for ask in m.asks] for side in (old, new))
+    if [(a.name, a.arguments) for a in old_asks] != [(a.name, a.arguments) for a in new_asks]:
+        return []
+    names = {ask.id: ask.name for ask in new_asks}
+    before, after = ([result for m in side for result in m.results] for side in (old, new))
+    changed = (now for was, now in zip(before, after, strict=False) if was.value != now.value)
+    return list(dict.fromkeys(now.name or names.get(now.id) or "*" for now in changed))
 
 
 def _cause(first: Difference, old: list[Message], new: list[Message], dialect: Dialect) -> str:

@@ -29,6 +29,10 @@ _model_option = click.option(
     "--model", help="provider:model or module:attribute; see the settings."
 )
 _cassette_option = click.option("--cassette", type=FILE, help="Record or replay the model's calls.")
+_NO_REAL_TOOLS = (
+    "Such a case runs no real tool. If your agent is a hand-written loop, name the functions of "
+    "its tools under [tool.agentic-test.nodes], so that mocks can replace them."
+)
 
 
 def _agent(project: Project, asked: str | None) -> str:
@@ -40,7 +44,7 @@ def _agent(project: Project, asked: str | None) -> str:
 
 def _from_traces(review: Review, source: Path, count: int) -> int:
     """Propose a case for each conversation, and return the exit code."""
-    conversations, made, by_name = load_conversations(source), 0, False
+    conversations, made = load_conversations(source), 0
     for number, conversation in enumerate(conversations):
         if made == count:
             echo(f"{len(conversations) - number} more conversations are left. --count takes more.")
@@ -48,7 +52,6 @@ def _from_traces(review: Review, source: Path, count: int) -> int:
         try:
             path = review.from_conversation(conversation, source)
             echo(f"proposed  {shown(path)}")
-            by_name = by_name or '"byName": true' in path.read_text("utf-8")
             made += 1
         except InputError as error:
             echo_error(f"dropped   conversation {number + 1}: {error}")
@@ -57,12 +60,7 @@ def _from_traces(review: Review, source: Path, count: int) -> int:
             "They expect what production did, and are advisory. After review: agentic-test "
             "generate --accept NAME"
         )
-    if by_name:
-        echo(
-            "Mocks with byName reach only a framework's or an MCP server's tools. In a "
-            "hand-written loop the real tool would run: first name it under "
-            "[tool.agentic-test.nodes]."
-        )
+        echo(_NO_REAL_TOOLS)
     return 0 if made else FAILED
 
 
@@ -100,6 +98,7 @@ def generate(
         raise SystemExit(_from_traces(review, recording, count))
     if recording:
         echo(f"proposed  {shown(review.from_recording(read_file(recording), recording))}")
+        echo(_NO_REAL_TOOLS)
         return
     if accept:
         echo("\n".join(f"accepted  {shown(path)}" for path in review.accept(names)))

@@ -1,6 +1,8 @@
 """Anthropic's Messages API, also as Vertex AI serves it."""
 
 import re
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from agentic_test.dialects.base import (
@@ -17,6 +19,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.rules import BLANK_TEXT, broken_pairing, is_blank
 from agentic_test.dialects.spelling import each, plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -28,6 +31,7 @@ _ERRORS = {
     529: ("overloaded_error", "Overloaded."),
 }
 _MAX_TOKENS = 4096
+_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d{1,3})(?:[-.](\d\d?)(?!\d))?")
 
 
 def _request_body(model: str, system: str, user: str) -> Json:
@@ -64,6 +68,40 @@ def _read_usage(usage: Json) -> Usage:
     written = count(usage, "cache_creation_input_tokens")
     sent = count(usage, "input_tokens") + read + written
     return Usage(sent, count(usage, "output_tokens"), read, written)
+
+
+def _turns(messages: list[Json]) -> Iterator[list[Json]]:
+    """The blocks of each turn. The API joins messages in a row that have the same role."""
+    for _, neighbours in groupby(messages, lambda message: message.get("role")):
+        yield [b for one in neighbours for b in objs(one, "content") or [{"type": "text"}]]
+
+
+def _broken_blocks(messages: list[Json]) -> Iterator[str]:
+    pairs = []
+    for blocks in _turns(messages):
+        calls: list[str] = []
+        results: list[str] = []
+        for position, block in enumerate(blocks):
+            kind = block.get("type")
+            if kind == "tool_use":
+                calls.append(text(block, "id"))
+            elif kind == "tool_result":
+                if position > len(results):
+                    yield "tool results must come first in their message, before any text"
+                results.append(text(block, "tool_use_id"))
+                if any(part.get("text") == "" for part in objs(block, "content")):
+                    yield BLANK_TEXT
+            elif kind == "text" and block.get("text") == "":
+                yield BLANK_TEXT
+            elif kind == "thinking" and not block.get("signature"):
+                yield "a thinking block needs its signature"
+        pairs.append((calls, results))
+    yield from broken_pairing(pairs)
+
+
+def _refuses_prefill(model: str) -> bool:
+    found = _VERSION.search(model)
+    return found is not None and (int(found[1]), int(found[2] or 0)) >= (4, 6)
 
 
 class Anthropic(Dialect):
@@ -113,6 +151,26 @@ class Anthropic(Dialect):
         turns = each(lambda turn: tidied(turn, content=lambda blocks: plain_text(in_order(blocks))))
         tools = sorted_tools(lambda tool: tidied(tool, {"type": "custom"}))
         return dict(tidied(request, self.defaults, system=plain_text, messages=turns, tools=tools))
+
+    def broken_rules(self, request: Json, model: str) -> Iterator[str]:
+        messages = objs(request, "messages")
+        yield from _broken_blocks(messages)
+        if any(is_blank(block.get("text")) for block in objs(request, "system")):
+            yield BLANK_TEXT
+        if messages and messages[-1].get("role") == "assistant":
+            # A reply that the server has paused is sent back too, but it holds more than text.
+            kinds = {text(block, "type") for block in objs(messages.pop(), "content")}
+            if kinds <= {"text", "thinking"} and _refuses_prefill(model):
+                yield "from Claude 4.6 on, the last message must not be the assistant's (prefill)"
+        if any(not one.get("content") or is_blank(one["content"]) for one in messages):
+            yield "only a last assistant message may have empty content"
+
+    def signed_parts(self, request: Json) -> list[tuple[str, str]]:
+        return [
+            (text(block, "thinking"), text(block, "signature") or text(block, "data"))
+            for block in _blocks(request)
+            if block.get("type") in ("thinking", "redacted_thinking")
+        ]
 
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message_stop" or super().ended(last)

@@ -1,6 +1,8 @@
 """Amazon Bedrock's Converse API."""
 
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from agentic_test.dialects.base import (
@@ -13,6 +15,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, obj, objs, pieces, prose, text
+from agentic_test.dialects.rules import BLANK_TEXT, broken_pairing, is_blank
 from agentic_test.dialects.spelling import each, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -23,6 +26,8 @@ _ERRORS = {
     500: ("InternalServerException", "An internal server error occurred."),
     503: ("ServiceUnavailableException", "Bedrock is unable to process your request."),
 }
+_TOOL_USE_ID = re.compile(r"[a-zA-Z0-9_.:-]{1,64}")
+_WANTS_RESULTS_ALONE = re.compile(r"llama|mistral")
 
 
 def _read_tool_requests(blocks: list[Json]) -> tuple[ToolRequest, ...]:
@@ -47,6 +52,33 @@ def _read_message(message: Json) -> Message:
     message_text = _text_of(blocks)
     role = "tool" if results and not message_text else text(message, "role")
     return Message(role, message_text, _read_tool_requests(blocks), results)
+
+
+def _broken_blocks(request: Json, model: str) -> Iterator[str]:
+    pairs = []
+    for message in objs(request, "messages"):
+        blocks = objs(message, "content")
+        uses = [obj(block, "toolUse") for block in blocks if "toolUse" in block]
+        results = [obj(block, "toolResult") for block in blocks if "toolResult" in block]
+        texts = [block["text"] for block in blocks if "text" in block]
+        if any(map(is_blank, texts)):
+            yield BLANK_TEXT
+        if texts and results and _WANTS_RESULTS_ALONE.search(model):
+            yield "this model takes no text in the same turn as tool results"
+        if any(one.get("status") == "error" and not one.get("content") for one in results):
+            yield "a tool result with the status `error` needs content"
+        if (uses or results) and not request.get("toolConfig"):
+            yield "tool calls and results need `toolConfig`"
+        if not all(_TOOL_USE_ID.fullmatch(text(one, "toolUseId")) for one in uses + results):
+            yield f"a `toolUseId` must match {_TOOL_USE_ID.pattern}"
+        # A tool that the server ran has its result in the same message.
+        on_server = [use.get("toolUseId") for use in uses if use.get("type") == "server_tool_use"]
+        call_ids, result_ids = (
+            [text(one, "toolUseId") for one in kind if one.get("toolUseId") not in on_server]
+            for kind in (uses, results)
+        )
+        pairs.append((call_ids, result_ids))
+    yield from broken_pairing(pairs)
 
 
 class BedrockConverse(Dialect):
@@ -90,6 +122,21 @@ class BedrockConverse(Dialect):
         in_order = results_in_order(lambda block: text(block, "toolResult", "toolUseId"), calls)
         request = tidied(request, inferenceConfig=tidied)
         return dict(tidied(request, self.defaults, messages=each(turn), toolConfig=tools))
+
+    def broken_rules(self, request: Json, model: str) -> Iterator[str]:
+        yield from _broken_blocks(request, model)
+        if any(is_blank(block.get("text")) for block in objs(request, "system")):
+            yield BLANK_TEXT
+        roles = [message.get("role") for message in objs(request, "messages")]
+        if roles[:1] == ["assistant"]:
+            yield "a conversation must start with a user message"
+        if any(before == role for before, role in pairwise(roles)):
+            yield "user and assistant messages must alternate"
+
+    def signed_parts(self, request: Json) -> list[tuple[str, str]]:
+        blocks = (block for one in objs(request, "messages") for block in objs(one, "content"))
+        thoughts = (obj(block, "reasoningContent", "reasoningText") for block in blocks)
+        return [(text(t, "text"), text(t, "signature")) for t in thoughts if "signature" in t]
 
     def ended(self, last: Event) -> bool:
         return last.get("event") == "metadata"

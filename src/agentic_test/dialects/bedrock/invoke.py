@@ -1,6 +1,7 @@
 """Amazon Bedrock's InvokeModel, which carries each model maker's own format."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -89,6 +90,12 @@ class BedrockInvoke(Dialect):
         if "anthropic_version" in request:
             return _ANTHROPIC.respell(request)
         return _CHAT.respell(_NOVA.respell(request))
+
+    def broken_rules(self, request: Json, model: str) -> Iterable[str]:
+        return _inner(request).broken_rules(request, model)
+
+    def signed_parts(self, request: Json) -> list[tuple[str, str]]:
+        return _inner(request).signed_parts(request)
 
     def ended(self, last: Event) -> bool:
         return _METRICS in obj(last, "data") or _ANTHROPIC.ended(last)

@@ -25,6 +25,9 @@ class Cohere(OpenAIChat):
     defaults = {"stream": False, "tools": [], "logprobs": False}
     delta_fields = ("text", "thinking", "tool_plan", "arguments")
 
+    def broken_rules(self, request: Json, model: str) -> list[str]:
+        return []  # OpenAI's rules do not hold here.
+
     def ended(self, last: Event) -> bool:
         return text(last, "data", "type") == "message-end" or super().ended(last)
 

@@ -1,9 +1,10 @@
 """Gemini, on the Gemini API and on Vertex AI."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from agentic_test.dialects.base import (
     AskFunction,
@@ -15,6 +16,7 @@ from agentic_test.dialects.base import (
 )
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, first, obj, objs, pieces, prose, text
+from agentic_test.dialects.rules import CALL_MISSING
 from agentic_test.dialects.spelling import each, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -28,6 +30,7 @@ _ERRORS = {
     500: ("INTERNAL", "An internal error has occurred."),
     503: ("UNAVAILABLE", "The model is overloaded."),
 }
+_VERSION = re.compile(r"gemini-(\d{1,3})")
 _PARTS = (
     *("functionCall", "function_call", "functionResponse", "function_response"),
     *("toolCall", "toolResponse", "executableCode"),
@@ -146,6 +149,48 @@ def _join_function_calls(parts: list[Json]) -> list[Json]:
     return joined
 
 
+class _Turn(NamedTuple):
+    """One turn, with its parts that are function calls and those that are results."""
+
+    by_model: bool
+    calls: list[Json]
+    results: list[Json]
+
+
+def _turns(contents: list[Json]) -> list[_Turn]:
+    """The turns. A chat keeps a streamed reply as several contents, which count as one."""
+    turns: list[_Turn] = []
+    for content in contents:
+        by_model = content.get("role") == "model"
+        if not (by_model and turns and turns[-1].by_model):
+            turns.append(_Turn(by_model, [], []))
+        turns[-1].calls.extend(filter(_call, objs(content, "parts")))
+        turns[-1].results.extend(filter(_response, objs(content, "parts")))
+    return turns
+
+
+def _broken_order(turns: list[_Turn]) -> Iterator[str]:
+    edge = _Turn(True, [], [])
+    for before, turn in pairwise([edge, *turns, edge]):
+        if turn.results and not before.calls:
+            yield CALL_MISSING
+        elif len(turn.results) != len(before.calls):
+            yield "a turn with function calls needs as many results in the next turn"
+        if turn.calls and (before.by_model or not turn.by_model):
+            yield "a function call must come right after a user's turn or a turn of results"
+
+
+def _lacks_signature(turns: list[_Turn]) -> bool:
+    """Whether a step since the user's last message has no signature on its first call."""
+    for turn in reversed(turns):
+        if not (turn.by_model or turn.results):
+            break
+        for part in turn.calls[:1]:
+            if not (part.get("thoughtSignature") or part.get("thought_signature")):
+                return True
+    return False
+
+
 class Gemini(Dialect):
     """The dialect of `generateContent`. A request may spell fields in camelCase or snake_case."""
 
@@ -207,6 +252,16 @@ class Gemini(Dialect):
         request = tidied(request, generationConfig=config, systemInstruction=content)
         tools = sorted_tools(tool)
         return dict(tidied(request, self.defaults, contents=each(content), tools=tools))
+
+    def broken_rules(self, request: Json, model: str) -> Iterator[str]:
+        contents = objs(request, "contents")
+        if not all(content.get("parts") for content in contents):
+            yield "`parts` must not be empty"
+        turns = _turns(contents)
+        yield from _broken_order(turns)
+        version = _VERSION.search(model)
+        if version and int(version[1]) >= 3 and _lacks_signature(turns):
+            yield "from Gemini 3 on, the first function call of a step needs its thoughtSignature"
 
     def ended(self, last: Event) -> bool:
         return bool(first(last, "data", "candidates").get("finishReason"))

@@ -25,6 +25,9 @@ class Ollama(OpenAIChat):
     delta_fields = ("content", "thinking", "response")
     stream_type = ("ndjson", "application/x-ndjson")
 
+    def broken_rules(self, request: Json, model: str) -> list[str]:
+        return []  # OpenAI's rules do not hold here.
+
     def ended(self, last: Event) -> bool:
         return bool(at(last, "data", "done"))
 

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API. Azure, Groq, Mistral, vLLM and many others serve it too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from agentic_test.dialects.base import (
@@ -18,12 +18,16 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, at, count, first, obj, objs, pieces, prose, text
 from agentic_test.dialects.provider import Names
+from agentic_test.dialects.rules import broken_pairing
 from agentic_test.dialects.spelling import plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import DONE, Event
 
 # Mistral streams a tool call in one piece, and its SDK refuses any other form.
 _MISTRAL_MODEL = re.compile(r"(open-)?[a-z]+[sx]tral\b")
+# A name on the Hugging Face Hub, whose SDK sends an empty list of tools.
+_HUB_MODEL = re.compile(r"(?!openai/|azure/)[\w.-]+/")
+_CONTENT_FIELDS = ("content", "function_call", "audio", "refusal")
 _TOO_LONG = "This model's maximum context length is 128000 tokens."
 _ERRORS = {
     400: ("invalid_request_error", "context_length_exceeded", _TOO_LONG),
@@ -127,6 +131,32 @@ def _join_choice(choices: list[Json]) -> Json:
     return {"message": message, "finish_reason": (reasons or [""])[-1]}
 
 
+def _broken_rules(request: Json, model: str) -> Iterator[str]:
+    if request.get("tools") == [] and not _HUB_MODEL.match(model):
+        yield "`tools` must not be an empty list"
+    if request.get("tool_choice") is not None and not request.get("tools"):
+        yield "`tool_choice` is allowed only with `tools`"
+    named = objs(request, "tools")
+    turns: list[tuple[list[str], list[str]]] = []
+    for message in objs(request, "messages"):
+        if message.get("role") == "tool":
+            if not (turns and turns[-1][1]):  # Results in a row are one turn.
+                turns.append(([], []))
+            turns[-1][1].append(text(message, "tool_call_id"))
+            continue
+        calls = objs(message, "tool_calls")
+        named += calls
+        turns.append(([text(call, "id") for call in calls], []))
+        if message.get("tool_calls") == [] and not _MISTRAL_MODEL.match(model):
+            yield "`tool_calls` must not be an empty list"
+        is_empty = not calls and all(message.get(field) is None for field in _CONTENT_FIELDS)
+        if is_empty and message.get("role") == "assistant":
+            yield "an assistant message needs content or tool calls"
+    if any(at(one, "function", "name") == "" and not at(one, "custom", "name") for one in named):
+        yield "a function's name must not be empty"
+    yield from broken_pairing(turns)
+
+
 class OpenAIChat(Dialect):
     """The dialect of Chat Completions. Subclass it for an API that is similar."""
 
@@ -182,6 +212,9 @@ class OpenAIChat(Dialect):
         calls = [text(call, "id") for turn in turns for call in objs(turn, "tool_calls")]
         messages = results_in_order(answers, calls, message)
         return dict(tidied(request, self.defaults, messages=messages, tools=sorted_tools(tool)))
+
+    def broken_rules(self, request: Json, model: str) -> Iterable[str]:
+        return _broken_rules(request, model)
 
     def messages(self, request: Json) -> list[Message]:
         return [self._message(message) for message in objs(request, "messages")]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from agentic_test.dialects.base import (
@@ -14,6 +15,7 @@ from agentic_test.dialects.base import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.json_access import Json, count, obj, objs, pieces, prose, text
 from agentic_test.dialects.openai.chat import OpenAIChat, resellers_or_maker
+from agentic_test.dialects.rules import has_repeats
 from agentic_test.dialects.spelling import each, plain_text, results_in_order, sorted_tools, tidied
 from agentic_test.wire.messages import Response
 from agentic_test.wire.streams import Event
@@ -26,6 +28,9 @@ _LOCAL_TOOLS = ("computer_call", "local_shell_call", "shell_call", "apply_patch_
 _CALL_FIELDS = ("action", "actions", "arguments", "call_id", "code", "queries", "revised_prompt")
 # These items carry their whole content, so their id adds nothing. Other ids point at the server.
 _SELF_CONTAINED = ("", "message", "function_call", "function_call_output", "custom_tool_call")
+_NEED_OUTPUT = ("function_call", "custom_tool_call", *_LOCAL_TOOLS)
+# Unless it is asked to reason, such a model may call a tool with no reasoning item.
+_NEED_NOT_REASON = re.compile(r"gpt-(?:[34]|5\.\d)|-chat\b")
 
 
 def _read_tool_request(item: Json) -> ToolRequest | None:
@@ -78,6 +83,51 @@ def _item_events(item: Json, index: int) -> Iterator[Json]:
         yield {"type": f"response.{part['type']}.done", **spot, field: part[field], "logprobs": []}
         yield {"type": "response.content_part.done", **spot, "part": part}
     yield {"type": "response.output_item.done", "output_index": index, "item": item}
+
+
+def _broken_pairing(items: list[Json], *, calls_on_server: bool) -> Iterator[str]:
+    called: set[str] = set()
+    waiting: set[str] = set()
+    for item in items:
+        # The output of a local shell call names the call in `id`.
+        kind, call_id = text(item, "type"), text(item, "call_id") or text(item, "id")
+        if kind in _NEED_OUTPUT:
+            called.add(call_id)
+            waiting.add(call_id)
+        elif kind.removesuffix("_output") in _NEED_OUTPUT:
+            waiting.discard(call_id)
+            if call_id not in called and not calls_on_server:
+                yield "each tool output needs its call before it"
+    if waiting:
+        yield "each tool call needs its output after it"
+
+
+def _is_from_model(item: Json) -> bool:
+    if "role" in item:
+        return text(item, "role") == "assistant"
+    return bool(item) and not text(item, "type").endswith("_output")
+
+
+def _broken_ids(items: list[Json], *, reasons: bool) -> Iterator[str]:
+    """By an item's id the server finds the reply that it came from, and wants that reply whole."""
+    if has_repeats([text(item, "id") for item in items]):
+        yield "no two items may have the same id"
+    has_reasoned = False
+    for item, following in pairwise([*items, {}]):
+        kind, item_id = item.get("type"), text(item, "id")
+        if kind == "reasoning":
+            has_reasoned = True
+            if not _is_from_model(following):
+                yield "a reasoning item needs the item that followed it"
+            elif item_id.startswith("rs_") and not following.get("id"):
+                yield "the item that follows a reasoning item must keep its id"
+        elif item.get("role") == "user":
+            has_reasoned = False
+        elif kind == "function_call" and item.get("id") is not None:
+            if not item_id.startswith("fc"):
+                yield "the id of a function call must begin with `fc`"
+            elif reasons and not has_reasoned:
+                yield "a function call with an `fc_` id needs the reasoning item that came with it"
 
 
 class OpenAIResponses(Dialect):
@@ -145,6 +195,16 @@ class OpenAIResponses(Dialect):
         calls = [text(value, "call_id") for value in objs(request, "input") if not answers(value)]
         items = results_in_order(answers, calls, item)
         return dict(tidied(request, self.defaults, input=items, tools=sorted_tools(tidied)))
+
+    def broken_rules(self, request: Json, model: str) -> Iterator[str]:
+        items = objs(request, "input")
+        on_server = bool(self.continues(request) or request.get("conversation")) or any(
+            item.get("type") == "item_reference" or item.keys() == {"id"} for item in items
+        )
+        yield from _broken_pairing(items, calls_on_server=on_server)
+        effort = text(request, "reasoning", "effort")
+        reasons = effort != "none" and bool(effort or not _NEED_NOT_REASON.search(model))
+        yield from _broken_ids(items, reasons=reasons)
 
     def streams(self, operation: str, request: Json) -> bool:
         # Over a WebSocket, the request has this type.
