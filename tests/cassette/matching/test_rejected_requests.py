@@ -193,6 +193,7 @@ def test_a_mended_request_does_not_get_the_recorded_rejection(replay, server):
 def test_a_stale_answer_is_not_given_to_a_rejected_request(replay, server, path, monkeypatch):
     replay(CHAT, chat(), chat())
     monkeypatch.setattr(current_run(), "stale_flag", "--allow-stale")
+    monkeypatch.setattr(current_run(), "on_stale", [])  # Or this test would be reported as stale.
     with use_cassette(path):
         post(server, chat(model="gpt-6"), CHAT)
     with pytest.raises(CassetteMismatchError, match="would reject"), use_cassette(path):
