@@ -53,6 +53,8 @@ class EvalCase:
     threshold: float | None = None
     # Its row in a dataset, if it is from one.
     row: int | None = None
+    # If it is set, only these tools may run without a mock.
+    real_tools: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():

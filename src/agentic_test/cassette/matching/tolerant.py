@@ -20,12 +20,14 @@ from msgspec.structs import replace
 from agentic_test.cassette.interactions import (
     Allowance,
     AnyRequest,
+    HttpExchange,
+    Interaction,
     Invocation,
     RecordedRequest,
     is_allowed,
 )
 from agentic_test.cassette.matching.index import RecordingIndex
-from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.matching.keys import Key, Matcher, with_rules_of
 from agentic_test.dialects.json_access import text
 from agentic_test.redaction.credentials import REDACTED, is_plain_id, may_be_an_id
 from agentic_test.redaction.redactor import Redactor
@@ -104,11 +106,21 @@ def fits(stored: Key, actual: Key, *, any_parameters: bool = False) -> bool:
     any_headers = any_parameters and not stored.headers
     return (
         (stored.ids, ours.keys()) == (actual.ids, theirs.keys())
+        and stored.broken_rules == actual.broken_rules
+        and _value_fits(list(map(list, stored.signed)), list(map(list, actual.signed)))
         and _text_fits(unquote(stored.operation), unquote(actual.operation), _BETWEEN_SEGMENTS)
         and _query_fits(stored.query, actual.query, any_parameters=any_parameters)
         and (any_headers or _value_fits(dict(stored.headers), dict(actual.headers)))
         and all(_field_fits(ours[name], theirs[name]) for name in ours)
     )
+
+
+def _without_unenforced_rules(stored: Key, actual: Key, recording: Interaction) -> Key:
+    """If the server accepted a request that broke a rule, one that keeps the rule is as good."""
+    if isinstance(recording, HttpExchange) and recording.response.status < 400:
+        still_broken = (rule for rule in stored.broken_rules if rule in actual.broken_rules)
+        return stored._replace(broken_rules=tuple(still_broken))
+    return stored
 
 
 def _tokens(key: Key) -> set[str]:
@@ -176,6 +188,7 @@ class TolerantSearch:
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = len(self._redactor.secrets.spellings)
             for candidate in keys:
+                candidate = _without_unenforced_rules(candidate, key, recording)
                 if fits(candidate, key, any_parameters=any_parameters):
                     # The replayed answer may be the only place that showed this to be a secret.
                     self.hidden_values.update(_hidden_values(candidate, key))
@@ -223,11 +236,8 @@ def _loose_key(request: AnyRequest, matcher: Matcher) -> Key | None:
         fields[dialect.history_field] = [
             item for item in history if text(item, "role") not in ("system", "developer")
         ]
-    return (
-        matcher.without_ignored_paths()
-        .key(replace(request, body=JsonBody(fields)))
-        ._replace(model="")
-    )
+    key = matcher.without_ignored_paths().key(replace(request, body=JsonBody(fields)))
+    return with_rules_of(request, key)._replace(model="")
 
 
 class StaleSearch:

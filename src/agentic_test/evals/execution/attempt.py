@@ -51,6 +51,7 @@ from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import first_difference
 from agentic_test.redaction.messages import redact_message, redacting_with
 from agentic_test.redaction.redactor import Redactor
+from agentic_test.tools.guard import RealToolGuard
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import known_cost
 from agentic_test.tracebacks import user_traceback
@@ -126,6 +127,8 @@ class Attempt:
             own.append(LiveCallGuard(cassette, hides_others=asked_for))
         if self._changer:
             own.append(self._changer)
+        if (allowed := self._case.real_tools) is not None:
+            own.append(RealToolGuard(self._nodes, allowed, cassette.exclude))
         own.append(self._nodes)
         self._until_agent_stops.enter_context(self._options.nodes.in_place())
         self._until_agent_stops.enter_context(interception.activated(*own, self.monitor))

@@ -136,6 +136,7 @@ class CaseBuilder:
             tags=spec.tags,
             threshold=spec.threshold,
             row=case.row,
+            real_tools=spec.real_tools,
         )
 
     def planned(self, case: FileCase, variant: Variant | None = None) -> PlannedCase:

@@ -181,6 +181,9 @@ class Gated(FileModel):
     min_pass_rate: Annotated[float, Field(ge=0, le=1)] = 1
     advisory: bool = False
     node_mocks: Mocks = Field(default_factory=dict)
+    real_tools: list[str] | None = Field(
+        None, description="If it is given, only these tools may run without a mock."
+    )
     vars: dict[str, Any] = Field(default_factory=dict)
     reference: Any = None
     tags: Tags = Field(default_factory=list)
