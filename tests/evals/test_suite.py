@@ -307,7 +307,7 @@ def test_statuses_and_fresh_agents():
     assert len(made) == 3
 
 
-def test_an_http_agent_is_recorded_by_its_replies(server):
+def test_an_http_agent_is_asked_in_replay_too(server):
     server.answer = lambda r: as_json({"reply": f"{len(r.body.value['history'])} earlier"})
     talk = EvalSuite(
         "s", [EvalCase.conversation("t", ["a", "b"], [EvalCheck.answer_contains("2 earlier")])]
@@ -315,8 +315,7 @@ def test_an_http_agent_is_recorded_by_its_replies(server):
     for _ in range(2):
         report = talk.run(f"{server.url}/agent", cassettes="takes")
         report.require_pass_rate()
-    assert len(server.requests) == 2
-    assert "only mode live tests the agent" in report.cases[0].notes[0]
+    assert len(server.requests) == 4
 
 
 def test_in_ci_a_suite_without_takes_spends_nothing(monkeypatch):

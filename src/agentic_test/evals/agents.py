@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from agentic_test.dialects.json_access import prose
-from agentic_test.errors import ModelError
+from agentic_test.errors import AgenticTestError, ModelError
 from agentic_test.evals.agent_run import AgentRun, Status
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.project.settings import Project
@@ -71,30 +71,35 @@ def _result_from_json(value: Any) -> AgentResult:
     return AgentResult(None, status) if status else AgentResult(value)
 
 
+class AgentUnreachableError(AgenticTestError):
+    """The agent at a URL is down, busy or refuses us. That says nothing about its answers."""
+
+
 def _over_http(url: str, run: AgentRun) -> Send:
-    """We cannot see the model calls of an agent behind a URL, so the take holds its replies."""
+    """The agent is what we test, so no cassette may answer for it, whatever its URL looks like."""
     conversation = str(uuid.uuid4())
 
-    def post(sent: dict[str, Any]) -> dict[str, Any]:
-        response = http_client().post(url, json=sent | {"conversationId": conversation})
-        if response.status_code in (401, 403, 408, 429, 502, 503, 504):
-            raise ModelError(f"the agent's URL answered with status {response.status_code}")
-        value = NOT_JSON
-        if "json" in response.headers.get("content-type", ""):
-            value = parse(response.content)
-        return {
-            "status": response.status_code,
-            "body": response.text if value is NOT_JSON else value,
-        }
-
     def send(message: str) -> AgentResult:
+        import httpx  # Not at the top: other agents do not need it.
+
         sent: dict[str, Any] = {"message": message, "history": _history_of(run)}
         if run.vars:
             sent["vars"] = plain(run.vars)
-        answer = run.remember("agent", sent, lambda: post(sent))
-        if answer["status"] >= 300:
-            raise RuntimeError(f"status {answer['status']}: {excerpt(str(answer['body']))}")
-        return _result_from_json(answer["body"])
+        try:
+            with unintercepted():
+                response = http_client().post(url, json=sent | {"conversationId": conversation})
+        except httpx.TransportError as error:
+            raise AgentUnreachableError(f"{type(error).__name__} from the agent's URL") from None
+        if (status := response.status_code) in (401, 403, 408, 429, 502, 503, 504):
+            raise AgentUnreachableError(f"status {status} from the agent's URL")
+        body = NOT_JSON
+        if "json" in response.headers.get("content-type", ""):
+            body = parse(response.content)
+        if body is NOT_JSON:
+            body = response.text
+        if status >= 300:
+            raise RuntimeError(f"status {status}: {excerpt(str(body))}")
+        return _result_from_json(body)
 
     return send
 

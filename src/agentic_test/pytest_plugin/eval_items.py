@@ -13,6 +13,7 @@ from agentic_test.evals.execution.scheduler import run_plan
 from agentic_test.evals.execution.variants import Variant, chosen_variants
 from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.loading import FileCase, Loader
+from agentic_test.evals.results.gate import lost_takes
 from agentic_test.project.settings import Project
 from agentic_test.pytest_plugin.supervision import TRANSACTION
 from agentic_test.text import for_terminal
@@ -75,6 +76,8 @@ class EvalItem(pytest.Item):
             if case.stale and (cause := case.stale[0].cause):
                 raise CassetteMismatchError(reason, cause=cause)
             pytest.fail(reason, pytrace=False)
+        if lost := lost_takes([case]):
+            pytest.fail(for_terminal(lost[0]), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         """Where pytest says the case is."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from agentic_test.errors import CassetteMismatchError
+from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMissingError
 from agentic_test.files import relative
 from agentic_test.project import run_stats
 from agentic_test.project.run import current_run
@@ -44,6 +44,21 @@ def _short_report(excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
     return excinfo.getrepr(style="short", tbfilter=lambda _: frames, chain=False)
 
 
+def _is_stale(item: pytest.Item, error: BaseException) -> bool:
+    """Whether a recording has failed the test, and the test's `xfail` does not name that error.
+
+    A test that fails before its first call leaves no file, so a missing one does not count.
+    """
+    if not isinstance(error, CassetteError) or isinstance(error, CassetteMissingError):
+        return False
+    for mark in item.iter_markers("xfail"):
+        named = mark.kwargs.get("raises")
+        for kind in named if isinstance(named, tuple) else [named]:
+            if isinstance(kind, type) and issubclass(kind, CassetteError):
+                return False
+    return True
+
+
 class Misses:
     """Its facts are attached to test reports, because xdist workers send those on."""
 
@@ -73,7 +88,12 @@ class Misses:
         self, item: pytest.Item, call: pytest.CallInfo[Any]
     ) -> Generator[None, Any, Any]:
         """Note the miss for which a test failed, and any that was allowed."""
+        raised = call.excinfo  # For a unittest case, pytest puts the case's own error in its place.
         report = yield
+        if raised and hasattr(report, "wasxfail") and _is_stale(item, raised.value):
+            del report.wasxfail  # It did not get as far as the failure that it expects.
+            call.excinfo = raised
+            report.outcome, report.longrepr = "failed", _short_report(raised)
         error = call.excinfo and call.excinfo.value
         if call.excinfo and report.failed and isinstance(error, CassetteMismatchError):
             report.agentic_test_miss = list(Miss.of(error.cause, str(error)))

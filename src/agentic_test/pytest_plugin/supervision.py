@@ -26,6 +26,7 @@ from agentic_test.pytest_plugin.collection import (
     needed_by,
     own_path,
 )
+from agentic_test.pytest_plugin.verdicts import Verdicts
 from agentic_test.text import for_terminal
 
 TRANSACTION = pytest.StashKey[Transaction]()
@@ -94,6 +95,9 @@ class Supervision(Runner):
         self._fixtures: list[_WideFixture] = []
         self.being_set_up: _WideFixture | None = None
         self._not_saved: list[str] = []
+        self._verdicts = Verdicts(lambda: self._rests_on)
+        # It is registered before `Cassettes`, so that one sees the failures that this one raises.
+        config.pluginmanager.register(self._verdicts, "agentic_test_verdicts")
         current_run().set_part(Owners, self.owners)
         current_run().set_part(Runner, self)
 
@@ -105,6 +109,11 @@ class Supervision(Runner):
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
         return _Supervisor(self, path)
+
+    def note_open(self, recorder: Any) -> None:
+        """Follow a cassette's tests. An eval's takes and set-up do not belong to one."""
+        if not (recorder.lookup.source.dependencies or (recorder.is_setup and self.item)):
+            self._verdicts.note_open(recorder)
 
     def _files_of(self, is_used: Callable[[str], bool]) -> list[Path]:
         fixtures = (one for one in self._fixtures if one.files and is_used(one.definition.argname))

@@ -1,6 +1,5 @@
 """Checks on how the run ended and on what the agent returned."""
 
-import re
 import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
@@ -9,6 +8,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from agentic_test.evals.agent_run import AgentRun, Status
 from agentic_test.evals.checks.check import Check, Finding, NoEvidence, answer_of, finished, quoted
+from agentic_test.evals.checks.placeholders import finds, finds_pattern
 from agentic_test.project.schema import check_pattern
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
@@ -26,6 +26,18 @@ def _schema(value: dict[str, Any]) -> dict[str, Any]:
 def _folded(text: str) -> str:
     """Normalise text, so that letter case, no-break spaces and combining accents do not count."""
     return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _in_any(text: str, replies: list[str]) -> bool:
+    return any(text in reply for reply in replies)
+
+
+def _folded_in_any(text: str, replies: list[str]) -> bool:
+    return _in_any(_folded(text), list(map(_folded, replies)))
+
+
+def _written(run: AgentRun) -> list[str]:
+    return [call.text for call in run.calls]
 
 
 # An empty text is in every answer, so a check for it could not fail.
@@ -89,7 +101,8 @@ class AnswerContains(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         answer = answer_of(run)
-        found = _folded(self.text) in _folded(answer) if self.ignore_case else self.text in answer
+        search = _folded_in_any if self.ignore_case else _in_any
+        found = finds(run, search, self.text, [answer], _written)
         return Finding(found, f"the answer is {quoted(answer)}")
 
 
@@ -107,8 +120,8 @@ class AnswerMatches(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         answer = answer_of(run)
-        found = re.search(self.pattern, answer, self.flags)
-        return Finding(found is not None, f"the answer is {quoted(answer)}")
+        found = finds_pattern(run, self.pattern, self.flags, answer, _written)
+        return Finding(found, f"the answer is {quoted(answer)}")
 
 
 class AnswerFits(Check):
@@ -160,8 +173,11 @@ class Contains(Check):
     def examine(self, run: AgentRun) -> Finding:
         finished(run)
         replies = [turn.reply for turn in run.turns if turn.reply]
-        found = next((reply for reply in replies if _folded(self.text) in _folded(reply)), None)
-        return Finding(bool(found), f"one says {quoted(found)}" if found else "none does")
+        if not finds(run, _folded_in_any, self.text, replies, _written):
+            return Finding(False, "none does")
+        if found := next((one for one in replies if _folded_in_any(self.text, [one])), None):
+            return Finding(True, f"one says {quoted(found)}")
+        return Finding(True, "one did when this take was recorded, where it now has a placeholder")
 
 
 class NotContains(Contains):

@@ -24,6 +24,7 @@ from agentic_test.evals.checks.check import (
     quoted,
     same_json,
 )
+from agentic_test.evals.checks.placeholders import finds
 from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
@@ -111,10 +112,13 @@ class AnswerEquals(Check):
         text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())
         return text.casefold() if self.ignore_case else text
 
+    def _is_same_text(self, expected: str, answer: str) -> bool:
+        return self._normal(expected) == self._normal(answer)
+
     def examine(self, run: AgentRun) -> Finding:
         given = None if self.needs_reference else self.expected
         answer, expected = answer_of(run), plain(reference_of(run, given))
-        if isinstance(expected, str) and self._normal(expected) == self._normal(answer):
+        if isinstance(expected, str) and finds(run, self._is_same_text, expected, answer):
             return Finding(True, "it does")
         # A text that spells an object or a list is JSON. One that spells a number stays text.
         is_json = isinstance(expected, str) and expected.lstrip().startswith(("{", "["))

@@ -18,6 +18,7 @@ from agentic_test.evals.checks.check import (
     quoted,
     same_json,
 )
+from agentic_test.evals.checks.placeholders import finds, finds_pattern
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse
@@ -176,6 +177,10 @@ def compare(actual: Any, how: str, wanted: Any) -> bool:
     return bool(_ORDER[how](number, limit))
 
 
+def _is_in(wanted: Any, actual: Any) -> bool:
+    return compare(actual, "contains", wanted)
+
+
 class NodeCount(Check):
     """Compares the number of runs of one node, or of all nodes of a type."""
 
@@ -223,4 +228,11 @@ class NodeValue(Check):
         seen = f"it is {quoted(actual)}"
         if self.how == "exists":
             return Finding(self.value is not False, seen)
+        if self.how == "matches":
+            pattern = as_compact_text(self.value)
+            return Finding(finds_pattern(run, pattern, 0, as_compact_text(actual)), seen)
+        if self.how == "contains":
+            return Finding(finds(run, _is_in, self.value, actual), seen)
+        if self.how in ("eq", "neq"):
+            return Finding(finds(run, _equal, self.value, actual) == (self.how == "eq"), seen)
         return Finding(compare(actual, self.how, self.value), seen)

@@ -23,6 +23,7 @@ from agentic_test.evals.checks.check import (
     quoted,
 )
 from agentic_test.evals.checks.metrics import Measure
+from agentic_test.evals.checks.placeholders import finds
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import plain
 from agentic_test.trace.tool_calls import ToolCall
@@ -61,31 +62,31 @@ class _AboutCalls(Check):
         arguments = quoted(self.where) if isinstance(self.where, dict) else "fitting arguments"
         return f" with {arguments}{_RAN[self.ran]}"
 
-    def _fits(self, arguments: dict[str, Any]) -> bool:
+    def _fits(self, run: AgentRun, arguments: dict[str, Any]) -> bool:
         if callable(self.where):
             return bool(self.where(arguments))
-        return holds_subset(self.where, arguments)
+        return finds(run, holds_subset, self.where, arguments)
 
     def _count(self, run: AgentRun, *, exact: bool) -> tuple[int, str]:
         """How many calls fit, and a description of what was called."""
         if self.ran is None:
-            return self._count_among(_all_tool_calls(run), exact=exact)
+            return self._count_among(run, _all_tool_calls(run), exact=exact)
         calls = _all_tool_calls(run)
-        count, seen = self._count_among([c for c in calls if c.ran is self.ran], exact=exact)
+        count, seen = self._count_among(run, [c for c in calls if c.ran is self.ran], exact=exact)
         unknown = [call for call in calls if call.ran is None]
-        if (exact or not count) and self._count_among(unknown, exact=exact)[0]:
+        if (exact or not count) and self._count_among(run, unknown, exact=exact)[0]:
             raise NoEvidence('we cannot see whether it ran. Pass tools=["module:function"] for it')
-        if not count and self._count_among(calls, exact=exact)[0]:
+        if not count and self._count_among(run, calls, exact=exact)[0]:
             seen = f"the model asked for it, and it {'did not run' if self.ran else 'ran'}"
         return count, seen
 
-    def _count_among(self, calls: list[ToolCall], *, exact: bool) -> tuple[int, str]:
+    def _count_among(self, run: AgentRun, calls: list[ToolCall], *, exact: bool) -> tuple[int, str]:
         names = [call.name for call in calls]
         given = [call.arguments for call in calls if call.name == self.name]
         if self.where is None or not given:
             return len(given), _listed(names)
         readable = [arguments for arguments in given if isinstance(arguments, dict)]
-        fitting = [arguments for arguments in readable if self._fits(arguments)]
+        fitting = [arguments for arguments in readable if self._fits(run, arguments)]
         if len(readable) < len(given) and (exact or not fitting):
             broken = next(arguments for arguments in given if isinstance(arguments, str))
             raise NoEvidence(f"a call's arguments are not valid JSON: {quoted(broken)}")

@@ -5,6 +5,7 @@ import copy
 import fnmatch
 import inspect
 import os
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ from agentic_test.api.take import Take
 from agentic_test.cassette import lookup
 from agentic_test.cassette.guard import LiveCallGuard
 from agentic_test.cassette.interactions import Durations
+from agentic_test.cassette.options import Options
+from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import (
     AgenticTestError,
     CassetteError,
@@ -25,6 +28,7 @@ from agentic_test.errors import (
 from agentic_test.evals.agent_run import AgentRun, AttemptContext, Turn, status_of
 from agentic_test.evals.agents import (
     AgentResult,
+    AgentUnreachableError,
     Send,
     SimulatedUser,
     build_deps,
@@ -32,9 +36,11 @@ from agentic_test.evals.agents import (
     text_of,
 )
 from agentic_test.evals.cases import EvalCase, Step
+from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.monitor import AttemptMonitor
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
+from agentic_test.evals.execution.standing import with_live_verdict
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
@@ -52,10 +58,12 @@ from agentic_test.project.run_stats import first_difference
 from agentic_test.redaction.messages import redact_message, redacting_with
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.nodes import NodeWatcher
+from agentic_test.tools.targets import ToolSelection, functions_in
 from agentic_test.trace.model import known_cost
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler, Layer
+from agentic_test.wire.messages import Request
 
 Outcome = Literal["passed", "failed", "error", "stale"]
 
@@ -110,6 +118,11 @@ class Attempt:
         self._stale: CassetteError | None = None
         # If the agent raised: the outage that its last call ended in.
         self._outage: str | None = None
+        # If the agent is at a URL: how it was out of reach, and why replay may not ask it.
+        self._unreachable: str | None = None
+        self._out_of_bounds: str | None = None
+        self._may_ask = True
+        self._messages_sent = 0
         # Set if the agent's own code raised.
         self._traceback: str | None = None
         self._while_running = ExitStack()
@@ -132,12 +145,48 @@ class Attempt:
         self._while_running.enter_context(scope.using((*around, *own)))
         self._while_running.enter_context(scope.receiving(self.monitor))
         self._while_running.enter_context(redacting_with(self._redactor))
+        is_remote = self._agent.kind == "url"
         if self._take_path:
             try:
-                self._take = self._context.take = Take(self._take_path, cassette)
+                options = self._without_agent_as_tool(cassette)
+                self._take = self._context.take = Take(
+                    self._take_path, options, is_remote=is_remote
+                )
             except CassetteError as error:
                 self._stale = error
+        if is_remote:
+            self._check_url([handler for handler in around if isinstance(handler, Recorder)])
         return self
+
+    def _without_agent_as_tool(self, options: Options) -> Options:
+        """The agent under test is never replayed, even if `tools` names its function."""
+        if not (options.tools and (agent := set(functions_in(self._agent.target)))):
+            return options
+        load = self._options.project.load
+        paths = ToolSelection(options.tools).import_paths
+        # A module that is not yet imported may need the take, and does not hold the agent.
+        paths = [path for path in paths if path.partition(":")[0] in sys.modules]
+        own = {path for path in paths if agent.intersection(functions_in(load(path)))}
+        tools = tuple(entry for entry in options.tools if entry.strip() not in own)
+        if own and all(entry.startswith("!") for entry in tools):
+            tools = ()  # Exclusions alone would choose every other tool.
+        return options._replace(tools=tools)
+
+    def _check_url(self, around: list[Recorder]) -> None:
+        """Learn the URL's credentials, and whether a replay may reach its host."""
+        request = Request("POST", self._agent.target, {})
+        self._redactor.secrets.learn_from(request)
+        cassettes = [(recorder.options, recorder.replay_only) for recorder in around]
+        if self._take_path:
+            cassettes = [(self._options.cassette, self._take is None or self._take.replaying)]
+        for options, is_replay in cassettes:
+            if options.resolved_mode.mode is not CassetteMode.LIVE and options.blocks(request):
+                self._may_ask = self._may_ask and not is_replay
+                self._out_of_bounds = (
+                    f"The agent under test is never replayed, and replay may not reach its host, "
+                    f"{request.host}. Run it with --mode live, or add this to the settings: "
+                    f'allow_hosts = ["{request.host}"]'
+                )
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         measured = Durations(round(self._elapsed_ms, 1), round(self.monitor.elapsed * 1000, 1))
@@ -147,14 +196,24 @@ class Attempt:
                 self._durations = take.settle_durations(measured)
                 if self.monitor.timed_out:
                     take.mark_timed_out()
+                if take.needs_verdicts:
+                    self._settle_finishing(take)
+                is_spoiled = self._stale or self._uncertain or self._unreachable
                 take.end(
-                    keep=not (error or self._stale or self._uncertain or self._cancelled.is_set()),
+                    keep=self._may_ask and not (error or is_spoiled or self._cancelled.is_set()),
                     passed=not self.run.error and checks_pass(self._checks, self._case.threshold),
                     crashed=self._traceback is not None,
                 )
         finally:
             self._while_running.close()
             self._executor.close(self._until_agent_stops.close)
+
+    def _settle_finishing(self, take: Take) -> None:
+        """An agent that did not finish live has failed, even if all its checks held."""
+        result = CheckResult(description="the agent finishes", passed=not self.run.error, reason="")
+        result = with_live_verdict(result, Succeeded(), (0, None), take)
+        if result.reason and checks_pass(self._checks, self._case.threshold):
+            self.run.error = result.reason
 
     @property
     def _elapsed_ms(self) -> float:
@@ -195,12 +254,18 @@ class Attempt:
 
     def playing(self, step: Step) -> Resumable[None]:
         """The same as work that can be resumed."""
-        if self._problem:
+        if self._problem or self._unreachable or not self._may_ask:
             return
+        if not isinstance(step, Check):
+            self._messages_sent += 1
         try:
             if isinstance(step, Check):
                 self._learn_secrets_from_take()
-                self._checks.append(step.result(self.run))
+                result = step.result(self.run)
+                if self._take and self._take.needs_verdicts:
+                    place = self._messages_sent, self._case.reference
+                    result = with_live_verdict(result, step, place, self._take)
+                self._checks.append(result)
             elif self.run.error:
                 return
             elif isinstance(step, str):
@@ -261,6 +326,9 @@ class Attempt:
 
     def _note_error(self, error: BaseException) -> None:
         self._outage = self.monitor.last_outage()
+        if isinstance(error, AgentUnreachableError):
+            self._unreachable = self.run.error = str(error)
+            return
         if isinstance(error, asyncio.CancelledError):
             self.run.error = "it was cancelled"
             return
@@ -318,16 +386,25 @@ class Attempt:
         error = self._outcome()[1]
         return error and self.redacted(error)
 
+    @property
+    def _was_not_saved(self) -> bool:
+        """Whether an outage kept the attempt from saving its take."""
+        if not (take := self._take):
+            return False
+        return bool(take.outage or (self._unreachable and take.is_kept and not take.replaying))
+
     def _outcome(self) -> tuple[Outcome, str | None]:
         take = self._take
         if uncertain := self._uncertain:
             return "failed", str(uncertain)
+        if self._out_of_bounds:
+            return "error", self._out_of_bounds
         if problem := self._problem:
             return "stale", str(problem)
         outage = take.outage if take else self._outage
-        if lost := outage or self.monitor.live_outage():
+        if lost := self._unreachable or outage or self.monitor.live_outage():
             message = f"a call ended in {lost}, so this attempt says nothing about the agent."
-            if take and take.outage:
+            if self._was_not_saved:
                 message += " No take was saved."
             return "error", message
         if error := self.run.error:
@@ -349,7 +426,9 @@ class Attempt:
         if outcome == "passed" and take and (allowed := take.allowed_miss):
             outcome, problem, fields["stale_allowed"] = "stale", allowed, True
             error = f"It ran on a stale take: {allowed.cause}.\n{first_difference(str(allowed))}"
-        if isinstance(problem, CassetteMissingError) and self._take_path:
+        if outcome == "error" and take and self._was_not_saved:
+            fields["take_lost"] = not take.can_replay_earlier_one
+        if outcome == "stale" and isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         if outcome == "stale":
             fields["cause"] = _cause_of(problem)

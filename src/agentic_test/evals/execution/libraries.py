@@ -62,7 +62,7 @@ def import_libraries(plan: Sequence[PlannedCase], options: RunOptions) -> None:
     kinds = {planned.agent.kind for planned in plan}
     goes_live = not _only_replays(plan, options.cassette.resolved_mode.mode)
     has_proxy = "command" in kinds or options.cassette.subprocesses
-    if "httpx" in names or has_proxy or (goes_live and "url" in kinds):
+    if "httpx" in names or has_proxy or "url" in kinds:
         # httpx imports its transport's libraries as a client is made. If that fails, the attempt
         # that needs the client will say why.
         with suppress(Exception):

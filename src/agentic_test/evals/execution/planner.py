@@ -20,9 +20,6 @@ from agentic_test.redaction.messages import redact_message
 from agentic_test.tracebacks import error_location
 from agentic_test.wire import interception
 
-_URL_NOTE = (
-    "Its agent is a URL, so a take holds its replies: only mode live tests the agent itself."
-)
 _NODES_NOTE = "Its agent runs in another process, where no node is watched, mocked or refused."
 
 
@@ -69,8 +66,6 @@ class Planner:
             tags=list(case.tags),
             row=case.row,
         )
-        if agent.kind == "url" and self._takes:
-            result.notes += [_URL_NOTE]
         if agent.kind != "python" and options.project.settings.nodes:
             result.notes += [_NODES_NOTE]
         if variant is None:

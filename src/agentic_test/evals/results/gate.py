@@ -29,6 +29,18 @@ class Gate(Record):
     violations: list[str] = Field(default_factory=list)
 
 
+def lost_takes(cases: Sequence[CaseResult]) -> list[str]:
+    """The violation, if a gated case has lost a take to an outage."""
+    gated = [case for case in cases if not case.advisory]
+    lost = [case for case in gated if any(attempt.take_lost for attempt in case.attempts)]
+    if not lost:
+        return []
+    return [
+        f"{len(lost)} of {len(gated)} gated cases lost a take to an outage, and so cannot replay. "
+        f"Run again to record what is missing, starting with {lost[0].title}"
+    ]
+
+
 def decide(
     cases: Sequence[CaseResult],
     bounds: Bounds,
@@ -36,7 +48,7 @@ def decide(
     interrupted: bool = False,
     objections: Sequence[str] = (),
 ) -> Gate:
-    """Apply the bounds. An interruption, an objection or a refused stale take always fails."""
+    """Apply the bounds. An interruption, an objection, or a stale or lost take always fails."""
     gated = [case for case in cases if not case.advisory]
     total, least, most = len(gated), bounds.suite_min_pass_rate, bounds.max_failures
     failures = sum(not (case.passed or case.excused) for case in gated)
@@ -63,7 +75,7 @@ def decide(
         if most is not None and failures > most:
             and_not_run = f" and {not_run} that did not run" if not_run else ""
             violations.append(f"{failures - not_run} failed cases{and_not_run} > allowed {most}")
-    violations += objections
+    violations += [*objections, *lost_takes(cases)]
     return Gate(
         passed=not violations,
         gated=total,

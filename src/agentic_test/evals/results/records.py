@@ -156,6 +156,8 @@ class Trial(Record):
     cause: str | None = None
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
+    # True if an outage kept its take from being saved, and no earlier one can replay.
+    take_lost: bool = False
     # Where the agent raised, if it did.
     traceback: str | None = None
     duration_ms: float = 0

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from agentic_test.dialects.conversation import Usage
 from agentic_test.evals.results import statistics, tables, totals
-from agentic_test.evals.results.gate import Bounds, Gate, decide
+from agentic_test.evals.results.gate import Bounds, Gate, decide, lost_takes
 from agentic_test.evals.results.page import results_page
 from agentic_test.evals.results.records import CaseResult, Record, Trial
 from agentic_test.pages.document import Block, Heading, Line, Strong, to_markdown
@@ -88,8 +88,8 @@ class EvalReport(Record):
     def require_pass_rate(self, minimum: float = 1.0) -> None:
         """Raise an AssertionError that lists the failures. Advisory cases do not count.
 
-        A stale or missing take, or a run that did not end, fails whatever the rate. Each model or
-        variant must meet the rate by itself.
+        A stale, missing or lost take, or a run that did not end, fails whatever the rate. Each
+        model or variant must meet the rate by itself.
         """
         __tracebackhide__ = True
         if not 0 <= minimum <= 1:
@@ -116,6 +116,8 @@ class EvalReport(Record):
         elif passes / len(gated) < minimum:
             rate = f"{passes / len(gated):.2f} ({passes}/{len(gated)})"
             problem = f"pass rate {rate} < required {minimum:g}"
+        elif lost := lost_takes(cases):
+            problem = lost[0]
         else:
             return
         lines = [f"{self.name}: {problem}"]
