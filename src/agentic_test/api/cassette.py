@@ -29,6 +29,7 @@ class Cassette:
         self.path: Path = recorder.path
         self.mode: CassetteMode = recorder.mode
         self.trace = Trace(recorder.observed_calls, recorder.tool_log)
+        self.trace._redact = lambda value: recorder.redactor().data(value)  # noqa: SLF001
 
     @property
     def closed(self) -> bool:

@@ -41,7 +41,9 @@ def trace_of(contents: Contents) -> Trace:
             log.add(Run(item.request.name, arguments, item.call_id, not item.call_id))
         elif isinstance(item, McpCall) and item.request.name.startswith("tools/call "):
             log.add(Run(text(arguments, "name"), obj(arguments, "arguments")))
-    return Trace(lambda: observed_calls, log)
+    trace = Trace(lambda: observed_calls, log)
+    trace._redact = lambda value: Redactor(resolve_options({}).redact).data(value)  # noqa: SLF001
+    return trace
 
 
 def read_file(path: Path) -> Contents:

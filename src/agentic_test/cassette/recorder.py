@@ -20,6 +20,7 @@ from agentic_test.cassette.lookup import IN_OWN_FILE, WAYS, Lookup, Source, Want
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.saving import SavePolicy, Saver
+from agentic_test.cassette.supervision import Runner
 from agentic_test.cassette.traffic import Traffic
 from agentic_test.dialects.handler import ModelCallHandler, refuse_late
 from agentic_test.dialects.placeholders import placeholders_for_block
@@ -91,6 +92,7 @@ class Recorder(ModelCallHandler, SleepHandler):
 
                 stack.enter_context(CONNECTION_WATCHER.held())
             self._while_open = stack.pop_all()
+        self.lookup.run.part(Runner).note_open(self)
         return self
 
     def keep_while_open(self, manager: AbstractContextManager[object]) -> None:

@@ -29,6 +29,7 @@ from agentic_test.cassette.shared import belongs_in_shared
 from agentic_test.cassette.storage.cassette_file import CassetteFile, is_complete, read_if_sound
 from agentic_test.cassette.traffic import Traffic
 from agentic_test.cassette.transaction import Ending, Use
+from agentic_test.cassette.verdicts import hash_if_redacted
 from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
@@ -74,6 +75,8 @@ class Saver:
         self._recorded = self._shared = self._kept = 0
         # True if a take was not replaced because no model call succeeded.
         self.earlier_take_kept = False
+        # True if the run's verdict is known, so that a redacted answer cannot hide a failure.
+        self.has_verdict = False
         # Why the run must fail although its code succeeded.
         self.error = ""
         self._note_use("cut short")  # That is how it has ended if the process is killed.
@@ -200,6 +203,9 @@ class Saver:
         own = self._add_to_shared()
         if not self.can_save or (selected := self._policy.select(own, succeeded)) is None:
             return
+        verdict_follows = ending == "failed" and self._supervisor.test is not None
+        if ending != "whole" and not verdict_follows:
+            selected = self._safe_to_reuse(selected)
         self._answered, self._new = selected, [pair for pair in selected if pair[0].is_new]
         base = dependencies and dependencies.transaction.changed_by_another(dependencies.rests_on)
         if base and self._new and not self._file.is_held:
@@ -220,7 +226,14 @@ class Saver:
             lookup.stage.clear()  # An answer may be why it failed, so the next run asks again.
         elif ending != "failed" and self._new and not self.earlier_take_kept:
             left = list(lookup.staged_index.unused().values())
-            lookup.stage.save(self._to_store(self._new, left), lookup.durations)
+            reusable = self._safe_to_reuse(self._new)
+            lookup.stage.save(self._to_store(reusable, left), lookup.durations)
+
+    def _safe_to_reuse(self, calls: AnsweredCalls) -> AnsweredCalls:
+        """Without a verdict, the next run must ask again for an answer that redaction changed."""
+        if self.has_verdict:
+            return calls
+        return [pair for pair in calls if not hash_if_redacted(pair[0], self._lookup.redactor)]
 
     def _add_to_shared(self) -> AnsweredCalls:
         """Add the shared calls to their file, also from the cassette's own. Returns the others."""

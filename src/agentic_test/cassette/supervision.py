@@ -7,7 +7,7 @@ same file. The pytest plugin knows both.
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.transaction import Dependencies
@@ -53,3 +53,6 @@ class Runner:
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
         return Supervisor(Counter())
+
+    def note_open(self, recorder: Any) -> None:
+        """Learn of a `Recorder` that has opened."""

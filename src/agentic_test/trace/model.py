@@ -177,6 +177,8 @@ class Trace:
         self.is_imported = False
         self._changes_marked = 0
         self._last_read = _Read([], [], [])
+        # If its calls are a cassette's: redacts a JSON value in the same way as they were.
+        self._redact: Callable[[Any], Any] | None = None
 
     def _read(self) -> _Read:
         observed_calls = list(self._source())
