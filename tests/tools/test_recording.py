@@ -267,6 +267,8 @@ def test_a_tool_that_generates_still_runs_and_one_that_embeds_does_not(make, ser
 
 
 def test_a_named_function_is_replayed_whole_without_its_injected_arguments(shop, server, path):
+    from agents import RunContextWrapper
+
     class Orders:
         def find(self, order, connection, ctx):
             return say(server, order), time.time_ns()
@@ -274,7 +276,7 @@ def test_a_named_function_is_replayed_whole_without_its_injected_arguments(shop,
     shop.Orders, results = Orders, []
     for number in range(2):
         with use_cassette(path, tools="shop_tools:Orders.find") as cassette:
-            context = Ticket(uuid.uuid4(), date.today(), Decimal(number))
+            context = RunContextWrapper({"run": number})
             results.append(Orders().find("7", sqlite3.connect(":memory:"), context))
         assert cassette.trace.steps == 0
     assert (results[0], len(server.requests)) == (results[1], 1)

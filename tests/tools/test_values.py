@@ -150,7 +150,7 @@ def raised_by(function, *args):
         raised_by(json.loads, "{"),
         raised_by(b"\xff".decode),
         raised_by(sqlite3.connect(":memory:").execute, "no"),
-        Refused(connection=object()),
+        Refused(connection=sqlite3.connect(":memory:")),
     ],
 )
 def test_an_error_keeps_its_class_and_message(error):
@@ -211,8 +211,8 @@ class Basket(dict):
 
 
 def test_state_beside_the_fields_is_kept():
-    order, basket = Order(count=1, note="a", link="https://shop.example/", hidden=2), Basket(a=1)
-    order._seen, basket.owner = 3, "Ann"
+    order, basket = Order(count=1, note="a", link="https://shop.example/"), Basket(a=1)
+    basket.owner = "Ann"
     assert through_a_file(order) == order
     assert through_a_file(Doubled(2)).twice == 4
     assert through_a_file(defaultdict(list, a=[1]))["b"] == []

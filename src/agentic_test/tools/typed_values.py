@@ -9,13 +9,12 @@ that are imported, and an object is rebuilt from its fields.
 
 import base64
 import dataclasses
-import inspect
 import ipaddress
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Container, Iterator, Mapping, Set, ValuesView
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -27,8 +26,13 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AnyUrl, BaseModel, SecretStr
 
+from agentic_test.cassette.matching.keys import canonical
+from agentic_test.cassette.matching.older import CLASS, EXCLUDED
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.lazy import LazyRedactor
+from agentic_test.tools import library_values
+from agentic_test.tools.connections import is_connection, is_settings
+from agentic_test.tools.object_contents import contents_of, is_a, request_contents
 from agentic_test.wire.jsontext import compact
 
 TYPE, VALUE, BASE64 = "$type", "$value", "$base64"
@@ -87,9 +91,13 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 # These are made from their text.
 _WRITTEN_AS_TEXT = (AnyUrl, ipaddress.IPv4Address, ipaddress.IPv6Address)
-CONTAINERS = (list, dict, set, tuple, BaseModel)
 # The key for the attributes that an object has besides its fields or items.
 _MORE = "__dict__"
+# The key that marks an object whose contents cannot be read, such as a generator.
+UNREADABLE = "$unreadable"
+# An object beyond these limits most likely leads into the whole application.
+_MAX_DEPTH, _MAX_OBJECTS = 40, 20_000
+_CONTAINERS = (list, dict, set, tuple, BaseModel)
 
 
 def _typed(name: str, contents: Any) -> dict[str, Any]:
@@ -106,7 +114,8 @@ def store(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return _typed(name_of(kind), _model_fields(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {f.name: store(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        given = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        fields = _stored_fields(value, given)
         return _typed(name_of(kind), fields | _other_attributes(value, fields))
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return _typed(name_of(kind), store(value._asdict()))
@@ -136,7 +145,7 @@ def store(value: Any) -> Any:
     for base_class, name, write, _ in _SIMPLE:
         if isinstance(value, base_class):
             return _typed(name, store(write(value)))
-    if simple := _library_value(value):
+    if simple := library_values.simplified(value):
         return _typed(simple[0], store(simple[1]))
     raise UnstorableError(name_of(kind).removeprefix("builtins:").replace(":", "."))
 
@@ -161,20 +170,59 @@ def _hidden(value: Any) -> Any:
         return value and REDACTED
     if type(value) in (list, dict, set, tuple):
         return type(value)()
-    return value if isinstance(value, int | float) else None
+    if value is None or isinstance(value, bool):
+        return value
+    return 0 if isinstance(value, int | float) else None
+
+
+def _is_placeholder(value: Any) -> bool:
+    return value == REDACTED or (type(value) is int and value == 0)
+
+
+def _excluded_fields(value: Any) -> set[str]:
+    """The names of the fields that a pydantic model or dataclass does not show."""
+    kind = type(value)
+    declared = getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", {})
+    return {
+        name
+        for name, field in declared.items()
+        if field.exclude
+        or (getattr(field, "exclude_if", None) and field.exclude_if(getattr(value, name, None)))
+    }
+
+
+def _stored_fields(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    hidden = {name: _hidden(fields[name]) for name in _excluded_fields(value) & fields.keys()}
+    return {name: store(inner) for name, inner in (fields | hidden).items()}
+
+
+def private_fields(value: Any) -> Iterator[tuple[str, Any]]:
+    """The names and values that the models inside a value keep to themselves."""
+    if isinstance(value, BaseModel):
+        yield from (value.__pydantic_private__ or {}).items()
+        yield from ((name, getattr(value, name, None)) for name in _excluded_fields(value))
+        value = dict(iter(value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            yield from private_fields(inner)
+
+
+def _dumped(model: BaseModel) -> Any:
+    return model.model_dump(mode="json", by_alias=True, round_trip=True)
 
 
 def _model_fields(model: BaseModel) -> dict[str, Any]:
     try:
-        declared = type(model).model_fields
-        excluded = {name for name, field in declared.items() if field.exclude}
-        fields = {
-            name: store(_hidden(value) if name in excluded else value) for name, value in model
-        }
+        fields = _stored_fields(model, dict(iter(model)))
     except UnstorableError:  # It may have a field that only pydantic can write.
         with suppress(ValueError):
-            written = model.model_dump(mode="json", by_alias=True, round_trip=True)
-            if type(model).model_validate_json(compact(written)) == model:
+            written = _dumped(model)
+            # A serializer of the model's own may write what the model otherwise keeps to itself.
+            text, kept = compact(written), private_fields(model)
+            shows_private = any(v and isinstance(v, str) and compact(v) in text for _, v in kept)
+            if not shows_private and type(model).model_validate_json(text) == model:
                 return {"json": written}
         raise
     private = {
@@ -208,8 +256,8 @@ def rebuild(stored: Any) -> Any:
 
 
 def _rebuild_object(name: str, contents: Any) -> Any:
-    if name in _LIBRARY_VALUES and (library := sys.modules.get(name.partition(" ")[0])):
-        return _rebuild_library_value(name, library, rebuild(contents))
+    if name in library_values.NAMES and (library := sys.modules.get(name.partition(" ")[0])):
+        return library_values.rebuilt(name, library, rebuild(contents))
     kind: Any = find_class(name)
     if kind is None:
         raise NotRebuiltError(f"it holds a {name}, which is not imported. Import it in the test")
@@ -271,7 +319,7 @@ def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
     private = rebuild(contents.get("private", {}))
     for name in kind.__private_attributes__:
         if (key := name.lstrip("_")) in private and not (
-            private[key] == REDACTED and getattr(model, name, None)  # It has made its own.
+            _is_placeholder(private[key]) and getattr(model, name, None)  # It has made its own.
         ):
             setattr(model, name, private[key])
     return model
@@ -284,7 +332,9 @@ def store_checked(value: Any, redactor: LazyRedactor) -> Any:
         if not _is_json(value):
             rebuild(stored)
             # The stored form may part a credential from the name that gives it away.
-            redactor().result(Untyped().convert(value))
+            converter = Untyped()
+            redactor().result(converter.convert(value))
+            converter.teach(redactor)
     except NotRebuiltError:
         raise UnstorableError(type(value).__name__) from None
     except RecursionError:
@@ -319,92 +369,102 @@ def _given_fields(model: BaseModel) -> Iterator[tuple[str, Any]]:
     for name, value in model:
         field = type(model).model_fields.get(name)
         is_fresh = field and field.default_factory and name not in model.model_fields_set
-        if not is_fresh or isinstance(value, CONTAINERS):
+        if not is_fresh or isinstance(value, _CONTAINERS):
             yield name, value
 
 
-def _only_holds_data(value: Any) -> bool:
-    """Whether an object of an ordinary class is a value. A connection has methods and no `==`."""
-    kind = type(value)
-    if callable(value) or inspect.ismodule(value) or not getattr(value, "__dict__", None):
-        return False
-    methods = (n for n in dir(kind) if not n.startswith("_") and callable(getattr(kind, n, None)))
-    return "__eq__" in vars(kind) or not any(methods)
-
-
 class Untyped:
-    """Turns values into JSON as a model would have written them, for matching.
+    """Turns values into JSON as a model would have written them.
 
-    A live object, such as a connection, becomes the name of its type. With `exact`, it raises
-    UnstorableError instead, and a pydantic model counts with all that pydantic writes of it.
+    An object of another class becomes its contents and the name of its class, and a known
+    connection only that name. With `named`, dataclasses and pydantic models have the name too.
+    With `exact`, such objects raise UnstorableError, and a model is all that pydantic writes of it.
     """
 
-    def __init__(self, *, exact: bool = False) -> None:
-        self._exact = exact
-        self.met_live_object = False
+    def __init__(self, *, exact: bool = False, named: bool = False) -> None:
+        self._exact, self._named = exact, named
+        self._open: list[int] = []
+        self._count = 0
+        self._excluded: list[dict[str, str]] = []
 
     def convert(self, value: Any) -> Any:
         """One value as JSON."""
+        kind = type(value)
+        if value is None or kind in (str, int, bool):
+            return value
         if isinstance(value, BaseModel) and self._exact:
-            return value.model_dump(mode="json", by_alias=True, round_trip=True)
-        if isinstance(value, BaseModel):
-            value = dict(_given_fields(value))
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            return _dumped(value)
         if isinstance(value, Mapping):
+            if is_connection(kind):  # It is a jar of cookies.
+                return EXCLUDED
             return {self._key(key): self.convert(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self.convert, value))
+        if not self._exact:
+            if is_settings(kind):
+                return EXCLUDED
+            if is_connection(value.__class__) or value is sys.stdout or value is sys.stderr:
+                return f"<{kind.__name__}>"
+            if request := request_contents(value):
+                return {CLASS: kind.__name__} | self.convert(request)
+        if id(value) in self._open:
+            return f"<the {kind.__name__} above>"
+        self._open.append(id(value))
+        try:
+            return self._object(value)
+        finally:
+            self._open.pop()
+
+    def teach(self, redactor: LazyRedactor) -> None:
+        """Show a redactor the excluded fields so far, since their values may also be elsewhere."""
+        if self._excluded:
+            redactor().result(self._excluded)
+
+    def _object(self, value: Any) -> Any:
+        if isinstance(value, BaseModel):
+            return self._fields(value, dict(_given_fields(value)))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = (field.name for field in dataclasses.fields(value))
+            return self._fields(value, {name: getattr(value, name, None) for name in names})
         try:
             return without_types(store(value))
         except UnstorableError:
             if self._exact:
                 raise
-            if _only_holds_data(value):
-                return self.convert(vars(value))
-        self.met_live_object = True
-        return f"<{type(value).__name__}>"
+        if hasattr(type(value), "get_secret_value") or is_a(value, "starlette", "Secret"):
+            return REDACTED
+        named = {CLASS: type(value).__name__}
+        if isinstance(value, Set):
+            return named | {"items": sorted(map(self.convert, value), key=canonical)}
+        if isinstance(value, deque | ValuesView):
+            return named | {"items": list(map(self.convert, value))}
+        self._count += 1
+        if len(self._open) <= _MAX_DEPTH and self._count <= _MAX_OBJECTS:
+            with suppress(Exception):
+                return named | self._attributes(contents_of(value))
+        return named | {UNREADABLE: True}
+
+    def _fields(self, value: Any, fields: dict[str, Any]) -> Any:
+        for name in _excluded_fields(value) & fields.keys():
+            if isinstance(fields[name], str):
+                self._excluded.append({name: fields[name]})
+            fields[name] = EXCLUDED
+        if self._named:
+            fields = {CLASS: type(value).__name__} | fields
+        return self.convert(fields)
+
+    def _attributes(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Names lose their underscores, so that redaction knows `_password` for what it is."""
+        converted: dict[str, Any] = {}
+        for name, value in self.convert(attributes).items():
+            if name.lstrip("_") in attributes or name.lstrip("_") in converted:
+                converted[name] = value
+            else:
+                converted[name.lstrip("_")] = value
+        return converted
 
     def _key(self, key: Any) -> str:
-        return key if type(key) is str else str(self.convert(key))
-
-
-# The results of other libraries that tools often return.
-
-_HTTP_LIBRARIES = ("httpx", "httpx2")
-_LIBRARY_VALUES = ("numpy", "sqlite3", *_HTTP_LIBRARIES, "httpx request", "httpx2 request")
-
-
-def _library_value(value: Any) -> tuple[str, Any] | None:
-    """The name under which the value is stored, and its contents. None for any other type."""
-    package, kind = type(value).__module__.partition(".")[0], type(value).__name__
-    if package == "numpy" and hasattr(value, "dtype") and value.dtype.kind in "biufU":
-        return "numpy", {"dtype": str(value.dtype), "items": value.tolist()}
-    if package == "sqlite3" and kind == "Row":
-        return "sqlite3", [{name: value[n]} for n, name in enumerate(value.keys())]
-    if package in _HTTP_LIBRARIES and kind == "Request":
-        return f"{package} request", [value.method, str(value.url.copy_with(userinfo=b""))]
-    if package in _HTTP_LIBRARIES and kind == "Response" and value.is_stream_consumed:
-        contents = [value.status_code, value.headers.get("content-type", ""), value.content]
-        with suppress(RuntimeError):  # One that was made by hand has no request.
-            contents.append(value.request)
-        return package, contents
-    return None
-
-
-def _rebuild_library_value(name: str, library: Any, contents: Any) -> Any:
-    if name == "numpy":
-        return library.array(contents["items"], contents["dtype"])[()]
-    if name == "sqlite3":  # A row takes its names from a cursor, so an empty database makes one.
-        pairs = [pair for column in contents for pair in column.items()]
-        columns = ", ".join('0 AS "{}"'.format(key.replace('"', '""')) for key, _ in pairs)
-        with closing(library.Connection(":memory:")) as database:
-            return library.Row(database.execute(f"SELECT {columns}"), tuple(v for _, v in pairs))
-    if name.endswith(" request"):
-        return library.Request(*contents)
-    status, content_type, content, *rest = contents
-    headers, request = {"content-type": content_type}, next(iter(rest), None)
-    return library.Response(status, headers=headers, content=content, request=request)
+        return str(Untyped(exact=self._exact).convert(key))
 
 
 # Classes.

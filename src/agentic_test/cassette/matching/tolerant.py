@@ -2,7 +2,8 @@
 
 A recording also answers if it means the same in another spelling. And redaction depends on the
 release and on the environment, so it answers if it is equal once it has been redacted again, or if
-each `[REDACTED]` in it stands for one token of the request.
+each `[REDACTED]` in it stands for one token of the request. An older recording of a tool or an MCP
+server answers without what it lacks.
 
 `StaleSearch` goes further, and allows for another prompt or model.
 """
@@ -26,6 +27,7 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.matching.older import as_recorded_in
 from agentic_test.dialects.json_access import text
 from agentic_test.redaction.credentials import REDACTED, is_plain_id, may_be_an_id
 from agentic_test.redaction.redactor import Redactor
@@ -175,10 +177,15 @@ class TolerantSearch:
             if key is None or known < len(self._redactor.secrets.spellings):
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = len(self._redactor.secrets.spellings)
+            wanted = key
+            if isinstance(stored, Invocation) and isinstance(request, Invocation):
+                older = as_recorded_in(stored, request)
+                if older is not request:
+                    wanted = index.matcher.key_of_meaning(older.redacted(self._redactor))
             for candidate in keys:
-                if fits(candidate, key, any_parameters=any_parameters):
+                if fits(candidate, wanted, any_parameters=any_parameters):
                     # The replayed answer may be the only place that showed this to be a secret.
-                    self.hidden_values.update(_hidden_values(candidate, key))
+                    self.hidden_values.update(_hidden_values(candidate, wanted))
                     return stored, index.use(number)
         return None
 

@@ -21,22 +21,39 @@ _CLIENT_META = (
 )
 PROBE = "server/discover"
 HANDSHAKES = ("initialize", PROBE)
+CANCELLED = "notifications/cancelled"
+GAVE_UP, LATER_REQUESTS = "client_gave_up_within", "later_requests"
 
 
-def request_of(label: str, message: Json) -> Invocation:
-    """A client's request as it is matched."""
+def request_of(server: Json, message: Json) -> Invocation:
+    """A client's request as it is matched. `server` holds the fields that name the server."""
     method = text(message, "method")
     params = {} if method in HANDSHAKES else dict(obj(message, "params"))
     meta = {k: v for k, v in obj(params, "_meta").items() if not k.startswith(_CLIENT_META)}
     params = {k: v for k, v in (params | {"_meta": meta}).items() if v not in (None, {})}
     name = f"{method} {text(params, 'name')}" if "name" in params else method
-    return Invocation(name, JsonBody({"server": label, **params}), "MCP")
+    return Invocation(name, JsonBody(server | params), "MCP")
 
 
-def reply_of(label: str, asked: Json, reply: Json) -> Invocation:
-    """A client's reply to a server's request, such as for sampling, as it is matched."""
+def reply_of(about: Json, asked: Json, reply: Json) -> Invocation:
+    """A client's reply to a server's request, such as for sampling, as it is matched.
+
+    `about` holds the fields that say which question of which call it answers.
+    """
     given = {key: reply[key] for key in ("result", "error") if key in reply}
-    return Invocation(f"reply to {asked['method']}", JsonBody({"server": label, **given}), "MCP")
+    return Invocation(f"reply to {asked['method']}", JsonBody(about | given), "MCP")
+
+
+def given_up(seconds: int) -> Json:
+    """What is stored in place of the answer if the client stopped waiting within this time."""
+    return {"method": CANCELLED, "params": {GAVE_UP: seconds}}
+
+
+def closed(later_requests: int) -> Json:
+    """What is stored in place of the answer if the server died, after so many more requests."""
+    if later_requests:
+        return {"closed": True, "params": {LATER_REQUESTS: later_requests}}
+    return {"closed": True}
 
 
 def related_id(message: Json) -> Any:

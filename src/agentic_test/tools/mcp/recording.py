@@ -5,8 +5,7 @@ session opens.
 """
 
 import inspect
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Self
@@ -23,7 +22,8 @@ from agentic_test.wire.tool_dispatch import swap_patch
 
 if TYPE_CHECKING:
     from agentic_test.tools.mcp.servers import Server
-    from agentic_test.tools.mcp.session import Session, Tape
+    from agentic_test.tools.mcp.session import Session
+    from agentic_test.tools.mcp.tape import Tape
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -37,20 +37,22 @@ class McpRecorder(Handler):
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._tapes: dict[str, Tape] = {}
-        self._labels: Counter[str] = Counter()
+        self._tapes: dict[Hashable, Tape] = {}
+        self._alike: dict[str, list[str]] = {}
+        self._sessions: dict[Hashable, Session] = {}
 
     @contextmanager
     def attached(self) -> Iterator[Self]:
         """Get the MCP requests of a block."""
         for session, server in list(_open_sessions.items()):
             if self.takes(server):
-                self.tape(server).session = session
+                self.note_session(server, session)
         with _TRANSPORTS.held(), interception.attached(self):
             yield self
         if not self.recorder.replay_only:
-            for tape in self._tapes.values():
-                tape.note_outage()
+            for key, session in self._sessions.items():
+                if session.outage:
+                    self._tapes[key].note_outage(session.outage)
         if self.recorder.saver.can_save and (self.recorder.calls or not self.recorder.is_setup):
             for session in list(_open_sessions):
                 session.end_calls_of(self.recorder.calls)
@@ -72,16 +74,18 @@ class McpRecorder(Handler):
         as_http = any(exchange.request.url.startswith(url.plain_url) for exchange in exchanges)
         return not (as_http and self.recorder.replay_only)
 
-    def tape(self, server: "Server") -> "Tape":
-        """The tape for a server. Servers with one label are numbered in the order of first use."""
-        if server.identity not in self._tapes:
-            from agentic_test.tools.mcp.session import Tape
+    def note_session(self, server: "Server", session: "Session") -> None:
+        """Learn of the latest session with a server."""
+        self.tape(server)
+        self._sessions[server.key] = session
 
-            self._labels[server.label] += 1
-            number = self._labels[server.label]
-            label = server.label if number == 1 else f"{server.label} ({number})"
-            self._tapes[server.identity] = Tape(self.recorder, server, label)
-        return self._tapes[server.identity]
+    def tape(self, server: "Server") -> "Tape":
+        """The tape for a server."""
+        if server.key not in self._tapes:
+            from agentic_test.tools.mcp.tape import Tape
+
+            self._tapes[server.key] = Tape(self.recorder, server, self._alike)
+        return self._tapes[server.key]
 
 
 def _recorder_for(server: "Server") -> McpRecorder | None:
@@ -115,8 +119,8 @@ async def _recorded(
             )
         return None
 
-    async with open_session(real, find_tape) as session:
-        opener.tape(server).session = session
+    async with open_session(real, find_tape, is_process=server.url is None) as session:
+        opener.note_session(server, session)
         if not opener.recorder.may_answer:  # A server that cannot start fails here, as it would.
             await session.connect()
         _open_sessions[session] = server

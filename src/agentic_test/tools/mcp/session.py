@@ -3,14 +3,17 @@
 Each request goes to the cassette of the code that sends it. So a session that a fixture opened can
 serve many tests, of which some replay and some record.
 
-Only what the server said is recorded. A failure of the transport is an outage, and so is a server
-that does not start or that goes away.
+What the server said is recorded, and so is a call that ended because the client gave up or the
+server's process died. A failure of an HTTP transport is an outage, and so is a server that does not
+start.
 """
 
 import itertools
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Container
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Self, cast
 
@@ -19,94 +22,69 @@ import anyio.abc
 import anyio.lowlevel
 from mcp import types
 from mcp.shared.message import SessionMessage
-from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import Invocation, McpCall, describes_server
-from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.failures import REQUEST_STATUSES
 from agentic_test.dialects.json_access import Json, obj
 from agentic_test.errors import CassetteError
 from agentic_test.tools.mcp import messages
-from agentic_test.tools.mcp.servers import Server
-from agentic_test.wire.bodies import JsonBody, StreamBody
+from agentic_test.tools.mcp.tape import Tape
+from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.calls import Call, Handler, unintercepted
 from agentic_test.wire.collector import ResponseCollector
 from agentic_test.wire.messages import Request
 
 _MESSAGE: TypeAdapter[Any] = TypeAdapter(types.JSONRPCMessage)
 _HANDSHAKE = ("initialize", "notifications/initialized")
+_LISTEN = "subscriptions/listen"  # It stays open for as long as the client likes.
 _GONE = "an MCP server that did not start or went away"
 # A client starts a task for each notification. This lets that run before the next message arrives.
 _TURNS_FOR_A_CALLBACK = 5
-
-# A client may keep a server's handshake and lists from one test to the next. A test that then runs
-# alone needs them, so each cassette gets a copy. These are the latest, by the server's identity.
-_descriptions: dict[str, dict[str, CallRecord]] = {}
+# In replay: the seconds that a client may take, beyond what it took live, to reach an ending.
+_PATIENCE = 5.0
 
 
-class Tape:
-    """One cassette's side of the sessions with one server."""
-
-    def __init__(self, recorder: Recorder, server: Server, label: str) -> None:
-        self._recorder, self._server, self._label = recorder, server, label
-        self.session: Session | None = None
-        if not recorder.replay_only or server.secrets:
-            recorder.redactor.learn(server.secrets)
-
-    def begin_request(self, message: Json) -> CallRecord:
-        """Begin the call for a client's request. Raises if it must be replayed and cannot be."""
-        with self._recorder.failing_on_error():
-            request = messages.request_of(self._label, message)
-            call = self._recorder.begin(request)
-        if describes_server(request.name):
-            known = _descriptions.setdefault(self._server.identity, {})
-            known[repr((request.name, request.body.fields | {"server": ""}))] = call
-        return call
-
-    def check_reply(self, asked: Json, reply: Json, *, live: bool) -> None:
-        """Match or record the client's reply to a server's request."""
-        recorder, request = self._recorder, messages.reply_of(self._label, asked, reply)
-        with recorder.failing_on_error():
-            call = recorder.begin(request)
-            if call.recording is None:
-                call.complete(McpCall(request, []))
-            if call.recording is None and not live:
-                raise CassetteError(
-                    f"The client's {request.name} has changed, in the middle of a call that "
-                    f"{recorder.name} replays. Record it again: {recorder.wording.record_command()}"
-                )
-
-    def note_outage(self) -> None:
-        """Lose a call if the latest session broke off. The client may have sent it no request."""
-        if self.session and self.session.outage:
-            request = messages.request_of(self._label, {"method": "connect"})
-            self._recorder.begin(request).progress.lose(self.session.outage)
-
-    def keep_descriptions(self) -> None:
-        """Copy into the cassette what is known of the server."""
-        for call in list(_descriptions.get(self._server.identity, {}).values()):
-            if isinstance(known := call.outcome(), McpCall):
-                body = JsonBody(known.request.body.fields | {"server": self._label})
-                answer = [
-                    message for message in known.messages if message.keys() & {"result", "error"}
-                ]
-                self._recorder.keep(McpCall(replace(known.request, body=body), answer))
-
-
-class _Live(NamedTuple):
+@dataclass
+class _Live:
     """A request that the real server is working on, and what it has sent for it so far."""
 
-    tape: Tape | None
-    call: CallRecord | None
-    sent: list[Json]
+    tape: Tape | None = None
+    call: CallRecord | None = None
     progress_token: Any = None
     method: str = ""
+    # How many requests the client had sent, with this one.
+    number: int = 0
+    sent: list[Json] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+    def note_given_up(self) -> None:
+        """End it without an answer, also if one has arrived too late for the client."""
+        self.sent[:] = [message for message in self.sent if "method" in message]
+        self.sent.append(messages.given_up(math.ceil(time.monotonic() - self.started)))
 
     def store(self) -> None:
         if self.call:
             self.call.complete(McpCall(cast(Invocation, self.call.request), self.sent))
+
+
+class _Replayed(NamedTuple):
+    """A request that a recording answers."""
+
+    message: Json
+    tape: Tape | None = None
+    call: CallRecord | None = None
+    number: int = 0
+
+
+class _Question(NamedTuple):
+    """A request of the server. `go_on` replays what follows the client's reply."""
+
+    tape: Tape
+    about: Json
+    asked: Json
+    go_on: Callable[[], Any] | None = None
 
 
 class _HttpWatcher(Handler):
@@ -162,6 +140,11 @@ def _holds_error(collector: ResponseCollector, error: Json) -> bool:
     return any(all(one.get(key) == error[key] for key in ("code", "message")) for one in sent)
 
 
+async def _let_callbacks_run() -> None:
+    for _ in range(_TURNS_FOR_A_CALLBACK):
+        await anyio.lowlevel.checkpoint()
+
+
 def _as_json(message: SessionMessage) -> Json:
     return dict(message.message.model_dump(by_alias=True, mode="json", exclude_unset=True))
 
@@ -176,6 +159,8 @@ class Session:
         open_transport: Callable[[], AbstractAsyncContextManager[Any]],
         find_tape: Callable[[], Tape | None],
         tasks: anyio.abc.TaskGroup,
+        *,
+        is_process: bool,
     ) -> None:
         self._open_transport, self._find_tape, self._tasks = open_transport, find_tape, tasks
         self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
@@ -184,7 +169,10 @@ class Session:
         # Why the real transport could not be started or has ended, if it did so by itself.
         self.outage: str | None = None
         self._http = _HttpWatcher()
-        self._has_greeted = False
+        self._is_process = is_process
+        self._has_greeted = self._has_answered = self._has_ended = False
+        # How many pings the client has sent, and how many requests that are not descriptions.
+        self._pings = self._requests = 0
         self._failed_probe: _Live | None = None
         self._connecting, self._closing = anyio.Lock(), anyio.Event()
         self._ids = (f"agentic-test-{number}" for number in itertools.count())
@@ -192,8 +180,10 @@ class Session:
         self._hidden_answers: dict[str, anyio.Event] = {}
         self._live: dict[Any, _Live] = {}
         self._last_live: _Live | None = None
-        # For each request of the server: its tape, the request, and what to replay after the reply.
-        self._asked: dict[Any, tuple[Tape | None, Json, Callable[[], Any] | None]] = {}
+        self._answered: dict[Any, _Live] = {}
+        self._questions: dict[Any, _Question] = {}
+        # The replayed requests that the client has yet to give up.
+        self._unanswered: dict[Any, anyio.Event] = {}
 
     def id(self) -> str | None:
         """The id that an HTTP server has given to the session, for SDKs before version 2."""
@@ -213,6 +203,8 @@ class Session:
         """End the session. A request that is still open is stored as unanswered."""
         self._closing.set()
         self._to_client.close()
+        for event in (*self._hidden_answers.values(), *self._unanswered.values()):
+            event.set()
         for id in list(self._live):
             self._complete(id)
 
@@ -225,72 +217,128 @@ class Session:
             await self._reply(outgoing, message)
         elif "id" in message:
             await self._request(outgoing, message)
-        elif self.transport:
-            await self._forward(outgoing)
-        elif message["method"] in _HANDSHAKE:
-            self._replayed_handshake.append(outgoing)
+        else:
+            if message["method"] == messages.CANCELLED:
+                self._give_up(obj(message, "params").get("requestId"))
+            if self.transport:
+                await self._forward(outgoing)
+            elif message["method"] in _HANDSHAKE:
+                self._replayed_handshake.append(outgoing)
+
+    def _give_up(self, id: Any) -> None:
+        """The client has timed out or was cancelled, and will not see an answer that comes now."""
+        if id in self._unanswered:
+            self._unanswered.pop(id).set()
+        elif id in self._answered:
+            self._answered.pop(id).note_given_up()
+        elif id in self._live and self._live[id].method not in messages.HANDSHAKES:
+            self._complete(id)
+
+    def _tape_for_ping(self, ping: Json) -> Tape | None:
+        """How many pings there are depends on time, so only one that met a death is recorded."""
+        with suppress(CassetteError):
+            tape = self._find_tape() if self._is_process else None
+            if tape and (self._has_died or tape.has_ping(ping)):
+                return tape
+        return None
+
+    @property
+    def _has_died(self) -> bool:
+        return self._has_ended and self._is_process and self._has_answered
 
     async def _request(self, outgoing: SessionMessage, message: Json) -> None:
-        is_ping = message["method"] == "ping"  # How many there are depends on time.
-        if is_ping and not self.transport:
-            return await self._replay(None, [{"result": {}}], message)
-        tape = None if is_ping else self._find_tape()
+        method = message["method"]
+        if method == "ping":
+            self._pings += 1
+            message["params"] = {"number": self._pings}
+            tape = self._tape_for_ping(message)
+            if not (tape or self.transport):
+                return await self._replay(_Replayed(message), [{"result": {}}])
+        else:
+            self._requests += not describes_server(method)
+            tape = self._find_tape()
         call = tape.begin_request(message) if tape else None
         if call and isinstance(call.recording, McpCall):
-            if message["method"] in _HANDSHAKE and not self.transport:
+            if method in _HANDSHAKE and not self.transport:
                 self._replayed_handshake.append(outgoing)
             stored = call.recording.messages
-            if len(stored) == 1 and "method" not in stored[0]:
-                await self._replay(tape, stored, message)
+            replayed = _Replayed(message, tape, call, self._requests)
+            if any(messages.GAVE_UP in obj(item, "params") for item in stored):
+                self._unanswered[message["id"]] = anyio.Event()
+            if len(stored) == 1 and stored[0].keys() <= {"result", "error"}:
+                await self._replay(replayed, stored)
             else:
-                self._tasks.start_soon(self._replay, tape, stored, message)
+                self._tasks.start_soon(self._replay, replayed, stored)
             return None
         token = message.get("params", {}).get("_meta", {}).get("progressToken")
+        live = _Live(tape, call, token, method, self._requests)
         try:
             await self.connect()
         except Exception as error:
             if call:
                 call.progress.fail(error)
             raise
-        self._live[message["id"]] = _Live(tape, call, [], token, message["method"])
+        self._live[message["id"]] = live
+        if self._has_ended:
+            return self._end_open_calls()
         return await self._forward(outgoing)
 
     async def _reply(self, outgoing: SessionMessage, message: Json) -> None:
-        tape, asked, go_on = self._asked.pop(message.get("id"), (None, {}, None))
-        if tape:
+        question = self._questions.pop(message.get("id"), None)
+        if question:
             with suppress(CassetteError):  # The cassette has it, and nobody here could catch it.
-                tape.check_reply(asked, message, live=go_on is None)
-        if go_on:
-            self._tasks.start_soon(go_on)
+                is_live = question.go_on is None
+                question.tape.check_reply(question.about, question.asked, message, live=is_live)
+        if question and question.go_on:
+            self._tasks.start_soon(question.go_on)
         elif self.transport:
             await self._forward(outgoing)
 
-    async def _replay(self, tape: Tape | None, stored: list[Json], request: Json) -> None:
+    async def _replay(self, replayed: _Replayed, stored: list[Json]) -> None:
+        request, tape, call, _ = replayed
         for number, item in enumerate(stored):
-            if item.get("closed"):  # Only an old recording holds a server that went away.
-                return self._to_client.close()
+            params = obj(item, "params")
+            if item.get("closed"):
+                return await self._die(replayed.number + params.get(messages.LATER_REQUESTS, 0))
+            if tape and messages.GAVE_UP in params:
+                return await self._wait_for_giving_up(tape, request, params[messages.GAVE_UP])
             if message := messages.to_send(item, request, next(self._ids)):
                 self._deliver(SessionMessage(_MESSAGE.validate_python(message)))
-                if item.get("asks"):
-                    rest = stored[number + 1 :]
-                    self._asked[message["id"]] = (
-                        tape,
-                        item,
-                        partial(self._replay, tape, rest, request),
-                    )
+                if tape and call and item.get("asks"):
+                    go_on = partial(self._replay, replayed, stored[number + 1 :])
+                    question = _Question(tape, tape.question_of(call), item, go_on)
+                    self._questions[message["id"]] = question
                     break
                 if "method" in item:
-                    for _ in range(_TURNS_FOR_A_CALLBACK):
-                        await anyio.lowlevel.checkpoint()
+                    await _let_callbacks_run()
         return None
+
+    async def _die(self, requests: int) -> None:
+        """Replay the server's death, once the client has sent all that it had sent by then."""
+        with anyio.move_on_after(_PATIENCE):
+            while self._requests < requests and not self._closing.is_set():
+                await anyio.sleep(0.01)
+        await _let_callbacks_run()
+        self._to_client.close()
+
+    async def _wait_for_giving_up(self, tape: Tape, request: Json, seconds: int) -> None:
+        """The client's own timeout ends the call, as it did live. Without one it would hang."""
+        with anyio.move_on_after(seconds + _PATIENCE):
+            if given_up := self._unanswered.get(request["id"]):
+                await given_up.wait()
+            return
+        problem = str(tape.fail_for_waiting(request, seconds))
+        error = {"error": {"code": types.INTERNAL_ERROR, "message": problem}}
+        await self._replay(_Replayed(request), [error])
 
     def _deliver(self, item: Any) -> None:
         with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             self._to_client.send_nowait(item)
 
     async def _forward(self, outgoing: SessionMessage) -> None:
-        with unintercepted(self._http):
-            await self.transport[1].send(outgoing)
+        if not self._has_ended:
+            with unintercepted(self._http):
+                await self.transport[1].send(outgoing)
 
     async def connect(self) -> None:
         """Start the real transport, and repeat to it the handshake that was replayed."""
@@ -306,7 +354,7 @@ class Session:
                 await self._forward(
                     SessionMessage(_MESSAGE.validate_python(message), outgoing.metadata)
                 )
-                if "id" in message and not self.outage:
+                if "id" in message and not (self._has_ended or self._closing.is_set()):
                     await answered.wait()
 
     async def _run_transport(self, *, task_status: anyio.abc.TaskStatus[Any]) -> None:
@@ -333,19 +381,38 @@ class Session:
             async for item in stream:
                 if isinstance(item, Exception) or not self._note(item):
                     self._deliver(item)
-        self._break_off(_GONE)
+        self._has_ended = True
         for answered in self._hidden_answers.values():
             answered.set()
+        # A death between two calls waits for the next request, which can be recorded with it.
+        if self._live or not self._has_died:
+            self._end_open_calls()
+
+    def _end_open_calls(self) -> None:
+        """The transport has ended, and now the client learns of it."""
+        if self._has_died:
+            for live in self._live.values():
+                if live.method == "ping" and not live.call:
+                    ping = {"method": "ping", "params": {"number": self._pings}}
+                    if tape := self._tape_for_ping(ping):
+                        live.call = tape.begin_request(ping)
+                live.sent.append(messages.closed(self._requests - live.number))
+                live.store()
+            self._live.clear()
+        else:
+            self._break_off(_GONE)
         self._to_client.close()
 
     def _note(self, incoming: SessionMessage) -> bool:
         """Add a server's message to the request that caused it. True if it is only for us."""
         message = _as_json(incoming)
+        self._has_answered = self._has_answered or "result" in message
         if "method" in message:
             if message["method"] != "ping" and (live := self._cause_of(message)):
                 live.sent.append(stored := messages.to_store(message))
-                if "id" in message:
-                    self._asked[message["id"]] = live.tape, stored, None
+                if "id" in message and live.tape and live.call:
+                    about = live.tape.question_of(live.call)
+                    self._questions[message["id"]] = _Question(live.tape, about, stored)
         elif answered := self._hidden_answers.pop(message.get("id", ""), None):
             answered.set()
             return True
@@ -373,7 +440,12 @@ class Session:
             outage = outage or _GONE
         if live.call is None:
             return
-        self._last_live = live
+        if answer:
+            self._last_live = live
+            if live.method not in messages.HANDSHAKES:
+                self._answered[id] = live
+        elif live.method not in (*messages.HANDSHAKES, _LISTEN):
+            live.note_given_up()
         if outage:
             live.call.progress.lose(outage)
             if live.method == messages.PROBE:
@@ -386,18 +458,20 @@ class Session:
         for id, live in list(self._live.items()):
             if live.call in tape_calls:
                 self._complete(id)
-                self._live[id] = _Live(None, None, [])
+                self._live[id] = _Live()
 
 
 @asynccontextmanager
 async def open_session(
     open_transport: Callable[[], AbstractAsyncContextManager[Any]],
     find_tape: Callable[[], Tape | None],
+    *,
+    is_process: bool,
 ) -> AsyncIterator[Session]:
-    """A session that ends with the block."""
+    """A session that ends with the block. `is_process` says that the transport is stdio."""
     try:
         async with anyio.create_task_group() as tasks:
-            session = Session(open_transport, find_tape, tasks)
+            session = Session(open_transport, find_tape, tasks, is_process=is_process)
             try:
                 yield session
             finally:
