@@ -395,7 +395,7 @@ class Untyped:
         if isinstance(value, BaseModel) and self._exact:
             return _dumped(value)
         if isinstance(value, Mapping):
-            if is_connection(kind):  # It is a jar of cookies.
+            if is_connection(value.__class__):  # It is a jar of cookies.
                 return EXCLUDED
             return {self._key(key): self.convert(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
