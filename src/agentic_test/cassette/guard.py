@@ -1,17 +1,23 @@
 """Refuse the live calls that must not happen, and notice those that no cassette is open for."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from agentic_test.cassette.options import Options
+from agentic_test.cassette.options import Options, resolve_options
+from agentic_test.dialects.base import JSON_HEADERS
 from agentic_test.dialects.handler import ModelCallHandler, describe_call
 from agentic_test.dialects.placeholders import LOGIN, placeholder_in
-from agentic_test.dialects.routing import route_of
+from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError
 from agentic_test.project.modes import ResolvedMode
 from agentic_test.wire import interception, scope
+from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Layer
-from agentic_test.wire.messages import Request, StubResponse
+from agentic_test.wire.known_traffic import is_export
+from agentic_test.wire.messages import Request, Response, StubResponse
+
+DROPPED_TELEMETRY = StubResponse(Response(200, JSON_HEADERS, JsonBody({})))
 
 
 def refuse_placeholder(request: Request) -> None:
@@ -73,8 +79,16 @@ class LiveCallGuard(ModelCallHandler):
         self.handle(call)
 
 
+def _is_late_export(request: Request) -> bool:
+    """Whether an exporter's own thread is sending what the replayed tests have left it."""
+    if threading.current_thread() is threading.main_thread() or request.is_local:
+        return False
+    is_report = is_telemetry(request) or is_export(request)
+    return is_report and not resolve_options({}, import_late=True).may_reach(request)
+
+
 class OutsideWatcher(ModelCallHandler):
-    """Notes or refuses such calls.
+    """Notes or refuses the model calls that are made outside any cassette.
 
     It waits until a call reaches a socket, so a test that mocks HTTP in its own way is left alone.
     """
@@ -82,14 +96,21 @@ class OutsideWatcher(ModelCallHandler):
     layer = Layer.OUTSIDE
 
     def __init__(self, exclude: tuple[str, ...], *, refusing: bool) -> None:
-        self.exclude, self._refusing = exclude, refusing
+        self.exclude, self.refusing = exclude, refusing
         self._hosts: list[str] = []
         self._refusals: list[CassetteError] = []
+
+    @property
+    def replay_only(self) -> bool:
+        """Whether it refuses the calls."""
+        return self.refusing
 
     def handle(self, call: Call) -> StubResponse | None:
         """Ask to see a model call again when it reaches the network."""
         if self.claims(call.request):
-            call.await_network(self)
+            call.await_network()
+        elif self.refusing and _is_late_export(call.request):
+            return DROPPED_TELEMETRY
         return None
 
     def handle_unowned(self, call: Call) -> StubResponse | None:
@@ -104,12 +125,12 @@ class OutsideWatcher(ModelCallHandler):
     def handle_on_network(self, call: Call) -> None:
         """Note the call, and refuse it if that was asked for."""
         self._hosts.append(call.request.host)
-        if self._refusing:
+        if self.refusing:
             error = CassetteError(
-                f"Replay refused {describe_call(call.request)}: it was made outside any cassette, "
-                "and the setting strict is true. Mark the test with @pytest.mark.cassette and "
-                "record it, or use FakeChatModel. If it is not a model call, add its URL to the "
-                "setting exclude."
+                f"Replay refused {describe_call(call.request)}: it was made outside any cassette. "
+                "Mark the test with @pytest.mark.cassette and record it, or use FakeChatModel. To "
+                'keep it live, mark it cassette(mode="live"). If it is not a model call, add its '
+                "URL to the setting exclude."
             )
             self._refusals.append(error)
             raise error

@@ -14,6 +14,7 @@ from agentic_test.project.modes import ResolvedMode, resolve_mode
 from agentic_test.project.settings import Project, find_project
 from agentic_test.redaction import RedactFunction
 from agentic_test.validation_messages import did_you_mean
+from agentic_test.wire.known_traffic import is_download
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Options(NamedTuple):
     ignore: "tuple[JSONPath | CompoundJSONPath, ...]" = ()
     include: tuple[str, ...] = ()
     placeholder_env: tuple[str, ...] = ()
-    block_network: bool | Literal["all"] = False
+    block_network: bool | Literal["all"] = True
     allow_hosts: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
@@ -58,18 +59,28 @@ class Options(NamedTuple):
     # The command that records the cassette again. By default it is the running test or script.
     remedy: str | None = None
     run_tools: tuple[str, ...] = ()
+    # Globs of the URLs of the webhooks that the settings declare.
+    webhooks: tuple[str, ...] = ()
 
     def includes(self, request: Request) -> bool:
-        """Whether `include=` asks for this request to be recorded."""
-        return any(map(request.matches, self.include))
+        """Whether `include=` asks for this request to be recorded, or it goes to a webhook."""
+        return any(map(request.matches, self.include + self.webhooks))
+
+    def may_reach(self, request: Request) -> bool:
+        """Whether the request's host is local, or is in `allow_hosts`."""
+        if request.is_local:
+            return True
+        return any(fnmatch.fnmatchcase(request.host, glob.lower()) for glob in self.allow_hosts)
 
     def blocks(self, request: Request) -> bool:
         """Whether `block_network` forbids this request during replay."""
-        if not self.block_network or request.loopback:
+        if not self.block_network or self.may_reach(request):
             return False
         if request.protocol == "TCP" and self.block_network != "all":
             return False
-        return not any(fnmatch.fnmatchcase(request.host, glob.lower()) for glob in self.allow_hosts)
+        if request.protocol == "gRPC" and not request.parts.path:
+            return False  # A new channel connects only for its first call.
+        return not is_download(request)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -134,6 +145,7 @@ def resolve_options(
     if project.table:
         settings = project.settings
         values = dict(settings) | {"mask": settings.mask_patterns}
+        values["webhooks"] = [node.url for node in settings.nodes.values() if node.url]
         values["shared"] = settings.shared and project.root / settings.shared
         if settings.redact and not arguments.get("redact"):
             load = partial(project.load, settings.redact)
@@ -149,7 +161,7 @@ def resolve_options(
         tuple(map(_json_path, _as_tuple(values.get("ignore")))),
         _as_tuple(values.get("include")),
         _as_tuple(values.get("placeholder_env")),
-        values.get("block_network", False),
+        values.get("block_network", True),
         _as_tuple(values.get("allow_hosts")),
         _as_tuple(values.get("exclude")),
         _tools(values.get("tools")),
@@ -158,4 +170,5 @@ def resolve_options(
         _flag("subprocesses", values),
         project,
         run_tools=_tools(values.get("run_tools")),
+        webhooks=_as_tuple(values.get("webhooks")),
     )

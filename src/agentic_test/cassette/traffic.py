@@ -1,9 +1,14 @@
 """`Traffic`: which HTTP requests a cassette records, and what it does with the others."""
 
+import glob
+import json
 from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from agentic_test.cassette import guard
-from agentic_test.cassette.interactions import RecordedRequest
+from agentic_test.cassette.interactions import HttpExchange, RecordedRequest
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.dialects.base import JSON_HEADERS
 from agentic_test.dialects.handler import describe_call
@@ -13,9 +18,11 @@ from agentic_test.errors import CassetteError
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import EmptyBody, JsonBody
 from agentic_test.wire.calls import Call, unowned_error
+from agentic_test.wire.known_traffic import is_export, is_search_for_credentials
 from agentic_test.wire.messages import Request, Response, StubResponse
+from agentic_test.wire.tool_dispatch import ToolScope, tool_scopes
 
-_DROPPED_TELEMETRY = StubResponse(Response(204, {}, EmptyBody()))
+_NO_CREDENTIALS = StubResponse(Response(403, {}, EmptyBody()))
 PLACEHOLDER_LOGIN = StubResponse(Response(200, JSON_HEADERS, JsonBody(LOGIN_ANSWER)))
 _MAX_IGNORED_URLS = 20
 _REMEDY = (
@@ -29,12 +36,30 @@ _REMEDY = (
 Answer = Callable[[Call, RecordedRequest, int | None], StubResponse | None]
 
 
+class _Remote(NamedTuple):
+    """A call to another machine that is not recorded."""
+
+    host: str
+    # The glob for `include` that records it, or empty if it cannot be recorded.
+    pattern: str
+    inside: tuple[ToolScope, ...]
+
+
+def _may_go_to(recorded: RecordedRequest, request: Request, webhooks: list[str]) -> bool:
+    """Whether a recording may be of one of these webhooks. Redaction may have changed its path."""
+    if not recorded.is_service_call:
+        return False
+    same_host = urlsplit(recorded.url).hostname == request.host
+    return same_host or any(fnmatchcase(recorded.url, webhook) for webhook in webhooks)
+
+
 class Traffic:
     """Decides for one cassette which HTTP requests it records, lets pass, drops or refuses."""
 
     def __init__(self, lookup: Lookup) -> None:
         self._lookup, self._options = lookup, lookup.options
         self._ignored_urls: dict[str, None] = {}
+        self._remote: dict[_Remote, None] = {}
         self.warnings: dict[str, None] = {}
         # Stand for the model calls that went live and could not be recorded.
         self.unseen: list[ObservedCall] = []
@@ -50,31 +75,96 @@ class Traffic:
         route = route_of(request)
         if not route and is_login(request):
             return PLACEHOLDER_LOGIN if self._lookup.replay_only else None
-        if route or self._options.includes(request):
+        if route or self._records(request):
             return answer(call, RecordedRequest.of(request, route), guess)
+        return self.handle_other(call)
+
+    def _records(self, request: Request) -> bool:
+        """Whether it is included. A webhook that an older recording lacks stays as it was then."""
+        if any(map(request.matches, self._options.include)):
+            return True
+        webhooks = list(filter(request.matches, self._options.webhooks))
+        if not (webhooks and self._lookup.replay_only and self._options.may_reach(request)):
+            return bool(webhooks)
+        return any(
+            isinstance(one, HttpExchange) and _may_go_to(one.request, request, webhooks)
+            for one in self._lookup.index.recordings
+        )
+
+    def handle_other(self, call: Call) -> StubResponse | None:
+        """Deal with an HTTP request that is neither a model call nor included."""
+        request, options = call.request, self._options
+        if is_telemetry(request) or (not options.may_reach(request) and is_export(request)):
+            if self._lookup.replay_only:
+                return guard.DROPPED_TELEMETRY
+            return None
+        # A custom transport that leads to the network has the request judged again there.
+        if request.transport == "network" and options.blocks(request):
+            if not is_search_for_credentials():
+                call.await_network()
+            elif self._lookup.replay_only:
+                return _NO_CREDENTIALS  # The SDK then gets placeholders.
         return self.let_pass(request)
 
+    def handle_late(self, call: Call) -> StubResponse | None:
+        """Keep work that has outlived a replay from reaching another machine."""
+        if not (self._lookup.replay_only and self._options.blocks(call.request)):
+            return None
+        if call.request.unrecordable:
+            self.refuse_blocked(call.request)
+        return self.handle_other(call)
+
     def handle_on_network(self, request: Request) -> None:
-        """Check a request that reaches a socket, after `call.await_network`."""
+        """Check a request that no HTTP mock has taken, after `call.await_network`."""
+        self.refuse_blocked(request)
 
     def let_pass(self, request: Request) -> StubResponse | None:
-        """Deal with an HTTP request that is neither a model call nor included."""
+        """Let a request go on unrecorded, unless it is an SDK's telemetry in a replay."""
         if not is_telemetry(request):
-            self.refuse_blocked(request)
             guard.refuse_placeholder(request)
         elif self._lookup.replay_only:
-            return _DROPPED_TELEMETRY
+            return guard.DROPPED_TELEMETRY
         if len(self._ignored_urls) < _MAX_IGNORED_URLS:
             self._ignored_urls[f"{request.method} {request.plain_url}"] = None
         return None
 
     def refuse_blocked(self, request: Request) -> None:
-        """Raise if this is a replay, and the setting `block_network` forbids the request."""
-        if self._lookup.replay_only and self._options.blocks(request):
+        """If `block_network` forbids the request: raise in a replay, and otherwise note it."""
+        if not self._options.blocks(request):
+            return
+        pattern = ""
+        if not request.unrecordable:
+            origin = request.plain_url.removesuffix(request.parts.path)
+            pattern = glob.escape(origin + request.parts.path[:1]) + "*"
+        remote = _Remote(request.host, pattern, tuple(tool_scopes()))
+        if self._lookup.replay_only:
             raise CassetteError(
-                f"block_network refused a call to {request.host} during replay. Add the host to "
-                "allow_hosts, record the call with include=, or mock the tool."
+                f"block_network refused a call to {self._redacted(request.host)} during replay. "
+                f"{self._ways_out([remote])}\nAfter a change to include or tools, record again: "
+                f"{self._lookup.wording.record_command()}"
             )
+        self._remote[remote] = None
+
+    def _redacted(self, text: str) -> str:
+        return self._lookup.redactor().text(text)
+
+    def _ways_out(self, calls: list[_Remote]) -> str:
+        """The settings that would let these calls replay, ready to paste."""
+
+        def line(name: str, old: tuple[str, ...], new: list[str]) -> str:
+            values = map(self._redacted, dict.fromkeys([*old, *sorted(new)]))
+            return f"    {name} = {json.dumps(list(values), ensure_ascii=False)}"
+
+        lines = ["Choose a line for [tool.agentic-test] in pyproject.toml."]
+        if patterns := [call.pattern for call in calls if call.pattern]:
+            lines.append("To store the answers, which may hold data that the model never saw:")
+            lines.append(line("include", self._options.include, patterns))
+        lines.append("To keep the calls live, in replay too:")
+        lines.append(line("allow_hosts", self._options.allow_hosts, [call.host for call in calls]))
+        if others := sorted({self._redacted(call.host) for call in calls if not call.pattern}):
+            lines.append(f"include cannot record the calls to {', '.join(others)}.")
+        lines.append("Or mock the tool that makes the calls, or record it with the setting tools.")
+        return "\n".join(lines)
 
     def handle_unrecordable(self, request: Request) -> None:
         """Refuse a model call that we could not replay, or let it pass with a warning."""
@@ -101,7 +191,19 @@ class Traffic:
 
     def objection(self) -> str:
         """Why a run that records would not replay, although its code succeeded. Empty if none."""
-        return ""
+        calls = [
+            call
+            for call in list(self._remote)
+            if not any(tool.hides_inner_calls for tool in call.inside)
+        ]
+        if not calls:
+            return ""
+        hosts = ", ".join(sorted({self._redacted(call.host) for call in calls}))
+        return (
+            f"{self._lookup.name} would not replay: this run called {hosts}, and replay reaches no "
+            f"other machine. {self._ways_out(calls)}\nThen run it again. The model's answers so "
+            "far are kept, and are not paid for twice."
+        )
 
     def warn(self, message: str) -> None:
         """Remember a warning, to be given once when the cassette closes."""

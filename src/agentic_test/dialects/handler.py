@@ -1,12 +1,15 @@
 """The base class of the handlers that deal with model calls."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cache
 from typing import NoReturn, cast
 
+from agentic_test.dialects.placeholders import placeholders_for_child
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import AgenticTestError, CassetteWarning
+from agentic_test.project.settings import find_project
 from agentic_test.wire.calls import Handler
 from agentic_test.wire.messages import Request
 
@@ -28,6 +31,12 @@ class ModelCallHandler(Handler):
     def wants(self, request: Request) -> bool:
         """Whether the request could be a model call."""
         return may_be_model_call(request)
+
+    def child_variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """In a replay, placeholders for the keys, so that a child can spend nothing."""
+        if not self.replay_only:
+            return {}
+        return placeholders_for_child(environment, find_project().placeholder_env)
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """Our error, or a copy that is also the SDK's error if the SDK would wrap and retry it."""

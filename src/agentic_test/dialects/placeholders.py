@@ -1,8 +1,9 @@
 """Placeholder credentials, so that an SDK client can be made during replay without real ones."""
 
 import importlib
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import ModuleType
@@ -11,6 +12,8 @@ from agentic_test.dialects.providers import BUILT_IN_PROVIDERS, known_providers
 from agentic_test.patching import EnvironmentPatch, Patch, Patcher
 
 _PREFIX = "agentic-test-placeholder-"
+# A shorter value may be in another variable by chance.
+_MIN_KEY_LENGTH = 12
 # The answer to an SDK's login, and the name that `placeholder_in` gives for its token. The token
 # expires at once, so that no client keeps it.
 LOGIN = "login"
@@ -42,6 +45,28 @@ def placeholders_for_process(more: Iterable[str] = ()) -> dict[str, str]:
     for provider in providers.all:
         values |= provider.required_variables()
     return values
+
+
+def placeholders_for_child(environment: Mapping[str, str], more: Iterable[str]) -> dict[str, str]:
+    """The placeholders for the keys in a child's environment, under whichever name it has them."""
+    providers = known_providers()
+    names = {*providers.key_variables, *providers.token_variables, *more}
+    real = {value for name in names if len(value := os.environ.get(name, "")) >= _MIN_KEY_LENGTH}
+    changed = {
+        name: _PREFIX + name
+        for name, value in environment.items()
+        if value and (name in names or value in real) and not is_placeholder(value)
+    }
+    # Such an SDK finds real credentials in a file or a role, unless the environment has others.
+    for provider in providers.all:
+        if provider.credential_modules:
+            changed |= {name: _PREFIX + name for name in provider.key_variables}
+    return changed
+
+
+def is_placeholder(value: str) -> bool:
+    """Whether a variable's value is one of our placeholders."""
+    return value.startswith(_PREFIX)
 
 
 @contextmanager

@@ -185,7 +185,7 @@ def is_login(request: Request) -> bool:
 def _is_model_stream(request: Request) -> bool:
     """Whether a WebSocket, a gRPC call or another connection leads to a model."""
     providers = known_providers()
-    if request.protocol == "TCP":  # What it carries is judged when that is written.
+    if request.protocol in ("TCP", "SMTP"):  # What TCP carries is judged when that is written.
         return False
     if request.protocol == "WebSocket":
         by_path = providers.matches("websocket_path_pattern", request.parts.path)

@@ -162,9 +162,8 @@ class Settings(Table):
     exclude: Texts = Field(default=[], description="Globs of URLs that are not model calls.")
     strict: bool = Field(
         default=False,
-        description="In replay, refuse a model call that is made outside any cassette. It also "
-        "makes `cassette check` stricter, and overrules the `match_on` of a test marked"
-        " `vcr`.",
+        description="Make `cassette check` stricter, and overrule the `match_on` of a test marked "
+        "`vcr`.",
     )
     vcr_marker: bool = Field(
         default=False,
@@ -198,9 +197,9 @@ class Settings(Table):
         description="Further variables that get a placeholder in replay if they are unset.",
     )
     block_network: Annotated[bool | Literal["all"], BeforeValidator(_blocking)] = Field(
-        default=False,
-        description='In replay, refuse other HTTP, WebSocket and gRPC traffic. `"all"` refuses '
-        "other TCP connections too.",
+        default=True,
+        description="In replay, refuse HTTP, WebSocket, gRPC and SMTP calls to other machines. "
+        '`"all"` refuses other TCP connections too.',
     )
     allow_hosts: Texts = Field(
         default=[], description="Globs of the hosts that `block_network` allows."

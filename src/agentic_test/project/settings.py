@@ -30,6 +30,8 @@ class Project:
 
     def __init__(self, root: Path, table: Mapping[str, Any] | None = None, text: str = "") -> None:
         self.root, self.table, self.text = root, table or {}, text
+        # True also if the table is empty.
+        self.has_table = table is not None
 
     def place(self, *keys: str | int) -> str:
         """The file and line of a setting, found by searching the text for each key in turn."""
@@ -61,6 +63,13 @@ class Project:
     def exclude(self) -> tuple[str, ...]:
         """The setting `exclude`. Unless it is set, reading it does not check the settings."""
         return tuple(self.settings.exclude) if "exclude" in self.table else ()
+
+    @property
+    def placeholder_env(self) -> list[str]:
+        """The setting `placeholder_env`, read in the same way."""
+        if "placeholder_env" in self.table:
+            return self.settings.placeholder_env
+        return []
 
     def flag(self, name: Literal["strict", "vcr_marker"]) -> bool:
         """A setting that is off by default. Reading a valid one does not check the settings."""
@@ -111,7 +120,7 @@ def _parse(folder: str, data: bytes) -> Project:
         return Project(path.parent)
     try:
         text = data.decode("utf-8-sig")
-        table = tomllib.loads(text).get("tool", {}).get("agentic-test", {})
+        table = tomllib.loads(text).get("tool", {}).get("agentic-test")
     except ValueError as error:
         raise SettingsError(f"{shown(path)} is not valid UTF-8 TOML: {error}") from None
     return Project(path.parent, table, text)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from agentic_test.api.whole_run import whole_run
 from agentic_test.errors import SettingsError
 from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.project.settings import find_project
+from agentic_test.pytest_plugin.cassette_use import tests_mention_us
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.collection import Collection
 from agentic_test.pytest_plugin.misses import Misses
@@ -42,19 +43,33 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-_STARTED = pytest.StashKey[bool]()
+_OUTSIDE_CALLS = pytest.StashKey[OutsideCalls]()
 
 
 def _start(config: pytest.Config, flags: Namespace) -> None:
-    if config.stash.get(_STARTED, False):
+    if _OUTSIDE_CALLS in config.stash:
         return
-    config.stash[_STARTED] = True
     stack = ExitStack()
     config.add_cleanup(stack.close)
     try:
         stale_flag = _ALLOW_STALE if flags.cassette_allow_stale else ""
-        mode, rerun = flags.cassette_mode, flags.rerun_tools
-        stack.enter_context(whole_run(mode, find_project(), stale_flag, rerun_tools=rerun))
+        project = find_project()
+        run = whole_run(
+            flags.cassette_mode,
+            project,
+            stale_flag,
+            rerun_tools=flags.rerun_tools,
+            is_ours=lambda: project.has_table or tests_mention_us(config.rootpath),
+        )
+        if stack.enter_context(run):
+            # Not at the top: only a replay needs it.
+            from agentic_test.pytest_plugin.key_skips import KeySkips
+
+            skips = stack.enter_context(closing(KeySkips()))
+            config.pluginmanager.register(skips, "agentic_test_key_skips")
+        config.stash[_OUTSIDE_CALLS] = outside = stack.enter_context(closing(OutsideCalls(project)))
+        if not config.pluginmanager.is_blocked("agentic_test_outside_calls"):
+            outside.watch_if_needed()
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -102,10 +117,6 @@ def pytest_configure(config: pytest.Config) -> None:
         vcr_marker.configure(config)
     collection = Collection(config)
     supervision = Supervision(config, collection)
-    try:
-        outside_calls = OutsideCalls(find_project())
-    except SettingsError as error:
-        raise pytest.UsageError(str(error)) from None
     # Of two wrappers of a hook, the later one here is the outer one. And because it is registered
     # this late, our `cassette` fixture overrides cassetter's.
     for name, plugin in {
@@ -115,7 +126,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "wide_fixtures": WideFixtures(collection, supervision),
         "supervision": supervision,
         "summary": Summary(config, supervision),
-        "outside_calls": outside_calls,
+        "outside_calls": config.stash[_OUTSIDE_CALLS],
     }.items():
         config.pluginmanager.register(plugin, f"agentic_test_{name}")
 

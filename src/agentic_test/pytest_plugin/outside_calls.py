@@ -1,4 +1,4 @@
-"""Name the tests that call a model outside any cassette, and refuse such a call under `strict`."""
+"""Name the tests that call a model outside any cassette, and refuse such a call in replay."""
 
 import sys
 from collections.abc import Generator
@@ -10,6 +10,7 @@ import pytest
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
 from agentic_test.project.settings import Project
+from agentic_test.pytest_plugin.cassette_use import opens_cassette
 from agentic_test.pytest_plugin.collection import has_cassette
 from agentic_test.text import for_terminal
 
@@ -22,23 +23,44 @@ class OutsideCalls:
 
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._refusing = (
-            project.flag("strict") and resolve_mode(None, project).mode is CassetteMode.REPLAY
-        )
+        self._is_replay = resolve_mode(None, project).mode is CassetteMode.REPLAY
+        # Whether the project has our settings or a marked test, so that replay refuses the calls.
+        self._is_ours = project.has_table
+        # Whether the summary names the tests that make them.
         self._has_cassettes = project.flag("strict")
         self._watcher: OutsideWatcher | None = None
         self._while_watching = ExitStack()
         # For each test that called a model: the hosts.
         self._callers: dict[str, dict[str, None]] = {}
 
+    def watch_if_needed(self, item: pytest.Item | None = None) -> None:
+        """Start watching if there is any sign of cassettes, and decide whether to refuse."""
+        is_loaded = "agentic_test.cassette.recorder" in sys.modules
+        refusing = self._is_replay and self._is_ours
+        if self._is_replay and item and not refusing:
+            refusing = opens_cassette(item)
+        if not self._watcher and (refusing or self._has_cassettes or (item and is_loaded)):
+            from agentic_test.cassette.guard import watching_outside
+
+            watching = watching_outside(self._project.exclude, refusing=refusing)
+            self._watcher = self._while_watching.enter_context(watching)
+        if self._watcher:
+            self._watcher.refusing = refusing
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         """Notice a test that asks for a cassette."""
-        self._has_cassettes = self._has_cassettes or has_cassette(item)
+        if not (self._has_cassettes and self._is_ours) and has_cassette(item):
+            self._has_cassettes = self._is_ours = True
+            self.watch_if_needed()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> None:
-        """Watch the imports of the tests too, if it is already known that there are cassettes."""
-        self.pytest_runtest_setup()
+    @pytest.hookimpl(wrapper=True)
+    def pytest_pycollect_makeitem(self) -> Generator[None, Any, Any]:
+        """Notice it also if only another test of its module is asked for."""
+        made = yield
+        for node in made if isinstance(made, list) else [made]:
+            if isinstance(node, pytest.Item):
+                self.pytest_itemcollected(node)
+        return made
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
@@ -51,15 +73,9 @@ class OutsideCalls:
         return report
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self) -> None:
-        """Start watching, if there is any sign of cassettes."""
-        if not self._watcher and (
-            self._has_cassettes or "agentic_test.cassette.recorder" in sys.modules
-        ):
-            from agentic_test.cassette.guard import watching_outside
-
-            watching = watching_outside(self._project.exclude, refusing=self._refusing)
-            self._watcher = self._while_watching.enter_context(watching)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Decide for this test and its fixtures."""
+        self.watch_if_needed(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
@@ -116,10 +132,10 @@ class OutsideCalls:
         remedy = (
             'Mark each with @pytest.mark.cassette, or with cassette(mode="live") to keep it live.'
         )
-        if not self._project.flag("strict"):
-            remedy += " With the setting strict = true, replay refuses such calls."
+        if self._is_ours and not self._is_replay:
+            remedy += " Replay refuses such calls."
         terminalreporter.write_line(remedy)
 
-    def pytest_unconfigure(self) -> None:
+    def close(self) -> None:
         """Stop watching."""
         self._while_watching.close()

@@ -35,7 +35,6 @@ from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.files import shown
 from agentic_test.vcr.config import InnerCassettes, VcrConfig, from_recorded, from_response
-from agentic_test.wire.adapters.http_client import HTTP_CLIENT_PATCHER
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import (
@@ -75,8 +74,7 @@ class VcrTraffic(Traffic):
             SavePolicy(select=self._calls_to_store),
             self._attach,
         )
-        self.recorder.open().keep_while_open(HTTP_CLIENT_PATCHER.held())
-        self.recorder.keep_while_open(self._inner.patcher.held())
+        self.recorder.open().keep_while_open(self._inner.patcher.held())
 
     def _attach(self, lookup: Lookup) -> Traffic:
         super().__init__(lookup)
@@ -126,7 +124,7 @@ class VcrTraffic(Traffic):
         if request.method == SOCKET_METHOD:
             return super().handle(call, answer)
         if self._inner.any_open:
-            call.await_network(self.recorder)
+            call.await_network()
             return None
         if request.transport == "mock" or (request.transport == "custom" and not route_of(request)):
             return None  # If a custom transport leads to the network, we see the request there.
@@ -154,7 +152,9 @@ class VcrTraffic(Traffic):
 
     def _check_ignored(self, request: Request) -> None:
         """A request that the configuration ignores goes live, but not to a paid model in CI."""
-        self.refuse_blocked(request)
+        # `ignore_hosts` and the like are vcrpy's way to say what `allow_hosts` says.
+        if self._options.project and "block_network" in self._options.project.table:
+            self.refuse_blocked(request)
         if not request.loopback:
             guard.refuse_placeholder(request)
         if route_of(request):

@@ -47,6 +47,11 @@ def sending_module(skipping: tuple[str, ...] = ()) -> str:
     return ""
 
 
+def is_called_by(packages: tuple[str, ...]) -> bool:
+    """Whether code of one of these packages is on the call stack."""
+    return any(is_in(module, packages) for module in _modules_on_stack())
+
+
 def writing_library() -> str:
     """The name of the library that is writing to a socket now, for a message."""
     module = next((m for m in _modules_on_stack() if not is_in(m, _SOCKET_MODULES)), "asyncio")

@@ -3,7 +3,7 @@
 import mmap
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from enum import IntEnum
@@ -128,6 +128,11 @@ class Handler:
         return self.layer is Layer.FAKE
 
     @property
+    def replay_only(self) -> bool:
+        """Whether it stands for a replay, in which no call may go live."""
+        return False
+
+    @property
     def in_forked_child(self) -> bool:
         """Whether this is a copy in a forked process, whose state the parent never sees."""
         return self.fork is not None and self.fork.in_child
@@ -163,11 +168,16 @@ class Handler:
     def handle_unrecordable(self, call: "Call") -> None:
         """Refuse or report a call that we can see and cannot answer, such as a WebSocket."""
 
-    def handle_late(self, call: "Call") -> None:
-        """Refuse a call from a thread or task that has outlived this handler's block."""
+    def handle_late(self, call: "Call") -> StubResponse | None:
+        """Refuse or drop a call from a thread or task that has outlived this handler's block."""
+        return None
 
     def handle_on_network(self, call: "Call") -> None:
-        """Refuse or report a call when it reaches a socket, after `call.await_network(self)`."""
+        """Refuse or report a call when it reaches a socket, after `call.await_network()`."""
+
+    def child_variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """The variables to set for a child process that would otherwise have this environment."""
+        return {}
 
     def error_for_client(self, error: Exception, request: Request) -> Exception:
         """The error that the HTTP client should see after this handler raised `error`."""
@@ -208,7 +218,10 @@ class Call:
         innermost_first = handlers[::-1]
         self._handlers = sorted(innermost_first, key=_layer_of)
         self._ended = ended
-        self._awaiting_network: Handler | None = None
+        # The handler that is being offered the call, and those that want it again at a socket.
+        self._offered_to: Handler | None = None
+        self._awaiting_network: list[Handler] = []
+        self._refusal: Exception | None = None
         for handler in (*handlers, *ended):
             request.excluded = request.excluded or handler.excludes(request)
 
@@ -231,14 +244,19 @@ class Call:
         """Give the request another URL and body. Its `can_change` must be true."""
         self.request, self.is_changed = self.request.changed(url, data), True
 
-    def await_network(self, handler: Handler) -> None:
-        """Offer the call to this handler again if no HTTP mock takes it before a socket does."""
-        self._awaiting_network = handler
+    def await_network(self) -> None:
+        """Offer the call to the current handler again if it reaches a socket, and so no mock."""
+        assert self._offered_to
+        self._awaiting_network.append(self._offered_to)
 
     def _reach_network(self) -> None:
-        if handler := self._awaiting_network:
-            self._offer(handler, handler.handle_on_network)
-            self._awaiting_network = None
+        try:
+            for handler in self._awaiting_network:
+                self._offer(handler, handler.handle_on_network)
+        except Exception as error:
+            self._refusal = error
+            raise
+        self._awaiting_network = []
 
     def dispatch(self, library_error: LibraryError | None = None) -> StubResponse | None:
         """Offer the call to each handler. None means that the real transport is to send it.
@@ -254,7 +272,8 @@ class Call:
 
     def _dispatch(self) -> StubResponse | None:
         for handler in self._ended:
-            self._offer(handler, handler.handle_late)
+            if stub := self._offer(handler, handler.handle_late):
+                return stub
         for handler in self._handlers:
             if not self._owned:
                 handler.note_unowned(self)
@@ -277,6 +296,7 @@ class Call:
     def _offer(
         self, handler: Handler, method: Callable[["Call"], StubResponse | None]
     ) -> StubResponse | None:
+        self._offered_to = handler
         try:
             return method(self)
         except Exception as error:
@@ -297,19 +317,33 @@ class Call:
             self.collector.went_live = True
         token = is_sending.set(self.collector is not None or self.request.transport != "custom")
         watching = carrier_watcher.set(None)
-        check = self._awaiting_network and network_check.set(self._reach_network)
+        check = None
+        if self._awaiting_network:
+            check = network_check.set(self._reach_network)
         try:
+            if check and self.request.transport == "network" and _has_sockets_in_c():
+                self._reach_network()
             yield
         except BaseException as error:
             if self.collector:
                 self.collector.fail(error)
+            if self._refusal and self._refusal is not error and isinstance(error, Exception):
+                raise self._refusal from None  # The library has wrapped it.
             raise
         finally:
             if check:
                 network_check.reset(check)
-                self._awaiting_network = None  # A connection's task may have copied the context.
+                self._awaiting_network = []  # A connection's task may have copied the context.
             carrier_watcher.reset(watching)
             is_sending.reset(token)
+
+
+def _has_sockets_in_c() -> bool:
+    """Whether uvloop is running here. The socket adapter does not see its connections."""
+    if uvloop := sys.modules.get("uvloop"):
+        with suppress(RuntimeError):
+            return isinstance(sys.modules["asyncio"].get_running_loop(), uvloop.Loop)
+    return False
 
 
 def _delay(call: Call | None) -> float | None:

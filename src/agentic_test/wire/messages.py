@@ -2,6 +2,7 @@
 
 import fnmatch
 import ipaddress
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Literal
@@ -85,7 +86,7 @@ class Request:
     # What sends it: the network, a mock that stands for the network, or a custom transport that
     # may lead anywhere.
     transport: Literal["network", "mock", "custom"] = "network"
-    protocol: Literal["HTTP", "HTTP/2", "WebSocket", "gRPC", "TCP"] = "HTTP"
+    protocol: Literal["HTTP", "HTTP/2", "WebSocket", "gRPC", "SMTP", "TCP"] = "HTTP"
     # If we can only refuse or report the request: the name of the library that makes it.
     unrecordable = ""
     # True if the user has said that it is not a model call.
@@ -174,8 +175,17 @@ class Request:
         try:
             address = ipaddress.ip_address(self.host)
         except ValueError:
-            return self.host == "localhost"
+            return self.host.rstrip(".").rpartition(".")[2] == "localhost"
+        address = getattr(address, "ipv4_mapped", None) or address
         return address.is_loopback or address.is_unspecified
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it goes to this machine, or to a container, which has a name without a dot."""
+        if self.loopback or self.host == "host.docker.internal":
+            return True
+        # An address can be written without a dot too.
+        return not re.search(r"[.:]|^(\d+|0x[\da-f]+)$", self.host)
 
 
 class Response(Struct, frozen=True):

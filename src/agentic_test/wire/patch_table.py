@@ -6,7 +6,6 @@ listed here, and checked before its library is patched, or is read with `private
 Some features also patch public names for as long as they are in use:
 
     `block_network = "all"`    socket                            `adapters.sockets`
-    tests marked `vcr`         http.client                       `adapters.http_client`
     trials side by side        queue, asyncio                    `handoffs`
     placeholder credentials    botocore, aiobotocore             `dialects.bedrock.credentials`
     `FakeClock`                time, asyncio, anyio              `fakes.clock`
@@ -78,8 +77,19 @@ CLIENTS: Table = {
     "websockets.asyncio.client": Target("websockets", "adapters.websockets"),
     "websockets.sync.client": Target("websockets", "adapters.websockets"),
     "grpc": Target("grpcio", "adapters.grpc", GRPC_CHANNELS + GRPC_METHODS, "insecure_channel"),
+    "http.client": Target(PYTHON, "adapters.http_client"),
     "socket": Target(PYTHON, "adapters.sockets"),
     "ssl": Target(PYTHON, "adapters.sockets"),
+    "smtplib": Target(PYTHON, "adapters.sockets"),
+    "asyncio.base_events": Target(PYTHON, "adapters.sockets"),
+    "os": Target(PYTHON, "adapters.processes"),
+    "multiprocessing.process": Target(PYTHON, "adapters.processes"),
+    "dspy.clients.cache": Target("dspy", "adapters.client_caches"),
+    "litellm.caching.caching": Target("litellm", "adapters.client_caches"),
+    "langchain_core.language_models.chat_models": Target(
+        "langchain-core", "adapters.client_caches"
+    ),
+    "langchain_core.language_models.llms": Target("langchain-core", "adapters.client_caches"),
 }
 THREAD_POOLS: Table = {
     "concurrent.futures.thread": Target(PYTHON),
@@ -158,6 +168,12 @@ def private_attribute(library: str, owner: object, *paths: str) -> Any:
             return _follow(owner, path)
     name = getattr(owner, "__name__", type(owner).__name__)
     raise _unsupported(library, f"it has no {name}.{paths[0]}")
+
+
+def real_class(module: str, name: str) -> list[type]:
+    """A class that has no base, even if a test has put a mock under its name. It may be absent."""
+    named = (kind for kind in object.__subclasses__() if kind.__name__ == name)
+    return [kind for kind in named if kind.__module__ == module]
 
 
 def _check(target: Target, module: ModuleType) -> None:

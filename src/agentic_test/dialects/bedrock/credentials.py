@@ -6,6 +6,7 @@ keep them for good. So a session hands out credentials that are chosen anew for 
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
@@ -48,6 +49,14 @@ class _Credentials:
         # A run that replays may still have a live test, and one trial may record beside another.
         return for_a_model and is_answered_here() and self._placeholders()
 
+    def _unless_refused(self) -> AbstractContextManager[None]:
+        """A replay refuses to fetch the credentials of a role, or of single sign-on."""
+        from botocore.exceptions import ClientError, CredentialRetrievalError
+
+        if is_answered_here():
+            return suppress(ClientError, CredentialRetrievalError)
+        return nullcontext()
+
     def _for_want_of_real_ones(self) -> Any:
         from botocore.exceptions import NoCredentialsError
 
@@ -58,8 +67,10 @@ class _Credentials:
     def get_frozen_credentials(self) -> Any:
         if placeholders := self._for_a_model_in_replay():
             return placeholders
-        real = self._load()
-        return real.get_frozen_credentials() if real else self._for_want_of_real_ones()
+        with self._unless_refused():
+            if real := self._load():
+                return real.get_frozen_credentials()
+        return self._for_want_of_real_ones()
 
     def get_deferred_property(self, name: str) -> Callable[[], Any]:
         return lambda: getattr(self._load(), name, None)
@@ -78,8 +89,10 @@ class _AsyncCredentials(_Credentials):
     async def get_frozen_credentials(self) -> Any:
         if placeholders := self._for_a_model_in_replay():
             return placeholders
-        real = await self._load()
-        return await real.get_frozen_credentials() if real else self._for_want_of_real_ones()
+        with self._unless_refused():
+            if real := await self._load():
+                return await real.get_frozen_credentials()
+        return self._for_want_of_real_ones()
 
     async def get_account_id(self) -> Any:
         real = await self._load()

@@ -3,7 +3,7 @@
 import inspect
 import io
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from functools import partial
 from http.client import HTTPMessage, responses
 from operator import attrgetter
@@ -15,6 +15,7 @@ from urllib3.exceptions import MaxRetryError, NewConnectionError, ProtocolError,
 from urllib3.util import parse_url
 
 from agentic_test.patching import CallPatch, Original, Patch
+from agentic_test.wire.adapters.chunk_reader import ChunkReader
 from agentic_test.wire.bodies import body_bytes
 from agentic_test.wire.calls import Call, resending
 from agentic_test.wire.collector import ResponseCollector
@@ -33,33 +34,10 @@ _CHUNK = 2**16
 _BETWEEN_COOKIES = re.compile(r", (?=[^\s;,=]+=)")
 
 
-class _Chunks(io.RawIOBase):
-    """A file that returns each chunk as soon as it has one."""
-
-    def __init__(self, chunks: Iterator[bytes], on_close: Callable[[], None] | None = None):
-        self._chunks, self._on_close = chunks, on_close
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            self._rest = memoryview(next(filter(None, self._chunks), b""))
-        size = min(len(buffer), len(self._rest))
-        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
-        return size
-
-    def close(self) -> None:
-        if self._on_close and not self.closed:
-            self._on_close()
-        super().close()
-
-
 class _Response(HTTPResponse):
-    """A response that streams from `_Chunks` without delay."""
+    """A response that streams from `ChunkReader` without delay."""
 
-    def __init__(self, chunks: _Chunks, **options: Any) -> None:
+    def __init__(self, chunks: ChunkReader, **options: Any) -> None:
         self._reader = io.BufferedReader(chunks)
         super().__init__(self._reader, **options)
 
@@ -76,7 +54,7 @@ def stub_response(stub: StubResponse, *, preload: bool = False) -> HTTPResponse:
     headers, data = stub.to_wire()
     status = stub.response.status
     return _Response(
-        _Chunks(stub.chunks(data, lambda fault: ProtocolError(str(fault)))),
+        ChunkReader(stub.chunks(data, lambda fault: ProtocolError(str(fault)))),
         status=status,
         reason=responses.get(status, ""),
         headers=headers,
@@ -113,7 +91,7 @@ def copying_response(
         real.release_conn()
 
     return _Response(
-        _Chunks(collector.copying(source), close),
+        ChunkReader(collector.copying(source), close),
         status=real.status,
         reason=real.reason,
         headers=headers,

@@ -1,0 +1,194 @@
+"""Keep a test skipped if its `skipif` would skip it without our placeholder keys.
+
+The placeholders are in place while pytest imports the tests, because an application may make its
+client at import. So we note which lines read one. A `skipif` that rests on such a line is evaluated
+again with the placeholders hidden, for each test that uses no cassette.
+"""
+
+import ast
+import linecache
+import os
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import pytest
+
+from agentic_test.dialects.placeholders import is_placeholder
+from agentic_test.patching import CallPatch, Original, Patcher
+from agentic_test.pytest_plugin.cassette_use import uses_cassette
+
+Namespace = dict[str, Any]
+
+
+class _Origin(NamedTuple):
+    """Where a mark was made."""
+
+    mark: pytest.Mark
+    namespace: Namespace
+    line: int
+
+
+@contextmanager
+def _without_placeholders() -> Iterator[None]:
+    hidden = {name: value for name, value in os.environ.items() if is_placeholder(value)}
+    try:
+        for name in hidden:
+            del os.environ[name]
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@cache
+def _tree(file: str) -> ast.Module:
+    return ast.parse("".join(linecache.getlines(file)))
+
+
+def _lines(node: ast.expr | ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements that run when a module is imported, also those under `if` and `try`."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield child
+            yield from _statements(child)
+
+
+def _imported(node: ast.ImportFrom, namespace: Namespace) -> Namespace:
+    package = namespace.get("__package__") or ""
+    parts = []
+    if node.level:
+        parts.append(package.rsplit(".", node.level - 1)[0])
+    if node.module:
+        parts.append(node.module)
+    return getattr(sys.modules.get(".".join(parts)), "__dict__", {})
+
+
+class KeySkips:
+    """Follows the imports from its creation until the tests are collected."""
+
+    def __init__(self) -> None:
+        # The file and line of each frame that was running when a placeholder was read.
+        self._readers: set[tuple[str, int]] = set()
+        self._origins: dict[int, _Origin] = {}
+        # For a module's file and one of its names: what `_renewed` has found.
+        self._values: dict[tuple[str, str], Namespace] = {}
+        self._is_skipped: dict[int, bool] = {}
+        self._while_collecting = ExitStack()
+        patcher = Patcher(
+            CallPatch(type(os.environ), "__getitem__", self._read),
+            CallPatch(pytest.MarkDecorator, "with_args", self._mark),
+        )
+        self._while_collecting.enter_context(patcher.held())
+
+    def close(self) -> None:
+        """Stop following the imports."""
+        self._while_collecting.close()
+
+    def _read(self, read: Original, environment: Any, name: Any) -> Any:
+        value = read(environment, name)
+        if isinstance(value, str) and is_placeholder(value):
+            frame: FrameType | None = sys._getframe()  # noqa: SLF001
+            while frame:
+                self._readers.add((frame.f_code.co_filename, frame.f_lineno))
+                if frame.f_code.co_name == "<module>":  # Whoever imports it has read nothing.
+                    break
+                frame = frame.f_back
+        return value
+
+    def _mark(self, make: Original, decorator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = make(decorator, *args, **kwargs)
+        if made.name == "skipif":
+            frame = sys._getframe()  # noqa: SLF001
+            while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+                ("agentic_test.", "_pytest.")
+            ):
+                frame = frame.f_back
+            self._origins[id(made.mark)] = _Origin(made.mark, frame.f_globals, frame.f_lineno)
+        return made
+
+    def _evaluate(self, node: ast.expr, namespace: Namespace) -> list[Any]:
+        """A list with the expression's value, or an empty one if no placeholder went into it."""
+        file, changed = namespace["__file__"], {}
+        for name in ast.walk(node):
+            if isinstance(name, ast.Name):
+                changed |= self._renewed(name.id, namespace)
+            elif isinstance(name, ast.Attribute) and isinstance(name.value, ast.Name):
+                changed |= self._renewed_module(name.value.id, name.attr, namespace | changed)
+        if not (changed or any((file, line) in self._readers for line in _lines(node))):
+            return []
+        return [eval(compile(ast.Expression(node), file, "eval"), namespace | changed)]
+
+    def _renewed(self, name: str, namespace: Namespace) -> Namespace:
+        """A module's name with its value without placeholders, or nothing if that is the same."""
+        key = namespace.get("__file__") or "", name
+        if key in self._values or not key[0].endswith(".py"):
+            return self._values.get(key, {})
+        self._values[key] = found = {}
+        for node in _statements(_tree(key[0])):
+            values = []
+            if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                if any(isinstance(target, ast.Name) and target.id == name for target in targets):
+                    values = self._evaluate(node.value, namespace)
+            elif isinstance(node, ast.ImportFrom):
+                for alias in node.names:
+                    if name == (alias.asname or alias.name):
+                        values = [*self._renewed(alias.name, _imported(node, namespace)).values()]
+            found.update((name, value) for value in values)
+        return found
+
+    def _renewed_module(self, name: str, attribute: str, namespace: Namespace) -> Namespace:
+        """The same for a module that is read as `name.attribute`. The value is a copy of it."""
+        module = namespace.get(name)
+        if not isinstance(module, ModuleType) or module.__name__ in sys.stdlib_module_names:
+            return {}
+        if not (renewed := self._renewed(attribute, vars(module))):
+            return {}
+        copy = ModuleType(module.__name__)
+        vars(copy).update(vars(module) | renewed)
+        return {name: copy}
+
+    def _conditions(self, origin: _Origin) -> list[ast.expr]:
+        calls = [
+            node
+            for node in ast.walk(_tree(origin.namespace["__file__"]))
+            if isinstance(node, ast.Call) and origin.line in _lines(node)
+            if ast.unparse(node.func).endswith("skipif")
+        ]
+        named = [word.value for call in calls for word in call.keywords if word.arg == "condition"]
+        return named + [argument for call in calls for argument in call.args]
+
+    def _would_skip(self, mark: pytest.Mark, item: pytest.Item) -> bool:
+        if (origin := self._origins.get(id(mark))) is None:
+            return False
+        if id(mark) not in self._is_skipped:
+            values = []
+            # If it cannot be evaluated the test runs, and its model call is refused.
+            with _without_placeholders(), suppress(Exception):
+                for condition in (*mark.args, mark.kwargs.get("condition")):
+                    if isinstance(condition, str):
+                        known = {"os": os, "sys": sys, "config": item.config}
+                        values.append(eval(condition, known | origin.namespace))
+                if not values and self._readers:
+                    for node in self._conditions(origin):
+                        values += self._evaluate(node, origin.namespace)
+                self._is_skipped[id(mark)] = any(values)
+        return self._is_skipped.get(id(mark), False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, Any, Any]:
+        """Mark the tests that stay skipped."""
+        self.close()
+        result = yield
+        for item in items:
+            for mark in list(item.iter_markers("skipif")):
+                if not uses_cassette(item) and self._would_skip(mark, item):
+                    item.add_marker(pytest.mark.skip(reason=mark.kwargs.get("reason", "no key")))
+        return result
