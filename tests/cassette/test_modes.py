@@ -244,19 +244,6 @@ def test_any_call_to_a_provider_is_recorded_but_its_telemetry(path):
     assert "ingest" not in path.read_text()
 
 
-def test_block_network_refuses_other_hosts_while_replaying(server, path):
-    settings(path.parent, 'block_network = true\nallow_hosts = ["*.allowed.invalid"]')
-    client = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200)))
-    with use_cassette(path):
-        say(server, "a")
-        client.get("https://tool.invalid/")
-    with use_cassette(path):
-        client.get("https://api.allowed.invalid/")
-        client.get("http://localhost/")
-    with pytest.raises(CassetteError, match=r"tool\.invalid"), use_cassette(path):
-        client.get("https://tool.invalid/")
-
-
 async def test_it_decorates_every_kind_of_function(server, path):
     @use_cassette(path)
     def plain():

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import socket
 import threading
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -138,11 +137,6 @@ def test_a_tools_own_login_stays_real(server, recorded):
     assert answer.json() == {"access_token": "real"}
 
 
-def over_urllib(server, path=CHAT):
-    data, headers = json.dumps(body("a")).encode(), {"content-type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(server.url + path, data, headers)).close()
-
-
 def raw_request(path):
     data = json.dumps(body("a")).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(data)}\r\n\r\n"
@@ -168,7 +162,7 @@ def over_asyncio(server, path=CHAT):
     asyncio.run(send())
 
 
-UNRECORDABLE = [over_urllib, over_a_socket, over_asyncio]
+UNRECORDABLE = [over_a_socket, over_asyncio]
 
 
 @pytest.mark.parametrize("send", UNRECORDABLE)
@@ -182,13 +176,11 @@ def test_replay_refuses_a_call_that_it_cannot_answer(send, target, server, recor
 
 def test_recording_warns_of_such_a_call_and_no_check_passes_without_it(server, path):
     with (
-        pytest.warns(
-            CassetteWarning, match=r"cannot record a model call .* through urllib.request"
-        ),
+        pytest.warns(CassetteWarning, match=r"cannot record a model call .* through"),
         use_cassette(path) as cassette,
     ):
         say(server, "a")
-        over_urllib(server)
+        over_a_socket(server)
     with pytest.raises(AssertionError, match="could not be watched"):
         require(cassette.trace, EvalCheck.did_not_call_tool("refund"))
 

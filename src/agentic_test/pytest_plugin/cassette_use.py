@@ -12,7 +12,11 @@ from types import CodeType, FunctionType
 import pytest
 
 from agentic_test.files import files_under
-from agentic_test.pytest_plugin.collection import fixture_definitions, has_cassette
+from agentic_test.pytest_plugin.collection import (
+    fixture_definitions,
+    has_cassette,
+    marker_arguments,
+)
 
 _IN_SOURCE = re.compile(rb"agentic_test|mark\.cassette|[(,]\s*cassette\s*[,:)]|[\"']cassette[\"']")
 _OPENERS = frozenset(("use_cassette", "cassette_model", "cassette_function"))
@@ -61,7 +65,9 @@ def opens_cassette(item: pytest.Item) -> bool:
 
 
 def uses_cassette(item: pytest.Item) -> bool:
-    """Whether a test has a cassette of any kind."""
+    """Whether a test has a cassette of any kind, which may answer its calls."""
+    if marker_arguments(item).get("mode") == "live":
+        return False
     takes_vcr = item.config.pluginmanager.has_plugin("agentic_test_vcr_marker")
     if has_cassette(item) or (takes_vcr and item.get_closest_marker("vcr")):
         return True

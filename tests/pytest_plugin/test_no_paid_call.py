@@ -1,0 +1,113 @@
+"""What replay does with the tests that have no cassette."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+TABLE = "[tool.pytest.ini_options]\n[tool.agentic-test]"
+
+
+@pytest.fixture(autouse=True)
+def in_ci(clean_environment, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+
+
+def test_an_empty_table_is_enough_to_refuse_and_to_hide_keys(suite, pytester, server, keys):
+    pytester.makepyprojecttoml(TABLE)
+    run = suite("""
+        import subprocess
+        def test_forgotten(): say("a")
+        def test_child(): assert b"placeholder" in subprocess.check_output("env")
+    """)
+    result = run()
+    result.assert_outcomes(failed=1, passed=1)
+    assert "outside any cassette" in result.stdout.str()
+    assert not server.requests
+
+
+def test_a_marked_test_in_the_module_is_enough(suite, server):
+    run = suite("""
+        @pytest.mark.cassette
+        def test_marked(): pass
+        def test_forgotten(): say("a")
+    """)
+    run("test_agent.py::test_forgotten").assert_outcomes(failed=1)
+    assert not server.requests
+
+
+def test_the_fixture_of_a_test_with_its_own_block_is_refused(suite, server):
+    run = suite("""
+        @pytest.fixture(scope="session")
+        def index(): return say("a")
+        def test_block(index):
+            with use_cassette("a.json"): say("b")
+    """)
+    run().assert_outcomes(errors=1)
+    assert not server.requests
+
+
+def test_another_project_is_left_alone(suite, pytester, server):
+    run = suite("")
+    pytester.makepyfile(
+        test_agent="""
+        import os, httpx2
+        assert "OPENAI_API_KEY" not in os.environ
+        def test_live():
+            sent = {"model": "m", "messages": [{"role": "user", "content": "a"}]}
+            httpx2.post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json=sent)
+        """
+    )
+    run().assert_outcomes(passed=1)
+    assert len(server.requests) == 1
+
+
+def test_a_skipif_on_a_key_skips_only_the_tests_without_a_cassette(suite, pytester):
+    pytester.makepyfile(
+        helpers="""
+        import os, pytest
+        KEY = os.getenv("OPENAI_API_KEY")
+        HAS_KEY = KEY is not None
+        needs_key = pytest.mark.skipif(not HAS_KEY, reason="no key")
+        def has_key(): return "OPENAI_API_KEY" in os.environ
+        """
+    )
+    run = suite("""
+        import helpers, sys
+        from helpers import HAS_KEY, has_key, needs_key
+        CLIENT_KEY = os.environ["OPENAI_API_KEY"]
+
+        @pytest.mark.skipif(
+            not os.environ.get("OPENAI_API_KEY"),
+            reason="no key",
+        )
+        def test_direct(): assert False
+        @pytest.mark.skipif(condition=not HAS_KEY, reason="no key")
+        def test_constant(): assert False
+        @pytest.mark.skipif(not helpers.HAS_KEY, reason="no key")
+        def test_attribute(): assert False
+        @pytest.mark.skipif(not has_key(), reason="no key")
+        class TestFunction:
+            def test_it(self): assert False
+        @pytest.mark.skipif("not os.getenv('OPENAI_API_KEY')")
+        def test_text(): assert False
+        @needs_key
+        def test_shared_mark(): assert False
+        @pytest.mark.parametrize("n", [pytest.param(1, marks=needs_key)])
+        def test_parameter(n): assert False
+        @pytest.mark.cassette
+        @pytest.mark.skipif(bool(sys.platform), reason="another reason")
+        def test_other_reason(): assert False
+
+        @needs_key
+        @pytest.mark.cassette(mode="live")
+        def test_kept_live(): assert False
+
+        @pytest.mark.skipif(not sys.platform, reason="never")
+        def test_not_skipped(): pass
+        @needs_key
+        @pytest.mark.cassette(mode="update")
+        def test_marked(): pass
+        @needs_key
+        def test_block():
+            with use_cassette("a.json", mode="update"): pass
+    """)
+    run().assert_outcomes(skipped=9, passed=3)
