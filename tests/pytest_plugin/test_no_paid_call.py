@@ -34,6 +34,16 @@ def test_a_marked_test_in_the_module_is_enough(suite, server):
     assert not server.requests
 
 
+def test_a_call_at_import_is_refused_before_the_marks_are_seen(suite, server):
+    run = suite("""
+        say("a")
+        @pytest.mark.cassette
+        def test_marked(): pass
+    """)
+    run().assert_outcomes(errors=1)
+    assert not server.requests
+
+
 def test_the_fixture_of_a_test_with_its_own_block_is_refused(suite, server):
     run = suite("""
         @pytest.fixture(scope="session")
@@ -71,7 +81,7 @@ def test_a_skipif_on_a_key_skips_only_the_tests_without_a_cassette(suite, pytest
         """
     )
     run = suite("""
-        import helpers, sys
+        import helpers, sys, unittest
         from helpers import HAS_KEY, has_key, needs_key
         CLIENT_KEY = os.environ["OPENAI_API_KEY"]
 
@@ -89,6 +99,9 @@ def test_a_skipif_on_a_key_skips_only_the_tests_without_a_cassette(suite, pytest
             def test_it(self): assert False
         @pytest.mark.skipif("not os.getenv('OPENAI_API_KEY')")
         def test_text(): assert False
+        class TestOfUnittest(unittest.TestCase):
+            @unittest.skipUnless(HAS_KEY, "no key")
+            def test_it(self): assert False
         @needs_key
         def test_shared_mark(): assert False
         @pytest.mark.parametrize("n", [pytest.param(1, marks=needs_key)])
@@ -110,4 +123,4 @@ def test_a_skipif_on_a_key_skips_only_the_tests_without_a_cassette(suite, pytest
         def test_block():
             with use_cassette("a.json", mode="update"): pass
     """)
-    run().assert_outcomes(skipped=9, passed=3)
+    run().assert_outcomes(skipped=10, passed=3)

@@ -125,7 +125,7 @@ def test_strict_refuses_them_in_replay_alone(suite, server, pytester):
     server.requests.clear()
     result = run("--cassette-mode=replay")
     result.assert_outcomes(passed=4, failed=2)
-    result.stdout.fnmatch_lines(["*made outside any cassette, and the setting strict is true*"])
+    result.stdout.fnmatch_lines(["*made outside any cassette*"])
     assert [request.body.value["messages"][0]["content"] for request in server.requests] == ["c"]
 
 

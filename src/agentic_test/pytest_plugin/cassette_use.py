@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
+from typing import Any
 
 import pytest
 
@@ -18,15 +19,16 @@ from agentic_test.pytest_plugin.collection import (
     marker_arguments,
 )
 
-_IN_SOURCE = re.compile(rb"agentic_test|mark\.cassette|[(,]\s*cassette\s*[,:)]|[\"']cassette[\"']")
+MARKER = rb"@pytest\.mark\.cassette|pytestmark\b.*mark\.cassette"
+ANY_USE = rb"agentic_test|mark\.cassette|[(,]\s*cassette\s*[,:)]|[\"']cassette[\"']"
 _OPENERS = frozenset(("use_cassette", "cassette_model", "cassette_function"))
 
 
-def tests_mention_us(root: Path) -> bool:
-    """Whether a test module or a conftest under this folder names our package or our marker."""
+def tests_mention(pattern: bytes, root: Path) -> bool:
+    """Whether a test module or a conftest under this folder has a match for the pattern."""
     for path in files_under([root], (".py",)):
         with suppress(OSError):
-            if "test" in str(path.relative_to(root)) and _IN_SOURCE.search(path.read_bytes()):
+            if "test" in str(path.relative_to(root)) and re.search(pattern, path.read_bytes()):
                 return True
     return False
 
@@ -47,8 +49,11 @@ def opens_cassette(item: pytest.Item) -> bool:
     pending += [definitions[-1].func for definitions in fixture_definitions(item).values()]
     seen = set()
     while pending:
-        function = getattr(one := pending.pop(), "__func__", one)
-        if not isinstance(function, FunctionType) or function in seen:
+        function: Any = pending.pop()
+        # Not isinstance: a lazy proxy, such as Flask's `request`, raises when it is looked at.
+        if type(function) is MethodType:
+            function = function.__func__
+        if type(function) is not FunctionType or function in seen:
             continue
         seen.add(function)
         module = function.__globals__.get("__name__", "")

@@ -12,7 +12,7 @@ from agentic_test.api.whole_run import whole_run
 from agentic_test.errors import SettingsError
 from agentic_test.project.mode_names import MODE_NAMES
 from agentic_test.project.settings import find_project
-from agentic_test.pytest_plugin.cassette_use import tests_mention_us
+from agentic_test.pytest_plugin.cassette_use import ANY_USE, tests_mention
 from agentic_test.pytest_plugin.cassettes import Cassettes
 from agentic_test.pytest_plugin.collection import Collection
 from agentic_test.pytest_plugin.misses import Misses
@@ -59,15 +59,16 @@ def _start(config: pytest.Config, flags: Namespace) -> None:
             project,
             stale_flag,
             rerun_tools=flags.rerun_tools,
-            is_ours=lambda: project.has_table or tests_mention_us(config.rootpath),
+            is_ours=lambda: project.has_table or tests_mention(ANY_USE, config.rootpath),
         )
-        if stack.enter_context(run):
+        if has_placeholders := stack.enter_context(run):
             # Not at the top: only a replay needs it.
             from agentic_test.pytest_plugin.key_skips import KeySkips
 
             skips = stack.enter_context(closing(KeySkips()))
             config.pluginmanager.register(skips, "agentic_test_key_skips")
-        config.stash[_OUTSIDE_CALLS] = outside = stack.enter_context(closing(OutsideCalls(project)))
+        outside = OutsideCalls(project, config.rootpath, is_replay=has_placeholders)
+        config.stash[_OUTSIDE_CALLS] = stack.enter_context(closing(outside))
         if not config.pluginmanager.is_blocked("agentic_test_outside_calls"):
             outside.watch_if_needed()
     except SettingsError as error:

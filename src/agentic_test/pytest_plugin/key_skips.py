@@ -9,6 +9,7 @@ import ast
 import linecache
 import os
 import sys
+import unittest
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -70,6 +71,27 @@ def _imported(node: ast.ImportFrom, namespace: Namespace) -> Namespace:
     return getattr(sys.modules.get(".".join(parts)), "__dict__", {})
 
 
+def _with_mark(skip: Original, condition: object, reason: str) -> Any:
+    """Make a decorator of unittest also add a `skipif`, which stands for it here."""
+    mark, decorate = pytest.mark.skipif(False, reason=reason), skip(condition, reason)
+    return lambda test: mark(decorate(test))
+
+
+def _conditions(origin: _Origin) -> Iterator[ast.expr]:
+    """The expressions that make a mark skip."""
+    for call in ast.walk(_tree(origin.namespace["__file__"])):
+        if not (isinstance(call, ast.Call) and origin.line in _lines(call)):
+            continue
+        name = ast.unparse(call.func).rpartition(".")[2]
+        given = [word.value for word in call.keywords if word.arg == "condition"] + call.args
+        if name == "skipif":
+            yield from given
+        elif name == "skipIf":
+            yield given[0]
+        elif name == "skipUnless":
+            yield ast.copy_location(ast.UnaryOp(ast.Not(), given[0]), given[0])
+
+
 class KeySkips:
     """Follows the imports from its creation until the tests are collected."""
 
@@ -84,6 +106,8 @@ class KeySkips:
         patcher = Patcher(
             CallPatch(type(os.environ), "__getitem__", self._read),
             CallPatch(pytest.MarkDecorator, "with_args", self._mark),
+            CallPatch(unittest, "skipIf", _with_mark),
+            CallPatch(unittest, "skipUnless", _with_mark),
         )
         self._while_collecting.enter_context(patcher.held())
 
@@ -155,16 +179,6 @@ class KeySkips:
         vars(copy).update(vars(module) | renewed)
         return {name: copy}
 
-    def _conditions(self, origin: _Origin) -> list[ast.expr]:
-        calls = [
-            node
-            for node in ast.walk(_tree(origin.namespace["__file__"]))
-            if isinstance(node, ast.Call) and origin.line in _lines(node)
-            if ast.unparse(node.func).endswith("skipif")
-        ]
-        named = [word.value for call in calls for word in call.keywords if word.arg == "condition"]
-        return named + [argument for call in calls for argument in call.args]
-
     def _would_skip(self, mark: pytest.Mark, item: pytest.Item) -> bool:
         if (origin := self._origins.get(id(mark))) is None:
             return False
@@ -177,7 +191,7 @@ class KeySkips:
                         known = {"os": os, "sys": sys, "config": item.config}
                         values.append(eval(condition, known | origin.namespace))
                 if not values and self._readers:
-                    for node in self._conditions(origin):
+                    for node in _conditions(origin):
                         values += self._evaluate(node, origin.namespace)
                 self._is_skipped[id(mark)] = any(values)
         return self._is_skipped.get(id(mark), False)

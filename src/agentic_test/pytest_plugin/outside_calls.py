@@ -3,14 +3,13 @@
 import sys
 from collections.abc import Generator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from agentic_test.project.mode_names import CassetteMode
-from agentic_test.project.modes import resolve_mode
 from agentic_test.project.settings import Project
-from agentic_test.pytest_plugin.cassette_use import opens_cassette
+from agentic_test.pytest_plugin.cassette_use import MARKER, opens_cassette, tests_mention
 from agentic_test.pytest_plugin.collection import has_cassette
 from agentic_test.text import for_terminal
 
@@ -21,11 +20,14 @@ if TYPE_CHECKING:
 class OutsideCalls:
     """Watches the tests of a run that uses cassettes. It costs any other run nothing."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, root: Path, *, is_replay: bool) -> None:
+        """`is_replay` is true if the mode is replay, and the project may be one that uses us."""
         self._project = project
-        self._is_replay = resolve_mode(None, project).mode is CassetteMode.REPLAY
+        self._is_replay = is_replay
         # Whether the project has our settings or a marked test, so that replay refuses the calls.
         self._is_ours = project.has_table
+        # A module is imported before we can see its marks.
+        self._guards_imports = is_replay and (project.has_table or tests_mention(MARKER, root))
         # Whether the summary names the tests that make them.
         self._has_cassettes = project.flag("strict")
         self._watcher: OutsideWatcher | None = None
@@ -37,7 +39,9 @@ class OutsideCalls:
         """Start watching if there is any sign of cassettes, and decide whether to refuse."""
         is_loaded = "agentic_test.cassette.recorder" in sys.modules
         refusing = self._is_replay and self._is_ours
-        if self._is_replay and item and not refusing:
+        if item is None:
+            refusing = refusing or self._guards_imports
+        elif self._is_replay and not refusing:
             refusing = opens_cassette(item)
         if not self._watcher and (refusing or self._has_cassettes or (item and is_loaded)):
             from agentic_test.cassette.guard import watching_outside
@@ -132,7 +136,7 @@ class OutsideCalls:
         remedy = (
             'Mark each with @pytest.mark.cassette, or with cassette(mode="live") to keep it live.'
         )
-        if self._is_ours and not self._is_replay:
+        if not self._is_replay:
             remedy += " Replay refuses such calls."
         terminalreporter.write_line(remedy)
 
