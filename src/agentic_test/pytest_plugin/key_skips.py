@@ -139,7 +139,7 @@ class KeySkips:
 
     def _evaluate(self, node: ast.expr, namespace: Namespace) -> list[Any]:
         """A list with the expression's value, or an empty one if no placeholder went into it."""
-        file, changed = namespace["__file__"], {}
+        file, changed = namespace["__file__"], Namespace()
         for name in ast.walk(node):
             if isinstance(name, ast.Name):
                 changed |= self._renewed(name.id, namespace)
@@ -154,7 +154,7 @@ class KeySkips:
         key = namespace.get("__file__") or "", name
         if key in self._values or not key[0].endswith(".py"):
             return self._values.get(key, {})
-        self._values[key] = found = {}
+        self._values[key] = found = Namespace()
         for node in _statements(_tree(key[0])):
             values = []
             if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
