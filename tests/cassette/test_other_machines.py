@@ -287,3 +287,25 @@ def test_replay_does_not_fetch_a_roles_credentials(service, path, monkeypatch):
             s3 = boto3.Session(region_name="us-east-1").client("s3", endpoint_url=url)
             s3.delete_object(Bucket="b_1", Key="k")
     assert not service.requests
+
+
+def test_a_thread_that_outlives_a_replay_reaches_no_other_machine(service, recorded):
+    ended = threading.Event()
+
+    def later():
+        ended.wait(10)
+        with suppress(CassetteError):
+            requests.post(service.at("mail.example"))
+
+    with use_cassette(recorded):
+        (thread := threading.Thread(target=later)).start()
+    ended.set()
+    thread.join()
+    assert not service.connections
+
+
+def test_recording_under_all_names_a_database(server, service, path):
+    settings('block_network = "all"')
+    with pytest.raises(CassetteError, match=r'allow_hosts = \["db.example"\]'), use_cassette(path):
+        say(server, "a")
+        socket.create_connection(("db.example", service.server_port)).close()

@@ -87,7 +87,7 @@ class Recorder(ModelCallHandler, SleepHandler):
             stack.enter_context(self.saver.watching())
             if self.replay_only:
                 stack.enter_context(placeholders_for_block(self.options.placeholder_env))
-            if self.replay_only and self.options.block_network == "all":
+            if self.options.block_network == "all":
                 from agentic_test.wire.adapters.sockets import CONNECTION_WATCHER
 
                 stack.enter_context(CONNECTION_WATCHER.held())
@@ -172,17 +172,18 @@ class Recorder(ModelCallHandler, SleepHandler):
         if is_telemetry(call.request):  # Exporters send it from a thread of their own.
             return self._traffic.let_pass(call.request)
         if not self.claims(call.request):
-            self._traffic.refuse_blocked(call.request)
+            return self._traffic.handle_other(call)
         return super().handle_unowned(call)
 
-    def handle_late(self, call: Call) -> None:
+    def handle_late(self, call: Call) -> StubResponse | None:
         """Refuse a call that this cassette would have answered, had it still been open."""
         if self.allows_late_calls:
-            return
+            return None
         if self.mode is not CassetteMode.LIVE and self.claims(call.request):
             refuse_late(call.request, CassetteError, f"the cassette {self.name}")
         elif super().claims(call.request):
             guard.refuse_spending(call.request, self.options.resolved_mode)
+        return self._traffic.handle_late(call)
 
     def begin(
         self,
