@@ -241,9 +241,9 @@ def test_a_tool_is_known_by_the_name_that_the_model_uses(server, path):
 
 
 @pytest.mark.parametrize("make", FRAMEWORKS)
-def test_a_tool_that_generates_still_runs_and_one_that_embeds_does_not(make, server, path):
+def test_a_tool_that_is_left_out_runs_and_one_that_embeds_does_not(make, server, path):
     prompt, steps = "Summarise.", script([ask("summarise")], [ask("search", "2")])
-    echo = server.answer
+    echo, entries = server.answer, ["*", "!summarise"]
     server.answer = lambda request: steps(request) if b'"tools"' in request.data else echo(request)
 
     def summarise():
@@ -256,13 +256,13 @@ def test_a_tool_that_generates_still_runs_and_one_that_embeds_does_not(make, ser
         )
 
     for _ in range(2):
-        with use_cassette(path, tools="*") as cassette:
+        with use_cassette(path, tools=entries) as cassette:
             make(summarise, search)("hi")
         cassette.verify_exhausted()
     assert (RAN, load_trace(path).steps) == (["search"], 4)
     assert "/embeddings" not in path.read_text()
     prompt = "Summarise in French."
-    with pytest.raises(CassetteMismatchError, match="French"), use_cassette(path, tools="*"):
+    with pytest.raises(CassetteMismatchError, match="French"), use_cassette(path, tools=entries):
         make(summarise, search)("hi")
 
 

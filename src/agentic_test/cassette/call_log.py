@@ -14,6 +14,7 @@ from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
     RecordedRequest,
+    ToolRun,
 )
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -25,6 +26,8 @@ from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.collector import CallProgress, ResponseCollector
+from agentic_test.wire.scope import current_strand
+from agentic_test.wire.strands import Strand
 from agentic_test.wire.tool_dispatch import ToolScope, tool_scopes
 
 # A cassette that only replays never sorts its calls, so it does not time them.
@@ -41,7 +44,15 @@ class Lost(NamedTuple):
     failed: bool = True
 
 
-@dataclass(eq=False, slots=True)
+class Place(NamedTuple):
+    """Where in a run a call is made: by which strand, and after which of its calls."""
+
+    strand: Strand
+    previous: "CallRecord | None"
+    branch: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True, repr=False)
 class CallRecord:
     """One call that a recorder has replayed or has let go live.
 
@@ -55,11 +66,14 @@ class CallRecord:
     timing: Timing
     progress: CallProgress
     recording: Interaction | None
+    place: Place
     # The tools inside which it was made, and whether it belongs in the shared cassette.
     tool_scopes: Sequence[ToolScope] = ()
     is_shared: bool = False
     # True if its `recording` was paid for by a run that could not save it.
     is_staged: bool = False
+    # For a tool: what to store as `ToolRun.after`.
+    after: str = ""
     _result: Interaction | None = None
 
     @property
@@ -120,6 +134,7 @@ class CallLog:
         self._redactor, self._lock = redactor, lock
         self._tracker = ConcurrencyTracker() if timed else None
         self._calls: list[CallRecord] = []
+        self._by_start: dict[int, CallRecord] = {}
         self._finished: dict[CallRecord, Interaction] = {}
         self._observed: dict[CallRecord, ObservedCall] = {}
 
@@ -132,11 +147,18 @@ class CallLog:
     ) -> CallRecord:
         """Note a call that starts now. `request` is already redacted."""
         timing = self._tracker.timing() if self._tracker else _UNTIMED
-        call = CallRecord(request, purpose, timing, progress, recording)
+        call = CallRecord(request, purpose, timing, progress, recording, self.place())
+        call.place.strand.note_call(progress.started)
+        self._by_start[progress.started] = call
         if self._tracker:
             call.tool_scopes = tool_scopes()
         self._calls.append(call)
         return call
+
+    def place(self) -> Place:
+        """The place of a call that would start now."""
+        strand = current_strand()
+        return Place(strand, self._by_start.get(strand.last_call), strand.branch)
 
     @property
     def calls(self) -> list[CallRecord]:
@@ -187,8 +209,14 @@ class CallLog:
     def answered(self) -> list[tuple[CallRecord, Interaction]]:
         """The calls that have a result and that replay will make, each as it would be stored."""
         made = (call for call in self.calls if call.is_shared or not call.is_inside_recorded_tool)
-        outcomes = ((call, self.outcome(call)) for call in made)
-        return [(call, outcome) for call, outcome in outcomes if not isinstance(outcome, Lost)]
+        answered = []
+        for call in made:
+            outcome = self.outcome(call)
+            if isinstance(outcome, ToolRun) and call.after:
+                outcome = replace(outcome, after=call.after)
+            if not isinstance(outcome, Lost):
+                answered.append((call, outcome))
+        return answered
 
     def lost(self, matcher: Matcher) -> list[Lost]:
         """The live calls that ended without a result, unless a retry succeeded."""

@@ -155,19 +155,29 @@ class Note(FunctionCall, frozen=True, eq=False):
     """A fact about the live run that replay cannot find out again, such as that it timed out."""
 
 
+ToolEnding = Literal["returned", "raised", "cancelled", "paused", "runs"]
+
+
 class ToolRun(Struct, frozen=True, eq=False):
     """A call of a tool. `result` is what it returned or raised, as `typed_values` stores it.
 
-    If its `ending` is "runs", it has no result here, and runs in replay too. `nodes` are the runs
-    of nodes inside it. `call_id` is the model's id of the call, which tells equal calls apart.
+    If its `ending` is "runs", it has no result here, and runs in replay too. If it is "paused", the
+    result is its question to a person. `nodes` are the runs of nodes inside it. `call_id` is the
+    model's id of the call, which tells equal calls apart.
     """
 
     request: Invocation
-    ending: Literal["returned", "raised", "runs"]
+    ending: ToolEnding
     result: Any = None
     call_id: str = ""
     nodes: list[dict[str, Any]] = []
     purpose: str = ""
+    # Where its function is defined. A recording without it holds no approval either.
+    source: str = ""
+    # For equal calls of concurrent conversations: the place in the run at which this one was made.
+    after: str = ""
+    # If its caller stopped waiting: the seconds for which replay holds back its ending.
+    delay: float = 0.0
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result and the nodes' data redacted."""

@@ -14,7 +14,7 @@ from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.project.schema import Node
 from agentic_test.project.settings import Project
 from agentic_test.tools.mock_schema import Mock, MockAnswer
-from agentic_test.tools.targets import TargetError, Targets, functions_in
+from agentic_test.tools.targets import TargetError, Targets, functions_in, name_in
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody, parse_response_body
@@ -68,7 +68,7 @@ class NodeSet:
     def node_of(self, use: ToolUse) -> str | None:
         """The name of the node that is being called, if it is one."""
         if use.function:
-            return self.targets.names.get(use.function)
+            return name_in(self.targets.names, use.function)
         return use.name if use.name in self.tool_names else None
 
     def in_place(self) -> AbstractContextManager[None]:
@@ -208,6 +208,10 @@ class NodeWatcher(Handler, ToolHandler):
         if self._must_not_run(call.request):
             refuse_late(call.request, FakeError, f'the mock of "{self._webhook(call.request)}"')
 
+    def takes_tool(self, use: ToolUse) -> bool:
+        """Whether a mock would answer the call."""
+        return self.named.node_of(use) in self.mocks
+
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """A node must not run unless it is known whose mocks apply."""
         if late or self.named.node_of(use) is None:
@@ -227,7 +231,7 @@ class NodeWatcher(Handler, ToolHandler):
             use.restore_nodes = partial(_restore, watchers)
         # If a framework's tool is a mocked function, no recording may answer before the mock.
         if not use.function and self.mocks and (names := self.named.targets.names):
-            use.mocked |= any(names.get(f) in self.mocks for f in functions_in(use.tool))
+            use.mocked |= any(name_in(names, f) in self.mocks for f in functions_in(use.tool))
         if self is _responsible({watcher: watcher.named.node_of(use) for watcher in watchers}):
             self._take(use, self.named.node_of(use) or "")
 

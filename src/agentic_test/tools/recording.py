@@ -1,14 +1,18 @@
 """`ToolRecorder`: record and replay the tools that `tools=` chooses, in a recorder's cassette."""
 
 import re
+import sys
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
-from typing import Any, Literal, Self
+from typing import Any, Self
+
+from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
-from agentic_test.cassette.interactions import Invocation, ToolRun
+from agentic_test.cassette.interactions import Contents, Invocation, ToolEnding, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import (
@@ -19,20 +23,24 @@ from agentic_test.errors import (
 )
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
-from agentic_test.tools import typed_values
+from agentic_test.tools import graphs, typed_values
 from agentic_test.tools.arguments import arguments_of
+from agentic_test.tools.conversations import Conversations
+from agentic_test.tools.copies import copies_taken_over
 from agentic_test.tools.errors import rebuild_error, store_checked_error
+from agentic_test.tools.namesakes import DEFINED_IN, Namesakes, source_of
 from agentic_test.tools.targets import (
     TargetError,
     Targets,
     ToolSelection,
-    find_import_path,
-    suggest_import_path,
+    function_of,
+    is_of_a_framework,
+    name_in,
 )
+from agentic_test.tools.timeouts import Timeouts, Watch, is_cancellation
 from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError, Untyped
-from agentic_test.trace.model import ModelCall, Trace
-from agentic_test.trace.tool_calls import ToolCall
-from agentic_test.wire import interception, tool_dispatch
+from agentic_test.tools.unseen import UnseenTools
+from agentic_test.wire import interception, scope, tool_dispatch
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
 from agentic_test.wire.messages import Request, StubResponse
@@ -67,10 +75,37 @@ class _RunningTool(ToolScope):
         return None
 
 
-def _steers_the_agent(result: Any, error: BaseException | None) -> bool:
-    """Whether a LangGraph tool hands off or pauses for a person, as it must in replay too."""
-    names = {kind.__name__ for kind in type(error or result).__mro__}
-    return "GraphBubbleUp" in names or ("Command" in names and bool(getattr(result, "goto", None)))
+def _must_choose(name: str) -> CassetteError:
+    return CassetteError(
+        f"A pattern in tools= chooses {name}, which calls a model or hands off. Add "
+        f'"{name}" to replay it whole, so that its prompts are not tested. Or add "!{name}" to '
+        "run it in replay, with its side effects."
+    )
+
+
+def _with_call_id(stored: Any, old: str, new: str, key: str = "") -> Any:
+    """A stored result with the id of this run's call. A short id is known only by its field."""
+    if isinstance(stored, dict):
+        return {name: _with_call_id(inner, old, new, name) for name, inner in stored.items()}
+    if isinstance(stored, list):
+        return [_with_call_id(item, old, new) for item in stored]
+    if isinstance(stored, str) and (key.endswith("call_id") or len(old) >= len("call_1")):
+        return re.sub(rf"(?<![^\W_]){re.escape(old)}(?![^\W_])", lambda _: new, stored)
+    return stored
+
+
+def _call_id(use: ToolUse) -> str:
+    """The model's id of the call, which a function has from the framework that calls it."""
+    if use.function and use.outer:
+        return _call_id(use.outer)
+    return use.call_id
+
+
+def _own_call_id(use: ToolUse) -> str:
+    """The same, unless the function is only a helper of the tool that the model asked for."""
+    if use.function and use.outer and use.outer.name != use.name:
+        return ""
+    return _call_id(use)
 
 
 def _ids_in(value: Any) -> Iterator[str]:
@@ -97,8 +132,13 @@ class ToolRecorder(Handler, ToolHandler):
         )
         # Each function that has been taken over, with the name under which its calls are stored.
         self._functions: dict[FunctionType, str] = {}
-        # The calls that may have paused for a person, whose answer then counts as an argument.
-        self._paused: set[tuple[str, str]] = set()
+        self._import_paths: dict[FunctionType, str] = {}
+        self._pauses = graphs.Pauses()
+        self._namesakes = Namesakes()
+        self._conversations = Conversations(recorder)
+        self._timeouts = Timeouts(lambda: self in scope.inherited())
+        self._unseen = UnseenTools(recorder, self._selection, self._functions)
+        self._ended = threading.Event()
         # In an update: the ids that replayed tools have given out, each with its tool.
         self._replayed_ids: dict[str, str] = {}
 
@@ -107,11 +147,27 @@ class ToolRecorder(Handler, ToolHandler):
         """Get the tool calls of a block. At its end, fail if a chosen tool has run unseen."""
         if self.needs_hooks:
             tool_dispatch.require_hooks()
-        with tool_dispatch.TOOL_HOOKS.held(), interception.attached(self):
+        recorder = self._recorder
+        self._skip_tools_left_out()
+        with ExitStack() as stack:
+            if recorder.mode is not CassetteMode.LIVE:
+                stack.callback(self._warn_of_misspellings)
+                stack.callback(self._ended.set)
+                stack.enter_context(self._unseen.checking())
+                stack.enter_context(self._conversations.followed())
+                if not recorder.replay_only:
+                    stack.enter_context(self._timeouts.watching())
+            stack.enter_context(interception.held_with_threads(tool_dispatch.TOOL_HOOKS))
+            stack.enter_context(interception.attached(self))
             yield self
-        if self._recorder.mode is not CassetteMode.LIVE:
-            self._refuse_unreached_tools()
-            self._warn_of_misspellings()
+
+    def _skip_tools_left_out(self) -> None:
+        """A note that a tool runs in replay is not missed once "!" says the same."""
+        index = self._recorder.lookup.index
+        for name in filter(self._selection.excludes, index.tool_runs):
+            for number, run in index.tool_runs[name].items():
+                if run.ending == "runs":
+                    index.use(number)
 
     @contextmanager
     def taking_over_functions(self) -> Iterator[None]:
@@ -126,32 +182,46 @@ class ToolRecorder(Handler, ToolHandler):
                 except TargetError as error:
                     raise SettingsError(f"tools: {error}") from None
                 self._functions |= targets.names
-                stack.enter_context(targets.taken_over())
+                self._import_paths |= dict.fromkeys(targets.names, import_path)
+                stack.enter_context(targets.taken_over(with_copies=False))
+            stack.enter_context(copies_taken_over(self._functions))  # One search serves them all.
             yield
 
     def handle(self, call: Call) -> StubResponse | None:
         """Tell the traces, which may have begun after us, whose runs they would see."""
-        tool_dispatch.note_tools([function.__name__ for function in self._functions], "watched")
+        tool_dispatch.note_tools([function.__name__ for function in self._functions], "named")
+        self._timeouts.note_call()
+        if may_be_model_call(call.request):
+            self._unseen.refuse_before(call.request)
         return None
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Note which tools we would see run."""
         self._recorder.tool_log.note_tools(names, reach)
+        if reach != "named":
+            self._unseen.dispatched.update(names)
 
     def _stored_name(self, use: ToolUse) -> str | None:
         """The name under which to store the call, or None if it is not ours to record."""
         if self._recorder.mode is CassetteMode.LIVE or use.mcp == "recorded":
             return None
         if use.function:
-            return self._functions.get(use.function)
+            return name_in(self._functions, use.function)
         # A session that was opened outside the cassette cannot be recorded, but its tools can.
         by_mcp = use.mcp and self._recorder.options.mcp and not self._selection.excludes(use.name)
         return use.name if by_mcp or self._selection.matches(use.name) else None
+
+    def takes_tool(self, use: ToolUse) -> bool:
+        """Whether the call is ours to record, or the user has said that the tool runs."""
+        is_live = self._recorder.mode is CassetteMode.LIVE
+        return is_live or self._selection.excludes(use.name) or self._stored_name(use) is not None
 
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """A tool that should be recorded must not run without its cassette."""
         if self._stored_name(use) is None or (late and self._recorder.allows_late_calls):
             return None
+        if late and self._recorder.is_setup and scope.has_cassette():
+            return None  # A fixture's server works for the test, whose cassette decides.
         if late:
             return CassetteError(
                 f"The tool {use.name} was refused: its thread or task has outlived the cassette "
@@ -174,13 +244,14 @@ class ToolRecorder(Handler, ToolHandler):
         use.taken = True
         with recorder.failing_on_error():
             arguments = arguments_of(use)
-            if (use.name, use.call_id) in self._paused and (answers := use.resumed_with()):
-                arguments["(resumed with)"] = Untyped().convert(answers)
+            source = self._add_circumstances(use, name, arguments)
             request = Invocation(name, JsonBody(arguments), "TOOL")
             if use.mocked:
-                recorder.mark_used_by_mock(request, use.call_id)
+                recorder.mark_used_by_mock(request, _own_call_id(use))
                 return
-            call = recorder.begin(request, call_id=use.call_id)
+            self._timeouts.note_call()
+            with self._conversations.own_results_first(name):
+                call = recorder.begin(request, call_id=_own_call_id(use))
             if isinstance(call.recording, ToolRun):
                 try:
                     return self._replay(use, call.recording)
@@ -189,9 +260,40 @@ class ToolRecorder(Handler, ToolHandler):
                         raise
                 call.discard_recording()
             self._warn_of_replayed_ids(use.name, request)
-        running = _RunningTool(hides_calls=use.function is not None)
+        is_whole = use.function is not None or self._selection.names_exactly(use.name)
+        running = _RunningTool(hides_calls=is_whole)
         use.inner_handlers.append(running)
-        use.listeners.append(partial(self._record, use, request, call, running))
+        run = ToolRun(request, "cancelled", call_id=_own_call_id(use), source=source)
+        watch = self._timeouts.begin(use, partial(self._cut_off, run, call, running))
+        use.listeners.append(partial(self._record, use, run, call, running, watch))
+
+    def _add_circumstances(self, use: ToolUse, name: str, arguments: dict[str, Any]) -> str:
+        """Add what a person has answered, and which tool of this name it is. Returns its source."""
+        index, has_paused = self._recorder.lookup.index, self._pauses.count(use) > 0
+        runs = index.tool_runs.get(name, {})
+        is_older = any(
+            not run.source and number not in index.used and run.call_id in ("", _call_id(use))
+            for number, run in runs.items()
+        )
+        # A graph that is resumed before any model call has paused in another block.
+        answers = graphs.resume_values()
+        if answers and (has_paused or not (is_older or self._has_called_a_model())):
+            arguments["(resumed with)"] = Untyped().convert(answers)
+        if is_older:
+            return ""
+        for context in (*use.injected, *use.arguments.values()):
+            # Only the class of pydantic-ai's context has this field.
+            if hasattr(type(context), "tool_call_approved") and context.tool_call_approved:
+                arguments["(approved with)"] = Untyped().convert(context.tool_call_metadata)
+        if (function := function_of(use)) is None:
+            return name
+        source = name_in(self._import_paths, function) or source_of(function)
+        if self._namesakes.is_second(name, source, function, list(runs.values())):
+            arguments[DEFINED_IN] = source
+        return source
+
+    def _has_called_a_model(self) -> bool:
+        return any(call.request.method != "TOOL" for call in self._recorder.calls)
 
     def _replay(self, use: ToolUse, recording: ToolRun) -> None:
         if use.restore_nodes and not use.restore_nodes(recording.nodes):
@@ -202,29 +304,70 @@ class ToolRecorder(Handler, ToolHandler):
                 cause=f"a mock inside `{use.name}` changed",
             )
         if recording.ending == "runs":
-            self._paused.add((use.name, use.call_id))
-            return
-        raised = recording.ending == "raised"
+            return self._allow_to_run(use, recording)
+        stored, ending = recording.result, recording.ending
+        if ending == "cancelled" and (self._recorder.lookup.stored or Contents([])).incomplete:
+            raise self._not_replayable(use, "it was cancelled in a run that did not finish")
+        if recording.call_id and _call_id(use) not in ("", recording.call_id):
+            stored = _with_call_id(stored, recording.call_id, _call_id(use))
         try:
-            if raised:
-                result: Any = rebuild_error(recording.result)
+            if ending == "raised":
+                result: Any = rebuild_error(stored)
             else:
-                result = typed_values.rebuild(recording.result)
+                result = graphs.without_references(typed_values.rebuild(stored), use)
         except NotRebuiltError as error:
-            raise CassetteError(
-                f"The result of {use.name} in {self._recorder.name} cannot be replayed: {error}. "
-                f"To record it again: {self._recorder.wording.record_command()}"
-            ) from None
+            raise self._not_replayable(use, str(error)) from None
 
         def answer() -> Any:
-            if raised:
+            if ending == "cancelled":
+                raise self._cancellation(use, recording)
+            if ending == "paused":
+                self._pauses.note(use)
+                graphs.ask(result)
+            self._pauses.use_up_answers(use)
+            if ending == "raised":
                 raise result
             return result
 
         use.answer = answer
+        if recording.delay:
+            use.delay = recording.delay, self._ended
         if not self._recorder.replay_only:
             new_ids = set(_ids_in(recording.result)) - set(_ids_in(recording.request.body.value))
             self._replayed_ids |= dict.fromkeys(new_ids, use.name)
+
+    def _not_replayable(self, use: ToolUse, reason: str) -> CassetteError:
+        return CassetteError(
+            f"The result of {use.name} in {self._recorder.name} cannot be replayed: {reason}. "
+            f"To record it again: {self._recorder.wording.record_command()}"
+        )
+
+    def _allow_to_run(self, use: ToolUse, recording: ToolRun) -> None:
+        """Raise unless a tool that is stored without a result may run."""
+        # An older release stored a pause so, and then the call that resumed it.
+        runs = self._recorder.lookup.index.tool_runs.get(use.name, {}).values()
+        if not recording.source and any("(resumed with)" in r.request.body.fields for r in runs):
+            self._pauses.note(use)
+        elif use.function or self._selection.names_exactly(use.name):
+            raise self._not_replayable(use, "it was not recorded whole")
+        elif not is_of_a_framework(function_of(use)):
+            raise _must_choose(use.name)
+
+    def _cancellation(self, use: ToolUse, recording: ToolRun) -> BaseException:
+        """The error that ends a tool whose recording has no result, if nobody has cancelled it."""
+        if recording.delay and not self._ended.is_set():
+            return self._recorder.fail(
+                CassetteMismatchError(
+                    f"The tool {use.name} was cut off when {self._recorder.name} was recorded, and "
+                    f"this run still waits for it after {recording.delay:g} seconds. Record it "
+                    f"again: {self._recorder.wording.record_command()}",
+                    cause=f"`{use.name}` is no longer cancelled",
+                )
+            )
+        if use.is_async:
+            cancelled: BaseException = sys.modules["asyncio"].CancelledError()
+            return cancelled
+        return SystemExit()  # It ends the thread quietly.
 
     def _warn_of_replayed_ids(self, name: str, request: Invocation) -> None:
         given = (self._replayed_ids.get(id) for id in _ids_in(request.body.value))
@@ -235,30 +378,43 @@ class ToolRecorder(Handler, ToolHandler):
                 f"{self._recorder.wording.record_command()}"
             )
 
+    def _cut_off(self, run: ToolRun, call: CallRecord, running: _RunningTool, delay: float) -> None:
+        self._complete(replace(run, delay=delay), call, running)
+
+    def _complete(self, run: ToolRun, call: CallRecord, running: _RunningTool) -> None:
+        running.hides_inner_calls = True
+        call.complete(replace(run, nodes=[node() for node in running.nodes]))
+
     def _record(
         self,
         use: ToolUse,
-        request: Invocation,
+        run: ToolRun,
         call: CallRecord,
         running: _RunningTool,
+        watch: Watch,
         result: Any,
         error: BaseException | None,
     ) -> None:
-        if isinstance(error, AgenticTestError) or not isinstance(error, Exception | None):
-            call.progress.fail(error)  # It was stopped, so this is not what the tool does.
+        run = replace(run, delay=self._timeouts.end(watch, error))
+        if call.progress.ending:  # It has outlived the cassette.
             return
-        if error and use.is_outage and use.is_outage(error):
+        is_stopped = not (isinstance(error, Exception | None) or is_cancellation(error))
+        if error and (is_stopped or isinstance(error, AgenticTestError)):
+            call.progress.fail(error)  # This is not what the tool does.
+            return
+        if isinstance(error, Exception) and use.is_outage and use.is_outage(error):
             call.progress.fail(error)
             return
-        if not use.function and (running.generates or _steers_the_agent(result, error)):
-            self._paused.add((use.name, use.call_id))
-            call.complete(ToolRun(request, "runs", call_id=use.call_id))
+        is_frameworks = not use.function and is_of_a_framework(function_of(use))
+        if running.generates or (is_frameworks and graphs.has_goto(result)):
+            call.complete(replace(run, ending="runs", delay=0.0))
+            if (
+                not is_frameworks
+            ):  # The run goes on, so that its answers need not be paid for again.
+                self._recorder.fail(_must_choose(use.name))
             return
         try:
-            if error is None:
-                stored = typed_values.store_checked(result, self._recorder.redactor)
-            else:
-                stored = store_checked_error(error)
+            ending, stored = self._ending(use, result, error)
         except UnstorableError as kind:
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(
@@ -267,33 +423,23 @@ class ToolRecorder(Handler, ToolHandler):
                     f"values, dataclasses or pydantic models, or {remedy}."
                 )
             ) from None
-        running.hides_inner_calls = True
-        nodes = [node() for node in running.nodes]
-        ending: Literal["returned", "raised"] = "returned" if error is None else "raised"
-        call.complete(ToolRun(request, ending, stored, use.call_id, nodes))
+        if (call_id := _call_id(use)) and _with_call_id(stored, call_id, "") != stored:
+            run = replace(run, call_id=call_id)
+        self._complete(replace(run, ending=ending, result=stored), call, running)
 
-    def _is_unreached(self, tool: ToolCall, model_call: ModelCall) -> bool:
-        unseen = tool.ran is None and self._recorder.tool_log.reach.get(tool.name) != "exempt"
-        if not (unseen and self._selection.matches(tool.name)):
-            return False
-        # A call of a tool that does not exist gets an error as its result.
-        exists = not model_call.tools or any(t["name"] == tool.name for t in model_call.tools)
-        # Without a result it may only have carried structured output.
-        return exists and (tool.has_result or find_import_path(tool.name) is not None)
-
-    def _refuse_unreached_tools(self) -> None:
-        if not self._selection.has_globs:
-            return
-        calls = Trace(self._recorder.observed_calls, self._recorder.tool_log).calls
-        names = (t.name for call in calls for t in call.tool_calls if self._is_unreached(t, call))
-        if name := next(names, None):
-            self._recorder.fail(
-                CassetteError(
-                    f"tools= chooses {name}, but no framework that we know ran it, so replay "
-                    "cannot keep it from running. Name its function, as in "
-                    f'tools=["{suggest_import_path(name)}"], or add "!{name}".'
-                )
-            )
+    def _ending(
+        self, use: ToolUse, result: Any, error: BaseException | None
+    ) -> tuple[ToolEnding, Any]:
+        """How a tool has ended, and what to store of that. Raises UnstorableError."""
+        store = partial(typed_values.store_checked, redactor=self._recorder.redactor)
+        if question := graphs.question_in(error):
+            self._pauses.note(use)
+            return "paused", store(graphs.with_references(question, use))
+        if isinstance(error, Exception):
+            return "raised", store_checked_error(error)
+        if error:
+            return "cancelled", None
+        return "returned", store(graphs.with_references(result, use))
 
     def _warn_of_misspellings(self) -> None:
         log = self._recorder.tool_log

@@ -5,19 +5,21 @@ import fnmatch
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
 from agentic_test.errors import SettingsError
 from agentic_test.project.settings import Project
+from agentic_test.tools.copies import are_copies, copies_taken_over
 from agentic_test.tools.typed_values import is_of_a_library
-from agentic_test.wire.tool_dispatch import taken_over
+from agentic_test.wire.tool_dispatch import ToolUse, taken_over
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 # Where LangChain, pydantic-ai, openai-agents, functools and methods keep the function.
 _HOLDERS = ("func", "coroutine", "function", "fn", "__wrapped__", "__func__")
+_FRAMEWORK = re.compile(r"(agents|deepagents|langchain(_core)?|(langgraph|pydantic_ai)\w*)(\.|$)")
 
 
 def _refuse_misspelt_import_path(entry: str) -> None:
@@ -59,6 +61,10 @@ class ToolSelection:
         """Whether the globs choose the tool that the model knows by this name."""
         return any(fnmatch.fnmatchcase(name, g) for g in self._globs) and not self.excludes(name)
 
+    def names_exactly(self, name: str) -> bool:
+        """Whether an entry is this tool's name, and not only a pattern that fits it."""
+        return name in self._globs or name.replace(":", "[:]") in self._globs
+
     def misspellings(self, known: Collection[str], ran: Iterable[str]) -> Iterator[tuple[str, str]]:
         """Each entry that fits no known tool, with a tool of nearly that name that ran for real."""
         for_real = [name for name in ran if not (self.matches(name) or self.excludes(name))]
@@ -76,6 +82,40 @@ def functions_in(target: Any, depth: int = 0) -> list[FunctionType]:
         return []
     held = [inner for name in _HOLDERS if callable(inner := getattr(target, name, None))]
     return list({found: None for inner in held for found in functions_in(inner, depth + 1)})
+
+
+def function_of(use: ToolUse) -> FunctionType | None:
+    """The function that does the work of a call, if it is known."""
+    tool, invoker = use.tool, getattr(use.tool, "on_invoke_tool", None)
+    # After the usual holders: LangChain's subclasses, and openai-agents' tools without decorator.
+    holders = [use.function, tool, getattr(tool, "_run", None), getattr(tool, "_arun", None)]
+    holders += [getattr(invoker, "_invoke_tool_impl", invoker)]
+    if any(callable(getattr(tool, name, None)) for name in _HOLDERS):
+        del holders[2:]
+    functions = [function for holder in holders for function in functions_in(holder)]
+    return min(functions, key=is_of_a_framework, default=None)
+
+
+def is_of_a_framework(function: FunctionType | None) -> bool:
+    """Whether a function is part of an agent framework, and so holds no code of the user's."""
+    module = getattr(function, "__module__", None) or ""
+    return bool(_FRAMEWORK.match(module)) and is_of_a_library(module)
+
+
+def name_in(names: Mapping[FunctionType, str], function: FunctionType) -> str | None:
+    """The name of a function, which may be another copy of one that has a name."""
+    if function in names:
+        return names[function]
+    return next((name for known, name in names.items() if are_copies(known, function)), None)
+
+
+def find_imported(import_path: str) -> Any:
+    """The object at an import path, or None. Nothing is imported for it."""
+    module, _, name = import_path.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
 
 
 class TargetError(Exception):
@@ -114,7 +154,7 @@ class Targets:
         return earlier
 
     @contextmanager
-    def taken_over(self) -> Iterator[None]:
+    def taken_over(self, *, with_copies: bool = True) -> Iterator[None]:
         """Offer the functions' calls to the tool handlers during a block."""
         with ExitStack() as stack:
             for cached in self._caches:  # What one block caches, the next would not call.
@@ -122,17 +162,23 @@ class Targets:
                 stack.callback(cached.cache_clear)
             for function in self.names:
                 stack.enter_context(taken_over(function))
+            if with_copies:
+                stack.enter_context(copies_taken_over(self.names))
             yield
+
+
+def project_functions(name: str) -> Iterator[FunctionType]:
+    """The functions that the project's imported modules define under a tool's name."""
+    for module_name, module in list(sys.modules.items()):
+        function: Any = getattr(module, "__dict__", {}).get(name)
+        is_function = isinstance(function, FunctionType)
+        if is_function and function.__module__ == module_name and not is_of_a_library(module_name):
+            yield function
 
 
 def find_import_path(name: str) -> str | None:
     """The import path of the project's function with a tool's name, if there is one."""
-    for module_name, module in list(sys.modules.items()):
-        function = getattr(module, "__dict__", {}).get(name)
-        defined_here = isinstance(function, FunctionType) and function.__module__ == module_name
-        if defined_here and not is_of_a_library(module_name):
-            return f"{module_name}:{name}"
-    return None
+    return next((f"{function.__module__}:{name}" for function in project_functions(name)), None)
 
 
 def suggest_import_path(name: str) -> str:

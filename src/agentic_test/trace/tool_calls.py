@@ -200,6 +200,8 @@ class ToolLog:
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Note whether we can see these tools run. One that once ran unseen stays unreachable."""
+        if reach == "named":
+            reach = "watched"
         for name in names:
             if self.reach.get(name) not in (reach, "unreachable"):
                 self.reach[name] = reach

@@ -4,7 +4,10 @@
 """
 
 import copy
+import dataclasses
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -51,20 +54,6 @@ def _as_asked(name: str) -> tuple[str, str]:
 # So validation, callbacks and the handling of errors go on as they would.
 
 
-def _resume_values() -> list[Any]:
-    """What LangGraph's `interrupt` would return, read without using it up."""
-    from langchain_core.runnables.config import ensure_config
-
-    config = ensure_config().get("configurable", {})
-    if not any(key.startswith("__pregel") for key in config):  # The tool does not run in a graph.
-        return []
-    scratchpad = private_attribute("langgraph", SimpleNamespace(**config), "__pregel_scratchpad")
-    latest = scratchpad.get_null_resume(False)
-    if latest is None:
-        return list(scratchpad.resume)
-    return [*scratchpad.resume, latest]
-
-
 def _langchain_use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
     if not isinstance(given, dict):
         arguments = {"input": given}
@@ -72,7 +61,9 @@ def _langchain_use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
         arguments = without_injected(given)
     else:
         arguments = {name: value for name, value in given.items() if name in tool.args}
-    use = ToolUse(tool.name, arguments, call_id or "", tool=tool, resumed_with=_resume_values)
+    use = ToolUse(tool.name, arguments, call_id or "", tool=tool)
+    if isinstance(given, dict):
+        use.injected = [value for name, value in given.items() if name not in arguments]
     if tool.response_format == "content_and_artifact":
         use.from_output = lambda output: (output, None)
     return use
@@ -148,11 +139,82 @@ async def _invoke(_: FunctionType, real: Callable[[], Any], arguments: dict[str,
         _asked.reset(token)
 
 
+# Its shell, patch, custom and computer tools each have a dispatch of their own.
+
+
+def _offered(tool: Any, real: Any, read: Callable[..., tuple[dict[str, Any], str]]) -> Any:
+    """A stand-in for a callable of the tool. `read` gives its arguments and the call's id."""
+
+    async def run_real(given: tuple[Any, ...]) -> Any:
+        result = real(*given)
+        if inspect.isawaitable(result):
+            return await result
+        return result
+
+    async def ours(*given: Any) -> Any:
+        use = ToolUse(tool.name, *read(*given), tool=real)
+        return await run_async_tool(use, lambda: run_real(given))
+
+    return ours
+
+
+def _read_command(request: Any) -> tuple[dict[str, Any], str]:
+    return to_jsonable_python(request.data.action), request.data.call_id
+
+
+def _read_operation(operation: Any) -> tuple[dict[str, Any], str]:
+    fields = {f.name: getattr(operation, f.name) for f in dataclasses.fields(operation)}
+    del fields["ctx_wrapper"]
+    call_id = fields.pop("call_id", None) or ""
+    return {name: value for name, value in fields.items() if value is not None}, call_id
+
+
+def _read_input(context: Any, text: str) -> tuple[dict[str, Any], str]:
+    return {"input": text}, context.tool_call_id
+
+
+async def _execute(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    call = arguments["call"] = copy.copy(arguments["call"])
+    field = next(name for name in vars(call) if name.endswith("_tool"))
+    tool = vars(call)[field] = copy.copy(vars(call)[field])
+    if field == "custom_tool":
+        tool.on_invoke_tool = _offered(tool, tool.on_invoke_tool, _read_input)
+    elif field == "apply_patch_tool":
+        names = [
+            n for n in ("create_file", "update_file", "delete_file") if hasattr(tool.editor, n)
+        ]
+        methods = {n: _offered(tool, getattr(tool.editor, n), _read_operation) for n in names}
+        tool.editor = SimpleNamespace(**methods)
+    elif tool.executor:
+        tool.executor = _offered(tool, tool.executor, _read_command)
+    return await real()
+
+
+async def _use_computer(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    call = arguments["tool_call"]
+    actions = call.model_dump(mode="json", include={"action", "actions"}, exclude_none=True)
+    return await run_async_tool(ToolUse("computer", actions, call.call_id), real)
+
+
+def _action_patches(module: ModuleType) -> list[Patch]:
+    names = ("ShellAction", "LocalShellAction", "ApplyPatchAction", "CustomToolAction")
+    kinds = [getattr(module, name) for name in names if hasattr(module, name)]
+    use_computer = module.ComputerAction._execute_action_and_capture  # noqa: SLF001
+    patches = [swap_patch(kind.execute.__func__, _execute) for kind in kinds]
+    return [*patches, swap_patch(use_computer.__func__, _use_computer)]
+
+
+_ACTIONS = "agents.run_internal.tool_actions"
+_LOCAL_TOOLS = {"ShellTool", "LocalShellTool", "ApplyPatchTool", "CustomTool"}
+
+
 async def _get_agent_tools(get_all_tools: Original, agent: Any, *args: Any, **kwargs: Any) -> Any:
     from agents import FunctionTool, Handoff
 
     tools = await get_all_tools(agent, *args, **kwargs)
     note_tools([tool.name for tool in tools if isinstance(tool, FunctionTool)], "watched")
+    if _ACTIONS in sys.modules:
+        note_tools([tool.name for tool in tools if type(tool).__name__ in _LOCAL_TOOLS], "watched")
     handoffs = getattr(agent, "handoffs", ())
     names = [getattr(h, "tool_name", None) or Handoff.default_tool_name(h) for h in handoffs]
     note_tools(names, "exempt")
@@ -194,7 +256,7 @@ async def _call_function_toolset(
 ) -> Any:
     name_for_model, call_id = _as_asked(name)
     own_tool = toolset.tools.get(getattr(tool, "original_name", None) or name)
-    use = ToolUse(name_for_model, dict(tool_args), call_id, tool=own_tool)
+    use = ToolUse(name_for_model, dict(tool_args), call_id, tool=own_tool, injected=[ctx])
     return await run_async_tool(use, lambda: call_tool(toolset, name, tool_args, ctx, tool))
 
 
@@ -265,6 +327,8 @@ def patches(module: ModuleType) -> list[Patch]:
                 name = "_invoke_function_tool_with_metadata"
                 invoke = private_attribute("openai-agents", module, name)
             return [swap_patch(invoke, _invoke)]
+        case "agents.run_internal.tool_actions":
+            return _action_patches(module)
         case "pydantic_ai":
             combined, functions = module.toolsets.CombinedToolset, module.toolsets.FunctionToolset
             return [

@@ -4,6 +4,7 @@ A scope is a tuple of handlers, outermost first. Tasks inherit it through a cont
 threads through the wrappers in `wire.interception`.
 """
 
+import copy
 import itertools
 import sys
 import threading
@@ -18,6 +19,7 @@ from agentic_test.wire.callers import writing_library
 from agentic_test.wire.calls import Call, Handler, Layer, carrier_watcher, is_sending
 from agentic_test.wire.collector import tick
 from agentic_test.wire.messages import Request
+from agentic_test.wire.strands import Strand
 
 Scope = tuple[Handler, ...]
 
@@ -29,16 +31,19 @@ class Job:
         self.scope = scope
         self.pooled = pooled
         self.created = tick()
+        self.strand = current_strand().child()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function as this job, in the current thread."""
         thread = threading.current_thread()
         _jobs[thread] = self
+        self.strand = copy.copy(self.strand)  # The items of a `map` are copies of one job.
         try:
             with using(self.scope):
                 return function(*args, **kwargs)
         finally:
             _jobs.pop(thread, None)
+            self.strand.end()
 
 
 class _End(NamedTuple):
@@ -51,6 +56,8 @@ class _End(NamedTuple):
 _is_active = attrgetter("active")
 _scope: ContextVar[Scope | None] = ContextVar("agentic_test_scope", default=None)
 _jobs: WeakKeyDictionary[threading.Thread, Job] = WeakKeyDictionary()
+# The strands of tasks, and of threads that have no job.
+_strands: WeakKeyDictionary[Any, Strand] = WeakKeyDictionary()
 # The scope that each open block made, by layer. Code that inherited no scope may borrow one.
 _open: dict[Layer, dict[Handler, Scope]] = {layer: {} for layer in Layer}
 _ends: WeakKeyDictionary[Handler, _End] = WeakKeyDictionary()
@@ -84,6 +91,22 @@ def current_task() -> Any:
 def current_caller() -> Any:
     """The running asyncio task, or else this thread."""
     return current_task() or threading.current_thread()
+
+
+def current_strand() -> Strand:
+    """The strand of the running task, job or thread."""
+    task = current_task()
+    if not task and (job := current_job()):
+        return job.strand
+    caller = task or threading.current_thread()
+    return _strands.get(caller) or _strands.setdefault(caller, Strand())
+
+
+def follow_task(task: Any) -> None:
+    """Make a new task a child of the current strand."""
+    if not is_sending.get():  # Replay would not make the tasks of an HTTP library.
+        strand = _strands.setdefault(task, current_strand().child())
+        task.add_done_callback(lambda _: strand.end())
 
 
 def _given() -> Scope:
@@ -165,6 +188,11 @@ def owners() -> tuple[Scope, bool]:
     if all(scope[-1] in innermost for scope in scopes):
         return (*(h for h in innermost if h.active and h not in own), *own), True
     return tuple({h: None for scope in scopes for h in scope if h.active}), False
+
+
+def has_cassette() -> bool:
+    """Whether a cassette is responsible for the calls made here."""
+    return any(handler.layer is Layer.CASSETTE for handler in owners()[0])
 
 
 def is_answered_here() -> bool:

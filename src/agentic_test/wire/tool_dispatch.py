@@ -5,26 +5,28 @@ recording are the two ways to answer.
 """
 
 import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from agentic_test.errors import CassetteError
 from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
-from agentic_test.wire import scope
+from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.patch_table import FRAMEWORKS, factories
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 # A tool is "watched" if we see it run, "unreachable" if we cannot, and "exempt" if it only ends or
-# hands off a turn.
-Reach = Literal["watched", "unreachable", "exempt"]
+# hands off a turn. It is "named" if we watch only a function with its name.
+Reach = Literal["watched", "named", "unreachable", "exempt"]
 # It is given the tool's result and None, or None and the tool's error.
 Listener = Callable[[Any, BaseException | None], None]
 
@@ -50,8 +52,8 @@ class ToolUse:
     # These turn a mock's output, and its error, into what the framework expects.
     from_output: Callable[[Any], Any] = lambda output: output
     from_error: Callable[[Exception], Any] = _raise
-    # Returns what a person has answered since the tool paused.
-    resumed_with: Callable[[], list[Any]] = list
+    # The framework's context, and the other values that it gives the tool besides the arguments.
+    injected: Sequence[Any] = ()
     # For a framework that checks the arguments further in: whether this error is its refusal.
     is_refusal: Callable[[BaseException], bool] | None = None
     # Whether this error may be a failure on the way to the tool, and so is not to be recorded.
@@ -59,8 +61,13 @@ class ToolUse:
 
     # All the handlers that see it, outermost first.
     handlers: Sequence["ToolHandler"] = ()
+    # The call inside which this one is made.
+    outer: "ToolUse | None" = None
+    is_async: bool = False
     # Returns or raises in place of the tool.
     answer: Callable[[], Any] | None = None
+    # The seconds to wait before that. A thread waits only until the event is set.
+    delay: tuple[float, threading.Event] | None = None
     # True if a mock answers it, here or further in.
     mocked: bool = False
     # True once a cassette has dealt with it.
@@ -81,6 +88,10 @@ class ToolHandler:
 
     def handle_tool(self, use: ToolUse) -> None:
         """Watch a call of a tool, or answer it by setting `use.answer` if nobody has."""
+
+    def takes_tool(self, use: ToolUse) -> bool:
+        """Whether it would answer the call, or knowingly let the tool run."""
+        return False
 
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """The error for a tool call of uncertain owner, or a `late` one, if it must not run."""
@@ -140,22 +151,30 @@ def tool_scopes() -> list[ToolScope]:
 
 def note_tools(names: Collection[str], reach: Reach) -> None:
     """Tell the handlers of tools that the agent has."""
-    if not names or (_unhooked and reach == "watched"):
+    if not names or (_unhooked and reach in ("watched", "named")):
         return
     for handler in _tool_handlers(scope.owners()[0]):
         handler.note_tools(names, reach)
 
 
+_current_use: ContextVar[ToolUse | None] = ContextVar("agentic_test_tool_use", default=None)
+
+
+def _refuse(use: ToolUse, handlers: list[ToolHandler], *, late: bool) -> None:
+    refusals = [handler.refuse_tool(use, late=late) for handler in handlers]
+    if refusal := next(filter(None, refusals), None):
+        raise refusal
+
+
 def _offer(use: ToolUse) -> None:
     owners, certain = scope.owners()
     use.handlers = handlers = _tool_handlers(owners)
-    refusals = []
+    use.outer, outlived = _current_use.get(), _tool_handlers(scope.outlived())
     if not certain:
-        refusals += [handler.refuse_tool(use, late=False) for handler in handlers]
-    if not any(owner.layer is Layer.CASSETTE for owner in owners):
-        refusals += [h.refuse_tool(use, late=True) for h in _tool_handlers(scope.outlived())]
-    if refusal := next(filter(None, refusals), None):
-        raise refusal
+        _refuse(use, handlers, late=False)
+    # An open cassette takes over from one that has closed, but only for the tools that it chooses.
+    if outlived and not (certain and any(handler.takes_tool(use) for handler in handlers)):
+        _refuse(use, outlived, late=True)
     if certain:  # A mock goes before a recording, and an inner handler before an outer one.
         innermost_first = handlers[::-1]
         for handler in sorted(innermost_first, key=_order):
@@ -172,6 +191,9 @@ def _running(use: ToolUse) -> Iterator[list[Any]]:
     result: list[Any] = []
     try:
         with ExitStack() as stack:
+            # No token is reset: a coroutine that is dropped ends in another context.
+            _current_use.set(use)
+            stack.callback(_current_use.set, use.outer)
             if use.inner_handlers:
                 stack.enter_context(scope.using((*scope.to_pass_on(), *use.inner_handlers)))
             yield result
@@ -187,14 +209,21 @@ def run_tool(use: ToolUse, real: Callable[[], Any]) -> Any:
     """The result of a call: a handler's, or that of the real tool."""
     _offer(use)
     with _running(use) as result:
+        if use.delay:
+            seconds, ended = use.delay
+            ended.wait(seconds)
         result.append((use.answer or real)())
     return result[0]
 
 
 async def run_async_tool(use: ToolUse, real: Callable[[], Awaitable[Any]]) -> Any:
     """The same for an async tool."""
+    use.is_async = True
     _offer(use)
     with _running(use) as result:
+        if use.delay and scope.current_task():  # A FakeClock would skip `sleep`.
+            asyncio = sys.modules["asyncio"]
+            await asyncio.wait([asyncio.Future()], timeout=use.delay[0])
         result.append(use.answer() if use.answer else await real())
     return result[0]
 
@@ -210,6 +239,12 @@ Interceptor = Callable[[FunctionType, Callable[[], Any], dict[str, Any]], Any]
 # The compiled code holds this constant, which is then replaced with the `_Swap` that it calls.
 _MARK = "<swap>"
 _lock = threading.Lock()
+_originals: WeakSet[FunctionType] = WeakSet()
+
+
+def is_original(function: FunctionType) -> bool:
+    """Whether we have made this function, to run the real code of one that is taken over."""
+    return function in _originals
 
 
 class _Swap:
@@ -222,6 +257,7 @@ class _Swap:
             code, function.__globals__, code.co_name, None, function.__closure__
         )
         self._signature = inspect.signature(self._real)
+        _originals.add(self._real)
 
     def compile(self) -> CodeType:
         """Code with the same parameters, closure and kind, which calls `enter`."""
@@ -279,5 +315,5 @@ def taken_over(function: FunctionType) -> Iterator[None]:
     """Offer a function's calls to the handlers during a block, wherever they are made."""
     with _lock:
         patcher = _patchers.setdefault(function, Patcher(swap_patch(function, _intercept)))
-    with patcher.held():
+    with interception.held_with_threads(patcher):
         yield

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 
-from agentic_test.cassette.interactions import AnyRequest, Interaction
+from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import encode
@@ -43,6 +43,15 @@ class RecordingIndex:
         for number, recording in enumerate(self.recordings):
             numbers.setdefault(getattr(recording, "call_id", ""), []).append(number)
         return numbers
+
+    @cached_property
+    def tool_runs(self) -> dict[str, dict[int, ToolRun]]:
+        """The recordings of tools, by the tool's name and then by number."""
+        runs: dict[str, dict[int, ToolRun]] = {}
+        for number, recording in enumerate(self.recordings):
+            if isinstance(recording, ToolRun):
+                runs.setdefault(recording.request.name, {})[number] = recording
+        return runs
 
     def use(self, number: int) -> int:
         """Mark a recording as used, and return its number."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
-from agentic_test.cassette.interactions import Allowance, Durations
+from agentic_test.cassette.interactions import Allowance, Durations, ToolEnding
 
 FORMAT: Final = "agentic-test cassette"
 VERSION: Final = 3
@@ -84,10 +84,13 @@ class StoredNode(_Strict):
 class StoredToolResult(_Strict):
     """The `json` of the response to a tool call."""
 
-    ending: Literal["returned", "raised", "runs"]
+    ending: ToolEnding
     result: Any = None
     call_id: str = ""
     nodes: list[StoredNode] = []
+    source: str = ""
+    after: str = ""
+    delay: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
 
 
 class StoredMcpMessage(_Strict):
