@@ -396,6 +396,31 @@ def test_a_thread_that_outlives_the_block_is_refused(in_next_block, shop, path):
     assert RAN == ["sent"]
 
 
+WORKER = """
+import queue, threading, time
+from agentic_test import CassetteError, use_cassette
+def send(text): print("sent", text)
+def work():
+    while text := jobs.get():
+        time.sleep(0.1)
+        try: send(text)
+        except CassetteError: print("refused", text)
+jobs = queue.Queue()
+(worker := threading.Thread(target=work)).start()
+with use_cassette("c.json", tools="__main__:send"):
+    jobs.put("inside")
+jobs.put("outside"), jobs.put(None), worker.join()
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_a_worker_does_after_the_block_is_refused():
+    done = subprocess.run(
+        [sys.executable, "-c", WORKER], capture_output=True, text=True, timeout=30
+    )
+    assert done.stdout == "refused inside\nsent outside\n", done.stderr
+
+
 HOSTED_CALLS = {
     "shell": {"type": "shell_call", "action": {"commands": ["make"]}},
     "local_shell": {

@@ -40,7 +40,7 @@ from agentic_test.tools.targets import (
 from agentic_test.tools.timeouts import Timeouts, Watch, is_cancellation
 from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError, Untyped
 from agentic_test.tools.unseen import UnseenTools
-from agentic_test.wire import interception, scope, tool_dispatch
+from agentic_test.wire import interception, queued_work, scope, tool_dispatch
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
 from agentic_test.wire.messages import Request, StubResponse
@@ -158,6 +158,7 @@ class ToolRecorder(Handler, ToolHandler):
                 if not recorder.replay_only:
                     stack.enter_context(self._timeouts.watching())
             stack.enter_context(interception.held_with_threads(tool_dispatch.TOOL_HOOKS))
+            stack.enter_context(queued_work.following(self))
             stack.enter_context(interception.attached(self))
             yield self
 

@@ -17,7 +17,7 @@ from typing import Any
 from pydantic_core import to_json, to_jsonable_python
 
 from agentic_test.patching import CallPatch, Original, Patch
-from agentic_test.wire import scope
+from agentic_test.wire import queued_work, scope
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import (
@@ -70,7 +70,7 @@ def _langchain_use(tool: Any, given: Any, call_id: str | None) -> ToolUse:
 
 
 def _with_our_method(tool: Any, name: str, dispatch: Any, given: Any, call_id: str | None) -> Any:
-    if not scope.owners()[0] and not scope.outlived():
+    if not scope.owners()[0] and not (scope.outlived() or queued_work.outlived()):
         return tool
     real, stand_in = getattr(tool, name), copy.copy(tool)
 

@@ -18,7 +18,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from agentic_test.errors import CassetteError
 from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
-from agentic_test.wire import interception, scope
+from agentic_test.wire import interception, queued_work, scope
 from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.patch_table import FRAMEWORKS, factories
 
@@ -169,7 +169,8 @@ def _refuse(use: ToolUse, handlers: list[ToolHandler], *, late: bool) -> None:
 def _offer(use: ToolUse) -> None:
     owners, certain = scope.owners()
     use.handlers = handlers = _tool_handlers(owners)
-    use.outer, outlived = _current_use.get(), _tool_handlers(scope.outlived())
+    use.outer = _current_use.get()
+    outlived = _tool_handlers(scope.outlived() or queued_work.outlived())
     if not certain:
         _refuse(use, handlers, late=False)
     # An open cassette takes over from one that has closed, but only for the tools that it chooses.
