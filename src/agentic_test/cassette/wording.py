@@ -119,7 +119,7 @@ class Wording:
         ):
             miss.args = (
                 f"{miss}\n{tool} runs in replay too, because it makes a generation or steers the "
-                f'agent. To replay it whole, add its "module:function" to tools=.',
+                f'agent. To replay it whole, add "{tool}" to tools=.',
             )
         return miss
 

@@ -88,6 +88,8 @@ def _invocation_lines(interaction: FunctionCall | ToolRun | McpCall) -> list[str
         title = f"tool {request.name}({given})"
         if interaction.ending == "runs":
             return [title, "  (it runs in replay too)"]
+        if interaction.ending == "cancelled":
+            return [title, "  (it was cancelled)"]
         return [title, f"  {interaction.ending}: {_short(without_types(interaction.result))}"]
     if isinstance(interaction, Note):
         lines = [f"note: {request.name}"]

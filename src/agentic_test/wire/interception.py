@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -71,6 +72,28 @@ def hold_until_done(tasks: set[Any]) -> None:
     """Keep the libraries patched for tasks that outlive their block."""
     for task in tasks:
         task.get_loop().call_soon_threadsafe(task.add_done_callback, _hold())
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """A patch that holds another patcher."""
+
+    patcher: Patcher
+    _held: ExitStack = field(default_factory=ExitStack, compare=False)
+
+    def apply(self) -> None:
+        with self._held.pop_all():
+            self._held.enter_context(self.patcher.held())
+
+    def remove(self) -> None:
+        self._held.close()
+
+
+@contextmanager
+def held_with_threads(patcher: Patcher) -> Iterator[None]:
+    """Hold a patcher during a block, and for as long as a thread or a task may outlive it."""
+    with patcher.held(), _PATCHER.held(_Holding(patcher)):
+        yield
 
 
 def _before_fork() -> None:

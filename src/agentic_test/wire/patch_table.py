@@ -103,6 +103,9 @@ FRAMEWORKS: Table = {
     "langgraph.pregel.main": Target("langgraph", "frameworks"),
     "agents.tool": Target("openai-agents", "frameworks", (), "FunctionToolResult"),
     "agents.agent": Target("openai-agents", "frameworks", (), "StopAtTools"),
+    "agents.run_internal.tool_actions": Target(
+        "openai-agents", "frameworks", ("ComputerAction._execute_action_and_capture",)
+    ),
     "mcp.client.session": Target("mcp", "frameworks"),
 }
 MCP_TRANSPORTS: Table = {
