@@ -1,0 +1,173 @@
+"""Hash a function's code, so that comments, docstrings, layout and Python's version do not count.
+
+The hashes are stored in cassettes, so a change to `_words` makes users' recordings stale.
+"""
+
+import ast
+import hashlib
+import inspect
+import linecache
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache, partial
+from types import CodeType
+from typing import Any
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+LAMBDA = "<lambda>"
+# These hold spelling: a string's prefix, a comment, brackets, and the text inside a t-string.
+_SPELLING = ("kind", "type_comment", "simple", "str", "ctx")
+_parsing = threading.Lock()
+
+
+def _does_nothing(node: object) -> bool:
+    if isinstance(node, ast.Expr):
+        return isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.Pass)
+
+
+def _plain(node: object) -> object:
+    """One form for the nodes that formatters, or versions of Python, write in several."""
+    if isinstance(node, ast.Delete) and isinstance(node.targets[0], ast.Tuple):
+        return ast.Delete([*node.targets[0].elts, *node.targets[1:]])
+    if not isinstance(node, ast.JoinedStr):
+        return node
+    parts: list[ast.expr] = []
+    text = ""
+    for part in node.values:
+        if isinstance(part, ast.Constant):
+            text += str(part.value)
+        else:
+            parts += ast.Constant(text), part
+            text = ""
+    if parts:
+        return ast.JoinedStr([*parts, ast.Constant(text)])
+    return ast.Constant(text)
+
+
+def _words(function: _Function) -> Iterator[str]:
+    """The function without its name. `ast.dump` would differ between versions of Python."""
+    waiting: list[object] = [function]
+    while waiting:  # A long chain of `elif` or `+` is too deep for recursion.
+        node = _plain(waiting.pop())
+        if isinstance(node, ast.Constant) and isinstance(node.value, int):
+            yield f"{type(node.value).__name__} {node.value:x}"
+        elif isinstance(node, ast.Constant):
+            yield f"Constant {node.value!a}"
+        elif isinstance(node, ast.AST):
+            fields = {}
+            for name, value in sorted(ast.iter_fields(node)):
+                if isinstance(value, list):
+                    value = [item for item in value if not _does_nothing(item)]
+                if name in _SPELLING or (node is function and name == "name"):
+                    continue
+                # A field that a newer Python adds is empty in code that an older one can run.
+                if value or value is False:
+                    fields[name] = value
+            yield f"{type(node).__name__}({' '.join(fields)})"
+            waiting += fields.values()
+        elif isinstance(node, list):
+            yield f"[{len(node)}]"
+            waiting += node
+        else:
+            yield ascii(node)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+class Definition:
+    """One `def` or `lambda`. Its `name` has those of the classes and functions around it."""
+
+    def __init__(self, name: str, node: _Function) -> None:
+        self.name, self._node = name, node
+        self.first_line = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+
+    @cached_property
+    def hash(self) -> str:
+        """The hash of its decorators, its parameters and its body."""
+        return _digest("\n".join(_words(self._node)))
+
+
+def _definitions(tree: ast.AST, *, lambdas: bool) -> Iterator[Definition]:
+    waiting = [("", tree)]
+    while waiting:
+        prefix, node = waiting.pop()
+        if isinstance(node, _Function | ast.ClassDef):
+            name = prefix + getattr(node, "name", LAMBDA)
+            prefix = f"{name}."
+            if not isinstance(node, ast.ClassDef):
+                yield Definition(name, node)
+        for child in ast.iter_child_nodes(node):
+            if lambdas or not isinstance(child, ast.expr):
+                waiting.append((prefix, child))
+
+
+def last_name(name: str) -> str:
+    """A function's name without its file, and without the classes and functions around it."""
+    return name.rpartition(":")[2].rpartition(".")[2]
+
+
+@lru_cache(maxsize=512)
+def _parse(source: bytes | str) -> ast.AST:
+    # Python has already warned of a bad escape, when it imported the file.
+    with _parsing, warnings.catch_warnings(action="ignore"):
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError):
+            return ast.Module([], [])
+
+
+@lru_cache(maxsize=4096)
+def _named(source: bytes | str, name: str) -> list[Definition]:
+    found = _definitions(_parse(source), lambdas=name == LAMBDA)
+    return [definition for definition in found if last_name(definition.name) == name]
+
+
+def definitions_in(file: str, name: str) -> list[Definition]:
+    """The functions with this last name in a file as it is now. None if it cannot be parsed."""
+    try:
+        with open(file, "rb", buffering=0) as opened:
+            return _named(opened.read(), name)
+    except OSError:
+        return []
+
+
+def definitions_of(code: CodeType) -> list[Definition]:
+    """The source of some code. There are several if its line does not tell them apart."""
+    named = definitions_in(code.co_filename, code.co_name)
+    if on_its_line := [one for one in named if one.first_line == code.co_firstlineno]:
+        return on_its_line
+    return [one for one in named if one.name == code.co_qualname.replace("<locals>.", "")]
+
+
+def _compiled(value: object) -> object:
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, [_compiled(one) for one in value.co_consts]
+    if isinstance(value, frozenset):
+        return sorted(map(ascii, value))
+    return value
+
+
+def code_hash(function: Callable[..., Any]) -> str:
+    """The fingerprint of one function, without those that it calls.
+
+    It may be decorated, a method, a `partial` or a callable object. A function with no source is
+    known by its bytecode, which differs between versions of Python, and a built-in by its name.
+    """
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return code_hash(function.func)
+    code = getattr(function, "__code__", None)
+    code = code or getattr(inspect.unwrap(type(function).__call__), "__code__", None)
+    if not isinstance(code, CodeType):
+        return _digest(getattr(function, "__qualname__", type(function).__qualname__))
+    found = definitions_of(code)
+    if not found:  # A notebook keeps its cells in linecache.
+        named = _named("".join(linecache.getlines(code.co_filename)), code.co_name)
+        found = [one for one in named if one.first_line == code.co_firstlineno]
+    if len(found) == 1:
+        return found[0].hash
+    return _digest(ascii(sorted(one.hash for one in found) or _compiled(code)))
