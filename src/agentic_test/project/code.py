@@ -6,8 +6,11 @@ The hashes are stored in cassettes, so a change to `_words` makes users' recordi
 import ast
 import hashlib
 import inspect
+import io
 import linecache
+import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
@@ -18,7 +21,10 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 LAMBDA = "<lambda>"
 # These hold spelling: a string's prefix, a comment, brackets, and the text inside a t-string.
 _SPELLING = ("kind", "type_comment", "simple", "str", "ctx")
+_STARTED = time.time()
 _parsing = threading.Lock()
+# A test of a tool that reads files may mock `open`.
+_open = io.FileIO
 
 
 def _does_nothing(node: object) -> bool:
@@ -90,6 +96,21 @@ class Definition:
         """The hash of its decorators, its parameters and its body."""
         return _digest("\n".join(_words(self._node)))
 
+    @cached_property
+    def reads(self) -> list[tuple[str, str]]:
+        """Each name from outside that its body reads, and `self`, with its attribute or ""."""
+        body = self._node.body if isinstance(self._node.body, list) else [self._node.body]
+        reads, bound = set[tuple[str, str]](), set[object]()
+        for node in (inner for part in (self._node.args, *body) for inner in ast.walk(part)):
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                reads.add((node.value.id, node.attr))
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                reads.add((node.id, ""))
+            elif not isinstance(node, ast.keyword):
+                bound.update(getattr(node, field, "") for field in ("id", "arg", "name", "asname"))
+        bound -= {"self", "cls"}
+        return sorted(pair for pair in reads if pair[0] not in bound)
+
 
 def _definitions(tree: ast.AST, *, lambdas: bool) -> Iterator[Definition]:
     waiting = [("", tree)]
@@ -111,28 +132,45 @@ def last_name(name: str) -> str:
 
 
 @lru_cache(maxsize=512)
-def _parse(source: bytes | str) -> ast.AST:
+def _parse(source: bytes | str) -> ast.AST | None:
     # Python has already warned of a bad escape, when it imported the file.
     with _parsing, warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(source)
         except (SyntaxError, ValueError):
-            return ast.Module([], [])
+            return None
 
 
 @lru_cache(maxsize=4096)
 def _named(source: bytes | str, name: str) -> list[Definition]:
-    found = _definitions(_parse(source), lambdas=name == LAMBDA)
+    found = _definitions(_parse(source) or ast.Pass(), lambdas=name == LAMBDA)
     return [definition for definition in found if last_name(definition.name) == name]
 
 
-def definitions_in(file: str, name: str) -> list[Definition]:
-    """The functions with this last name in a file as it is now. None if it cannot be parsed."""
+def _read(file: str) -> bytes:
     try:
-        with open(file, "rb", buffering=0) as opened:
-            return _named(opened.read(), name)
-    except OSError:
+        with _open(file) as opened:
+            return opened.read()
+    except (OSError, ValueError):
+        return b""
+
+
+def parses(file: str) -> bool:
+    """Whether a file is valid Python."""
+    return _parse(_read(file)) is not None
+
+
+def all_definitions_in(file: str) -> list[Definition]:
+    """Each `def` in a file."""
+    return list(_definitions(_parse(_read(file)) or ast.Pass(), lambdas=False))
+
+
+def definitions_in(file: str, name: str) -> list[Definition]:
+    """The functions with this last name in a file as it is now, if it can be parsed."""
+    source = _read(file)
+    if name.isascii() and name.strip("<>").encode() not in source:
         return []
+    return _named(source, name)
 
 
 def definitions_of(code: CodeType) -> list[Definition]:
@@ -149,6 +187,37 @@ def _compiled(value: object) -> object:
     if isinstance(value, frozenset):
         return sorted(map(ascii, value))
     return value
+
+
+def _code_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_in(constant)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: bytes) -> list[CodeType]:
+    with _parsing, warnings.catch_warnings(action="ignore"):
+        return list(_code_in(compile(source, "", "exec", dont_inherit=True)))
+
+
+def was_edited_after_import(code: CodeType) -> bool:
+    """Whether the file now holds other code than that which ran."""
+    # Import hooks rewrite code, as pytest does with `assert`. So compare only after an edit.
+    try:
+        if os.stat(code.co_filename).st_mtime < _STARTED or "@pytest_ar" in code.co_names:
+            return False
+        now = _compile(_read(code.co_filename))
+    except (OSError, SyntaxError, ValueError):
+        return True
+    named = (other for other in now if other.co_qualname == code.co_qualname)
+    return not _is_stand_in(code) and _compiled(code) not in map(_compiled, named)
+
+
+def _is_stand_in(code: CodeType) -> bool:
+    """Whether it replaces the code of a function that we took over: no compiler made this."""
+    return any(type(one).__module__.startswith("agentic_test.") for one in code.co_consts)
 
 
 def code_hash(function: Callable[..., Any]) -> str:

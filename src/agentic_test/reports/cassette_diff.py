@@ -11,9 +11,11 @@ from agentic_test.dialects.conversation import Usage
 from agentic_test.pages.document import Block, Diff, Line, Strong, to_markdown, to_terminal
 from agentic_test.pages.rendering import MAX_EAGER, render
 from agentic_test.text import counted, shared_length, sorted_json, window, word_edits
+from agentic_test.tools.fingerprint_facts import renewals
 
-# What the agent sends. One edit changes these in the same way in many conversations.
-_INPUTS = ("model", "system prompt", "tool definitions", "user")
+_RENEWED = "fingerprints renewed without running the tool"
+# One edit changes these in the same way in many conversations.
+_INPUTS = ("model", "system prompt", "tool definitions", "user", _RENEWED)
 # The summary fits one screen, and GitHub takes a comment of up to 65,536 characters.
 _TERMINAL_LINES, _MARKDOWN_LINES = 40, 150
 _MAX_SHARED, _MAX_RENAMED, _MAX_LINES_A_SIDE, _MAX_WIDTH = 5, 3, 3, 160
@@ -37,6 +39,7 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
         "steps": [str(trace.steps)],
         "answer": (trace.answer or "").splitlines(),
         "tokens": tokens,
+        _RENEWED: renewals(contents or Contents([])),
     }
 
 
@@ -173,7 +176,7 @@ def summary(changed: Sequence[Changed], *, markdown: bool) -> list[Block]:
     def own(one: Changed) -> dict[str, list[str]]:
         shown = [aspect for aspect in one.changes if (one.name, aspect) not in explained]
         if one.state:
-            shown = [aspect for aspect in shown if aspect in ("tools", "answer")]
+            shown = [aspect for aspect in shown if aspect in ("tools", "answer", _RENEWED)]
         return {aspect: _shortened(one.changes[aspect]) for aspect in shown}
 
     notable = [one for one in changed if one.state or own(one).keys() - {"tokens"}]

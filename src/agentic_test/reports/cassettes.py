@@ -16,6 +16,7 @@ from agentic_test.cassette.interactions import (
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.text import counted, sorted_json, window
+from agentic_test.tools.fingerprint_facts import renewals
 from agentic_test.tools.typed_values import without_types
 from agentic_test.trace.model import Trace
 from agentic_test.wire.bodies import JsonBody
@@ -108,6 +109,9 @@ def show(contents: Contents) -> str:
     lines, conversation = [], _Conversation()
     if contents.incomplete:
         lines.append("(incomplete: the run that recorded it did not finish)")
+    lines += (
+        f"(fingerprint renewed without running the tool: {one})" for one in renewals(contents)
+    )
     for interaction in contents.interactions:
         if isinstance(interaction, HttpExchange):
             lines += _exchange_lines(interaction, conversation)

@@ -22,6 +22,8 @@ from agentic_test.files import files_under, save_text, shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.redactor import for_plain_text
 from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
+from agentic_test.text import counted
+from agentic_test.tools import renewal
 
 
 @click.group()
@@ -114,6 +116,29 @@ def prune(paths: tuple[Path, ...], yes: bool) -> None:
         echo("Done." if yes else "--yes deletes them.")
     else:
         echo("Every cassette has an owner.")
+
+
+@cassette.command()
+@click.argument("paths", nargs=-1, type=EXISTING)
+def renew(paths: tuple[Path, ...]) -> None:
+    """Accept harmless edits to recorded tools, without running them.
+
+    It stores the fingerprints of their code as it is now, and `cassette diff` shows that.
+    """
+    found = files_under(paths or [Path()], (".json",))
+    if not (files := [file for file in found if file in paths or is_cassette(file)]):
+        raise InputError("No cassette was found.")
+    renewed, failed = 0, False
+    for file in files:
+        try:
+            if functions := renewal.renew(file):
+                echo(f"renewed  {shown(file)}: {', '.join(functions)}")
+                renewed += 1
+        except CassetteError as error:
+            echo_error(str(error))
+            failed = True
+    echo(f"{counted(len(files), 'cassette')} checked, {renewed} renewed.")
+    raise SystemExit(FAILED if failed else 0)
 
 
 @cassette.command("import")

@@ -1,0 +1,131 @@
+"""Note the Python code that a block runs, also in the tasks and threads to which it gives work.
+
+It uses `sys.setprofile`, because coverage.py and debuggers need `sys.settrace`. Each thread has its
+own profile function, and Python 3.11 cannot set another's, so work sets it where it arrives.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from operator import attrgetter
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from agentic_test.patching import Patch, Patcher
+from agentic_test.wire.tool_dispatch import Interceptor, swap_patch
+
+# The code that has run, by its id: equal code objects may come from different files.
+Seen = dict[int, CodeType]
+
+_watches: ContextVar[tuple[Seen, ...]] = ContextVar("agentic_test_code_watches", default=())
+
+
+class _Profile:
+    """A thread's profile function. It gives way to the earlier one once no block is watched."""
+
+    def __init__(self) -> None:
+        self._earlier: Any = sys.getprofile()
+        # Before Python 3.12, cProfile is here as an object that cannot be called.
+        self._pass_on = self._earlier if callable(self._earlier) else None
+
+    def note(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            for seen in _watches.get():
+                seen[id(frame.f_code)] = frame.f_code
+            if not _PATCHER.is_held:
+                self._stop()
+        if self._pass_on:
+            self._pass_on(frame, event, argument)
+
+    def _stop(self) -> None:
+        sys.setprofile(self._pass_on)
+        if not self._pass_on and hasattr(self._earlier, "enable"):
+            self._earlier.enable()
+
+
+def _profile_this_thread() -> None:
+    if not isinstance(getattr(sys.getprofile(), "__self__", None), _Profile):
+        sys.setprofile(_Profile().note)
+
+
+def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, watched in any thread by the blocks that watch this code."""
+    watches = _watches.get()
+
+    def work(*args: Any, **kwargs: Any) -> Any:
+        token = _watches.set(watches)
+        if watches:
+            _profile_this_thread()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _watches.reset(token)
+
+    return work
+
+
+def _start_thread(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    thread = arguments.get("self")
+    if thread and _watches.get() and thread.ident is None:
+        run = _carried(thread.run)
+
+        def run_once() -> None:
+            vars(thread).pop("run", None)
+            run()
+
+        vars(thread)["run"] = run_once
+    return real()
+
+
+def _give_work(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    kinds = {kind.__name__ for kind in type(arguments.get("self")).__mro__}
+    if "ThreadPool" in kinds or "Pool" not in kinds:  # Work for a process must be pickled.
+        for name in arguments.keys() & {"fn", "func", "sync_fn"}:
+            arguments[name] = _carried(arguments[name])
+    return real()
+
+
+def _wake_loop(_: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    """The context carries the watches to an event loop in another thread."""
+    if _watches.get() and "callback" in arguments:
+        callback, arguments["callback"] = arguments["callback"], _profile_this_thread
+        given, arguments["args"] = arguments["args"], ()
+        real()
+        arguments.update(callback=callback, args=given)
+    return real()
+
+
+def _patches(interceptor: Interceptor, paths: str, module: ModuleType) -> list[Patch]:
+    """They replace code. As wrappers they would pile up with those of `wire.interception`."""
+    functions = (inspect.unwrap(attrgetter(path)(module)) for path in paths.split())
+    return [swap_patch(one, interceptor) for one in functions if type(one) is FunctionType]
+
+
+_PATCHER = Patcher(
+    on_import={
+        "anyio.to_thread": partial(_patches, _give_work, "run_sync"),
+        "asyncio.base_events": partial(_patches, _wake_loop, "BaseEventLoop.call_soon_threadsafe"),
+        "concurrent.futures.thread": partial(_patches, _give_work, "ThreadPoolExecutor.submit"),
+        "multiprocessing.pool": partial(
+            _patches, _give_work, "Pool.apply_async Pool._map_async Pool.imap Pool.imap_unordered"
+        ),
+        "threading": partial(_patches, _start_thread, "Thread.start"),
+        "trio.to_thread": partial(_patches, _give_work, "run_sync"),
+    },
+)
+
+
+@contextmanager
+def watching(seen: Seen) -> Iterator[None]:
+    """Add the code that a block runs to `seen`. Other code that runs meanwhile is left out."""
+    with _PATCHER.held():
+        earlier = _watches.get()
+        _watches.set((*earlier, seen))
+        _profile_this_thread()
+        try:
+            yield
+        finally:
+            _watches.set(earlier)  # An abandoned coroutine is closed in another context.
