@@ -177,15 +177,16 @@ def test_quote(item):
 """
     write("test_app.py", test)
 
-    def summary(*arguments):
-        return python("-B", "-m", "pytest", "-q", *arguments).stdout.splitlines()[-1]
+    def outcomes(*arguments):
+        flags = "-p", "agentic_test.pytest_plugin", "-rfp", *arguments
+        return python("-B", "-m", "pytest", *flags, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
 
-    assert "2 passed" in summary("--cassette-mode=update")
+    assert "2 passed" in outcomes("--cassette-mode=update")
     replace_in("app.py", "RAN.append(item)", "RAN.append(item * 2)")
-    assert "1 passed" in summary("--cassette-mode=update", "-k", "tea")
-    assert "1 failed, 1 passed" in summary()
-    assert "2 passed" in summary("--cassette-mode=update")
-    assert "2 passed" in summary()
+    assert "1 passed" in outcomes("--cassette-mode=update", "-k", "tea")
+    assert "FAILED test_app.py::test_quote[gift]" in outcomes()
+    assert "2 passed" in outcomes("--cassette-mode=update")
+    assert "2 passed" in outcomes()
 
 
 def test_a_recording_without_fingerprints_replays_but_not_one_that_lost_them():
@@ -267,6 +268,9 @@ def test_concurrent_tools_of_a_framework_each_get_their_own_functions(make, kind
         converse(source.replace("help_b(): return 1", "help_b(): return 2"))
     assert converse(source.replace("return 1", "return 0 + 1"), "update") == "1 | 1"
     assert len(server.requests) == 2
+    write("other.py", f"{kind} a(): return 2")
+    with pytest.raises(CassetteMismatchError, match=r"now uses other.py:a"):
+        converse(source.replace("return 1", "return 0 + 1") + "from other import a")
 
 
 def work():

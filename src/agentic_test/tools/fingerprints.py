@@ -3,15 +3,12 @@
 import builtins
 import inspect
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.wording import record_command
@@ -35,7 +32,9 @@ _UNKNOWN = "unknown"
 def _own_functions(use: ToolUse) -> list[FunctionType]:
     if use.function:
         return [use.function]
-    return functions_in(use.tool)
+    # A subclass of LangChain's BaseTool has its code in these methods.
+    holders = use.tool, getattr(use.tool, "_run", None), getattr(use.tool, "_arun", None)
+    return [function for holder in holders for function in functions_in(holder)]
 
 
 def _is_cache(value: object) -> bool:
@@ -187,27 +186,26 @@ class ToolFingerprints:
             lines.append(f"If the edit cannot change what the tool does: {renew}")
         return CassetteMismatchError("\n".join(lines), cause=f"the tool `{tool}` is stale: {what}")
 
-    def watch(self, use: ToolUse, call: CallRecord) -> None:
-        """Note the code that a live call runs. Call it after adding the listener that stores it."""
+    def watch(self, use: ToolUse) -> Callable[[], str]:
+        """Note the code that a live call runs. Returns a function that gives its `ToolRun.code`."""
         if use.mcp:
-            return
+            return str
         from agentic_test.tools.code_watch import watching
 
         seen: dict[int, CodeType] = {}
         use.around.append(watching(seen))
-        use.listeners.append(partial(self._store, use, call, seen))
+        return partial(self._store, use, seen)
 
-    def _store(self, use: ToolUse, call: CallRecord, seen: dict[int, CodeType], *_: Any) -> None:
-        run = call.outcome()
-        if not isinstance(run, ToolRun) or run.ending == "runs":
-            return
+    def _store(self, use: ToolUse, seen: dict[int, CodeType]) -> str:
         found = _fingerprints_of(_own_functions(use), seen.copy().values(), self._sources)
+        if not found:
+            return ""
         # A function whose path is redacted is later found like one that has moved.
         redactor = self._recorder.redactor()
-        if lines := to_lines(one._replace(file=redactor.text(one.file)) for one in found):
-            name = digest_of(*lines)[:12]
-            self._new[name] = {"functions": lines}
-            call.complete(replace(run, code=name))
+        lines = to_lines(one._replace(file=redactor.text(one.file)) for one in found)
+        name = digest_of(*lines)[:12]
+        self._new[name] = {"functions": lines}
+        return name
 
     def finish(self) -> None:
         """Set the facts to save: the entries of this run's calls, whether live or replayed."""
