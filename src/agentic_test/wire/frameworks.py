@@ -290,6 +290,30 @@ def _is_outage(error: Exception) -> bool:
     return code in _RESERVED_CODES and code not in (_METHOD_NOT_FOUND, _INVALID_PARAMS)
 
 
+@dataclass
+class _Counted:
+    """A callback that notes each of its calls."""
+
+    callback: Callable[..., Any]
+    calls: list[None]
+
+    def __call__(self, *args: Any) -> Any:
+        self.calls.append(None)
+        return self.callback(*args)
+
+
+def _count_elicitations(session: Any) -> list[None]:
+    """A list that grows by one with each question that the server puts to a person."""
+    callback = private_attribute("mcp", session, "_elicitation_callback")
+    if callback is getattr(
+        sys.modules["mcp.client.session"], "_default_elicitation_callback", None
+    ):
+        return []
+    if not isinstance(callback, _Counted):
+        callback = vars(session)["_elicitation_callback"] = _Counted(callback, [])
+    return callback.calls
+
+
 async def _call_mcp_tool(
     call_tool: Original, session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -302,7 +326,18 @@ async def _call_mcp_tool(
     use.is_outage = _is_outage
     use.from_output = lambda output: _mocked_mcp_result(session, name, output)
     use.from_error = lambda error: _mcp_result(str(error), isError=True)
-    return await run_async_tool(use, lambda: call_tool(session, name, arguments, *args, **kwargs))
+    if answers := kwargs.get("input_responses"):
+        use.arguments["(answered with)"] = answers
+
+    async def real() -> Any:
+        asked = _count_elicitations(session) if use.taken else []
+        before = len(asked)
+        try:
+            return await call_tool(session, name, arguments, *args, **kwargs)
+        finally:
+            use.asked_unseen = len(asked) > before
+
+    return await run_async_tool(use, real)
 
 
 async def _list_mcp_tools(list_tools: Original, *args: Any, **kwargs: Any) -> Any:

@@ -59,6 +59,9 @@ class ToolUse:
     # Whether this error may be a failure on the way to the tool, and so is not to be recorded.
     is_outage: Callable[[Exception], bool] | None = None
 
+    # Set if an MCP server put a question to the client that no cassette could see.
+    asked_unseen: bool = False
+
     # All the handlers that see it, outermost first.
     handlers: Sequence["ToolHandler"] = ()
     # The call inside which this one is made.
