@@ -56,12 +56,13 @@ def opened(recorder: Recorder, *, ambient: bool = True) -> Recorder:
     The handlers for tools, MCP and child processes are imported only if the options ask for them.
     """
     options = recorder.options
-    if not (options.tools or options.mcp or options.include or options.subprocesses):
+    has_tools = options.tools or options.run_tools or options.mcp
+    if not (has_tools or options.include or options.subprocesses):
         return recorder.open(ambient=ambient)
     # They are attached first, so that a worker which borrows the recorder's scope gets them too.
     with ExitStack() as beside:
         tools = route_forks = None
-        if options.tools or options.mcp:
+        if has_tools:
             from agentic_test.tools.recording import ToolRecorder
 
             tools = beside.enter_context(ToolRecorder(recorder).attached())
@@ -155,7 +156,7 @@ def use_cassette(path: StrPath, **arguments: Unpack[Arguments]) -> CassetteBlock
     """Record or replay the model calls of a block, and of the tasks and threads that it starts.
 
     Takes `mode=`, `redact=`, `mask=`, `ignore=`, `include=` and `exclude=`. To record more than
-    model calls, pass `tools=`, `mcp=`, `shared=` or `subprocesses=`.
+    model calls, pass `tools=`, `run_tools=`, `mcp=`, `shared=` or `subprocesses=`.
     """
     if (mode := arguments.get("mode")) is not None:
         parse_mode(mode, "mode=")  # Check it now, and not when a decorated function runs.

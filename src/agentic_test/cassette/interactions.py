@@ -180,6 +180,8 @@ class ToolRun(Struct, frozen=True, eq=False):
     after: str = ""
     # If its caller stopped waiting: the seconds for which replay holds back its ending.
     delay: float = 0.0
+    # The name of the fact that holds the fingerprints of the code that it ran.
+    code: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result and the nodes' data redacted."""

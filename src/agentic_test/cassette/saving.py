@@ -414,7 +414,9 @@ def _same_result(one: Interaction, other: Interaction) -> bool:
         if isinstance(interaction, HttpExchange):
             return encode([interaction.response.status, interaction.response.body.value])
         if isinstance(interaction, ToolRun):
-            return encode([interaction.ending, interaction.result, interaction.nodes])
+            return encode(
+                [interaction.ending, interaction.result, interaction.nodes, interaction.code]
+            )
         return encode(astuple(interaction)[1:])
 
     return result(one) == result(other)

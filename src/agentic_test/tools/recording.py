@@ -1,9 +1,8 @@
 """`ToolRecorder`: record and replay the tools that `tools=` chooses, in a recorder's cassette."""
 
-import re
 import sys
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
@@ -24,11 +23,14 @@ from agentic_test.errors import (
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
 from agentic_test.tools import graphs, typed_values
-from agentic_test.tools.arguments import arguments_of
+from agentic_test.tools.arguments import Arguments
+from agentic_test.tools.call_ids import call_id_of, own_call_id, with_call_id
 from agentic_test.tools.conversations import Conversations
 from agentic_test.tools.copies import copies_taken_over
 from agentic_test.tools.errors import rebuild_error, store_checked_error
+from agentic_test.tools.fingerprints import ToolFingerprints
 from agentic_test.tools.namesakes import DEFINED_IN, Namesakes, source_of
+from agentic_test.tools.running import RunTools
 from agentic_test.tools.targets import (
     TargetError,
     Targets,
@@ -59,6 +61,8 @@ class _RunningTool(ToolScope):
     def __init__(self, *, hides_calls: bool) -> None:
         super().__init__()
         self.generates = False
+        # It gives the name of the fingerprints of the code that has run.
+        self.code: Callable[[], str] = str
         self._hides_calls = hides_calls
 
     def wants(self, request: Request) -> bool:
@@ -83,42 +87,6 @@ def _must_choose(name: str) -> CassetteError:
     )
 
 
-def _with_call_id(stored: Any, old: str, new: str, key: str = "") -> Any:
-    """A stored result with the id of this run's call. A short id is known only by its field."""
-    if isinstance(stored, dict):
-        return {name: _with_call_id(inner, old, new, name) for name, inner in stored.items()}
-    if isinstance(stored, list):
-        return [_with_call_id(item, old, new) for item in stored]
-    if isinstance(stored, str) and (key.endswith("call_id") or len(old) >= len("call_1")):
-        return re.sub(rf"(?<![^\W_]){re.escape(old)}(?![^\W_])", lambda _: new, stored)
-    return stored
-
-
-def _call_id(use: ToolUse) -> str:
-    """The model's id of the call, which a function has from the framework that calls it."""
-    if use.function and use.outer:
-        return _call_id(use.outer)
-    return use.call_id
-
-
-def _own_call_id(use: ToolUse) -> str:
-    """The same, unless the function is only a helper of the tool that the model asked for."""
-    if use.function and use.outer and use.outer.name != use.name:
-        return ""
-    return _call_id(use)
-
-
-def _ids_in(value: Any) -> Iterator[str]:
-    """The values inside JSON that could identify something."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for inner in value:
-            yield from _ids_in(inner)
-    elif type(value) in (str, int):
-        yield from re.findall(r"[\w-]*\d[\w-]*", str(value))
-
-
 class ToolRecorder(Handler, ToolHandler):
     """Answers a tool's call from the cassette, or lets the tool run and stores what comes of it."""
 
@@ -127,8 +95,9 @@ class ToolRecorder(Handler, ToolHandler):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._selection = ToolSelection(recorder.options.tools)
+        self._running = RunTools(recorder)
         self.needs_hooks = recorder.mode is not CassetteMode.LIVE and (
-            self._selection.has_globs or recorder.options.mcp
+            self._selection.has_globs or self._running.selection.has_globs or recorder.options.mcp
         )
         # Each function that has been taken over, with the name under which its calls are stored.
         self._functions: dict[FunctionType, str] = {}
@@ -139,8 +108,8 @@ class ToolRecorder(Handler, ToolHandler):
         self._timeouts = Timeouts(lambda: self in scope.inherited())
         self._unseen = UnseenTools(recorder, self._selection, self._functions)
         self._ended = threading.Event()
-        # In an update: the ids that replayed tools have given out, each with its tool.
-        self._replayed_ids: dict[str, str] = {}
+        self._arguments = Arguments(recorder)
+        self._fingerprints = ToolFingerprints(recorder)
 
     @contextmanager
     def attached(self) -> Iterator[Self]:
@@ -149,8 +118,11 @@ class ToolRecorder(Handler, ToolHandler):
             tool_dispatch.require_hooks()
         recorder = self._recorder
         self._skip_tools_left_out()
+        if not recorder.replay_only and self._fingerprints.any_changed():
+            recorder.effects.are_real = True
         with ExitStack() as stack:
             if recorder.mode is not CassetteMode.LIVE:
+                stack.callback(self._fingerprints.finish)
                 stack.callback(self._warn_of_misspellings)
                 stack.callback(self._ended.set)
                 stack.enter_context(self._unseen.checking())
@@ -176,13 +148,16 @@ class ToolRecorder(Handler, ToolHandler):
         project = self._recorder.options.project or find_project()
         with ExitStack() as stack:
             # One by one, because importing a module may call a function of an earlier one.
-            for import_path in self._selection.import_paths:
+            to_run = self._running.selection.import_paths
+            for import_path in dict.fromkeys((*self._selection.import_paths, *to_run)):
                 targets = Targets()
                 try:
                     targets.add(project, import_path, import_path.partition(":")[2])
                 except TargetError as error:
                     raise SettingsError(f"tools: {error}") from None
                 self._functions |= targets.names
+                if import_path in to_run:
+                    self._running.functions |= targets.names
                 self._import_paths |= dict.fromkeys(targets.names, import_path)
                 stack.enter_context(targets.taken_over(with_copies=False))
             stack.enter_context(copies_taken_over(self._functions))  # One search serves them all.
@@ -204,18 +179,23 @@ class ToolRecorder(Handler, ToolHandler):
 
     def _stored_name(self, use: ToolUse) -> str | None:
         """The name under which to store the call, or None if it is not ours to record."""
-        if self._recorder.mode is CassetteMode.LIVE or use.mcp == "recorded":
+        if self._recorder.mode is CassetteMode.LIVE or self._running.is_left_to_another(use):
             return None
         if use.function:
             return name_in(self._functions, use.function)
+        if self._running.chooses(use):
+            return use.name
+        if use.mcp == "recorded":
+            return None
         # A session that was opened outside the cassette cannot be recorded, but its tools can.
         by_mcp = use.mcp and self._recorder.options.mcp and not self._selection.excludes(use.name)
         return use.name if by_mcp or self._selection.matches(use.name) else None
 
     def takes_tool(self, use: ToolUse) -> bool:
         """Whether the call is ours to record, or the user has said that the tool runs."""
-        is_live = self._recorder.mode is CassetteMode.LIVE
-        return is_live or self._selection.excludes(use.name) or self._stored_name(use) is not None
+        if self._recorder.mode is CassetteMode.LIVE or self._selection.excludes(use.name):
+            return True
+        return self._stored_name(use) is not None or self._running.is_left_to_another(use)
 
     def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
         """A tool that should be recorded must not run without its cassette."""
@@ -244,27 +224,32 @@ class ToolRecorder(Handler, ToolHandler):
             return
         use.taken = True
         with recorder.failing_on_error():
-            arguments = arguments_of(use)
+            arguments = self._arguments.of(use)
             source = self._add_circumstances(use, name, arguments)
             request = Invocation(name, JsonBody(arguments), "TOOL")
             if use.mocked:
-                recorder.mark_used_by_mock(request, _own_call_id(use))
+                recorder.mark_used_by_mock(request, own_call_id(use))
                 return
             self._timeouts.note_call()
+            runs = self._running.chooses(use)
             with self._conversations.own_results_first(name):
-                call = recorder.begin(request, call_id=_own_call_id(use))
+                call = recorder.begin(request, call_id=own_call_id(use), runs_anyway=runs)
+            run = ToolRun(request, "cancelled", call_id=own_call_id(use), source=source)
+            if runs:
+                return self._running.take(use, run, call)
             if isinstance(call.recording, ToolRun):
                 try:
                     return self._replay(use, call.recording)
                 except CassetteError:
                     if recorder.replay_only:
                         raise
-                call.discard_recording()
-            self._warn_of_replayed_ids(use.name, request)
+                recorder.go_live(call)
+            self._arguments.check(use, arguments)
+            self._arguments.watch(use, arguments)
         is_whole = use.function is not None or self._selection.names_exactly(use.name)
         running = _RunningTool(hides_calls=is_whole)
+        running.code = self._fingerprints.watch(use)
         use.inner_handlers.append(running)
-        run = ToolRun(request, "cancelled", call_id=_own_call_id(use), source=source)
         watch = self._timeouts.begin(use, partial(self._cut_off, run, call, running))
         use.listeners.append(partial(self._record, use, run, call, running, watch))
 
@@ -273,7 +258,7 @@ class ToolRecorder(Handler, ToolHandler):
         index, has_paused = self._recorder.lookup.index, self._pauses.count(use) > 0
         runs = index.tool_runs.get(name, {})
         is_older = any(
-            not run.source and number not in index.used and run.call_id in ("", _call_id(use))
+            not run.source and number not in index.used and run.call_id in ("", call_id_of(use))
             for number, run in runs.items()
         )
         # A graph that is resumed before any model call has paused in another block.
@@ -297,6 +282,7 @@ class ToolRecorder(Handler, ToolHandler):
         return any(call.request.method != "TOOL" for call in self._recorder.calls)
 
     def _replay(self, use: ToolUse, recording: ToolRun) -> None:
+        self._fingerprints.check(use, recording)
         if use.restore_nodes and not use.restore_nodes(recording.nodes):
             raise CassetteMismatchError(
                 f"The mocks of the nodes inside the tool {use.name} have changed since "
@@ -309,8 +295,8 @@ class ToolRecorder(Handler, ToolHandler):
         stored, ending = recording.result, recording.ending
         if ending == "cancelled" and (self._recorder.lookup.stored or Contents([])).incomplete:
             raise self._not_replayable(use, "it was cancelled in a run that did not finish")
-        if recording.call_id and _call_id(use) not in ("", recording.call_id):
-            stored = _with_call_id(stored, recording.call_id, _call_id(use))
+        if recording.call_id and call_id_of(use) not in ("", recording.call_id):
+            stored = with_call_id(stored, recording.call_id, call_id_of(use))
         try:
             if ending == "raised":
                 result: Any = rebuild_error(stored)
@@ -333,9 +319,6 @@ class ToolRecorder(Handler, ToolHandler):
         use.answer = answer
         if recording.delay:
             use.delay = recording.delay, self._ended
-        if not self._recorder.replay_only:
-            new_ids = set(_ids_in(recording.result)) - set(_ids_in(recording.request.body.value))
-            self._replayed_ids |= dict.fromkeys(new_ids, use.name)
 
     def _not_replayable(self, use: ToolUse, reason: str) -> CassetteError:
         return CassetteError(
@@ -370,21 +353,12 @@ class ToolRecorder(Handler, ToolHandler):
             return cancelled
         return SystemExit()  # It ends the thread quietly.
 
-    def _warn_of_replayed_ids(self, name: str, request: Invocation) -> None:
-        given = (self._replayed_ids.get(id) for id in _ids_in(request.body.value))
-        if giver := next(filter(None, given), None):
-            self._recorder.warn(
-                f"{name} ran for real with a value from {giver}, which was replayed and so had no "
-                f"effect. Check its result in {self._recorder.name}, or record the whole again: "
-                f"{self._recorder.wording.record_command()}"
-            )
-
     def _cut_off(self, run: ToolRun, call: CallRecord, running: _RunningTool, delay: float) -> None:
         self._complete(replace(run, delay=delay), call, running)
 
     def _complete(self, run: ToolRun, call: CallRecord, running: _RunningTool) -> None:
         running.hides_inner_calls = True
-        call.complete(replace(run, nodes=[node() for node in running.nodes]))
+        call.complete(replace(run, nodes=[node() for node in running.nodes], code=running.code()))
 
     def _record(
         self,
@@ -403,15 +377,22 @@ class ToolRecorder(Handler, ToolHandler):
         if error and (is_stopped or isinstance(error, AgenticTestError)):
             call.progress.fail(error)  # This is not what the tool does.
             return
+        if use.asked_unseen:
+            raise self._recorder.fail(
+                CassetteError(
+                    f"The call of {use.name} cannot be recorded: its MCP server asked a question, "
+                    "and replay could not check the answer. Set mcp=True and open the session "
+                    f'inside the cassette, over stdio or HTTP. Or add "!{use.name}" to tools=.'
+                )
+            )
         if isinstance(error, Exception) and use.is_outage and use.is_outage(error):
             call.progress.fail(error)
             return
         is_frameworks = not use.function and is_of_a_framework(function_of(use))
         if running.generates or (is_frameworks and graphs.has_goto(result)):
             call.complete(replace(run, ending="runs", delay=0.0))
-            if (
-                not is_frameworks
-            ):  # The run goes on, so that its answers need not be paid for again.
+            # The run goes on, so that its answers need not be paid for again.
+            if not is_frameworks:
                 self._recorder.fail(_must_choose(use.name))
             return
         try:
@@ -424,7 +405,7 @@ class ToolRecorder(Handler, ToolHandler):
                     f"values, dataclasses or pydantic models, or {remedy}."
                 )
             ) from None
-        if (call_id := _call_id(use)) and _with_call_id(stored, call_id, "") != stored:
+        if (call_id := call_id_of(use)) and with_call_id(stored, call_id, "") != stored:
             run = replace(run, call_id=call_id)
         self._complete(replace(run, ending=ending, result=stored), call, running)
 

@@ -66,7 +66,9 @@ class VcrTraffic(Traffic):
         self.sent: dict[CallRecord, Any] = {}
         self._inner = InnerCassettes()
         # The project's other settings add recordings that a vcrpy file does not have.
-        options = options._replace(tools=(), mcp=False, shared=None, subprocesses=False)
+        options = options._replace(
+            tools=(), run_tools=(), mcp=False, shared=None, subprocesses=False
+        )
         self.recorder = Recorder(
             Source(config.path, is_derived, is_required=False, is_vcr=True, read=self._read_files),
             options._replace(include=("*",), redact=config.redaction(options.redact)),

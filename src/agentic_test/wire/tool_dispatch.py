@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -33,6 +33,12 @@ Listener = Callable[[Any, BaseException | None], None]
 
 def _raise(error: Exception) -> Any:
     raise error
+
+
+def _as_it_is(result: Any, error: Exception | None) -> Any:
+    if error is not None:
+        raise error
+    return result
 
 
 @dataclass(eq=False)
@@ -79,6 +85,10 @@ class ToolUse:
     restore_nodes: Callable[[list[dict[str, Any]]], bool] | None = None
     # Handlers for the calls that the real tool makes.
     inner_handlers: list[Handler] = field(default_factory=list)
+    # These are entered while the tool runs.
+    around: list[AbstractContextManager[object]] = field(default_factory=list)
+    # Given the real tool's result or error, it returns or raises what the caller gets.
+    hand_over: Callable[[Any, Exception | None], Any] = _as_it_is
     listeners: list[Listener] = field(default_factory=list)
 
 
@@ -200,6 +210,8 @@ def _running(use: ToolUse) -> Iterator[list[Any]]:
             stack.callback(_current_use.set, use.outer)
             if use.inner_handlers:
                 stack.enter_context(scope.using((*scope.to_pass_on(), *use.inner_handlers)))
+            for manager in use.around:
+                stack.enter_context(manager)
             yield result
     except BaseException as error:
         for listener in use.listeners:
@@ -216,7 +228,12 @@ def run_tool(use: ToolUse, real: Callable[[], Any]) -> Any:
         if use.delay:
             seconds, ended = use.delay
             ended.wait(seconds)
-        result.append((use.answer or real)())
+        try:
+            value = (use.answer or real)()
+        except Exception as error:
+            result.append(use.hand_over(None, error))
+        else:
+            result.append(use.hand_over(value, None))
     return result[0]
 
 
@@ -228,7 +245,12 @@ async def run_async_tool(use: ToolUse, real: Callable[[], Awaitable[Any]]) -> An
         if use.delay and scope.current_task():  # A FakeClock would skip `sleep`.
             asyncio = sys.modules["asyncio"]
             await asyncio.wait([asyncio.Future()], timeout=use.delay[0])
-        result.append(use.answer() if use.answer else await real())
+        try:
+            value = use.answer() if use.answer else await real()
+        except Exception as error:
+            result.append(use.hand_over(None, error))
+        else:
+            result.append(use.hand_over(value, None))
     return result[0]
 
 

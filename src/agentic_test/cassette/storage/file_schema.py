@@ -91,6 +91,7 @@ class StoredToolResult(_Strict):
     source: str = ""
     after: str = ""
     delay: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    code: str = ""
 
 
 class StoredMcpMessage(_Strict):

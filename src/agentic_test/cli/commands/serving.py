@@ -78,7 +78,10 @@ def exec_command(
         remedy = shlex.join([*words, *map(redact_message, command)])
         options = resolve_options({}, project)._replace(remedy=remedy)
         recorder = opened(
-            Recorder(Source(path), options._replace(tools=(), mcp=False, subprocesses=False))
+            Recorder(
+                Source(path),
+                options._replace(tools=(), run_tools=(), mcp=False, subprocesses=False),
+            )
         )
         try:
             with proxied_environment(project, replaying=recorder.replay_only) as environment:

@@ -1,0 +1,136 @@
+"""`run_tools`: tools that really run in replay, while the agent gets their recorded results."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from msgspec.structs import replace
+
+from agentic_test.cassette.call_log import CallRecord
+from agentic_test.cassette.interactions import ToolRun
+from agentic_test.cassette.recorder import Recorder
+from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
+from agentic_test.tools import graphs, typed_values
+from agentic_test.tools.call_ids import call_id_of, with_call_id
+from agentic_test.tools.errors import rebuild_error, store_checked_error
+from agentic_test.tools.targets import ToolSelection, function_of, name_in
+from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError
+from agentic_test.wire.tool_dispatch import ToolUse
+
+__tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
+
+
+class RunTools:
+    """The tools of `run_tools` in one cassette. Their own calls are recorded like any others."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.selection = ToolSelection(recorder.options.run_tools)
+        # The functions that its import paths name.
+        self.functions: dict[FunctionType, str] = {}
+
+    def chooses(self, use: ToolUse) -> bool:
+        """Whether the tool really runs."""
+        if use.function and name_in(self.functions, use.function):
+            return True
+        return self.selection.matches(use.name)
+
+    def is_left_to_another(self, use: ToolUse) -> bool:
+        """A framework's call leads to a function's. Only one of the two stores the result."""
+        if not self._recorder.options.run_tools:
+            return False
+        if use.function:
+            outer = use.outer
+            is_its_function = outer and not outer.function and function_of(outer) is use.function
+            return bool(outer and is_its_function and self.chooses(outer))
+        function = function_of(use)
+        return bool(function and name_in(self.functions, function) and not self.chooses(use))
+
+    def take(self, use: ToolUse, run: ToolRun, call: CallRecord) -> None:
+        """Let the tool run. `run` is what to store of it, apart from how it ends."""
+        if use.mcp == "recorded":
+            raise CassetteError(
+                f"run_tools chooses {use.name}, but its MCP server is recorded, and so does not "
+                f'run in replay. Turn mcp off and use tools= instead, or add "!{use.name}".'
+            )
+        if not isinstance(call.recording, ToolRun):
+            use.listeners.append(partial(self._record, use, run, call))
+        elif call.recording.ending in ("returned", "raised"):
+            use.hand_over = partial(self._hand_over, use, run, call, call.recording)
+
+    def _ended(
+        self, use: ToolUse, run: ToolRun, result: Any, error: BaseException | None
+    ) -> ToolRun:
+        """The run with its ending. If that cannot be stored, replay hands over the real one."""
+        try:
+            if error is None:
+                given = graphs.with_references(result, use)
+                stored = typed_values.store_checked(given, self._recorder.redactor)
+                if with_call_id(stored, call_id_of(use) or "\0", "") != stored:
+                    run = replace(run, call_id=call_id_of(use))
+                return replace(run, ending="returned", result=stored)
+            if isinstance(error, Exception) and not graphs.question_in(error):
+                return replace(run, ending="raised", result=store_checked_error(error))
+        except UnstorableError:
+            pass
+        return replace(run, ending="runs")
+
+    def _record(
+        self, use: ToolUse, run: ToolRun, call: CallRecord, result: Any, error: BaseException | None
+    ) -> None:
+        if isinstance(error, AgenticTestError):
+            call.progress.fail(error)
+        else:
+            call.complete(self._ended(use, run, result, error))
+
+    def _hand_over(
+        self,
+        use: ToolUse,
+        run: ToolRun,
+        call: CallRecord,
+        recording: ToolRun,
+        result: Any,
+        error: Exception | None,
+    ) -> Any:
+        if isinstance(error, AgenticTestError):
+            raise error
+        recorder = self._recorder
+        real, stored = self._ended(use, run, result, error), recording.result
+        if recording.call_id and call_id_of(use):
+            stored = with_call_id(stored, recording.call_id, call_id_of(use))
+        with recorder.failing_on_error():
+            try:
+                result, error = self._recorded(use, recording.ending, stored, error)
+            except CassetteError:
+                if recorder.replay_only:
+                    raise
+                recorder.go_live(call)
+                call.complete(real)
+            else:
+                if real.with_redacted_result(recorder.redactor()).result != stored:
+                    recorder.effects.differing.append(use.name)
+        if error is not None:
+            raise error
+        return result
+
+    def _recorded(
+        self, use: ToolUse, ending: str, stored: Any, real_error: Exception | None
+    ) -> tuple[Any, Exception | None]:
+        """The recorded result or error. Raises if the real tool has ended in the other way."""
+        name, command = self._recorder.name, self._recorder.wording.record_command()
+        if (ending == "raised") != (real_error is not None):
+            now = "returned" if real_error is None else f"raised {type(real_error).__name__}"
+            raise CassetteMismatchError(
+                f"The tool {use.name} has {now}, but it {ending} when {name} was recorded. If the "
+                f"change is intended, record the cassette again: {command}",
+                cause=f"`{use.name}` has {now}, and not as it was recorded",
+            )
+        try:
+            if ending == "raised":
+                return None, rebuild_error(stored)
+            return graphs.without_references(typed_values.rebuild(stored), use), None
+        except NotRebuiltError as problem:
+            raise CassetteError(
+                f"The result of {use.name} in {name} cannot be replayed: {problem}. To record it "
+                f"again: {command}"
+            ) from None
