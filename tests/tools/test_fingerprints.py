@@ -70,7 +70,7 @@ def test_a_changed_helper_is_named_and_update_runs_the_tool():
     assert stored() == [["app.py:quote", "prices.py:price"]]
     before = Path("a.json").read_text()
     assert (run(mode="update"), Path("a.json").read_text()) == (("6", False), before)
-    replace_in("prices.py", "* 2", "* 3")
+    write("prices.py", f"'''\n{PRICES}def end(): pass\n'''\n" + PRICES.replace("2", "3"))
     with pytest.raises(CassetteMismatchError, match=r"stale: prices.py:price changed\.\n.*update"):
         run()
     assert (run(mode="update"), run(), len(stored())) == (("9", True), ("9", False), 1)
@@ -273,6 +273,20 @@ def test_concurrent_tools_of_a_framework_each_get_their_own_functions(make, kind
         converse(source.replace("return 1", "return 0 + 1") + "from other import a")
 
 
+def test_the_coroutine_that_awaits_a_tool_is_no_part_of_it():
+    source = """
+import asyncio
+async def quote():
+    await asyncio.sleep(0)
+async def agent():
+    await quote()
+"""
+    write("app.py", source)
+    with _fresh_project_imports(), use_cassette("a.json", tools="app:quote"):
+        asyncio.run(sys.modules["app"].agent())
+    assert stored() == [["app.py:quote"]]
+
+
 def work():
     pass
 
@@ -298,10 +312,10 @@ def test_work_is_followed_into_threads_that_were_already_running():
             executor.submit(int).result()
             for way in (
                 in_thread,
-                lambda: executor.submit(work).result(),
+                lambda: executor.submit(work).result(10),
                 lambda: pool.apply(work),
                 lambda: pool.starmap(work, [()]),
-                lambda: asyncio.run_coroutine_threadsafe(async_work(), loop).result(),
+                lambda: asyncio.run_coroutine_threadsafe(async_work(), loop).result(10),
             ):
                 with watching(seen := {}):
                     way()

@@ -9,11 +9,14 @@ import inspect
 import io
 import linecache
 import os
+import re
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache, partial
+from importlib.util import decode_source
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
@@ -21,6 +24,15 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 LAMBDA = "<lambda>"
 # These hold spelling: a string's prefix, a comment, brackets, and the text inside a t-string.
 _SPELLING = ("kind", "type_comment", "simple", "str", "ctx")
+# It matches comments and strings too, so that a `def` inside one is passed over.
+_DEFINITION_OR_TEXT = re.compile(
+    r"\n(@|def |async def |class )|#[^\n]*"
+    + "".join(
+        rf"|{q * 3}(?:[^{q}\\]++|\\.|{q}(?!{q}{q}))*+{q * 3}|{q}(?:[^{q}\\\n]++|\\.)*+{q}"
+        for q in "'\""
+    ),
+    re.DOTALL,
+)
 _STARTED = time.time()
 _parsing = threading.Lock()
 # A test of a tool that reads files may mock `open`.
@@ -87,9 +99,10 @@ def _digest(text: str) -> str:
 class Definition:
     """One `def` or `lambda`. Its `name` has those of the classes and functions around it."""
 
-    def __init__(self, name: str, node: _Function) -> None:
+    def __init__(self, name: str, node: _Function, lines_above: int) -> None:
         self.name, self._node = name, node
-        self.first_line = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+        starts = (one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+        self.first_line = lines_above + min(starts)
 
     @cached_property
     def hash(self) -> str:
@@ -112,15 +125,15 @@ class Definition:
         return sorted(pair for pair in reads if pair[0] not in bound)
 
 
-def _definitions(tree: ast.AST, *, lambdas: bool) -> Iterator[Definition]:
-    waiting = [("", tree)]
+def _definitions(tree: ast.AST | None, lines_above: int, *, lambdas: bool) -> Iterator[Definition]:
+    waiting = [("", tree or ast.Pass())]
     while waiting:
         prefix, node = waiting.pop()
         if isinstance(node, _Function | ast.ClassDef):
             name = prefix + getattr(node, "name", LAMBDA)
             prefix = f"{name}."
             if not isinstance(node, ast.ClassDef):
-                yield Definition(name, node)
+                yield Definition(name, node, lines_above)
         for child in ast.iter_child_nodes(node):
             if lambdas or not isinstance(child, ast.expr):
                 waiting.append((prefix, child))
@@ -131,7 +144,7 @@ def last_name(name: str) -> str:
     return name.rpartition(":")[2].rpartition(".")[2]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def _parse(source: bytes | str) -> ast.AST | None:
     # Python has already warned of a bad escape, when it imported the file.
     with _parsing, warnings.catch_warnings(action="ignore"):
@@ -141,10 +154,37 @@ def _parse(source: bytes | str) -> ast.AST | None:
             return None
 
 
+@lru_cache(maxsize=512)
+def _parts(source: bytes) -> list[tuple[int, str]]:
+    """A file cut before each top-level definition, with the number of lines above each part."""
+    try:
+        text = "\n" + decode_source(source)
+    except (SyntaxError, ValueError):
+        return []
+    cuts, is_decorated = [0], False
+    for found in _DEFINITION_OR_TEXT.finditer(text):
+        if found[1]:
+            if not is_decorated:
+                cuts.append(found.start())
+            is_decorated = found[1] == "@"
+    parts, above = [], 0
+    for start, end in pairwise([*cuts, len(text)]):
+        parts.append((above, text[start + 1 : end + 1]))
+        above += text.count("\n", start, end)
+    return parts
+
+
 @lru_cache(maxsize=4096)
-def _named(source: bytes | str, name: str) -> list[Definition]:
-    found = _definitions(_parse(source) or ast.Pass(), lambdas=name == LAMBDA)
-    return [definition for definition in found if last_name(definition.name) == name]
+def _named(source: bytes, name: str) -> list[Definition]:
+    """It parses only the parts that may define the function, because every replay waits for it."""
+    mention = re.compile(rf"def[\s\\]+{re.escape(name)}\b")
+    if name == LAMBDA:
+        mention = re.compile("lambda")
+    trees = [(above, _parse(part)) for above, part in _parts(source) if mention.search(part)]
+    if not all(tree for _, tree in trees):  # A cut was in the wrong place.
+        trees = [(0, _parse(source))]
+    found = (_definitions(tree, above, lambdas=name == LAMBDA) for above, tree in trees)
+    return [one for some in found for one in some if last_name(one.name) == name]
 
 
 def _read(file: str) -> bytes:
@@ -162,7 +202,7 @@ def parses(file: str) -> bool:
 
 def all_definitions_in(file: str) -> list[Definition]:
     """Each `def` in a file."""
-    return list(_definitions(_parse(_read(file)) or ast.Pass(), lambdas=False))
+    return list(_definitions(_parse(_read(file)), 0, lambdas=False))
 
 
 def definitions_in(file: str, name: str) -> list[Definition]:
@@ -235,7 +275,7 @@ def code_hash(function: Callable[..., Any]) -> str:
         return _digest(getattr(function, "__qualname__", type(function).__qualname__))
     found = definitions_of(code)
     if not found:  # A notebook keeps its cells in linecache.
-        named = _named("".join(linecache.getlines(code.co_filename)), code.co_name)
+        named = _named("".join(linecache.getlines(code.co_filename)).encode(), code.co_name)
         found = [one for one in named if one.first_line == code.co_firstlineno]
     if len(found) == 1:
         return found[0].hash

@@ -6,6 +6,7 @@ own profile function, and Python 3.11 cannot set another's, so work sets it wher
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,7 +21,10 @@ from agentic_test.wire.tool_dispatch import Interceptor, swap_patch
 # The code that has run, by its id: equal code objects may come from different files.
 Seen = dict[int, CodeType]
 
-_watches: ContextVar[tuple[Seen, ...]] = ContextVar("agentic_test_code_watches", default=())
+# Each has the frames that called its block. They resume whenever the block does, after an `await`.
+_Watches = tuple[tuple[Seen, set[FrameType]], ...]
+
+_watches: ContextVar[_Watches] = ContextVar("agentic_test_code_watches", default=())
 
 
 class _Profile:
@@ -33,8 +37,9 @@ class _Profile:
 
     def note(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
-            for seen in _watches.get():
-                seen[id(frame.f_code)] = frame.f_code
+            for seen, callers in _watches.get():
+                if frame not in callers:
+                    seen[id(frame.f_code)] = frame.f_code
             if not _PATCHER.is_held:
                 self._stop()
         if self._pass_on:
@@ -123,9 +128,11 @@ def watching(seen: Seen) -> Iterator[None]:
     """Add the code that a block runs to `seen`. Other code that runs meanwhile is left out."""
     with _PATCHER.held():
         earlier = _watches.get()
-        _watches.set((*earlier, seen))
+        callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        _watches.set((*earlier, (seen, callers)))
         _profile_this_thread()
         try:
             yield
         finally:
             _watches.set(earlier)  # An abandoned coroutine is closed in another context.
+            callers.clear()
