@@ -35,7 +35,7 @@ class _Profile:
         # Before Python 3.12, cProfile is here as an object that cannot be called.
         self._pass_on = self._earlier if callable(self._earlier) else None
 
-    def note(self, frame: FrameType, event: str, argument: Any) -> None:
+    def note(self, frame: FrameType, event: Any, argument: Any) -> None:
         if event == "call":
             for seen, callers in _watches.get():
                 if frame not in callers:
