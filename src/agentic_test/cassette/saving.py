@@ -305,16 +305,16 @@ class Saver:
                 raise
             theirs = None  # Recording again is the cure for a damaged file.
         old = theirs.interactions if theirs else []
-        interactions = [*old, *new]
-        if lookup.mode is CassetteMode.RECORD:  # It has asked again what the file may answer.
-            interactions, replaced = _in_place_of_equals(old, new, matcher)
-            if any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in replaced):
-                # Other tests go on from an answer that would go. Only a whole run can replace it.
-                if self._supervisor.may_be_whole_run():
-                    lookup.use.is_deferred, self._recorded = True, len(new)
-                else:
-                    self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
-                return
+        is_record = lookup.mode is CassetteMode.RECORD
+        redone = {matcher.key(call.request) for call, _ in self._new if is_record or call.earlier}
+        interactions, replaced = _in_place_of_equals(old, new, matcher, redone)
+        if any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in replaced):
+            # Other tests go on from an answer that would go. Only a whole run can replace it.
+            if self._supervisor.may_be_whole_run():
+                lookup.use.is_deferred, self._recorded = True, len(new)
+            else:
+                self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
+            return
         self._write(
             Contents(interactions, facts=_joined([theirs.facts if theirs else {}, lookup.facts]))
         )
@@ -441,12 +441,13 @@ def _any_answered(exchanges: Sequence[HttpExchange]) -> bool:
 
 
 def _in_place_of_equals(
-    old: list[Interaction], new: list[Interaction], matcher: Matcher
+    old: list[Interaction], new: list[Interaction], matcher: Matcher, redone: set[Key]
 ) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
-    """`old` with each new call in the place of an equal one or at the end, and those pairs."""
+    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
     places: dict[Key, deque[int]] = defaultdict(deque)
-    for place, interaction in enumerate(old):
-        places[matcher.key(interaction.request)].append(place)
+    for place, interaction in enumerate(old if redone else ()):
+        if (key := matcher.key(interaction.request)) in redone:
+            places[key].append(place)
     combined, replaced = list(old), []
     for interaction in new:
         if equal := places[matcher.key(interaction.request)]:

@@ -137,7 +137,8 @@ class Traffic:
             origin = request.plain_url.removesuffix(request.parts.path)
             pattern = glob.escape(origin + request.parts.path[:1]) + "*"
         remote = _Remote(request.host, pattern, tuple(tool_scopes()))
-        if self._lookup.replay_only:
+        # The tools that are run again on request need their services.
+        if self._lookup.replay_only and not self._options.resolved_mode.rerun_tools:
             raise CassetteError(
                 f"block_network refused a call to {self._redacted(request.host)} during replay. "
                 f"{self._ways_out([remote])}\nAfter a change to include or tools, record again: "
