@@ -100,6 +100,11 @@ def shown(path: Path) -> str:
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
+def is_installed(file: object) -> bool:
+    """Whether a path lies in a folder of installed packages."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(str(file)).parts)
+
+
 def digest_of(*names: object) -> str:
     """A short hash of some paths or texts, for the name of a file in the state folder."""
     text = "\0".join(map(str, names))

@@ -131,6 +131,38 @@ def test_sleeps_are_short_after_a_miss(server, path, is_async):
         use_cassette(path)(agent)("new")
 
 
+def test_a_tool_of_run_tools_does_not_record_what_a_replayed_one_left_undone(server, path):
+    def run(mode, prompt):
+        cart.clear()
+        with use_cassette(path, mode=mode, tools=TOOLS[0], run_tools=TOOLS[1]):
+            say(server, prompt), add("book"), say(server, checkout("USD"))
+
+    run("record", "old")
+    with pytest.raises(CassetteMismatchError, match="--rerun-tools"):
+        run("update", "new")
+
+
+def test_a_test_sees_the_real_outcome_through_a_tool_of_run_tools(server, path):
+    def run(mode):
+        with use_cassette(path, mode=mode, run_tools=TOOLS[1]):
+            say(server, checkout("USD"))
+            return checkout("USD")
+
+    cart[:] = ["book"]
+    assert (run("record"), cart.clear(), run("replay")) == ("1 USD", None, "0 USD")
+
+
+def read_settings():
+    return "url = postgres://app:hunter2@db/shop"
+
+
+def test_a_tool_of_run_tools_hands_over_no_placeholder(server, path):
+    for mode in ("record", "replay"):
+        with use_cassette(path, mode=mode, run_tools=f"{__name__}:read_settings"):
+            say(server, text := read_settings())
+        assert "hunter2" in text and "hunter2" not in path.read_text()
+
+
 APP = """
 import time
 state = []
@@ -167,3 +199,26 @@ def test_pytest_says_how_to_go_on(server):
     server.requests.clear()
     assert (run("--rerun-tools").returncode, len(server.requests)) == (0, 2)
     assert run(CI="1").returncode == 0
+
+
+FIXTURE = """
+import app
+pytestmark = pytest.mark.cassette(tools=["app:add", "app:checkout"])
+@pytest.fixture(scope="module")
+def cart(): app.add()
+def test_old(cart): say("old")
+"""
+
+
+@pytest.mark.slow
+def test_a_new_test_does_not_run_tools_after_those_that_its_fixture_replayed(server):
+    def run(*flags):
+        return python(
+            "-m", "pytest", "-p", "agentic_test", *flags, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+        )
+
+    write("app.py", APP), write("test_a.py", PRELUDE + FIXTURE), write("pyproject.toml", "")
+    assert run().returncode == 0
+    write("test_a.py", f"{PRELUDE}{FIXTURE}def test_new(cart): assert app.checkout('') == '1 '")
+    assert "would run for real after add" in run().stdout
+    assert (run("--rerun-tools", "-k", "new").returncode, run().returncode) == (0, 0)

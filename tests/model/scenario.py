@@ -62,6 +62,11 @@ class Scenario:
         first_new_sample = len(self.workspace.world.samples)
         is_first = not self.recorded_with
         run = self.workspace.run(mode, only, xdist, trouble, rerun_tools=rerun_tools)
+        if "--rerun-tools" in run.output and not (rerun_tools or run.killed):
+            # It was stopped before it could mix effects. A user follows the advice.
+            self._note_recording(run, mode, only)
+            self.check(run)
+            return self.run("update", None, False, None, rerun_tools=True)
         units = sorted(self.project.units(only))
         if mode == "replay":
             self._check_that_nothing_is_touched(run)
@@ -78,6 +83,7 @@ class Scenario:
         self.check(run, first_new_sample=first_new_sample)
         if mode != "replay" and not run.killed:
             self._check_that_fresh_recordings_replay(run, units, is_first)
+        return None
 
     def check(self, *outcomes, first_new_sample=None):
         """Check what must hold after every step. `outcomes` are the step's own commands."""

@@ -80,6 +80,7 @@ class Take:
         """
         recorder = self._recorder
         own = [c for c in recorder.calls if c.purpose in ("", "agent", "tool") and not c.is_shared]
+        own = [call for call in own if not call.earlier]  # A tool that runs again is no new run.
         lookup = self._lookup
         if self._is_remote:
             return measured

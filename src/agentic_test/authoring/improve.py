@@ -21,7 +21,7 @@ from agentic_test.evals.files.building import agent_settings
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
 from agentic_test.evals.results.records import CaseResult, Record
-from agentic_test.files import save_text, state_folder
+from agentic_test.files import is_installed, save_text, state_folder
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import excerpt
 from agentic_test.reports.journal import read_run
@@ -216,7 +216,7 @@ def try_out(project: Project, proposal: Proposal | None, flags: Sequence[str]) -
         # An editable install would import the original, and read the original's prompt.
         own = [Path(path) for path in sys.path if Path(path).is_relative_to(project.root)]
         copied = [copy / path.relative_to(project.root) for path in own]
-        paths = [str(path) for path in copied if "site-packages" not in path.parts]
+        paths = [str(path) for path in copied if not is_installed(path)]
         search = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": search, "GITHUB_STEP_SUMMARY": ""}
         report = Path(folder, "report.json")

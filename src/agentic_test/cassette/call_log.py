@@ -74,6 +74,8 @@ class CallRecord:
     is_staged: bool = False
     # For a call that went live although it has a recording: that recording.
     earlier: Interaction | None = None
+    # True if its work is done in this run, although it has a `recording`.
+    really_runs: bool = False
     # The request before redaction, if that changed it. A tool call may need a value from it.
     sent: AnyRequest | None = None
     # For a tool: what to store as `ToolRun.after`.

@@ -4,12 +4,13 @@ A replayed tool has not done its work. A real one after it would meet a state th
 and its result would be recorded. So one run either replays its effects or really has them.
 """
 
+from pathlib import Path
+
 from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import (
     AnyRequest,
     Interaction,
     Invocation,
-    ToolRun,
     describes_server,
 )
 
@@ -40,32 +41,34 @@ def name_of(request: AnyRequest) -> str:
 class Effects:
     """Follows the calls of one cassette."""
 
-    def __init__(self, *, are_real: bool) -> None:
+    def __init__(self, *, is_rerun: bool) -> None:
         # Once it is set, all that touches state goes live, even if it has a recording.
-        self.are_real = are_real
+        self.are_real = self._is_rerun = is_rerun
         # The tools of `run_tools` whose real result was not the recorded one, once for each call.
         self.differing: list[str] = []
-        self._has_diverged = False
+        self._has_diverged = is_rerun
         self._replayed: list[CallRecord] = []
 
     def may_answer(self, recording: Interaction, *, runs_anyway: bool) -> bool:
         """Whether a recording that matches may be used. `runs_anyway` is for `run_tools`."""
         if runs_anyway:  # Its result is good for as long as the run is the recorded one.
             return not self._has_diverged
+        if self._is_rerun and recording.request.method == "MCP":
+            return False  # What the server says of itself may have changed too.
         return not (self.are_real and touches_state(recording.request))
 
-    def note(self, call: CallRecord, *, runs_anyway: bool = False) -> None:
+    def note(self, call: CallRecord) -> None:
         """Learn of a call that has begun."""
         if not call.replayed:
             self._has_diverged = self._has_diverged or not (call.earlier or call.is_shared)
             self.are_real = self.are_real or has_effect(call.request)
-            return
-        runs = runs_anyway or (
-            isinstance(call.recording, ToolRun) and call.recording.ending == "runs"
-        )
-        if has_effect(call.request) and not runs:
+        elif has_effect(call.request) and not call.really_runs:
             self._replayed.append(call)
 
     def replayed(self) -> list[str]:
         """The names of what was replayed, and so has had no effect."""
         return list({name_of(call.request): None for call in self._replayed if call.replayed})
+
+
+class EffectsOfSetup(dict[Path, list[str]]):
+    """For each cassette of set-up in one run: what was replayed from an earlier run's recording."""

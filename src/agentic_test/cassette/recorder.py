@@ -8,13 +8,20 @@ from typing import Self
 
 from agentic_test.cassette import guard
 from agentic_test.cassette.call_log import CallLog, CallRecord
-from agentic_test.cassette.effects import Effects, has_effect, name_of, touches_state
+from agentic_test.cassette.effects import (
+    Effects,
+    EffectsOfSetup,
+    has_effect,
+    name_of,
+    touches_state,
+)
 from agentic_test.cassette.interactions import (
     AnyRequest,
     HttpExchange,
     Interaction,
     Invocation,
     RecordedRequest,
+    ToolRun,
 )
 from agentic_test.cassette.lookup import IN_OWN_FILE, WAYS, Lookup, Source, Wanted, Way, first_match
 from agentic_test.cassette.matching.keys import MAX_DEPTH
@@ -71,7 +78,7 @@ class Recorder(ModelCallHandler, SleepHandler):
         self.log = CallLog(self.redactor, self._lock, timed=not self.replay_only)
         self._traffic = traffic(lookup)
         self.warn = self._traffic.warn
-        self.effects = Effects(are_real=options.resolved_mode.rerun_tools and not source.is_vcr)
+        self.effects = Effects(is_rerun=options.resolved_mode.rerun_tools and not source.is_vcr)
         self.saver = Saver(lookup, self.log, self._traffic, self.effects, policy or SavePolicy())
         # Every error so far. `finish` raises the first again, in case the agent swallowed it.
         self._errors: list[CassetteError] = []
@@ -238,6 +245,7 @@ class Recorder(ModelCallHandler, SleepHandler):
         is_renewed = bool(self._renewing) and why == self._renewing
         match = None if is_renewed else self.lookup.find(wanted, is_forked=is_forked)
         if match and not self.effects.may_answer(match.recording, runs_anyway=runs_anyway):
+            self._refuse_mixing(match.request)
             call = self.log.add(match.request, why, progress, None)
             call.earlier = match.recording
         elif match is None:
@@ -259,9 +267,11 @@ class Recorder(ModelCallHandler, SleepHandler):
             call.is_staged = match.is_staged
         if (self.lookup.holding or not self.replay_only) and wanted.request != call.request:
             call.sent = wanted.request
+        has_no_result = isinstance(call.recording, ToolRun) and call.recording.ending == "runs"
+        call.really_runs = runs_anyway or has_no_result or call.earlier is not None
         call.is_shared = self.lookup.is_shared(wanted.request)
         if not self.lookup.source.is_vcr:  # vcrpy's own modes mix what is real and replayed.
-            self.effects.note(call, runs_anyway=runs_anyway)
+            self.effects.note(call)
         self.saver.note_call(call)
         return call
 
@@ -273,7 +283,13 @@ class Recorder(ModelCallHandler, SleepHandler):
         self.saver.note_call(call)
 
     def _refuse_mixing(self, request: AnyRequest) -> None:
-        if has_effect(request) and (replayed := self.effects.replayed()):
+        if not has_effect(request) or self.lookup.source.is_vcr:
+            return
+        replayed, dependencies = self.effects.replayed(), self.lookup.dependencies
+        if dependencies and self.mode in (CassetteMode.AUTO, CassetteMode.UPDATE):
+            of_setup = self.lookup.run.part(EffectsOfSetup)
+            replayed += [name for base in dependencies.rests_on for name in of_setup.get(base, ())]
+        if replayed:
             self.saver.is_stopped = True
             raise self.fail(self.wording.mixed_effects(name_of(request), replayed))
 

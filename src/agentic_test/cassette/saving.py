@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import astuple, replace
 
 from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord, Lost
-from agentic_test.cassette.effects import Effects
+from agentic_test.cassette.effects import Effects, EffectsOfSetup, touches_state
 from agentic_test.cassette.interactions import (
     Contents,
     HttpExchange,
@@ -195,6 +195,10 @@ class Saver:
             lookup.renamed.release()
         if lookup.dependencies and lookup.source.is_setup and self._log.calls:
             lookup.dependencies.transaction.note_base(self._file.target)
+            # If another worker has just recorded it, that one has had its effects.
+            is_fresh = lookup.dependencies.transaction.has_saved(self._file.target)
+            replayed = [] if is_fresh else self._effects.replayed()
+            lookup.run.part(EffectsOfSetup)[self._file.target] = replayed
 
     def _write_and_stage(
         self, ending: Ending, lost: list[Lost], *, succeeded: bool, passed: bool
@@ -324,6 +328,9 @@ class Saver:
         """Such a run may begin or extend an incomplete file, so the next need not pay again."""
         file, stored = self._file, self._lookup.stored
         is_kept = file.source.exists()
+        if self.error:  # The next run must really call a service, and so all tools before it too.
+            self._answered = [one for one in self._answered if not touches_state(one[0].request)]
+            self._new = [one for one in self._answered if one[0].is_new]
         if self._new:
             with file.locked():
                 is_resumed = stored and stored.incomplete and not file.was_saved_by_another

@@ -100,6 +100,6 @@ def why_it_stands(verdict: dict[str, Any], calls: list[CallRecord]) -> str | Non
         if is_all_replayed or not _replayed_hashes(calls).isdisjoint(redacted):
             return "redaction changed a replayed answer"
     for call in calls:
-        if tool := _as_tool(call.recording):
+        if not call.really_runs and (tool := _as_tool(call.recording)):
             return f"{tool} was replayed"
     return None

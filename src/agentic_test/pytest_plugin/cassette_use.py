@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from agentic_test.files import files_under
+from agentic_test.files import files_under, is_installed
 from agentic_test.pytest_plugin.collection import (
     fixture_definitions,
     has_cassette,
@@ -64,7 +64,7 @@ def opens_cassette(item: pytest.Item) -> bool:
         if not _OPENERS.isdisjoint(names := set(_names(function.__code__))):
             return True
         pending.append(getattr(function, "__wrapped__", None))
-        if "site-packages" not in function.__code__.co_filename:
+        if not is_installed(function.__code__.co_filename):
             pending += map(function.__globals__.get, names)
     return False
 

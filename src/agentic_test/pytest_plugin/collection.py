@@ -13,7 +13,7 @@ import pytest
 
 from agentic_test.cassette import ownership
 from agentic_test.cassette.transaction import Dependents
-from agentic_test.files import files_under, shown
+from agentic_test.files import files_under, is_installed, shown
 from agentic_test.project.settings import find_project
 from agentic_test.wire.patch_table import private_attribute
 
@@ -129,7 +129,7 @@ def _defined_in(fixture: Fixture) -> Path:
 
 def _is_of_project(fixture: Fixture, item: pytest.Item) -> bool:
     file = _defined_in(fixture)
-    if "site-packages" in file.parts or file.is_relative_to(Path(__file__).parent):
+    if is_installed(file) or file.is_relative_to(Path(__file__).parent):
         return False
     return file.is_relative_to(item.config.rootpath)
 

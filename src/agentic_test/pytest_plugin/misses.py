@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from agentic_test.errors import CassetteError, CassetteMismatchError, CassetteMissingError
-from agentic_test.files import relative
+from agentic_test.files import is_installed, relative
 from agentic_test.project import run_stats
 from agentic_test.project.run import current_run
 from agentic_test.project.run_stats import Miss
@@ -34,7 +34,7 @@ def update_command(config: pytest.Config, tests: list[str]) -> str:
 
 def _is_users(entry: Any) -> bool:
     path = Path(entry.path)
-    is_library = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    is_library = is_installed(path)
     return not (is_library or any(map(path.is_relative_to, (_PACKAGE, Path(os.__file__).parent))))
 
 

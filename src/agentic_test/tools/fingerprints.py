@@ -41,6 +41,13 @@ def _is_cache(value: object) -> bool:
     return hasattr(type(value), "cache_info")
 
 
+def _methods(value: object, names: Collection[str]) -> list[Any]:
+    """The functions to which these names lead in a class, or in the class of an object."""
+    kind = value if issubclass(type(value), type) else type(value)
+    found = (inspect.getattr_static(kind, name, None) for name in sorted(names))
+    return [method for method in found if type(method) is FunctionType]
+
+
 class _Reached(NamedTuple):
     """The fingerprints of each function that a tool leads to, and the names that lead nowhere."""
 
@@ -70,8 +77,10 @@ def _reach(tool: list[FunctionType], names: Collection[str], sources: Sources) -
             is_defined = name in holder or "__getattr__" in holder or hasattr(builtins, name)
             if name in names and not is_defined:
                 reached.undefined.append(name)
+            called = _methods(value, names)
             if _is_cache(value) or (name in names and type(value) is FunctionType):
-                inner = inspect.unwrap(value)  # type: ignore[arg-type]
+                called = [value]
+            for inner in map(inspect.unwrap, called):
                 is_new = type(inner) is FunctionType and inner not in functions
                 if is_new and sources.is_own(inner.__code__.co_filename):
                     functions.append(inner)

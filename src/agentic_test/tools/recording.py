@@ -236,7 +236,11 @@ class ToolRecorder(Handler, ToolHandler):
                 call = recorder.begin(request, call_id=own_call_id(use), runs_anyway=runs)
             run = ToolRun(request, "cancelled", call_id=own_call_id(use), source=source)
             if runs:
-                return self._running.take(use, run, call)
+                code: Callable[[], str] = str
+                if not call.replayed:
+                    self._arguments.check(use, arguments)
+                    code = self._fingerprints.watch(use)  # The tool may later be moved to `tools`.
+                return self._running.take(use, run, call, code)
             if isinstance(call.recording, ToolRun):
                 try:
                     return self._replay(use, call.recording)

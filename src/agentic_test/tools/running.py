@@ -1,5 +1,6 @@
 """`run_tools`: tools that really run in replay, while the agent gets their recorded results."""
 
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
-from agentic_test.cassette.interactions import ToolRun
+from agentic_test.cassette.interactions import HttpExchange, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
+from agentic_test.redaction.credentials import REDACTED
 from agentic_test.tools import graphs, typed_values
 from agentic_test.tools.call_ids import call_id_of, with_call_id
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.targets import ToolSelection, function_of, name_in
 from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError
+from agentic_test.wire.jsontext import compact
 from agentic_test.wire.tool_dispatch import ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -46,15 +49,15 @@ class RunTools:
         function = function_of(use)
         return bool(function and name_in(self.functions, function) and not self.chooses(use))
 
-    def take(self, use: ToolUse, run: ToolRun, call: CallRecord) -> None:
-        """Let the tool run. `run` is what to store of it, apart from how it ends."""
+    def take(self, use: ToolUse, run: ToolRun, call: CallRecord, code: Callable[[], str]) -> None:
+        """Let the tool run. `run` is what to store of it, apart from its ending and its `code`."""
         if use.mcp == "recorded":
             raise CassetteError(
                 f"run_tools chooses {use.name}, but its MCP server is recorded, and so does not "
                 f'run in replay. Turn mcp off and use tools= instead, or add "!{use.name}".'
             )
         if not isinstance(call.recording, ToolRun):
-            use.listeners.append(partial(self._record, use, run, call))
+            use.listeners.append(partial(self._record, use, run, call, code))
         elif call.recording.ending in ("returned", "raised"):
             use.hand_over = partial(self._hand_over, use, run, call, call.recording)
 
@@ -76,12 +79,18 @@ class RunTools:
         return replace(run, ending="runs")
 
     def _record(
-        self, use: ToolUse, run: ToolRun, call: CallRecord, result: Any, error: BaseException | None
+        self,
+        use: ToolUse,
+        run: ToolRun,
+        call: CallRecord,
+        code: Callable[[], str],
+        result: Any,
+        error: BaseException | None,
     ) -> None:
         if isinstance(error, AgenticTestError):
             call.progress.fail(error)
         else:
-            call.complete(self._ended(use, run, result, error))
+            call.complete(self._ended(use, replace(run, code=code()), result, error))
 
     def _hand_over(
         self,
@@ -100,18 +109,31 @@ class RunTools:
             stored = with_call_id(stored, recording.call_id, call_id_of(use))
         with recorder.failing_on_error():
             try:
-                result, error = self._recorded(use, recording.ending, stored, error)
+                recorded = self._recorded(use, recording.ending, stored, error)
             except CassetteError:
                 if recorder.replay_only:
                     raise
                 recorder.go_live(call)
                 call.complete(real)
             else:
-                if real.with_redacted_result(recorder.redactor()).result != stored:
+                differs = real.with_redacted_result(recorder.redactor()).result != stored
+                # The agent must not go on from a placeholder, and write that into a file.
+                if differs and self._is_for_the_model() and REDACTED not in compact(stored):
                     recorder.effects.differing.append(use.name)
+                    result, error = recorded
         if error is not None:
             raise error
         return result
+
+    def _is_for_the_model(self) -> bool:
+        """False after the model's last word: the test may then use the tool to see the outcome."""
+        index = self._recorder.lookup.index
+        for number in reversed(range(len(index.recordings))):
+            last = index.recordings[number]
+            if isinstance(last, HttpExchange) and not last.purpose and last.request.route.generates:
+                reply = last.observed().reply
+                return number not in index.used or reply is None or bool(reply.asks)
+        return True
 
     def _recorded(
         self, use: ToolUse, ending: str, stored: Any, real_error: Exception | None

@@ -28,6 +28,7 @@ from pydantic import AnyUrl, BaseModel, SecretStr
 
 from agentic_test.cassette.matching.keys import canonical
 from agentic_test.cassette.matching.older import CLASS, EXCLUDED
+from agentic_test.files import is_installed
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.tools import library_values
@@ -505,4 +506,4 @@ def find_class(name: str, base: type = object) -> type | None:
 def is_of_a_library(module_name: str) -> bool:
     """Whether an imported module is part of Python or of an installed package."""
     file = str(getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__"))
-    return "site-packages" in file or module_name.partition(".")[0] in sys.stdlib_module_names
+    return is_installed(file) or module_name.partition(".")[0] in sys.stdlib_module_names

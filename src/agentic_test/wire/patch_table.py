@@ -8,7 +8,9 @@ Some features also patch public names for as long as they are in use:
     `block_network = "all"`    socket                            `adapters.sockets`
     trials side by side        queue, asyncio                    `handoffs`
     placeholder credentials    botocore, aiobotocore             `dialects.bedrock.credentials`
-    `FakeClock`                time, asyncio, anyio              `fakes.clock`
+    `FakeClock`, a mismatch    time, asyncio, anyio              `sleeps`
+    recorded tools             queue, threading, runpy           `queued_work`, `tools.timeouts`,
+                                                                 `tools.code_watch`, `tools.unseen`
     `subprocesses=True`        os, subprocess, multiprocessing   `api.children`
 """
 
