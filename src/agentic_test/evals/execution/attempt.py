@@ -205,7 +205,7 @@ class Attempt:
                 take.end(
                     keep=self._may_ask and not (error or is_spoiled or self._cancelled.is_set()),
                     passed=not self.run.error and checks_pass(self._checks, self._case.threshold),
-                    crashed=self._traceback is not None,
+                    crashed=self._traceback is not None or self._nodes.refused is not None,
                 )
         finally:
             self._while_running.close()
