@@ -11,7 +11,7 @@ from support.calls import PRELUDE, python, say
 from support.command import replace_in, write
 from support.loopback import as_json
 
-from agentic_test import CassetteMismatchError, use_cassette
+from agentic_test import CassetteMismatchError, masks, use_cassette
 
 cart, stamps = [], itertools.count()
 
@@ -152,6 +152,15 @@ def test_a_test_sees_the_real_outcome_through_a_tool_of_run_tools(server, path):
     assert (run("record"), cart.clear(), run("replay")) == ("1 USD", None, "0 USD")
 
 
+def test_a_replayed_answer_leads_to_this_runs_temporary_folder(server, path, tmp_path_factory):
+    for mode in ("record", "replay"):
+        folder = tmp_path_factory.mktemp("work")
+        server.answer = lambda _, folder=folder: f"{folder}/notes"
+        with use_cassette(path, mode=mode, run_tools=f"{__name__}:save", mask=masks.TMP_PATHS):
+            save(say(server, f"Work in {folder}."))
+        assert (folder / "notes").exists()
+
+
 def read_settings():
     return "url = postgres://app:hunter2@db/shop"
 
@@ -197,7 +206,7 @@ def test_pytest_says_how_to_go_on(server):
     command = f"pytest --cassette-mode=update {ids} --rerun-tools"
     assert command in run("--cassette-mode=update").stdout
     server.requests.clear()
-    assert (run("--rerun-tools").returncode, len(server.requests)) == (0, 2)
+    assert (run("--rerun-tools").returncode, len(server.requests)) == (0, 4)
     assert run(CI="1").returncode == 0
 
 

@@ -263,3 +263,14 @@ def test_what_a_model_keeps_to_itself_is_not_stored():
     assert "hunter" not in json.dumps(store(account))
     rebuilt = through_a_file(account)
     assert (rebuilt.session, rebuilt.cookies, rebuilt._slug) == ("[REDACTED]", {}, "ann")
+
+
+class Price(BaseModel):
+    cents: int
+
+    def model_post_init(self, _):
+        self.cents *= 100
+
+
+def test_what_a_model_does_after_its_creation_is_not_done_twice():
+    assert through_a_file(Price(cents=2)).cents == 200

@@ -46,7 +46,7 @@ class Effects:
         self.are_real = self._is_rerun = is_rerun
         # The tools of `run_tools` whose real result was not the recorded one, once for each call.
         self.differing: list[str] = []
-        self._has_diverged = False
+        self._has_diverged = is_rerun
         self._replayed: list[CallRecord] = []
 
     def may_answer(self, recording: Interaction, *, runs_anyway: bool) -> bool:

@@ -253,13 +253,41 @@ def restored(recording: HttpExchange, calls: Iterable[CallRecord]) -> Response:
     return _restored(recording, _matched(calls)).response
 
 
-def _restored(exchange: HttpExchange, requests: Sequence[Sent]) -> HttpExchange:
+def with_current_paths(
+    recording: HttpExchange, request: AnyRequest, masks: Iterable[re.Pattern[str]]
+) -> Response:
+    """A recording's response, in which each masked path of its request is that of this run.
+
+    A tool that really runs would otherwise work in the temporary folder of the recording run.
+    """
+    recorded, moved = _texts_of_request(recording.request), dict[str, str]()
+    for place, text in _texts_of_request(request).items():
+        for mask in masks if recorded.get(place, text) != text else ():
+            pairs = zip(mask.finditer(recorded[place]), mask.finditer(text), strict=False)
+            moved |= {a[0]: b[0] for a, b in pairs if a[0] != b[0] and os.path.isabs(b[0])}
+    if not moved:
+        return recording.response
+    old_paths = "|".join(map(re.escape, sorted(moved, key=len, reverse=True)))
+    exchange = _copy(recording)
+    for slots in _texts_of_answer(exchange).values():
+        text = _joined(slots)
+        for found in reversed(list(re.finditer(rf"(?:{old_paths})(?!\w)", text))):
+            path = moved[found[0]]
+            _put(slots, *found.span(), json.dumps(path)[1:-1] if _is_json(text) else path)
+    return exchange.response
+
+
+def _copy(exchange: HttpExchange) -> HttpExchange:
     body = exchange.response.body
     if isinstance(body, StreamBody):
         body = replace(body, events=marshal.loads(marshal.dumps(list(body.events), 2)))
     elif isinstance(body, JsonBody):
         body = JsonBody(marshal.loads(marshal.dumps(body.value, 2)))
-    exchange = replace(exchange, response=replace(exchange.response, body=body))
+    return replace(exchange, response=replace(exchange.response, body=body))
+
+
+def _restored(exchange: HttpExchange, requests: Sequence[Sent]) -> HttpExchange:
+    exchange = _copy(exchange)
     values = {places: _read(places, requests) for places in set(exchange.held.values())}
     for path, slots in _texts_of_answer(exchange).items():
         text = _joined(slots)

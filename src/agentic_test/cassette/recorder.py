@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Self
 
+from msgspec.structs import replace
+
 from agentic_test.cassette import guard
 from agentic_test.cassette.call_log import CallLog, CallRecord
 from agentic_test.cassette.effects import (
@@ -230,6 +232,11 @@ class Recorder(ModelCallHandler, SleepHandler):
             from agentic_test.cassette.held_values import restored
 
             response = restored(recording, self.calls)
+        if self.options.run_tools and self.options.masks:
+            from agentic_test.cassette.held_values import with_current_paths
+
+            current = replace(recording, response=response)
+            response = with_current_paths(current, wanted.redacted, self.options.masks)
         if not recording.response.cut:
             return StubResponse(response)
         return StubResponse(response, lambda: self.fail(self.lookup.read_too_far(recording)))
@@ -258,8 +265,11 @@ class Recorder(ModelCallHandler, SleepHandler):
             if not is_allowed and (error := self.lookup.error_for_miss(wanted)):
                 raise self.fail(error)
             self._refuse_mixing(wanted.redacted)
+            resolved_mode = self.options.resolved_mode
+            # Whoever asks for the tools to run again asks for their services too.
+            if wanted.sent and not (resolved_mode.rerun_tools and touches_state(wanted.request)):
+                guard.refuse_spending(wanted.sent, resolved_mode)
             if wanted.sent:
-                guard.refuse_spending(wanted.sent, self.options.resolved_mode)
                 guard.refuse_placeholder(wanted.sent)
             call = self.log.add(wanted.redacted, why, progress, None)
         else:

@@ -181,5 +181,5 @@ class Wording:
             return note
         return (
             f"These were replayed, and so had no effect: {', '.join(effects)}. If the test needs "
-            f"what a tool does, list it in run_tools; recording again will not help.\n{note}"
+            f"what a tool does, list it in run_tools.\n{note}"
         )

@@ -317,6 +317,8 @@ def _rebuild_model(kind: type[BaseModel], contents: Any) -> BaseModel:
     model.__setstate__(state | {"__pydantic_private__": None})
     if kind.__pydantic_post_init__:
         model.model_post_init(None)
+        # That makes the private attributes. What it does to a field is in the stored value already.
+        vars(model).update({k: v for k, v in rebuild(contents["fields"]).items() if k in values})
     private = rebuild(contents.get("private", {}))
     for name in kind.__private_attributes__:
         if (key := name.lstrip("_")) in private and not (
