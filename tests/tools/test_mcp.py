@@ -138,7 +138,10 @@ async def test_a_stdio_server_is_started_only_for_what_is_new(path):
 
     id, _ = await run("record", "7")
     assert [await run("replay", "7"), await run("update", "7")] == [(id, 1)] * 2
-    assert [await run("update", "7", "8"), await run("replay", "7", "8")] == [(id, 2)] * 2
+    with pytest.raises(CassetteMismatchError, match="--rerun-tools"):
+        await run("update", "7", "8")
+    new = await run("update", "8", "7")
+    assert new[0] != id and new[1] == 2 and await run("replay", "8", "7") == new
     assert LOGIN not in path.read_text() and sys.executable not in path.read_text()
     with pytest.raises(CassetteNotExhaustedError):
         await run("replay", "7")

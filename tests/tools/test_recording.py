@@ -130,14 +130,17 @@ def test_changed_arguments_are_a_mismatch_at_their_path(make, entries, server, p
     assert (miss.value.path, miss.value.recorded, RAN) == ("$.subject", "late", ["lost"])
 
 
-def test_update_runs_only_what_is_new_and_an_unused_result_is_noticed(make, entries, server, path):
+def test_update_never_mixes_effects_and_an_unused_result_is_noticed(make, entries, server, path):
     def run(mode, *subjects):
         server.answer = script([ask("open_ticket", s, subject=s) for s in subjects])
         with use_cassette(path, tools=entries, mode=mode):
             make(open_ticket)(" ".join(subjects))
 
-    run("record", "a", "b"), run("update", "b", "c"), run("replay", "b", "c")
-    assert sorted(RAN) == list("abc")
+    run("record", "a", "b")
+    with pytest.raises(CassetteMismatchError, match="--rerun-tools"):
+        run("update", "b", "c")
+    run("update", "c", "b"), run("replay", "c", "b")
+    assert sorted(RAN) == list("abbc")
     with use_cassette(path, tools=entries) as cassette:
         pass
     with pytest.raises(CassetteNotExhaustedError, match="4 of the 4"):
@@ -518,15 +521,6 @@ def test_a_misspelt_name_is_a_warning(server, path):
     warning = pytest.warns(CassetteWarning, match='Did you mean "open_ticket"')
     with warning, use_cassette(path, tools="open_tickte"):
         with_pydantic_ai(open_ticket)("hi")
-
-
-def test_update_warns_if_a_real_tool_is_given_a_replayed_id(path):
-    entries = ["shop_tools:open_ticket", "shop_tools:send_email"]
-    with use_cassette(path, tools=entries):
-        open_ticket("lost")
-    warning = pytest.warns(CassetteWarning, match="send_email ran for real with a value from open")
-    with warning, use_cassette(path, tools=entries, mode="update"):
-        asyncio.run(send_email(str(open_ticket("lost").id)))
 
 
 def test_update_runs_a_tool_whose_result_has_a_new_field(shop, path):
