@@ -39,7 +39,7 @@ def service(request):
     if request.parts.path == "/denied":
         return as_json({"error": "no"}, 401)
     if request.parts.path.startswith("/weather"):
-        return Raw(b'{ "sky":  "%s" }' % SECRET.encode(), headers={"X-Session": SECRET})
+        return Raw(b'{ "sky":  "%s" }' % SECRET.encode(), headers={"X-Forecast": SECRET})
     return echo(request)
 
 
@@ -93,7 +93,7 @@ def test_every_url_replays_from_the_plugins_own_files(project, peer, stays_insta
         def test_other_services():
             answer = requests.post(BASE + "/weather", json={{"nonce": uuid.uuid4().hex}})
             assert answer.text == '{{ "sky":  "{SECRET}" }}'
-            assert answer.headers["x-session"] == "{SECRET}"
+            assert answer.headers["x-forecast"] == "{SECRET}"
             assert json.load(urllib.request.urlopen(BASE + "/weather?day=2"))["sky"]
             assert httpx2.get(BASE + "/denied").status_code == 401
 
@@ -180,7 +180,7 @@ def test_the_filters_apply_to_matching_and_to_new_recordings(project):
     project.write(
         f"""
         def scrub(response):
-            response["headers"].pop("X-Session", None)
+            response["headers"].pop("X-Forecast", None)
             response["body"]["string"] = response["body"]["string"].replace(b"plain", b"other")
             return response
 
@@ -363,7 +363,7 @@ def test_filters_see_names_as_they_were_sent_and_hidden_values_come_back(project
     for flags in (["--record-mode=once"], []):
         project.run(*flags).assert_outcomes(passed=2)
     text = "".join(path.read_text() for path in project.cassettes.rglob("*.json"))
-    assert text.count("<SKY>") == 2 and "a-row" not in text and "x-session" not in text.lower()
+    assert text.count("<SKY>") == 2 and "a-row" not in text and "x-forecast" not in text.lower()
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from agentic_test.fakes.chat import FakeChatModel
 from agentic_test.files import save_text, shown
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import excerpt
-from agentic_test.redaction.redactor import for_plain_text
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import ModelCall, Trace
 from agentic_test.trace.tool_calls import ToolCall
@@ -153,7 +153,7 @@ class Review:
     def __init__(self, project: Project, agent: str) -> None:
         self._project, self._agent = project, agent
         self.folder = eval_folders(project)[0] / REVIEW
-        self._redactor = for_plain_text(resolve_options({}, project).redact)
+        self._redactor = Redactor(resolve_options({}, project).redact)
         loader = Loader(project, agent)
         paths = find_files(project, (), []) + find_files(project, [str(self.folder)], [])
         self._cases = [case for path in paths for case in loader.load(path)]

@@ -247,8 +247,3 @@ class Redactor:
                 value = self._answers.text(value)
                 stored[name] = _PERCENT_ENCODED.sub(lambda found: self._path(found[0]), value)
         return stored
-
-
-def for_plain_text(redact: RedactFunction | None) -> Redactor:
-    """A redactor for text from another machine, such as a production trace."""
-    return Redactor(redact)

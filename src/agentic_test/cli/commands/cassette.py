@@ -20,7 +20,7 @@ from agentic_test.cli.revisions import changed_cassettes
 from agentic_test.errors import CassetteError, InputError
 from agentic_test.files import files_under, save_text, shown
 from agentic_test.project.settings import find_project
-from agentic_test.redaction.redactor import for_plain_text
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
 from agentic_test.text import counted
 from agentic_test.tools import renewal
@@ -41,7 +41,7 @@ def show(file: Path) -> None:
     if is_cassette_file(file):
         echo(cassettes.show(read_file(file)))
         return
-    redactor = for_plain_text(resolve_options({}).redact)
+    redactor = Redactor(resolve_options({}).redact)
     for number, conversation in enumerate(load_conversations(file)):
         echo("\n" * bool(number) + cassettes.show_conversation(*conversation, redactor))
 
