@@ -162,7 +162,7 @@ def test_a_replayed_answer_leads_to_this_runs_temporary_folder(server, path, tmp
 
 
 def read_settings():
-    return "url = postgres://app:hunter2@db/shop"
+    return f"url = postgres://app:hunter2@db/shop, read at {next(stamps)}"
 
 
 def test_a_tool_of_run_tools_hands_over_no_placeholder(server, path):

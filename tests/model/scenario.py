@@ -168,6 +168,8 @@ class Scenario:
     def _check_against_the_live_run(self, first_new_sample):
         """Run live with the samples that replay gave. A request that differs gets a new one."""
         numbers = {}
+        if self.project.run_tools and self.may_be_stale:
+            return  # The agent gets such a tool's recorded result, whatever it now returns.
         for unit, replayed in self.replay.results.items():
             if not replayed.answered:
                 continue

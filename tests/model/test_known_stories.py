@@ -80,3 +80,18 @@ def test_an_edited_tool_is_stale_until_it_is_updated(play):
 
 def test_tools_that_run_again_or_in_every_replay(play):
     play("recorded-service run-stateful mcp", Run("auto"), Run("update", rerun_tools=True))
+
+
+def test_an_outage_in_a_fixtures_teardown_is_no_failure_of_its_last_test(play):
+    outage = Outage(500, "shipping-package/teardown", early=True)
+    play("package recorded-sync", Run("auto", trouble=outage), Run("auto"))
+
+
+def test_the_take_of_a_renamed_case_does_not_hold_up_new_set_up(play):
+    outage = Outage(499, "discount")
+    play("evals recorded-service session", Run("auto", trouble=outage), Rename("route"))
+
+
+def test_the_teardown_of_a_fixture_that_has_caught_a_miss_touches_nothing(play):
+    outage = Outage(401, "billing-module/set-up")
+    play("forgiving mcp module", Run("auto", trouble=outage), Run("record"))

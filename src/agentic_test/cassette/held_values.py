@@ -107,6 +107,17 @@ def _aligned(stored: str, actual: str) -> Iterator[tuple[int, str]]:
             yield sum(map(len, ours[:start])), "".join(theirs[first:last])
 
 
+def filled_in(stored: str, redacted: str, real: str) -> str | None:
+    """`stored` with the values that redaction has taken from `real`, or None if they do not fit."""
+    values = [
+        value for start, value in _aligned(redacted, real) if redacted.startswith(REDACTED, start)
+    ]
+    first, *rest = stored.split(REDACTED)
+    if len(values) != len(rest):
+        return None
+    return first + "".join(value + text for value, text in zip(values, rest, strict=True))
+
+
 def _split(text: str, between: list[str]) -> list[str] | None:
     """What a text has between these parts, or None if it is not made of them."""
     if len(between) < 2 or not (text.startswith(between[0]) and text.endswith(between[-1])):

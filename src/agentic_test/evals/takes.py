@@ -40,6 +40,10 @@ class Takes:
         """The folders of cases that are gone, from which a case in `parent` may copy."""
         raise NotImplementedError
 
+    def _in_use(self) -> Iterable[Path]:
+        """The folders under which takes may still have a case."""
+        return self._folders()
+
     def of_setup(self, name: str) -> tuple[Path, Dependencies]:
         """The cassette of a piece of set-up that begins now, and its place in the transaction."""
         path, earlier = self._setup_folder / f"{safe_name(name)}.json", list(self._setup)
@@ -47,7 +51,7 @@ class Takes:
         return path, Dependencies(self._transaction, earlier, dependents=self._dependents)
 
     def _dependents(self) -> Dependents | None:
-        takes = sorted(take for folder in self._folders() for take in folder.rglob("take-*.json"))
+        takes = sorted(take for folder in self._in_use() for take in folder.rglob("take-*.json"))
         return Dependents([relative(take, self._root) for take in takes]) if takes else None
 
     def source(self, case: Path, take: Path, fallback: Path | None) -> Source:
@@ -178,6 +182,10 @@ class FileTakes(Takes):
         return [
             case for case in subfolders(parent) if case.name not in names
         ] + self._of_missing_files
+
+    def _in_use(self) -> Iterable[Path]:
+        lost = {case for parent in self._names for case in self._lost_cases(parent)}
+        return [case for file in self._folders() for case in subfolders(file) if case not in lost]
 
     def _of_eval_files(self) -> list[Path]:
         return [one for one in subfolders(self._cassettes) if _OF_AN_EVAL_FILE.search(one.name)]

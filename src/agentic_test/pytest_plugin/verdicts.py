@@ -162,6 +162,9 @@ class Verdicts:
         writing = [recorder for recorder in self._recorders() if recorder.saver.can_save]
         if self._has_failed and any(self._was_called(r) and r.saver.lost_calls() for r in writing):
             self._lacks_verdict = True
+        # pytest also blames this test for an outage in the teardown of a wider fixture.
+        if call.when == "teardown" and any(r.lookup.supervisor.saw("loss") for r in self._own):
+            self._lacks_verdict = True
         for recorder in writing:
             lookup = recorder.lookup
             if not self._lacks_verdict and lookup.owners.is_replayed_later(lookup.file.target):

@@ -122,6 +122,7 @@ class WideFixtures:
         # Finalizers run in reverse, so these two come after and before the fixture's own.
         fixturedef.addfinalizer(teardown.close)
         with setup:
-            result = yield
-        fixturedef.addfinalizer(begin_teardown)
-        return result
+            try:
+                return (yield)
+            finally:  # The teardown also runs if the cassette fails for a miss that was caught.
+                fixturedef.addfinalizer(begin_teardown)

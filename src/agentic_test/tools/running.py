@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
+from agentic_test.cassette.held_values import filled_in
 from agentic_test.cassette.interactions import HttpExchange, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
@@ -17,7 +18,7 @@ from agentic_test.tools.call_ids import call_id_of, with_call_id
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.targets import ToolSelection, function_of, name_in
 from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError
-from agentic_test.wire.jsontext import compact
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 from agentic_test.wire.tool_dispatch import ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -108,17 +109,24 @@ class RunTools:
         if recording.call_id and call_id_of(use):
             stored = with_call_id(stored, recording.call_id, call_id_of(use))
         with recorder.failing_on_error():
+            redacted = real.with_redacted_result(recorder.redactor()).result
+            # The agent must not go on from a placeholder, and write that into a file.
+            filled: str | None = compact(stored)
+            if filled and REDACTED in filled:
+                filled = filled_in(filled, compact(redacted), compact(real.result))
+            to_give = parse(filled or "")
+            is_usable = to_give is not NOT_JSON
             try:
-                recorded = self._recorded(use, recording.ending, stored, error)
+                recorded = self._recorded(
+                    use, recording.ending, to_give if is_usable else stored, error
+                )
             except CassetteError:
                 if recorder.replay_only:
                     raise
                 recorder.go_live(call)
                 call.complete(real)
             else:
-                differs = real.with_redacted_result(recorder.redactor()).result != stored
-                # The agent must not go on from a placeholder, and write that into a file.
-                if differs and self._is_for_the_model() and REDACTED not in compact(stored):
+                if redacted != stored and is_usable and self._is_for_the_model():
                     recorder.effects.differing.append(use.name)
                     result, error = recorded
         if error is not None:

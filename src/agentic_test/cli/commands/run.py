@@ -222,6 +222,8 @@ def _execute(
             stack.enter_context(placeholders_for_run(project.settings.placeholder_env))
         all_stats: list[run_stats.CassetteStats] = []
         current_run().on_close.append(lambda stats: all_stats.append(stats()))
+        for case, _ in chosen:  # Set-up must know which takes have lost their case.
+            builder.takes.of_case(case)
         plan = [builder.planned(case, variant) for case, variant in chosen]
         options.resolve()  # A wrong setting must not leave a saved run behind.
         run = RunReport(**dict(report_for(project.root.name, plan)), **about)
