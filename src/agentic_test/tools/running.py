@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
-from agentic_test.cassette.held_values import filled_in
 from agentic_test.cassette.interactions import HttpExchange, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
@@ -113,6 +112,8 @@ class RunTools:
             # The agent must not go on from a placeholder, and write that into a file.
             filled: str | None = compact(stored)
             if filled and REDACTED in filled:
+                from agentic_test.cassette.held_values import filled_in
+
                 filled = filled_in(filled, compact(redacted), compact(real.result))
             to_give = parse(filled or "")
             is_usable = to_give is not NOT_JSON
