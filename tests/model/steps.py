@@ -127,6 +127,9 @@ class Merge(Step):
             if len(sides) == 1 and any(ours.replay[f] != theirs.replay[f] for f in fixtures):
                 # One branch has new answers for a fixture, so the other's test now asks otherwise.
                 scenario.recorded_with.add("another answer of a fixture")
+            elif len(sides) == 1 and unit in base.units() and not at_base.replay[unit].good:
+                # It was stale already, and each branch has made it fit other code.
+                scenario.recorded_with.add("the other branch's code")
             elif sides and all(code in side.good[unit] for side in sides):
                 scenario.good[unit].add(code)
         scenario.check()

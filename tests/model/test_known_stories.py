@@ -95,3 +95,7 @@ def test_the_take_of_a_renamed_case_does_not_hold_up_new_set_up(play):
 def test_the_teardown_of_a_fixture_that_has_caught_a_miss_touches_nothing(play):
     outage = Outage(401, "billing-module/set-up")
     play("forgiving mcp module", Run("auto", trouble=outage), Run("record"))
+
+
+def test_a_tool_of_run_tools_hands_over_its_result_in_a_teardown_too(play):
+    play("function run-service secret", Run("auto"))

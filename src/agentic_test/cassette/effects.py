@@ -46,13 +46,13 @@ class Effects:
         self.are_real = self._is_rerun = is_rerun
         # The tools of `run_tools` whose real result was not the recorded one, once for each call.
         self.differing: list[str] = []
-        self._has_diverged = is_rerun
+        self._has_diverged = False
         self._replayed: list[CallRecord] = []
 
     def may_answer(self, recording: Interaction, *, runs_anyway: bool) -> bool:
         """Whether a recording that matches may be used. `runs_anyway` is for `run_tools`."""
         if runs_anyway:  # Its result is good for as long as the run is the recorded one.
-            return not self._has_diverged
+            return not (self._has_diverged or self.are_real)
         if self._is_rerun and recording.request.method == "MCP":
             return False  # What the server says of itself may have changed too.
         return not (self.are_real and touches_state(recording.request))

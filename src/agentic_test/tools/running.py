@@ -139,7 +139,8 @@ class RunTools:
         index = self._recorder.lookup.index
         for number in reversed(range(len(index.recordings))):
             last = index.recordings[number]
-            if isinstance(last, HttpExchange) and not last.purpose and last.request.route.generates:
+            is_agents = last.purpose in ("", "teardown")
+            if isinstance(last, HttpExchange) and is_agents and last.request.route.generates:
                 reply = last.observed().reply
                 return number not in index.used or reply is None or bool(reply.asks)
         return True
