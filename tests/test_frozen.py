@@ -1,6 +1,7 @@
 """Files as each format version wrote them. They are never rewritten, and must always open."""
 
 import asyncio
+import runpy
 import shutil
 from decimal import Decimal
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 import httpx
 import msgspec
 import pytest
+from support import frozen_agent
 from support.command import ROOT, command, copy_shop, report, write
 from support.frozen_agent import Ticket, bill, whole_agent
 
 from agentic_test import (
+    CassetteMismatchError,
     EvalCase,
     EvalCheck,
     EvalSuite,
@@ -109,6 +112,19 @@ def test_tools_mcp_and_a_websocket_replay(name):
     cassette.verify_exhausted()
     ticket = Ticket("lost", Decimal("19.90"), b"\xff\xd8")
     assert results == [ticket, "no subject", "counted", "Hello."]
+
+
+def test_a_fingerprint_still_fits_its_function_and_no_other(monkeypatch):
+    def claim():
+        tools = "support.frozen_agent:file_claim"
+        with use_cassette(FROZEN / "fingerprints-3.json", mode="replay", tools=tools):
+            return frozen_agent.file_claim("lost").subject
+
+    assert claim() == "lost"
+    write("edited.py", "def file_claim(subject): return None")
+    monkeypatch.setattr(frozen_agent, "file_claim", runpy.run_path("edited.py")["file_claim"])
+    with pytest.raises(CassetteMismatchError, match="stale"):
+        claim()
 
 
 def test_a_take_replays_with_its_durations():

@@ -230,6 +230,28 @@ def test_renew_accepts_an_edit_and_the_diff_shows_it_until_the_tool_runs_again()
     assert "renewed" not in Path("a.json").read_text()
 
 
+@pytest.mark.parametrize(
+    ("imports", "call"), [("from sums import twice", "twice"), ("import sums", "sums.twice")]
+)
+def test_renew_follows_code_that_has_moved_to_another_module(imports, call):
+    run()
+    write("sums.py", "def twice(n): return n * 2")
+    write("prices.py", f"{imports}\ndef price(item): return {call}(len(item))")
+    assert command("cassette", "renew").returncode == 0 and run() == ("6", False)
+    replace_in("sums.py", "* 2", "* 3")
+    with pytest.raises(CassetteMismatchError, match="twice changed"):
+        run()
+
+
+def test_a_new_override_of_a_method_that_the_tool_ran_is_a_change():
+    classes = "class Base:\n    def total(self): return 6\nclass Shop(Base):\n    pass\n"
+    write("prices.py", classes + "def price(item): return Shop().total()")
+    run()
+    replace_in("prices.py", "pass", "def total(self): return undefined")
+    with pytest.raises(CassetteMismatchError, match=r"now uses prices\.py:Shop\.total"):
+        run()
+
+
 def test_renew_follows_a_rename_and_refuses_what_it_cannot_read(monkeypatch):
     run()
     before = Path("a.json").read_text()

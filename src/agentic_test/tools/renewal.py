@@ -1,6 +1,7 @@
 """Renew the fingerprints of recorded tools offline, after an edit that the user calls harmless."""
 
-from collections.abc import Iterator
+import builtins
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -41,17 +42,31 @@ def _successors(stored: Fingerprint, sources: Sources) -> list[tuple[str, Defini
     return renamed or [pair for pair in named if pair[1].name == stored.name] or named
 
 
-def _with_helpers(file: str, function: Definition, sources: Sources) -> Iterator[Fingerprint]:
-    """A function, and those in its file that it names: the edit may have made or renamed one."""
-    functions = [function]
-    for one in functions:
-        yield sources.fingerprint(file, one)
-        for name, attribute in one.reads:
-            wanted = name
-            if name in ("self", "cls"):
-                wanted = f"{one.name.rpartition('.')[0]}.{attribute}"
-            named = definitions_in(file, last_name(wanted))
-            functions += [new for new in named if new.name == wanted and new not in functions]
+def _named_by(
+    file: str, function: Definition, sources: Sources
+) -> Iterator[tuple[str, Definition]]:
+    """The project's functions that a function names, each with its file."""
+    for name, attribute in function.reads:
+        wanted = name
+        if name in ("self", "cls"):
+            wanted = f"{function.name.rpartition('.')[0]}.{attribute}"
+        beside = [one for one in definitions_in(file, last_name(wanted)) if one.name == wanted]
+        yield from ((file, one) for one in beside)
+        if not (beside or hasattr(builtins, name)):  # It is imported, or it is a module's.
+            imported = Fingerprint("", sources.fingerprint(file, function).file, attribute or name)
+            yield from (
+                pair for pair in sources.anywhere(imported) if pair[1].name == imported.name
+            )
+
+
+def _with_helpers(file: str, function: Definition, sources: Sources) -> Iterable[Fingerprint]:
+    """A function, and those that it names: the edit may have made, moved or renamed one."""
+    found, waiting = set[Fingerprint](), [(file, function)]
+    for pair in waiting:
+        if (fingerprint := sources.fingerprint(*pair)) not in found:
+            found.add(fingerprint)
+            waiting += _named_by(*pair, sources)
+    return found
 
 
 def _renewed(entry: object, changed: list[Fingerprint], sources: Sources) -> dict[str, list[str]]:
