@@ -9,25 +9,24 @@ import multiprocessing.process
 import os
 import re
 import subprocess
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.handler import ModelCallHandler
-from agentic_test.patching import CallPatch, Patcher
+from agentic_test.patching import CallPatch, Original, Patcher
 from agentic_test.project.settings import find_project
 from agentic_test.proxy.server import Proxy, running_proxy
 from agentic_test.redaction import credentials
 from agentic_test.wire import interception, scope
+from agentic_test.wire.adapters import processes
 from agentic_test.wire.bodies import BytesBody
 from agentic_test.wire.calls import Call, Layer, is_sending
 from agentic_test.wire.messages import Response, StubResponse, without_transit_headers
 from agentic_test.wire.patch_table import check_module
 
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(\w++)=["']?([^\s"';&|]+)""")
-_lock = threading.Lock()
 # A process that set-up starts goes on into the tests, and its calls go to their cassettes.
 _for_lasting_children = ExitStack()
 
@@ -82,9 +81,7 @@ def _popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if children := _innermost():
         bound = inspect.signature(init).bind(*args, **kwargs)
         given = bound.arguments.get("env")
-        environment = dict(os.environ)
-        if given is not None:
-            environment = {os.fsdecode(k): os.fsdecode(v) for k, v in given.items()}
+        environment = processes.as_text(os.environ if given is None else given)
         credentials.note_child(environment)
         note_assignments(bound.arguments.get("args"))
         bound.arguments["env"] = {**environment, **children.proxy.variables(environment)}
@@ -92,58 +89,20 @@ def _popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     init(*args, **kwargs)
 
 
-class _Variables:
-    """Sets variables in the process that unpickles it, which a fork server may have started."""
-
-    def __init__(self, values: dict[str, str]) -> None:
-        self._values = values
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _set_variables, (self._values,)
-
-
-def _set_variables(values: dict[str, str]) -> None:
-    os.environ.update(values)
-
-
-@contextmanager
-def _for_new_processes(values: dict[str, str]) -> Iterator[None]:
-    """Change what a new process inherits, and not `os.environ`, which our own clients read."""
-    with _lock:
-        try:
-            for name, value in values.items():
-                os.putenv(name, value)
-            yield
-        finally:
-            for name in values:
-                if name in os.environ:
-                    os.putenv(name, os.environ[name])
-                else:
-                    os.unsetenv(name)
-
-
-def _start(start: Callable[[Any], None], process: Any) -> None:
+def _start(start: Original, process: Any) -> Any:
     if (children := _innermost()) is None:
         return start(process)
     check_module("multiprocessing.context")
-    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-    if method == "fork":
+    if processes.start_method(process) == "fork":
         return start(process)
     values = children.proxy.variables(os.environ)
-    # It must be unpickled first: importing the target's module may make a client.
-    process.__dict__ = {"_agentic_test_variables": _Variables(values), **vars(process)}
-    # A fork server outlives the block, and must not keep the variables.
-    with _for_new_processes(values if method == "spawn" else {}):
-        return start(process)
+    return processes.start_with_variables(start, process, values, "_agentic_test_variables")
 
 
 def _system(system: Callable[[Any], int], command: Any) -> int:
     if _innermost() is None:
         return system(command)
-    code = subprocess.call(command, shell=True)
-    if os.name == "nt":
-        return code
-    return code << 8 if code >= 0 else -code  # The form of a wait status.
+    return processes.system_through_popen(command)
 
 
 _PATCHER = Patcher(

@@ -18,7 +18,8 @@ from agentic_test.wire.patch_table import real_class
 _lock = threading.RLock()
 
 
-def _as_text(environment: Mapping[Any, Any]) -> dict[str, str]:
+def as_text(environment: Mapping[Any, Any]) -> dict[str, str]:
+    """An environment whose names and values may have been given as bytes."""
     return {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
 
 
@@ -49,7 +50,7 @@ def _with_env(start: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _changed(given: Any) -> Any:
-    environment = _as_text(os.environ if given is None else given)
+    environment = as_text(os.environ if given is None else given)
     if changes := _changes(environment):
         return environment | changes
     return given
@@ -62,6 +63,11 @@ def _spawn(spawn: Original, path: Any, argv: Any, env: Any, **options: Any) -> A
 def _system(system: Original, command: Any) -> Any:
     if not _changes(os.environ):
         return system(command)
+    return system_through_popen(command)
+
+
+def system_through_popen(command: Any) -> int:
+    """Like `os.system`, whose child's environment we could not change."""
     code = subprocess.call(command, shell=True)
     if os.name == "nt":
         return code
@@ -103,11 +109,23 @@ def _set_variables(values: dict[str, str]) -> None:
 def _start(start: Original, process: Any) -> Any:
     if not (values := _changes(os.environ)):
         return start(process)
-    # It must be unpickled first: importing the target's module may make a client.
-    process.__dict__ = {"_agentic_test_keys": _Variables(values), **vars(process)}
-    # A forked child keeps our handlers. A fork server outlives the block, and must not keep this.
+    return start_with_variables(start, process, values, "_agentic_test_keys")
+
+
+def start_method(process: Any) -> str:
+    """How multiprocessing will start a process."""
     method = getattr(process, "_start_method", None)
-    if (method or sys.modules["multiprocessing"].get_start_method()) != "spawn":
+    return str(method or sys.modules["multiprocessing"].get_start_method())
+
+
+def start_with_variables(
+    start: Original, process: Any, values: dict[str, str], attribute: str
+) -> Any:
+    """Start a process with these variables. Each caller keeps them in its own `attribute`."""
+    # It must be unpickled first: importing the target's module may make a client.
+    process.__dict__ = {attribute: _Variables(values), **vars(process)}
+    # A forked child keeps our handlers. A fork server outlives the block, and must not keep this.
+    if start_method(process) != "spawn":
         return start(process)
     with _inherited(values):
         return start(process)
