@@ -11,7 +11,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
-from agentic_test.cassette.interactions import Contents, Invocation, ToolEnding, ToolRun
+from agentic_test.cassette.interactions import Contents, Invocation, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import (
@@ -22,12 +22,11 @@ from agentic_test.errors import (
 )
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.settings import find_project
-from agentic_test.tools import graphs, typed_values
+from agentic_test.tools import endings, graphs
 from agentic_test.tools.arguments import Arguments
-from agentic_test.tools.call_ids import call_id_of, own_call_id, with_call_id
+from agentic_test.tools.call_ids import call_id_of, own_call_id
 from agentic_test.tools.conversations import Conversations
 from agentic_test.tools.copies import copies_taken_over
-from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.tools.fingerprints import ToolFingerprints
 from agentic_test.tools.namesakes import DEFINED_IN, Namesakes, source_of
 from agentic_test.tools.running import RunTools
@@ -40,7 +39,7 @@ from agentic_test.tools.targets import (
     name_in,
 )
 from agentic_test.tools.timeouts import Timeouts, Watch, is_cancellation
-from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError, Untyped
+from agentic_test.tools.typed_values import UnstorableError, Untyped
 from agentic_test.tools.unseen import UnseenTools
 from agentic_test.wire import interception, queued_work, scope, tool_dispatch
 from agentic_test.wire.bodies import JsonBody
@@ -296,18 +295,12 @@ class ToolRecorder(Handler, ToolHandler):
             )
         if recording.ending == "runs":
             return self._allow_to_run(use, recording)
-        stored, ending = recording.result, recording.ending
+        ending = recording.ending
         if ending == "cancelled" and (self._recorder.lookup.stored or Contents([])).incomplete:
-            raise self._not_replayable(use, "it was cancelled in a run that did not finish")
-        if recording.call_id and call_id_of(use) not in ("", recording.call_id):
-            stored = with_call_id(stored, recording.call_id, call_id_of(use))
-        try:
-            if ending == "raised":
-                result: Any = rebuild_error(stored)
-            else:
-                result = graphs.without_references(typed_values.rebuild(stored), use)
-        except NotRebuiltError as error:
-            raise self._not_replayable(use, str(error)) from None
+            raise endings.not_replayable(
+                self._recorder, use, "it was cancelled in a run that did not finish"
+            )
+        result = endings.rebuilt(self._recorder, use, ending, endings.result_for(use, recording))
 
         def answer() -> Any:
             if ending == "cancelled":
@@ -324,12 +317,6 @@ class ToolRecorder(Handler, ToolHandler):
         if recording.delay:
             use.delay = recording.delay, self._ended
 
-    def _not_replayable(self, use: ToolUse, reason: str) -> CassetteError:
-        return CassetteError(
-            f"The result of {use.name} in {self._recorder.name} cannot be replayed: {reason}. "
-            f"To record it again: {self._recorder.wording.record_command()}"
-        )
-
     def _allow_to_run(self, use: ToolUse, recording: ToolRun) -> None:
         """Raise unless a tool that is stored without a result may run."""
         # An older release stored a pause so, and then the call that resumed it.
@@ -337,7 +324,7 @@ class ToolRecorder(Handler, ToolHandler):
         if not recording.source and any("(resumed with)" in r.request.body.fields for r in runs):
             self._pauses.note(use)
         elif use.function or self._selection.names_exactly(use.name):
-            raise self._not_replayable(use, "it was not recorded whole")
+            raise endings.not_replayable(self._recorder, use, "it was not recorded whole")
         elif not is_of_a_framework(function_of(use)):
             raise _must_choose(use.name)
 
@@ -400,7 +387,7 @@ class ToolRecorder(Handler, ToolHandler):
                 self._recorder.fail(_must_choose(use.name))
             return
         try:
-            ending, stored = self._ending(use, result, error)
+            ending, stored = endings.ending_of(self._recorder, use, result, error)
         except UnstorableError as kind:
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(
@@ -409,23 +396,11 @@ class ToolRecorder(Handler, ToolHandler):
                     f"values, dataclasses or pydantic models, or {remedy}."
                 )
             ) from None
-        if (call_id := call_id_of(use)) and with_call_id(stored, call_id, "") != stored:
-            run = replace(run, call_id=call_id)
-        self._complete(replace(run, ending=ending, result=stored), call, running)
-
-    def _ending(
-        self, use: ToolUse, result: Any, error: BaseException | None
-    ) -> tuple[ToolEnding, Any]:
-        """How a tool has ended, and what to store of that. Raises UnstorableError."""
-        store = partial(typed_values.store_checked, redactor=self._recorder.redactor)
-        if question := graphs.question_in(error):
+        if ending == "paused":
             self._pauses.note(use)
-            return "paused", store(graphs.with_references(question, use))
-        if isinstance(error, Exception):
-            return "raised", store_checked_error(error)
-        if error:
-            return "cancelled", None
-        return "returned", store(graphs.with_references(result, use))
+        if endings.holds_call_id(stored, use):
+            run = replace(run, call_id=call_id_of(use))
+        self._complete(replace(run, ending=ending, result=stored), call, running)
 
     def _warn_of_misspellings(self) -> None:
         log = self._recorder.tool_log

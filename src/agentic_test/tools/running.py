@@ -12,11 +12,10 @@ from agentic_test.cassette.interactions import HttpExchange, ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatchError
 from agentic_test.redaction.credentials import REDACTED
-from agentic_test.tools import graphs, typed_values
-from agentic_test.tools.call_ids import call_id_of, with_call_id
-from agentic_test.tools.errors import rebuild_error, store_checked_error
+from agentic_test.tools import endings
+from agentic_test.tools.call_ids import call_id_of
 from agentic_test.tools.targets import ToolSelection, function_of, name_in
-from agentic_test.tools.typed_values import NotRebuiltError, UnstorableError
+from agentic_test.tools.typed_values import UnstorableError
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse
 from agentic_test.wire.tool_dispatch import ToolUse
 
@@ -66,17 +65,14 @@ class RunTools:
     ) -> ToolRun:
         """The run with its ending. If that cannot be stored, replay hands over the real one."""
         try:
-            if error is None:
-                given = graphs.with_references(result, use)
-                stored = typed_values.store_checked(given, self._recorder.redactor)
-                if with_call_id(stored, call_id_of(use) or "\0", "") != stored:
-                    run = replace(run, call_id=call_id_of(use))
-                return replace(run, ending="returned", result=stored)
-            if isinstance(error, Exception) and not graphs.question_in(error):
-                return replace(run, ending="raised", result=store_checked_error(error))
+            ending, stored = endings.ending_of(self._recorder, use, result, error)
         except UnstorableError:
-            pass
-        return replace(run, ending="runs")
+            return replace(run, ending="runs")
+        if ending not in ("returned", "raised"):
+            return replace(run, ending="runs")
+        if ending == "returned" and endings.holds_call_id(stored, use):
+            run = replace(run, call_id=call_id_of(use))
+        return replace(run, ending=ending, result=stored)
 
     def _record(
         self,
@@ -104,9 +100,7 @@ class RunTools:
         if isinstance(error, AgenticTestError):
             raise error
         recorder = self._recorder
-        real, stored = self._ended(use, run, result, error), recording.result
-        if recording.call_id and call_id_of(use):
-            stored = with_call_id(stored, recording.call_id, call_id_of(use))
+        real, stored = self._ended(use, run, result, error), endings.result_for(use, recording)
         with recorder.failing_on_error():
             redacted = real.with_redacted_result(recorder.redactor()).result
             # The agent must not go on from a placeholder, and write that into a file.
@@ -149,20 +143,15 @@ class RunTools:
         self, use: ToolUse, ending: str, stored: Any, real_error: Exception | None
     ) -> tuple[Any, Exception | None]:
         """The recorded result or error. Raises if the real tool has ended in the other way."""
-        name, command = self._recorder.name, self._recorder.wording.record_command()
         if (ending == "raised") != (real_error is not None):
+            name, command = self._recorder.name, self._recorder.wording.record_command()
             now = "returned" if real_error is None else f"raised {type(real_error).__name__}"
             raise CassetteMismatchError(
                 f"The tool {use.name} has {now}, but it {ending} when {name} was recorded. If the "
                 f"change is intended, record the cassette again: {command}",
                 cause=f"`{use.name}` has {now}, and not as it was recorded",
             )
-        try:
-            if ending == "raised":
-                return None, rebuild_error(stored)
-            return graphs.without_references(typed_values.rebuild(stored), use), None
-        except NotRebuiltError as problem:
-            raise CassetteError(
-                f"The result of {use.name} in {name} cannot be replayed: {problem}. To record it "
-                f"again: {command}"
-            ) from None
+        recorded = endings.rebuilt(self._recorder, use, ending, stored)
+        if ending == "raised":
+            return None, recorded
+        return recorded, None
