@@ -9,7 +9,6 @@ credential ends with its number of words, as in " words=1".
 """
 
 import json
-import marshal
 import os
 import re
 import zlib
@@ -24,6 +23,7 @@ from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord
 from agentic_test.cassette.interactions import AnyRequest, HttpExchange, Interaction
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.redactor import Redactor
+from agentic_test.redaction.responses import deep_copy
 from agentic_test.redaction.streamed_text import Slot, find_texts
 from agentic_test.redaction.values import Secrets
 from agentic_test.wire.bodies import JsonBody, StreamBody
@@ -291,9 +291,9 @@ def with_current_paths(
 def _copy(exchange: HttpExchange) -> HttpExchange:
     body = exchange.response.body
     if isinstance(body, StreamBody):
-        body = replace(body, events=marshal.loads(marshal.dumps(list(body.events), 2)))
+        body = replace(body, events=deep_copy(list(body.events)))
     elif isinstance(body, JsonBody):
-        body = JsonBody(marshal.loads(marshal.dumps(body.value, 2)))
+        body = JsonBody(deep_copy(body.value))
     return replace(exchange, response=replace(exchange.response, body=body))
 
 

@@ -138,8 +138,10 @@ class Lookup:
         self.read()
         self.shared = None
         if options.shared and self.mode is not CassetteMode.LIVE:
-            new = SharedCassette(options.shared, options)
-            self.shared = self.run.part(SharedCassettes).setdefault(options.shared, new)
+            known = self.run.part(SharedCassettes)
+            if options.shared not in known:
+                known.setdefault(options.shared, SharedCassette(options.shared, options))
+            self.shared = known[options.shared]
         # With orphans the error waits for the first request, which shows the file to name in it.
         if (
             self.lacks_file

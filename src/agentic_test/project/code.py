@@ -229,17 +229,18 @@ def _compiled(value: object) -> object:
     return value
 
 
-def _code_in(code: CodeType) -> Iterator[CodeType]:
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """A code object, followed by all those inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code_in(constant)
+            yield from code_in(constant)
 
 
 @lru_cache(maxsize=16)
 def _compile(source: bytes) -> list[CodeType]:
     with _parsing, warnings.catch_warnings(action="ignore"):
-        return list(_code_in(compile(source, "", "exec", dont_inherit=True)))
+        return list(code_in(compile(source, "", "exec", dont_inherit=True)))
 
 
 def was_edited_after_import(code: CodeType) -> bool:

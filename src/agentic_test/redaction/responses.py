@@ -53,7 +53,8 @@ def redacted_body(
     return _as_values(body, dialect, redactor, TOP_LEVEL)
 
 
-def _deep_copy(value: Any) -> Any:
+def deep_copy(value: Any) -> Any:
+    """A copy of a JSON value that shares no list or dict with it."""
     return marshal.loads(marshal.dumps(value, 2))
 
 
@@ -67,10 +68,10 @@ def _as_values(
         return BytesBody(redactor.secrets.scrub_bytes(body.data))
     original = body.value
     if isinstance(body, StreamBody):
-        value = redact_events(_deep_copy(original), dialect.delta_fields, position, redactor)
+        value = redact_events(deep_copy(original), dialect.delta_fields, position, redactor)
     elif isinstance(original, list) and not position.is_user_data:
         # A JSON list from a provider is a stream that was sent in one piece.
-        events = [{"data": item} for item in _deep_copy(original)]
+        events = [{"data": item} for item in deep_copy(original)]
         value = [e["data"] for e in redact_events(events, dialect.delta_fields, position, redactor)]
     else:
         value = redactor.value(original, position)

@@ -5,10 +5,11 @@ name, so moving a function changes nothing.
 """
 
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+from itertools import islice
+from types import FunctionType
 
 from agentic_test.cassette.interactions import ToolRun
+from agentic_test.project.code import code_in
 from agentic_test.tools.copies import are_copies
 from agentic_test.tools.targets import find_imported, functions_in
 
@@ -18,13 +19,6 @@ DEFINED_IN = "(defined in)"
 def source_of(function: FunctionType) -> str:
     """Where a function is defined, as "module:name"."""
     return f"{function.__module__}:{function.__code__.co_qualname}"
-
-
-def _names_inside(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant.co_qualname
-            yield from _names_inside(constant)
 
 
 def _is_another_tool(source: str, function: FunctionType) -> bool:
@@ -37,7 +31,8 @@ def _is_another_tool(source: str, function: FunctionType) -> bool:
     is_same_file = getattr(sys.modules.get(module), "__file__", "") == function.__code__.co_filename
     if is_same_file and name == function.__code__.co_qualname:
         return False
-    return any(name in _names_inside(outer.__code__) for outer in functions)
+    nested = (code for outer in functions for code in islice(code_in(outer.__code__), 1, None))
+    return any(code.co_qualname == name for code in nested)
 
 
 class Namesakes:
