@@ -46,7 +46,7 @@ from .errors import SettingsError as SettingsError
 from .errors import TrialStoppedError as TrialStoppedError
 from .evals.agent_run import AgentRun as AgentRun
 from .evals.agent_run import Turn as Turn
-from .evals.agents import AgentResult as AgentResult
+from .evals.agents.conversation import AgentResult as AgentResult
 from .evals.cases import EvalCase as EvalCase
 from .evals.checks.catalogue import EvalCheck as EvalCheck
 from .evals.checks.catalogue import require as require

@@ -8,6 +8,7 @@ from agentic_test.api.take import Take
 from agentic_test.dialects.conversation import Usage
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.evals.executor import Executor
+from agentic_test.evals.messages import EarlierMessage
 from agentic_test.project.schema import Node
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import ModelCall, Trace
@@ -59,7 +60,7 @@ class AgentRun:
     """The conversation so far, with the model calls behind it.
 
     `error` says why the agent stopped, if it did. `duration` is the agent's own time in seconds.
-    `vars`, `reference` and `tags` are those of the case.
+    `vars`, `reference`, `tags` and `history` are those of the case.
     """
 
     trace: Trace
@@ -70,6 +71,7 @@ class AgentRun:
     vars: dict[str, Any] = field(default_factory=dict)
     reference: Any = None
     tags: tuple[str, ...] = ()
+    history: tuple[EarlierMessage, ...] = ()
 
     @property
     def _last_turn(self) -> Turn | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack
 
 from agentic_test.branching.faulted_tests import HAZARDS, SilentHazard
-from agentic_test.evals.agents import SimulatedUser
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.judging.configured import configured_model
 from agentic_test.evals.judging.models import LanguageModel

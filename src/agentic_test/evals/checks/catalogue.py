@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from agentic_test.api.reading import checking
 from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
-from agentic_test.evals.agents import text_of
+from agentic_test.evals.agents.conversation import text_of
 from agentic_test.evals.checks import answer, judged, limits, metrics, tools
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.checks.trajectory import Trajectory

@@ -24,15 +24,11 @@ from agentic_test.errors import (
     TrialStoppedError,
 )
 from agentic_test.evals.agent_run import AgentRun, AttemptContext, Turn, status_of
-from agentic_test.evals.agents import (
-    AgentResult,
-    AgentUnreachableError,
-    Send,
-    SimulatedUser,
-    build_deps,
-    converse,
-    text_of,
-)
+from agentic_test.evals.agents.conversation import AgentResult, Conversation, text_of
+from agentic_test.evals.agents.functions import build_deps
+from agentic_test.evals.agents.kinds import converse
+from agentic_test.evals.agents.remote import AgentUnreachableError
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.bans import Ban
@@ -44,6 +40,7 @@ from agentic_test.evals.execution.take_rules import cause_of, without_agent_as_t
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
+from agentic_test.evals.messages import UserMessage
 from agentic_test.evals.results.records import (
     CheckResult,
     ErrorKind,
@@ -111,7 +108,7 @@ class Attempt:
         self.run.reference, self.run.tags = case.reference, tuple(case.tags)
         self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
         self._take: Take | None = None
-        self._send: Send | None = None
+        self._conversation: Conversation | None = None
         self._checks: list[CheckResult] = []
         self._durations: Durations | None = None
         # A cassette's error that reached us, and that the take may not know of.
@@ -295,9 +292,11 @@ class Attempt:
         output = None
         try:
             with monitor.timing():
-                if self._send is None:
-                    self._send = yield from self._start()
-                output = yield from self._executor.calling(self._send, message)
+                if self._conversation is None:
+                    self._conversation = yield from self._start()
+                output = yield from self._executor.calling(
+                    self._conversation.say, UserMessage(message)
+                )
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except OutOfTime:
@@ -309,16 +308,16 @@ class Attempt:
         if not run.error:
             run.turns.append(self._turn(message, output))
 
-    def _start(self) -> Resumable[Send]:
+    def _start(self) -> Resumable[Conversation]:
         agent, deps = self._agent.target, self._agent.deps
         if self._agent.is_factory:
             agent = yield from self._executor.calling(agent)
         if callable(deps):
             deps = yield from self._executor.calling(build_deps, deps, self.run.vars)
-        send = converse(agent, self.run, deps)
-        if inspect.iscoroutinefunction(send):
+        conversation = converse(agent, self.run, deps)
+        if inspect.iscoroutinefunction(conversation.say):
             self._executor.release_thread()
-        return send
+        return conversation
 
     def _note_error(self, error: BaseException) -> None:
         self._outage = self.monitor.last_outage()

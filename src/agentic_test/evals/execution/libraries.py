@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from agentic_test.evals.agents import SimulatedUser
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.checks.check import Check, libraries_of
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from agentic_test.cassette.options import Arguments, Options, resolve_options
 from agentic_test.errors import SettingsError
-from agentic_test.evals.agents import CommandAgent
+from agentic_test.evals.agents.remote import CommandAgent
 from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.variants import ModelChoice
 from agentic_test.project.settings import Project

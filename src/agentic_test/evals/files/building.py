@@ -7,7 +7,9 @@ from typing import Any
 from agentic_test.cassette.options import Options, resolve_options
 from agentic_test.cassette.transaction import Transaction
 from agentic_test.errors import SettingsError
-from agentic_test.evals.agents import CommandAgent, SimulatedUser, check_agent
+from agentic_test.evals.agents.kinds import check_agent
+from agentic_test.evals.agents.remote import CommandAgent
+from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner
