@@ -186,6 +186,15 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
     return _Read(observed_calls, calls, problems)
 
 
+class TraceMark(NamedTuple):
+    """A moment in a trace, for `Trace.since`. Each field counts what there was before it."""
+
+    observed: int
+    steps: int
+    runs: int
+    uses: int
+
+
 class Trace:
     """The model calls of a run. It grows while the run goes on, and is read on first use."""
 
@@ -275,6 +284,26 @@ class Trace:
         """Whether the last request to a provider got no response, or an error."""
         seen = [one for one in self._source() if not (one.gap or one.is_service_call)]
         return any(not observed.answered for observed in seen[-1:])
+
+    def mark(self) -> TraceMark:
+        """This moment, for `since`."""
+        read, log = self._read(), self._tool_log
+        return TraceMark(len(read.observed), len(read.calls), len(log.runs), len(log.hidden_calls))
+
+    def since(self, mark: TraceMark) -> "Trace":
+        """The model calls and the runs of tools after a moment. It does not grow.
+
+        A tool call that was asked for before the moment, and ran after it, is among them.
+        """
+        read = self._read()
+        log = self._tool_log.copy()
+        log.hidden_calls = log.hidden_calls[mark.uses :]
+        observed = read.observed[mark.observed :]
+        part = Trace(lambda: observed, log)
+        part._last_read = _Read(observed, read.calls[mark.steps :], _read_calls(observed).problems)
+        part._changes_marked = log.changes
+        part.is_imported, part._redact = self.is_imported, self._redact
+        return part
 
     def snapshot(self) -> "Trace":
         """A copy that no longer grows, and that keeps no cassette or handler in memory."""
