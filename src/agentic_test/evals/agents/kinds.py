@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.agents import resumable
+from agentic_test.evals.agents import frameworks, resumable
 from agentic_test.evals.agents.conversation import Conversation
 from agentic_test.evals.agents.functions import WithAsyncFunction, WithFunction, is_async
 from agentic_test.evals.agents.remote import CommandAgent, OverHttp, WithCommand
@@ -14,6 +14,7 @@ _FRAMEWORKS: dict[tuple[str, str], type[Conversation]] = {
     ("pydantic_ai", "Agent"): resumable.PydanticAI,
     ("langgraph", "Pregel"): resumable.LangGraph,
     ("agents", "Agent"): resumable.OpenAIAgents,
+    ("smolagents", "MultiStepAgent"): frameworks.Smolagents,
 }
 
 
