@@ -1,32 +1,18 @@
 """What a case says to its agent: a message with any files, or the answer to a paused turn."""
 
-import base64
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+from agentic_test.evals.attachments import Attachment as Attachment
+from agentic_test.evals.attachments import path_in_project
+from agentic_test.validation_messages import did_you_mean
 
-@dataclass(frozen=True, slots=True)
-class Attachment:
-    """An image or another file in a message. `name` is the file's name, without its folder."""
-
-    name: str
-    media_type: str
-    data: bytes = field(repr=False)
-
-    @property
-    def is_image(self) -> bool:
-        """Whether it is an image."""
-        return self.media_type.startswith("image/")
-
-    @property
-    def base64(self) -> str:
-        """Its content in Base64."""
-        return base64.b64encode(self.data).decode()
-
-    @property
-    def data_url(self) -> str:
-        """Its content as a `data:` URL."""
-        return f"data:{self.media_type};base64,{self.base64}"
+_MESSAGE_KEYS = ("text", "images", "files")
+_ANSWER_KEYS = ("approve", "resume")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +47,74 @@ class Resume:
 
 Answer = Approval | Resume
 Said = UserMessage | Answer
+
+
+def _attachments(key: str, written: Any, folder: Path) -> Iterator[Attachment]:
+    if written is None:
+        return
+    for one in written if isinstance(written, list | tuple) else [written]:
+        if isinstance(one, str):
+            one = Attachment.read(path_in_project(one, folder))
+        elif isinstance(one, os.PathLike):  # Only code can give one, so it may lead anywhere.
+            one = Attachment.read(folder / one)
+        elif not isinstance(one, Attachment):
+            raise ValueError(f'"{key}" must be a path or a list of paths.')
+        if key == "images" and not one.is_image:
+            raise ValueError(
+                f"{one.name} is not an image: it was read as {one.media_type}. Save it as PNG or "
+                'JPEG, or put it under "files".'
+            )
+        yield one
+
+
+def _answer(value: Mapping[str, Any]) -> Answer:
+    if len(value) > 1:
+        keys = " and ".join(f'"{key}"' for key in value)
+        raise ValueError(f"{keys} cannot be in one message. An answer stands by itself.")
+    if "resume" in value:
+        return Resume(value["resume"])
+    if not isinstance(value["approve"], bool):
+        raise ValueError('"approve" must be true or false. For another value, use "resume".')
+    return Approval(value["approve"])
+
+
+def read_said(value: Any, folder: Path) -> Said:
+    """Read a text, `{text, images, files}`, `{approve}` or `{resume}`. Raises ValueError.
+
+    Paths start from `folder`. One that is given as text must stay in the project.
+    """
+    if isinstance(value, Said):
+        return value
+    if isinstance(value, str):
+        return UserMessage(value)
+    known = (*_MESSAGE_KEYS, *_ANSWER_KEYS)
+    if not isinstance(value, Mapping):
+        raise ValueError(
+            f"a message must be a text or a mapping with {', '.join(known)}, and not of the type "
+            f"{type(value).__name__}."
+        )
+    for key in value:
+        if key not in known:
+            hint = did_you_mean(str(key), known) or f" The keys are: {', '.join(known)}."
+            raise ValueError(f'a message has no key "{key}".{hint}')
+    if any(key in value for key in _ANSWER_KEYS):
+        return _answer(value)
+    text = "" if value.get("text") is None else value["text"]
+    if not isinstance(text, str):
+        raise ValueError('"text" must be a text. Put it in quotes.')
+    attached = [
+        one for key in ("images", "files") for one in _attachments(key, value.get(key), folder)
+    ]
+    if not (text.strip() or attached):
+        raise ValueError("a message needs a text, an image or a file.")
+    return UserMessage(text, tuple(attached))
+
+
+def text_of_said(said: Said) -> str:
+    """What was said, as a transcript has it. A file appears by its name."""
+    if isinstance(said, Approval):
+        return "(approved)" if said.approved else "(denied)"
+    if isinstance(said, Resume):
+        return f"(resumed with {json.dumps(said.value, ensure_ascii=False, default=str)})"
+    names = [f"({'image' if a.is_image else 'file'}: {a.name})" for a in said.attachments]
+    return " ".join(filter(None, [said.text, *names]))

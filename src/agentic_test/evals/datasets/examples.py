@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import Any, Literal, Unpack
 from pydantic import BaseModel
 
 from agentic_test.errors import InputError
+from agentic_test.evals.attachments import path_in_project
 from agentic_test.evals.cases import CaseOptions, EvalCase, only_checks
 from agentic_test.evals.checks.answer import AnswerContains, Contains
 from agentic_test.evals.checks.check import (
@@ -69,6 +71,12 @@ def column_named(written: Any) -> str | None:
     if isinstance(written, str) and "{{" not in written:
         return written
     return whole_column(written)
+
+
+def _is_earlier_message(value: Any) -> bool:
+    if not (isinstance(value, dict) and value.keys() == {"role", "content"}):
+        return False
+    return value["role"] in ("user", "assistant") and isinstance(value["content"], str)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +152,39 @@ class Example:
         if not (items := [item for item in items if not is_blank(item)]):
             raise self._empty_error(column, user)
         return items
+
+    def paths(self, column: str) -> list[str]:
+        """The files that a cell names, from the dataset's folder. An empty cell names none."""
+
+        def read(cell: Any) -> list[str]:
+            if self.is_missing(cell):
+                return []
+            if isinstance(cell, str) and (items := list_in(cell)) is not None:
+                cell = items
+            names = cell if isinstance(cell, list) else [cell]
+            if not all(isinstance(name, str) for name in names):
+                raise ValueError("it must be a path or a list of paths.")
+            return [str(path_in_project(name, self.path.parent.absolute())) for name in names]
+
+        paths: list[str] = self.read(read, column)
+        return paths
+
+    def history(self, column: str) -> list[dict[str, str]]:
+        """The earlier messages in a cell, each with a role and a content."""
+
+        def read(cell: Any) -> list[dict[str, str]]:
+            if self.is_missing(cell):
+                return []
+            messages = structure_in(cell)
+            if not (isinstance(messages, list) and all(map(_is_earlier_message, messages))):
+                raise ValueError(
+                    'a history must be a JSON list such as [{"role": "user", "content": "Hi"}, '
+                    '{"role": "assistant", "content": "Hello"}], with no other roles or keys.'
+                )
+            return messages
+
+        history: list[dict[str, str]] = self.read(read, column)
+        return history
 
     def refuse_doubtful(self, column: str, use: Use) -> None:
         """Raise InputError if a ban could miss what the cell's author meant to forbid."""
@@ -272,6 +313,17 @@ def _with_unique_names(examples: list[Example], *, are_given: bool) -> list[Exam
     return examples
 
 
+def _refuse_promptfoo_checks(path: Path, columns: Iterable[str]) -> None:
+    """Taken as ordinary columns, they would check nothing, and every row could pass."""
+    for column in columns:
+        if re.fullmatch(r"__expected\d*", column.strip(), re.I):
+            raise InputError(
+                f'{shown(path)}: the column "{column.strip()}" holds promptfoo\'s assertions, which '
+                "are not run here. Write them as checks, and rename or delete the column. See "
+                "docs/moving-from-promptfoo-or-deepeval.md."
+            )
+
+
 def read_examples(
     path: Path, used: Collection[str] = (), *, needs_message: bool, reference: str | None = None
 ) -> list[Example]:
@@ -283,6 +335,7 @@ def read_examples(
     known = {*(name for names in ROLES.values() for name in names), *map(column_key, used)}
     rows = read_rows(path, known)
     columns = columns_of(rows)
+    _refuse_promptfoo_checks(path, columns)
     roles: dict[str, Sequence[str]] = {
         r: names for r, names in ROLES.items() if needs_message or r != "message"
     }

@@ -9,6 +9,7 @@ from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.check import as_text
+from agentic_test.evals.messages import Said, text_of_said
 from agentic_test.evals.results.records import CheckResult, NodeRecord, StepRecord, TurnRecord
 from agentic_test.redaction.messages import redact_message
 from agentic_test.redaction.redactor import Redactor
@@ -155,8 +156,9 @@ class Transcript:
         # Each message, with how many model calls and node runs there were before it.
         self._sent: list[tuple[str, int, int]] = []
 
-    def begin_turn(self, message: str) -> None:
-        """Note that a message is about to be sent."""
+    def begin_turn(self, said: Said | str) -> None:
+        """Note that a message or an answer is about to be sent."""
+        message = said if isinstance(said, str) else text_of_said(said)
         self._sent.append((message, self._run.steps, len(self._run.node_runs)))
 
     def used_this_turn(self) -> list[str]:

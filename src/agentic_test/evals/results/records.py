@@ -68,7 +68,7 @@ class CheckResult(Record):
     A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
     it had no evidence. `undecided` says why it could not decide, if so. `unsupported` has the
     claims for which a judge found no support in `evidence`. `not_offered` has the tools that it
-    bans and that no request offered.
+    bans and that no request offered. A `required` one must pass, whatever the threshold.
     """
 
     description: str
@@ -78,6 +78,7 @@ class CheckResult(Record):
     metric: str | None = None
     value: float | None = None
     weight: float = 1
+    required: bool = False
     undecided: Literal["no evidence", "error", "unreadable verdict"] | None = None
     judgement: Judgement | None = None
     unsupported: list[str] = Field(default_factory=list)
@@ -91,8 +92,17 @@ def credit_of(checks: Sequence[CheckResult]) -> float | None:
     return earned / total if (total := sum(check.weight for check in checks)) else None
 
 
+def _is_unmet_requirement(check: CheckResult) -> bool:
+    return check.required and (not check.passed or check.undecided is not None)
+
+
 def checks_pass(checks: Sequence[CheckResult], threshold: float | None) -> bool:
-    """Whether every check with a weight passed, or together they meet the threshold."""
+    """Whether every check with a weight passed, or together they meet the threshold.
+
+    Each required check must pass in either case.
+    """
+    if any(map(_is_unmet_requirement, checks)):
+        return False
     if threshold is None:
         return all(check.passed for check in checks if check.weight)
     if any(check.undecided == "error" and check.weight for check in checks):
@@ -239,7 +249,13 @@ class Trial(Record):
             return list(filter(None, [self.error, self.traceback]))
         if self.passed:
             return []
-        failed = [check.reason for check in self.checks if check.weight and not check.passed]
+        failed = []
+        for check in self.checks:
+            if _is_unmet_requirement(check):
+                verdict = "could not decide" if check.undecided else "failed"
+                failed.append(f"a required check {verdict}: {check.reason}")
+            elif check.weight and not check.passed:
+                failed.append(check.reason)
         if self.threshold is None or (self.credit or 0) >= self.threshold:
             return failed
         return [f"credit {self.credit or 0:.2f} < threshold {self.threshold:g}", *failed]
