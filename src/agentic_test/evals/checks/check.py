@@ -2,12 +2,12 @@
 
 import inspect
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from agentic_test.errors import CassetteError, ModelError
 from agentic_test.evals.agent_run import AgentRun
@@ -82,6 +82,8 @@ class Check(BaseModel):
     shorthand: ClassVar[str | None] = None
     # Whether a list there gives one check for each item.
     repeats: ClassVar[bool] = False
+    # Whether it reads only the last reply, so that `replies` can apply it to the others.
+    reads_reply: ClassVar[bool] = False
 
     @property
     def description(self) -> str:
@@ -109,6 +111,10 @@ class Check(BaseModel):
         """The tools that it forbids."""
         return ()
 
+    def _under_not(self) -> "Check":
+        """The check as a negation examines it. It finds the same, but a ban looks harder."""
+        return self
+
     def load_named(self, resolver: Resolver) -> "Check":
         """For a check in an eval file: the check to run, with whatever it names loaded."""
         return self
@@ -116,6 +122,14 @@ class Check(BaseModel):
     def weighted(self, weight: float) -> "Check":
         """The check with this weight toward a case's threshold. With 0, it only reports."""
         return Weighted(check=self, weight=weight)
+
+    def required(self) -> "Check":
+        """The check as one that must pass, whatever the others earn toward a case's threshold."""
+        return Weighted(check=self, is_required=True)
+
+    def in_last_turn(self) -> "Check":
+        """The check on the latest turn alone: its reply, model calls, tools and time."""
+        return InLastTurn(check=self)
 
     def __invert__(self) -> "Check":
         return Not(check=self)
@@ -130,10 +144,7 @@ class Check(BaseModel):
             bans = list(self._bans())
             if bans and run.calls:
                 not_offered = list({ban.name: None for ban in bans if not ban.is_offered(run)})
-            finding = _finding_of(self, run)
-            for ban in bans:
-                if finding.holds and (why := ban.why_it_cannot_fail(run)):
-                    raise NoEvidence(why)
+            finding = finding_of(self, run)
             reason = finding.seen if finding.holds else self.explain(finding)
             result = CheckResult(
                 description=description,
@@ -177,10 +188,9 @@ class Search(Check):
     _is_negated: bool = False
     _is_in_file: bool = False
 
-    def negated(self) -> Self:
-        """The check as `~check` examines it."""
+    def _under_not(self) -> Self:
         copy = self.model_copy()
-        copy._is_negated = True  # noqa: SLF001
+        copy._is_negated = not self._is_negated  # noqa: SLF001
         return copy
 
     def in_file(self) -> Self:
@@ -236,7 +246,7 @@ def _description_of(check: Check) -> str:
     return description
 
 
-def _finding_of(check: Check, run: AgentRun) -> Finding:
+def finding_of(check: Check, run: AgentRun) -> Finding:
     """What `examine` returns, which in a user's check may be anything."""
     # A user's check may wait for anything. Ours say so themselves when they call out.
     if _is_ours(check):
@@ -252,82 +262,170 @@ def _finding_of(check: Check, run: AgentRun) -> Finding:
         raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
     if finding.value is not None and not 0 <= finding.value <= 1:
         raise ValueError(f"a Finding's value is from 0 to 1, not {finding.value}")
+    if isinstance(check, Search) and bool(holds) != check._is_negated:  # noqa: SLF001
+        for ban in check._bans():  # noqa: SLF001
+            if why := ban.why_it_cannot_fail(run):
+                raise NoEvidence(why)
     return replace(finding, holds=bool(holds))
 
 
-class Not(Check):
-    """The negation of a check."""
+class Composite(Check):
+    """A check made of others. What is asked of it about judges, bans and code goes to them."""
+
+    @property
+    def parts(self) -> Sequence[Check]:
+        """The checks in it, as it examines them."""
+        raise NotImplementedError
+
+    def with_parts(self, change: Callable[[Check], Check]) -> Check:
+        """The same check, made of the changed parts."""
+        raise NotImplementedError
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether a part compares with the case's reference."""
+        return any(getattr(part, "needs_reference", False) for part in self.parts)
+
+    def _bans(self) -> Iterable[Ban]:
+        return [ban for part in self.parts for ban in part._bans()]  # noqa: SLF001
+
+    def _under_not(self) -> Check:
+        return self.with_parts(lambda part: part._under_not())  # noqa: SLF001
+
+    def load_named(self, resolver: Resolver) -> Check:
+        return self.with_parts(lambda part: part.load_named(resolver))
+
+
+class Wrapper(Composite):
+    """A check made of one other."""
 
     check: Check
+
+    @property
+    def parts(self) -> Sequence[Check]:
+        return [self.check]
+
+    def with_parts(self, change: Callable[[Check], Check]) -> Check:
+        changed = change(self.check)
+        copy = self.model_copy(update={"check": without_weight(changed)})
+        if isinstance(changed, Weighted):  # A weight counts only on the outside.
+            return changed.model_copy(update={"check": copy})
+        return copy
+
+
+class Not(Wrapper):
+    """None of these checks holds."""
+
+    key = "not"
 
     @property
     def description(self) -> str:
         return f"not ({self.check.description})"
 
     @property
-    def _negated(self) -> Check:
-        if isinstance(self.check, Search):
-            return self.check.negated()
-        return self.check
-
-    def _bans(self) -> Iterable[Ban]:
-        return self._negated._bans()  # noqa: SLF001
+    def parts(self) -> Sequence[Check]:
+        return [self.check._under_not()]  # noqa: SLF001
 
     def examine(self, run: AgentRun) -> Finding:
-        finding = _finding_of(self._negated, run)
+        finding = finding_of(self.parts[0], run)
         return replace(finding, holds=not finding.holds, score=None, value=None)
 
     def __invert__(self) -> Check:
         return self.check
 
 
-class Weighted(Check):
-    """A check with a weight other than 1."""
+class InLastTurn(Wrapper):
+    """A check on the latest turn alone."""
 
-    check: Check
-    weight: Amount
+    @property
+    def description(self) -> str:
+        return f"in the last turn, {self.check.description}"
+
+    def examine(self, run: AgentRun) -> Finding:
+        return finding_of(self.check, run.last_turn())
+
+    def in_last_turn(self) -> Check:
+        return self
+
+    def __invert__(self) -> Check:
+        return (~self.check).in_last_turn()
+
+    def result(self, run: AgentRun) -> CheckResult:
+        result = self.check.result(run.last_turn())
+        # A turn that ended in an error is not among the turns.
+        turn = f"in turn {max(len(run.turns) + bool(run.error), 1)}"
+        result.description = f"{turn}, {result.description}"
+        result.reason = f"{turn}: {result.reason}"
+        return result
+
+
+class Weighted(Wrapper):
+    """A check with a weight other than 1, or one that is required. It is always outermost."""
+
+    weight: Amount = 1
+    is_required: bool = False
+
+    @model_validator(mode="after")
+    def _counts_if_required(self) -> Self:
+        if self.is_required and not self.weight:
+            raise ValueError("a check with the weight 0 only reports, so it cannot be required.")
+        return self
 
     @property
     def description(self) -> str:
         return self.check.description
 
     def examine(self, run: AgentRun) -> Finding:
-        return _finding_of(self.check, run)
+        return finding_of(self.check, run)
 
-    def load_named(self, resolver: Resolver) -> Check:
-        return self.check.load_named(resolver).weighted(self.weight)
+    def with_parts(self, change: Callable[[Check], Check]) -> Check:
+        changed = change(self.check)
+        if self.weight != 1 or not self.is_required:
+            changed = changed.weighted(self.weight)
+        return changed.required() if self.is_required else changed
 
     def weighted(self, weight: float) -> Check:
-        return self.check.weighted(weight)
+        return Weighted(check=self.check, weight=weight, is_required=self.is_required)
+
+    def required(self) -> Check:
+        return Weighted(check=self.check, weight=self.weight, is_required=True)
+
+    def in_last_turn(self) -> Check:
+        return self.with_parts(lambda check: check.in_last_turn())
 
     def __invert__(self) -> Check:
-        return (~self.check).weighted(self.weight)
+        return self.with_parts(lambda check: ~check)
 
     def result(self, run: AgentRun) -> CheckResult:
-        return self.check.result(run).model_copy(update={"weight": self.weight})
+        counts = {"weight": self.weight, "required": self.is_required}
+        return self.check.result(run).model_copy(update=counts)
+
+
+def checks_in(check: Check) -> Iterator[Check]:
+    """A check and all that it is made of, at any depth."""
+    yield check
+    if isinstance(check, Composite):
+        for part in check.parts:
+            yield from checks_in(part)
 
 
 def is_ban(check: object) -> bool:
-    """Whether a check passes when something is absent."""
-    if isinstance(check, Weighted):
-        return is_ban(check.check)
-    if isinstance(check, Not):
-        return is_ban(check._negated)  # noqa: SLF001
-    return isinstance(check, Search) and check._is_ban  # noqa: SLF001
+    """Whether a check, or a part of it, passes when something is absent."""
+    if not isinstance(check, Check):
+        return False
+    return any(isinstance(one, Search) and one._is_ban for one in checks_in(check))  # noqa: SLF001
 
 
 def runs_own_code(check: Check) -> bool:
     """Whether a check is a user's, or calls a user's function."""
-    fields = [value for _, value in check]
-    inner = any(runs_own_code(value) for value in fields if isinstance(value, Check))
-    return inner or not _is_ours(check) or any(map(callable, fields))
+    return any(
+        not _is_ours(one) or any(callable(value) for _, value in one) for one in checks_in(check)
+    )
 
 
 def libraries_of(check: Check) -> Iterable[str]:
     """The libraries that a check will import on demand."""
-    while isinstance(check, Not | Weighted):
-        check = check.check
-    return check._libraries()  # noqa: SLF001
+    return [name for one in checks_in(check) for name in one._libraries()]  # noqa: SLF001
 
 
 def weight_of(check: Check) -> float:
@@ -375,8 +473,9 @@ def all_calls(run: AgentRun) -> list[ModelCall]:
 
 
 def asked_tools(run: AgentRun) -> list[ToolCall]:
-    """All the calls that the model asked the application to run. Raises like `all_calls`."""
-    return [tool for call in all_calls(run) for tool in call.tool_calls]
+    """All the calls of the application's tools. Raises like `all_calls`."""
+    all_calls(run)
+    return run.trace.tool_calls
 
 
 def as_text(value: Any) -> str:
