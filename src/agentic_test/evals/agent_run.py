@@ -1,22 +1,22 @@
 """`AgentRun`: what an agent did in one attempt. Checks read it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from agentic_test.api.take import Take
 from agentic_test.dialects.conversation import Usage
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.evals.executor import Executor
-from agentic_test.evals.messages import EarlierMessage
+from agentic_test.evals.messages import Answer, EarlierMessage, Said
 from agentic_test.project.schema import Node
 from agentic_test.tools.nodes import NodeWatcher
-from agentic_test.trace.model import ModelCall, Trace
+from agentic_test.trace.model import ModelCall, Trace, TraceMark
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
-Status = Literal["replied", "handed_off", "no_reply"]
+Status = Literal["replied", "handed_off", "no_reply", "paused"]
 
 
 def status_of(reply: str | None) -> Status:
@@ -29,13 +29,33 @@ class Turn:
     """One message to the agent, and how the agent answered it.
 
     `reply` is None if the agent said nothing. `output` is what it returned, before that became
-    text.
+    text. `message` is `said` as text. A paused turn has in `waits_for` what a person is to answer:
+    `{"tool": NAME, "arguments": {...}}` for a tool call, or else the agent's own value.
     """
 
     message: str
     reply: str | None
     status: Status
     output: Any = None
+    said: Said | None = None
+    waits_for: tuple[Any, ...] = ()
+
+    @property
+    def reply_or_silence(self) -> str:
+        """The agent's side of the turn, as a transcript has it."""
+        if self.status == "paused":
+            return f"{self.reply or ''} (paused until a person answers)".lstrip()
+        silence = {"handed_off": "(handed off to a person)", "no_reply": "(no reply)"}
+        return self.reply or silence.get(self.status, "")
+
+
+class _TurnStart(NamedTuple):
+    """How far a run had come when a turn began."""
+
+    trace: TraceMark
+    turns: int
+    node_runs: int
+    duration: float
 
 
 def is_text_of(call: ModelCall, reply: str) -> bool:
@@ -72,6 +92,33 @@ class AgentRun:
     reference: Any = None
     tags: tuple[str, ...] = ()
     history: tuple[EarlierMessage, ...] = ()
+    _turn_start: _TurnStart | None = field(default=None, repr=False)
+    # In the run of one turn: the turns and the number of node runs that it leaves out.
+    _earlier_turns: tuple[Turn, ...] = field(default=(), repr=False)
+    _earlier_node_runs: int = field(default=0, repr=False)
+
+    def begin_turn(self) -> None:
+        """Note that the agent is about to be spoken to. The attempt calls this."""
+        counts = len(self.turns), len(self.node_runs)
+        self._turn_start = _TurnStart(self.trace.mark(), *counts, self.duration or 0)
+
+    def last_turn(self) -> "AgentRun":
+        """The last turn as a run of its own, with only its reply, calls, tools, nodes and time."""
+        if self._earlier_turns:
+            return self
+        if (start := self._turn_start) is None:
+            raise ValueError("only an eval case knows where its last turn began")
+        if not start.turns:
+            return replace(self, history=())
+        return replace(
+            self,
+            trace=self.trace.since(start.trace),
+            turns=self.turns[start.turns :],
+            duration=(self.duration or 0) - start.duration,
+            history=(),
+            _earlier_turns=tuple(self.turns[: start.turns]),
+            _earlier_node_runs=start.node_runs,
+        )
 
     @property
     def _last_turn(self) -> Turn | None:
@@ -91,6 +138,27 @@ class AgentRun:
     def status(self) -> Status | None:
         """How the last turn ended. None if the agent stopped with an error."""
         return self._last_turn.status if self._last_turn else None
+
+    @property
+    def waits_for(self) -> tuple[Any, ...]:
+        """What the last turn waits for, if it is paused."""
+        return self._last_turn.waits_for if self._last_turn else ()
+
+    @property
+    def asked(self) -> str:
+        """What the last reply answers, as a judge is shown it.
+
+        That is the last message, with the case's history before it and any answers after it.
+        """
+        said: list[str] = []
+        for turn in reversed([*self._earlier_turns, *self.turns]):
+            said.insert(0, turn.message)
+            if not isinstance(turn.said, Answer):
+                break
+        if self.history:
+            before = replace(self, turns=self.turns[: -len(said)]).transcript()
+            return f"{before}\n\nUser: " + "\n".join(said)
+        return "\n".join(said)
 
     @property
     def calls(self) -> list[ModelCall]:
@@ -115,7 +183,7 @@ class AgentRun:
     @property
     def node_runs(self) -> list[NodeRun]:
         """The runs of the nodes that the settings name."""
-        return self._context.nodes.runs if self._context.nodes else []
+        return self._context.nodes.runs[self._earlier_node_runs :] if self._context.nodes else []
 
     @property
     def named_nodes(self) -> Mapping[str, Node]:
@@ -134,11 +202,10 @@ class AgentRun:
 
     def transcript(self) -> str:
         """The conversation as text, as a judge is shown it."""
-        silence = {"handed_off": "(handed off to a person)", "no_reply": "(no reply)"}
-        return "\n\n".join(
-            f"User: {turn.message}\n\nAgent: {turn.reply or silence.get(turn.status, '')}"
-            for turn in self.turns
-        )
+        speakers = {"user": "User (earlier)", "assistant": "Agent (earlier)"}
+        earlier = [f"{speakers[message.role]}: {message.content}" for message in self.history]
+        turns = [f"User: {turn.message}\n\nAgent: {turn.reply_or_silence}" for turn in self.turns]
+        return "\n\n".join(earlier + turns)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a sync or async function and return its result. This lets a check use async code."""

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypedDict, Unpack
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from agentic_test.branching.faulted_tests import HAZARDS, SilentHazard
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.checks.check import Check, weight_of
+from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.judging.configured import configured_model
 from agentic_test.evals.judging.models import LanguageModel
+from agentic_test.evals.messages import Answer, EarlierMessage, Said, read_said
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.mocking import read_mocks
 
-Step = str | SimulatedUser | Check
+# A mapping is a message with files or an answer to a paused turn, with any checks of its own.
+Step = str | Said | Mapping[str, Any] | SimulatedUser | Check
+History = Sequence[EarlierMessage | Mapping[str, str]]
 
 
 class CaseOptions(TypedDict, total=False):
@@ -32,6 +37,8 @@ class CaseOptions(TypedDict, total=False):
     fail_on: Sequence[SilentHazard]
     safe_to_repeat: Sequence[str]
     finding: str | None
+    history: History
+    budget: Budget | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +51,11 @@ class EvalCase:
     as `{2: "server_error"}`, make those steps of its take go wrong. It then also fails for the
     outcomes in `fail_on`, apart from the repeats of the tools in `safe_to_repeat`. With a
     `finding`, it fails while a sweep would have that one, and its agent may give up.
+
+    A message may be `{"text": ..., "images": [PATH], "files": [PATH]}`. A paused turn is answered
+    with `{"approve": BOOL}` or `{"resume": VALUE}`. Each may have `"expect": [checks]`, which see
+    only that turn. The conversation starts from `history`, a list of `{"role", "content"}`. Each
+    limit of `budget` replaces the run's.
     """
 
     name: str
@@ -69,17 +81,20 @@ class EvalCase:
     fail_on: Sequence[SilentHazard] = ()
     safe_to_repeat: Sequence[str] = ()
     finding: str | None = None
+    history: History = ()
+    budget: Budget | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ValueError("A case needs a name: it names the case's takes.")
-        if wrong := [step for step in self.steps if not isinstance(step, Step)]:
-            raise TypeError(
-                f'The case "{self.name}" holds {wrong[0]!r}, which is neither text nor a check.'
-            )
-        if not self.steps or isinstance(self.steps[0], Check):
+        steps = [read for step in self.steps for read in self._read_step(step)]
+        object.__setattr__(self, "steps", tuple(steps))
+        object.__setattr__(self, "history", self.earlier_messages)
+        if not isinstance(self.budget, Budget | None):
+            raise TypeError(f'The budget of the case "{self.name}" must be a Budget(...).')
+        if not self.steps or isinstance(self.steps[0], Check | Answer):
             raise ValueError(f'The case "{self.name}" must start with a message.')
-        if all(isinstance(step, str) for step in self.steps):
+        if all(isinstance(step, str | Said) for step in self.steps):
             raise ValueError(f'The case "{self.name}" checks nothing. Add EvalCheck.succeeded().')
         weights = [weight_of(step) for step in self.steps if isinstance(step, Check)]
         if not (any(weights) or any(isinstance(step, SimulatedUser) for step in self.steps)):
@@ -110,9 +125,46 @@ class EvalCase:
 
             object.__setattr__(self, "faults", checked_faults(self.faults))
 
+    def _read_step(self, step: object) -> list[Step]:
+        """The step, or for a mapping what it says and then its checks."""
+        if isinstance(step, str | Said | SimulatedUser | Check):
+            return [step]
+        if not isinstance(step, Mapping):
+            raise TypeError(
+                f'The case "{self.name}" holds {step!r}, which is neither text nor a check.'
+            )
+        try:
+            said = read_said({key: step[key] for key in step if key != "expect"}, Path())
+        except ValueError as error:
+            raise ValueError(f'In a message of the case "{self.name}": {error}') from None
+        return [said, *(check.in_last_turn() for check in only_checks(step.get("expect", ())))]
+
+    @property
+    def earlier_messages(self) -> tuple[EarlierMessage, ...]:
+        """The messages of `history`. Raises ValueError if one is something else."""
+        messages = []
+        for given in self.history:
+            match given:
+                case EarlierMessage():
+                    messages.append(given)
+                case {"role": "user" | "assistant", "content": str(content), **rest} if (
+                    content.strip() and not rest
+                ):
+                    messages.append(EarlierMessage(cast(Any, given["role"]), content))
+                case _:
+                    raise ValueError(
+                        f'The history of the case "{self.name}" holds {given!r:.80}. It is a list '
+                        'of {"role": "user" or "assistant", "content": TEXT}.'
+                    )
+        return tuple(messages)
+
     @classmethod
     def text(
-        cls, name: str, prompt: str, checks: Iterable[Check], **options: Unpack[CaseOptions]
+        cls,
+        name: str,
+        prompt: str | Said | Mapping[str, Any],
+        checks: Iterable[Check],
+        **options: Unpack[CaseOptions],
     ) -> Self:
         """A case with one message, followed by checks."""
         return cls(name, (prompt, *only_checks(checks)), **options)
@@ -121,12 +173,12 @@ class EvalCase:
     def conversation(
         cls,
         name: str,
-        messages: Iterable[str | Check],
+        messages: Iterable[Step],
         checks: Iterable[Check] = (),
         **options: Unpack[CaseOptions],
     ) -> Self:
         """A case with several messages in one conversation. Checks may also come between them."""
-        said = [messages] if isinstance(messages, str) else messages
+        said = [messages] if isinstance(messages, str | Mapping) else messages
         return cls(name, (*said, *only_checks(checks)), **options)
 
     @classmethod
@@ -138,19 +190,22 @@ class EvalCase:
         persona: str = "",
         max_turns: int = 5,
         model: Any = None,
+        reaches_goal: bool = True,
+        approve: bool | None = None,
         checks: Iterable[Check] = (),
         **options: Unpack[CaseOptions],
     ) -> Self:
         """A model plays the user. The case fails if the turns run out before the goal is met.
 
         `model` is a Judge, "provider:model" or a function (system, user) -> text. The default is
-        the setting `model`, or else `judge`.
+        the setting `model`, or else `judge`. With `reaches_goal=False`, the case fails if the goal
+        is met. Each paused turn is answered with `approve`, and without that fails the case.
         """
         if max_turns < 1 or not goal.strip():
             raise ValueError("A simulated user needs a goal and at least one turn.")
         if not isinstance(model := model or configured_model(), LanguageModel):
             model = LanguageModel(model)
-        user = SimulatedUser(model, goal, persona, max_turns)
+        user = SimulatedUser(model, goal, persona, max_turns, reaches_goal, approve)
         return cls(name or goal, (user, *only_checks(checks)), **options)
 
 

@@ -1,35 +1,57 @@
 """`Conversation`: what to implement for a kind of agent, and how an agent's turn ends."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from agentic_test.errors import AgenticTestError
 from agentic_test.evals.agent_run import AgentRun, Status
-from agentic_test.evals.messages import Answer, UserMessage
+from agentic_test.evals.messages import Answer, Attachment, Said, UserMessage
+from agentic_test.redaction.messages import excerpt, safe_to_show
 from agentic_test.trace.nodes import plain
 from agentic_test.wire.jsontext import compact
 
 
+class CannotTakeError(AgenticTestError):
+    """The agent cannot take what the case gives it. The attempt fails with just this message."""
+
+
 @dataclass(frozen=True, slots=True)
 class AgentResult:
-    """Return this from an agent to say how its turn ended: replied, handed_off or no_reply."""
+    """Return this from an agent to say how its turn ended: replied, handed_off, no_reply or paused.
+
+    A paused turn may list in `waits_for` what a person is to answer.
+    """
 
     reply: Any = None
     status: Status | None = None
+    waits_for: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         if self.status not in (None, *get_args(Status)):
             raise ValueError(f"status is one of {', '.join(get_args(Status))}, not {self.status!r}")
+        if not isinstance(self.waits_for, list | tuple):
+            object.__setattr__(self, "waits_for", [self.waits_for])
+        if self.waits_for and self.status != "paused":
+            raise ValueError('waits_for goes only with status="paused".')
 
 
-def history_of(run: AgentRun) -> list[dict[str, str]]:
-    """The case's history and the turns so far, as messages with a `role` and a `content`."""
-    earlier = [{"role": message.role, "content": message.content} for message in run.history]
-    return earlier + [
-        {"role": role, "content": said}
-        for turn in run.turns
-        for role, said in (("user", turn.message), ("assistant", turn.reply))
-        if said is not None
-    ]
+def history_of(
+    run: AgentRun, attached: Callable[[Attachment], Any] | None = None
+) -> list[dict[str, Any]]:
+    """The case's history and the turns so far, as messages with a `role` and a `content`.
+
+    A message with files also has `attachments`, if `attached` gives their form.
+    """
+    messages: list[dict[str, Any]] = [{"role": m.role, "content": m.content} for m in run.history]
+    for turn in run.turns:
+        if isinstance(said := turn.said, UserMessage):
+            messages.append({"role": "user", "content": said.text})
+            if attached and said.attachments:
+                messages[-1]["attachments"] = list(map(attached, said.attachments))
+        if turn.reply is not None:
+            messages.append({"role": "assistant", "content": turn.reply})
+    return messages
 
 
 def text_of(output: Any) -> str | None:
@@ -39,12 +61,22 @@ def text_of(output: Any) -> str | None:
     return output if output and not output.isspace() else None
 
 
+def why_paused(run: AgentRun) -> str:
+    """The start of a message about a paused turn."""
+    if not run.waits_for:
+        return "the agent is paused"
+    return f"the agent is paused for {excerpt(compact(safe_to_show(plain(run.waits_for))))}"
+
+
 class Conversation:
     """One attempt's talk with an agent. Implement `say`, and `resume` if a turn can pause.
 
     Both may be async, and return the agent's output or an `AgentResult`. The agent is to start
-    from `run.history`.
+    from `run.history`. Raise CannotTakeError for a history or an attachment that it cannot take.
     """
+
+    # Whether a plain message can follow a paused turn.
+    takes_message_while_paused = False
 
     def __init__(self, agent: Any, run: AgentRun, deps: Any) -> None:
         self.agent, self.run, self.deps = agent, run, deps
@@ -53,10 +85,27 @@ class Conversation:
     def start(self) -> None:
         """Set up what the turns share."""
 
+    def method_for(self, said: Said) -> Callable[[Any], Any]:
+        """`say` or `resume`. Raises CannotTakeError if the last turn does not allow it."""
+        is_paused = self.run.status == "paused"
+        if isinstance(said, UserMessage):
+            if is_paused and not self.takes_message_while_paused:
+                raise CannotTakeError(
+                    f"{why_paused(self.run)}, and cannot take a message. Answer it first with "
+                    "{approve: true}, {approve: false} or {resume: VALUE}."
+                )
+            return self.say
+        if not is_paused:
+            raise CannotTakeError(
+                "the case answers a pause, but the agent did not wait for a person: its last turn "
+                f"ended as {self.run.status or 'nothing'}."
+            )
+        return self.resume
+
     def say(self, message: UserMessage) -> Any:
         """Send a message."""
         raise NotImplementedError
 
     def resume(self, answer: Answer) -> Any:
         """Answer a paused turn."""
-        raise TypeError("this kind of agent cannot be resumed")
+        raise CannotTakeError("this kind of agent cannot be resumed")

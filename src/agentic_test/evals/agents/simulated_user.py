@@ -22,12 +22,16 @@ class SimulatedUser:
     """Talks to the agent until its goal is met.
 
     It makes at most `max_turns` + 1 model calls. The last only asks whether the goal is met.
+    With `reaches_goal=False`, the turns must run out first. The model never answers a paused turn:
+    each gets `approve`, and without that the case fails.
     """
 
     model: LanguageModel
     goal: str
     persona: str = ""
     max_turns: int = 5
+    reaches_goal: bool = True
+    approve: bool | None = None
 
     def next_message(self, run: AgentRun) -> str | None:
         """What the user says next, or None once the goal is met."""

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from agentic_test.api.take import Take
@@ -20,11 +21,15 @@ from agentic_test.errors import (
     CassetteError,
     CassetteMismatchError,
     CassetteMissingError,
-    ModelError,
     TrialStoppedError,
 )
 from agentic_test.evals.agent_run import AgentRun, AttemptContext, Turn, status_of
-from agentic_test.evals.agents.conversation import AgentResult, Conversation, text_of
+from agentic_test.evals.agents.conversation import (
+    AgentResult,
+    CannotTakeError,
+    Conversation,
+    text_of,
+)
 from agentic_test.evals.agents.functions import build_deps
 from agentic_test.evals.agents.kinds import converse
 from agentic_test.evals.agents.remote import AgentUnreachableError
@@ -35,12 +40,13 @@ from agentic_test.evals.checks.bans import Ban
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.monitor import AttemptMonitor
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
+from agentic_test.evals.execution.simulation import simulate
 from agentic_test.evals.execution.standing import with_live_verdict
 from agentic_test.evals.execution.take_rules import cause_of, without_agent_as_tool
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
-from agentic_test.evals.messages import UserMessage
+from agentic_test.evals.messages import Said, read_said, text_of_said
 from agentic_test.evals.results.records import (
     CheckResult,
     ErrorKind,
@@ -85,7 +91,7 @@ class Attempt:
         self._began = time.perf_counter()
         self._redactor = Redactor(options.cassette.redact)
         self.monitor = AttemptMonitor(
-            options.budget,
+            options.budget.overridden_by(case.budget),
             options.timeout,
             self._redactor.secrets,
             self._cancelled.is_set,
@@ -106,6 +112,7 @@ class Attempt:
         self.run = AgentRun(self.monitor.trace, _context=self._context)
         self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
         self.run.reference, self.run.tags = case.reference, tuple(case.tags)
+        self.run.history = case.earlier_messages
         self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
         self._take: Take | None = None
         self._conversation: Conversation | None = None
@@ -119,6 +126,8 @@ class Attempt:
         self._unreachable: str | None = None
         self._out_of_bounds: str | None = None
         self._may_ask = True
+        # Why the agent could not be given a step of the case.
+        self._not_taken: str | None = None
         self._messages_sent = 0
         # Set if the agent's own code raised.
         self._exception = ""
@@ -258,44 +267,28 @@ class Attempt:
                 self._checks.append(result)
             elif self.run.error:
                 return
-            elif isinstance(step, str):
-                yield from self._say(step)
+            elif isinstance(step, SimulatedUser):
+                self._checks.append((yield from simulate(step, self.run, self._say)))
             else:
-                self._checks.append((yield from self._simulate(step)))
+                yield from self._say(step if isinstance(step, Said) else read_said(step, Path()))
         except CassetteError as error:
             self._stale = error
         except TrialStoppedError:
             if not self.monitor.out_of_money:
                 raise
 
-    def _simulate(self, user: SimulatedUser) -> Resumable[CheckResult]:
-        """Let a simulated user talk. The result says whether its goal was met."""
-        passed, reason = False, f"the goal was not met in {user.max_turns} turns: {user.goal}"
-        try:
-            for turn in range(user.max_turns + 1):
-                if (message := user.next_message(self.run)) is None:
-                    passed, reason = True, f"it was met after {turn} turns"
-                if message is None or turn == user.max_turns:
-                    break
-                yield from self._say(message)
-                if self.run.error or self._problem:
-                    break
-        except ModelError as error:
-            reason = f"the simulated user failed: {error}"
-        description = f"the simulated user's goal is met: {user.goal}"
-        return CheckResult(description=description, passed=passed, reason=reason)
-
-    def _say(self, message: str) -> Resumable[None]:
-        """Send one message. Afterwards `run` has a new turn, or an error."""
+    def _say(self, said: Said) -> Resumable[bool]:
+        """Play one turn, which gives `run` a new turn or an error. False if no other can follow."""
         run, monitor = self.run, self.monitor
-        self._transcript.begin_turn(message)
+        self._transcript.begin_turn(said)
+        run.begin_turn()
         output = None
         try:
             with monitor.timing():
                 if self._conversation is None:
                     self._conversation = yield from self._start()
                 output = yield from self._executor.calling(
-                    self._conversation.say, UserMessage(message)
+                    self._conversation.method_for(said), said
                 )
         except (KeyboardInterrupt, GeneratorExit):
             raise
@@ -306,7 +299,8 @@ class Attempt:
         run.error = self._reason_for_stopping() or run.error or self._missed_mock()
         run.duration = monitor.elapsed
         if not run.error:
-            run.turns.append(self._turn(message, output))
+            run.turns.append(self._turn(said, output))
+        return not (run.error or self._problem)
 
     def _start(self) -> Resumable[Conversation]:
         agent, deps = self._agent.target, self._agent.deps
@@ -323,6 +317,9 @@ class Attempt:
         self._outage = self.monitor.last_outage()
         if isinstance(error, AgentUnreachableError):
             self._unreachable = self.run.error = str(error)
+            return
+        if isinstance(error, CannotTakeError):
+            self._not_taken = self.run.error = str(error)
             return
         if isinstance(error, asyncio.CancelledError):
             self.run.error = "it was cancelled"
@@ -359,15 +356,15 @@ class Attempt:
                 )
         return None
 
-    def _turn(self, message: str, output: Any) -> Turn:
+    def _turn(self, said: Said, output: Any) -> Turn:
         result = output if isinstance(output, AgentResult) else AgentResult(output)
         reply = text_of(result.reply)
         status = result.status or status_of(reply)
-        if globs := self._agent.handoff_tools:
+        if status != "paused" and (globs := self._agent.handoff_tools):
             used = self._transcript.used_this_turn()
             if any(fnmatch.filter(used, glob) for glob in globs):
                 status = "handed_off"
-        return Turn(message, reply, status, result.reply)
+        return Turn(text_of_said(said), reply, status, result.reply, said, tuple(result.waits_for))
 
     def redacted(self, text: str) -> str:
         """The text without the secrets that this attempt has seen."""
@@ -416,6 +413,8 @@ class Attempt:
             if self._was_not_saved:
                 message += " No take was saved."
             return "outage", message
+        if self._not_taken:
+            return "failed", self._not_taken
         if error := self.run.error:
             if take and take.earlier_one_kept:
                 error += "\nNo model call succeeded, so the earlier take was kept."

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
@@ -32,6 +32,11 @@ class Budget:
     def __post_init__(self) -> None:
         if any((limit or 0) < 0 for limit in (self.steps, self.tokens, self.seconds)):
             raise ValueError("A budget cannot be negative.")
+
+    def overridden_by(self, other: "Budget | None") -> "Budget":
+        """This budget with each limit that the other one sets."""
+        limits = asdict(other) if other else {}
+        return replace(self, **{name: n for name, n in limits.items() if n is not None})
 
 
 def _steps_of(call: PendingCall) -> int:
