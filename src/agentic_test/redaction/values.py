@@ -100,6 +100,10 @@ class Secrets:
                 done = max(done, start + len(secret))
         return "".join([*pieces, text[done:]])
 
+    def are_in(self, data: bytes) -> bool:
+        """Whether some bytes hold a known credential."""
+        return any(secret.encode(errors="surrogatepass") in data for secret in self.spellings)
+
     def scrub_bytes(self, data: bytes) -> bytes:
         """The bytes with every known credential replaced."""
         return self.scrub(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")

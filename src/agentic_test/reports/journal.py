@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from agentic_test.errors import InputError
+from agentic_test.evals.results import images
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.files import save_text, shown, writing_to
 from agentic_test.reports.run_report import RunReport
@@ -30,7 +31,7 @@ def _without_conversation(attempt: Trial) -> Trial:
     }
     checks = [check.model_copy(update=no_text) for check in attempt.checks]
     return attempt.model_copy(
-        update={"turns": [], "system_prompts": [], "checks": checks}
+        update={"history": [], "turns": [], "system_prompts": [], "checks": checks}
         | dict.fromkeys(("error", "cause", "exception", "traceback"))
     )
 
@@ -42,7 +43,9 @@ class Journal:
         self.folder, self._run, self._conversations = folder, run, conversations
         self._numbers = {id(case): number for number, case in enumerate(run.cases)}
         self._prompt_numbers: dict[str, int] = {}
-        head = run.model_dump(by_alias=True, exclude={"cases": {"__all__": {"attempts", "reason"}}})
+        self._images = images.Images()
+        later: Any = {"cases": {"__all__": {"attempts", "reason"}}, "images": True}
+        head = run.model_dump(by_alias=True, exclude=later)
         save_text(folder / JOURNAL, json.dumps({"version": VERSION, "run": head}) + "\n")
 
     def _append(self, entry: dict[str, Any]) -> None:
@@ -57,6 +60,8 @@ class Journal:
         entry = {"case": self._numbers[id(case)], "trial": stored}
         if kept.system_prompts:
             entry["prompts"] = list(map(self._text_or_number, kept.system_prompts))
+        if new := self._images.add(kept):
+            entry["images"] = images.stored(new)
         self._append(entry)
 
     def _text_or_number(self, prompt: str) -> str | int:
@@ -123,14 +128,17 @@ def read_run(path: Path) -> RunReport:
         top |= {"interrupted": not running, "running": running}
         attempts: list[tuple[int, Trial]] = []
         prompts: list[str] = []
+        stored_images: dict[str, str] = {}
         for line, entry in enumerate(map(bytes.decode, entries), 2):  # noqa: B007
             if "end" in (value := json.loads(entry)):
                 top |= value["end"] | {"running": False}
             else:
                 attempts.append((value["case"], _attempt_in(value, prompts)))
+                stored_images |= value.get("images", {})
         run = RunReport.model_validate(top)
         for number, attempt in sorted(attempts, key=lambda pair: pair[1].attempt):
             run.cases[number].attempts.append(attempt)
+        images.restore(run.trials, stored_images)
         return run
     except OSError as error:
         raise InputError(f"Cannot read the run {shown(path)}: {error.strerror}.") from None

@@ -71,6 +71,12 @@ class ComparisonView(NamedTuple):
     others: list[SideBySide]
     other_count: int
 
+    @property
+    def attempts(self) -> list[Trial]:
+        """The attempts that it shows."""
+        pairs = *self.changed, *self.others
+        return [side.attempt for pair in pairs for side in (pair.before, pair.after)]
+
 
 def _telling_attempts(old: CaseResult, new: CaseResult, change: CaseChange) -> tuple[Trial, Trial]:
     """The best attempt of the better run, and the worst of the other."""

@@ -28,7 +28,7 @@ from agentic_test.pages.document import (
 from agentic_test.project import run_stats
 from agentic_test.reports.comparison import comparison_blocks
 from agentic_test.reports.run_report import RunReport, remarks_on, update_command
-from agentic_test.text import counted, figure
+from agentic_test.text import counted, figure, first_few
 
 _COLOURS: dict[str, Colour] = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
 
@@ -68,6 +68,8 @@ def _failure(case: CaseResult, link: str | None) -> Iterator[str]:
         return
     if worst.turns and case.row:
         yield f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}"
+    if attached := [one.name for one in worst.attachments]:
+        yield f"attached: {first_few(attached)}"
     if worst.turns and worst.turns[-1].reply and worst.outcome != "stale":
         yield f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"
     if link:
@@ -199,6 +201,7 @@ def conversation(case: CaseResult, attempt: Trial, *, source: bool = True) -> st
     """
     origin = f" ({attempt.source})" if source else ""
     lines = [f"{case.title}, attempt {attempt.attempt}: {attempt.outcome}{origin}", ""]
+    lines += [f"earlier {message.role}: {message.content}" for message in attempt.history]
     for turn in attempt.turns:
         lines += [f"user: {turn.message}", *map(_node_line, turn.nodes)]
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")

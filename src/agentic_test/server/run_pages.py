@@ -130,7 +130,8 @@ class RunPages:
         old, new = self._load(a), self._load(b)
         view = view_of(compare(old, new, run_name(a)), old, new, run_name(b))
         summaries = [Summary.of(old), Summary.of(new)]
-        return render("compare.html", comparison=view, runs=summaries, **attempt_values(0))
+        values = attempt_values(0, view.attempts)
+        return render("compare.html", comparison=view, runs=summaries, **values)
 
     def label(self, id: str, label: Label) -> dict[str, bool | None]:
         """Save a label. Returns whether the text should pass, by the key of its question."""

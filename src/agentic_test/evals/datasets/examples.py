@@ -318,9 +318,9 @@ def _refuse_promptfoo_checks(path: Path, columns: Iterable[str]) -> None:
     for column in columns:
         if re.fullmatch(r"__expected\d*", column.strip(), re.I):
             raise InputError(
-                f'{shown(path)}: the column "{column.strip()}" holds promptfoo\'s assertions, which '
-                "are not run here. Write them as checks, and rename or delete the column. See "
-                "docs/moving-from-promptfoo-or-deepeval.md."
+                f'{shown(path)}: the column "{column.strip()}" holds promptfoo\'s assertions, '
+                "which are not run here. Write them as checks, and rename or delete the column. "
+                "See docs/moving-from-promptfoo-or-deepeval.md."
             )
 
 

@@ -1,5 +1,6 @@
 """An attempt's conversation turn by turn, redacted so that it can be saved and shown."""
 
+import hashlib
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +10,22 @@ from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.check import as_text
-from agentic_test.evals.messages import Said, text_of_said
-from agentic_test.evals.results.records import CheckResult, NodeRecord, StepRecord, TurnRecord
+from agentic_test.evals.messages import (
+    Attachment,
+    EarlierMessage,
+    Resume,
+    Said,
+    UserMessage,
+    text_of_said,
+)
+from agentic_test.evals.results.records import (
+    AttachmentRecord,
+    CheckResult,
+    EarlierRecord,
+    NodeRecord,
+    StepRecord,
+    TurnRecord,
+)
 from agentic_test.redaction.messages import redact_message
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import ModelCall
@@ -53,6 +68,7 @@ class RawTurn(NamedTuple):
     status: str
     calls: Sequence[ModelCall]
     named: Sequence[PlacedRun] = ()
+    attachments: Sequence[Attachment] = ()
 
 
 class TurnWriter:
@@ -80,6 +96,17 @@ class TurnWriter:
             record.error = "error: " + as_text(record.output)
         return record
 
+    def _attachment(self, attached: Attachment) -> AttachmentRecord:
+        record = AttachmentRecord(
+            name=self._clean(attached.name),
+            media_type=attached.media_type,
+            size=len(attached.data),
+            digest=hashlib.sha256(attached.data).hexdigest()[:16],
+        )
+        if record.can_be_shown and not self._redactor.secrets.are_in(attached.data):
+            record.data = attached.data
+        return record
+
     def _step(self, call: ModelCall, by_sub_agent: bool) -> StepRecord:
         messages = call.messages
         prompt = "\n\n".join(m.text for m in messages if m.role == "system" and m.text)
@@ -105,7 +132,7 @@ class TurnWriter:
 
     def _turn(self, turn: RawTurn) -> TurnRecord:
         """A tool that is a named node is listed once, as that node's run."""
-        message, reply, status, calls, named = turn
+        message, reply, status, calls, named, attachments = turn
         steps = list(map(self._step, calls, made_by_sub_agents(calls)))
         watched = {run.id for run, _ in named if run.type == "tool"}
         nodes: list[NodeRecord] = []
@@ -121,6 +148,7 @@ class TurnWriter:
             nodes.append(self._node(run, _execution_of_run(run)))
         return TurnRecord(
             message=self._clean(message),
+            attachments=list(map(self._attachment, attachments)),
             reply=self._clean(reply) if reply else None,
             status=status,
             nodes=nodes,
@@ -154,12 +182,29 @@ class Transcript:
     def __init__(self, run: AgentRun, redactor: Redactor, steps_before: Sequence[int]) -> None:
         self._run, self._redactor, self._steps_before = run, redactor, steps_before
         # Each message, with how many model calls and node runs there were before it.
-        self._sent: list[tuple[str, int, int]] = []
+        self._sent: list[tuple[Said, int, int]] = []
 
     def begin_turn(self, said: Said | str) -> None:
         """Note that a message or an answer is about to be sent."""
-        message = said if isinstance(said, str) else text_of_said(said)
-        self._sent.append((message, self._run.steps, len(self._run.node_runs)))
+        if isinstance(said, str):
+            said = UserMessage(said)
+        self._sent.append((said, self._run.steps, len(self._run.node_runs)))
+
+    def history(self, messages: Sequence[EarlierMessage]) -> list[EarlierRecord]:
+        """The messages from before the case, redacted."""
+        return [
+            EarlierRecord(role=one.role, content=redact_message(one.content, self._redactor))
+            for one in messages
+        ]
+
+    def _text(self, said: Said) -> str:
+        """A value is redacted before it is quoted, while its keys still give its secrets away."""
+        if isinstance(said, Resume):
+            try:
+                said = Resume(self._redactor.data(plain(said.value)))
+            except (CassetteError, RecursionError):
+                return "(resumed)"
+        return text_of_said(said)
 
     def used_this_turn(self) -> list[str]:
         """The names of the tools and nodes that were used since the last message."""
@@ -173,12 +218,14 @@ class Transcript:
         run, writer, turns = self._run, TurnWriter(self._redactor, source), []
         calls, nodes = run.calls, run.node_runs
         ends = [*(sent[1:] for sent in self._sent[1:]), (len(calls), len(nodes))]
-        for number, (message, first_call, first_node) in enumerate(self._sent):
+        for number, (said, first_call, first_node) in enumerate(self._sent):
             last_call, last_node = ends[number]
             named = [
                 (nodes[n], self._steps_before[n] - first_call) for n in range(first_node, last_node)
             ]
             turn = run.turns[number] if number < len(run.turns) else None
             reply, status = (turn.reply, turn.status) if turn else (None, "error")
-            turns.append(RawTurn(message, reply, status, calls[first_call:last_call], named))
+            attached = said.attachments if isinstance(said, UserMessage) else ()
+            own = calls[first_call:last_call]
+            turns.append(RawTurn(self._text(said), reply, status, own, named, attached))
         return writer.records(turns), writer.system_prompts

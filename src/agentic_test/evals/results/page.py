@@ -4,12 +4,14 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
+from agentic_test.evals.results.images import Images, stored
 from agentic_test.evals.results.records import (
     STATUSES,
+    AttachmentRecord,
     CaseResult,
     NodeRecord,
     Status,
@@ -34,20 +36,22 @@ _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 
 
 class Row(NamedTuple):
-    """One thing that was said or done. `note` is a reply's status, or a step's model."""
+    """One thing that was said or done. `note` is a reply's status, a step's model or a role."""
 
-    kind: Literal["prompt", "user", "task", "said", "node", "reply"]
+    kind: Literal["prompt", "earlier", "user", "task", "said", "node", "reply"]
     text: str = ""
     note: str = ""
     node: NodeRecord | None = None
     sub_agent: bool = False
+    attachments: Sequence[AttachmentRecord] = ()
 
     @property
     def content(self) -> tuple[object, ...]:
         """What counts when two attempts are compared."""
         if node := self.node:
             return node.id, node.input, node.output, node.status, node.error
-        return self.kind, self.text, self.note if self.kind == "reply" else ""
+        note = self.note if self.kind in ("reply", "earlier") else ""
+        return self.kind, self.text, note, [attached.digest for attached in self.attachments]
 
 
 def _each_call_once(nodes: Sequence[NodeRecord]) -> Iterator[NodeRecord]:
@@ -81,13 +85,15 @@ def _step_rows(turn: TurnRecord, prompts: Sequence[str], shown: set[int | None])
 def rows_of(attempt: Trial, *, with_steps: bool = True) -> list[Row]:
     """An attempt as rows, in order of time. Each system prompt stands where it is first used."""
     rows = []
+    earlier = [Row("earlier", message.content, message.role) for message in attempt.history]
     shown: set[int | None] = set()
     for turn in attempt.turns:
         steps = turn.steps if with_steps else []
         if steps and (first := steps[0].prompt) is not None and first not in shown:
             shown.add(first)
             rows.append(Row("prompt", attempt.system_prompts[first]))
-        rows.append(Row("user", turn.message))
+        rows += [*earlier, Row("user", turn.message, attachments=turn.attachments)]
+        earlier = []
         placed = {number for step in steps for number in step.nodes}
         rows += (Row("node", node=node) for n, node in enumerate(turn.nodes) if n not in placed)
         if steps:
@@ -184,6 +190,7 @@ class Spread(NamedTuple):
 
 
 def _texts_of(attempt: Trial) -> Iterator[str | None]:
+    yield from (message.content for message in attempt.history)
     for turn in attempt.turns:
         yield from (turn.message, turn.reply)
         for step in turn.steps:
@@ -278,9 +285,12 @@ class PromptTable(dict[str, str]):
         return self[prompt]
 
 
-def attempt_values(attempts: int) -> dict[str, Any]:
-    """What the template of an attempt needs, on a page with this many attempts."""
+def attempt_values(attempts: int, shown: Iterable[Trial]) -> dict[str, Any]:
+    """What the template of an attempt needs, on a page with room for this many attempts."""
+    images = Images(shown).kept
     return {
+        "images": images,
+        "image_data": stored(images.values()),
         "lazy": attempts > MAX_EAGER,
         "prompt_table": PromptTable(),
         "rows_of": rows_of,
@@ -302,10 +312,13 @@ def results_page(
         _shown(number, case, running, history or {}, size > MAX_EAGER)
         for number, case in enumerate(cases)
     ]
+    attempts = [attempt for case in cases for attempt in case.attempts]
+    if comparison := values.get("comparison"):
+        attempts += comparison.attempts
     return render(
         "run.html",
         **{"run": None, "comparison": None} | values,
-        **attempt_values(size),
+        **attempt_values(size, attempts),
         **_variant_values(cases, shown),
         running=running,
         cases=sorted(shown, key=lambda one: STATUSES.index(one.status)),

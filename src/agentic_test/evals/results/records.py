@@ -19,6 +19,7 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 ErrorKind = Literal[
     "outage", "unreadable verdict", "cost limit", "blocked host", "refused call", "impossible fault"
 ]
+_SHOWN_IMAGES = tuple(f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "avif", "bmp"))
 
 
 class Record(BaseModel):
@@ -141,10 +142,36 @@ class StepRecord(Record):
     provider_tools: list[NodeRecord] = Field(default_factory=list)
 
 
+class AttachmentRecord(Record):
+    """An image or another file of a message. Only an image that a page can show has `data`."""
+
+    name: str
+    media_type: str
+    size: int
+    digest: str = Field(pattern=r"^[0-9a-f]{16}$")
+    data: bytes | None = Field(default=None, exclude=True, repr=False)
+
+    @property
+    def can_be_shown(self) -> bool:
+        """Whether it is an image that holds no text or script, unlike SVG, and browsers know it."""
+        return self.media_type in _SHOWN_IMAGES
+
+
+class EarlierRecord(Record):
+    """A message of a case's history, redacted."""
+
+    role: Literal["user", "assistant"]
+    content: str
+
+
 class TurnRecord(Record):
-    """One message and its reply, redacted. `status` is "error" if the agent did not finish."""
+    """One message and its reply, redacted. `status` is "error" if the agent did not finish.
+
+    `message` has the names of any files, or is an answer such as "(approved)".
+    """
 
     message: str
+    attachments: list[AttachmentRecord] = Field(default_factory=list)
     reply: str | None
     status: str
     nodes: list[NodeRecord] = Field(default_factory=list)
@@ -184,6 +211,7 @@ class Trial(Record):
     cost: float | None = None
     total_cost: float | None = None
     checks: list[CheckResult] = Field(default_factory=list)
+    history: list[EarlierRecord] = Field(default_factory=list)
     turns: list[TurnRecord] = Field(default_factory=list)
     system_prompts: list[str] = Field(default_factory=list)
     tools_offered: list[str] = Field(default_factory=list)
@@ -236,6 +264,11 @@ class Trial(Record):
         """The value of each metric, or None if it had no evidence."""
         names = dict.fromkeys(check.metric for check in self.checks if check.metric)
         return {name: mean(c.value for c in self.checks if c.metric == name) for name in names}
+
+    @property
+    def attachments(self) -> list[AttachmentRecord]:
+        """The images and files of all its messages."""
+        return [attached for turn in self.turns for attached in turn.attachments]
 
     @property
     def tokens(self) -> int:

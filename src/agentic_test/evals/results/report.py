@@ -4,9 +4,9 @@ import io
 import json
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, ModelWrapValidatorHandler, computed_field, model_validator
 
 from agentic_test.dialects.conversation import Usage
 from agentic_test.evals.results import statistics, summary, tables, totals
@@ -18,6 +18,7 @@ from agentic_test.evals.results.gate import (
     format_below,
     missing_results,
 )
+from agentic_test.evals.results.images import Images, restore, stored
 from agentic_test.evals.results.page import results_page
 from agentic_test.evals.results.records import CaseResult, Record, Trial, mean, split_by_variant
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, to_markdown
@@ -41,6 +42,20 @@ class EvalReport(Record):
     # What the run's live calls cost, in US dollars. None if one of them has no price.
     spent: float | None = None
     bounds: Bounds = Field(default_factory=Bounds)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_images(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        report = validate(data)
+        if isinstance(data, dict) and "images" in data:
+            restore(report.trials, data["images"])
+        return report
+
+    @computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def images(self) -> dict[str, str]:
+        """The images of its messages in Base64, each once, by their digests."""
+        return stored(Images(self.trials).kept.values())
 
     @property
     def trials(self) -> list[Trial]:
