@@ -169,8 +169,8 @@ class ToolRun(Struct, frozen=True, eq=False):
     """A call of a tool. `result` is what it returned or raised, as `typed_values` stores it.
 
     If its `ending` is "runs", it has no result here, and runs in replay too. If it is "paused", the
-    result is its question to a person. `nodes` are the runs of nodes inside it. `call_id` is the
-    model's id of the call, which tells equal calls apart.
+    result is its question to a person. `nodes` are the runs of nodes inside it, and `calls` those
+    of other tools. `call_id` is the model's id of the call, which tells equal calls apart.
     """
 
     request: Invocation
@@ -191,12 +191,18 @@ class ToolRun(Struct, frozen=True, eq=False):
     cost: float | Literal["unknown"] = 0.0
     steps: int = 0
     tokens: int | Literal["unknown"] = 0
+    calls: list[dict[str, Any]] = []
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
-        """A copy with the result and the nodes' data redacted."""
+        """A copy with the result and the data of its nodes and inner calls redacted."""
         private = ("input", "output", "error")
         nodes = [node | {key: redactor.result(node[key]) for key in private} for node in self.nodes]
-        return replace(self, result=redactor.result(self.result), nodes=nodes)
+        calls = [
+            call
+            | {key: redactor.result(call[key]) for key in call.keys() & ("arguments", "result")}
+            for call in self.calls
+        ]
+        return replace(self, result=redactor.result(self.result), nodes=nodes, calls=calls)
 
 
 class McpCall(Struct, frozen=True, eq=False):

@@ -290,7 +290,7 @@ class Trace:
         read, log = self._read(), self._tool_log
         return TraceMark(len(read.observed), len(read.calls), len(log.runs), len(log.hidden_calls))
 
-    def since(self, mark: TraceMark) -> "Trace":
+    def since(self, mark: TraceMark, until: TraceMark | None = None) -> "Trace":
         """The model calls and the runs of tools after a moment. It does not grow.
 
         A tool call that was asked for before the moment, and ran after it, is among them.

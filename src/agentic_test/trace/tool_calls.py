@@ -48,6 +48,12 @@ class ToolCall:
     answered_by: StandIn | None = field(default=None, compare=False, repr=False)
     namespace: str = field(default="", repr=False)
     is_error: bool = field(default=False, compare=False, repr=False)
+    # False for a run of a watched tool that no tool call of a model accounts for.
+    asked: bool = field(default=True, compare=False, repr=False)
+    # The number of steps up to the one that asked for it, or after which it ran.
+    step: int = field(default=0, compare=False, repr=False)
+    # Its other names: those of its node, and of the functions that did its work.
+    aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def full_name(self) -> str:
