@@ -18,9 +18,8 @@ from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import report_for
 from agentic_test.evals.execution.scheduler import run_plan
 from agentic_test.evals.files.building import CaseBuilder
-from agentic_test.evals.files.layouts import json_schema, short_tests_layout
+from agentic_test.evals.files.layouts import json_schema
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.files.source import Source
 from agentic_test.project.settings import find_project
 
 SETTINGS = """
@@ -250,6 +249,5 @@ def test_a_node_that_is_unknown_fails_negated_too():
 
 
 def test_a_wrong_value_is_named_by_the_key_that_the_user_wrote():
-    Path("a.yaml").write_text("tests:\n- {name: a, message: b, expect: {max_steps: many}}\n")
     with pytest.raises(InputError, match=r'a\.yaml:2: "max_steps": input should be'):
-        Source.read(Path("a.yaml")).validated(short_tests_layout())
+        load("a.yaml", "tests:\n- {name: a, message: b, expect: {max_steps: many}}\n")

@@ -11,17 +11,20 @@ from agentic_test.evals.agents.kinds import check_agent
 from agentic_test.evals.agents.remote import CommandAgent
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
+from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner
 from agentic_test.evals.execution.variants import Variant
 from agentic_test.evals.files.finding import eval_folders
-from agentic_test.evals.files.layouts import ShortTest, SimulatedUserStep, UserStep
+from agentic_test.evals.files.layouts import ShortTest
 from agentic_test.evals.files.loading import FileCase, agent_name
+from agentic_test.evals.files.steps import Expecting, Message, Simulation, SmartAssertion
 from agentic_test.evals.judging.configured import (
     configured_embedder,
     configured_judge,
     configured_model,
 )
+from agentic_test.evals.messages import EarlierMessage
 from agentic_test.evals.takes import FileTakes
 from agentic_test.patching import variables_set
 from agentic_test.project.schema import Agent
@@ -106,20 +109,21 @@ class CaseBuilder:
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
         """The steps. A case that is not enabled imports nothing for them."""
-        if isinstance(case.spec, ShortTest):
-            yield from case.spec.said
-            for check in case.spec.checks():
-                yield check.load_named(self) if case.enabled else check
-            return
-        judge = self.judge() if case.enabled and case.needs_judge else None
         for step in case.spec.steps:
-            if isinstance(step, UserStep):
-                yield step.text
-            elif isinstance(step, SimulatedUserStep):
+            if isinstance(step, Message):
+                yield step.said
+            if isinstance(step, Expecting):
+                for written in step.checks():
+                    check = written.load_named(self) if case.enabled else written
+                    yield check.in_last_turn() if isinstance(step, Message) else check
+            elif isinstance(step, Simulation):
                 model: Any = configured_model(self.project) if case.enabled else None
-                yield SimulatedUser(model, step.goal, step.persona, step.max_turns)
+                yield SimulatedUser(
+                    model, step.goal, step.persona, step.max_turns, step.reaches_goal, step.approve
+                )
             else:
-                yield step.check(judge)
+                is_judged = case.enabled and isinstance(step, SmartAssertion)
+                yield step.check(self.judge() if is_judged else None)
 
     def _eval_case(self, case: FileCase) -> EvalCase:
         spec = case.spec
@@ -144,6 +148,8 @@ class CaseBuilder:
             fail_on=spec.fail_on,
             safe_to_repeat=spec.safe_to_repeat,
             finding=spec.finding,
+            history=[EarlierMessage(one.role, one.content) for one in spec.history],
+            budget=Budget(**dict(spec.budget)) if spec.budget else None,
         )
 
     def planned(self, case: FileCase, variant: Variant | None = None) -> PlannedCase:

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.check import as_text
-from agentic_test.evals.checks.nodes import allows_none
+from agentic_test.evals.checks.check import as_text, checks_in
+from agentic_test.evals.checks.equality import parts_of
 from agentic_test.evals.datasets.examples import Example, Use, column_named, read_examples
-from agentic_test.evals.datasets.rows import Row
+from agentic_test.evals.datasets.rows import Row, is_delimited
 from agentic_test.evals.datasets.templates import (
     Place,
     calls_needed,
@@ -24,8 +24,14 @@ from agentic_test.evals.datasets.templates import (
     whole_column,
     with_texts,
 )
-from agentic_test.evals.files.layouts import Mocks, Scenario, ShortTest
-from agentic_test.evals.files.source import Source
+from agentic_test.evals.files.layouts import Mocks, Scenario, ShortTest, checks_of
+from agentic_test.evals.files.written import WrittenTest
+from agentic_test.evals.files.written_checks import (
+    WrittenCheck,
+    checks_written,
+    expects_in,
+    steps_in,
+)
 from agentic_test.evals.list_cells import listed, structure_in, value_in
 from agentic_test.files import shown
 from agentic_test.validation_messages import cause_of, did_you_mean
@@ -35,8 +41,13 @@ from agentic_test.wire.jsontext import NOT_JSON
 _TAKE_ITEMS = dict.fromkeys(("contains", "not_contains", "answer_contains"), "text")
 _TAKE_ITEMS |= {"tools": "text", "no_tools": "text", "judge": "rubric"}
 _TAKE_ITEMS |= {"called_tool": "name", "did_not_call_tool": "name"}
-_BANS = ("not_contains", "no_tools", "did_not_call_tool")
+_OPTIONS = ("weight", "required", "ran", "replies")
+# The fields of a check that name code or a model.
+_CODE = ("function", "embedder", "judge")
 _ARGUMENTS = {"where", "arguments", "args", "input_parameters"}
+_NEEDED_BY_A_STEP = ("goal", "reachesGoal", "approve", "resume")
+# With none of these keys, the message is in a column of the dataset.
+_SAYING = ("message", "messages", "simulatedUser", "evalSpec")
 # The keys of a scenario's file that are about the file, and the same for every row.
 _OF_THE_FILE = ("$schema", "agent", "writtenBy", "covers")
 
@@ -62,32 +73,44 @@ class _Item(str):
         return item
 
 
-def _names_code(place: Place) -> bool:
-    if place[0] != "expect":
+def has_rows(written: WrittenTest) -> bool:
+    """Whether a short test has a dataset, or braces that its `vars` must fill."""
+    test = written.value
+    # In a test without rows, a column in a default ban would be a text that is never found.
+    shared = {key: v for key, v in written.defaults.items() if key not in ("nodeMocks", "vars")}
+    return "dataset" in test or "{{" in repr(test if test.get("vars") else shared)
+
+
+def _check_at(checks: list[WrittenCheck], place: Place) -> WrittenCheck | None:
+    return next((one for one in checks if place[: len(one.place)] == one.place), None)
+
+
+def _names_code(test: dict[str, Any], place: Place) -> bool:
+    """Whether the cell for a place could choose a check, or code or a model for one."""
+    if any(place[:-1] == at and any(columns_in(place[-1])) for at, _ in steps_in(test)):
+        return True
+    if not any(place[: len(at)] == at for at, *_ in expects_in(test)):
         return False
-    inside = [step for step in place[2:] if isinstance(step, str)]
+    if (check := _check_at(list(checks_written(test)), place)) is None:
+        return place[-1] not in _OPTIONS
+    inside = [step for step in place[len(check.place) :] if isinstance(step, str)]
     if not inside:
-        return place[1] in ("python", "metric") or any(columns_in(place[1]))
-    return inside in (["function"], ["embedder"], ["judge"])
+        return check.key in ("python", "metric") or any(columns_in(check.key))
+    return len(inside) == 1 and inside[0] in _CODE and not check.takes_a_mapping
 
 
-def _is_ban(key: Any, written: Any) -> bool:
-    """Whether an entry of `expect`, or a step, forbids something."""
-    if isinstance(written, list):
-        return any(_is_ban(key, one) for one in written)
-    if key in _BANS or not isinstance(written, dict):
-        return key in _BANS
-    if "count" in written:
-        return allows_none(written.get("operator", "eq"), written["count"])
-    return written.get("times") == 0 or written.get("operator") == "neq"
+def _is_compared(check: WrittenCheck, place: Place) -> bool:
+    """Whether a place is in a tool's arguments or in a structured answer."""
+    inside = place[len(check.place) :]
+    return check.key == "answer_has" or not _ARGUMENTS.isdisjoint(inside[:-1])
 
 
-def _use_in_ban(text: str, key: str, place: Place) -> Use:
-    if not whole_column(text):
+def _use_in_ban(text: str, check: WrittenCheck, place: Place) -> Use:
+    if not whole_column(text) or check.key == "answer_matches":
         return "part"
-    if place[-1] == "value" or not _ARGUMENTS.isdisjoint(place[:-1]):
+    if place[-1] == "value" or _is_compared(check, place):
         return "value"
-    if key == "not_contains":
+    if "contains" in check.key or check.key == "answer_equals":
         return "text"
     return "names"
 
@@ -102,22 +125,55 @@ def _mocks(test: dict[str, Any]) -> dict[str, Any]:
     return {**test.get("nodeMocks", {}), **_body(test).get("nodeMocks", {})}
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _spelt_by(cell: str) -> Any:
+    return value_in(cell.lower() if cell.lower() in ("true", "false") else cell)
+
+
 class _Filled:
     """A test, as it is written, with one row's cells in it."""
 
     def __init__(self, template: dict[str, Any], example: Example) -> None:
-        self._example, self._template = example, dict(template)
-        if expect := template.get("expect"):
-            self._template["expect"] = {key: self._items(key, v) for key, v in expect.items()}
+        self._example = example
+        test = with_texts(template, lambda text, _: text, lambda key, _: key)
+        for _, entries, _ in expects_in(test):
+            for key, written in entries.items() if isinstance(entries, dict) else ():
+                entries[key] = self._items(key, written)
+        self._checks = list(checks_written(test))
+        self._steps = dict(steps_in(test))
+        if isinstance(user := test.get("simulatedUser"), dict):
+            self._steps["simulatedUser",] = user
+        for step in self._steps.values():
+            self._drop_empty_options(step)
         # The column of each value that is one whole cell.
         self.columns: dict[Place, str] = {}
-        self.value = with_texts(self._template, self._value, self._text)
+        self.value = with_texts(test, self._value, self._text)
+        for place in self._steps:
+            step = reduce(getitem, place, self.value)
+            for key in ("images", "files"):
+                if isinstance(paths := step.get(key), list):
+                    step[key] = [path for one in paths for path in _as_list(one)]
+
+    def _drop_empty_options(self, step: dict[str, Any]) -> None:
+        """A row may leave these to their defaults. Beside a file, it needs no text."""
+        optional = ["persona", "maxTurns"]
+        if step.keys() & {"images", "files"}:
+            optional.append("text")
+        for key in optional:
+            column = whole_column(step.get(key))
+            if column and self._example.is_missing(self._example.cell(column)):
+                del step[key]
 
     def _items(self, key: str, written: Any) -> Any:
         """An entry of `expect`, with one check for each item of a cell that is a list.
 
         Taken as one text, a list would never be found, and a ban on it could not fail.
         """
+        if key == "only_tools":
+            return self._names(written)
         if key not in _TAKE_ITEMS:
             return written
         entries, field = [written], _TAKE_ITEMS[key]
@@ -137,52 +193,72 @@ class _Filled:
             return entries[0]
         return entries
 
-    def _check_at(self, place: Place) -> tuple[str, Any]:
-        """The name of the check that a place is in, and the check as written. Empty if none."""
-        if place[0] == "expect" and len(place) > 1:
-            written = self._template["expect"][place[1]]
-            if isinstance(written, list) and len(place) > 2:
-                written = written[int(place[2])]
-            return str(place[1]), written
-        if place[:2] == ("evalSpec", "steps") and place[2:] and place[-1] != "persona":
-            step = self._template["evalSpec"]["steps"][place[2]]
-            if step.get("type") != "user":
-                return str(step.get("type")), step
-        return "", None
+    def _names(self, written: Any) -> Any:
+        """A list of tools, with the names in a cell in the place of its column."""
+        if isinstance(written, dict):
+            return {key: self._names(v) if key == "names" else v for key, v in written.items()}
+        names = []
+        for one in _as_list(written):
+            if column := whole_column(one):
+                items = self._example.items(column, "only_tools", of_names=True)
+                names += [_Item(one, item) for item in items]
+            else:
+                names.append(one)
+        return names
 
     def _text(self, text: str, place: Place) -> str:
         """A text with its cells in it. Raises InputError if a check needs one that is empty."""
-        key, written = self._check_at(place)
-        is_argument = not _ARGUMENTS.isdisjoint(place[:-1])
+        check = _check_at(self._checks, place)
         for _, column in columns_in(text):
-            if _is_ban(key, written) and place[-1] not in ("weight", "ran"):
-                self._example.refuse_doubtful(column, _use_in_ban(text, key, place))
-            elif key and key != "trajectory" and not is_argument:
-                self._example.needed(column, key)
-        is_pattern = key == "answer_matches"
-        if key == "nodeAssertion" and place[-1] == "value":
-            is_pattern = written.get("operator") == "matches"
+            if check is None:
+                if place[:-1] in self._steps and place[-1] in _NEEDED_BY_A_STEP:
+                    self._example.needed(column, f'"{place[-1]}"')
+            elif check.is_ban and place[-1] not in _OPTIONS:
+                self._example.refuse_doubtful(column, _use_in_ban(text, check, place))
+            elif check.key != "trajectory" and not _is_compared(check, place):
+                self._example.needed(column, check.key)
+        is_pattern = check is not None and check.has_pattern_at(place)
         return fill(text, self._example.text, re.escape if is_pattern else str)
 
     def _value(self, text: str, place: Place) -> Any:
         if "{{" not in text:
             return text
         filled = self._text(text, place)
-        if place[0] in ("name", "message", "messages", "reference") or not (
-            column := whole_column(text)
-        ):
+        if not (column := whole_column(text)):
+            return filled
+        check = _check_at(self._checks, place)
+        step = next((at for at in self._steps if place[: len(at)] == at), None)
+        # A cell that is a whole message is its text, and so cannot answer or name a file.
+        if place[0] in ("name", "message", "messages", "reference") and not step:
             return filled
         self.columns[place] = column
         cell = text.value if isinstance(text, _Item) else self._example.cell(column)
-        key, written = self._check_at(place)
-        is_compared = not _ARGUMENTS.isdisjoint(place[:-1])
-        if key == "nodeAssertion" and place[-1] == "value":
-            is_compared = written.get("operator") not in ("contains", "matches")
-        if key and is_compared and isinstance(cell, str):
-            return structure_in(cell)
-        is_call = isinstance(text, _Item) and _TAKE_ITEMS[key] == "name"
-        is_entry = isinstance(text, _Item) or place == ("expect", key)
-        if is_entry and isinstance(cell, dict | bool) and key != "answer_is" and not is_call:
+        if check:
+            return self._in_check(cell, check, place, is_item=isinstance(text, _Item))
+        if place in (("history",), ("evalSpec", "history")):
+            return self._example.history(column)
+        if step and place[len(step)] == "text":
+            return self._example.checked_message(filled)
+        if step and place[len(step)] in ("images", "files"):
+            return self._example.paths(column)
+        if step and place[len(step)] == "resume" and is_delimited(self._example.path):
+            # As a text, "false" would count as a yes for most agents.
+            return cell if (value := _spelt_by(filled)) is NOT_JSON else value
+        return cell
+
+    def _in_check(self, cell: Any, check: WrittenCheck, place: Place, *, is_item: bool) -> Any:
+        """A whole cell as a value in a check."""
+        is_compared = _is_compared(check, place)
+        if check.key == "nodeAssertion" and place[-1] == "value":
+            is_compared = check.value.get("operator") not in ("contains", "matches")
+        if is_compared and isinstance(cell, str):
+            cell = structure_in(cell)
+        is_entry = is_item or place == check.place
+        if is_entry and check.key == "answer_has":
+            return {"subset": cell}
+        is_call = is_item and _TAKE_ITEMS.get(check.key) == "name"
+        is_alone = is_item or (is_entry and place[-1] == check.key)
+        if is_alone and isinstance(cell, dict | bool) and check.key != "answer_is" and not is_call:
             return as_text(cell)  # Taken as it is, it would set the check's options.
         return cell
 
@@ -212,7 +288,7 @@ class _Filled:
         elif kind == "list_type":
             converted = self._example.read(listed, self.columns[place])
         elif kind.endswith("_type") or place[-1] == "value":
-            converted = value_in(cell.lower() if cell.lower() in ("true", "false") else cell)
+            converted = _spelt_by(cell)
         else:
             return False
         if converted is NOT_JSON or (type(converted), converted) == (type(cell), cell):
@@ -241,23 +317,23 @@ class DatasetRows:
     """
 
     def __init__(
-        self, source: Source, place: Place, model: type[Scenario | ShortTest], shared: Mocks
+        self, written: WrittenTest, model: type[Scenario | ShortTest], shared: Mocks
     ) -> None:
-        self._source, self._place, self._model, self._shared = source, place, model, shared
-        self._written: dict[str, Any] = reduce(getitem, place, source.value)
+        self._test, self._model, self._shared = written, model, shared
+        self._source, self._written = written.source, written.value
         dataset = self._written.get("dataset") or _body(self._written).get("dataset")
-        self.path = Path(source.path.parent, dataset) if dataset else None
+        self.path = Path(self._source.path.parent, dataset) if dataset else None
 
     def _problem(self, place: Place, cause: str) -> InputError:
-        return InputError(self._source.problem((*self._place, *place), cause))
+        return InputError(self._test.problem(place, cause))
 
     def _examples(self) -> list[Example]:
         test, body = self._written, _body(self._written)
         if self.path is None:  # Its `vars` are its only row.
-            describe, cells = partial(self._source.problem, self._place), body["vars"]
+            describe, cells = partial(self._test.problem, ()), body.get("vars", {})
             return [_Inline(self._source.path, Row(1, cells), "", None, None, (), cells, describe)]
         used = {column for _, column in columns_in(test)}
-        is_said = test.get("message") or test.get("messages") or "evalSpec" in test
+        is_said = any(map(test.get, _SAYING))
         reference = column_named(body.get("reference"))
         return read_examples(self.path, used, needs_message=not is_said, reference=reference)
 
@@ -269,7 +345,7 @@ class DatasetRows:
         mocks = {}
         if self.path is None:
             # Only a name in its vars is a column here, so a mock may hold a template of its own.
-            del test["vars"]
+            test.pop("vars", None)
             mocks = test.pop("nodeMocks", {})
         else:
             for name in self._shared.keys() - _mocks(test).keys():
@@ -278,10 +354,10 @@ class DatasetRows:
             if any(example.has(column) for _, column in columns_in(mock)):
                 test["nodeMocks"] = test.get("nodeMocks", {}) | {name: mock}
         for place, column in columns_in(test):
-            if _names_code(place):
+            if _names_code(test, place):
                 raise self._problem(place, "a cell cannot name code or a model. Write it here.")
             if not example.has(column):
-                where = shown(self.path) if self.path else "its vars"
+                where = shown(self.path) if self.path else f'the vars of "{test["name"]}"'
                 hint = did_you_mean(column, example.row.cells)
                 cause = f'there is no column "{column}" in {where}.{hint}'
                 raise self._problem(place, f"{cause} To keep the braces, write \\{{{{.")
@@ -295,19 +371,31 @@ class DatasetRows:
         # Another test's dataset may have their columns, so only a call of them is an error.
         shared = self._shared.keys() - needed.keys() if self.path else ()
         unfilled = [name for name in shared if any(columns_in(self._shared[name].as_written()))]
-        checks = [("", _body(template).get("steps", [])), *template.get("expect", {}).items()]
-        has_ban = any(_is_ban(*one) for one in checks)
+        has_ban = any(check.is_ban for check in checks_written(template))
+        texts = [part for part in parts_of(template) if isinstance(part, str)]
         for example in examples:
             try:
                 while (test := self._test_for(template, example)) is None:
+                    self._written = self._test.value
                     template = self._template(example)
             except ValueError as error:
                 raise example.error(str(error)) from None
+            self._refuse_code_from_a_cell(test, texts, example)
             if self.path and has_ban:
                 example.refuse_unplanted(_mocks(template))
             calls = {example.fill(name): count for name, count in needed.items() if count}
             calls |= dict.fromkeys(unfilled, 0)
             yield Entry(test, self.path, example.row.number if self.path else None, calls)
+
+    def _refuse_code_from_a_cell(
+        self, test: Scenario | ShortTest, texts: list[str], example: Example
+    ) -> None:
+        """A cell that is a mapping or a key may have set a field that the test does not show."""
+        spec = test.eval_spec if isinstance(test, Scenario) else test
+        for check in (one for outer in checks_of(spec.steps) for one in checks_in(outer)):
+            for name in (getattr(check, field, None) for field in _CODE):
+                if isinstance(name, str) and name not in texts:
+                    raise example.error("a cell cannot name code or a model. Write it in the test.")
 
     def _complete(self, template: dict[str, Any], test: dict[str, Any], example: Example) -> None:
         """Add what a row gives without being asked: its name, message, vars, tags and reference."""
@@ -315,15 +403,11 @@ class DatasetRows:
         if not any(columns_in(template.get("name"))):
             test["name"] = ": ".join(filter(None, (test.get("name"), example.name)))
         example.checked_name(test["name"])
-        if body is test:
-            said = test.pop("message", None)
-            if not (template.get("message") or template.get("messages")):
-                said = example.message
-            elif said is None:
-                said = test["messages"]
-            if not (isinstance(said, list) and template.get("messages")):
-                said = [said]
-            test["messages"] = list(map(example.checked_message, said))
+        if not any(map(template.get, _SAYING)):
+            test["message"] = example.checked_message(example.message)
+        for said in [test.get("message"), *_as_list(test.get("messages"))]:
+            if isinstance(said, str):
+                example.checked_message(said)
         body["vars"] = example.vars_with(written.get("vars", {}))
         body["tags"] = example.tags_with(written.get("tags", []))
         if self.path:
@@ -337,7 +421,7 @@ class DatasetRows:
         self._complete(template, filled.value, example)
         for _ in range(4):  # A cell may need several readings, as a list and then its items.
             try:
-                return self._model.model_validate(filled.value)
+                return self._model.model_validate(filled.value, context=self._source.path.parent)
             except ValidationError as invalid:
                 errors = invalid.errors()
             if not sum(map(filled.convert, errors)):
@@ -347,7 +431,7 @@ class DatasetRows:
         columns = (c for at, c in filled.columns.items() if at == place[: len(at)])
         if column := next(columns, None):
             raise example.error(f'in the column "{column}", {cause}')
-        if self._source.coerce((*self._place, *place), errors[0]["type"]):
+        if self._source.coerce(self._test.origin(place), errors[0]["type"]):
             return None
         if self.path and any(at[: len(place)] == place for at, _ in columns_in(template)):
             cause = f"with {shown(self.path)}, row {example.row.number}: {cause}"

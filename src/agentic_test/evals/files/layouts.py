@@ -1,9 +1,10 @@
 """The two layouts of an eval file. The JSON Schema follows from these models."""
 
 import re
-from collections.abc import Iterator
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -21,43 +22,44 @@ from pydantic import (
 from agentic_test.branching.faulted_tests import SilentHazard
 from agentic_test.dialects.damage import Fault
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks.answer import Replied, Text, selective_pattern
-from agentic_test.evals.checks.check import Check, weight_of
-from agentic_test.evals.checks.judged import Judged, Score
-from agentic_test.evals.checks.nodes import (
-    Address,
-    NodeCount,
-    NodeValue,
-    Operator,
-    as_compact_text,
-    path_steps,
-)
+from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks.check import Amount, Check, weight_of
 from agentic_test.evals.files.expectations import (
     BUILT_IN_CHECKS,
     CheckTypes,
     expect_model,
-    expected,
     one_or_more,
 )
-from agentic_test.evals.judging.judge import USUAL_MIN_SCORE
+from agentic_test.evals.files.steps import (
+    ANSWERS,
+    CONTENT,
+    Assertion,
+    Expecting,
+    FileStep,
+    HistoryMessage,
+    Message,
+    Name,
+    SimulatedUserStep,
+    Simulation,
+    Texts,
+    any_key,
+    text_or,
+)
+from agentic_test.evals.files.steps import NodeAssertion as NodeAssertion
+from agentic_test.evals.files.steps import UserStep as UserStep
 from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10
 
-if TYPE_CHECKING:
-    Messages = list[str]
-    Tags = list[str]
-else:
-    Messages = one_or_more(Text, min_length=1)
-    Tags = one_or_more(Text)
-
-Name = Annotated[str, Field(pattern=r"\S")]
 Mocks = dict[str, Mock]
+M = TypeVar("M", bound=BaseModel)
 
-
-def _path(value: str) -> str:
-    path_steps(value)
-    return value
+if TYPE_CHECKING:
+    TemplatedMessage = str | dict[str, Any]
+    TemplatedMessages = list[TemplatedMessage]
+else:
+    TemplatedMessage = text_or(dict[str, Any])
+    TemplatedMessages = one_or_more(TemplatedMessage, min_length=1)
 
 
 def _step(value: str) -> str:
@@ -66,123 +68,20 @@ def _step(value: str) -> str:
     return value
 
 
-class UserStep(FileModel):
-    """Send this text to the agent."""
+class BudgetKeys(FileModel):
+    """The most that one attempt's agent may use before it is refused another model call."""
 
-    type: Literal["user"]
-    text: Text
+    model_config = ConfigDict(json_schema_extra={"minProperties": 1})
 
-
-class SimulatedUserStep(FileModel):
-    """A model plays the user until the goal is met or the turns run out."""
-
-    type: Literal["simulatedUser"]
-    goal: Name
-    persona: str = ""
-    max_turns: Annotated[int, Field(ge=1, le=50)] = 5
-
-
-class ConversationAssertion(FileModel):
-    """The agent replied to the last message, or stayed silent."""
-
-    type: Literal["conversationAssertion"]
-    expect_no_response: bool = False
-
-    def check(self, judge: Any) -> Check:
-        """The check for this step."""
-        return Replied(expected=not self.expect_no_response)
-
-
-class Addressed(FileModel):
-    """A step that can point at a value in a node's run."""
-
-    node_id: Text | None = None
-    selector: Literal["last", "first"] = "last"
-    source: Literal["output", "input", "record"] = "output"
-    path: Annotated[str, AfterValidator(_path)] = ""
-
-    @property
-    def _points_inside(self) -> bool:
-        return not self.model_fields_set.isdisjoint(("selector", "source", "path"))
-
-    def address(self) -> Address:
-        """The value that the step points at."""
-        return Address(
-            node=self.node_id or "", selector=self.selector, source=self.source, path=self.path
-        )
-
-
-class NodeAssertion(Addressed):
-    """Compare how often a node ran, or a value in its input or output."""
-
-    type: Literal["nodeAssertion"]
-    node_type: Text | None = None
-    operator: Operator = "eq"
-    count: Annotated[int, Field(ge=0)] | None = None
-    value: Any = None
+    steps: Annotated[int, Field(ge=0)] | None = None
+    tokens: Annotated[int, Field(ge=0)] | None = None
+    seconds: Amount | None = None
 
     @model_validator(mode="after")
-    def _says_one_thing(self) -> Self:
-        has_value = "value" in self.model_fields_set
-        if (self.node_id is None) == (self.node_type is None):
-            raise ValueError('a nodeAssertion needs exactly one of "nodeId" and "nodeType".')
-        if (self.count is not None) == (has_value or self.operator == "exists"):
-            raise ValueError('a nodeAssertion needs either "count" or "value", and not both.')
-        if self.count is not None:
-            if self.operator in ("contains", "matches") or self._points_inside:
-                raise ValueError(
-                    '"count" compares by eq, neq, gt, gte, lt or lte. It takes no "selector", '
-                    '"source" or "path".'
-                )
-            if (self.operator, self.count) == ("gte", 0):
-                raise ValueError('"gte" with a count of 0 could not fail. Did you mean "gt"?')
-        elif self.node_id is None:
-            raise ValueError('"value" needs a "nodeId"; a "nodeType" can only be counted.')
-        elif self.operator == "exists" and has_value and not isinstance(self.value, bool):
-            raise ValueError('"exists" takes true, false or no value.')
-        elif self.operator in ("contains", "matches") and self.value in ("", None, {}):
-            raise ValueError(f'"{self.operator}" with an empty value could not fail.')
-        elif self.operator == "matches":
-            selective_pattern(as_compact_text(self.value))
-        elif self.operator[:2] in ("gt", "lt") and type(self.value) not in (int, float):
-            raise ValueError(f'"{self.operator}" needs a number as its value.')
+    def _has_a_limit(self) -> Self:
+        if all(limit is None for _, limit in self):
+            raise ValueError('a "budget" needs "steps", "tokens" or "seconds".')
         return self
-
-    def check(self, judge: Any) -> Check:
-        """The check for this step."""
-        how: Any = self.operator
-        if self.count is not None:
-            return NodeCount(node=self.node_id, kind=self.node_type, how=how, count=self.count)
-        return NodeValue(address=self.address(), how=how, value=self.value)
-
-
-class SmartAssertion(Addressed):
-    """The judge scores the last reply, or a value from a node."""
-
-    type: Literal["smartAssertion"]
-    expected_output: str = ""
-    evaluation_criteria: str = ""
-    min_score: Score = USUAL_MIN_SCORE
-
-    @model_validator(mode="after")
-    def _has_a_question(self) -> Self:
-        if not (self.expected_output.strip() or self.evaluation_criteria.strip()):
-            raise ValueError(
-                'a smartAssertion needs "evaluationCriteria", "expectedOutput" or both.'
-            )
-        if self._points_inside and self.node_id is None:
-            raise ValueError('"selector", "source" and "path" need a "nodeId".')
-        return self
-
-    def check(self, judge: Any) -> Check:
-        """The check for this step."""
-        wanted = self.expected_output and f"Expected output: {self.expected_output}"
-        rubric = "\n".join(filter(None, (self.evaluation_criteria, wanted)))
-        about = self.address() if self.node_id else "answer"
-        return Judged(judge=judge, rubric=rubric, min_score=self.min_score, about=about)  # type: ignore[arg-type]
-
-
-FileStep = UserStep | SimulatedUserStep | ConversationAssertion | NodeAssertion | SmartAssertion
 
 
 class Gated(FileModel):
@@ -197,7 +96,11 @@ class Gated(FileModel):
     )
     vars: dict[str, Any] = Field(default_factory=dict)
     reference: Any = None
-    tags: Tags = Field(default_factory=list)
+    tags: Texts = Field(default_factory=list)
+    history: list[HistoryMessage] = Field(
+        default_factory=list, description="The messages that the case starts from."
+    )
+    budget: BudgetKeys | None = None
     threshold: Annotated[float, Field(gt=0, le=1)] | None = None
     faults: dict[Annotated[str, AfterValidator(_step)], Fault] = Field(
         default_factory=dict, description="The steps that go wrong, each with its fault."
@@ -224,19 +127,42 @@ class Gated(FileModel):
         return self
 
 
+def checks_of(steps: Sequence[FileStep]) -> Iterator[Check]:
+    """The checks under each `expect` in these steps, as they are written."""
+    for step in steps:
+        if isinstance(step, Expecting):
+            yield from step.checks()
+
+
+def _refuse_unplayable(steps: Sequence[FileStep], threshold: float | None, remedy: str) -> None:
+    """Raise ValueError unless these steps can be played, and can fail."""
+    if isinstance(steps[0], Message) and steps[0].is_answer:
+        raise ValueError(
+            'the first message cannot be "approve" or "resume", since the agent has not paused '
+            "yet. Put the message that makes it pause before it."
+        )
+    weights = [*map(weight_of, checks_of(steps))]
+    weights += (1 for step in steps if isinstance(step, Assertion))
+    if any(weights):
+        return
+    if not any(isinstance(step, Simulation) for step in steps):
+        if weights:
+            raise ValueError("this test could not fail. It needs a check with a weight above 0.")
+        raise ValueError(f"this test checks nothing. {remedy}")
+    if threshold:
+        raise ValueError('a "threshold" needs an assertion, or a check with a weight.')
+
+
 class EvalSpec(Gated):
     """The steps of a scenario, and how often it must pass."""
 
-    steps: list[Annotated[FileStep, Field(discriminator="type")]]
+    steps: list[FileStep]
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
-        if not self.steps or not isinstance(self.steps[0], UserStep | SimulatedUserStep):
+        if not self.steps or not isinstance(self.steps[0], Message | Simulation):
             raise ValueError('"steps" must start with a step of the type "user".')
-        if all(isinstance(step, UserStep) for step in self.steps):
-            raise ValueError("this case checks nothing. Add an assertion to its steps.")
-        if self.threshold and all(isinstance(s, UserStep | SimulatedUserStep) for s in self.steps):
-            raise ValueError('a "threshold" needs an assertion.')
+        _refuse_unplayable(self.steps, self.threshold, "Add an assertion to its steps.")
         return self
 
 
@@ -265,33 +191,51 @@ class Scenario(Document):
 
 
 class ShortTest(Gated):
-    """One or more messages, and what is expected after the last."""
+    """Messages, a simulated user or both, and what is expected at the end."""
 
     name: Name
     enabled: bool = True
-    message: Text | None = None
-    messages: Messages | None = None
-    # `short_tests_layout` narrows this to the checks that a project has.
-    expect: BaseModel
+    message: str | Message | None = None
+    messages: list[str | Message] | None = None
+    simulated_user: Simulation | None = Field(None, description="It talks after any messages.")
+    expect: BaseModel | None = None
+    # `WrittenTest` puts the `expect` of the file's defaults here.
+    defaults: Expecting | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_key_of_a_message(cls, written: Any) -> Any:
+        for key in (*CONTENT, *ANSWERS):
+            if isinstance(written, dict) and key in written:
+                raise ValueError(f'"{key}" goes inside a message, as in message: {{{key}: ...}}.')
+        return written
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
-        if (self.message is None) == (self.messages is None):
-            raise ValueError('a test needs exactly one of "message" and "messages".')
-        if not any(expected(self.expect)):
-            raise ValueError('this test checks nothing. Add an entry to "expect".')
-        if not any(map(weight_of, expected(self.expect))):
-            raise ValueError("this test could not fail. It needs a check with a weight above 0.")
+        if self.message and self.messages:
+            raise ValueError('a test has "message" or "messages", and not both.')
+        if not (self.message or self.messages or self.simulated_user):
+            raise ValueError('a test needs "message", "messages" or "simulatedUser".')
+        _refuse_unplayable(self.steps, self.threshold, 'Add an entry to "expect".')
         return self
 
     @property
+    def steps(self) -> list[FileStep]:
+        """The test as the steps of a scenario."""
+        said = self.messages or filter(None, [self.message])
+        messages = [Message.of(one) if isinstance(one, str) else one for one in said]
+        own = Expecting.model_construct(expect=self.expect)
+        rest: list[FileStep | None] = [self.simulated_user, own, self.defaults]
+        return [*messages, *(step for step in rest if step is not None)]
+
+    @property
     def said(self) -> list[str]:
-        """The messages to send."""
-        return self.messages or [self.message or ""]
+        """The texts of its messages."""
+        return [step.text for step in self.steps if isinstance(step, Message)]
 
     def checks(self) -> Iterator[Check]:
-        """The checks under `expect`, as they are written."""
-        return expected(self.expect)
+        """All its checks, as they are written."""
+        return checks_of(self.steps)
 
 
 class Templated(FileModel):
@@ -305,7 +249,9 @@ class Templated(FileModel):
     real_tools: list[str] | str | None = None
     vars: dict[str, Any] = Field(default_factory=dict)
     reference: Any = None
-    tags: Tags = Field(default_factory=list)
+    tags: Texts = Field(default_factory=list)
+    history: list[dict[str, Any]] | str | None = None
+    budget: dict[str, Any] | None = None
     threshold: float | str | None = None
     faults: dict[str, str] = Field(default_factory=dict)
     fail_on: list[str] = Field(default_factory=list)
@@ -350,54 +296,77 @@ class DatasetTest(Templated):
     Without a dataset, its `vars` are the only row.
     """
 
-    model_config = ConfigDict(
-        json_schema_extra={"anyOf": [{"required": ["dataset"]}, {"required": ["vars"]}]}
-    )
-
     name: Name | None = None
     enabled: bool | str = True
-    message: Text | None = None
-    messages: Messages | None = None
-    # It is checked for each row, once the cells are in it.
-    expect: Annotated[dict[str, Any], Field(min_length=1)]
+    # These are checked for each row, once the cells are in them.
+    message: TemplatedMessage | None = None
+    messages: TemplatedMessages | None = None
+    simulated_user: dict[str, Any] | None = None
+    expect: dict[str, Any] = Field(default_factory=dict)
+    defaults: dict[str, dict[str, Any]] | None = None
 
     @model_validator(mode="after")
-    def _says_it_once(self) -> Self:
-        if self.message and self.messages:
-            raise ValueError('a test has "message" or "messages", and not both.')
-        if not (self.dataset or (self.vars and self.name)):
-            raise ValueError('a test needs a "dataset", or a "name" and "vars".')
+    def _has_a_name(self) -> Self:
+        if not (self.dataset or self.name):
+            raise ValueError('a test needs a "dataset" or a "name".')
         return self
 
 
 class ShortTests(Document):
-    """A file with many short tests."""
+    """A file with many short tests. Each is checked once the defaults have been applied to it."""
 
-    tests: Annotated[list[ShortTest | DatasetTest], Field(min_length=1)]
+    defaults: dict[str, Any] = Field(default_factory=dict)
+    tests: Annotated[list[dict[str, Any]], Field(min_length=1)]
+
+
+def narrowed(model: type[M], **types: Any) -> type[M]:
+    """The model with other types for some of its fields."""
+    fields: dict[str, Any] = {
+        name: (kind, model.model_fields[name]) for name, kind in types.items()
+    }
+    return create_model(model.__name__, __base__=model, __doc__=model.__doc__, **fields)
+
+
+def _kind_of_step(step: Any) -> str:
+    if isinstance(step, dict) and "type" not in step:
+        if step.keys() == {"expect"}:
+            return "(expect)"
+        if step.keys() & {*CONTENT, *ANSWERS, "expect"}:
+            return "(message)"
+    return "(typed)"
+
+
+class Layouts(NamedTuple):
+    """The models of a test, with a project's checks as the entries of each `expect`."""
+
+    short_test: type[ShortTest]
+    scenario: type[Scenario]
 
 
 @cache
-def short_test_layout(checks: CheckTypes) -> type[ShortTest]:
-    """`ShortTest`, with these checks as the entries of `expect`."""
-    return create_model(
-        "ShortTest", __base__=ShortTest, __doc__=ShortTest.__doc__, expect=expect_model(checks)
+def layouts_for(checks: CheckTypes = BUILT_IN_CHECKS) -> Layouts:
+    """The layouts in a project that has these checks."""
+    expect = expect_model(checks)
+    message, user = narrowed(Message, expect=expect), narrowed(UserStep, expect=expect)
+    expecting = create_model(
+        "ExpectStep", __base__=Expecting, __doc__=Expecting.__doc__, expect=expect
     )
-
-
-def _kind_of_test(test: Any) -> str:
-    has_rows = isinstance(test, DatasetTest)
-    if isinstance(test, dict):
-        has_rows = "dataset" in test or (bool(test.get("vars")) and "{{" in repr(test))
-    return "(rows)" if has_rows else "(one)"
-
-
-@cache
-def short_tests_layout(checks: CheckTypes = BUILT_IN_CHECKS) -> type[ShortTests]:
-    """`ShortTests`, with these checks as the entries of `expect`."""
-    one: Any = Annotated[short_test_layout(checks), Tag("(one)")]
-    test = Annotated[one | Annotated[DatasetTest, Tag("(rows)")], Discriminator(_kind_of_test)]
-    tests: Any = Annotated[list[test], Field(min_length=1)]
-    return create_model("ShortTests", __base__=ShortTests, __doc__=ShortTests.__doc__, tests=tests)
+    short_test = narrowed(
+        ShortTest,
+        message=text_or(message) | None,
+        messages=one_or_more(text_or(message), min_length=1) | None,
+        expect=expect,
+        defaults=expecting,
+    )
+    typed: Any = user | SimulatedUserStep | Assertion
+    kinds = {
+        "(typed)": Annotated[typed, Field(discriminator="type")],
+        "(message)": message,
+        "(expect)": expecting,
+    }
+    either: Any = reduce(or_, (Annotated[kind, Tag(tag)] for tag, kind in kinds.items()))
+    spec = narrowed(EvalSpec, steps=list[Annotated[either, Discriminator(_kind_of_step)]])
+    return Layouts(short_test, narrowed(Scenario, eval_spec=spec))
 
 
 class BareMocks(RootModel[Mocks]):
@@ -411,10 +380,41 @@ class WrappedMocks(FileModel):
     mocks: Mocks
 
 
+def _allow_defaults(definitions: dict[str, Any]) -> None:
+    """Change the schemas of merged tests into those of tests and defaults as they are written."""
+    for name in ("ShortTest", "DatasetTest"):
+        del definitions[name]["properties"]["defaults"]
+    del definitions["Simulation"]["required"]
+    definitions["Defaults"] = definitions["ShortTest"] | {
+        "title": "Defaults",
+        "description": "Keys for each test of the file. Its `expect` is added to the test's.",
+        "required": [],
+    }
+    plain, test, templated = (
+        {"$ref": f"#/$defs/{name}"} for name in ("Defaults", "ShortTest", "DatasetTest")
+    )
+    # Only where there are rows may {{column}} stand for a value of any type.
+    has_rows = any_key("dataset", "vars")
+    file = definitions["ShortTests"]
+    file["properties"]["defaults"] = {"anyOf": [plain, templated]}
+    file["if"] = {"required": ["defaults"], "properties": {"defaults": has_rows}}
+    file["else"] = {
+        "properties": {"tests": {"items": {"anyOf": [test, has_rows]}}},
+        "anyOf": [
+            {"properties": {"defaults": plain}},
+            {"properties": {"tests": {"contains": has_rows}}},
+        ],
+    }
+
+
 def json_schema(of: str = "eval", checks: CheckTypes = BUILT_IN_CHECKS) -> dict[str, Any]:
     """The JSON Schema of an eval file with these checks, or of a mocks file."""
-    either: Any = WrappedMocks | BareMocks
-    if of == "eval":
-        either = Scenario | DatasetScenario | short_tests_layout(checks)
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | TypeAdapter(either).json_schema()
+    if of != "eval":
+        return dialect | TypeAdapter(WrappedMocks | BareMocks).json_schema()
+    layouts = layouts_for(checks)
+    test: Any = layouts.short_test | DatasetTest
+    either: Any = layouts.scenario | DatasetScenario | narrowed(ShortTests, tests=list[test])
+    schema = TypeAdapter(either).json_schema()
+    _allow_defaults(schema["$defs"])
+    return dialect | schema

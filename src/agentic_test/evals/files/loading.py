@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, starmap
 from pathlib import Path
+from typing import Any
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.check import Check, without_weight
+from agentic_test.evals.checks.check import Check, checks_in
 from agentic_test.evals.checks.judged import AsksJudge
 from agentic_test.evals.checks.metrics import Similar
 from agentic_test.evals.datasets.rows import is_blank
 from agentic_test.evals.datasets.templates import Place
-from agentic_test.evals.files.dataset_tests import DatasetRows, Entry
-from agentic_test.evals.files.expectations import CheckTypes, keyed_checks
+from agentic_test.evals.files.dataset_tests import DatasetRows, Entry, has_rows
+from agentic_test.evals.files.expectations import keyed_checks
 from agentic_test.evals.files.finding import find_files, is_json_list, shared_mocks_path
 from agentic_test.evals.files.layouts import (
     BareMocks,
@@ -27,13 +28,13 @@ from agentic_test.evals.files.layouts import (
     Scenario,
     ShortTest,
     ShortTests,
-    SimulatedUserStep,
-    SmartAssertion,
     WrappedMocks,
-    short_test_layout,
-    short_tests_layout,
+    checks_of,
+    layouts_for,
 )
 from agentic_test.evals.files.source import Source
+from agentic_test.evals.files.steps import Simulation, SmartAssertion
+from agentic_test.evals.files.written import WrittenTest
 from agentic_test.files import relative, shown
 from agentic_test.project.settings import Project
 from agentic_test.tools.nodes import mock_problem
@@ -41,6 +42,7 @@ from agentic_test.validation_messages import did_you_mean
 
 # For each file. One mistake may repeat in every row of a dataset.
 _MAX_PROBLEMS = 50
+_PROMPTFOO_KEYS = {"prompts", "providers", "defaultTest", "redteam"}
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,15 @@ class FileCase:
 
     @property
     def checks(self) -> list[Check]:
-        """The checks under its `expect`, without their weights. A scenario has none."""
-        if isinstance(self.spec, ShortTest):
-            return list(map(without_weight, self.spec.checks()))
-        return []
+        """The checks under each of its `expect`s, and all that those are made of."""
+        return [one for check in checks_of(self.spec.steps) for one in checks_in(check)]
 
     @property
     def needs_judge(self) -> bool:
-        """Whether one of its checks asks the judge."""
-        if isinstance(self.spec, ShortTest):
-            return any(isinstance(check, AsksJudge) and not check.judge for check in self.checks)
-        return any(isinstance(step, SmartAssertion) for step in self.spec.steps)
+        """Whether one of its checks asks the judge in the settings."""
+        if any(isinstance(step, SmartAssertion) for step in self.spec.steps):
+            return True
+        return any(isinstance(c, AsksJudge) and not c.judge for c in self.checks)
 
 
 def agent_name(project: Project, asked: str | None) -> str:
@@ -92,15 +92,42 @@ def agent_name(project: Project, asked: str | None) -> str:
     return name
 
 
-def _layout(source: Source, checks: CheckTypes) -> type[Scenario | DatasetScenario | ShortTests]:
+def _is_from_promptfoo(value: Any) -> bool:
+    """Whether a file's value is a configuration of promptfoo, or a list of its tests."""
+    tests = value
+    if isinstance(value, dict):
+        if not _PROMPTFOO_KEYS.isdisjoint(value):
+            return True
+        tests = value.get("tests")
+    if not isinstance(tests, list):
+        return isinstance(tests, str) and tests.startswith("file://")
+    tests = [test for test in tests if isinstance(test, dict)]
+    if isinstance(value, list):
+        return any("assert" in test or test.keys() <= {"vars", "description"} for test in tests)
+    return any(_is_list_of_assertions(test.get("assert")) for test in tests)
+
+
+def _is_list_of_assertions(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(one, dict) for one in value)
+
+
+def _layout(
+    source: Source, scenario: type[Scenario]
+) -> type[Scenario | DatasetScenario | ShortTests]:
     keys = source.value if isinstance(source.value, dict) else {}
+    if _is_from_promptfoo(source.value):
+        cause = (
+            "this looks like a file of promptfoo, whose layout is not ours. To translate it, see "
+            "docs/moving-from-promptfoo-or-deepeval.md."
+        )
+        raise InputError(source.problem([], cause))
     if "evalSpec" in keys:
         spec = keys["evalSpec"]
         if "dataset" in keys or (isinstance(spec, dict) and "dataset" in spec):
             return DatasetScenario
-        return Scenario
+        return scenario
     if "tests" in keys:
-        return short_tests_layout(checks)
+        return ShortTests
     for key in keys:
         if "?" in (hint := did_you_mean(key, ["evalSpec", "tests"])):
             raise InputError(source.problem([key], f'unknown key "{key}".{hint}'))
@@ -128,10 +155,10 @@ class Loader:
         except InputError as error:
             self.problems += str(error).splitlines()
 
-    def _check_mocks(self, source: Source, place: Place, mocks: Mocks) -> Mocks:
+    def _check_mocks(self, written: Source | WrittenTest, place: Place, mocks: Mocks) -> Mocks:
         for name, mock in mocks.items():
             if problem := mock_problem(name, mock, self.project.settings.nodes):
-                self.problems.append(source.problem((*place, name), problem))
+                self.problems.append(written.problem((*place, name), problem))
         return mocks
 
     def shared_mocks(self, near: Path | None = None) -> Mocks:
@@ -174,14 +201,14 @@ class Loader:
 
     def read(self, source: Source, shared: Mocks) -> list[FileCase]:
         """The cases of a parsed file. Raises InputError if its layout is wrong."""
-        document = source.validated(_layout(source, self._checks))
+        document = source.validated(_layout(source, layouts_for(self._checks).scenario))
         file = relative(source.path, self.project.root)
         agent = self._agent_of(source, document.agent)
         cases: dict[str, FileCase] = {}
         problems: dict[tuple[Place, str], None] = {}
-        for place, entry in self._entries(source, document, shared):
-            test = entry.test
-            mocks = shared | self._check_mocks(source, (*place, "nodeMocks"), test.node_mocks)
+        for written, entry in self._entries(source, document, shared):
+            test, place = entry.test, written.place
+            mocks = shared | self._check_mocks(written, ("nodeMocks",), test.node_mocks)
             spec: EvalSpec | ShortTest
             if isinstance(test, Scenario):
                 place, spec = ("evalSpec",), test.eval_spec
@@ -208,24 +235,31 @@ class Loader:
 
     def _entries(
         self, source: Source, document: Scenario | DatasetScenario | ShortTests, shared: Mocks
-    ) -> Iterator[tuple[Place, Entry]]:
-        """Each case with its place. A test that has a dataset gives one for each row."""
-        tests: dict[Place, Scenario | DatasetScenario | ShortTest | DatasetTest]
-        model: type[Scenario | ShortTest]
-        if isinstance(document, ShortTests):
-            tests = {("tests", number): test for number, test in enumerate(document.tests)}
-            model = short_test_layout(self._checks)
+    ) -> Iterator[tuple[WrittenTest, Entry]]:
+        """Each case with its test. A test that has a dataset gives one for each row."""
+        layouts = layouts_for(self._checks)
+        if isinstance(document, Scenario):
+            yield WrittenTest(source), Entry(document)
+        elif isinstance(document, DatasetScenario):
+            yield from self._rows(WrittenTest(source), layouts.scenario, shared)
         else:
-            tests, model = {(): document}, Scenario
-        for place, test in tests.items():
-            if isinstance(test, Scenario | ShortTest):
-                yield place, Entry(test)
-                continue
-            rows = DatasetRows(source, place, model, shared)
-            if rows.path:
-                self.datasets.add(rows.path.resolve())
-            with self._collecting():
-                yield from ((place, entry) for entry in rows)
+            for number in range(len(document.tests)):
+                written = WrittenTest(source, ("tests", number))
+                with self._collecting():
+                    if has_rows(written):
+                        written.validated(DatasetTest)
+                        yield from self._rows(written, layouts.short_test, shared)
+                    else:
+                        yield written, Entry(written.validated(layouts.short_test))
+
+    def _rows(
+        self, written: WrittenTest, model: type[Scenario | ShortTest], shared: Mocks
+    ) -> Iterator[tuple[WrittenTest, Entry]]:
+        rows = DatasetRows(written, model, shared)
+        if rows.path:
+            self.datasets.add(rows.path.resolve())
+        with self._collecting():
+            yield from ((written, entry) for entry in rows)
 
     def _lacks(self, case: FileCase, earlier: dict[str, FileCase]) -> Iterator[str]:
         settings = self.project.settings
@@ -235,14 +269,14 @@ class Loader:
             return
         if not settings.judge and case.needs_judge:
             yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
-        checks, steps = case.checks, getattr(case.spec, "steps", ())
+        checks, steps = case.checks, case.spec.steps
         if not settings.embedder and any(isinstance(c, Similar) and not c.embedder for c in checks):
             yield 'similar needs embedder = "provider:model" in [tool.agentic-test].'
         needs_reference = any(getattr(check, "needs_reference", False) for check in checks)
         if needs_reference and is_blank(case.spec.reference):
             where = f"{shown(case.dataset)}, row {case.row}," if case.dataset else "this test"
             yield f'{where} has no reference, and a check needs one. Give it a "reference".'
-        has_user = any(isinstance(step, SimulatedUserStep) for step in steps)
+        has_user = any(isinstance(step, Simulation) for step in steps)
         if has_user and not (settings.model or settings.judge):
             yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
 

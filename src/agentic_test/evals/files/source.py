@@ -1,7 +1,7 @@
 """`Source`: a JSON or YAML file whose errors can be reported with their lines."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from agentic_test.errors import InputError
+from agentic_test.evals.datasets.templates import Place
 from agentic_test.evals.parsing import CORE, MAX_DEPTH, Problem, compose, line_of, parse
 from agentic_test.files import decode_text, shown
 from agentic_test.text import printable
@@ -108,16 +109,26 @@ class Source:
         holder[steps[-1]] = after
         return True
 
-    def validated(self, model: type[M]) -> M:
-        """The value as this model. Raises InputError with one line for each problem."""
+    def validated(
+        self,
+        model: type[M],
+        part: Callable[[], Any] | None = None,
+        origin: Callable[[Place], Place] = tuple,
+    ) -> M:
+        """The value as this model. Raises InputError with one line for each problem.
+
+        `part` makes the value to check from the file's, and `origin` says where in the file a
+        place in it is written. Validators get the file's folder as their context.
+        """
         while True:
             try:
-                return model.model_validate(self.value)
+                value = part() if part else self.value
+                return model.model_validate(value, context=self.path.parent)
             except ValidationError as error:
-                errors = error.errors()
-            if not sum(self.coerce(e["loc"], e["type"]) for e in errors):
+                errors = [(origin(e["loc"]), e) for e in error.errors()]
+            if not sum(self.coerce(place, e["type"]) for place, e in errors):
                 schema = model.model_json_schema()
-                causes = ((e["loc"], cause_of(e, schema, self._find(e["loc"])[2])) for e in errors)
+                causes = ((at, cause_of(e, schema, self._find(at)[2])) for at, e in errors)
                 raise InputError("\n".join({self.problem(*cause): None for cause in causes}))
 
 
