@@ -3,6 +3,7 @@
 import marshal
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
@@ -39,6 +40,17 @@ T = TypeVar("T")
 def _is_earlier_answer(item: Any) -> bool:
     """Whether an item of a history repeats an answer, and so is redacted as that was."""
     return text(item, "role") in ("assistant", "model") or text(item, "type") == "function_call"
+
+
+@lru_cache(maxsize=4)
+def _marks_of_files(fields: frozenset[str]) -> list[bytes]:
+    return [b";base64,", *(marshal.dumps(name, 2) for name in fields)]
+
+
+def _may_hold_file(raw: bytes) -> bool:
+    """Whether a marshalled value may have Base64, in which no search would find a secret."""
+    marks = _marks_of_files(frozenset(known_providers().binary_fields))
+    return any(map(raw.__contains__, marks))
 
 
 class Redactor:
@@ -160,7 +172,7 @@ class Redactor:
         for secret in (value.encode(errors="surrogatepass") for value in new):
             self._secret_bytes.append(secret)
             for parts in self._parts.values():
-                for raw in [raw for raw in parts if secret in raw]:
+                for raw in [raw for raw in parts if secret in raw or _may_hold_file(raw)]:
                     del parts[raw]
 
     def _shared_parts(
@@ -191,6 +203,7 @@ class Redactor:
             or any(map(raw.__contains__, self._secret_bytes))
             or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
             or b"\\u" in raw
+            or _may_hold_file(raw)
             or key_forms.may_hold_key(raw.decode("latin-1"))
             or any(secret.isdigit() for secret in self._secret_bytes)
         )

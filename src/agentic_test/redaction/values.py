@@ -4,6 +4,7 @@ Everything that is stored or shown passes through `ValueRedactor.text`.
 """
 
 import base64
+import codecs
 import json
 import re
 from collections.abc import Container, Iterable
@@ -16,6 +17,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.redaction import RedactFunction, credentials, key_forms, places
 from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
+from agentic_test.wire.encoded_files import DATA_URL, encoded_file
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Request
 
@@ -118,7 +120,8 @@ def _spellings(value: str) -> tuple[str, ...]:
     return value, *in_urls, json.dumps(value)[1:-1], value.replace("/", "\\/")
 
 
-_DATA_URL = re.compile(r"data:[\w.+/-]+;base64,[\w+/=-]*", re.ASCII)
+_LONGEST_KEY = 500
+_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # With these keys, a stored value says what type it has.
 _TYPE_KEYS = ("$type", "$value", "$base64")
@@ -231,9 +234,30 @@ class ValueRedactor:
                 self.secrets.learn([value])
             if kind == "password" and value and (not self._answers or _is_passphrase(value)):
                 return self.secrets.remove(value)
-        if position.is_protocol(holder, key, value):
-            return self.secrets.scrub(value)
-        return self.text(value)
+        if not position.is_protocol(holder, key, value):
+            return self.text(value)
+        if may_be_binary(key) and not self._answers:
+            return self._file(value)
+        return self.secrets.scrub(value)
+
+    def _file(self, text: str) -> str:
+        """A file in Base64, with its content redacted. Its letters may spell a key by chance."""
+        if not (file := encoded_file(text)):
+            return self.secrets.scrub(text)
+        if not file.prefix and len(text) <= _LONGEST_KEY:  # It may be a key, and not a file.
+            self.secrets.learn(key for _, key in key_forms.keys_in(text))
+        data = self._content(file.data)
+        return self.secrets.scrub_known(
+            text if data == file.data else file._replace(data=data).text
+        )
+
+    def _content(self, data: bytes) -> bytes:
+        """A text file is redacted as any text is. Another file loses only its credentials."""
+        encoding = _UTF_16.get(data[:2], "utf-8")
+        with suppress(UnicodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return self.text(text).encode(encoding)
+        return self.secrets.scrub_bytes(data)
 
     def _number(self, number: float) -> float | str:
         """The number, or a text in its place if redaction changes it."""
@@ -247,6 +271,10 @@ class ValueRedactor:
 
     def text(self, text: str) -> str:
         """A text without credentials and without what `redact=` removes."""
+        if ";base64," in text:
+            if DATA_URL.fullmatch(text):
+                return self._file(text)
+            text = DATA_URL.sub(lambda found: self._file(found[0]), text)
         if len(text) >= MIN_LENGTH:
             self.secrets.learn(credentials.in_text(text))
             if "\\" in text and _ESCAPED_PASSWORD.search(text):
@@ -255,7 +283,7 @@ class ValueRedactor:
             if not self._answers:
                 for start, end in reversed(list(credentials.passwords_in(text))):
                     text = text[:start] + self.secrets.remove(text[start:end]) + text[end:]
-        if not text or not (self._redact or "\\" in text) or _DATA_URL.fullmatch(text):
+        if not text or not (self._redact or "\\" in text):
             return text
         if is_json_document(text):
             # Escapes could hide text from the redactor, and a greedy one could eat the quotes.

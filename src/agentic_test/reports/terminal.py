@@ -28,7 +28,7 @@ from agentic_test.pages.document import (
 from agentic_test.project import run_stats
 from agentic_test.reports.comparison import comparison_blocks
 from agentic_test.reports.run_report import RunReport, remarks_on, update_command
-from agentic_test.text import counted, figure, first_few
+from agentic_test.text import counted, figure, window
 
 _COLOURS: dict[str, Colour] = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
 
@@ -68,8 +68,8 @@ def _failure(case: CaseResult, link: str | None) -> Iterator[str]:
         return
     if worst.turns and case.row:
         yield f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}"
-    if attached := [one.name for one in worst.attachments]:
-        yield f"attached: {first_few(attached)}"
+    if worst.turns and (waiting := worst.turns[-1].waiting_text):
+        yield window(waiting, 300, 0)
     if worst.turns and worst.turns[-1].reply and worst.outcome != "stale":
         yield f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"
     if link:
@@ -205,6 +205,8 @@ def conversation(case: CaseResult, attempt: Trial, *, source: bool = True) -> st
     for turn in attempt.turns:
         lines += [f"user: {turn.message}", *map(_node_line, turn.nodes)]
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")
+        if turn.waits_for:
+            lines.append(f"  {turn.waiting_text}")
     if not attempt.turns:
         lines.append("No conversation was kept.")
     lines += ["", *filter(None, [attempt.error, attempt.traceback])]

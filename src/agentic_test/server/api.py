@@ -43,7 +43,7 @@ class Said(Record):
     """The agent's turn. `error` is set if the status is error."""
 
     conversation_id: str
-    status: Literal["replied", "handed_off", "no_reply", "error"]
+    status: Literal["replied", "handed_off", "no_reply", "paused", "error"]
     replies: list[str]
     tools_used: list[str]
     error: str | None = None

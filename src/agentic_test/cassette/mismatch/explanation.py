@@ -17,6 +17,7 @@ from agentic_test.dialects.conversation import Message
 from agentic_test.errors import CassetteMismatchError, Difference
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.text import shared_length, window
+from agentic_test.wire.encoded_files import encoded_file
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _WIDTH = 160
@@ -41,9 +42,24 @@ def _quoted(value: Any) -> str:
     return re.sub("[\x7f-\x9f\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def _shown(value: Any) -> Any:
+    """A value in which a few words stand for each image or other file."""
+    if isinstance(value, dict):
+        return {key: _shown(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    if not (isinstance(value, str) and len(value) > _WIDTH and (file := encoded_file(value))):
+        return value
+    if value.isalpha() or value.islower() or value.isdigit():  # A word is valid Base64 too.
+        return value
+    return file.summary
+
+
 def _value_lines(difference: Difference) -> list[str]:
     """Both values, shortened to the part around their first difference."""
-    old, new = _quoted(difference.recorded), _quoted(difference.actual)
+    old, new = _quoted(_shown(difference.recorded)), _quoted(_shown(difference.actual))
+    if old == new:  # One file is spelled in two ways.
+        old, new = _quoted(difference.recorded), _quoted(difference.actual)
     start = 0
     if max(len(old), len(new)) > _WIDTH:
         start = max(shared_length(old, new) - _CONTEXT, 0)

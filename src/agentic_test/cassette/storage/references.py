@@ -3,6 +3,7 @@
     {"$same": "3fa9c1/response/json/choices/0/message/content"}     that value again
     {"$items": "3fa9c1/request/json/messages", "from": 0, "to": 3}  those list items, in its place
     {"$same": "text/5d41402abc4b2a76"}                              the large text with that hash
+    {"$same": "file/9e107d9d372bb682", "prefix": "data:..."}        the file with that hash
 
 A reference is the exchange's id and a JSON Pointer. An id depends neither on a position nor on an
 answer, so a changed answer or a merged conversation leaves the other lines of the file as they
@@ -20,6 +21,7 @@ from typing import Any
 
 from agentic_test.cassette.storage.file_schema import StoredExchange
 from agentic_test.dialects.json_access import Json
+from agentic_test.wire.encoded_files import EncodedFile, encoded_file
 from agentic_test.wire.jsontext import encode
 
 # References can multiply a small file. These limit one request, and the whole file's lists.
@@ -29,7 +31,7 @@ MAX_ITEMS = 20_000_000
 _OURS = re.compile(r"\$+(same|items)")
 _CONTAINERS = (dict, list)
 _LONG = 200
-# A text of this size, such as an image, is stored once even if several conversations have it.
+# A text of this size is stored once even if several conversations have it. So is any long file.
 _LARGE = 10_000
 # A short text may refer only to the previous response, and never if it is a label.
 _SHORT = 4
@@ -77,6 +79,21 @@ def _name_of_text(text: str) -> str:
     return f"text/{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
 
 
+def _file_in(text: str) -> EncodedFile | None:
+    """The file that a long text spells, if exactly that text can be made from it again."""
+    if len(text) >= _LONG and (file := encoded_file(text)) and file.text == text:
+        return file
+    return None
+
+
+def _long_texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, _CONTAINERS):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _long_texts_in(inner)
+    elif isinstance(value, str) and len(value) >= _LONG:
+        yield value
+
+
 def _step(key: str) -> str:
     return key.replace("~", "~0").replace("/", "~1")
 
@@ -97,6 +114,7 @@ class Packer:
     """Replaces repeated values with references. Give it exchanges in order, with their ids."""
 
     def __init__(self, large_texts: set[str]) -> None:
+        # The whole file's large texts, and the names of its encoded files.
         self._id, self._large_texts = "", large_texts
         self._long_texts: dict[str, Place] = {}
         self._last_answer: dict[str, Place] = {}
@@ -163,6 +181,18 @@ class Packer:
             self._items[serials[index]] = (self._id, pointer), serials, index
         return packed
 
+    def _reference_to(self, file: EncodedFile) -> Json | None:
+        """None if it is the first time that the file occurs, in any spelling."""
+        if (name := f"file/{file.digest}") not in self._large_texts:
+            self._large_texts.add(name)
+            return None
+        reference = {"$same": name}
+        if file.prefix:
+            reference["prefix"] = file.prefix
+        if file.is_url_safe:
+            reference["alphabet"] = "url"
+        return reference
+
     def _value(self, value: Any, pointer: str) -> Any:
         if isinstance(value, str):
             earlier = self._last_answer.get(value) or self._long_texts.get(value)
@@ -170,9 +200,11 @@ class Packer:
                 self._long_texts[value] = self._id, pointer
             if earlier and earlier[0] != self._id:
                 return {"$same": "/".join(earlier)}
-            if value in self._large_texts:
-                return {"$same": _name_of_text(value)}
+            if file := _file_in(value):
+                return self._reference_to(file) or value
             if len(value) >= _LARGE:
+                if value in self._large_texts:
+                    return {"$same": _name_of_text(value)}
                 self._large_texts.add(value)
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
@@ -195,6 +227,9 @@ class Unpacker:
         self._done: dict[int, Json] = {}
         self._items = 0
         self._sizes: dict[int, int] = {}
+        # The text of each file, by its name, prefix and alphabet, and the size of them all.
+        self._spelled: dict[tuple[str, str, str], str] = {}
+        self._spelled_size = 0
         # Of the current request: its number, the size of its text, and the values it refers to.
         self._number = self._text = 0
         self._borrowed: list[Any] = []
@@ -233,9 +268,32 @@ class Unpacker:
             raise ValueError(f"its references make a request of over {MAX_REQUEST_TEXT} bytes")
 
     @cached_property
+    def _long_texts(self) -> set[str]:
+        return set(_long_texts_in([one.request.json for one in self._exchanges]))
+
+    @cached_property
     def _large_texts(self) -> dict[str, str]:
-        texts = (text for one in self._exchanges for text, _ in _texts(one.request.json, ""))
-        return {_name_of_text(text): text for text in {t for t in texts if len(t) >= _LARGE}}
+        return {_name_of_text(text): text for text in self._long_texts if len(text) >= _LARGE}
+
+    @cached_property
+    def _files(self) -> dict[str, bytes]:
+        files = filter(None, map(_file_in, self._long_texts))
+        return {f"file/{file.digest}": file.data for file in files}
+
+    def _file(self, reference: Json) -> str:
+        name = reference["$same"]
+        prefix, alphabet = reference.get("prefix", ""), reference.get("alphabet", "")
+        if name not in self._files:
+            raise ValueError(f"the reference {name!r} leads nowhere; was an exchange removed?")
+        if not isinstance(prefix, str) or alphabet not in ("", "url"):
+            raise ValueError(f"the reference {name!r} has a wrong prefix or alphabet")
+        if (key := (name, prefix, alphabet)) not in self._spelled:
+            self._spelled[key] = EncodedFile(self._files[name], prefix, bool(alphabet)).text
+            self._spelled_size += len(self._spelled[key])
+            if self._spelled_size > MAX_REQUEST_TEXT:
+                raise ValueError(f"its references make files of over {MAX_REQUEST_TEXT} bytes")
+        self._grow(len(self._spelled[key]))
+        return self._spelled[key]
 
     def _follow(self, reference: Any) -> tuple[Any, int]:
         try:
@@ -288,6 +346,8 @@ class Unpacker:
                     items.append(self._value(item, depth + 1))
             return items
         if "$same" in value:
+            if str(value["$same"]).startswith("file/"):
+                return self._file(value)
             return self._same(value["$same"], depth)
         escaped = False
         for key, inner in value.items():

@@ -49,6 +49,7 @@ from agentic_test.evals.datasets.templates import (
     with_texts,
 )
 from agentic_test.evals.list_cells import list_in, listed, structure_in, value_in
+from agentic_test.evals.messages import Said, read_said
 from agentic_test.files import shown
 from agentic_test.redaction import credentials
 from agentic_test.redaction.values import Secrets
@@ -375,13 +376,43 @@ def read_examples(
     return _with_unique_names(examples, are_given=bool(found["name"]))
 
 
-Message = str | Callable[[dict[str, Any]], str] | None
+Written = str | Mapping[str, Any]
+Message = Written | Callable[[dict[str, Any]], Written] | None
 
 
-def _message(example: Example, message: Message) -> Any:
+def _files_filled(example: Example, written: Any) -> list[Any]:
+    files: list[Any] = []
+    for one in written if isinstance(written, list | tuple) else [written]:
+        if column := whole_column(one):
+            files += example.paths(column)
+        elif one is not None:
+            files.append(example.filled(one))
+    return files
+
+
+def _message(example: Example, message: Message) -> str | Said:
+    """A row's message. Only code can make it more than a text: a cell cannot."""
     if message is None:
-        return example.message
-    return message(Cells(example.row.cells)) if callable(message) else example.value_of(message)
+        return example.checked_message(example.message)
+    if isinstance(message, str):
+        return example.checked_message(example.value_of(message))
+    if callable(message):
+        if not isinstance(said := message(Cells(example.row.cells)), Mapping):
+            return example.checked_message(said)
+    else:
+        said = dict(message)
+        for key in said.keys() & {"images", "files"}:
+            said[key] = _files_filled(example, said[key])
+        if isinstance(text := said.get("text"), str):
+            text = example.filled(text)
+            said["text"] = None if is_blank(text) else example.checked_message(text)
+    return read_said(said, example.path.parent.absolute())
+
+
+def _history(example: Example, written: Any) -> Any:
+    if column := column_named(written):
+        return example.history(column)
+    return with_texts(written, lambda text, _: example.fill(text), lambda key, _: key)
 
 
 def _for_each_item(check: Check, example: Example, *, in_ban: bool) -> list[Check]:
@@ -458,11 +489,14 @@ def load_cases(
     ways too. `checks` is a list or a function of the row. By default the answer must equal the
     row's reference. The other arguments are those of `EvalCase.text`, for every case, and
     {{column}} is filled in their mocks, vars and tags.
+
+    A message with files is `{"text": "{{question}}", "images": "{{photo}}"}`. Its paths start from
+    the dataset's folder. `history` may name a column that holds a JSON list of messages.
     """
-    written = options.get("reference")
+    written, history = options.get("reference"), options.get("history", ())
     mocks = {name: _as_written(mock) for name, mock in options.get("mocks", {}).items()}
-    used = [column for _, column in columns_in([message, written, mocks])]
-    used += filter(None, map(column_named, (message, written)))
+    used = [column for _, column in columns_in([message, written, mocks, history])]
+    used += filter(None, map(column_named, (message, written, history)))
     examples = read_examples(
         Path(path), used, needs_message=message is None, reference=column_named(written)
     )
@@ -481,9 +515,10 @@ def load_cases(
             given: Any = {**options, "row": example.row.number, "mocks": example.filled(mocks)}
             given["needed_calls"] = example.filled(needed)
             given["reference"] = example.reference_from(written)
+            given["history"] = _history(example, history)
             given["vars"] = example.vars_with(options.get("vars", {}))
             given["tags"] = example.tags_with(listed(options.get("tags", ())))
-            text, own = example.checked_message(_message(example, message)), same
+            text, own = _message(example, message), same
             if callable(checks):
                 own = []
                 for check in only_checks(checks(Cells(example.row.cells))):

@@ -4,7 +4,7 @@ import hashlib
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.errors import CassetteError
@@ -69,6 +69,7 @@ class RawTurn(NamedTuple):
     calls: Sequence[ModelCall]
     named: Sequence[PlacedRun] = ()
     attachments: Sequence[Attachment] = ()
+    waits_for: Sequence[Any] = ()
 
 
 class TurnWriter:
@@ -132,7 +133,7 @@ class TurnWriter:
 
     def _turn(self, turn: RawTurn) -> TurnRecord:
         """A tool that is a named node is listed once, as that node's run."""
-        message, reply, status, calls, named, attachments = turn
+        message, reply, status, calls, named, attachments, waits_for = turn
         steps = list(map(self._step, calls, made_by_sub_agents(calls)))
         watched = {run.id for run, _ in named if run.type == "tool"}
         nodes: list[NodeRecord] = []
@@ -146,7 +147,11 @@ class TurnWriter:
             if steps and steps_before > 0:
                 steps[min(steps_before, len(steps)) - 1].nodes.append(len(nodes))
             nodes.append(self._node(run, _execution_of_run(run)))
+        asked = []
+        with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
+            asked = self._redactor.data(list(waits_for))
         return TurnRecord(
+            waits_for=asked,
             message=self._clean(message),
             attachments=list(map(self._attachment, attachments)),
             reply=self._clean(reply) if reply else None,
@@ -227,5 +232,6 @@ class Transcript:
             reply, status = (turn.reply, turn.status) if turn else (None, "error")
             attached = said.attachments if isinstance(said, UserMessage) else ()
             own = calls[first_call:last_call]
-            turns.append(RawTurn(self._text(said), reply, status, own, named, attached))
+            asked = turn.waits_for if turn else ()
+            turns.append(RawTurn(self._text(said), reply, status, own, named, attached, asked))
         return writer.records(turns), writer.system_prompts

@@ -98,7 +98,8 @@ def rows_of(attempt: Trial, *, with_steps: bool = True) -> list[Row]:
         rows += (Row("node", node=node) for n, node in enumerate(turn.nodes) if n not in placed)
         if steps:
             rows += _step_rows(turn, attempt.system_prompts, shown)
-        rows.append(Row("reply", turn.reply or "", turn.status))
+        said = "\n".join(filter(None, (turn.reply, turn.waiting_text)))
+        rows.append(Row("reply", said, turn.status))
     return rows
 
 
@@ -192,7 +193,7 @@ class Spread(NamedTuple):
 def _texts_of(attempt: Trial) -> Iterator[str | None]:
     yield from (message.content for message in attempt.history)
     for turn in attempt.turns:
-        yield from (turn.message, turn.reply)
+        yield from (turn.message, turn.reply, turn.waiting_text)
         for step in turn.steps:
             yield from (step.text, step.task)
         for node in turn.nodes:

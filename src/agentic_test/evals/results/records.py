@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validat
 from pydantic.alias_generators import to_camel
 
 from agentic_test.evals.results import statistics
+from agentic_test.text import first_few
 from agentic_test.trace.model import Trace
 
 Status = Literal["FAIL", "ERROR", "STALE", "WAITING", "NOT RUN", "PASS"]
@@ -167,15 +168,23 @@ class EarlierRecord(Record):
 class TurnRecord(Record):
     """One message and its reply, redacted. `status` is "error" if the agent did not finish.
 
-    `message` has the names of any files, or is an answer such as "(approved)".
+    `message` has the names of any files, or is an answer such as "(approved)". `waits_for` has
+    what a paused turn asks a person.
     """
 
     message: str
     attachments: list[AttachmentRecord] = Field(default_factory=list)
     reply: str | None
     status: str
+    waits_for: list[Any] = Field(default_factory=list)
     nodes: list[NodeRecord] = Field(default_factory=list)
     steps: list[StepRecord] = Field(default_factory=list)
+
+    @property
+    def waiting_text(self) -> str:
+        """What it waits for as a line of text, which is empty unless it is paused."""
+        asked = ", ".join(json.dumps(one, ensure_ascii=False) for one in self.waits_for)
+        return asked and f"waits for: {asked}"
 
 
 class Trial(Record):
@@ -269,6 +278,14 @@ class Trial(Record):
     def attachments(self) -> list[AttachmentRecord]:
         """The images and files of all its messages."""
         return [attached for turn in self.turns for attached in turn.attachments]
+
+    @property
+    def explanation(self) -> list[str]:
+        """Its `reasons`, followed by the names of any files that it was given."""
+        names = list(dict.fromkeys(attached.name for attached in self.attachments))
+        if names and self.reasons:
+            return [*self.reasons, f"attached: {first_few(names)}"]
+        return self.reasons
 
     @property
     def tokens(self) -> int:
@@ -433,7 +450,7 @@ class CaseResult(Record):
         if self.passed:
             return None
         if self.worst:
-            return "\n".join(self.worst.reasons)
+            return "\n".join(self.worst.explanation)
         if self.repeats:
             return f"only {len(self.attempts)} of {self.repeats} attempts finished"
         return None

@@ -145,7 +145,7 @@ def _case_row(case: CaseResult) -> list[str]:
 def _failures(case: CaseResult) -> list[str]:
     numbers = defaultdict(list)
     for attempt in case.attempts:
-        for reason in attempt.reasons:
+        for reason in attempt.explanation:
             numbers[attempt.outcome, reason].append(str(attempt.attempt))
     return [
         f"{outcome} in attempt {', '.join(some)}: {reason}"
