@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from inspect import isasyncgenfunction, isgeneratorfunction
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -28,7 +28,6 @@ from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.conversation import ToolRequest
 from agentic_test.dialects.json_access import Json, obj, text
 from agentic_test.dialects.routing import is_login, is_telemetry, route_of
-from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.tools.arguments import arguments_of
 from agentic_test.tools.call_ids import own_call_id
 from agentic_test.tools.nodes import NodeWatcher
@@ -150,22 +149,6 @@ def _is_accepted(collector: ResponseCollector) -> bool:
     return collector.response is not None and collector.response.status < 400
 
 
-async def _list_tools(list_tools: Original, /, *args: Any, **kwargs: Any) -> Any:
-    result = await list_tools(*args, **kwargs)
-    for handler in scope.owners()[0]:
-        if isinstance(handler, ToolWatch):
-            handler.listed += (tool.model_dump(by_alias=True) for tool in result.tools)
-    return result
-
-
-def _list_patches(module: ModuleType) -> list[Patch]:
-    return [CallPatch(module.ClientSession, "list_tools", _list_tools)]
-
-
-# A session in this process is not recorded, so the hints of its tools are in no file.
-_MCP_LISTS = Patcher(on_import={"mcp.client.session": _list_patches})
-
-
 class ToolWatch(Handler, ToolHandler):
     """Sees each tool and each writing HTTP call before a mock or a recording answers it.
 
@@ -204,12 +187,15 @@ class ToolWatch(Handler, ToolHandler):
         """Watch during a block."""
         with ExitStack() as stack:
             stack.enter_context(interception.held_with_threads(tool_dispatch.TOOL_HOOKS))
-            stack.enter_context(_MCP_LISTS.held())
             stack.enter_context(noting_origins())
             for function in self._allowed:
                 stack.enter_context(tool_dispatch.taken_over(function))
             stack.enter_context(interception.attached(self))
             yield
+
+    def note_mcp_tools(self, tools: Sequence[Any]) -> None:
+        """A session in this process is not recorded, so the hints of its tools are in no file."""
+        self.listed += (tool.model_dump(by_alias=True) for tool in tools)
 
     def report(self, kind: HazardKind, detail: str, tool: str = "", place: str = "") -> None:
         """Add a hazard, unless it has one of this kind for this tool."""

@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from types import FunctionType
 from typing import Any
@@ -16,7 +16,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.tools.connections import is_connection, is_settings
 from agentic_test.tools.untyped_values import UNREADABLE, Untyped
 from agentic_test.wire.bodies import JsonBody
-from agentic_test.wire.tool_dispatch import ToolUse, tool_scopes
+from agentic_test.wire.tool_dispatch import ToolUse, is_pause, tool_scopes
 
 # What is injected under these is plain data, so only the annotation or the default shows it.
 _INJECTED = re.compile(r"\b(Injected(State|Store|Tool\w+)|RunnableConfig|Depends)\b")
@@ -117,6 +117,24 @@ class Arguments:
         # A framework makes the arguments anew for each call, and replay skips an inner call.
         if use.function and not tool_scopes():
             use.listeners.append(compare)
+        if use.state and not tool_scopes():
+            self._watch_state(use, use.state)
+
+    def _watch_state(self, use: ToolUse, state: Callable[[], Any]) -> None:
+        """The agent goes on from its framework's context, so replay would take another path."""
+        before = Untyped().convert(state())
+
+        def compare(_: Any, error: BaseException | None) -> None:
+            if (error and is_pause(error)) or Untyped().convert(state()) != before:
+                self._recorder.fail(
+                    CassetteError(
+                        f"The call of {use.name} cannot be recorded: it has changed the state that "
+                        "its framework keeps for the agent, and will not do so in replay. Add "
+                        f'"{use.name}" to run_tools=, so that it runs there too.'
+                    )
+                )
+
+        use.listeners.append(compare)
 
     def _compared(self, arguments: dict[str, Any]) -> dict[str, Any]:
         matcher = self._recorder.lookup.index.matcher

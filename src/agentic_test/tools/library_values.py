@@ -11,6 +11,7 @@ from typing import Any
 _HTTPX = ("httpx", "httpx2")
 NAMES = (
     *("numpy", "sqlite3", "yarl", "multidict", "http.client", "requests", "requests request"),
+    "pydantic_core",
     *(f"{package}{kind}" for package in _HTTPX for kind in ("", " request", " url", " headers")),
 )
 # Credentials, and the headers that describe one transfer.
@@ -70,6 +71,8 @@ def simplified(value: Any) -> tuple[str, Any] | None:
             return "requests request", [value.method, _url(value.url)]
         case "requests", "Response":
             return "requests", _requests_response(value)
+        case "pydantic_core", "ArgsKwargs":  # The input in an error of `validate_call`.
+            return "pydantic_core", [list(value.args), value.kwargs]
         case "yarl", "URL":
             return "yarl", _url(value)
         case "multidict", "CIMultiDict" | "CIMultiDictProxy":
@@ -101,6 +104,8 @@ def rebuilt(name: str, library: Any, contents: Any) -> Any:
             response.raw = io.BytesIO(contents.pop("content"))
             vars(response).update(contents)
             return response
+        case ["pydantic_core"]:
+            return library.ArgsKwargs(tuple(contents[0]), contents[1])
         case ["multidict"]:
             return library.CIMultiDictProxy(library.CIMultiDict(contents))
         case ["http.client"]:

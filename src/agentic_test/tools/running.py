@@ -14,7 +14,13 @@ from agentic_test.errors import AgenticTestError, CassetteError, CassetteMismatc
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.tools import endings
 from agentic_test.tools.call_ids import call_id_of
-from agentic_test.tools.targets import ToolSelection, function_of, name_in
+from agentic_test.tools.targets import (
+    ToolSelection,
+    find_imported,
+    function_of,
+    functions_to_take,
+    name_in,
+)
 from agentic_test.tools.typed_values import UnstorableError
 from agentic_test.wire.calls import Handler
 from agentic_test.wire.jsontext import NOT_JSON, compact, parse
@@ -38,6 +44,7 @@ class RunTools:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.selection = ToolSelection(recorder.options.run_tools)
+        self._paths = ToolSelection(recorder.options.tools).import_paths
         # The functions that its import paths name.
         self.functions: dict[FunctionType, str] = {}
 
@@ -49,14 +56,25 @@ class RunTools:
 
     def is_left_to_another(self, use: ToolUse) -> bool:
         """A framework's call leads to a function's. Only one of the two stores the result."""
+        if (
+            use.frameworks_tool is not None
+        ):  # An import path wins over a glob here.
+            return self._is_named(function_of(use))
         if not self._recorder.options.run_tools:
             return False
         if use.function:
             outer = use.outer
+            if outer and outer.frameworks_tool is not None:
+                return False
             is_its_function = outer and not outer.function and function_of(outer) is use.function
             return bool(outer and is_its_function and self.chooses(outer))
         function = function_of(use)
         return bool(function and name_in(self.functions, function) and not self.chooses(use))
+
+    def _is_named(self, function: FunctionType | None) -> bool:
+        """Whether an import path in `tools` or `run_tools` leads to the function."""
+        named = {f: path for path in self._paths for f in functions_to_take(find_imported(path))}
+        return bool(function and name_in(named | self.functions, function))
 
     def take(self, use: ToolUse, run: ToolRun, call: CallRecord, code: Callable[[], str]) -> None:
         """Let the tool run. `run` is what to store of it, apart from its ending and its `code`."""

@@ -18,9 +18,17 @@ from agentic_test.tools.typed_values import is_of_a_library
 from agentic_test.wire.tool_dispatch import ToolUse, taken_over
 
 _IMPORT_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-# Where LangChain, pydantic-ai, openai-agents, functools and methods keep the function.
-_HOLDERS = ("func", "coroutine", "function", "fn", "__wrapped__", "__func__")
-_FRAMEWORK = re.compile(r"(agents|deepagents|langchain(_core)?|(langgraph|pydantic_ai)\w*)(\.|$)")
+# Where the frameworks' tools, functools and methods keep the function.
+_HOLDERS = (
+    *("func", "coroutine", "function", "fn", "async_fn", "entrypoint", "_tool_func"),
+    *("__wrapped__", "__func__"),
+)
+# Where a tool that is written as a class has its code.
+_METHODS = ("forward", "_run", "_arun", "run_async", "call", "acall")
+_FRAMEWORK = re.compile(
+    r"(agents|deepagents|langchain(_core)?|(langgraph|pydantic_ai)\w*"
+    r"|agno|crewai|dspy|google\.adk|llama_index|smolagents|strands)(\.|$)"
+)
 
 
 def _refuse_misspelt_import_path(entry: str) -> None:
@@ -85,6 +93,15 @@ def functions_in(target: Any, depth: int = 0) -> list[FunctionType]:
     return list({found: None for inner in held for found in functions_in(inner, depth + 1)})
 
 
+def functions_to_take(target: Any) -> list[FunctionType]:
+    """The same, also of a tool that is written as a class, and without a framework's adapters."""
+    functions = functions_in(target)
+    if not (functions or inspect.isclass(target)):
+        methods = (getattr(target, name, None) for name in _METHODS)
+        functions = [function for method in methods for function in functions_in(method)]
+    return [function for function in functions if not is_of_a_framework(function)] or functions
+
+
 def function_of(use: ToolUse) -> FunctionType | None:
     """The function that does the work of a call, if it is known."""
     tool, invoker = use.tool, getattr(use.tool, "on_invoke_tool", None)
@@ -139,7 +156,7 @@ class Targets:
         Raises TargetError if it has none that can be taken over.
         """
         target = project.load(import_path)
-        functions = functions_in(target)
+        functions = functions_to_take(target)
         yields = (
             inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in functions
         )

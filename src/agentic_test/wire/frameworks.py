@@ -9,7 +9,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,6 +21,9 @@ from agentic_test.wire.jsontext import parse
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import (
     ToolUse,
+    asked,
+    asked_as,
+    note_mcp_tools,
     note_tools,
     run_async_tool,
     run_tool,
@@ -29,21 +31,9 @@ from agentic_test.wire.tool_dispatch import (
 )
 
 
-@dataclass
-class _Asked:
-    """The model's name and id for a call, which a framework may rename on its way to the tool."""
-
-    name: str
-    call_id: str
-    reached_tool: bool = False
-
-
-_asked: ContextVar[_Asked | None] = ContextVar("agentic_test_asked", default=None)
-
-
 def _as_asked(name: str) -> tuple[str, str]:
     """The model's name and id for the call that has now reached its tool under this name."""
-    current = _asked.get()
+    current = asked.get()
     if current is None or current.reached_tool:
         return name, ""
     current.reached_tool = True
@@ -132,11 +122,8 @@ async def _invoke(_: FunctionType, real: Callable[[], Any], arguments: dict[str,
     if getattr(tool, "_mcp_server_ref", None) is None:
         arguments["function_tool"] = _with_our_function(tool, call_id)
         return await real()
-    token = _asked.set(_Asked(tool.name, call_id))  # The hook of its MCP session takes the call.
-    try:
+    with asked_as(tool.name, call_id):  # The hook of its MCP session takes the call.
         return await real()
-    finally:
-        _asked.reset(token)
 
 
 # Its shell, patch, custom and computer tools each have a dispatch of their own.
@@ -238,14 +225,11 @@ async def _get_toolset_tools(get_tools: Original, toolset: Any, *args: Any, **kw
 async def _call_combined_toolset(
     call_tool: Original, toolset: Any, name: str, tool_args: Any, ctx: Any, tool: Any
 ) -> Any:
-    call, outer = _Asked(name, ctx.tool_call_id or ""), _asked.get()
-    if outer and not outer.reached_tool and outer.call_id == call.call_id:
+    call_id, outer = ctx.tool_call_id or "", asked.get()
+    if outer and not outer.reached_tool and outer.call_id == call_id:
         return await call_tool(toolset, name, tool_args, ctx, tool)
-    token = _asked.set(call)
-    try:
+    with asked_as(name, call_id) as call:
         result = await call_tool(toolset, name, tool_args, ctx, tool)
-    finally:
-        _asked.reset(token)
     if not call.reached_tool and tool.tool_def.kind not in _NOT_RUN_HERE:
         note_tools([name], "unreachable")
     return result
@@ -330,19 +314,19 @@ async def _call_mcp_tool(
         use.arguments["(answered with)"] = answers
 
     async def real() -> Any:
-        asked = _count_elicitations(session) if use.taken else []
-        before = len(asked)
+        questions = _count_elicitations(session) if use.taken else []
+        before = len(questions)
         try:
             return await call_tool(session, name, arguments, *args, **kwargs)
         finally:
-            use.asked_unseen = len(asked) > before
+            use.asked_unseen = len(questions) > before
 
     return await run_async_tool(use, real)
 
 
 async def _list_mcp_tools(list_tools: Original, *args: Any, **kwargs: Any) -> Any:
     result = await list_tools(*args, **kwargs)
-    note_tools([tool.name for tool in result.tools], "watched")
+    note_mcp_tools(result.tools)
     return result
 
 

@@ -96,6 +96,20 @@ THREAD_POOLS: Table = {
     "concurrent.futures.thread": Target(PYTHON),
     "multiprocessing.pool": Target(PYTHON, private=("ThreadPool._map_async",)),
 }
+# By library: the modules that `framework_table` describes. It names the private parts of each.
+_DESCRIBED = {
+    "smolagents": "smolagents.tools smolagents.agents",
+    "agno": "agno.tools.function agno.models.base",
+    "dspy": "dspy.adapters.types.tool dspy.predict.react",
+    "google-genai": "google.genai._extra_utils",
+    "google-adk": """google.adk.tools.function_tool google.adk.flows.llm_flows.functions
+        google.adk.models.llm_request""",
+    "crewai": "crewai.tools.base_tool crewai.tools.structured_tool crewai.utilities.agent_utils",
+    "strands-agents": "strands.tools.decorator strands.tools.tools strands.tools.registry",
+    "llama-index-core": """llama_index.core.tools.function_tool
+        llama_index.core.agent.workflow.base_agent
+        llama_index.core.agent.workflow.multi_agent_workflow""",
+}
 FRAMEWORKS: Table = {
     "pydantic_ai": Target("pydantic-ai-slim", "frameworks", ("_output.OutputToolset",), "Agent"),
     "langchain_core.tools.base": Target(
@@ -108,6 +122,11 @@ FRAMEWORKS: Table = {
         "openai-agents", "frameworks", ("ComputerAction._execute_action_and_capture",)
     ),
     "mcp.client.session": Target("mcp", "frameworks"),
+    **{
+        module: Target(library, "framework_table")
+        for library, modules in _DESCRIBED.items()
+        for module in modules.split()
+    },
 }
 MCP_TRANSPORTS: Table = {
     f"mcp.client.{name}": Target("mcp") for name in ("stdio", "streamable_http", "sse")

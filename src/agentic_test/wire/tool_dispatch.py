@@ -42,6 +42,22 @@ def _as_it_is(result: Any, error: Exception | None) -> Any:
     return result
 
 
+# What a tool raises to wait for a person, by package.
+_PAUSES = {
+    ("langgraph", "GraphInterrupt"),
+    ("pydantic_ai", "ApprovalRequired"),
+    ("pydantic_ai", "CallDeferred"),
+    ("strands", "InterruptException"),
+    ("workflows", "WaitingForEvent"),
+}
+
+
+def is_pause(error: BaseException) -> bool:
+    """Whether a tool that raises this has stopped to wait, and so does not count as having run."""
+    kinds = type(error).__mro__
+    return any((kind.__module__.partition(".")[0], kind.__name__) in _PAUSES for kind in kinds)
+
+
 @dataclass(slots=True)
 class HiddenCalls:
     """The sums of the model calls inside a recorded tool that no trace shows. Limits count them."""
@@ -71,6 +87,10 @@ class ToolUse:
     function: Any = None
     # The framework's object for the tool, which holds its functions.
     tool: object = None
+    # Set if we stand in for the tool's body. `tool` is then the code that it holds.
+    frameworks_tool: object = None
+    # Reads what the tool can change in the framework's context.
+    state: Callable[[], Any] | None = None
     # For a tool of an MCP server: whether its session's messages are being recorded.
     mcp: Literal["", "recorded", "unrecorded"] = ""
     # These turn a mock's output, and its error, into what the framework expects.
@@ -78,8 +98,9 @@ class ToolUse:
     from_error: Callable[[Exception], Any] = _raise
     # The framework's context, and the other values that it gives the tool besides the arguments.
     injected: Sequence[Any] = ()
-    # For a framework that checks the arguments further in: whether this error is its refusal.
-    is_refusal: Callable[[BaseException], bool] | None = None
+    # Whether this error means that the tool has not run: it has paused, or the framework has
+    # checked the arguments further in and refused them.
+    is_refusal: Callable[[BaseException], bool] = is_pause
     # Whether this error may be a failure on the way to the tool, and so is not to be recorded.
     is_outage: Callable[[Exception], bool] | None = None
 
@@ -144,6 +165,9 @@ class ToolHandler:
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Learn of tools that the agent has, and whether we can see them run."""
 
+    def note_mcp_tools(self, tools: Sequence[Any]) -> None:
+        """Learn of the tools that an MCP server has listed, as the `mcp` package has them."""
+
 
 def _tool_handlers(handlers: scope.Scope) -> list[ToolHandler]:
     return [handler for handler in handlers if isinstance(handler, ToolHandler)]
@@ -201,7 +225,47 @@ def note_tools(names: Collection[str], reach: Reach) -> None:
         handler.note_tools(names, reach)
 
 
+def note_mcp_tools(tools: Sequence[Any]) -> None:
+    """Tell the handlers of the tools that an MCP server has listed."""
+    note_tools([tool.name for tool in tools], "watched")
+    for handler in _tool_handlers(scope.owners()[0]):
+        handler.note_mcp_tools(tools)
+
+
 _current_use: ContextVar[ToolUse | None] = ContextVar("agentic_test_tool_use", default=None)
+
+
+def current_use() -> ToolUse | None:
+    """The call inside which the current code runs."""
+    return _current_use.get()
+
+
+def is_taken(use: ToolUse) -> bool:
+    """Whether a mock or a cassette would deal with such a call."""
+    return any(handler.takes_tool(use) for handler in _tool_handlers(scope.owners()[0]))
+
+
+@dataclass
+class Asked:
+    """The model's name and id for a call, which a framework may rename on its way to the tool."""
+
+    name: str
+    call_id: str
+    reached_tool: bool = False
+
+
+asked: ContextVar[Asked | None] = ContextVar("agentic_test_asked", default=None)
+
+
+@contextmanager
+def asked_as(name: str, call_id: str) -> Iterator[Asked]:
+    """Give this name and id to the first call that reaches a tool during a block."""
+    call = Asked(name, call_id)
+    token = asked.set(call)
+    try:
+        yield call
+    finally:
+        asked.reset(token)
 
 
 # For each function that is taken over: how many open blocks have asked for that.
