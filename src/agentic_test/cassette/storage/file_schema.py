@@ -81,6 +81,20 @@ class StoredNode(_Strict):
     mock: str
 
 
+class StoredInnerCall(_Strict):
+    """A run of a tool inside a recorded one. At depth 0 it only gives that one another name."""
+
+    name: str
+    depth: Annotated[int, Meta(ge=0)] = 1
+    arguments: dict[str, Any] = {}
+    result: Any = None
+    ending: ToolEnding = "returned"
+    aliases: list[str] = []
+    call_id: str = ""
+    is_function: bool = False
+    mocked: bool = False
+
+
 class StoredToolResult(_Strict):
     """The `json` of the response to a tool call."""
 
@@ -95,6 +109,7 @@ class StoredToolResult(_Strict):
     cost: Annotated[float, Meta(ge=0)] | Literal["unknown"] = 0.0
     steps: Annotated[int, Meta(ge=0)] = 0
     tokens: Annotated[int, Meta(ge=0)] | Literal["unknown"] = 0
+    calls: list[StoredInnerCall] = []
 
 
 class StoredMcpMessage(_Strict):

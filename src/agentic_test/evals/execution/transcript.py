@@ -28,7 +28,7 @@ from agentic_test.evals.results.records import (
 )
 from agentic_test.redaction.messages import redact_message
 from agentic_test.redaction.redactor import Redactor
-from agentic_test.trace.model import ModelCall
+from agentic_test.trace.model import ModelCall, TraceMark
 from agentic_test.trace.nodes import NodeRun, plain
 from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.trace.turns import made_by_sub_agents
@@ -70,6 +70,8 @@ class RawTurn(NamedTuple):
     named: Sequence[PlacedRun] = ()
     attachments: Sequence[Attachment] = ()
     waits_for: Sequence[Any] = ()
+    # The tools that ran with no tool call of a model, each with the number of steps before it.
+    direct: Sequence[tuple[ToolCall, int]] = ()
 
 
 class TurnWriter:
@@ -133,7 +135,7 @@ class TurnWriter:
 
     def _turn(self, turn: RawTurn) -> TurnRecord:
         """A tool that is a named node is listed once, as that node's run."""
-        message, reply, status, calls, named, attachments, waits_for = turn
+        message, reply, status, calls, named, attachments, waits_for, direct = turn
         steps = list(map(self._step, calls, made_by_sub_agents(calls)))
         watched = {run.id for run, _ in named if run.type == "tool"}
         nodes: list[NodeRecord] = []
@@ -143,10 +145,15 @@ class TurnWriter:
                     step.nodes.append(len(nodes))
                     execution = _execution_of_call(tool, self._source)
                     nodes.append(self._node(NodeRun.of_tool(tool), execution))
-        for run, steps_before in named:
+        others = [(self._node(run, _execution_of_run(run)), before) for run, before in named]
+        for tool, before in direct:
+            if watched.isdisjoint((tool.name, *tool.aliases)):
+                execution = _execution_of_call(tool, self._source)
+                others.append((self._node(NodeRun.of_tool(tool), execution), before))
+        for node, steps_before in others:
             if steps and steps_before > 0:
                 steps[min(steps_before, len(steps)) - 1].nodes.append(len(nodes))
-            nodes.append(self._node(run, _execution_of_run(run)))
+            nodes.append(node)
         asked = []
         with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
             asked = self._redactor.data(list(waits_for))
@@ -188,12 +195,14 @@ class Transcript:
         self._run, self._redactor, self._steps_before = run, redactor, steps_before
         # Each message, with how many model calls and node runs there were before it.
         self._sent: list[tuple[Said, int, int]] = []
+        self._marks: list[TraceMark] = []
 
     def begin_turn(self, said: Said | str) -> None:
         """Note that a message or an answer is about to be sent."""
         if isinstance(said, str):
             said = UserMessage(said)
         self._sent.append((said, self._run.steps, len(self._run.node_runs)))
+        self._marks.append(self._run.trace.mark())
 
     def history(self, messages: Sequence[EarlierMessage]) -> list[EarlierRecord]:
         """The messages from before the case, redacted."""
@@ -213,10 +222,18 @@ class Transcript:
 
     def used_this_turn(self) -> list[str]:
         """The names of the tools and nodes that were used since the last message."""
-        _, first_call, first_node = self._sent[-1]
-        asked = [tool for call in self._run.calls[first_call:] for tool in call.tool_calls]
+        _, _, first_node = self._sent[-1]
+        asked = self._run.trace.since(self._marks[-1]).tool_calls
         tools = [name for tool in asked for name in (tool.name, tool.full_name)]
         return tools + [node.id for node in self._run.node_runs[first_node:]]
+
+    def _direct_runs(self, number: int) -> list[ToolCall]:
+        """The tools that ran in a turn although no tool call of a model asked for them."""
+        trace = self._run.trace
+        if all(tool.asked for tool in trace.tool_calls):  # That is usual, and quicker to learn.
+            return []
+        part = trace.since(*self._marks[number : number + 2])
+        return [tool for tool in part.tool_calls if not tool.asked]
 
     def records(self, source: Source) -> tuple[list[TurnRecord], list[str]]:
         """Every turn so far, including one that the agent did not finish, and the prompts."""
@@ -233,5 +250,7 @@ class Transcript:
             attached = said.attachments if isinstance(said, UserMessage) else ()
             own = calls[first_call:last_call]
             asked = turn.waits_for if turn else ()
-            turns.append(RawTurn(self._text(said), reply, status, own, named, attached, asked))
+            direct = [(tool, tool.step - first_call) for tool in self._direct_runs(number)]
+            text = self._text(said)
+            turns.append(RawTurn(text, reply, status, own, named, attached, asked, direct))
         return writer.records(turns), writer.system_prompts
