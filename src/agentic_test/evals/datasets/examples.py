@@ -397,7 +397,9 @@ def _message(example: Example, message: Message) -> str | Said:
     if isinstance(message, str):
         return example.checked_message(example.value_of(message))
     if callable(message):
-        if not isinstance(said := message(Cells(example.row.cells)), Mapping):
+        said = message(Cells(example.row.cells))
+        is_cell = any(said is cell for cell in example.row.cells.values())
+        if is_cell or not isinstance(said, Mapping):
             return example.checked_message(said)
     else:
         said = dict(message)
