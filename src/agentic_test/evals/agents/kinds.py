@@ -5,6 +5,7 @@ from typing import Any
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.agents import frameworks, resumable
 from agentic_test.evals.agents.conversation import Conversation
+from agentic_test.evals.agents.copies import classes_of
 from agentic_test.evals.agents.functions import WithAsyncFunction, WithFunction, is_async
 from agentic_test.evals.agents.remote import CommandAgent, OverHttp, WithCommand
 
@@ -15,12 +16,24 @@ _FRAMEWORKS: dict[tuple[str, str], type[Conversation]] = {
     ("langgraph", "Pregel"): resumable.LangGraph,
     ("agents", "Agent"): resumable.OpenAIAgents,
     ("smolagents", "MultiStepAgent"): frameworks.Smolagents,
+    ("agno", "Agent"): frameworks.Agno,
+    ("agno", "Team"): frameworks.Agno,
+    ("dspy", "Module"): frameworks.DSPy,
+    ("google", "Chat"): frameworks.GenAIChat,
+    ("google", "AsyncChat"): frameworks.AsyncGenAIChat,
+    ("google", "BaseAgent"): frameworks.GoogleADK,
+    ("google", "App"): frameworks.GoogleADK,
+    ("google", "Runner"): frameworks.GoogleADK,
+    ("crewai", "Agent"): frameworks.CrewAIAgent,
+    ("crewai", "Crew"): frameworks.Crew,
+    ("strands", "Agent"): frameworks.Strands,
+    ("llama_index", "BaseWorkflowAgent"): frameworks.LlamaIndex,
+    ("llama_index", "AgentWorkflow"): frameworks.LlamaIndex,
 }
 
 
 def _framework_of(agent: Any) -> type[Conversation] | None:
-    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(agent).__mro__)
-    return next(filter(None, map(_FRAMEWORKS.get, names)), None)
+    return next(filter(None, map(_FRAMEWORKS.get, classes_of(agent))), None)
 
 
 def check_agent(agent: Any) -> None:
@@ -28,8 +41,8 @@ def check_agent(agent: Any) -> None:
     is_url = isinstance(agent, str) and agent.startswith(("http://", "https://"))
     if not (is_url or callable(agent) or isinstance(agent, CommandAgent) or _framework_of(agent)):
         raise TypeError(
-            "An agent is a function from a message to a reply, a pydantic-ai agent, a compiled "
-            f"LangGraph graph, an openai-agents agent or an HTTP URL, not {agent!r:.80}."
+            "An agent is a function from a message to a reply, an HTTP URL, or an agent of one of "
+            f"the frameworks in docs/frameworks.md, not {agent!r:.80}."
         )
 
 

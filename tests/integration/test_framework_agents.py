@@ -1,0 +1,265 @@
+"""The frameworks' agents as eval agents, with no wrapper. scripts/test-frameworks runs half."""
+
+import base64
+import importlib.util
+import os
+import threading
+
+import pytest
+from support import eval_agents
+from support.eval_agents import ANSWER, FACT, KINDS, lookups
+from support.loopback import as_json, messages_of
+
+from agentic_test import EvalCase, EvalCheck, EvalSuite
+
+pytestmark = pytest.mark.slow
+
+QUESTION = "Where is order 1042?"
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
+HISTORY = [{"role": "user", "content": "I am Ada."}, {"role": "assistant", "content": "Hi, madam."}]
+IN_THE_MAIN_ENVIRONMENT = ("smolagents", "agno", "dspy")
+
+
+@pytest.fixture
+def use(server, keys, monkeypatch, tmp_path):
+    """Makes the server the model of a kind of agent, and returns that kind."""
+
+    def use(name):
+        for variable in ("HOME", "XDG_DATA_HOME"):  # crewai keeps files there.
+            monkeypatch.setenv(variable, str(tmp_path))
+        kind = KINDS[name]
+        if kind.module in IN_THE_MAIN_ENVIRONMENT or not os.environ.get("NEEDS_FRAMEWORKS"):
+            pytest.importorskip(kind.module, reason="it is in the other environment")
+        server.answer = kind.model
+        lookups.clear()
+        return kind
+
+    return use
+
+
+@pytest.fixture(params=KINDS)
+def kind(request, use):
+    return use(request.param)
+
+
+def attempt(agent, *steps, deps=None, **case):
+    case = EvalCase.conversation("case", steps, [EvalCheck.succeeded()], **case)
+    [trial] = EvalSuite("s", [case]).run(agent, mode="live", deps=deps, retries=0).trials
+    return trial
+
+
+def passes(*args, **kwargs):
+    trial = attempt(*args, **kwargs)
+    assert trial.outcome == "passed", (trial.reasons, trial.traceback)
+    return trial
+
+
+def sent(server):
+    return [request.body.to_bytes().decode() for request in server.requests]
+
+
+def test_a_conversation_starts_from_its_history_and_replays(kind, server, keys, tmp_path):
+    agent = kind.make()
+    steps = [QUESTION, EvalCheck.answer_equals(ANSWER), "Thanks a lot."]
+    case = EvalCase.conversation("talk", steps, [EvalCheck.answer_equals(ANSWER)], history=HISTORY)
+    suite = EvalSuite("s", [case])
+    suite.run(agent, cassettes=tmp_path / "takes").require_pass_rate(1)
+    recorded = sent(server)
+    for text in ("I am Ada.", "Hi, madam."):
+        assert [body.count(text) for body in recorded] == [1] * len(recorded)
+    assert QUESTION in recorded[-1]
+    assert "Thanks a lot." in recorded[-1]
+    suite.run(agent, cassettes=tmp_path / "takes", mode="replay").require_pass_rate(1)
+    assert sent(server) == recorded
+
+
+def test_its_answer_and_its_tools_result_are_read(kind, tmp_path):
+    def evidence_is_wrong(run):
+        results = [str(call.result) for call in run.tool_calls if call.name == "get_order"]
+        return None if len(results) == 1 and FACT in results[0] else str(results)
+
+    def answer_is_wrong(run):
+        return None if run.trace.answer == ANSWER else repr(run.trace.answer)
+
+    checks = [
+        EvalCheck.called_tool("get_order", where={"order": "1042"}, ran=True),
+        EvalCheck.custom("the result is read", evidence_is_wrong),
+        EvalCheck.custom("the trace has the answer", answer_is_wrong),
+    ]
+    suite, agent = EvalSuite("s", [EvalCase.text("c", QUESTION, checks)]), kind.make()
+    for mode in ("record", "replay"):
+        suite.run(agent, cassettes=tmp_path / "takes", mode=mode, tools=["*"]).require_pass_rate(1)
+    assert lookups == ["1042"]
+
+
+def test_attempts_do_not_see_each_other(kind, server):
+    both = threading.Barrier(2, timeout=20)
+    server.answer = lambda _: (both.wait(), kind.answers)[1]
+    names = ("Ada", "Bob")
+    checks = [EvalCheck.answer_equals(ANSWER)]
+    cases = [EvalCase.conversation(n, [f"I am {n}.", "Bye."], checks) for n in names]
+    report = EvalSuite("s", cases).run(kind.make(), mode="live", repeat=2, concurrency=2)
+    report.require_pass_rate(1)
+    bodies = sent(server)
+    assert [sum(f"I am {name}." in body for name in names) for body in bodies] == [1] * 8
+    assert len(set(bodies)) == 4  # A repeat sends the same requests.
+
+
+def test_an_image_reaches_the_model(kind, server, tmp_path):
+    (tmp_path / "photo.png").write_bytes(base64.b64decode(PNG))
+    message = {"text": "Look.", "images": ["photo.png"]}
+    if kind.module == "crewai" and not importlib.util.find_spec("crewai_files"):
+        assert "crewai-files" in attempt(kind.make(), message).error
+        return
+    passes(kind.make(), message)
+    assert PNG[:20] in sent(server)[0]
+
+
+def test_a_file_reaches_the_model_or_is_refused(kind, server, tmp_path):
+    (tmp_path / "bill.pdf").write_bytes(content := b"%PDF-1.4 a small bill")
+    trial = attempt(kind.make(), {"text": "Look.", "files": ["bill.pdf"]})
+    if kind.module in ("smolagents", "dspy", "crewai"):
+        assert trial.outcome == "failed"
+        assert "bill.pdf" in trial.error or "crewai-files" in trial.error
+    else:
+        assert base64.b64encode(content).decode() in sent(server)[0]
+
+
+def test_a_failing_model_is_no_reply(kind, server):
+    server.answer = lambda _: as_json({"error": {"message": "Bad.", "code": 400}}, status=400)
+    trial = attempt(kind.make(), QUESTION)
+    assert (trial.outcome, trial.turns[0].reply) == ("failed", None)
+
+
+@pytest.mark.parametrize("name", ["agno", "adk", "strands"])
+@pytest.mark.parametrize("approve", [True, False])
+def test_a_turn_pauses_until_it_is_answered(name, approve, use, server, tmp_path):
+    kind = use(name)
+    server.answer = lambda r: ANSWER if messages_of(r)[-1].results else kind.calls
+
+    def not_waiting(run):
+        return None if "get_order" in str(run.waits_for) and not lookups else "it does not wait"
+
+    waits = EvalCheck.custom("waits", not_waiting)
+    steps = [QUESTION, waits, {"approve": approve}, EvalCheck.answer_equals(ANSWER), "Again."]
+    suite = EvalSuite("s", [EvalCase.conversation("c", [*steps, {"approve": False}])])
+    for mode in ("record", "replay"):
+        lookups.clear()
+        report = suite.run(kind.make(confirm=True), cassettes=tmp_path / "takes", mode=mode)
+        report.require_pass_rate(1)
+        assert [turn.status for turn in report.trials[0].turns] == ["paused", "replied"] * 2
+        assert lookups == ["1042"] * approve
+
+
+def test_llama_index_fails_when_it_waits_for_a_person(use):
+    kind = use("llama")
+    from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
+
+    async def get_order(ctx: Context, order: str):
+        """Look up an order."""
+        await ctx.wait_for_event(HumanResponseEvent, InputRequiredEvent(prefix="May I?"))
+
+    assert "waits for a person" in attempt(kind.make(tool=get_order), QUESTION).error
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("smolagents-code", {}),
+        ("agno", {"instructions": "The shop is {shop}."}),
+        ("adk", {"instruction": "The shop is {shop}."}),
+        ("crewai", {"goal": "Serve {shop}."}),
+        ("crewai-crew", {"description": "At {shop}: {question}"}),
+        ("llama-workflow", {}),
+    ],
+)
+def test_deps_reach_the_agent(name, options, use, server):
+    kind = use(name)
+    passes(kind.make(**options), "Hello.", deps={"shop": "Acme"})
+    assert "Acme" in sent(server)[0]
+    assert "give a dict" in attempt(kind.make(**options), "Hello.", deps=object()).error
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error"),
+    [
+        ("smolagents-code", {"max_steps": 1}, "Reached max steps"),
+        ("genai", {"automatic_function_calling": {"disable": True}}, "did not run get_order"),
+        ("crewai-crew", {"description": "Write a poem."}, "Its inputs are: none"),
+        ("crewai-crew", {"description": "{a} {b}"}, "Without a value: a, b"),
+        ("crewai-crew", {"human_input": True}, "human_input"),
+    ],
+)
+def test_what_is_no_answer_fails(name, options, error, use):
+    assert error in attempt(use(name).make(**options), QUESTION).error
+
+
+@pytest.mark.parametrize(("name", "option"), [("agno", "output_schema"), ("llama", "output_cls")])
+def test_a_structured_answer_is_read_or_fails(name, option, use, server):
+    from pydantic import BaseModel
+    from support.loopback import ask
+
+    class Where(BaseModel):
+        carrier: str
+
+    def model(request):
+        if name == "llama" and '"Where"' in str(request.body.fields.get("tools")).replace("'", '"'):
+            return ask("Where", carrier="DHL")
+        return '{"carrier": "DHL"}'
+
+    agent = use(name).make(**{option: Where})
+    server.answer = model
+    assert passes(agent, "Hello.").turns[0].reply == '{"carrier":"DHL"}'
+    server.answer = lambda _: "No idea."
+    assert attempt(agent, "Hello.").outcome == "failed"
+
+
+def test_the_users_agent_is_left_as_it_was(use):
+    agent = use("smolagents-code").make()
+    passes(agent, QUESTION, deps={"shop": "Acme"})
+    assert (agent.memory.steps, agent.state, agent.monitor.step_durations) == ([], {}, [])
+    assert "shop" not in agent.python_executor.state
+
+    from agno.db.in_memory import InMemoryDb
+
+    agent = use("agno").make(db=(db := InMemoryDb()))
+    passes(agent, QUESTION)
+    assert (agent.session_id, agent.add_history_to_context, db.get_sessions()) == (None, False, [])
+
+
+def test_strands_keeps_its_state_and_refuses_a_shared_session(use, tmp_path):
+    kind = use("strands")
+    from strands.hooks import BeforeToolCallEvent
+    from strands.session import FileSessionManager
+
+    def note(event: BeforeToolCallEvent):
+        event.agent.state.set("shop", event.invocation_state["shop"])
+        lookups.append(event.agent.state.get("shop"))
+
+    (agent := kind.make()).add_hook(note)
+    passes(agent, QUESTION, deps={"shop": "Acme"})
+    assert (agent.messages, agent.state.get(), lookups) == ([], {}, ["Acme", "1042"])
+    stored = kind.make(session_manager=FileSessionManager("s", str(tmp_path)))
+    assert "session_manager" in attempt(stored, QUESTION).error
+
+
+def test_a_dspy_module_gets_its_inputs_by_name(use, server):
+    use("dspy")
+    import dspy
+
+    class Desk(dspy.Module):
+        def __init__(self):
+            self.think = dspy.ChainOfThought("shop, question, history: dspy.History -> answer")
+
+        def forward(self, shop, question, history: dspy.History):
+            return self.think(shop=shop, question=question, history=history)
+
+    server.answer = lambda _: f"[[ ## plan ## ]]\nHm.\n\n[[ ## answer ## ]]\n{ANSWER}"
+    desk, right = eval_agents.with_lm(Desk()), EvalCheck.answer_equals(ANSWER)
+    for agent in (desk, desk.think):
+        passes(agent, "One.", "Two.", right, vars={"shop": "Acme"}, history=HISTORY)
+        assert all(text in sent(server)[-1] for text in ("Acme", "Hi, madam.", "One.", ANSWER))
+        assert "Without a value: shop, question" in attempt(agent, "One.").error
+    forgetful = eval_agents.with_lm(dspy.Predict("question -> answer"))
+    passes(forgetful, "One.", right)
+    assert "dspy.History" in attempt(forgetful, "One.", "Two.").error
