@@ -10,7 +10,7 @@ from support import eval_agents
 from support.eval_agents import ANSWER, FACT, KINDS, lookups
 from support.loopback import as_json, messages_of
 
-from agentic_test import EvalCase, EvalCheck, EvalSuite
+from agentic_test import EvalCase, EvalCheck, EvalSuite, require, use_cassette
 
 pytestmark = pytest.mark.slow
 
@@ -254,8 +254,11 @@ def test_a_dspy_module_gets_its_inputs_by_name(use, server):
         def forward(self, shop, question, history: dspy.History):
             return self.think(shop=shop, question=question, history=history)
 
-    server.answer = lambda _: f"[[ ## plan ## ]]\nHm.\n\n[[ ## answer ## ]]\n{ANSWER}"
+    server.answer = lambda _: f"<plan>\nHm.\n</plan>\n\n<answer>\n{ANSWER}\n</answer>"
     desk, right = eval_agents.with_lm(Desk()), EvalCheck.answer_equals(ANSWER)
+    with use_cassette("think.json") as cassette:
+        desk(shop="Acme", question="One.", history=dspy.History(messages=[]))
+    require(cassette.trace, right)
     for agent in (desk, desk.think):
         passes(agent, "One.", "Two.", right, vars={"shop": "Acme"}, history=HISTORY)
         assert all(text in sent(server)[-1] for text in ("Acme", "Hi, madam.", "One.", ANSWER))
