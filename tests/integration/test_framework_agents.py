@@ -83,6 +83,7 @@ def test_its_answer_and_its_tools_result_are_read(kind, tmp_path):
 
     checks = [
         EvalCheck.called_tool("get_order", where={"order": "1042"}, ran=True),
+        EvalCheck.retrieved([FACT], tool="get_order"),
         EvalCheck.custom("the result is read", evidence_is_wrong),
         EvalCheck.custom("the trace has the answer", answer_is_wrong),
     ]
@@ -90,6 +91,11 @@ def test_its_answer_and_its_tools_result_are_read(kind, tmp_path):
     for mode in ("record", "replay"):
         suite.run(agent, cassettes=tmp_path / "takes", mode=mode, tools=["*"]).require_pass_rate(1)
     assert lookups == ["1042"]
+
+
+@pytest.mark.parametrize("name", ["smolagents-code", "smolagents-tools", "llama-react"])
+def test_a_result_that_is_sent_as_text_is_retrieved(name, use):
+    passes(use(name).make(), QUESTION, EvalCheck.retrieved([FACT]))
 
 
 def test_attempts_do_not_see_each_other(kind, server):

@@ -13,6 +13,7 @@ OFFLINE = {
     "CREWAI_DISABLE_VERSION_CHECK": "true",
     "CREWAI_TRACING_ENABLED": "false",
     "MISTRAL_SDK_TELEMETRY": "false",
+    "AGNO_TELEMETRY": "false",
 }
 DUMMY_KEYS = {
     "OPENAI_API_KEY": "sk-dummy-openai-0123456789",
