@@ -15,9 +15,11 @@ from agentic_test.evals.checks.check import (
     Search,
     answer_of,
     finished,
+    has_spoken,
     quoted,
 )
 from agentic_test.evals.checks.placeholders import finds, finds_pattern, fits_schema
+from agentic_test.evals.checks.replies import OnReplies, beside_tool_calls
 from agentic_test.project.schema import check_pattern
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
@@ -106,7 +108,7 @@ class Succeeded(Check):
 
 
 class HasStatus(Check):
-    """How the last turn ended."""
+    """How the last turn ended: replied, paused, handed_off or no_reply."""
 
     key = "status"
     status: Status
@@ -137,7 +139,12 @@ def _said(texts: list[str]) -> str:
     return ", beside the commentary ".join([f"the answer is {answer}", *commentary])
 
 
-class AnswerContains(_TextSearch):
+class _ReplySearch(OnReplies, _TextSearch):
+    def _further_texts(self, run: AgentRun) -> list[str]:
+        return beside_tool_calls(run) if self._is_ban and self.replies == "some" else []
+
+
+class AnswerContains(_ReplySearch):
     """The last reply holds this text."""
 
     key = "answer_contains"
@@ -147,15 +154,15 @@ class AnswerContains(_TextSearch):
 
     @property
     def description(self) -> str:
-        return f"the answer contains {quoted(self.text)}"
+        return f"{self._subject} contains {quoted(self.text)}"
 
-    def examine(self, run: AgentRun) -> Finding:
+    def _examine_last(self, run: AgentRun) -> Finding:
         texts = self._texts(run, [answer_of(run)])
         search = _folded_in_any if self.ignore_case else _in_any
         return Finding(finds(run, search, self.text, texts, _written), _said(texts))
 
 
-class AnswerMatches(_TextSearch):
+class AnswerMatches(_ReplySearch):
     """This regular expression is found in the last reply."""
 
     key = "answer_matches"
@@ -165,22 +172,25 @@ class AnswerMatches(_TextSearch):
 
     @property
     def description(self) -> str:
-        return f"the answer matches /{self.pattern}/"
+        return f"{self._subject} matches /{self.pattern}/"
 
-    def examine(self, run: AgentRun) -> Finding:
+    def _examine_last(self, run: AgentRun) -> Finding:
         texts = self._texts(run, [answer_of(run)])
         found = any(finds_pattern(run, self.pattern, self.flags, one, _written) for one in texts)
         return Finding(found, _said(texts))
 
 
-class AnswerFits(Check):
+class AnswerFits(OnReplies):
     """The last reply is JSON that fits this JSON Schema."""
 
     key = "answer_is"
     json_schema: Annotated[dict[str, Any], AfterValidator(_schema)]
-    description: ClassVar[str] = "the answer fits the JSON Schema"
 
-    def examine(self, run: AgentRun) -> Finding:
+    @property
+    def description(self) -> str:
+        return f"{self._subject} fits the JSON Schema"
+
+    def _examine_last(self, run: AgentRun) -> Finding:
         if (value := parse(answer := answer_of(run))) is NOT_JSON:
             return Finding(False, f"it is not JSON: {quoted(answer)}")
         problem = schema_problem(self.json_schema, value)
@@ -189,16 +199,16 @@ class AnswerFits(Check):
         return Finding(False, problem or "it did not when this take was recorded")
 
 
-class AnswerIs(Check):
+class AnswerIs(OnReplies):
     """The last reply is valid for this Python type."""
 
     kind: Any
 
     @property
     def description(self) -> str:
-        return f"the answer is a {getattr(self.kind, '__name__', self.kind)}"
+        return f"{self._subject} is a {getattr(self.kind, '__name__', self.kind)}"
 
-    def examine(self, run: AgentRun) -> Finding:
+    def _examine_last(self, run: AgentRun) -> Finding:
         answer = answer_of(run)
         if type(run.output) is not self.kind:
             try:
@@ -221,10 +231,16 @@ class Contains(_TextSearch):
     def description(self) -> str:
         return f"some reply contains {quoted(self.text)}"
 
+    def _claim(self) -> tuple[str, bool]:
+        return f"contains {_folded(self.text)}", not self._wants_none
+
     def examine(self, run: AgentRun) -> Finding:
-        finished(run)
+        has_spoken(run)
         replies = self._texts(run, [turn.reply for turn in run.turns if turn.reply])
+        beside = beside_tool_calls(run) if self._is_ban else []
         if not finds(run, _folded_in_any, self.text, replies, _written):
+            if beside and finds(run, _folded_in_any, self.text, beside, _written):
+                return Finding(True, f"beside its tool calls, the model wrote {quoted(beside)}")
             return Finding(False, "none does")
         if found := next((one for one in replies if _folded_in_any(self.text, [one])), None):
             return Finding(True, f"one says {quoted(found)}")

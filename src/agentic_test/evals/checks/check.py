@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from agentic_test.errors import CassetteError, ModelError
+from agentic_test.errors import CassetteError, ModelError, SettingsError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.bans import Ban
 from agentic_test.evals.checks.equality import LENIENT, BanEquality, Equality, parts_of
@@ -64,6 +64,18 @@ class Resolver(Protocol):
         """An embedder."""
 
 
+class _YieldsToField:
+    """A method that only instances have, so that a subclass may have a field with its name."""
+
+    def __init__(self, method: Callable[[Any], "Check"]) -> None:
+        self._method = method
+
+    def __get__(self, check: object, owner: type) -> Callable[[], "Check"]:
+        if check is None:
+            raise AttributeError(self._method.__name__)
+        return partial(self._method, check)
+
+
 class Check(BaseModel):
     """Something that must hold of an agent's run.
 
@@ -72,7 +84,11 @@ class Check(BaseModel):
     """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", strict=True, arbitrary_types_allowed=True
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        arbitrary_types_allowed=True,
+        ignored_types=(_YieldsToField,),
     )
 
     # The check's name under `expect` in an eval file. Its value there is a mapping of its fields.
@@ -82,8 +98,6 @@ class Check(BaseModel):
     shorthand: ClassVar[str | None] = None
     # Whether a list there gives one check for each item.
     repeats: ClassVar[bool] = False
-    # Whether it reads only the last reply, so that `replies` can apply it to the others.
-    reads_reply: ClassVar[bool] = False
 
     @property
     def description(self) -> str:
@@ -111,6 +125,14 @@ class Check(BaseModel):
         """The tools that it forbids."""
         return ()
 
+    def _claim(self) -> tuple[str, bool]:
+        """A text that is equal for checks that ask the same, and the answer that this one wants."""
+        return repr(self), True
+
+    @property
+    def _always_holds(self) -> bool:
+        return False
+
     def _under_not(self) -> "Check":
         """The check as a negation examines it. It finds the same, but a ban looks harder."""
         return self
@@ -123,9 +145,10 @@ class Check(BaseModel):
         """The check with this weight toward a case's threshold. With 0, it only reports."""
         return Weighted(check=self, weight=weight)
 
+    @_YieldsToField
     def required(self) -> "Check":
         """The check as one that must pass, whatever the others earn toward a case's threshold."""
-        return Weighted(check=self, is_required=True)
+        return as_required(self)
 
     def in_last_turn(self) -> "Check":
         """The check on the latest turn alone: its reply, model calls, tools and time."""
@@ -293,7 +316,11 @@ class Composite(Check):
         return self.with_parts(lambda part: part._under_not())  # noqa: SLF001
 
     def load_named(self, resolver: Resolver) -> Check:
-        return self.with_parts(lambda part: part.load_named(resolver))
+        try:
+            return self.with_parts(lambda part: part.load_named(resolver))
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise SettingsError(f"In the check {quoted(self.description)}: {cause}") from None
 
 
 class Wrapper(Composite):
@@ -342,7 +369,7 @@ class InLastTurn(Wrapper):
         return f"in the last turn, {self.check.description}"
 
     def examine(self, run: AgentRun) -> Finding:
-        return finding_of(self.check, run.last_turn())
+        return finding_of(self.check, last_turn_of(run))
 
     def in_last_turn(self) -> Check:
         return self
@@ -351,7 +378,11 @@ class InLastTurn(Wrapper):
         return (~self.check).in_last_turn()
 
     def result(self, run: AgentRun) -> CheckResult:
-        result = self.check.result(run.last_turn())
+        try:
+            part = last_turn_of(run)
+        except NoEvidence:
+            return super().result(run)  # It says why.
+        result = self.check.result(part)
         # A turn that ended in an error is not among the turns.
         turn = f"in turn {max(len(run.turns) + bool(run.error), 1)}"
         result.description = f"{turn}, {result.description}"
@@ -382,13 +413,10 @@ class Weighted(Wrapper):
         changed = change(self.check)
         if self.weight != 1 or not self.is_required:
             changed = changed.weighted(self.weight)
-        return changed.required() if self.is_required else changed
+        return as_required(changed) if self.is_required else changed
 
     def weighted(self, weight: float) -> Check:
         return Weighted(check=self.check, weight=weight, is_required=self.is_required)
-
-    def required(self) -> Check:
-        return Weighted(check=self.check, weight=self.weight, is_required=True)
 
     def in_last_turn(self) -> Check:
         return self.with_parts(lambda check: check.in_last_turn())
@@ -433,6 +461,11 @@ def weight_of(check: Check) -> float:
     return check.weight if isinstance(check, Weighted) else 1
 
 
+def as_required(check: Check) -> Check:
+    """`check.required()`, also for a check that has a field of that name."""
+    return Weighted(check=without_weight(check), weight=weight_of(check), is_required=True)
+
+
 def without_weight(check: Check) -> Check:
     """The check itself, if it has been given a weight."""
     return check.check if isinstance(check, Weighted) else check
@@ -453,6 +486,21 @@ def finished(run: AgentRun) -> None:
     if run.status == "no_reply" and not all(call.has_content for call in run.calls[-1:]):
         why = run.trace.missing_evidence or "the model's answer has no transcript"
         raise NoEvidence(f"the reply is not known: {why}")
+
+
+def has_spoken(run: AgentRun) -> None:
+    """Like `finished`, and also raise NoEvidence if the agent's first reply is still to come."""
+    finished(run)
+    if run.status == "paused" and not any(turn.reply for turn in run.turns):
+        raise NoEvidence("the agent is paused, and has not replied")
+
+
+def last_turn_of(run: AgentRun) -> AgentRun:
+    """`run.last_turn()`. Raises NoEvidence if it is not known where that began."""
+    try:
+        return run.last_turn()
+    except ValueError as error:
+        raise NoEvidence(str(error)) from None
 
 
 def answer_of(run: AgentRun) -> str:

@@ -25,6 +25,7 @@ from agentic_test.evals.checks.check import (
 )
 from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_compact_text
+from agentic_test.evals.checks.replies import OnReplies, Replies
 from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
 from agentic_test.evals.judging.models import delimited, libraries_of_model
 from agentic_test.evals.results.records import Evidence, Judgement
@@ -128,7 +129,7 @@ def _with_evidence(run: AgentRun, *, redacted: bool) -> str:
     return "\n\n".join(wrapped for _, wrapped in parts)
 
 
-def _safe_sentences(sentences: list[str], answer: str) -> list[str]:
+def safe_sentences(sentences: list[str], answer: str) -> list[str]:
     """A secret may span sentences, so each is shown only as the redacted answer has it."""
     if not sentences or (redacted := redact_message(answer)) == answer:
         return sentences
@@ -150,7 +151,7 @@ class AsksJudge(Check):
         return self.model_copy(update={"judge": resolver.judge(self.judge)})
 
 
-class Judged(AsksJudge):
+class Judged(AsksJudge, OnReplies):
     """A judge accepts a text. It is asked for a score if `min_score` is set, or for yes or no."""
 
     rubric: Text
@@ -164,6 +165,9 @@ class Judged(AsksJudge):
             subject = str(self.about)
         elif self.about == "trace":
             subject = "the answer with its evidence"
+        if self.replies != "last":
+            subject = subject.replace("the answer", self._subject)
+            subject = subject.replace("the conversation", f"the conversation up to {self._subject}")
         how = "accepts" if self.min_score is None else f"gives at least {self.min_score:g} to"
         return f"the judge {how} {subject} for {quoted(self.rubric)}"
 
@@ -185,9 +189,9 @@ class Judged(AsksJudge):
             )
         return text
 
-    def examine(self, run: AgentRun) -> Finding:
+    def _examine_last(self, run: AgentRun) -> Finding:
         text = self._text(run)
-        asked = run.turns[-1].message if self.about in ("answer", "trace") else ""
+        asked = run.asked if self.about in ("answer", "trace") else ""
         rubric = f"{self.rubric}\n{_WITH_EVIDENCE}" if self.about == "trace" else self.rubric
         holds, seen, score = ask_judge(self.judge, rubric, text, self.min_score, asked, run)
         # Structured values are redacted before they become text, while their keys still tell.
@@ -203,18 +207,39 @@ class Judged(AsksJudge):
 class Criterion(AsksJudge):
     """The judge confirms a criterion. By default it sees every message and reply."""
 
+    key = "judge"
     repeats = True
     rubric: Text
     min_score: Score | None = None
     sees: Sees = "conversation"
+    replies: Replies = "last"
 
     @property
     def description(self) -> str:
         return self.rubric
 
     def load_named(self, resolver: Resolver) -> Check:
-        judge = resolver.judge(self.judge)
-        return Judged(judge=judge, rubric=self.rubric, min_score=self.min_score, about=self.sees)
+        return self.asked_of(resolver.judge(self.judge))
+
+    def asked_of(self, judge: Any) -> Check:
+        """The check that puts the criterion to this judge."""
+        about = self.sees
+        if self.replies != "last" and "sees" not in self.model_fields_set:
+            about = "answer"
+        return Judged(
+            judge=judge,
+            rubric=self.rubric,
+            min_score=self.min_score,
+            about=about,
+            replies=self.replies,
+        )
+
+
+class AnswerCriterion(Criterion):
+    """The judge confirms a criterion. By default it sees the last message and its reply."""
+
+    key = "judged_by"
+    sees: Sees = "answer"
 
 
 class _YesOrNo(AsksJudge):
@@ -225,7 +250,7 @@ class _YesOrNo(AsksJudge):
         return str(self.key)
 
     def _ask(self, run: AgentRun, rubric: str, *, needs_message: bool) -> Finding:
-        answer, asked = answer_of(run), run.turns[-1].message
+        answer, asked = answer_of(run), run.asked
         if needs_message and not asked:
             raise NoEvidence("the user's message is not known")
         if needs_message and not isinstance(self.judge, Judge):  # A function is not given `asked`.
@@ -280,7 +305,7 @@ class Faithful(AsksJudge, Measure):
         support = support_of(self.judge, sentences, _evidence_of(run), run)
         claims = len(support) - support.count(None)
         unsupported = [s for s, holds in zip(sentences, support, strict=True) if holds is False]
-        unsupported = _safe_sentences(unsupported, answer_of(run))
+        unsupported = safe_sentences(unsupported, answer_of(run))
         if not unsupported:
             return self.found(1, f"all {claims} are" if claims else "it makes no claim")
         listed = ", ".join(map(quoted, unsupported))

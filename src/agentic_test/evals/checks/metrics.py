@@ -1,5 +1,6 @@
 """Checks that measure something from 0 to 1, and those that compare with a reference."""
 
+import difflib
 import math
 import re
 import unicodedata
@@ -22,11 +23,13 @@ from agentic_test.evals.checks.check import (
     all_calls,
     answer_of,
     as_text,
+    asked_tools,
     finished,
     quoted,
 )
 from agentic_test.evals.checks.equality import LENIENT, boolean_in
 from agentic_test.evals.checks.placeholders import finds
+from agentic_test.evals.checks.replies import OnReplies
 from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity
 from agentic_test.evals.list_cells import listed
 from agentic_test.trace.nodes import plain
@@ -57,6 +60,10 @@ class Measure(Check):
     def share(self) -> str:
         """`at_least` in words."""
         return "all" if self.at_least == 1 else f"at least {self.at_least:.0%}"
+
+    @property
+    def _always_holds(self) -> bool:
+        return self.at_least == 0
 
     def found(self, value: float, seen: str) -> Finding:
         """The finding for this value."""
@@ -94,7 +101,7 @@ def reference_of(run: AgentRun, given: Any = None) -> Any:
     return reference
 
 
-class AnswerEquals(Search):
+class AnswerEquals(OnReplies, Search):
     """The last reply is this text or JSON value, or with `true` the case's reference."""
 
     key = "answer_equals"
@@ -105,7 +112,7 @@ class AnswerEquals(Search):
     @property
     def description(self) -> str:
         expected = "the reference" if self.needs_reference else quoted(plain(self.expected))
-        return f"the answer equals {expected}"
+        return f"{self._subject} equals {expected}"
 
     @property
     def needs_reference(self) -> bool:
@@ -133,7 +140,7 @@ class AnswerEquals(Search):
                 return False
         return finds(run, equality.same_json, expected, given)
 
-    def examine(self, run: AgentRun) -> Finding:
+    def _examine_last(self, run: AgentRun) -> Finding:
         given = None if self.needs_reference else self.expected
         answer, expected = answer_of(run), plain(reference_of(run, given))
         if isinstance(expected, str) and finds(run, self._is_same_text, expected, answer):
@@ -142,6 +149,46 @@ class AnswerEquals(Search):
         if self.needs_reference:
             seen += f" and the reference is {quoted(expected)}"
         return Finding(self._is_same_value(run, expected, answer), seen)
+
+
+def _misspelt_key(wanted: Any, given: Any) -> str | None:
+    """Why a key that is wanted may be meant for another that is given."""
+    if isinstance(given, list):
+        items = wanted if isinstance(wanted, list) else [wanted]
+        return next(filter(None, (_misspelt_key(w, g) for w in items for g in given)), None)
+    if not (isinstance(wanted, dict) and isinstance(given, dict)):
+        return None
+    others = {key.casefold(): key for key in given if key not in wanted}
+    for key, inner in wanted.items():
+        if key in given:
+            if why := _misspelt_key(inner, given[key]):
+                return why
+        elif close := difflib.get_close_matches(key.casefold(), others, 1, 0.8):
+            return f'the answer has no key "{key}". Did you mean "{others[close[0]]}"?'
+    return None
+
+
+class AnswerHas(OnReplies, Search):
+    """The last reply is a JSON object with these keys and values, and perhaps others."""
+
+    key = "answer_has"
+    subset: Annotated[dict[str, Any], Field(min_length=1)]
+
+    @property
+    def description(self) -> str:
+        return f"{self._subject} has {quoted(plain(self.subset))}"
+
+    def _examine_last(self, run: AgentRun) -> Finding:
+        if not isinstance(given := parse(answer := answer_of(run)), dict):
+            seen = f"the answer is not a JSON object: {quoted(answer)}"
+            if self._is_ban:  # It may hold one, in a list or between fences.
+                raise NoEvidence(seen)
+            return Finding(False, seen)
+        wanted = plain(self.subset)
+        found = finds(run, self._equality(run).holds_subset, wanted, given)
+        if not found and self._is_ban and (why := _misspelt_key(wanted, given)):
+            raise NoEvidence(why)
+        return Finding(found, f"the answer is {quoted(given)}")
 
 
 class Similar(Measure):
@@ -188,14 +235,15 @@ def _scalars(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _is_error(result: Any) -> bool:
+def is_error(result: Any) -> bool:
+    """Whether a tool's result reports an error."""
     if isinstance(result, dict):
         return bool(result.get("error"))
     return isinstance(result, str) and bool(re.match(r"\W*(an )?\w*error\b", result, re.I))
 
 
 def _holds_id(result: Any, id: str) -> bool:
-    scalars = [] if _is_error(result) else list(_scalars(result))
+    scalars = [] if is_error(result) else list(_scalars(result))
     for field in (_OWN_ID, _ANY_ID):
         if ids := [value for key, value in scalars if field.fullmatch(key)]:
             return any(LENIENT.same_json(id, value) for value in ids)
@@ -228,15 +276,16 @@ class Retrieved(Measure, Search):
 
     def _results(self, run: AgentRun) -> list[Any]:
         calls = all_calls(run)
-        tools = [tool for call in calls for tool in call.tool_calls if tool.has_result]
-        if self.tool or tools or any(call.tools for call in calls):
-            named = [tool for tool in tools if not self.tool or is_named(tool, self.tool)]
-            return [tool.result for tool in named if not tool.is_error]
+        tools = [tool for tool in asked_tools(run) if tool.has_result]
+        named = [tool for tool in tools if not self.tool or is_named(tool, self.tool)]
+        results = [tool.result for tool in named if not tool.is_error]
+        if self.tool or any(tool.asked for tool in tools) or any(call.tools for call in calls):
+            return results
         # An agent without tools puts what it retrieves into its prompt.
         texts = [m.text for call in calls for m in call.messages if m.role != "assistant"]
         for turn in run.turns:
             texts = [text.replace(turn.message, "") for text in texts if text != turn.message]
-        return [*texts, *(document for call in calls for document in call.documents)]
+        return [*results, *texts, *(document for call in calls for document in call.documents)]
 
     def examine(self, run: AgentRun) -> Finding:
         results, wanted = self._results(run), list(dict.fromkeys(map(str, self.ids)))

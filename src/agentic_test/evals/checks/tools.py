@@ -21,7 +21,9 @@ from agentic_test.evals.checks.check import (
     NoEvidence,
     Search,
     all_calls,
+    as_text,
     asked_tools,
+    finished,
     quoted,
 )
 from agentic_test.evals.checks.placeholders import as_live, finds, finds_by_function
@@ -35,13 +37,11 @@ _RAN = {None: "", True: ", counting calls that ran", False: ", counting calls th
 
 def _all_tool_calls(run: AgentRun) -> list[ToolCall]:
     """The tool calls for the application, and those that the provider ran."""
-    asked = {tool.id for tool in asked_tools(run) if tool.id}
+    own = asked_tools(run)
+    ids = {tool.id for tool in own if tool.id}
     # A tool that the provider ran after the application approved it counts once.
-    return [
-        tool
-        for call in all_calls(run)
-        for tool in (*(t for t in call.provider_tool_calls if t.id not in asked), *call.tool_calls)
-    ]
+    provided = [tool for tool in run.trace.provider_tool_calls if tool.id not in ids]
+    return sorted([*provided, *own], key=lambda tool: tool.step)
 
 
 def _listed(names: list[str]) -> str:
@@ -57,6 +57,10 @@ class _AboutCalls(Search):
 
     def _tools_named(self) -> Iterable[Ban]:
         return [Ban(self.name, self.where)]
+
+    def _claim(self) -> tuple[str, bool]:
+        times = getattr(self, "times", None) or None
+        return repr(("called", self.name, self.where, self.ran, times)), not self._wants_none
 
     def _subject(self) -> str:
         if self.where is None:
@@ -189,12 +193,16 @@ class UsedTool(Search):
     def _tools_named(self) -> Iterable[Ban]:
         return [Ban(self.text, is_part=True)]
 
+    def _claim(self) -> tuple[str, bool]:
+        return f"used {self.text.casefold()}", not self._wants_none
+
     def examine(self, run: AgentRun) -> Finding:
         used = [node.id for node in run.node_runs if node.type == "tool"]
         found = any(has_in_name(name, self.text) for name in used)
         # A node that ran is proof enough. Without one, the trace must be complete.
         calls = run.tool_calls if found else _all_tool_calls(run)
         used += [name_to_search(call, self.text) for call in calls]
+        used += [alias for call in calls for alias in call.aliases]
         found = any(has_in_name(name, self.text) for name in used)
         return Finding(found, f"used: {', '.join(dict.fromkeys(used)) or 'none'}")
 
@@ -223,6 +231,36 @@ class UnusedTool(UsedTool):
         return f"a tool whose name contains {quoted(self.text)} was used; {finding.seen}"
 
 
+class WaitsFor(Search):
+    """The last turn is paused for a call of this tool, or on a question that holds this text."""
+
+    key = "waits_for"
+    repeats = True
+    text: Text
+
+    @property
+    def description(self) -> str:
+        return f"the agent waits for {quoted(self.text)}"
+
+    def _tools_named(self) -> Iterable[Ban]:
+        return [Ban(self.text)]
+
+    def examine(self, run: AgentRun) -> Finding:
+        finished(run)
+        if run.status != "paused":
+            return Finding(False, f"its status is {run.status}")
+        if not run.waits_for:
+            raise NoEvidence("it is paused, and does not say what it waits for")
+        names = [one["tool"] for one in run.waits_for if isinstance(one, dict) and "tool" in one]
+        others = [one for one in run.waits_for if not (isinstance(one, dict) and "tool" in one)]
+        found = self.text in names or finds(run, _is_in_any, self.text, list(map(as_text, others)))
+        return Finding(found, f"it waits for {quoted(list(run.waits_for))}")
+
+
+def _is_in_any(text: str, texts: list[str]) -> bool:
+    return any(text in one for one in texts)
+
+
 def _problem_of(call: ModelCall, tool: ToolCall) -> str | None:
     if not (schemas := call.tool_schemas):
         raise NoEvidence(f"the request in which {tool.name} was called describes no tool")
@@ -246,6 +284,8 @@ class ValidToolArguments(Check):
 
     def examine(self, run: AgentRun) -> Finding:
         pairs = [(call, tool) for call in all_calls(run) for tool in call.tool_calls]
+        if not pairs and run.tool_calls and not run.tools_offered:
+            raise NoEvidence("its tools were called in code or text, and no request has a schema")
         problems = [f"{call_text(t)}: {p}" for call, t in pairs if (p := _problem_of(call, t))]
         return Finding(not problems, "; ".join(problems) or f"all {len(pairs)} do")
 
@@ -256,22 +296,60 @@ def _narrow_glob(glob: str) -> str:
     return glob
 
 
+Globs = list[Annotated[Text, AfterValidator(_narrow_glob)]]
+
+
+def _is_among(names: Iterable[str], globs: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+class OnlyTools(Search):
+    """No tool was used apart from these, which may be globs. An empty list allows none."""
+
+    key = "only_tools"
+    names: Globs
+
+    @property
+    def description(self) -> str:
+        return (
+            f"no tool is used apart from {', '.join(self.names)}"
+            if self.names
+            else "no tool is used"
+        )
+
+    def _tools_named(self) -> Iterable[Ban]:
+        """Its negation would pass because of a misspelt name."""
+        return [Ban(name) for name in self.names if not set(name) & set("*?[")]
+
+    def examine(self, run: AgentRun) -> Finding:
+        calls = _all_tool_calls(run)
+        # A glob is not tried on aliases, where it might fit a function that serves every tool.
+        others = [
+            call.full_name
+            for call in calls
+            if not _is_among((call.name, call.full_name), self.names)
+            and set(call.aliases).isdisjoint(self.names)
+        ]
+        known = {name for call in calls for name in (call.name, call.full_name, *call.aliases)}
+        nodes = [node.id for node in run.node_runs if node.type == "tool" and node.id not in known]
+        others += [name for name in nodes if not _is_among([name], self.names)]
+        if others:
+            return Finding(False, f"it used {', '.join(dict.fromkeys(others))}")
+        return Finding(True, _listed([*(call.full_name for call in calls), *nodes]))
+
+
 class NoRepeatedCalls(Check):
     """No tool is called twice with the same arguments, apart from those in `allow`."""
 
     key = "no_repeated_calls"
-    allow: list[Annotated[Text, AfterValidator(_narrow_glob)]] = []
+    allow: Globs = []
     description: ClassVar[str] = "no tool call is repeated"
 
     def examine(self, run: AgentRun) -> Finding:
         calls = [
-            call
-            for call in asked_tools(run)
-            if not any(
-                fnmatch.fnmatchcase(name, glob)
-                for name in (call.name, call.full_name)
-                for glob in self.allow
-            )
+            c
+            for c in asked_tools(run)
+            if not _is_among((c.name, c.full_name, *c.aliases), self.allow)
         ]
         keys = [(call.full_name, json.dumps(call.arguments, sort_keys=True)) for call in calls]
         repeated = [

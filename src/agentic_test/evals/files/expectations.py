@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 from types import ModuleType
-from typing import Annotated, Any, Literal, get_origin
+from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     PydanticUserError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -20,11 +21,13 @@ from pydantic import (
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import answer, judged, limits, metrics, tools
+from agentic_test.evals.checks import answer, judged, limits, metrics, retrieval, tools
 from agentic_test.evals.checks.answer import Custom, Text
-from agentic_test.evals.checks.check import Check, Resolver, Search
+from agentic_test.evals.checks.check import Check, Not, Resolver, Search, as_required
+from agentic_test.evals.checks.logic import MAX_NESTING, AnyOf, all_of
 from agentic_test.evals.checks.metrics import Metric, Share
 from agentic_test.evals.checks.trajectory import Trajectory
+from agentic_test.evals.datasets.templates import Place
 from agentic_test.project.schema import ImportPath
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -65,7 +68,11 @@ class ImportedMetric(ImportedCheck):
 
 
 MAX_CRITERIA = 10
-_JUDGE = "judge"
+# What a file may say of any check, unless that has a field of the same name.
+_OPTIONS: dict[str, Any] = {
+    "weight": (Annotated[float, Field(ge=0)], 1),
+    "required": (bool, False),
+}
 
 CheckTypes = tuple[type[Check], ...]
 
@@ -85,12 +92,21 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
     return [value for value in values if issubclass(type(value), type) and _has_own_key(value)]
 
 
-# A plugin may have had one of these keys before we did, so its check keeps the key.
-_REPLACEABLE = _keyed_checks_in([metrics])
-_REPLACEABLE += [Trajectory, tools.ValidToolArguments, tools.NoRepeatedCalls]
-_REPLACEABLE += [*_keyed_checks_in([judged]), ImportedCheck, ImportedMetric, limits.StablePrefix]
-_RESERVED = [kind for kind in _keyed_checks_in([answer, tools, limits]) if kind not in _REPLACEABLE]
+# A plugin may have had any other key before we did, so its check keeps the key.
+_RESERVED = [
+    *_keyed_checks_in([answer]),
+    tools.CalledTool,
+    tools.DidNotCallTool,
+    tools.ToolSequence,
+]
+_RESERVED += [tools.UsedTool, tools.UnusedTool, limits.MaxSteps, limits.MaxTokens, limits.MaxCost]
+_RESERVED += [limits.MaxDuration, judged.Criterion]
+_OTHERS = [*_keyed_checks_in([metrics]), Trajectory, tools.ValidToolArguments]
+_OTHERS += [*_keyed_checks_in([tools, judged]), ImportedCheck, ImportedMetric]
+_OTHERS += [*_keyed_checks_in([limits, retrieval]), Not, AnyOf]
+_REPLACEABLE = [kind for kind in _OTHERS if kind not in _RESERVED]
 BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys([*_RESERVED, *_REPLACEABLE]))
+_BUILT_IN = {kind.key: kind for kind in BUILT_IN_CHECKS}
 
 
 def _subclasses(kind: type[Check]) -> Iterator[type[Check]]:
@@ -127,7 +143,7 @@ def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | Non
         return 'has a field called "key". To name the check, leave out the type: key = "name".'
     if not isinstance(kind.key, str):
         return f"has the key {kind.key!r}, which is not a string."
-    if kind.key == _JUDGE or (kind.key in earlier and earlier[kind.key] not in _REPLACEABLE):
+    if kind.key in earlier and earlier[kind.key] not in _REPLACEABLE:
         return f'has the key "{kind.key}", which is taken. Give it another.'
     if kind.shorthand is not None and kind.shorthand not in kind.model_fields:
         hint = did_you_mean(kind.shorthand, kind.model_fields)
@@ -162,13 +178,29 @@ def _shorthand_of(kind: type[Check]) -> str | None:
     return candidates[0]
 
 
+def _options_of(kind: type[Check]) -> list[str]:
+    return [name for name in _OPTIONS if name not in kind.model_fields]
+
+
+def _with_given(options: dict[str, Any], check: Check) -> Check:
+    """The check with the options that a file gives it."""
+    if "weight" in options:
+        weight = options["weight"]
+        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+            raise ValueError('"weight" must be a number from 0 up.')
+        check = check.weighted(weight)
+    if not isinstance(required := options.get("required", False), bool):
+        raise ValueError('"required" must be true or false.')
+    return as_required(check) if required else check
+
+
 class _Entry:
     """The ways to write one check under `expect`: `true`, a plain value, or a mapping of fields."""
 
     def __init__(self, kind: type[Check]) -> None:
         self._kind = kind
         self._needs_value = any(field.is_required() for field in kind.model_fields.values())
-        self._takes_weight = "weight" not in kind.model_fields
+        self._options = _options_of(kind)
         name = _shorthand_of(kind)
         self._shorthand = kind.model_fields[name] if name else None
         self._key = (self._shorthand and self._shorthand.alias) or name
@@ -181,11 +213,13 @@ class _Entry:
         short: Any = Literal[True]
         if self._shorthand:
             short = self._shorthand.annotation
+            if get_origin(short) is dict and self._shorthand.metadata:
+                short = Annotated[short, *self._shorthand.metadata]
         elif self._needs_value:
             short = self._kind
         if self._takes_true:
             short = Literal[True] | short
-        return short | (_with_weight(self._kind) if self._takes_weight else self._kind)
+        return short | _with_options(self._kind)
 
     def _fields(self, value: Any) -> Any:
         if self._takes_true and isinstance(value, bool):
@@ -199,23 +233,32 @@ class _Entry:
         short = self._shorthand.annotation
         if value is None and short is Any:
             raise ValueError(f'"{self._kind.key}" needs a value.')
-        if isinstance(value, dict):
-            # Where the plain value is itself a mapping, only a weight marks the long form.
-            is_mapping = dict in (short, get_origin(short))
-            if not is_mapping or value.keys() == {self._key, "weight"}:
-                return value
+        if isinstance(value, dict) and self._is_long_form(value):
+            return value
         return {self._key: value}
+
+    def _is_long_form(self, value: dict[str, Any]) -> bool:
+        """Whether a mapping has the check's fields, and is not itself the plain value."""
+        short = self._shorthand and self._shorthand.annotation
+        if dict not in (short, get_origin(short)):
+            return True
+        if self._kind in BUILT_IN_CHECKS:
+            options = {"replies", *(self._options if self._kind is metrics.AnswerHas else ())}
+            if self._key not in value and (doubtful := sorted(options & value.keys())):
+                raise ValueError(
+                    f'"{doubtful[0]}" may be an option or a part of the value. Put the value under '
+                    f'"{self._key}", and any options beside that.'
+                )
+            return self._key in value
+        return self._key in value and {self._key} < value.keys() <= {self._key, *self._options}
 
     def check(self, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         """The check that a written value stands for."""
-        fields = self._fields(value)
-        if not (self._takes_weight and isinstance(fields, dict) and "weight" in fields):
-            return _in_file(validate(fields))
-        weight = fields["weight"]
-        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
-            raise ValueError('"weight" must be a number from 0 up.')
-        check = validate({k: v for k, v in fields.items() if k != "weight"})
-        return _in_file(check).weighted(weight)
+        fields, options = self._fields(value), {}
+        if isinstance(fields, dict):
+            options = {name: fields[name] for name in self._options if name in fields}
+            fields = {name: given for name, given in fields.items() if name not in options}
+        return _with_given(options, _in_file(validate(fields)))
 
 
 def _in_file(check: Check) -> Check:
@@ -230,11 +273,59 @@ def _not_empty(checks: list[Check]) -> list[Check]:
     return checks
 
 
+def _filled(expect: Any) -> list[Check]:
+    if not (checks := list(expected(expect))):
+        raise ValueError("this checks nothing. Add a check, or leave it out.")
+    return checks
+
+
+def _negations(value: Any, validate: ValidatorFunctionWrapHandler) -> list[Check]:
+    """Each check is negated by itself. "Not all of them" would pass with one that is forbidden."""
+    _refuse_deep({Not.key: value})
+    if isinstance(value, dict) and (
+        misplaced := sorted(value.keys() & _OPTIONS.keys() - _BUILT_IN.keys())
+    ):
+        raise ValueError(
+            f'"{misplaced[0]}" belongs to the check inside "not", as in '
+            f"not: {{contains: {{text: sorry, {misplaced[0]}: ...}}}}."
+        )
+    return [~check for check in _filled(validate(value))]
+
+
+def _alternatives(value: Any, validate: ValidatorFunctionWrapHandler) -> Check:
+    _refuse_deep({AnyOf.key: value})
+    if not (isinstance(value, list) or (isinstance(value, dict) and "checks" in value)):
+        raise ValueError('"any_of" takes a list, such as [{contains: yes}, {tools: search}].')
+    if isinstance(value, list):
+        value = {"checks": value}
+    if unknown := sorted(map(str, value.keys() - {"checks", *_OPTIONS})):
+        raise ValueError(f'unknown key "{unknown[0]}".{did_you_mean(unknown[0], _OPTIONS)}')
+    if isinstance(value["checks"], list) and len(value["checks"]) < 2:
+        raise ValueError('"any_of" needs two alternatives or more, each as an item of its list.')
+    alternatives = [all_of(_filled(one)) for one in validate(value["checks"])]
+    return _with_given(value, AnyOf(checks=alternatives))
+
+
+class _WithLongForm:
+    """Adds `{checks: [...], weight: ...}` to the JSON Schema of `any_of`."""
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        listed = handler(core) | {"minItems": 2}
+        options = {"weight": {"type": "number", "minimum": 0}, "required": {"type": "boolean"}}
+        long_form = {"type": "object", "properties": {"checks": listed, **options}}
+        long_form |= {"required": ["checks"], "additionalProperties": False}  # type: ignore[dict-item]
+        return {"anyOf": [listed, long_form]}
+
+
 def _entry_type(kind: type[Check]) -> Any:
+    if kind is Not:
+        return Annotated[Self, WrapValidator(_negations)]
+    if kind is AnyOf:
+        return Annotated[list[Self], WrapValidator(_alternatives), _WithLongForm()]
     entry = _Entry(kind)
     validator = WrapValidator(entry.check, json_schema_input_type=entry.written_type())
     one = Annotated[kind, validator]  # type: ignore[valid-type]
-    if kind is judged.Criterion:
+    if issubclass(kind, judged.Criterion):
         return Annotated[one_or_more(one, max_length=MAX_CRITERIA), AfterValidator(_not_empty)]
     if kind.repeats:
         return Annotated[one_or_more(one), AfterValidator(_not_empty)]
@@ -242,28 +333,26 @@ def _entry_type(kind: type[Check]) -> Any:
 
 
 @cache
-def _with_weight(kind: type[Check]) -> type[BaseModel]:
+def _with_options(kind: type[Check]) -> type[BaseModel]:
     """The fields of a check as a file writes them, for the JSON Schema."""
     fields: dict[str, Any] = {name: (f.annotation, f) for name, f in kind.model_fields.items()}
-    fields["weight"] = Annotated[float, Field(ge=0)], 1
-    return create_model(kind.__name__, __config__=kind.model_config, __doc__=kind.__doc__, **fields)
+    fields |= {name: _OPTIONS[name] for name in _options_of(kind)}
+    config = kind.model_config | ConfigDict(defer_build=True)  # Nothing is validated with it.
+    return create_model(kind.__name__, __config__=config, __doc__=kind.__doc__, **fields)
 
 
+@cache
 def expect_model(checks: CheckTypes) -> type[BaseModel]:
-    """The model of `expect`, with an entry for each of these checks and one for the judge."""
+    """The model of `expect`, with an entry for each of these checks."""
     # A key need not be a valid field name, so it is the field's alias.
     fields: dict[str, Any] = {
         f"check_{number}": (
             _entry_type(kind),
             Field(None, alias=kind.key, description=kind.__doc__),
         )
-        for number, kind in enumerate(checks)
+        for number, kind in enumerate(sorted(checks, key=lambda kind: kind is judged.Criterion))
     }
-    fields[_JUDGE] = (
-        _entry_type(judged.Criterion),
-        Field(None, description=judged.Criterion.__doc__),
-    )
-    config = ConfigDict(extra="forbid", strict=True)
+    config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"minProperties": 1})
     return create_model("Expect", __config__=config, **fields)
 
 
@@ -274,3 +363,46 @@ def expected(expect: BaseModel) -> Iterator[Check]:
             yield from value
         elif value is not None:
             yield value
+
+
+def written_checks(
+    expect: Any, above: Place = (), *, is_negated: bool = False
+) -> Iterator[tuple[Place, str, Any, bool]]:
+    """Each entry of an `expect` as it is written, also inside `not` and `any_of`.
+
+    It comes with its place, its key, its value and whether it is negated.
+    """
+    for key, value in expect.items() if isinstance(expect, dict) else ():
+        place = (*above, key)
+        if key == Not.key:
+            yield from written_checks(value, place, is_negated=not is_negated)
+        elif key == AnyOf.key:
+            if isinstance(value, dict):
+                place, value = (*place, "checks"), value.get("checks")
+            for number, one in enumerate(value if isinstance(value, list) else ()):
+                yield from written_checks(one, (*place, number), is_negated=is_negated)
+        else:
+            yield place, key, value, is_negated
+
+
+def _refuse_deep(expect: dict[Any, Any]) -> None:
+    for place, *_ in written_checks(expect):
+        if place.count(Not.key) + place.count(AnyOf.key) > MAX_NESTING:
+            raise ValueError(f"any_of and not nest at most {MAX_NESTING} deep.")
+
+
+def item_field(key: str) -> str | None:
+    """The field for each item, if a list in a cell makes one built-in check of each."""
+    kind = _BUILT_IN.get(key)
+    name = _shorthand_of(kind) if kind and kind.repeats else None
+    return name if name in ("text", "name", "rubric") else None
+
+
+def is_search(key: str) -> bool:
+    """Whether a built-in check looks for something, and so is a ban if it is negated."""
+    return issubclass(_BUILT_IN.get(key, Check), Search)
+
+
+def forbids(key: str) -> bool:
+    """Whether a built-in check is a ban as it stands, whatever its arguments."""
+    return _BUILT_IN.get(key) in (answer.NotContains, tools.UnusedTool, tools.DidNotCallTool)

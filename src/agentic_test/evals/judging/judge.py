@@ -1,10 +1,9 @@
 """`Judge`: ask whether a text meets a rubric or rests on evidence, and read the reply."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 from agentic_test.cassette.recorder import Recorder
@@ -326,6 +325,8 @@ _LIST_MARK = re.compile(r"^\s*(?:[-*\u2022]|\d{1,2}[.)])[ \t]+", re.M)
 
 # For each sentence: whether it is supported, or None if it claims nothing.
 Support = list[bool | None]
+# What a judge is to grade one by one: the items' name, their number, and what each verdict means.
+Items = tuple[str, int, Mapping[str, bool | None]]
 
 
 def sentences_of(answer: str) -> list[str]:
@@ -334,25 +335,26 @@ def sentences_of(answer: str) -> list[str]:
     return [piece.strip() for piece in pieces if re.search(r"\w", piece)]
 
 
-def _support_in(values: Sequence[Any], count: int) -> Support | None:
-    entries = [entry for value in values for entry in objs(value, "sentences") or [value]]
+def _support_in(values: Sequence[Any], items: Items) -> Support | None:
+    name, count, meanings = items
+    entries = [entry for value in values for entry in objs(value, name) or [value]]
     given = {
         (str(e.get("number")), str(e.get("verdict")).lower().replace(" ", "_")) for e in entries
     }
-    verdicts = {number: verdict for number, verdict in given if verdict in _VERDICTS}
+    verdicts = {number: verdict for number, verdict in given if verdict in meanings}
     numbers = [str(number + 1) for number in range(count)]
     if len(given) != count or verdicts.keys() != set(numbers):
         return None
-    return [_VERDICTS[verdicts[number]] for number in numbers]
+    return [meanings[verdicts[number]] for number in numbers]
 
 
-def _read_support(judged: str, count: int, reply: str) -> Support:
+def _read_support(judged: str, items: Items, reply: str) -> Support:
     quoted = list(objects_in(judged))
-    support = _support_in([value for value in objects_in(reply) if value not in quoted], count)
-    if support := support or _support_in(list(repaired_objects(reply, judged)), count):
+    support = _support_in([value for value in objects_in(reply) if value not in quoted], items)
+    if support := support or _support_in(list(repaired_objects(reply, judged)), items):
         return support
     raise UnreadableReplyError(
-        f"its reply does not give one verdict for each of {count} sentences: {excerpt(reply)!r}"
+        f"its reply does not give one verdict for each of {items[1]} {items[0]}: {excerpt(reply)!r}"
     )
 
 
@@ -362,6 +364,12 @@ def _majority_support(votes: Sequence[bool | None]) -> bool | None:
     if True in votes:
         return True
     return False if False in votes else None
+
+
+def poll_on_each(judge: Judge, system: str, question: str, items: Items, caller: Caller) -> Support:
+    """The majority's verdict on each of the numbered items in a question."""
+    votes = judge.poll(system, question, lambda text: _read_support(question, items, text), caller)
+    return [_majority_support(on_one) for on_one in zip(*votes, strict=True)]
 
 
 def support_of(
@@ -376,5 +384,4 @@ def support_of(
     answer_tag, answer = delimited("answer_sentences", numbered)
     question = f"{given}\n\n{answer}"
     system = _CLAIMS_SYSTEM.format(evidence=evidence_tag, answer=answer_tag)
-    votes = judge.poll(system, question, partial(_read_support, question, len(sentences)), caller)
-    return [_majority_support(on_one) for on_one in zip(*votes, strict=True)]
+    return poll_on_each(judge, system, question, ("sentences", len(sentences), _VERDICTS), caller)
