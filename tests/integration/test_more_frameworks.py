@@ -88,7 +88,8 @@ def test_a_named_tool_is_replayed(agent, path, monkeypatch):
     assert more_frameworks.lookups == ["1042"]
 
 
-def test_a_glob_cannot_reach_its_tools_and_says_so(agent, path):
+@pytest.mark.parametrize("agent", ["mistralai"], indirect=True)
+def test_a_glob_cannot_reach_the_tools_of_a_loop_and_says_so(agent, path):
     with pytest.raises(CassetteError, match=TOOL), use_cassette(path, tools=["*"]):
         agent(QUESTION)
 

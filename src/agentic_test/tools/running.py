@@ -56,9 +56,7 @@ class RunTools:
 
     def is_left_to_another(self, use: ToolUse) -> bool:
         """A framework's call leads to a function's. Only one of the two stores the result."""
-        if (
-            use.frameworks_tool is not None
-        ):  # An import path wins over a glob here.
+        if use.frameworks_tool is not None:  # An import path wins over a glob here.
             return self._is_named(function_of(use))
         if not self._recorder.options.run_tools:
             return False

@@ -27,7 +27,12 @@ SMOLAGENTS = Framework(
     {
         "smolagents.tools": [Site("Tool.__call__", "forward")],
         "smolagents.agents": [
-            Listing("MultiStepAgent.run", _smolagents_tools, _smolagents_reaches)
+            Listing(
+                "MultiStepAgent.run",
+                _smolagents_tools,
+                _smolagents_reaches,
+                called_in_code=lambda f: hasattr(f.self, "python_executor"),
+            )
         ],
     },
     code="forward run",

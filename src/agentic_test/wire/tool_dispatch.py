@@ -165,6 +165,9 @@ class ToolHandler:
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Learn of tools that the agent has, and whether we can see them run."""
 
+    def refuse_unreachable(self, name: str) -> None:
+        """Raise if it should answer for a tool that could run with no sign of it."""
+
     def note_mcp_tools(self, tools: Sequence[Any]) -> None:
         """Learn of the tools that an MCP server has listed, as the `mcp` package has them."""
 
@@ -223,6 +226,12 @@ def note_tools(names: Collection[str], reach: Reach) -> None:
         return
     for handler in _tool_handlers(scope.owners()[0]):
         handler.note_tools(names, reach)
+
+
+def refuse_unreachable(name: str) -> None:
+    """Raise if a cassette chooses a tool that could run with no sign of it."""
+    for handler in _tool_handlers(scope.owners()[0]):
+        handler.refuse_unreachable(name)
 
 
 def note_mcp_tools(tools: Sequence[Any]) -> None:

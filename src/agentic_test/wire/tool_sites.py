@@ -32,6 +32,7 @@ from agentic_test.wire.tool_dispatch import (
     is_pause,
     is_taken,
     note_tools,
+    refuse_unreachable,
     run_async_tool,
     run_tool,
     swap_patch,
@@ -227,6 +228,8 @@ class Listing:
     tools: Callable[[Frame], Iterable[Any]]
     # Whether a site would see this tool run.
     reaches: Callable[[Frame, Any], bool] = lambda frame, tool: True
+    # Whether the model calls them in code. No request then shows that one has run unseen.
+    called_in_code: Callable[[Frame], bool] = lambda _: False
 
 
 def inherits(tool: object, method: str, *classes: str) -> bool:
@@ -299,6 +302,8 @@ class Framework:
         if isinstance(hook, Listing):
             for name, reach in self._reaches(hook, frame):
                 note_tools([name], reach)
+                if reach == "unreachable" and hook.called_in_code(frame):
+                    refuse_unreachable(name)
             return lambda: None
         holder, (key, _, attribute) = given, hook.tool.partition(".")
         if attribute:
@@ -314,11 +319,14 @@ class Framework:
     def _is_exempt(self, tool: Any) -> bool:
         return bool(self.exempt and re.match(self.exempt, source_of(self._code_of(tool))))
 
+    def _is_of_mcp(self, tool: Any) -> bool:
+        return any(_OF_MCP.match(source_of(one)) for one in (tool, self._code_of(tool)))
+
     def _reaches(self, listing: Listing, frame: Frame) -> Iterator[tuple[str, Reach]]:
         for tool in listing.tools(frame):
             if self._is_exempt(tool):
                 yield self.name(tool), "exempt"
-            elif not _OF_MCP.match(source_of(self._code_of(tool))):
+            elif not self._is_of_mcp(tool):
                 yield self.name(tool), "watched" if listing.reaches(frame, tool) else "unreachable"
 
     def _stand_in(self, site: Site, frame: Frame) -> Any:
@@ -342,7 +350,7 @@ class Framework:
         def ours(body: Any) -> Any:
             if not callable(body) or (site.passes and re.match(site.passes, source_of(body))):
                 return body
-            if _OF_MCP.match(source_of(code)):
+            if self._is_of_mcp(tool):
                 return _renaming(body, name, call_id)
             return _offering(body, use_of)
 
