@@ -7,8 +7,9 @@ import threading
 
 import pytest
 from support import eval_agents
+from support.command import command
 from support.eval_agents import ANSWER, FACT, KINDS, lookups
-from support.loopback import as_json, messages_of
+from support.loopback import as_json, ask, messages_of
 
 from agentic_test import EvalCase, EvalCheck, EvalSuite, require, use_cassette
 
@@ -203,7 +204,6 @@ def test_what_is_no_answer_fails(name, options, error, use):
 @pytest.mark.parametrize(("name", "option"), [("agno", "output_schema"), ("llama", "output_cls")])
 def test_a_structured_answer_is_read_or_fails(name, option, use, server):
     from pydantic import BaseModel
-    from support.loopback import ask
 
     class Where(BaseModel):
         carrier: str
@@ -218,6 +218,19 @@ def test_a_structured_answer_is_read_or_fails(name, option, use, server):
     assert passes(agent, "Hello.").turns[0].reply == '{"carrier":"DHL"}'
     server.answer = lambda _: "No idea."
     assert attempt(agent, "Hello.").outcome == "failed"
+
+
+def test_an_eval_file_names_the_object(use, server, tmp_path):
+    use("agno")
+    (tmp_path / "desk_of_agno.py").write_text("from support.eval_agents import agno\ndesk = agno()")
+    (tmp_path / "desk.eval.yaml").write_text(
+        f"agent: desk_of_agno:desk\ntests:\n- name: where\n  message: {QUESTION}\n"
+        f"  expect:\n    answer_equals: {ANSWER}\n"
+    )
+    for mode in ("record", "replay"):
+        done = command("eval", "desk.eval.yaml", AGENTIC_MODE=mode)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert len(server.requests) == 2
 
 
 def test_the_users_agent_is_left_as_it_was(use):
@@ -246,6 +259,7 @@ def test_strands_keeps_its_state_and_refuses_a_shared_session(use, tmp_path):
     passes(agent, QUESTION, deps={"shop": "Acme"})
     assert (agent.messages, agent.state.get(), lookups) == ([], {}, ["Acme", "1042"])
     stored = kind.make(session_manager=FileSessionManager("s", str(tmp_path)))
+    passes(stored, QUESTION)
     assert "session_manager" in attempt(stored, QUESTION).error
 
 
@@ -269,6 +283,7 @@ def test_a_dspy_module_gets_its_inputs_by_name(use, server):
         passes(agent, "One.", "Two.", right, vars={"shop": "Acme"}, history=HISTORY)
         assert all(text in sent(server)[-1] for text in ("Acme", "Hi, madam.", "One.", ANSWER))
         assert "Without a value: shop, question" in attempt(agent, "One.").error
+    server.answer = lambda _: f"<answer>\n{ANSWER}\n</answer>"
     forgetful = eval_agents.with_lm(dspy.Predict("question -> answer"))
     passes(forgetful, "One.", right)
     assert "dspy.History" in attempt(forgetful, "One.", "Two.").error

@@ -14,6 +14,7 @@ from enum import Enum
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any, get_args, get_origin, get_type_hints
+from weakref import WeakKeyDictionary
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.agents.conversation import (
@@ -28,6 +29,7 @@ from agentic_test.evals.messages import Answer, Approval, Attachment, UserMessag
 # Each attempt has a store of its own. A random id could reach a prompt, and make its take stale.
 _SESSION = "eval"
 _USE_A_FUNCTION = "Use a function as the agent"
+_USED: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
 
 class UnfinishedTurnError(RuntimeError):
@@ -40,11 +42,20 @@ def _named_values(deps: Any, used_as: str) -> dict[str, Any]:
     return own_copy(dict(deps or {}))
 
 
-def _refuse_shared(store: object, name: str) -> None:
-    if store:
+def _use_once(store: object, name: str) -> None:
+    """Refuse a store outside the process, which we cannot copy, if another attempt has used it."""
+    ticket = object()
+    if store is not None and _USED.setdefault(store, ticket) is not ticket:
         raise CannotTakeError(
-            f"its {name} would show each attempt the messages of the others. Leave it out in "
-            "evals, or use a function as the agent and give each attempt a store of its own."
+            f"its {name} holds what another attempt did. Use `factory` to make a new agent for "
+            f"each attempt, with its own {name}."
+        )
+
+
+def _refuse_memory(*owners: Any) -> None:
+    if any(owner.memory for owner in owners):
+        raise CannotTakeError(
+            "crewai's memory would show each attempt what the others did. Turn it off in evals."
         )
 
 
@@ -68,6 +79,8 @@ class Smolagents(Conversation):
         sdk = import_module("smolagents")
         parts = "AgentMemory", "Monitor", "CallbackRegistry", "LocalPythonExecutor"
         self.agent = own_copy(self.agent, of_class("smolagents", "MultiStepAgent", *parts))
+        # A local executor is new by now. A remote one keeps the variables of the model's code.
+        _use_once(getattr(self.agent, "python_executor", None), "executor")
         self.agent.memory.reset()
         for earlier in self.run.history:
             step = sdk.TaskStep(earlier.content)
@@ -413,7 +426,7 @@ class CrewAIAgent(Conversation):
     """One agent, whose role, goal and backstory may name the case's vars."""
 
     def start(self) -> None:
-        _refuse_shared(self.agent.memory, "memory")
+        _refuse_memory(self.agent)
         self.agent = self.agent.copy()
         if values := self.run.vars | _named_values(self.deps, "crewai's inputs"):
             self.agent.interpolate_inputs(values)
@@ -428,8 +441,7 @@ class Crew(Conversation):
     """A crew. The message fills the one `{placeholder}` that the case's vars leave."""
 
     def start(self) -> None:
-        for owner in (self.agent, *self.agent.agents):
-            _refuse_shared(owner.memory, "memory")
+        _refuse_memory(self.agent, *self.agent.agents)
         if any(task.human_input for task in self.agent.tasks):
             raise CannotTakeError(
                 "a task with human_input waits at the terminal. Turn it off in evals."
@@ -452,7 +464,10 @@ class Crew(Conversation):
 class Strands(Conversation):
     """An agent of strands."""
 
-    _SHARED = ("models", "sandbox", "storage", "telemetry.tracer", "tools.mcp", "tools.watcher")
+    _SHARED = (
+        *("models", "sandbox", "storage", "session", "memory"),
+        *("telemetry.tracer", "tools.mcp", "tools.watcher"),
+    )
     _REPLIES = (
         *("end_turn", "stop_sequence", "tool_use"),
         *("refusal", "guardrail_intervened", "content_filtered"),
@@ -460,8 +475,8 @@ class Strands(Conversation):
 
     def start(self) -> None:
         def adjust(part: Any) -> None:
-            _refuse_shared(vars(part).get("_session_manager"), "session_manager")
-            _refuse_shared(vars(part).get("memory_manager"), "memory_manager")
+            _use_once(vars(part).get("_session_manager"), "session_manager")
+            _use_once(vars(part).get("memory_manager"), "memory_manager")
 
         self.agent = own_copy(self.agent, self._is_part, adjust)
         for said in self.run.history:
