@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from io import StringIO
 from typing import Any
 
@@ -31,13 +32,30 @@ from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.faults import WatchedAttempt
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase
+from agentic_test.evals.messages import Approval, Resume, Said
 from agentic_test.patching import variables_set
 from agentic_test.trace.nodes import plain
 
 _ELSEWHERE = {"url": "at a URL", "command": "in another process"}
 
 
+def _as_written(said: Said) -> Any:
+    """A message as an eval file has it. A file's folder is not known here."""
+    if isinstance(said, Approval):
+        return {"approve": said.approved}
+    if isinstance(said, Resume):
+        return {"resume": said.value}
+    if not said.attachments:
+        return said.text
+    return {"text": said.text, "files": [one.name for one in said.attachments]}
+
+
 class _SweptAttempt(WatchedAttempt):
+    @property
+    def said(self) -> list[Said]:
+        """The messages and answers that the agent was given."""
+        return [turn.said for turn in self.run.turns if turn.said]
+
     def redacted_data(self, value: Any) -> Any:
         return self._redactor.data(value)
 
@@ -132,8 +150,8 @@ class CaseSweep:
             running = None
             try:
                 with one.limit.within(self._seconds):
-                    for turn in usual.run.turns:
-                        for running in attempt.playing(turn.message):
+                    for said in usual.said:
+                        for running in attempt.playing(said):
                             running.wait()
             except EndlessAgent as error:
                 attempt.raised = error
@@ -154,11 +172,14 @@ class CaseSweep:
         case, usual = self._planned.case, self._usual
         test: dict[str, Any] = {
             "name": f"{case.name}, no {cause.name} after {result.fault} at step {result.step}",
-            "messages": [turn.message for turn in usual.run.turns],
+            "history": list(map(asdict, case.earlier_messages)),
+            "messages": list(map(_as_written, usual.said)),
             "vars": dict(case.vars),
             "nodeMocks": {name: mock.as_written() for name, mock in case.mocks.items()},
         }
         test = {key: value for key, value in usual.redacted_data(plain(test)).items() if value}
+        if case.budget:
+            test["budget"] = {key: n for key, n in asdict(case.budget).items() if n is not None}
         if case.real_tools is not None:
             test["realTools"] = list(case.real_tools)
         test["faults"] = {result.step: result.fault}

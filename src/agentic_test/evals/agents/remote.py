@@ -12,7 +12,7 @@ from typing import Any, get_args
 from agentic_test.errors import AgenticTestError
 from agentic_test.evals.agent_run import AgentRun, Status
 from agentic_test.evals.agents.conversation import AgentResult, Conversation, history_of
-from agentic_test.evals.messages import UserMessage
+from agentic_test.evals.messages import Answer, Approval, Attachment, Said, UserMessage
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import excerpt
 from agentic_test.trace.nodes import plain
@@ -28,30 +28,65 @@ def _result_from_json(value: Any) -> AgentResult:
     if not isinstance(value, dict):
         return AgentResult(value)
     status = value.get("status") if value.get("status") in get_args(Status) else None
+    waits_for = (value.get("waitsFor") or ()) if status == "paused" else ()
     if isinstance(value.get("replies"), list):
-        return AgentResult("\n".join(map(str, value["replies"])), status)
+        return AgentResult("\n".join(map(str, value["replies"])), status, waits_for)
     key = next((key for key in _REPLY_KEYS if key in value), None)
     if key:
-        return AgentResult(value[key], status)
-    return AgentResult(None, status) if status else AgentResult(value)
+        return AgentResult(value[key], status, waits_for)
+    return AgentResult(None, status, waits_for) if status else AgentResult(value)
+
+
+def _attachment_as_json(one: Attachment) -> dict[str, str]:
+    return {"name": one.name, "mediaType": one.media_type, "base64": one.base64}
+
+
+def _turn_as_json(said: Said, run: AgentRun) -> dict[str, Any]:
+    """What an agent in another process is given for one turn."""
+    sent: dict[str, Any] = {"message": "", "history": history_of(run, _attachment_as_json)}
+    if isinstance(said, UserMessage):
+        sent["message"] = said.text
+        if said.attachments:
+            sent["attachments"] = list(map(_attachment_as_json, said.attachments))
+    elif isinstance(said, Approval):
+        sent["approve"] = said.approved
+    else:
+        sent["resume"] = plain(said.value)
+    if run.waits_for:
+        sent["waitsFor"] = plain(list(run.waits_for))
+    if run.vars:
+        sent["vars"] = plain(run.vars)
+    return sent
+
+
+class _Remote(Conversation):
+    """Messages and answers reach the agent in the same way."""
+
+    takes_message_while_paused = True
+
+    def say(self, message: UserMessage) -> AgentResult:
+        return self._send(_turn_as_json(message, self.run))
+
+    def resume(self, answer: Answer) -> AgentResult:
+        return self._send(_turn_as_json(answer, self.run))
+
+    def _send(self, sent: dict[str, Any]) -> AgentResult:
+        raise NotImplementedError
 
 
 class AgentUnreachableError(AgenticTestError):
     """The agent at a URL is down, busy or refuses us. That says nothing about its answers."""
 
 
-class OverHttp(Conversation):
+class OverHttp(_Remote):
     """The agent is what we test, so no cassette may answer for it, whatever its URL looks like."""
 
     def start(self) -> None:
         self._id = str(uuid.uuid4())
 
-    def say(self, message: UserMessage) -> AgentResult:
+    def _send(self, sent: dict[str, Any]) -> AgentResult:
         import httpx  # Not at the top: other agents do not need it.
 
-        sent: dict[str, Any] = {"message": message.text, "history": history_of(self.run)}
-        if self.run.vars:
-            sent["vars"] = plain(self.run.vars)
         try:
             with unintercepted():
                 response = http_client().post(self.agent, json=sent | {"conversationId": self._id})
@@ -71,12 +106,12 @@ class OverHttp(Conversation):
 
 @dataclass(frozen=True)
 class CommandAgent:
-    """A program that is started once for each turn. AGENTIC_HISTORY_FILE has the earlier turns."""
+    """A program that is started once for each turn. AGENTIC_TURN_FILE has what a URL is sent."""
 
     command: Sequence[str]
     project: Project
 
-    def send(self, message: str, run: AgentRun) -> AgentResult:
+    def send(self, sent: dict[str, Any], run: AgentRun) -> AgentResult:
         # Not at the top: it imports httpx and h11, which other agents do not need.
         from agentic_test.proxy.server import proxied_environment
 
@@ -85,14 +120,16 @@ class CommandAgent:
             proxied_environment(self.project, replaying=run.replaying) as environment,
             unintercepted(),  # It has a proxy already, and `subprocesses=` must not add another.
         ):
-            history = Path(folder, "history.json")
-            history.write_text(json.dumps(history_of(run)))
+            for name, content in (("HISTORY", sent["history"]), ("TURN", sent)):
+                path = Path(folder, f"{name.lower()}.json")
+                path.write_text(json.dumps(content))
+                environment[f"AGENTIC_{name}_FILE"] = str(path)
             environment["AGENTIC_VARS"] = json.dumps(plain(run.vars))
             done = subprocess.run(
                 self.command,
-                input=message,
+                input=sent["message"],
                 cwd=self.project.root,
-                env=environment | {"AGENTIC_HISTORY_FILE": str(history)},
+                env=environment,
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
@@ -102,12 +139,13 @@ class CommandAgent:
             last_lines = "\n".join(done.stderr.strip().splitlines()[-5:])
             raise RuntimeError(f"{self.command[0]} exited with {done.returncode}: {last_lines}")
         value = parse(done.stdout)
-        structured = isinstance(value, dict) and "reply" in value
+        structured = isinstance(value, dict) and ("reply" in value or "waitsFor" in value)
         return _result_from_json(value) if structured else AgentResult(done.stdout.strip())
 
 
-class WithCommand(Conversation):
+class WithCommand(_Remote):
     """A conversation with a `CommandAgent`."""
 
-    def say(self, message: UserMessage) -> Any:
-        return self.agent.send(message.text, self.run)
+    def _send(self, sent: dict[str, Any]) -> AgentResult:
+        agent: CommandAgent = self.agent
+        return agent.send(sent, self.run)

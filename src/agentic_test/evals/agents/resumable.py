@@ -1,55 +1,254 @@
 """The agents of the frameworks whose turns can pause for a person."""
 
+import copy
 import sys
 import uuid
+from importlib import import_module
 from typing import Any
 
 from agentic_test.dialects.json_access import prose
-from agentic_test.evals.agents.conversation import Conversation
-from agentic_test.evals.messages import UserMessage
+from agentic_test.evals.agents.conversation import (
+    AgentResult,
+    CannotTakeError,
+    Conversation,
+    history_of,
+    why_paused,
+)
+from agentic_test.evals.messages import Answer, Approval, Attachment, Resume, UserMessage
+from agentic_test.wire.jsontext import NOT_JSON, parse
+
+_DENIED = "The tool call was denied."
+_NEEDS_APPROVAL = "which takes no value. Answer with {approve: true} or {approve: false}."
+
+
+def _tool_call(name: str, arguments: Any) -> dict[str, Any]:
+    """An item of `waits_for`."""
+    if isinstance(arguments, str) and (value := parse(arguments)) is not NOT_JSON:
+        arguments = value
+    return {"tool": name, "arguments": arguments or {}}
+
+
+def _paused(waits_for: list[Any]) -> AgentResult:
+    return AgentResult(None, "paused", waits_for)
 
 
 class PydanticAI(Conversation):
-    """A pydantic-ai agent."""
+    """A pydantic-ai agent. `approve` answers its approvals, and `resume` its external calls."""
 
     def start(self) -> None:
+        self._sdk = sys.modules["pydantic_ai"]
+        self._given = {} if self.deps is None else {"deps": self.deps}
         self._messages: list[Any] = []
+        # The calls that still wait for an approval or for a result, and the answers to the others.
+        self._approvals: list[Any] = []
+        self._calls: list[Any] = []
+        self._results: Any = None
+        # An application may allow pauses with `run(output_type=)`. For us that will not do: it is
+        # refused if the agent has an output validator.
+        schema = getattr(self.agent, "_output_schema", None)
+        if schema is not None and not schema.allows_deferred_tools:
+            self.agent, schema = copy.copy(self.agent), copy.copy(schema)
+            schema.allows_deferred_tools = True
+            self.agent._output_schema = schema  # noqa: SLF001
 
     async def say(self, message: UserMessage) -> Any:
-        given = {} if self.deps is None else {"deps": self.deps}
-        result = await self.agent.run(message.text, message_history=self._messages, **given)
-        self._messages = result.all_messages()
-        return result.output
+        prompt: Any = message.text
+        if message.attachments:
+            prompt = [message.text] if message.text else []
+            for one in message.attachments:
+                prompt.append(self._sdk.BinaryContent(one.data, media_type=one.media_type))
+        if self.run.history and not self._messages:
+            self._messages = await self._history(prompt)
+        return await self._run(prompt)
+
+    async def _history(self, prompt: Any) -> list[Any]:
+        """pydantic-ai adds no system prompt to a history, so the history must hold it."""
+        if not hasattr(self.agent, "system_prompt_parts"):
+            raise CannotTakeError("a case with a history needs a newer version of pydantic-ai.")
+        sdk, messages = self._sdk, []
+        if system := await self.agent.system_prompt_parts(prompt=prompt, **self._given):
+            messages.append(sdk.ModelRequest(system))
+        for earlier in self.run.history:
+            if earlier.role == "user":
+                messages.append(sdk.ModelRequest([sdk.UserPromptPart(earlier.content)]))
+            else:
+                messages.append(sdk.ModelResponse([sdk.TextPart(earlier.content)]))
+        return messages
+
+    async def resume(self, answer: Answer) -> Any:
+        if isinstance(answer, Resume):
+            if not self._calls:
+                raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+            self._answer_calls(answer.value)
+        elif answer.approved and not self._approvals:
+            raise CannotTakeError(
+                f"{why_paused(self.run)}, which runs outside it. Give the result with "
+                "{resume: VALUE}, or answer with {approve: false}."
+            )
+        else:
+            for call in self._approvals:
+                self._results.approvals[call.tool_call_id] = answer.approved
+            self._approvals = []
+            if not answer.approved:
+                self._answer_calls(_DENIED)
+        # pydantic-ai takes all the answers at once.
+        return self._pause() or await self._run(None, deferred_tool_results=self._results)
+
+    def _answer_calls(self, result: Any) -> None:
+        self._results.calls.update({call.tool_call_id: result for call in self._calls})
+        self._calls = []
+
+    def _pause(self) -> AgentResult | None:
+        calls = [_tool_call(c.tool_name, c.args) for c in (*self._approvals, *self._calls)]
+        return _paused(calls) if calls else None
+
+    async def _run(self, prompt: Any, **more: Any) -> Any:
+        result = await self.agent.run(prompt, message_history=self._messages, **self._given, **more)
+        self._messages, output = result.all_messages(), result.output
+        if isinstance(output, getattr(self._sdk, "DeferredToolRequests", ())):
+            self._approvals, self._calls = output.approvals, output.calls
+            self._results = self._sdk.DeferredToolResults()
+            return self._pause()
+        return output
+
+
+class _KeepObjects:
+    """A checkpointer's serializer that keeps values as they are. A state may hold anything."""
+
+    def dumps_typed(self, value: Any) -> tuple[str, Any]:
+        return "object", copy.copy(value) if isinstance(value, list | dict) else value
+
+    def loads_typed(self, kept: tuple[str, Any]) -> Any:
+        return None if kept[0] == "empty" else self.dumps_typed(kept[1])[1]
+
+
+def _reviewed_calls(value: Any) -> list[Any]:
+    """The tool calls in an interrupt of LangChain's HumanInTheLoopMiddleware, if it is one."""
+    match value:
+        case {"action_requests": list(actions), "review_configs": _}:
+            return [_tool_call(one["name"], one.get("args")) for one in actions]
+        case {"type": "tool_approval", "tool_call_id": _, "name": name, "args": arguments}:
+            return [_tool_call(name, arguments)]
+    return []
+
+
+def _resume_value(answer: Answer, asked: Any) -> Any:
+    """What `interrupt(asked)` returns. A denial is False, since any word for it would be truthy."""
+    if isinstance(answer, Resume):
+        return answer.value
+    if not (calls := _reviewed_calls(asked)):
+        return answer.approved
+    decision = {"type": "approve" if answer.approved else "reject"}
+    return {"decisions": [decision] * len(calls)} if "action_requests" in asked else decision
+
+
+def _langchain_block(one: Attachment) -> dict[str, Any]:
+    if one.is_image:
+        return {"type": "image_url", "image_url": {"url": one.data_url}}
+    return {"type": "file", "base64": one.base64, "mime_type": one.media_type, "filename": one.name}
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return message if isinstance(message, dict) else vars(message)
 
 
 class LangGraph(Conversation):
-    """A compiled graph."""
+    """A compiled graph.
+
+    One with no checkpointer borrows ours, so that it can be resumed. Each message then has a new
+    thread, and so nothing but the messages lasts from one to the next.
+    """
 
     def start(self) -> None:
+        self._remembers = bool(self.agent.checkpointer)
         self._messages: list[Any] = []
+        # What goes before the next message: the history, or the results of denied calls.
+        self._unsent: list[Any] = history_of(self.run)
+        self._interrupts: dict[str, Any] = {}
         self._config = {"configurable": {"thread_id": str(uuid.uuid4())}}
 
     async def say(self, message: UserMessage) -> Any:
+        content: Any = message.text
+        if message.attachments:
+            content = [{"type": "text", "text": message.text}] if message.text else []
+            content += map(_langchain_block, message.attachments)
+        sent, self._unsent = [*self._unsent, {"role": "user", "content": content}], []
+        if not self._remembers:
+            memory = import_module("langgraph.checkpoint.memory")
+            self.agent = copy.copy(self.agent)
+            self.agent.checkpointer = memory.MemorySaver(serde=_KeepObjects())
+            sent = [*self._messages, *sent]
+        return await self._run({"messages": sent})
+
+    async def resume(self, answer: Answer) -> Any:
+        if self._interrupts:
+            values = {id: _resume_value(answer, asked) for id, asked in self._interrupts.items()}
+            return await self._run(sys.modules["langgraph.types"].Command(resume=values))
+        if not isinstance(answer, Approval):
+            raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+        if answer.approved:
+            return await self._run(None)
+        # A static interrupt has no way to say no, other than to leave the graph stopped.
+        self._unsent = [
+            {"role": "tool", "content": _DENIED, "tool_call_id": call["id"]}
+            for call in self._open_calls()
+        ]
+        return None
+
+    def _open_calls(self) -> list[Any]:
+        return [c for last in self._messages[-1:] for c in _fields(last).get("tool_calls") or ()]
+
+    async def _run(self, sent: Any) -> Any:
         given = {} if self.deps is None else {"context": self.deps}
-        earlier = [] if self.agent.checkpointer else self._messages
-        sent = {"messages": [*earlier, {"role": "user", "content": message.text}]}
         state = await self.agent.ainvoke(sent, self._config, **given)
-        self._messages = history = list(state["messages"])
+        self._messages = list(state["messages"])
+        self._interrupts = {one.id: one.value for one in state.get("__interrupt__", ())}
+        if asked := self._interrupts.values():
+            return _paused([item for value in asked for item in _reviewed_calls(value) or [value]])
+        if nodes := (await self.agent.aget_state(self._config)).next:
+            calls = [_tool_call(c.get("name"), c.get("args")) for c in self._open_calls()]
+            return _paused(calls or [{"node": node} for node in nodes])
         if state.get("structured_response") is not None:
             return state["structured_response"]
-        last = history[-1] if isinstance(history[-1], dict) else vars(history[-1])
+        last = _fields(self._messages[-1])
         spoke = last.get("type") == "ai" or last.get("role") == "assistant"
         return prose(last.get("content")) if spoke else None
+
+
+def _responses_part(one: Attachment) -> dict[str, Any]:
+    if one.is_image:
+        return {"type": "input_image", "image_url": one.data_url, "detail": "auto"}
+    return {"type": "input_file", "filename": one.name, "file_data": one.data_url}
 
 
 class OpenAIAgents(Conversation):
     """An agent of openai-agents. After a hand-off, the next message goes to the new agent."""
 
     def start(self) -> None:
-        self._items: list[Any] = []
+        self._items: list[Any] = history_of(self.run)
+        self._paused_run: Any = None
 
     async def say(self, message: UserMessage) -> Any:
-        items = [*self._items, {"role": "user", "content": message.text}]
-        result = await sys.modules["agents"].Runner.run(self.agent, items, context=self.deps)
+        content: Any = message.text
+        if message.attachments:
+            content = [{"type": "input_text", "text": message.text}] if message.text else []
+            content += map(_responses_part, message.attachments)
+        items = [*self._items, {"role": "user", "content": content}]
+        return await self._run(items, context=self.deps)
+
+    async def resume(self, answer: Answer) -> Any:
+        if not isinstance(answer, Approval):
+            raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+        state = self._paused_run.to_state()
+        decide = state.approve if answer.approved else state.reject
+        for call in self._paused_run.interruptions:
+            decide(call)
+        return await self._run(state)  # The state has the context, and the decisions are in that.
+
+    async def _run(self, sent: Any, **more: Any) -> Any:
+        result = await sys.modules["agents"].Runner.run(self.agent, sent, **more)
+        if calls := getattr(result, "interruptions", None):
+            self._paused_run = result
+            return _paused([_tool_call(call.name, call.arguments) for call in calls])
         self.agent, self._items = result.last_agent, result.to_input_list()
         return result.final_output

@@ -62,6 +62,7 @@ from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.guard import RealToolGuard
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.trace.model import known_cost
+from agentic_test.trace.nodes import plain
 from agentic_test.tracebacks import user_traceback
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler, Layer
@@ -364,7 +365,14 @@ class Attempt:
             used = self._transcript.used_this_turn()
             if any(fnmatch.filter(used, glob) for glob in globs):
                 status = "handed_off"
-        return Turn(text_of_said(said), reply, status, result.reply, said, tuple(result.waits_for))
+        return Turn(
+            text_of_said(said),
+            reply,
+            status,
+            result.reply,
+            said,
+            tuple(plain(list(result.waits_for))),
+        )
 
     def redacted(self, text: str) -> str:
         """The text without the secrets that this attempt has seen."""
