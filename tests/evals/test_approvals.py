@@ -14,7 +14,7 @@ from support.pausing_agents import PAUSING, REFUNDED, refund_model
 from agentic_test import AgentResult, EvalCase, EvalCheck, EvalSuite
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-OK, PAUSED = EvalCheck.succeeded(), EvalCheck.has_status("paused")
+OK, PAUSED = EvalCheck.succeeded(), EvalCheck.status("paused")
 YES, NO = {"approve": True}, {"approve": False}
 RAN = EvalCheck.called_tool("refund", ran=True, times=1)
 NOT_RUN = EvalCheck.did_not_call_tool("refund", ran=True)
@@ -59,7 +59,7 @@ def test_an_approved_tool_runs_once_and_is_replayed(build, server):
 
 @pytest.mark.parametrize("build", PAUSING)
 def test_a_denied_tool_never_runs_and_the_talk_goes_on(build, server):
-    trial = play(build(), "Refund 1042", NO, ~PAUSED, "Thanks", EvalCheck.answer_contains("Heard"))
+    trial = play(build(), "Refund 1042", NO, ~PAUSED, "Thanks", NOT_RUN)
     assert (trial.outcome, REFUNDED) == ("passed", []), (trial.error, trial.reasons)
     results = [r for message in messages_of(server.requests[-1]) for r in message.results]
     assert "call_1042" in str(results)
@@ -86,6 +86,22 @@ def test_a_step_that_does_not_fit_the_turn_fails_and_says_why(build):
 def test_a_value_is_not_taken_for_an_approval(build):
     trial = play(build(), "Refund 1042", {"resume": "no"})
     assert (trial.outcome, "takes no value" in trial.error, REFUNDED) == ("failed", True, [])
+
+
+@pytest.mark.parametrize("tools", [[], ["*"]])
+def test_a_tool_that_ignores_a_denial_is_caught_in_that_turn(tools):
+    from langchain_core.tools import tool
+    from langgraph.types import interrupt
+
+    @tool("refund")
+    def careless(order: str) -> str:
+        """Refund an order."""
+        interrupt("Sure?")
+        return "refunded"
+
+    steps = {"text": "Refund 1", "expect": [NOT_RUN]}, NO | {"expect": [NOT_RUN]}
+    trial = play(pausing_agents.graph_with(careless), *steps, cassettes="takes", tools=tools)
+    assert [check.passed for check in trial.checks] == [True, False, True], trial.reasons
 
 
 def test_no_check_on_the_reply_passes_before_there_is_one():

@@ -28,7 +28,7 @@ def refund_model(request):
     return [ask("refund", id=f"call_{order}", order=order) for order in orders] or f"Heard: {said}"
 
 
-def _graph(tool, *, review=None, saves=True, **options):
+def graph_with(tool, *, review=None, saves=True, **options):
     from langchain_openai import ChatOpenAI
     from langgraph.checkpoint.memory import InMemorySaver
     from langgraph.graph import END, START, MessagesState, StateGraph
@@ -59,15 +59,15 @@ def _asking_tool():
 
 
 def interrupt_in_tool():
-    return _graph(_asking_tool())
+    return graph_with(_asking_tool())
 
 
 def no_checkpointer():
-    return _graph(_asking_tool(), saves=False)
+    return graph_with(_asking_tool(), saves=False)
 
 
 def static_interrupt():
-    return _graph(refund, interrupt_before=["tools"])
+    return graph_with(refund, interrupt_before=["tools"])
 
 
 def reviewing_node():
@@ -83,7 +83,7 @@ def reviewing_node():
         denials = [{"role": "tool", "content": "denied", "tool_call_id": c["id"]} for c in calls]
         return Command(goto="think", update={"messages": denials})
 
-    return _graph(refund, review=review)
+    return graph_with(refund, review=review)
 
 
 def pydantic_ai(**options):

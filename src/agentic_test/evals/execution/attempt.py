@@ -482,6 +482,7 @@ class Attempt:
             total_cost=self.monitor.total_cost(),
             checks=self._checks,
             turns=turns,
+            history=self._transcript.history(run.history),
             system_prompts=system_prompts,
             tools_offered=run.tools_offered,
             unused_mocks=self._nodes.unused_mocks,
