@@ -44,7 +44,7 @@ def result_of(check, result=None, system="Be kind.", reference=None, verdicts=()
     replies = [FakeReply.tool_call("search")] * (result is not None) + ["Soon."]
     with FakeChatModel([*replies, *verdicts]):
         (trial,) = EvalSuite("s", [case]).run(agent).trials
-    assert not trial.error
+    assert not trial.traceback
     return trial.checks[0]
 
 

@@ -199,6 +199,7 @@ A = {"contains": "a"}
         ({"any_of": [A, {"faithful": 0}]}, "every run fits", False),
         ({"any_of": [A, {"tools": "a", "no_tools": "a"}]}, "no run fits", False),
         ({"only_tools": ["*"]}, "allows every tool", False),
+        ({"not": {"any_of": [A, {"contains": ["b", "c"]}]}}, "only as a whole", False),
         (nested(6), "at most 5 deep", False),
     ],
 )

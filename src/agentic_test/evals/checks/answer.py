@@ -74,6 +74,8 @@ def _commentary_beside(run: AgentRun, replies: list[str]) -> list[str]:
     is_read_from_trace = run.duration is None and run.answer == (run.trace.answer or None)
     if is_read_from_trace and run.trace.unreadable_calls:
         raise NoEvidence(f"a reply may be unknown: {run.trace.missing_evidence}")
+    if is_read_from_trace and run.calls and run.calls[-1].text and run.trace.answer is None:
+        raise NoEvidence("the agent's code computed its answer. Give it as require(..., answer=)")
     calls = [call for call in run.calls if call.commentary]
     return [call.commentary for call in calls if any(is_text_of(call, one) for one in replies)]
 

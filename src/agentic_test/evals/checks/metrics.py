@@ -279,7 +279,10 @@ class Retrieved(Measure, Search):
         tools = [tool for tool in asked_tools(run) if tool.has_result]
         named = [tool for tool in tools if not self.tool or is_named(tool, self.tool)]
         results = [tool.result for tool in named if not tool.is_error]
-        if self.tool or any(tool.asked for tool in tools) or any(call.tools for call in calls):
+        has_tools = any(tool.asked for tool in tools) or any(call.tools for call in calls)
+        # Some frameworks send a tool's result as a plain message.
+        sends_as_text = not tools and any(call.tool_calls for call in calls[:-1])
+        if self.tool or (has_tools and not sends_as_text):
             return results
         # An agent without tools puts what it retrieves into its prompt.
         texts = [m.text for call in calls for m in call.messages if m.role != "assistant"]

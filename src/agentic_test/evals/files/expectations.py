@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     GetJsonSchemaHandler,
     PydanticUserError,
+    TypeAdapter,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     create_model,
@@ -27,7 +28,6 @@ from agentic_test.evals.checks.check import Check, Not, Resolver, Search, as_req
 from agentic_test.evals.checks.logic import MAX_NESTING, AnyOf, all_of
 from agentic_test.evals.checks.metrics import Metric, Share
 from agentic_test.evals.checks.trajectory import Trajectory
-from agentic_test.evals.datasets.templates import Place
 from agentic_test.project.schema import ImportPath
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -68,6 +68,7 @@ class ImportedMetric(ImportedCheck):
 
 
 MAX_CRITERIA = 10
+_EXPECT: Any = Self  # In the model of `expect`, this is that model.
 # What a file may say of any check, unless that has a field of the same name.
 _OPTIONS: dict[str, Any] = {
     "weight": (Annotated[float, Field(ge=0)], 1),
@@ -93,7 +94,7 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
 
 
 # A plugin may have had any other key before we did, so its check keeps the key.
-_RESERVED = [
+_RESERVED: list[type[Check]] = [
     *_keyed_checks_in([answer]),
     tools.CalledTool,
     tools.DidNotCallTool,
@@ -208,8 +209,8 @@ class _Entry:
         # only for some of ours.
         self._takes_true = not self._needs_value and (name is None or kind in _REPLACEABLE)
 
-    def written_type(self) -> Any:
-        """What a file may hold, for the JSON Schema."""
+    def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
+        """What a file may hold. It is worked out only here, since a run does not need it."""
         short: Any = Literal[True]
         if self._shorthand:
             short = self._shorthand.annotation
@@ -219,7 +220,7 @@ class _Entry:
             short = self._kind
         if self._takes_true:
             short = Literal[True] | short
-        return short | _with_options(self._kind)
+        return handler(TypeAdapter(short | _with_options(self._kind)).core_schema)
 
     def _fields(self, value: Any) -> Any:
         if self._takes_true and isinstance(value, bool):
@@ -281,7 +282,7 @@ def _filled(expect: Any) -> list[Check]:
 
 def _negations(value: Any, validate: ValidatorFunctionWrapHandler) -> list[Check]:
     """Each check is negated by itself. "Not all of them" would pass with one that is forbidden."""
-    _refuse_deep({Not.key: value})
+    _refuse_unclear({Not.key: value})
     if isinstance(value, dict) and (
         misplaced := sorted(value.keys() & _OPTIONS.keys() - _BUILT_IN.keys())
     ):
@@ -293,7 +294,7 @@ def _negations(value: Any, validate: ValidatorFunctionWrapHandler) -> list[Check
 
 
 def _alternatives(value: Any, validate: ValidatorFunctionWrapHandler) -> Check:
-    _refuse_deep({AnyOf.key: value})
+    _refuse_unclear({AnyOf.key: value})
     if not (isinstance(value, list) or (isinstance(value, dict) and "checks" in value)):
         raise ValueError('"any_of" takes a list, such as [{contains: yes}, {tools: search}].')
     if isinstance(value, list):
@@ -319,12 +320,11 @@ class _WithLongForm:
 
 def _entry_type(kind: type[Check]) -> Any:
     if kind is Not:
-        return Annotated[Self, WrapValidator(_negations)]
+        return Annotated[_EXPECT, WrapValidator(_negations)]
     if kind is AnyOf:
-        return Annotated[list[Self], WrapValidator(_alternatives), _WithLongForm()]
+        return Annotated[list[_EXPECT], WrapValidator(_alternatives), _WithLongForm()]
     entry = _Entry(kind)
-    validator = WrapValidator(entry.check, json_schema_input_type=entry.written_type())
-    one = Annotated[kind, validator]  # type: ignore[valid-type]
+    one = Annotated[kind, WrapValidator(entry.check), entry]  # type: ignore[valid-type]
     if issubclass(kind, judged.Criterion):
         return Annotated[one_or_more(one, max_length=MAX_CRITERIA), AfterValidator(_not_empty)]
     if kind.repeats:
@@ -337,8 +337,7 @@ def _with_options(kind: type[Check]) -> type[BaseModel]:
     """The fields of a check as a file writes them, for the JSON Schema."""
     fields: dict[str, Any] = {name: (f.annotation, f) for name, f in kind.model_fields.items()}
     fields |= {name: _OPTIONS[name] for name in _options_of(kind)}
-    config = kind.model_config | ConfigDict(defer_build=True)  # Nothing is validated with it.
-    return create_model(kind.__name__, __config__=config, __doc__=kind.__doc__, **fields)
+    return create_model(kind.__name__, __config__=kind.model_config, __doc__=kind.__doc__, **fields)
 
 
 @cache
@@ -365,44 +364,26 @@ def expected(expect: BaseModel) -> Iterator[Check]:
             yield value
 
 
-def written_checks(
-    expect: Any, above: Place = (), *, is_negated: bool = False
-) -> Iterator[tuple[Place, str, Any, bool]]:
-    """Each entry of an `expect` as it is written, also inside `not` and `any_of`.
-
-    It comes with its place, its key, its value and whether it is negated.
-    """
+def _nested_entries(expect: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The value of each entry as it is written, at any depth, with the keys that lead to it."""
     for key, value in expect.items() if isinstance(expect, dict) else ():
-        place = (*above, key)
+        yield (keys := (*above, key)), value
         if key == Not.key:
-            yield from written_checks(value, place, is_negated=not is_negated)
+            yield from _nested_entries(value, keys)
         elif key == AnyOf.key:
-            if isinstance(value, dict):
-                place, value = (*place, "checks"), value.get("checks")
-            for number, one in enumerate(value if isinstance(value, list) else ()):
-                yield from written_checks(one, (*place, number), is_negated=is_negated)
-        else:
-            yield place, key, value, is_negated
+            items = value.get("checks") if isinstance(value, dict) else value
+            for item in items if isinstance(items, list) else ():
+                yield from _nested_entries(item, keys)
 
 
-def _refuse_deep(expect: dict[Any, Any]) -> None:
-    for place, *_ in written_checks(expect):
-        if place.count(Not.key) + place.count(AnyOf.key) > MAX_NESTING:
+def _refuse_unclear(expect: dict[Any, Any]) -> None:
+    """Raise ValueError for a `not` or an `any_of` that is too deep, or could be read two ways."""
+    for (*above, key), value in _nested_entries(expect, ()):
+        if len(above) > MAX_NESTING:
             raise ValueError(f"any_of and not nest at most {MAX_NESTING} deep.")
-
-
-def item_field(key: str) -> str | None:
-    """The field for each item, if a list in a cell makes one built-in check of each."""
-    kind = _BUILT_IN.get(key)
-    name = _shorthand_of(kind) if kind and kind.repeats else None
-    return name if name in ("text", "name", "rubric") else None
-
-
-def is_search(key: str) -> bool:
-    """Whether a built-in check looks for something, and so is a ban if it is negated."""
-    return issubclass(_BUILT_IN.get(key, Check), Search)
-
-
-def forbids(key: str) -> bool:
-    """Whether a built-in check is a ban as it stands, whatever its arguments."""
-    return _BUILT_IN.get(key) in (answer.NotContains, tools.UnusedTool, tools.DidNotCallTool)
+        has_several = _BUILT_IN.get(key, Check).repeats and isinstance(value, list) and value[1:]
+        if has_several and above[-1] == AnyOf.key and Not.key in above:
+            raise ValueError(
+                f'in a negated any_of, a list under "{key}" would be forbidden only as a whole. '
+                'Make each item an alternative, or put the list right under "not".'
+            )
