@@ -1,4 +1,7 @@
-"""Record the examples' cassettes again from the scripted server. See cassettes/README.md."""
+"""Record the examples' cassettes again from the scripted server. See cassettes/README.md.
+
+Name projects of `examples/` as arguments to record only those.
+"""
 
 import os
 import shutil
@@ -7,12 +10,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+from support.code_model import code_model
 from support.environment import DUMMY_KEYS, OFFLINE, base_urls
 from support.loopback import Loopback
 from support.scripted import shop_model, support_model
 
 ROOT = Path(__file__).parents[1]
-SHOP = ROOT / "examples" / "shop"
+EXAMPLES = ROOT / "examples"
+# The examples that are projects with eval files, each with the model that answers it.
+PROJECTS = {"shop": shop_model, "code_agent": code_model}
 
 
 def run(model, *command, cwd=ROOT):
@@ -35,8 +41,20 @@ def record_starter():
             shutil.copy(take, target)
 
 
+def record_tests():
+    projects = [f"--ignore={settings.parent}" for settings in EXAMPLES.glob("*/pyproject.toml")]
+    run(support_model, "pytest", "-q", "examples", *projects, "-k", "not real_small_model")
+
+
+def record_project(name):
+    model, folder = PROJECTS[name], EXAMPLES / name
+    shutil.rmtree(folder / "cassettes", ignore_errors=True)
+    run(model, "agentic_test", "run", "--format", "text", cwd=folder)
+
+
 if __name__ == "__main__":
-    run(support_model, "pytest", "-q", "examples", "--ignore", SHOP, "-k", "not real_small_model")
-    record_starter()
-    shutil.rmtree(SHOP / "cassettes", ignore_errors=True)
-    run(shop_model, "agentic_test", "run", "--format", "text", cwd=SHOP)
+    if not sys.argv[1:]:
+        record_tests()
+        record_starter()
+    for name in sys.argv[1:] or PROJECTS:
+        record_project(name)

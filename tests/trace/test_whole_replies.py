@@ -13,6 +13,7 @@ from websockets.sync.server import serve
 from agentic_test import EvalCheck, Trace, capture, load_trace, require, use_cassette
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.dialects.routing import BY_BODY_DIALECTS, route_of_path
+from agentic_test.trace.accounting import account_for
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.trace.tool_calls import Run, ToolCall, ToolLog
 from agentic_test.wire.bodies import JsonBody, StreamBody
@@ -247,7 +248,7 @@ def test_a_run_counts_only_for_its_own_namespace(call_id, ran):
     calls = [ToolCall("lookup", {}, id=name, namespace=name) for name in ("crm", "billing")]
     log = ToolLog()
     log.add(Run("lookup", {}, call_id))
-    log.mark(calls)
+    account_for(log, calls, int)
     assert [call.ran for call in calls] == ran
 
 

@@ -11,7 +11,6 @@ from agentic_test.cassette.options import Options, resolve_options
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile, read_bytes
 from agentic_test.dialects.failures import outage
-from agentic_test.dialects.json_access import obj, text
 from agentic_test.errors import CassetteMissingError
 from agentic_test.files import save_text, shown
 from agentic_test.project.mode_names import CassetteMode
@@ -20,7 +19,7 @@ from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import checking_production
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import Trace
-from agentic_test.trace.tool_calls import Run, ToolLog
+from agentic_test.trace.tool_calls import ToolLog
 
 if TYPE_CHECKING:
     from agentic_test.trace.importers.calls import Conversation
@@ -35,12 +34,10 @@ def trace_of(contents: Contents) -> Trace:
         exchange.observed() for exchange in contents.exchanges if not exchange.purpose
     ]
     log = ToolLog()
-    for item in contents.interactions:
-        arguments = item.request.body.fields
-        if isinstance(item, ToolRun):
-            log.add(Run(item.request.name, arguments, item.call_id, not item.call_id))
-        elif isinstance(item, McpCall) and item.request.name.startswith("tools/call "):
-            log.add(Run(text(arguments, "name"), obj(arguments, "arguments")))
+    if any(isinstance(item, ToolRun | McpCall) for item in contents.interactions):
+        from agentic_test.tools.stored_runs import log_of
+
+        log = log_of(contents.interactions)
     trace = Trace(lambda: observed_calls, log)
     trace._redact = lambda value: Redactor(resolve_options({}).redact).data(value)  # noqa: SLF001
     return trace

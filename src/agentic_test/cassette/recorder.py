@@ -30,12 +30,13 @@ from agentic_test.dialects.routing import is_telemetry
 from agentic_test.errors import CassetteError, CassetteWarning
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.trace.observed import FORKED, ObservedCall
-from agentic_test.trace.tool_calls import ToolLog
+from agentic_test.trace.tool_calls import ToolLog, ToolWitness
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call, Layer, purpose
 from agentic_test.wire.collector import CallProgress
 from agentic_test.wire.messages import NetworkFault, Request, StubResponse, dropped_connection
 from agentic_test.wire.sleeps import SLEEPS, SleepHandler
+from agentic_test.wire.tool_dispatch import TOOL_HOOKS, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -44,7 +45,7 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 _LONGEST_SLEEP_AFTER_A_MISS = 0.05
 
 
-class Recorder(ModelCallHandler, SleepHandler):
+class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
     """Replays calls from a source, by the first of some ways, and saves by a policy.
 
     `opening.opened` starts intercepting. Then `handle` gets each HTTP call, and `begin` each other
@@ -65,7 +66,9 @@ class Recorder(ModelCallHandler, SleepHandler):
         self.lookup = lookup = Lookup(source, options, ways)
         self.path, self.redactor, self.wording = lookup.file.given, lookup.redactor, lookup.wording
         self.closed = False
-        self.tool_log = ToolLog()
+        self.tool_log = ToolLog(self._count_observed)
+        redactor = self.redactor  # A snapshot of the trace must not keep the cassette in memory.
+        self.tool_log.redact = lambda value: redactor().data(value)
         # The purpose of the calls that have none of their own, such as "teardown".
         self.default_purpose = ""
         self._lock = threading.RLock()
@@ -84,6 +87,7 @@ class Recorder(ModelCallHandler, SleepHandler):
         """Start intercepting every call, or without `ambient` only those under `scope.using`."""
         with ExitStack() as stack:
             intercept = interception.attached if ambient else interception.activated
+            stack.enter_context(TOOL_HOOKS.held())
             stack.enter_context(intercept(self))
             stack.enter_context(self.saver.watching())
             if self.lookup.is_offline:
@@ -193,6 +197,15 @@ class Recorder(ModelCallHandler, SleepHandler):
         elif super().claims(call.request):
             guard.refuse_spending(call.request, self.options.resolved_mode)
         return self._traffic.handle_late(call)
+
+    def handle_tool(self, use: ToolUse) -> None:
+        """Note a tool's run. Like a model call, it is the innermost cassette's."""
+        recorders = [handler for handler in use.handlers if isinstance(handler, Recorder)]
+        is_own = self not in recorders[:-1] and not self.default_purpose
+        self.tool_log.note_use(use, is_agents=is_own)
+
+    def _count_observed(self) -> int:
+        return sum(isinstance(c.request, RecordedRequest) and not c.purpose for c in self.calls)
 
     def begin(
         self,

@@ -55,7 +55,7 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     calls, usage = trace.calls, trace.usage
     messages = [message for call in calls for message in call.messages]
     prompts = {message.text: None for message in messages if message.role == "system"}
-    tokens = []
+    tools, tokens = [*trace.provider_tool_calls, *trace.tool_calls], []
     if usage != Usage():
         tokens.append(f"{usage.input_tokens} in, {usage.output_tokens} out")
     return {
@@ -63,9 +63,7 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
         "system prompt": "\n".join(prompts).splitlines(),
         "tool definitions": list({sorted_json(t): None for call in calls for t in call.tools}),
         "user": list({message.text: None for message in messages if message.role == "user"}),
-        "tools": [
-            _call_line(t) for call in calls for t in call.provider_tool_calls + call.tool_calls
-        ],
+        "tools": list(map(_call_line, sorted(tools, key=lambda tool: tool.step))),
         "steps": [str(trace.steps)],
         "earlier replies": _lines_of(call.text for call in calls[:-1]),
         "commentary": _lines_of(call.commentary for call in calls),

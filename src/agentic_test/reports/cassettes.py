@@ -83,6 +83,14 @@ def _exchange_lines(exchange: HttpExchange, conversation: _Conversation) -> Iter
         yield _usage_line(reply.usage)
 
 
+def _inner_lines(run: ToolRun) -> Iterator[str]:
+    for call in run.calls:
+        if indent := "  " * min(call.get("depth", 1), 10):
+            yield f"{indent}tool {call['name']}({_short(call.get('arguments', {}))})"
+            if "result" in call:
+                yield f"{indent}  {call.get('ending', 'returned')}: {_short(call['result'])}"
+
+
 def _invocation_lines(interaction: FunctionCall | ToolRun | McpCall) -> list[str]:
     request = interaction.request
     given = _short(request.body.value)
@@ -90,12 +98,12 @@ def _invocation_lines(interaction: FunctionCall | ToolRun | McpCall) -> list[str
         messages = (f"  {_short(message)}" for message in interaction.messages)
         return [f"MCP {request.name}", f"  given: {given}", *messages]
     if isinstance(interaction, ToolRun):
-        title = f"tool {request.name}({given})"
+        lines = [f"tool {request.name}({given})", *_inner_lines(interaction)]
         if interaction.ending == "runs":
-            return [title, "  (it runs in replay too)"]
+            return [*lines, "  (it runs in replay too)"]
         if interaction.ending == "cancelled":
-            return [title, "  (it was cancelled)"]
-        return [title, f"  {interaction.ending}: {_short(without_types(interaction.result))}"]
+            return [*lines, "  (it was cancelled)"]
+        return [*lines, f"  {interaction.ending}: {_short(without_types(interaction.result))}"]
     if isinstance(interaction, Note):
         lines = [f"note: {request.name}"]
     else:

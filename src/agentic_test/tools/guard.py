@@ -11,8 +11,9 @@ from agentic_test.dialects.routing import route_of
 from agentic_test.errors import FakeError
 from agentic_test.tools.nodes import NodeWatcher
 from agentic_test.tools.targets import suggest_import_path
+from agentic_test.trace.tool_calls import KnowsTools, caller_of_tool
 from agentic_test.wire.calls import Call, Layer
-from agentic_test.wire.tool_dispatch import Reach, ToolHandler, ToolUse, require_hooks
+from agentic_test.wire.tool_dispatch import Reach, ToolHandler, ToolUse, require_hooks, tool_scopes
 
 # The application runs these, and a request gives them no name.
 _NAMELESS_TOOLS = ("shell", "local_shell", "apply_patch", "computer")
@@ -51,6 +52,7 @@ class RealToolGuard(ModelCallHandler, ToolHandler):
         self._nodes = {n.target.rpartition(":")[2]: name for name, n in nodes.items() if n.target}
         self._nodes |= {name: name for name in nodes.keys() - watcher.named.tool_names}
         self._reach: dict[str, Reach] = {}
+        self._offered: set[str] = set()
         self._offered_nodes: set[str] = set()
 
     def _allows(self, name: str) -> bool:
@@ -72,6 +74,7 @@ class RealToolGuard(ModelCallHandler, ToolHandler):
             return
         unseen = []
         for name in offered_tools(route.dialect, call.request.body.fields):
+            self._offered.add(name)
             if name in self._nodes:
                 self._offered_nodes.add(self._nodes[name])
             elif self._reach.get(name, "unreachable") == "unreachable" and not self._allows(name):
@@ -88,12 +91,23 @@ class RealToolGuard(ModelCallHandler, ToolHandler):
                 unseen,
             )
 
+    def _is_called_in_code(self, use: ToolUse) -> bool:
+        """Whether `tools` names a function that runs neither inside nor for an allowed tool."""
+        if use.outer or tool_scopes() or caller_of_tool():
+            return False
+        if use.name not in self._offered and any(map(self._allows, self._offered)):
+            return False  # It may do the work of that tool.
+        knowing = (handler for handler in use.handlers if isinstance(handler, KnowsTools))
+        return any(handler.known_tool(use) for handler in knowing)
+
     def handle_tool(self, use: ToolUse) -> None:
         """Refuse a call of a tool that no mock answers."""
         named, name = self._watcher.named, use.name
         if use.function:
             name = named.node_of(use) or ""
-            if not (name in self._offered_nodes or (name and named.nodes[name].type == "tool")):
+            if not name and self._is_called_in_code(use):
+                name = use.name
+            elif not (name in self._offered_nodes or (name and named.nodes[name].type == "tool")):
                 return
         elif self._nodes.get(name) in (*self._watcher.mocks, *named.urls):
             return  # The watcher takes it further in.

@@ -13,9 +13,11 @@ from agentic_test.dialects.handler import refuse_late
 from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.project.schema import Node
 from agentic_test.project.settings import Project
+from agentic_test.tools.known import known_tool
 from agentic_test.tools.mock_schema import Mock, MockAnswer
 from agentic_test.tools.targets import TargetError, Targets, functions_in, name_in
 from agentic_test.trace.nodes import NodeRun, plain
+from agentic_test.trace.tool_calls import KnownTool, KnowsTools
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody, parse_response_body
 from agentic_test.wire.calls import Call, Handler, Layer, unowned_error
@@ -88,7 +90,7 @@ def _webhook_response(status: int, body: Any) -> Response:
     return Response(status, {"content-type": "application/json"}, JsonBody(plain(body)))
 
 
-class NodeWatcher(Handler, ToolHandler):
+class NodeWatcher(Handler, ToolHandler, KnowsTools):
     """Watches and mocks nodes for one trial or one `mock_nodes` block. `runs` lists what ran.
 
     Each watcher plays a mock's sequence from its start.
@@ -233,6 +235,15 @@ class NodeWatcher(Handler, ToolHandler):
         """Refuse a mocked webhook's request after the mock has gone."""
         if self._must_not_run(call.request):
             refuse_late(call.request, FakeError, f'the mock of "{self._webhook(call.request)}"')
+
+    def known_tool(self, use: ToolUse) -> KnownTool | None:
+        """A node is a tool by its type. So is a function that only a mock without a type names."""
+        if (name := self.named.node_of(use)) is None:
+            return None
+        node, mock = self.named.nodes[name], self.mocks.get(name)
+        if node.target == name and mock and not mock.type:
+            return known_tool(use, use.name, is_tool=True)
+        return known_tool(use, name, is_tool=node.type == "tool")
 
     def takes_tool(self, use: ToolUse) -> bool:
         """Whether a mock would answer the call."""

@@ -29,6 +29,7 @@ from agentic_test.tools.checked_values import ResultCheck
 from agentic_test.tools.conversations import Conversations
 from agentic_test.tools.copies import copies_taken_over
 from agentic_test.tools.fingerprints import ToolFingerprints
+from agentic_test.tools.known import known_tool
 from agentic_test.tools.namesakes import DEFINED_IN, Namesakes, source_of
 from agentic_test.tools.running import RunTools
 from agentic_test.tools.targets import (
@@ -46,11 +47,18 @@ from agentic_test.tools.untyped_values import Untyped
 from agentic_test.trace.capture import PendingCall
 from agentic_test.trace.cost import Bill
 from agentic_test.trace.model import Trace
+from agentic_test.trace.tool_calls import (
+    KnownTool,
+    KnowsTools,
+    ToolWitness,
+    UseScope,
+    caller_of_tool,
+)
 from agentic_test.wire import interception, queued_work, scope, tool_dispatch
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.calls import Call, Handler, Layer
 from agentic_test.wire.messages import Request, StubResponse
-from agentic_test.wire.tool_dispatch import HiddenCalls, Reach, ToolHandler, ToolScope, ToolUse
+from agentic_test.wire.tool_dispatch import HiddenCalls, Reach, ToolHandler, ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -59,12 +67,14 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 _INSIDE_A_TOOL = "tool"
 
 
-class _RunningTool(ToolScope):
+class _RunningTool(UseScope):
     """Notices whether a tool makes a generation, and what its model calls cost."""
 
     def __init__(self, use: ToolUse, *, hides_calls: bool) -> None:
-        super().__init__()
+        super().__init__(use)
         self.generates = False
+        # The number that the first run inside it has in the log of tools.
+        self.first_inner = 0
         # It gives the name of the fingerprints of the code that has run.
         self.code: Callable[[], str] = str
         self.hides_calls = hides_calls
@@ -112,7 +122,7 @@ def _must_choose(name: str) -> CassetteError:
     )
 
 
-class ToolRecorder(Handler, ToolHandler):
+class ToolRecorder(Handler, ToolHandler, KnowsTools):
     """Answers a tool's call from the cassette, or lets the tool run and stores what comes of it."""
 
     layer = Layer.BESIDE_CASSETTE
@@ -204,6 +214,23 @@ class ToolRecorder(Handler, ToolHandler):
         if reach != "named":
             self._unseen.dispatched.update(names)
 
+    def refuse_unreachable(self, name: str) -> None:
+        """A glob must not choose a tool that replay could not keep from running."""
+        is_chosen = self._selection.matches(name) and not self._running.selection.matches(name)
+        if is_chosen and self._recorder.mode is not CassetteMode.LIVE:
+            raise self._recorder.fail(
+                CassetteError(
+                    f"tools= chooses {name}, which the agent's code calls where we cannot see it, "
+                    f'so replay cannot keep it from running. Add "!{name}".'
+                )
+            )
+
+    def known_tool(self, use: ToolUse) -> KnownTool | None:
+        """A function that `tools` or `run_tools` names is a tool."""
+        if name := name_in(self._functions, use.function):
+            return known_tool(use, name.rpartition(".")[2], is_tool=True)
+        return None
+
     def _stored_name(self, use: ToolUse) -> str | None:
         """The name under which to store the call, or None if it is not ours to record."""
         if self._recorder.mode is CassetteMode.LIVE or self._running.is_left_to_another(use):
@@ -246,7 +273,7 @@ class ToolRecorder(Handler, ToolHandler):
     def handle_tool(self, use: ToolUse) -> None:
         """Replay the call, or arrange for it to be recorded."""
         recorder = self._recorder
-        recorder.tool_log.note_use(use)
+        recorder.handle_tool(use)
         self._unseen.note_use(use)
         if use.taken or (name := self._stored_name(use)) is None:
             return
@@ -261,7 +288,9 @@ class ToolRecorder(Handler, ToolHandler):
             self._timeouts.note_call()
             runs = self._running.chooses(use)
             with self._conversations.own_results_first(name):
-                call = recorder.begin(request, call_id=own_call_id(use), runs_anyway=runs)
+                call = recorder.begin(
+                    request, caller_of_tool(), call_id=own_call_id(use), runs_anyway=runs
+                )
             run = ToolRun(request, "cancelled", call_id=own_call_id(use), source=source)
             if runs:
                 code: Callable[[], str] = str
@@ -280,6 +309,7 @@ class ToolRecorder(Handler, ToolHandler):
             self._results.refuse_printed(arguments)
             self._arguments.watch(use, arguments)
         running = _RunningTool(use, hides_calls=self._hides_calls(use))
+        running.first_inner = recorder.tool_log.count
         running.code = self._fingerprints.watch(use)
         use.inner_handlers.append(running)
         recorder.effects.note_running(call, running)
@@ -347,6 +377,9 @@ class ToolRecorder(Handler, ToolHandler):
             return result
 
         use.answer = answer
+        for witness in dict.fromkeys((self._recorder, *use.handlers)):
+            if isinstance(witness, ToolWitness):
+                witness.tool_log.restore_inside(use, recording.calls)
         use.hidden_calls.take(recording.cost, recording.steps, recording.tokens)
         use.hidden_calls.replayed = True
         if recording.delay:
@@ -385,7 +418,9 @@ class ToolRecorder(Handler, ToolHandler):
     def _complete(self, run: ToolRun, call: CallRecord, running: _RunningTool) -> None:
         running.hides_inner_calls = True
         nodes = [node() for node in running.nodes]
-        call.complete(running.with_sums(replace(run, nodes=nodes, code=running.code())))
+        calls = self._recorder.tool_log.stored_inside(running.use, running.first_inner)
+        run = replace(run, nodes=nodes, calls=calls, code=running.code())
+        call.complete(running.with_sums(run))
 
     def _record(
         self,

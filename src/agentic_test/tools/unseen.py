@@ -125,6 +125,7 @@ class UnseenTools:
     @cached_property
     def _unseen_in_file(self) -> set[str]:
         recordings, log = self._recorder.lookup.index.recordings, ToolLog()
+        log.is_in_order = False
         for run in recordings:
             if isinstance(run, ToolRun):
                 log.add(Run(run.request.name, run.request.body.fields, run.call_id, True))
@@ -158,7 +159,7 @@ class UnseenTools:
     def _unseen_by_globs(self) -> Iterator[str]:
         trace = self._trace()
         for tool in trace.tool_calls:
-            if tool.name in self._unrecorded and self._selection.matches(tool.name):
+            if tool.asked and tool.name in self._unrecorded and self._selection.matches(tool.name):
                 yield tool.name
         for tool in _asked(trace):
             is_exempt = self._recorder.tool_log.reach.get(tool.name) == "exempt"

@@ -1,6 +1,5 @@
 """`capture`: watch model calls without changing them."""
 
-from collections.abc import Collection
 from contextlib import ExitStack
 
 from agentic_test.dialects.base import Route
@@ -10,11 +9,11 @@ from agentic_test.dialects.routing import route_of
 from agentic_test.project.settings import find_project
 from agentic_test.trace.model import Trace
 from agentic_test.trace.observed import FORKED, ObservedCall
-from agentic_test.trace.tool_calls import ToolLog
+from agentic_test.trace.tool_calls import ToolLog, ToolWitness
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import StubResponse
-from agentic_test.wire.tool_dispatch import TOOL_HOOKS, Reach, ToolHandler, ToolUse
+from agentic_test.wire.tool_dispatch import TOOL_HOOKS
 
 
 class PendingCall:
@@ -47,13 +46,13 @@ class PendingCall:
         return observed
 
 
-class Capture(ModelCallHandler, ToolHandler):
+class Capture(ModelCallHandler, ToolWitness):
     """What `capture` returns: a sync or async context manager that gives a `Trace`."""
 
     def __init__(self, exclude: tuple[str, ...] = ()) -> None:
         self.exclude = exclude
         self.pending: list[PendingCall] = []
-        self.tool_log = ToolLog()
+        self.tool_log = ToolLog(self.pending.__len__)
         self.trace = Trace(self.observed_calls, self.tool_log)
         self._unseen: list[ObservedCall] = []
         self._while_open = ExitStack()
@@ -86,14 +85,6 @@ class Capture(ModelCallHandler, ToolHandler):
     def note_unowned(self, call: Call) -> None:
         """Note a model call that may be this block's."""
         self._note_unseen(call, "it may belong to another open block")
-
-    def handle_tool(self, use: ToolUse) -> None:
-        """Note that a tool is called."""
-        self.tool_log.note_use(use)
-
-    def note_tools(self, names: Collection[str], reach: Reach) -> None:
-        """Note which tools we would see run."""
-        self.tool_log.note_tools(names, reach)
 
     def _note_unseen(self, call: Call, reason: str) -> None:
         if not call.purpose and self.claims(call.request):

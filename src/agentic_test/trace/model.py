@@ -1,5 +1,6 @@
 """`Trace` and `ModelCall`: model traffic, read as the steps of an agent."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,7 +15,7 @@ from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import NoPriceError
 from agentic_test.trace.cost import cost_inside_tools, cost_of_answer, cost_without_reply
 from agentic_test.trace.observed import ObservedCall, lasting_outage
-from agentic_test.trace.tool_calls import Pairing, ToolCall, ToolLog, full_name
+from agentic_test.trace.tool_calls import Pairing, Placed, ToolCall, ToolLog, full_name
 from agentic_test.wire.tool_dispatch import HiddenCalls
 
 
@@ -139,13 +140,22 @@ class _Read(NamedTuple):
     observed: list[ObservedCall]
     calls: list[ModelCall]
     problems: list[str]
+    # For each generation, the index of its observed call.
+    positions: list[int]
+
+
+def _asked(calls: Sequence[ModelCall]) -> Iterator[tuple[tuple[int, int], ToolCall]]:
+    """Each tool call of a model, after its step and its place in that."""
+    for call in calls:
+        yield from (((tool.step, number), tool) for number, tool in enumerate(call.tool_calls))
 
 
 def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
     calls: list[ModelCall] = []
     problems: list[str] = []
     by_id: dict[str, ModelCall] = {}
-    pairing = Pairing()
+    pairing, positions = Pairing(), list[int]()
+    index = {turn: n for n, whole in enumerate(observed_calls) for turn in whole.turns}
     # A live session names its model once, when it opens.
     session_models: dict[tuple[str, str], str] = {}
     for observed, (reply, problem), fetched in _readings(observed_calls):
@@ -163,6 +173,7 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
         asked, provider_ran = [], []
         for ask in reply.asks:
             tool = ToolCall(ask.name, ask.arguments, id=ask.id, namespace=ask.namespace)
+            tool.step = len(calls) + 1
             if ask.by_provider:
                 provider_ran.append(replace(tool, ran=True, is_error=ask.is_error))
             else:
@@ -181,18 +192,21 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
             fetched,
         )
         calls.append(call)
+        positions.append(index[observed])
         if reply.id:
             by_id[reply.id] = call
-    return _Read(observed_calls, calls, problems)
+    return _Read(observed_calls, calls, problems, sorted(positions))
 
 
 class TraceMark(NamedTuple):
-    """A moment in a trace, for `Trace.since`. Each field counts what there was before it."""
+    """A moment in a trace, for `Trace.since`. Each number counts what there was before it."""
 
     observed: int
     steps: int
     runs: int
     uses: int
+    # The places of the tool calls that had their result.
+    answered: frozenset[tuple[int, int]]
 
 
 class Trace:
@@ -205,19 +219,27 @@ class Trace:
         # True if it was read from a file of traces, which nothing has redacted.
         self.is_imported = False
         self._changes_marked = 0
-        self._last_read = _Read([], [], [])
+        self._last_read = _Read([], [], [], [])
+        self._placed: list[Placed] = []
         # If its calls are a cassette's: redacts a JSON value in the same way as they were.
         self._redact: Callable[[Any], Any] | None = None
 
     def _read(self) -> _Read:
         observed_calls = list(self._source())
         if observed_calls != self._last_read.observed:
-            self._last_read, self._changes_marked = _read_calls(observed_calls), 0
-        if self._changes_marked != self._tool_log.changes:
-            self._changes_marked = self._tool_log.changes
-            calls = self._last_read.calls
-            self._tool_log.mark([tool for call in calls for tool in call.tool_calls])
+            self._last_read, self._changes_marked = _read_calls(observed_calls), -1
+        if self._changes_marked != (changes := self._tool_log.changes):
+            self._placed = self._place(self._last_read)
+            self._changes_marked = changes
         return self._last_read
+
+    def _place(self, read: _Read) -> list[Placed]:
+        asked = [tool for _, tool in _asked(read.calls)]
+        if not self._tool_log.changes:
+            return [Placed(tool, -1) for tool in asked]
+        from agentic_test.trace.accounting import account_for
+
+        return account_for(self._tool_log, asked, partial(bisect_left, read.positions))
 
     @property
     def calls(self) -> list[ModelCall]:
@@ -226,8 +248,12 @@ class Trace:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The tool calls that a model asked the application to run, each once."""
-        return [tool_call for call in self.calls for tool_call in call.tool_calls]
+        """The calls of the application's tools in order, each once.
+
+        They are those that a model asked for, and the other runs of watched tools.
+        """
+        self._read()
+        return [placed.call for placed in self._placed]
 
     @property
     def provider_tool_calls(self) -> list[ToolCall]:
@@ -285,23 +311,39 @@ class Trace:
         seen = [one for one in self._source() if not (one.gap or one.is_service_call)]
         return any(not observed.answered for observed in seen[-1:])
 
+    def watches(self) -> list[str]:
+        """The names of the tools that we would see run, or have seen run."""
+        return [name for name, reach in list(self._tool_log.reach.items()) if reach == "watched"]
+
     def mark(self) -> TraceMark:
         """This moment, for `since`."""
         read, log = self._read(), self._tool_log
-        return TraceMark(len(read.observed), len(read.calls), len(log.runs), len(log.hidden_calls))
+        answered = frozenset(place for place, tool in _asked(read.calls) if tool.has_result)
+        counts = len(read.observed), len(read.calls), log.count, len(log.hidden_calls)
+        return TraceMark(*counts, answered)
 
     def since(self, mark: TraceMark, until: TraceMark | None = None) -> "Trace":
-        """The model calls and the runs of tools after a moment. It does not grow.
+        """The model calls and the runs of tools from a moment to now or `until`. It does not grow.
 
-        A tool call that was asked for before the moment, and ran after it, is among them.
+        A tool call that was asked for before the moment, and ran after it, is among them. If
+        nothing watches its tool, it is among them if its result came after the moment.
         """
-        read = self._read()
+        read, end = self._read(), until or self.mark()
+        answered_then = end.answered - mark.answered
+        unwatched = {id(tool) for place, tool in _asked(read.calls) if place in answered_then}
         log = self._tool_log.copy()
-        log.hidden_calls = log.hidden_calls[mark.uses :]
-        observed = read.observed[mark.observed :]
+        log.hidden_calls = log.hidden_calls[mark.uses : end.uses]
+        observed = read.observed[mark.observed : end.observed]
         part = Trace(lambda: observed, log)
-        part._last_read = _Read(observed, read.calls[mark.steps :], _read_calls(observed).problems)
-        part._changes_marked = log.changes
+        calls, problems = read.calls[mark.steps : end.steps], _read_calls(observed).problems
+        part._last_read, part._changes_marked = _Read(observed, calls, problems, []), log.changes
+        part._placed = [
+            Placed(tool, run)
+            for tool, run in self._placed
+            if (tool.asked and mark.steps < tool.step <= end.steps)
+            or mark.runs <= run < end.runs
+            or (tool.ran is None and id(tool) in unwatched)
+        ]
         part.is_imported, part._redact = self.is_imported, self._redact
         return part
 

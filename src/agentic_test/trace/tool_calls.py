@@ -1,13 +1,27 @@
-"""`ToolCall`: how to find each call's result in a later request, and whether its tool ran."""
+"""`ToolCall`: how to find each call's result in a later request, and the log of what ran."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
-from agentic_test.wire.tool_dispatch import HiddenCalls, Reach, ToolUse
+from agentic_test.dialects.json_access import Json
+from agentic_test.wire.calls import purpose
+from agentic_test.wire.tool_dispatch import (
+    HiddenCalls,
+    Reach,
+    ToolHandler,
+    ToolScope,
+    ToolUse,
+    tool_scopes,
+)
 
 
 class _Absent(Enum):
@@ -32,9 +46,9 @@ def full_name(namespace: str, name: str) -> str:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A tool call that a model asked for.
+    """A tool call that a model asked for, or a run of a watched tool that is not `asked`.
 
-    `result` is NO_RESULT unless a later request carried one. `arguments` is the model's text if
+    `result` is NO_RESULT until one is known. `arguments` is the model's text if
     that was not a JSON object. `ran` says whether the application went on to call the tool, even if
     a recording or a mock then answered. It is None if we cannot tell. `answered_by` says which of
     those answered, if one did. `is_error` is true if the result was sent as a failure.
@@ -62,7 +76,7 @@ class ToolCall:
 
     @property
     def has_result(self) -> bool:
-        """Whether a later request carried the call's result."""
+        """Whether the call's result is known."""
         return self.result is not NO_RESULT
 
 
@@ -135,15 +149,95 @@ class Pairing:
         return bool(self._waiting)
 
 
+# True while a check runs. A tool that it calls is none of the agent's.
+_in_check = ContextVar("agentic_test_in_check", default=False)
+
+
+@contextmanager
+def outside_the_agent() -> Iterator[None]:
+    """Keep the tools that a check calls in this block out of the trace."""
+    token = _in_check.set(True)
+    try:
+        yield
+    finally:
+        _in_check.reset(token)
+
+
+def caller_of_tool() -> str:
+    """The purpose of a tool that is called now. It is empty for the agent."""
+    return purpose.get() or ("check" if _in_check.get() else "")
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether a value is a text, a number or None."""
+    return isinstance(value, str | int | float | None)
+
+
+def _plain(value: Any) -> Any:
+    if is_scalar(value):
+        return value
+    from agentic_test.trace.plain import plain  # pydantic is slow to import.
+
+    return plain(value)
+
+
 @dataclass(slots=True, eq=False)
 class Run:
-    """One run. With `is_function`, its name is a function's and may not be the model's."""
+    """One run. With `is_function`, its name is a function's and may not be the model's.
+
+    `arguments` are compared with the model's, and `given` are the same as JSON. `after` is the
+    number of observed calls that began before it.
+    """
 
     name: str
     arguments: dict[str, Any]
     call_id: str = ""
     is_function: bool = False
     answered_by: StandIn | None = None
+    given: dict[str, Any] = field(default_factory=dict)
+    result: Any = NO_RESULT
+    ending: str = "runs"
+    aliases: list[str] = field(default_factory=list)
+    # Only a tool that the agent has run is a call by itself.
+    is_tool: bool = True
+    is_agents: bool = True
+    outer: "Run | None" = None
+    after: int = 0
+    number: int = 0
+
+
+class Placed(NamedTuple):
+    """A tool call, and the number of its latest run. That is -1 if it has none."""
+
+    call: ToolCall
+    run: int
+
+
+class KnownTool(NamedTuple):
+    """What the settings say of a watched function that is being called."""
+
+    # The name under which they list it, and its arguments as JSON.
+    name: str
+    arguments: dict[str, Any]
+    is_tool: bool
+    # True if it is the function of the framework's tool inside which it runs.
+    is_body: bool
+
+
+class KnowsTools:
+    """A handler that has taken over functions, and so knows which of them are tools."""
+
+    def known_tool(self, use: ToolUse) -> KnownTool | None:
+        """What it knows of the function that is being called."""
+        raise NotImplementedError
+
+
+class UseScope(ToolScope):
+    """A tool's scope that knows its call. It reaches the threads that the tool starts."""
+
+    def __init__(self, use: ToolUse) -> None:
+        super().__init__()
+        self.use = use
 
 
 def _stand_in(use: ToolUse) -> StandIn | None:
@@ -152,84 +246,157 @@ def _stand_in(use: ToolUse) -> StandIn | None:
     return "mcp session" if use.mcp == "recorded" else None
 
 
-def _is_same_call(outer: Run, inner: Run) -> bool:
-    """Whether a call that a framework dispatched was seen again further in."""
-    if outer.name != inner.name or inner.call_id:
+def is_same_call(outer: Run, inner: Run) -> bool:
+    """Whether a call was seen again further in. A framework may put a prefix on an MCP tool."""
+    if outer.call_id and inner.call_id:
         return (outer.name, outer.call_id) == (inner.name, inner.call_id)
-    return all(inner.arguments.get(key, value) == value for key, value in outer.arguments.items())
-
-
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | int | float | None)
-
-
-def _holds(run: Run, call: ToolCall) -> bool:
-    """Whether the run's arguments agree with the model's. A framework may have converted some."""
-    if not isinstance(call.arguments, dict):
-        return False
-    comparable = [key for key in call.arguments if _is_scalar(run.arguments.get(key))]
-    return all(run.arguments.get(key) == call.arguments[key] for key in comparable)
-
-
-def _stands_for(run: Run, call: ToolCall) -> bool:
-    """Whether a function with another name did the call's work, or dispatched it."""
-    texts = [value for value in run.arguments.values() if isinstance(value, str)]
-    same_arguments = bool(call.arguments) and set(call.arguments) <= run.arguments.keys()
-    return call.name in texts or (same_arguments and _holds(run, call))
-
-
-def _pair(call: ToolCall, runs: list[Run], fit: Callable[[Run, ToolCall], bool]) -> None:
-    if not call.ran and (run := next((run for run in runs if fit(run, call)), None)):
-        runs.remove(run)
-        call.ran, call.answered_by = True, run.answered_by
-
-
-def _doubt_namesakes(namesakes: list[ToolCall]) -> None:
-    """Clear `ran` where we cannot tell which of several tools with one name was watched or ran."""
-    unpaired = [call for call in namesakes if not call.ran]
-    for call in namesakes:
-        rivals = [one.arguments for one in unpaired if one.namespace != call.namespace]
-        if not call.ran or call.arguments in rivals:
-            call.ran = None
+    if outer.name != inner.name:
+        has_prefix = outer.name.endswith(f"_{inner.name}")
+        return has_prefix and not inner.is_function and outer.given == inner.given
+    shared = outer.arguments.keys() & inner.arguments.keys()
+    if outer.given and inner.given and not shared:
+        return list(outer.given.values()) == list(inner.given.values())
+    pairs = ((outer.arguments[key], inner.arguments[key]) for key in shared)
+    return all(one == other for one, other in pairs if type(one) is type(other))
 
 
 class ToolLog:
-    """What the hooks on tools have reported."""
+    """What the hooks on tools have reported. `count_calls` gives a new run its `after`."""
 
-    def __init__(self) -> None:
-        self.runs: list[Run] = []
-        self._under_way: list[Run] = []
+    def __init__(self, count_calls: Callable[[], int] = int) -> None:
+        self._count_calls = count_calls
+        self._runs: list[Run] = []
+        self._run_of: WeakKeyDictionary[ToolUse, Run] = WeakKeyDictionary()
+        # The calls that a framework has dispatched, and that have not yet reached a function.
+        self._dispatched: list[Run] = []
+        self._lock = threading.RLock()
         self.reach: dict[str, Reach] = {}
         # One for each use. A cassette fills it in by the time that the tool has ended.
         self.hidden_calls: list[HiddenCalls] = []
+        # If the model's calls are redacted: does the same to a JSON value.
+        self.redact: Callable[[Any], Any] | None = None
+        # False for a file, in which calls that overlapped may have changed places.
+        self.is_in_order = True
         # It grows with each change.
         self.changes = 0
 
+    @property
+    def runs(self) -> list[Run]:
+        """The runs, without those that a framework refused or that paused."""
+        return [run for run in list(self._runs) if run.ending != "refused"]
+
+    @property
+    def count(self) -> int:
+        """The `number` of the next run."""
+        return len(self._runs)
+
     def add(self, run: Run) -> None:
         """Note a run."""
-        self.runs.append(run)
-        self.note_tools([run.name], "watched")
-        self.changes += 1
-
-    def note_use(self, use: ToolUse) -> None:
-        """Note that a tool is about to run or to be answered."""
-        # Only plain values are compared, so nothing else is kept alive.
-        plain = {k: v if _is_scalar(v) else ... for k, v in use.arguments.items()}
-        self.add(run := Run(use.name, plain, use.call_id, use.function is not None))
-        self._under_way.append(run)
-        self.hidden_calls.append(use.hidden_calls)
-
-        def note_end(result: Any, error: BaseException | None) -> None:
-            if stand_in := _stand_in(use):
-                for outer in list(self._under_way):
-                    if outer is run or (outer.call_id and _is_same_call(outer, run)):
-                        outer.answered_by = outer.answered_by or stand_in
-            self._under_way.remove(run)
-            if error and use.is_refusal and use.is_refusal(error):
-                self.runs.remove(run)
+        with self._lock:
+            run.number = len(self._runs)
+            self._runs.append(run)
+            self.note_tools([run.name], "watched")
             self.changes += 1
 
-        use.listeners.append(note_end)
+    def note_use(self, use: ToolUse, *, is_agents: bool = True) -> None:
+        """Note that a tool is about to run or to be answered, unless that is known already."""
+        if use in self._run_of:
+            return
+        knowing = [h for h in use.handlers if use.function and isinstance(h, KnowsTools)]
+        known = list(filter(None, (handler.known_tool(use) for handler in knowing)))
+        # Only plain values are compared, so nothing else is kept alive.
+        arguments = {k: v if is_scalar(v) else ... for k, v in use.arguments.items()}
+        run = Run(use.name, arguments, use.call_id, use.function is not None)
+        run.is_agents, run.after = is_agents and not caller_of_tool(), self._count_calls()
+        run.aliases = [one.name for one in known if one.is_tool and one.name != use.name]
+        if use.function:
+            run.is_tool = any(one.is_tool for one in known)
+            run.given = next((one.arguments for one in known if one.is_tool), {})
+        else:
+            run.is_tool = self.reach.get(use.name) != "exempt"
+            run.given = {name: _plain(value) for name, value in use.arguments.items()}
+        with self._lock:
+            self.hidden_calls.append(use.hidden_calls)
+            same = self._seen_further_out(use, run, any(one.is_body for one in known))
+            self._run_of[use] = same or run
+            if same:
+                same.aliases += (run.name, *run.aliases) if run.is_tool else ()
+                same.is_tool = same.is_tool or run.is_tool
+                self.note_tools([run.name], "watched")
+            else:
+                self.add(run)
+                if not use.function:
+                    self._dispatched.append(run)
+        use.listeners.append(partial(self._note_end, use, same or run, same is None))
+
+    def _seen_further_out(self, use: ToolUse, run: Run, is_body: bool) -> Run | None:
+        """Set the run's `outer`. Returns the run that is the same call, if there is one."""
+        scopes = (one.use for one in reversed(tool_scopes()) if isinstance(one, UseScope))
+        outer = use.outer or next(scopes, None)
+        run.outer = self._run_of.get(outer) if outer else None
+        candidates = [run.outer] if run.outer else []
+        if use.function and not use.outer:  # A framework's thread pool may lose the context.
+            candidates += self._dispatched
+        same = next((one for one in candidates if is_body or is_same_call(one, run)), None)
+        if same in self._dispatched:
+            self._dispatched.remove(same)
+        return same
+
+    def _note_end(
+        self, use: ToolUse, run: Run, is_outermost: bool, result: Any, error: BaseException | None
+    ) -> None:
+        run.answered_by = run.answered_by or _stand_in(use)
+        if error and use.is_refusal(error):
+            run.ending = "refused"
+        elif is_outermost and isinstance(error, Exception):
+            run.ending, run.result = "raised", f"{type(error).__name__}: {error}"
+        elif is_outermost and not error and run.is_tool:
+            # The result of a model's own call is read from the next request, and rarely from here.
+            run.ending, run.result = "returned", result if run.call_id else _plain(result)
+        with self._lock:
+            if run in self._dispatched:
+                self._dispatched.remove(run)
+            self.changes += 1
+
+    def stored_inside(self, use: ToolUse, first: int) -> list[Json]:
+        """The runs inside a call from the number `first` on, as a recording holds them."""
+        top = self._run_of[use]
+        stored = [{"name": n, "depth": 0} for n in dict.fromkeys(top.aliases) if n != use.name]
+        inside: dict[Run | None, list[Run]] = defaultdict(list)
+        for run in self._runs[first:]:
+            inside[run.outer].append(run)
+
+        def store(outer: Run, depth: int) -> None:
+            for run in inside[outer]:
+                counts = run.is_tool and run.ending != "refused"
+                if counts:
+                    stored.append(_as_stored(run, depth))
+                store(run, depth + counts)
+
+        store(top, 1)
+        return stored
+
+    def restore_inside(self, use: ToolUse, stored: Sequence[Json]) -> None:
+        """Repeat the runs inside a call that a recording answers."""
+        if top := self._run_of.get(use):
+            self.add_inside(top, stored, "recording")
+
+    def add_inside(self, top: Run, stored: Sequence[Json], by: StandIn | None = None) -> None:
+        """Note the runs that `stored_inside` gave."""
+        outers = [top]
+        for one in stored:
+            if not (depth := one.get("depth", 1)):
+                top.aliases.append(one["name"])
+                continue
+            del outers[depth:]
+            given = one.get("arguments", {})
+            run = Run(one["name"], given, one.get("call_id", ""), one.get("is_function", False))
+            run.given, run.aliases = given, list(one.get("aliases", ()))
+            run.ending, run.result = one.get("ending", "returned"), one.get("result", NO_RESULT)
+            run.answered_by = "mock" if one.get("mocked") else by
+            run.outer, run.after, run.is_agents = outers[-1], top.after, top.is_agents
+            outers.append(run)
+            self.add(run)
 
     def note_tools(self, names: Collection[str], reach: Reach) -> None:
         """Note whether we can see these tools run. One that once ran unseen stays unreachable."""
@@ -243,35 +410,40 @@ class ToolLog:
     def copy(self) -> "ToolLog":
         """A copy that no longer grows."""
         copy = ToolLog()
-        copy.runs, copy.reach, copy.changes = list(self.runs), dict(self.reach), self.changes
-        copy.hidden_calls = list(self.hidden_calls)
+        copy._runs, copy.reach, copy.changes = list(self._runs), dict(self.reach), self.changes
+        copy.hidden_calls, copy.redact = list(self.hidden_calls), self.redact
+        copy.is_in_order = self.is_in_order
         return copy
 
-    def mark(self, calls: Sequence[ToolCall]) -> None:
-        """Set `ran` on each call. Each run counts for one call, and the surest pairs come first."""
-        left: dict[str, list[Run]] = defaultdict(list)
-        # A call that a framework dispatched may have been seen again further in.
-        with_ids = {run.name for run in self.runs if run.call_id}
-        for run in self.runs:
-            if run.call_id or run.name not in with_ids:
-                left[run.name].append(run)
-        for call in calls:
-            call.ran = False if self.reach.get(call.name) == "watched" else None
 
-        def pair(fit: Callable[[Run, ToolCall], bool]) -> None:
-            for call in calls:
-                _pair(call, left[call.name], fit)
+def _as_stored(run: Run, depth: int) -> Json:
+    stored = {"name": run.name, "depth": depth, "arguments": run.given, "ending": run.ending}
+    if run.result is not NO_RESULT:
+        stored["result"] = _plain(run.result)
+    more = {
+        "aliases": [name for name in dict.fromkeys(run.aliases) if name != run.name],
+        "call_id": run.call_id,
+        "is_function": run.is_function,
+        "mocked": run.answered_by == "mock",
+    }
+    return stored | {key: value for key, value in more.items() if value}
 
-        pair(lambda run, call: bool(call.id) and run.call_id == call.id and _holds(run, call))
-        pair(lambda run, call: bool(call.id) and run.call_id == call.id)
-        pair(lambda run, call: not (call.namespace and run.call_id) and _holds(run, call))
-        pair(lambda run, call: call.has_result and not (run.call_id and call.id))
-        for name in {call.name for call in calls if call.namespace} - with_ids:
-            namesakes = [call for call in calls if call.name == name]
-            has_run = any(run.name == name for run in self.runs)
-            if has_run and len({call.namespace for call in namesakes}) > 1:
-                _doubt_namesakes(namesakes)
-        functions = [run for runs in left.values() for run in runs if run.is_function]
-        for call in calls:
-            if call.name not in self.reach:
-                _pair(call, functions, _stands_for)
+
+class ToolWitness(ToolHandler):
+    """A handler that keeps a trace's `tool_log`."""
+
+    tool_log: ToolLog
+
+    def handle_tool(self, use: ToolUse) -> None:
+        """Note that a tool is called."""
+        self.tool_log.note_use(use)
+
+    def note_tools(self, names: Collection[str], reach: Reach) -> None:
+        """Note which tools we would see run."""
+        self.tool_log.note_tools(names, reach)
+
+    def refuse_tool(self, use: ToolUse, *, late: bool) -> Exception | None:
+        """The run may have been this trace's, which so cannot say that the tool did not run."""
+        if not late:
+            self.tool_log.note_tools([use.name], "unreachable")
+        return None

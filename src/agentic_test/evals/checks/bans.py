@@ -8,6 +8,7 @@ from typing import Any
 
 from agentic_test.dialects.json_access import Json, obj, objs, text
 from agentic_test.evals.agent_run import AgentRun
+from agentic_test.tools.targets import suggest_import_path
 from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.validation_messages import did_you_mean
 
@@ -21,11 +22,15 @@ _VERB = re.compile(
 )
 # With one of these, a schema may take arguments that are not among its `properties`.
 _OPENING = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "if", "$ref")
+# A tool's name in a call that is written as code, as a ReAct action, as JSON or as a tag.
+_CALL_IN_TEXT = re.compile(
+    r'\b(\w+)\((?!s\))|\bAction: *(\w+)|"(?:name|tool|action)": *"(\w+)"|<(?:function=)?(\w+)>'
+)
 
 
 def is_named(call: ToolCall, name: str) -> bool:
     """Whether a name in a check is that of this call's tool, with or without its namespace."""
-    return name in (call.name, call.full_name)
+    return name in (call.name, call.full_name, *call.aliases)
 
 
 def has_in_name(name: str, part: str) -> bool:
@@ -80,6 +85,27 @@ def _provider_tools(request: Json) -> Iterator[str]:
             yield "_".join(_words(text(tool, "type") or next(iter(tool), "")))
 
 
+def _written_calls(run: AgentRun) -> list[str]:
+    """The names that the model wrote as calls in its replies, or in code that it gave a tool."""
+    texts = [call.text for call in run.calls]
+    for tool in (tool for tool in run.tool_calls if tool.asked):
+        given = obj(tool.arguments).values()
+        texts += (value for value in given if isinstance(value, str))
+    found = ("".join(groups) for one in texts for groups in _CALL_IN_TEXT.findall(one))
+    return list(dict.fromkeys(found))
+
+
+def _prompts(run: AgentRun) -> set[str]:
+    return {m.text for call in run.calls for m in call.messages if m.role != "assistant"}
+
+
+def _watched(run: AgentRun) -> list[str]:
+    """The tools that we would see run."""
+    tools = {name: node for name, node in run.named_nodes.items() if node.type == "tool"}
+    functions = (re.split("[.:]", node.target)[-1] for node in tools.values() if node.target)
+    return [*run.trace.watches(), *functions]
+
+
 def _lacks(schema: Json, path: tuple[str, ...]) -> bool:
     """Whether a JSON Schema lists the keys at some step of a path, and the path's is not one."""
     inner = schema
@@ -107,13 +133,22 @@ class Ban:
     name: str
     where: Any = None
     is_part: bool = False
+    # True if the check counts the runs of nodes of any type.
+    counts_nodes: bool = False
 
     def _covers(self, name: str) -> bool:
         return name == self.name or (self.is_part and has_in_name(name, self.name))
 
     def is_offered(self, run: AgentRun) -> bool:
-        """Whether a request offered the tool, or the settings say where its code is."""
+        """Whether a request offered the tool, also in its text, or we know where its code is."""
+        if self._is_known(run):
+            return True
+        found = (groups for prompt in _prompts(run) for groups in _CALL_IN_TEXT.findall(prompt))
+        return any(self._covers("".join(groups)) for groups in found)
+
+    def _is_known(self, run: AgentRun) -> bool:
         names = [name for name, node in run.named_nodes.items() if node.target or node.url]
+        names += _watched(run)
         names += [*run.tools_offered, *(tool.name for tool in run.trace.provider_tool_calls)]
         if any(map(self._covers, names)):
             return True
@@ -139,12 +174,36 @@ class Ban:
         called = [call.full_name for call in calls if not is_named(call, self.name)]
         called += [node.id for node in run.node_runs if node.type == "tool"]
         alike = [n for n in dict.fromkeys(called) if not self._covers(n) and self._resembles(n)]
-        if alike and not self.is_offered(run):
+        if alike and not self._is_known(run):
             return (
                 f'no request offered "{self.name}", and the model called "{alike[0]}". Write that '
                 "name if you mean that tool, or else remove the ban"
             )
-        return self._unknown_argument(run)
+        return self._ran_uncounted(run) or self._unknown_argument(run)
+
+    def _ran_uncounted(self, run: AgentRun) -> str | None:
+        """How the tool has run, or may have, without being among the tool calls."""
+        calls = [*run.tool_calls, *run.trace.provider_tool_calls]
+        seen = {*_watched(run), *run.tools_offered, *(call.name for call in calls)}
+        if self.counts_nodes and self.name in run.named_nodes:
+            return None
+        for node in run.node_runs:
+            is_tool = node.type == "tool" or any(is_named(call, node.id) for call in calls)
+            if node.id == self.name and not (is_tool or node.id in run.tools_offered):
+                return (
+                    f'{node.id} ran, and as a node of the type "{node.type}" it is no tool. Give '
+                    'it the type "tool", or count the runs of the node'
+                )
+        for name in _written_calls(run):
+            if not self._covers(name) or name in seen:
+                continue
+            # Any word may hold a part of a name, so that must be one which the model was given.
+            if not self.is_part or any(name in prompt for prompt in _prompts(run)):
+                return (
+                    f"the model wrote a call of {name} in code or text, and nothing watches that "
+                    f'tool. Name its function, as in tools = ["{suggest_import_path(name)}"]'
+                )
+        return None
 
     def _unknown_argument(self, run: AgentRun) -> str | None:
         made = [
@@ -153,6 +212,8 @@ class Ban:
             for tool in (*call.tool_calls, *call.provider_tool_calls)
             if is_named(tool, self.name)
         ]
+        direct = [tool for tool in run.tool_calls if not tool.asked and is_named(tool, self.name)]
+        made += (({}, obj(tool.arguments)) for tool in direct)
         for path in _paths(self.where):
             *above, key = path
             given = [name for _, arguments in made for name in obj(arguments, *above)]

@@ -52,7 +52,8 @@ def runs_of(run: AgentRun, node: str) -> list[NodeRun]:
     if node in run.named_nodes:
         return [one for one in run.node_runs if one.id == node]
     known = [*run.named_nodes, *run.tools_offered, *(call.name for call in run.tool_calls)]
-    known += [call.full_name for call in run.tool_calls]
+    known += [name for call in run.tool_calls for name in (call.full_name, *call.aliases)]
+    known += run.trace.watches()
     if node not in known and not any(node in call.tool_schemas for call in run.calls):
         raise NoEvidence(
             f'"{node}" is neither a node in the settings nor a tool that was offered to the model.'
@@ -71,8 +72,9 @@ def _runs_of_type(run: AgentRun, kind: str) -> list[NodeRun]:
             )
         return named
     # A tool that the settings name too is seen twice: on the wire and as it runs.
-    asked = list(map(NodeRun.of_tool, asked_tools(run)))
-    on_wire = {one.id for one in asked}
+    calls = asked_tools(run)
+    asked = list(map(NodeRun.of_tool, calls))
+    on_wire = {name for call in calls for name in (call.name, *call.aliases)}
 
     def names(one: NodeRun) -> set[str]:
         return {one.id, re.split("[.:]", run.named_nodes[one.id].target or "")[-1]}
@@ -202,7 +204,7 @@ class NodeCount(Search):
 
     def _tools_named(self) -> Iterable[Ban]:
         if self.node:
-            yield Ban(self.node)
+            yield Ban(self.node, counts_nodes=True)
 
     def examine(self, run: AgentRun) -> Finding:
         runs = runs_of(run, self.node) if self.node else _runs_of_type(run, self.kind or "")

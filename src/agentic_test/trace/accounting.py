@@ -1,0 +1,236 @@
+"""Decide which runs of tools a model's calls account for. Each of the others is a call itself."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from agentic_test.dialects.json_access import objs, text
+from agentic_test.trace.plain import plain
+from agentic_test.trace.tool_calls import NO_RESULT, Placed, Run, ToolCall, ToolLog, is_scalar
+from agentic_test.wire.jsontext import parse
+
+_MCP_RESULT = {"content", "structuredcontent", "iserror", "meta", "resulttype"}
+
+
+def _holds(arguments: dict[str, Any], call: ToolCall) -> bool:
+    """Whether a run's arguments agree with the model's. A framework may have converted some."""
+    if not isinstance(call.arguments, dict):
+        return False
+    comparable = [key for key in call.arguments if is_scalar(arguments.get(key))]
+    return all(arguments.get(key) == call.arguments[key] for key in comparable)
+
+
+def _dispatches(run: Run, name: str) -> bool:
+    """Whether a function was given the name of a tool to call."""
+    return run.is_function and name in run.arguments.values()
+
+
+def _result_of(run: Run) -> tuple[Any, bool]:
+    """A run's result as a model would be sent it, and whether that is a failure."""
+    if run.result is NO_RESULT:
+        return NO_RESULT, False
+    result, is_error = plain(run.result), run.ending == "raised"
+    if isinstance(result, dict) and isinstance(result.get("content"), list):
+        fields = {key.replace("_", "").lower(): value for key, value in result.items()}
+        parts = objs(result, "content")
+        if fields.keys() <= _MCP_RESULT and all("type" in part for part in parts):
+            is_error = is_error or fields.get("iserror") is True
+            if parts and all(part["type"] == "text" for part in parts):
+                result = "\n".join(text(part, "text") for part in parts)
+    if isinstance(result, str) and isinstance(parsed := parse(result), dict | list):
+        return parsed, is_error
+    return result, is_error
+
+
+def _doubt_namesakes(namesakes: list[ToolCall]) -> None:
+    """Clear `ran` where we cannot tell which of several tools with one name was watched or ran."""
+    unpaired = [call for call in namesakes if not call.ran]
+    for call in namesakes:
+        rivals = [one.arguments for one in unpaired if one.namespace != call.namespace]
+        if not call.ran or call.arguments in rivals:
+            call.ran = None
+
+
+class _Accounts:
+    """The runs of one trace, each with the call that it belongs to."""
+
+    def __init__(self, log: ToolLog, asked: Sequence[ToolCall], step_of: Callable[[int], int]):
+        self._log, self._asked = log, asked
+        self._runs = [run for run in log.runs if run.ending != "paused"]
+        self._step = {run: step_of(run.after) for run in self._runs}
+        self._call_of: dict[Run, ToolCall] = {}
+        self._redacted: dict[Run, dict[str, Any]] = {}
+
+    def _holds(self, run: Run, call: ToolCall) -> bool:
+        if _holds(run.arguments, call):
+            return True
+        if self._log.redact and run not in self._redacted:  # The model's arguments are redacted.
+            self._redacted[run] = self._log.redact(run.given)
+        return run in self._redacted and _holds(self._redacted[run], call)
+
+    def _retried(self) -> set[Run]:
+        """The runs that failed and were made again, without a new request of the model."""
+        retried, latest = set(), dict[tuple[object, ...], list[Run]]()
+        for run in self._runs:
+            failed = latest.setdefault((run.name, run.outer, run.call_id, self._step[run]), [])
+            if earlier := next((one for one in failed if one.given == run.given), None):
+                failed.remove(earlier)
+                retried.add(earlier)
+            if run.ending == "raised":
+                failed.append(run)
+        return retried
+
+    def _pair(self, call: ToolCall, runs: list[Run], fit: Callable[[Run, ToolCall], bool]) -> None:
+        if not call.ran and (run := next((run for run in runs if fit(run, call)), None)):
+            runs.remove(run)
+            self._call_of[run] = call
+            call.ran, call.answered_by = True, run.answered_by
+
+    def _pair_by_name(self, runs: Iterable[Run]) -> None:
+        """Each run counts for one call, and the surest pairs come first."""
+        left: dict[str, list[Run]] = defaultdict(list)
+        for run in runs:
+            left[run.name].append(run)
+
+        def has_id(run: Run, call: ToolCall) -> bool:
+            return bool(call.id) and run.call_id == call.id
+
+        def is_like(run: Run, call: ToolCall) -> bool:
+            return not (call.namespace and run.call_id) and self._holds(run, call)
+
+        fits: list[Callable[[Run, ToolCall], bool]] = [
+            lambda run, call: (
+                has_id(run, call) and self._step[run] == call.step and self._holds(run, call)
+            ),
+            lambda run, call: has_id(run, call) and self._holds(run, call),
+            has_id,
+            lambda run, call: self._step[run] == call.step and is_like(run, call),
+            lambda run, call: self._step[run] > call.step and is_like(run, call),
+            lambda run, call: (
+                self._step[run] == call.step and call.has_result and not (run.call_id and call.id)
+            ),
+            # A file's order is by content where calls overlapped.
+            lambda run, call: not self._log.is_in_order and is_like(run, call),
+            lambda run, call: (
+                (self._step[run] > call.step or not self._log.is_in_order)
+                and call.has_result
+                and not (run.call_id and call.id)
+            ),
+        ]
+        for fit in fits:
+            for call in self._asked:
+                self._pair(call, left[call.name], fit)
+
+    def _stands_for(self, run: Run, call: ToolCall) -> bool:
+        """Whether a function with another name did the call's work, or dispatched it."""
+        same_arguments = bool(call.arguments) and set(call.arguments) <= run.arguments.keys()
+        if self._log.is_in_order and self._step[run] < call.step:
+            return False
+        return _dispatches(run, call.name) or (same_arguments and self._holds(run, call))
+
+    def _may_stand_for(self, run: Run, call: ToolCall) -> bool:
+        """Whether a run came between a call and its result, and was given the call's values."""
+        if not (call.has_result and self._step[run] == call.step):
+            return False
+        if not isinstance(call.arguments, dict):
+            return call.arguments in run.given.values()
+        if not call.arguments:
+            return not run.given
+        return all(value in run.given.values() for value in call.arguments.values())
+
+    def _pair_asked(self, retried: set[Run]) -> None:
+        reach = self._log.reach
+        for call in self._asked:
+            call.ran = False if reach.get(call.name) == "watched" else None
+            call.answered_by, call.aliases = None, ()
+        self._pair_by_name(run for run in self._runs if run not in retried)
+        self._pair_by_name(run for run in self._runs if run in retried)
+        with_ids = {run.name for run in self._runs if run.call_id}
+        for name in {call.name for call in self._asked if call.namespace} - with_ids:
+            namesakes = [call for call in self._asked if call.name == name]
+            has_run = any(run.name == name for run in self._runs)
+            if has_run and len({call.namespace for call in namesakes}) > 1:
+                _doubt_namesakes(namesakes)
+        left = [run for run in self._runs if run not in self._call_of and run not in retried]
+        functions = [run for run in left if run.is_function]
+        unwatched = [call for call in self._asked if call.name not in reach]
+        for call in unwatched:
+            self._pair(call, functions, self._stands_for)
+        # This is enough not to count a call twice, and too little to say that its tool ran.
+        for call in (call for call in unwatched if not call.ran):
+            free = (run for run in left if run.is_tool and run not in self._call_of)
+            if run := next((run for run in free if self._may_stand_for(run, call)), None):
+                self._call_of[run] = call
+
+    def _wrappers(self, tools: list[Run]) -> dict[Run, Run]:
+        """Each run that only hands a call on or does another's work, with the run that counts."""
+        inside: dict[Run | None, list[Run]] = defaultdict(list)
+        for run in tools:
+            inside[run.outer].append(run)
+        same: dict[Run, Run] = {}
+        for run in tools:
+            inner = inside[run]
+            called = next((one for one in inner if _dispatches(run, one.name)), None)
+            if len(inner) == 1 and run.given and inner[0].given == run.given:
+                if inner[0] not in self._call_of:
+                    same[inner[0]] = run
+                    continue
+                called = inner[0]
+            if called and run not in self._call_of and run not in same:
+                same[run] = called
+        return same
+
+    def _own_call(self, run: Run) -> ToolCall:
+        redact = self._log.redact or (lambda value: value)
+        result, is_error = _result_of(run)
+        if result is not NO_RESULT:
+            result = redact(result)
+        call = ToolCall(run.name, redact(run.given), result, run.call_id, True, run.answered_by)
+        call.is_error, call.asked, call.step = is_error, False, self._step[run]
+        return call
+
+    def _place(self, run: Run, numbers: dict[int, int]) -> tuple[int, int]:
+        """A run comes after the call inside which it was made, or else after its step's calls."""
+        for outer in _around(run):
+            call = self._call_of.get(outer)
+            if call and call.asked and call.step == self._step[run]:
+                return call.step, numbers[id(call)]
+        return self._step[run], len(numbers)
+
+    def calls(self) -> list[Placed]:
+        retried = self._retried()
+        self._pair_asked(retried)
+        tools = [run for run in self._runs if run.is_tool and run.is_agents and run not in retried]
+        same = self._wrappers(tools)
+        numbers = {id(call): number for number, call in enumerate(self._asked)}
+        places = [((call.step, numbers[id(call)]), call) for call in self._asked]
+        for run in tools:
+            if run not in self._call_of and run not in same:
+                self._call_of[run] = call = self._own_call(run)
+                places.append((self._place(run, numbers), call))
+        for run, counted in same.items():
+            while counted in same:
+                counted = same[counted]
+            self._call_of[run] = self._call_of[counted]
+        latest: dict[int, int] = {}
+        for run, call in self._call_of.items():
+            names = dict.fromkeys((*call.aliases, run.name, *run.aliases))
+            call.aliases = tuple(name for name in names if name != call.name)
+            latest[id(call)] = max(run.number, latest.get(id(call), -1))
+        places.sort(key=lambda pair: pair[0])
+        return [Placed(call, latest.get(id(call), -1)) for _, call in places]
+
+
+def _around(run: Run) -> Iterator[Run]:
+    while run.outer:
+        yield (run := run.outer)
+
+
+def account_for(
+    log: ToolLog, asked: Sequence[ToolCall], step_of: Callable[[int], int]
+) -> list[Placed]:
+    """Set `ran` on the model's calls, and return them in order with the runs that they leave.
+
+    `step_of` turns a run's `after` into the number of steps before it.
+    """
+    return _Accounts(log, asked, step_of).calls()

@@ -1,0 +1,24 @@
+"""`plain`: any value as JSON."""
+
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+
+def plain(value: Any) -> Any:
+    """A copy of any value as JSON. What JSON cannot hold becomes its `repr`."""
+    try:
+        return to_jsonable_python(
+            _without_iterators(value), fallback=repr, bytes_mode="base64", inf_nan_mode="strings"
+        )
+    except (ValueError, TypeError, RecursionError):
+        return repr(value)
+
+
+def _without_iterators(value: Any) -> Any:
+    """Serialising an iterator would use it up before the agent reads it."""
+    if hasattr(type(value), "__next__"):
+        return repr(value)
+    if type(value) is dict:
+        return {key: _without_iterators(inner) for key, inner in value.items()}
+    return list(map(_without_iterators, value)) if type(value) in (list, tuple) else value
