@@ -280,7 +280,7 @@ def test_real_tools_refuses_it(server):
 
 
 def test_a_tool_that_a_check_calls_is_not_the_agents(server, path):
-    looks = EvalCheck.custom(lambda run: bool(refund("1")), "it is refunded")
+    looks = EvalCheck.custom("it is refunded", lambda run: refund("1") and None)
     with use_cassette(path, mode="record", tools=["shop:refund"]) as cassette:
         say(server, "a")
         require(cassette.trace, looks)

@@ -56,7 +56,7 @@ class _Accounts:
 
     def __init__(self, log: ToolLog, asked: Sequence[ToolCall], step_of: Callable[[int], int]):
         self._log, self._asked = log, asked
-        self._runs = [run for run in log.runs if run.ending != "paused"]
+        self._runs = [run for run in log.runs if run.is_agents and run.ending != "paused"]
         self._step = {run: step_of(run.after) for run in self._runs}
         self._call_of: dict[Run, ToolCall] = {}
         self._redacted: dict[Run, dict[str, Any]] = {}
@@ -200,7 +200,7 @@ class _Accounts:
     def calls(self) -> list[Placed]:
         retried = self._retried()
         self._pair_asked(retried)
-        tools = [run for run in self._runs if run.is_tool and run.is_agents and run not in retried]
+        tools = [run for run in self._runs if run.is_tool and run not in retried]
         same = self._wrappers(tools)
         numbers = {id(call): number for number, call in enumerate(self._asked)}
         places = [((call.step, numbers[id(call)]), call) for call in self._asked]
