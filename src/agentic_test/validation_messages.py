@@ -71,6 +71,8 @@ def cause_of(
         return f'unknown type "{tag}".{did_you_mean(tag, known)}'
     if kind == "union_tag_not_found":
         return 'the key "type" is missing.'
+    if kind == "bool_type":
+        return f'"{name}" must be true or false, not {_short(given)}.'
     if kind == "value_error":
         return str(error["ctx"]["error"])
     if kind in ("model_type", "model_attributes_type", "dict_type"):

@@ -1,5 +1,6 @@
 """Make one test for each row of a dataset, in either layout of an eval file."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,11 +25,14 @@ from agentic_test.evals.datasets.templates import (
     whole_column,
     with_texts,
 )
+from agentic_test.evals.files.expectations import item_field
 from agentic_test.evals.files.layouts import Mocks, Scenario, ShortTest, checks_of
 from agentic_test.evals.files.written import WrittenTest
 from agentic_test.evals.files.written_checks import (
+    OPTIONS,
     WrittenCheck,
     checks_written,
+    entries_in,
     expects_in,
     steps_in,
 )
@@ -37,11 +41,6 @@ from agentic_test.files import shown
 from agentic_test.validation_messages import cause_of, did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON
 
-# The entries of `expect` that make a check of each item in a cell, with the field for the item.
-_TAKE_ITEMS = dict.fromkeys(("contains", "not_contains", "answer_contains"), "text")
-_TAKE_ITEMS |= {"tools": "text", "no_tools": "text", "judge": "rubric"}
-_TAKE_ITEMS |= {"called_tool": "name", "did_not_call_tool": "name"}
-_OPTIONS = ("weight", "required", "ran", "replies")
 # The fields of a check that name code or a model.
 _CODE = ("function", "embedder", "judge")
 _ARGUMENTS = {"where", "arguments", "args", "input_parameters"}
@@ -89,10 +88,10 @@ def _names_code(test: dict[str, Any], place: Place) -> bool:
     """Whether the cell for a place could choose a check, or code or a model for one."""
     if any(place[:-1] == at and any(columns_in(place[-1])) for at, _ in steps_in(test)):
         return True
-    if not any(place[: len(at)] == at for at, *_ in expects_in(test)):
+    if not any(place[: len(at)] == at for at, _ in expects_in(test)):
         return False
     if (check := _check_at(list(checks_written(test)), place)) is None:
-        return place[-1] not in _OPTIONS
+        return place[-1] not in OPTIONS
     inside = [step for step in place[len(check.place) :] if isinstance(step, str)]
     if not inside:
         return check.key in ("python", "metric") or any(columns_in(check.key))
@@ -112,7 +111,7 @@ def _use_in_ban(text: str, check: WrittenCheck, place: Place) -> Use:
         return "value"
     if "contains" in check.key or check.key == "answer_equals":
         return "text"
-    return "names"
+    return "names" if "tool" in check.key or check.key == "nodeAssertion" else "value"
 
 
 def _body(test: dict[str, Any]) -> dict[str, Any]:
@@ -136,12 +135,11 @@ def _spelt_by(cell: str) -> Any:
 class _Filled:
     """A test, as it is written, with one row's cells in it."""
 
-    def __init__(self, template: dict[str, Any], example: Example) -> None:
-        self._example = example
+    def __init__(self, template: dict[str, Any], example: Example, folder: Path) -> None:
+        self._example, self._folder = example, folder
         test = with_texts(template, lambda text, _: text, lambda key, _: key)
-        for _, entries, _ in expects_in(test):
-            for key, written in entries.items() if isinstance(entries, dict) else ():
-                entries[key] = self._items(key, written)
+        for place, key, written, _ in list(entries_in(test)):
+            reduce(getitem, place[:-1], test)[key] = self._items(key, written)
         self._checks = list(checks_written(test))
         self._steps = dict(steps_in(test))
         if isinstance(user := test.get("simulatedUser"), dict):
@@ -174,9 +172,9 @@ class _Filled:
         """
         if key == "only_tools":
             return self._names(written)
-        if key not in _TAKE_ITEMS:
+        if not (field := item_field(key)):
             return written
-        entries, field = [written], _TAKE_ITEMS[key]
+        entries = [written]
         if isinstance(written, list):
             entries = list(written)
         for number, one in enumerate(list(entries)):
@@ -213,7 +211,7 @@ class _Filled:
             if check is None:
                 if place[:-1] in self._steps and place[-1] in _NEEDED_BY_A_STEP:
                     self._example.needed(column, f'"{place[-1]}"')
-            elif check.is_ban and place[-1] not in _OPTIONS:
+            elif check.is_ban and not check.has_option_at(place):
                 self._example.refuse_doubtful(column, _use_in_ban(text, check, place))
             elif check.key != "trajectory" and not _is_compared(check, place):
                 self._example.needed(column, check.key)
@@ -240,7 +238,10 @@ class _Filled:
         if step and place[len(step)] == "text":
             return self._example.checked_message(filled)
         if step and place[len(step)] in ("images", "files"):
-            return self._example.paths(column)
+            # Shards compare their tests, and may each have the project in another folder.
+            start = self._folder.resolve()
+            paths = (Path(path) for path in self._example.paths(column))
+            return [os.path.relpath(one.parent.resolve() / one.name, start) for one in paths]
         if step and place[len(step)] == "resume" and is_delimited(self._example.path):
             # As a text, "false" would count as a yes for most agents.
             return cell if (value := _spelt_by(filled)) is NOT_JSON else value
@@ -254,9 +255,9 @@ class _Filled:
         if is_compared and isinstance(cell, str):
             cell = structure_in(cell)
         is_entry = is_item or place == check.place
-        if is_entry and check.key == "answer_has":
+        if is_entry and check.key == "answer_has" and isinstance(cell, dict):
             return {"subset": cell}
-        is_call = is_item and _TAKE_ITEMS.get(check.key) == "name"
+        is_call = is_item and item_field(check.key) == "name"
         is_alone = is_item or (is_entry and place[-1] == check.key)
         if is_alone and isinstance(cell, dict | bool) and check.key != "answer_is" and not is_call:
             return as_text(cell)  # Taken as it is, it would set the check's options.
@@ -417,7 +418,7 @@ class DatasetRows:
 
     def _test_for(self, template: dict[str, Any], example: Example) -> Scenario | ShortTest | None:
         """One row's test. None if a value in the file was read anew, which dates the template."""
-        filled = _Filled(template, example)
+        filled = _Filled(template, example, self._source.path.parent)
         self._complete(template, filled.value, example)
         for _ in range(4):  # A cell may need several readings, as a list and then its items.
             try:
@@ -428,7 +429,9 @@ class DatasetRows:
                 break
         place = filled.place_of(errors[0])
         cause = cause_of(errors[0], self._model.model_json_schema(), place)
-        columns = (c for at, c in filled.columns.items() if at == place[: len(at)])
+        # An unknown key is the fault of the mapping that has it, and not of its value.
+        faulty = place[:-1] if errors[0]["type"] == "extra_forbidden" else place
+        columns = (c for at, c in filled.columns.items() if at == faulty[: len(at)])
         if column := next(columns, None):
             raise example.error(f'in the column "{column}", {cause}')
         if self._source.coerce(self._test.origin(place), errors[0]["type"]):

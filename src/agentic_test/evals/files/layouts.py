@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from functools import cache, reduce
 from operator import or_
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self, TypeVar
@@ -331,7 +332,7 @@ def _kind_of_step(step: Any) -> str:
     if isinstance(step, dict) and "type" not in step:
         if step.keys() == {"expect"}:
             return "(expect)"
-        if step.keys() & {*CONTENT, *ANSWERS, "expect"}:
+        if any(get_close_matches(str(key), (*CONTENT, *ANSWERS), cutoff=0.8) for key in step):
             return "(message)"
     return "(typed)"
 

@@ -1,14 +1,14 @@
 """Find the checks of a test as it is written, before a row's cells are in it."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from agentic_test.evals.checks.nodes import allows_none
 from agentic_test.evals.datasets.templates import Place
+from agentic_test.evals.files.expectations import forbids, written_checks
 
-# The entries of `expect` that hold further entries.
-NESTING = ("not", "any_of")
-_BANS = ("not_contains", "no_tools", "did_not_call_tool", "only_tools")
+OPTIONS = ("weight", "required", "ran", "replies")
 
 
 class WrittenCheck(NamedTuple):
@@ -30,6 +30,10 @@ class WrittenCheck(NamedTuple):
         """Whether the keys in its value are the user's data, and not its options."""
         return self.key in ("answer_has", "answer_is")
 
+    def has_option_at(self, place: Place) -> bool:
+        """Whether a place in it says how it counts or where it looks, and not what for."""
+        return place[:-1] == self.place and place[-1] in OPTIONS and not self.takes_a_mapping
+
     def has_pattern_at(self, place: Place) -> bool:
         """Whether the text at a place in it is a regular expression."""
         if self.key == "nodeAssertion" and place[-1] == "value":
@@ -38,19 +42,13 @@ class WrittenCheck(NamedTuple):
 
     @property
     def _forbids(self) -> bool:
-        if self.key in _BANS or not isinstance(self.value, dict) or self.takes_a_mapping:
-            return self.key in _BANS
+        if forbids(self.key) or self.key == "only_tools":
+            return True
+        if self.takes_a_mapping or not isinstance(self.value, dict):
+            return False
         if "count" in self.value:
             return allows_none(self.value.get("operator", "eq"), self.value["count"])
         return self.value.get("times") == 0 or self.value.get("operator") == "neq"
-
-
-class WrittenExpect(NamedTuple):
-    """An `expect`, or the entries under a `not` or an `any_of`. It may be of any type so far."""
-
-    place: Place
-    value: Any
-    is_negated: bool = False
 
 
 def _each(place: Place, written: Any) -> Iterator[tuple[Place, Any]]:
@@ -69,32 +67,24 @@ def steps_in(test: dict[str, Any]) -> Iterator[tuple[Place, dict[str, Any]]]:
     return ((place, step) for place, step in steps if isinstance(step, dict))
 
 
-def _with_nested(expect: WrittenExpect) -> Iterator[WrittenExpect]:
-    yield expect
-    for key in NESTING:
-        if isinstance(expect.value, dict) and key in expect.value:
-            is_negated = expect.is_negated != (key == "not")
-            at, nested = (*expect.place, key), expect.value[key]
-            if isinstance(nested, dict) and "checks" in nested:
-                at, nested = (*at, "checks"), nested["checks"]
-            for place, inner in _each(at, nested):
-                yield from _with_nested(WrittenExpect(place, inner, is_negated))
-
-
-def expects_in(test: dict[str, Any]) -> Iterator[WrittenExpect]:
-    """Every `expect` of a test, at any depth."""
+def expects_in(test: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
+    """Every `expect` of a test: its own, that of the defaults, and those of its steps."""
     for place, holder in [((), test), (("defaults",), test.get("defaults", {})), *steps_in(test)]:
         if "expect" in holder:
-            yield from _with_nested(WrittenExpect((*place, "expect"), holder["expect"]))
+            yield (*place, "expect"), holder["expect"]
+
+
+def entries_in(test: dict[str, Any]) -> Iterator[WrittenCheck]:
+    """Every entry of every `expect`, also under `not` and `any_of`."""
+    for place, expect in expects_in(test):
+        yield from starmap(WrittenCheck, written_checks(expect, place))
 
 
 def checks_written(test: dict[str, Any]) -> Iterator[WrittenCheck]:
-    """Every check of a test, at any depth."""
-    for place, entries, is_negated in expects_in(test):
-        for key, written in entries.items() if isinstance(entries, dict) else ():
-            if key not in NESTING:
-                for at, one in _each((*place, key), written):
-                    yield WrittenCheck(at, key, one, is_negated)
+    """Every check of a test."""
+    for entry in entries_in(test):
+        for place, one in _each(entry.place, entry.value):
+            yield entry._replace(place=place, value=one)
     for place, step in steps_in(test):
         if step.get("type", "user") not in ("user", "simulatedUser"):
             yield WrittenCheck(place, str(step["type"]), step)
