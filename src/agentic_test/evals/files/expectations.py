@@ -102,7 +102,7 @@ _RESERVED: list[type[Check]] = [
 ]
 _RESERVED += [tools.UsedTool, tools.UnusedTool, limits.MaxSteps, limits.MaxTokens, limits.MaxCost]
 _RESERVED += [limits.MaxDuration, judged.Criterion]
-_OTHERS = [*_keyed_checks_in([metrics]), Trajectory, tools.ValidToolArguments]
+_OTHERS: list[type[Check]] = [*_keyed_checks_in([metrics]), Trajectory, tools.ValidToolArguments]
 _OTHERS += [*_keyed_checks_in([tools, judged]), ImportedCheck, ImportedMetric]
 _OTHERS += [*_keyed_checks_in([limits, retrieval]), Not, AnyOf]
 _REPLACEABLE = [kind for kind in _OTHERS if kind not in _RESERVED]
