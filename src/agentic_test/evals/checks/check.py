@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Protocol, Self
@@ -18,7 +19,7 @@ from agentic_test.evals.judging.judge import UnreadableReplyError
 from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
 from agentic_test.redaction.messages import safe_to_show
 from agentic_test.trace.model import ModelCall
-from agentic_test.trace.tool_calls import ToolCall
+from agentic_test.trace.tool_calls import ToolCall, outside_the_agent
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -272,11 +273,8 @@ def _description_of(check: Check) -> str:
 def finding_of(check: Check, run: AgentRun) -> Finding:
     """What `examine` returns, which in a user's check may be anything."""
     # A user's check may wait for anything. Ours say so themselves when they call out.
-    if _is_ours(check):
+    with outside_the_agent(), nullcontext() if _is_ours(check) else blocking():
         finding: object = check.examine(run)
-    else:
-        with blocking():
-            finding = check.examine(run)
     if not isinstance(finding, Finding):
         kind = type(finding).__name__
         raise NoEvidence(f"{type(check).__name__}.examine must return a Finding, not a {kind}")
