@@ -15,7 +15,14 @@ from support import hooked_agents as agents
 from support.hooked_agents import AGENTS, ANSWER, model_for
 from support.loopback import ask, messages_of
 
-from agentic_test import CassetteError, CassetteMismatchError, mock_nodes, use_cassette
+from agentic_test import (
+    CassetteError,
+    CassetteMismatchError,
+    FakeChatModel,
+    FakeReply,
+    mock_nodes,
+    use_cassette,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +119,16 @@ def test_a_mock_by_name_answers(shop):
     with mock_nodes({"get_order": {"output": "by pigeon"}}):
         assert shop.ask() == ANSWER
     assert (shop.runs, "by pigeon" in shop.last_request()) == ([], True)
+
+
+@only(agents.agno, agents.smolagents)  # The others have such a test beside their other ones.
+def test_a_fake_model_can_ask_for_the_tool(shop, agent):
+    shop.write(tool())
+    end = FakeReply.tool_call("final_answer", {"answer": ANSWER})
+    asks = FakeReply.tool_call("get_order", {"order": "7"})
+    with FakeChatModel([asks, end if agent is agents.smolagents else ANSWER]):
+        assert shop.ask() == ANSWER
+    assert (shop.runs, shop.server.requests) == (["7"], [])
 
 
 def test_a_named_function_is_recorded_in_the_same_way_with_or_without_a_glob(shop):

@@ -77,4 +77,4 @@ def test_pydantic_ais_deferred_tools(server, path, kind):
             agent.run_sync(message_history=paused.all_messages(), deferred_tool_results=results)
             assert ran(cassette) == [is_approval]
         cassette.verify_exhausted()
-    assert REFUNDS == ([False, True] if is_approval else [False])
+    assert ([False, True] if is_approval else [False]) == REFUNDS

@@ -232,7 +232,7 @@ _LLAMA_OWN = ("memory", "scratchpad", "current_reasoning", "current_tool_calls",
 
 
 def _llama_state(frame: Frame) -> Any:
-    state = getattr(frame.kwargs.get(frame.tool.ctx_param_name), "store", None)
+    state: Any = getattr(frame.kwargs.get(frame.tool.ctx_param_name), "store", None)
     for name in ("_storage", "_record", "data", "_state"):  # Releases keep it at different depths.
         state = getattr(state, name, state)
     if hasattr(state, "items"):
