@@ -250,7 +250,7 @@ def run_eval(server, setting, code, **test):
     [
         (WATCHED, {"no_tools": ["refund"]}, "was used"),
         (WATCHED, {"tool_sequence": []}, "the tools called were issue_refund"),
-        (WATCHED, {"valid_tool_arguments": True}, "no request holds their schemas"),
+        (WATCHED, {"valid_tool_arguments": True}, "no request has a schema"),
         (WATCHED, {"did_not_call_tool": {"name": "issue_refund", "where": {"order": "1"}}}, "1 t"),
         (NODE % "tool", {"did_not_call_tool": "pay"}, "the tools called were issue_refund"),
         (NODE % "function", {"did_not_call_tool": "pay"}, "it is no tool"),
