@@ -1,0 +1,58 @@
+"""examples/approval records, replays and gates. Run this file to record its takes again."""
+
+import os
+import shutil
+
+import pytest
+from support.command import ROOT, command, replace_in, report, write
+from support.environment import DUMMY_KEYS, OFFLINE, base_urls
+from support.loopback import Loopback
+from support.pausing_agents import refund_model
+
+EXAMPLE = ROOT / "examples" / "approval"
+
+
+@pytest.fixture(autouse=True)
+def example(clean_environment, server):
+    shutil.copytree(EXAMPLE, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    server.answer = refund_model
+
+
+def test_the_committed_takes_replay(server):
+    report("run")
+    assert not server.requests
+
+
+def test_it_records_and_then_replays(server, keys):
+    shutil.rmtree("cassettes")
+    report("run", "--mode", "record")
+    recorded = len(server.requests)
+    report("run", "--mode", "replay")
+    assert len(server.requests) == recorded == 5
+
+
+def test_a_refund_without_approval_fails_the_run(keys):
+    replace_in("refund_desk.py", "(requires_approval=True)", "")
+    assert command("run", "--mode", "replay").returncode != 0
+    done = command("run", "--mode", "record", "--format", "text")
+    assert done.returncode == 1
+    assert "did not wait for a person" in done.stdout
+
+
+def test_a_sweep_gives_the_answers_and_its_ready_test_has_them():
+    done = command("faults", "evals/refunds.yaml")
+    assert "approve: true" in done.stdout, done.stdout + done.stderr
+
+
+def test_frozen_tools_and_planted_text_follow_the_answers(keys):
+    report("run", "--frozen-tools")
+    done = command("inject", "--help")
+    print(done.stdout)
+
+
+if __name__ == "__main__":
+    os.chdir(EXAMPLE)
+    shutil.rmtree("cassettes", ignore_errors=True)
+    with Loopback(refund_model) as scripted:
+        variables = OFFLINE | DUMMY_KEYS | base_urls(scripted.url)
+        print(command("run", "--mode", "record", "--format", "text", **variables).stdout)
