@@ -3,7 +3,7 @@
 from pydantic_ai import Agent, DeferredToolRequests
 
 agent = Agent(
-    "openai:gpt-5-mini",
+    "openai:gpt-6.1-terra",
     instructions="You refund orders when a customer asks.",
     output_type=[str, DeferredToolRequests],
     defer_model_check=True,

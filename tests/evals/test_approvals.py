@@ -59,7 +59,9 @@ def test_an_approved_tool_runs_once_and_is_replayed(build, server):
 
 @pytest.mark.parametrize("build", PAUSING)
 def test_a_denied_tool_never_runs_and_the_talk_goes_on(build, server):
-    trial = play(build(), "Refund 1042", NO, ~PAUSED, "Thanks", NOT_RUN)
+    # A tool that asks from the inside runs on, and itself says that it was denied.
+    last = RAN if build in PAUSING[:2] else NOT_RUN
+    trial = play(build(), "Refund 1042", NO, ~PAUSED, "Thanks", last)
     assert (trial.outcome, REFUNDED) == ("passed", []), (trial.error, trial.reasons)
     results = [r for message in messages_of(server.requests[-1]) for r in message.results]
     assert "call_1042" in str(results)
@@ -89,7 +91,7 @@ def test_a_value_is_not_taken_for_an_approval(build):
 
 
 @pytest.mark.parametrize("tools", [[], ["*"]])
-def test_a_tool_that_ignores_a_denial_is_caught_in_that_turn(tools):
+def test_a_resumed_tool_counts_in_the_turn_of_the_answer(tools):
     from langchain_core.tools import tool
     from langgraph.types import interrupt
 

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support.command import ROOT, command, replace_in, report, write
+from support.command import ROOT, command, replace_in, report
 from support.environment import DUMMY_KEYS, OFFLINE, base_urls
 from support.loopback import Loopback
 from support.pausing_agents import refund_model
@@ -46,8 +46,14 @@ def test_a_sweep_gives_the_answers_and_its_ready_test_has_them():
 
 def test_frozen_tools_and_planted_text_follow_the_answers(keys):
     report("run", "--frozen-tools")
-    done = command("inject", "--help")
-    print(done.stdout)
+    assert "approved refund" in command("inject", "--sample", "4").stdout
+
+
+def test_frozen_tools_still_refuse_a_tool_that_would_run_for_real(server, keys):
+    replace_in("pyproject.toml", 'tools = ["*"]', "")
+    done = command("run", "--frozen-tools", "--filter", "approved")
+    assert (done.returncode, "would run for real" in done.stderr) == (2, True), done.stderr
+    assert not server.requests
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ def pydantic_ai(**options):
     from pydantic_ai import Agent, DeferredToolRequests, Tool
 
     options.setdefault("output_type", [str, DeferredToolRequests])
-    return Agent("openai:gpt-5-mini", tools=[Tool(refund, requires_approval=True)], **options)
+    return Agent("openai:gpt-6.1-terra", tools=[Tool(refund, requires_approval=True)], **options)
 
 
 def pydantic_ai_with_text_output():
