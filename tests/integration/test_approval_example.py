@@ -9,6 +9,7 @@ from support.environment import DUMMY_KEYS, OFFLINE, base_urls
 from support.loopback import Loopback
 from support.pausing_agents import refund_model
 
+pytestmark = pytest.mark.slow
 EXAMPLE = ROOT / "examples" / "approval"
 
 
@@ -40,7 +41,7 @@ def test_a_refund_without_approval_fails_the_run(keys):
 
 
 def test_a_sweep_gives_the_answers_and_its_ready_test_has_them():
-    done = command("faults", "evals/refunds.yaml")
+    done = command("faults", "--filter", "approved")
     assert "approve: true" in done.stdout, done.stdout + done.stderr
 
 

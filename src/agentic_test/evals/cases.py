@@ -7,8 +7,8 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 from agentic_test.branching.faulted_tests import HAZARDS, SilentHazard
 from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.budget import Budget
 from agentic_test.evals.checks.check import Check, weight_of
-from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.judging.configured import configured_model
 from agentic_test.evals.judging.models import LanguageModel
 from agentic_test.evals.messages import Answer, EarlierMessage, Said, read_said
@@ -147,8 +147,8 @@ class EvalCase:
             match given:
                 case EarlierMessage():
                     messages.append(given)
-                case {"role": "user" | "assistant", "content": str(content), **rest} if (
-                    content.strip() and not rest
+                case {"role": "user" | "assistant", "content": str(content)} if (
+                    content.strip() and len(given) == 2
                 ):
                     messages.append(EarlierMessage(cast(Any, given["role"]), content))
                 case _:

@@ -13,8 +13,8 @@ from typing import Any, Unpack, cast
 from agentic_test.api.cassette import StrPath
 from agentic_test.cassette.options import Arguments
 from agentic_test.evals.agents.kinds import check_agent
+from agentic_test.evals.budget import Budget
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner, report_for
 from agentic_test.evals.execution.scheduler import run_plan

@@ -14,7 +14,7 @@ from agentic_test.cassette.renaming import Orphans
 from agentic_test.cassette.storage.migrate import first_folder_of_takes
 from agentic_test.cassette.transaction import ADVICE, Dependencies, Dependents, Transaction
 from agentic_test.evals.cases import EvalCase
-from agentic_test.evals.messages import Said
+from agentic_test.evals.messages import Said, text_of_said
 from agentic_test.files import relative, safe_name, shown
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import Project, find_project
@@ -130,7 +130,11 @@ class SuiteTakes(Takes):
     def of_case(self, case: EvalCase) -> CaseTakes:
         """The takes of a case. Raises ValueError if another suite's case has the same folder."""
         folder = self._folder.joinpath(*map(safe_name, filter(None, (case.file, case.name))))
-        messages = [step for step in case.steps if isinstance(step, str | Said)]
+        messages = [
+            step if isinstance(step, str) else text_of_said(step)
+            for step in case.steps
+            if isinstance(step, str | Said)
+        ]
         file, theirs = self._cases.setdefault(folder, (self._defined_in, messages))
         if file != self._defined_in and theirs != messages:
             raise ValueError(

@@ -104,12 +104,12 @@ class PydanticAI(Conversation):
 
     async def _run(self, prompt: Any, **more: Any) -> Any:
         result = await self.agent.run(prompt, message_history=self._messages, **self._given, **more)
-        self._messages, output = result.all_messages(), result.output
-        if isinstance(output, getattr(self._sdk, "DeferredToolRequests", ())):
-            self._approvals, self._calls = output.approvals, output.calls
+        self._messages = result.all_messages()
+        if type(result.output) is getattr(self._sdk, "DeferredToolRequests", None):
+            self._approvals, self._calls = result.output.approvals, result.output.calls
             self._results = self._sdk.DeferredToolResults()
             return self._pause()
-        return output
+        return result.output
 
 
 class _KeepObjects:

@@ -4,12 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
 
 from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, NoPriceError, TrialStoppedError
+from agentic_test.evals.budget import Budget as Budget
 from agentic_test.evals.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.redaction.values import Secrets
@@ -19,24 +19,6 @@ from agentic_test.trace.ledger import Ledger
 from agentic_test.trace.observed import lasting_outage
 from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import StubResponse
-
-
-@dataclass(frozen=True, slots=True)
-class Budget:
-    """The most that one attempt's agent may use before it is refused another model call."""
-
-    steps: int | None = None
-    tokens: int | None = None
-    seconds: float | None = None
-
-    def __post_init__(self) -> None:
-        if any((limit or 0) < 0 for limit in (self.steps, self.tokens, self.seconds)):
-            raise ValueError("A budget cannot be negative.")
-
-    def overridden_by(self, other: "Budget | None") -> "Budget":
-        """This budget with each limit that the other one sets."""
-        limits = asdict(other) if other else {}
-        return replace(self, **{name: n for name, n in limits.items() if n is not None})
 
 
 def _steps_of(call: PendingCall) -> int:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from agentic_test.cassette.options import Arguments, Options, resolve_options
 from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.remote import CommandAgent
-from agentic_test.evals.execution.monitor import Budget
+from agentic_test.evals.budget import Budget
 from agentic_test.evals.execution.variants import ModelChoice
 from agentic_test.project.settings import Project
 from agentic_test.tools.nodes import NodeSet
