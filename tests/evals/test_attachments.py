@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.command import write
 
-from agentic_test import EvalCheck, load_cases
+from agentic_test import EvalCheck, EvalSuite, load_cases
 from agentic_test.errors import InputError
 from agentic_test.evals import attachments
 from agentic_test.evals.messages import Approval, Attachment, Resume, read_said, text_of_said
@@ -142,3 +142,12 @@ def test_a_dataset_with_the_assertions_of_promptfoo_points_to_the_guide(column):
     write("rows.csv", f"input,{column}\nHi,contains: Hello\n")
     with pytest.raises(InputError, match=r"moving-from-promptfoo-or-deepeval\.md"):
         load_cases("rows.csv", checks=CHECKS)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda ban: ban.in_last_turn(), lambda ban: EvalCheck.any_of(ban, ban).required()]
+)
+def test_each_item_of_a_cell_is_banned_inside_another_check(wrap):
+    write("rows.jsonl", json.dumps({"input": "Take the cash", "banned": '["card", "cash"]'}))
+    cases = load_cases("rows.jsonl", checks=lambda row: [wrap(~EvalCheck.contains(row["banned"]))])
+    assert EvalSuite("s", cases).run(lambda message: message).pass_rate == 0

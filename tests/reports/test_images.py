@@ -84,6 +84,27 @@ def test_an_edited_report_cannot_put_another_type_into_the_page():
     assert ENCODED not in read_run(Path("r.json")).to_html()
 
 
+def test_a_paused_turn_and_its_answers_are_shown_without_their_secrets():
+    agent = (
+        "from agentic_test import AgentResult\n"
+        "def reply(message, approve, resume):\n"
+        "    asked = {'tool': 'pay', 'password': 'hunter2'}\n"
+        "    return 'Done' if resume else AgentResult(status='paused', waits_for=[asked])"
+    )
+    said = ["Pay", {"approve": True}, {"resume": {"password": "pin7"}}]
+    echo_project([{"name": "a", "messages": said, "expect": {"contains": "Done"}}], agent)
+    run = report("run", "--html", "r.html")
+    turns = run["cases"][0]["attempts"][0]["turns"]
+    assert [(turn["message"], turn["status"]) for turn in turns] == [
+        ("Pay", "paused"),
+        ("(approved)", "paused"),
+        ('(resumed with {"password": "[REDACTED]"})', "replied"),
+    ]
+    html = Path("r.html").read_text()
+    assert "Agent (paused)" in html and "waits for: " in html and "(approved)" in html
+    assert "hunter2" not in html + json.dumps(run) and "pin7" not in html
+
+
 @pytest.mark.parametrize("threshold", [None, 0.5])
 @pytest.mark.parametrize("weight", [0, 1])
 @pytest.mark.parametrize(

@@ -7,14 +7,11 @@ import zlib
 from support.loopback import ask, messages_of
 
 # Each glyph is five rows of three pixels, with a row as an octal digit.
-_GLYPHS = dict(
-    zip(
-        "0123456789.- TOAL",
-        "75557 26227 71747 71717 55711 74717 74757 71111 75757 75717 00002 00700 00000 "
-        "72222 75557 25755 44447".split(),
-        strict=True,
-    )
+_SHAPES = (
+    "75557 26227 71747 71717 55711 74717 74757 71111 75757 75717 00002 00700 00000 "
+    "72222 75557 25755 44447"
 )
+_GLYPHS = dict(zip("0123456789.- TOAL", _SHAPES.split(), strict=True))
 _SCALE, _COLUMNS = 4, 13
 
 PRICES = {"lunch": ("4.50", "8.00"), "taxi": ("31.20",), "hotel": ("240.00", "18.50")}

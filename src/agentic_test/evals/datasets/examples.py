@@ -18,13 +18,13 @@ from agentic_test.evals.cases import CaseOptions, EvalCase, only_checks
 from agentic_test.evals.checks.answer import AnswerContains, Contains
 from agentic_test.evals.checks.check import (
     Check,
-    Not,
-    Weighted,
+    Composite,
+    Wrapper,
     as_text,
     is_ban,
     quoted,
-    without_weight,
 )
+from agentic_test.evals.checks.logic import all_of
 from agentic_test.evals.checks.metrics import AnswerEquals
 from agentic_test.evals.checks.tools import CalledTool, DidNotCallTool, UsedTool
 from agentic_test.evals.datasets.damage import doubt_about, is_error_value, may_be_missing
@@ -419,9 +419,18 @@ def _history(example: Example, written: Any) -> Any:
 
 def _for_each_item(check: Check, example: Example, *, in_ban: bool) -> list[Check]:
     """A check that was given a cell as text, with the cell read as an eval file would read it."""
-    if isinstance(check, Not | Weighted):
+    if isinstance(check, Wrapper):
         inner = _for_each_item(check.check, example, in_ban=in_ban)
         return [check.model_copy(update={"check": one}) for one in inner]
+    if isinstance(check, Composite):
+
+        def whole(part: Check) -> Check:
+            items = _for_each_item(part, example, in_ban=in_ban)
+            if in_ban and len(items) > 1 and not is_ban(part):  # "Not all" would allow some.
+                raise example.error("a cell with several items cannot stand in a negated any_of.")
+            return all_of(items)
+
+        return [check.with_parts(whole)]
     # By identity, since a text that the user wrote may equal a cell.
     columns = {id(cell): name for name, cell in example.row.cells.items()}
     field = "text"
@@ -462,8 +471,7 @@ def _fields_of(value: Any) -> Any:
 
 
 def _refuse_unchecked(checks: list[Check], reference: Any, example: Example) -> None:
-    plain = [getattr(check, "check", check) for check in map(without_weight, checks)]
-    if reference is None and any(getattr(check, "needs_reference", False) for check in plain):
+    if reference is None and any(getattr(check, "needs_reference", False) for check in checks):
         raise example.error(
             "it has no reference, so nothing checks its answer. Fill in a column named "
             f"{', '.join(ROLES['reference'])}, or pass reference= with one of: "
