@@ -127,6 +127,21 @@ def test_base64_that_looks_like_a_key_is_left_alone(send, form, like_a_key):
     assert list(stored_files()) == [data]
 
 
+@pytest.mark.parametrize("form", [openai, gemini])
+@pytest.mark.parametrize("start", ["", "a ", "abc "])
+def test_a_file_replays_where_its_secret_is_not_known(send, monkeypatch, form, start):
+    data = f"{start}Use q8Zr41LmPw92xT to sign in.".encode()
+    monkeypatch.setenv("SHOP_API_KEY", "q8Zr41LmPw92xT")
+    with use_cassette("a.json", mode="record"):
+        send(form, data, "text/plain")
+    assert b"[REDACTED]" in next(stored_files())
+    monkeypatch.delenv("SHOP_API_KEY")
+    with use_cassette("a.json", mode="replay"):
+        send(form, data, "text/plain")
+    with pytest.raises(CassetteMismatchError), use_cassette("a.json", mode="replay"):
+        send(form, data.replace(b"sign in", b"log out"), "text/plain")
+
+
 def test_a_key_in_a_field_for_base64_is_removed(server):
     server.answer = lambda request: "Yes."
     with use_cassette("a.json", mode="record"):

@@ -34,10 +34,13 @@ from agentic_test.dialects.json_access import text
 from agentic_test.redaction.credentials import REDACTED, is_plain_id, may_be_an_id
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.bodies import JsonBody
+from agentic_test.wire.encoded_files import EncodedFile, encoded_file
 
 # These end a token. With quotes among them, a token cannot reach into the next field of JSON text.
 _BETWEEN_TOKENS = re.compile(r"""([\s"'`\\,;&<>(){}])""")
 _BETWEEN_SEGMENTS = re.compile(r"([\s/])")
+# Base64 spells a text in one of three ways, depending on its position.
+_REDACTED_IN_BASE64 = [EncodedFile(REDACTED.encode()[n : n + 6]).text for n in range(3)]
 
 
 def _token_fits(stored: str, actual: str) -> bool:
@@ -57,10 +60,25 @@ def _text_fits(stored: str, actual: str, separators: re.Pattern[str] = _BETWEEN_
     return len(ours) == len(theirs) and all(map(_token_fits, ours, theirs))
 
 
+def _may_hold_redacted_file(stored: str) -> bool:
+    return any(map(stored.__contains__, _REDACTED_IN_BASE64))
+
+
+def _file_fits(stored: str, actual: str) -> bool:
+    """Whether two texts are files in Base64, whose contents differ only by redaction."""
+    if not _may_hold_redacted_file(stored):
+        return False
+    ours, theirs = encoded_file(stored), encoded_file(actual)
+    if not (ours and theirs and ours.prefix == theirs.prefix):
+        return False
+    return _text_fits(ours.data.decode("latin-1"), theirs.data.decode("latin-1"))
+
+
 def _value_fits(stored: Any, actual: Any) -> bool:
     if isinstance(stored, str):
-        unset = stored == REDACTED and actual is None
-        return unset or (isinstance(actual, str) and _text_fits(stored, actual))
+        if isinstance(actual, str):
+            return _text_fits(stored, actual) or _file_fits(stored, actual)
+        return stored == REDACTED and actual is None
     if type(stored) is not type(actual):
         return False
     if isinstance(stored, dict):  # A client may leave out a field whose variable is unset.
@@ -76,9 +94,10 @@ def _field_fits(stored: str | tuple[str, ...], actual: str | tuple[str, ...]) ->
         return len(stored) == len(actual) and all(map(_field_fits, stored, actual))
     if isinstance(stored, tuple) or isinstance(actual, tuple):
         return False
-    return stored == actual or (
-        REDACTED in stored and _value_fits(json.loads(stored), json.loads(actual))
-    )
+    if stored == actual:
+        return True
+    is_redacted = REDACTED in stored or _may_hold_redacted_file(stored)
+    return is_redacted and _value_fits(json.loads(stored), json.loads(actual))
 
 
 def _query_fits(stored: str, actual: str, *, any_parameters: bool) -> bool:
