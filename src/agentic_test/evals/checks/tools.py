@@ -285,7 +285,9 @@ class ValidToolArguments(Check):
     def examine(self, run: AgentRun) -> Finding:
         pairs = [(call, tool) for call in all_calls(run) for tool in call.tool_calls]
         if not pairs and run.tool_calls and not run.tools_offered:
-            raise NoEvidence("its tools were called in code or text, and no request has a schema")
+            raise NoEvidence(
+                "the tools were called in code or text, and no request holds their schemas"
+            )
         problems = [f"{call_text(t)}: {p}" for call, t in pairs if (p := _problem_of(call, t))]
         return Finding(not problems, "; ".join(problems) or f"all {len(pairs)} do")
 

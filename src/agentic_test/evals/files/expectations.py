@@ -28,6 +28,7 @@ from agentic_test.evals.checks.check import Check, Not, Resolver, Search, as_req
 from agentic_test.evals.checks.logic import MAX_NESTING, AnyOf, all_of
 from agentic_test.evals.checks.metrics import Metric, Share
 from agentic_test.evals.checks.trajectory import Trajectory
+from agentic_test.evals.datasets.templates import Place
 from agentic_test.project.schema import ImportPath
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -364,21 +365,30 @@ def expected(expect: BaseModel) -> Iterator[Check]:
             yield value
 
 
-def _nested_entries(expect: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The value of each entry as it is written, at any depth, with the keys that lead to it."""
+def written_checks(
+    expect: Any, above: Place = (), *, is_negated: bool = False
+) -> Iterator[tuple[Place, str, Any, bool]]:
+    """Each entry of an `expect` as it is written, also inside `not` and `any_of`.
+
+    It comes with its place, its key, its value and whether it is negated.
+    """
     for key, value in expect.items() if isinstance(expect, dict) else ():
-        yield (keys := (*above, key)), value
+        place = (*above, key)
         if key == Not.key:
-            yield from _nested_entries(value, keys)
+            yield from written_checks(value, place, is_negated=not is_negated)
         elif key == AnyOf.key:
-            items = value.get("checks") if isinstance(value, dict) else value
-            for item in items if isinstance(items, list) else ():
-                yield from _nested_entries(item, keys)
+            if isinstance(value, dict):
+                place, value = (*place, "checks"), value.get("checks")
+            for number, one in enumerate(value if isinstance(value, list) else ()):
+                yield from written_checks(one, (*place, number), is_negated=is_negated)
+        else:
+            yield place, key, value, is_negated
 
 
 def _refuse_unclear(expect: dict[Any, Any]) -> None:
     """Raise ValueError for a `not` or an `any_of` that is too deep, or could be read two ways."""
-    for (*above, key), value in _nested_entries(expect, ()):
+    for place, key, value, _ in written_checks(expect):
+        above = [step for step in place[:-1] if step in (Not.key, AnyOf.key)]
         if len(above) > MAX_NESTING:
             raise ValueError(f"any_of and not nest at most {MAX_NESTING} deep.")
         has_several = _BUILT_IN.get(key, Check).repeats and isinstance(value, list) and value[1:]
@@ -387,3 +397,15 @@ def _refuse_unclear(expect: dict[Any, Any]) -> None:
                 f'in a negated any_of, a list under "{key}" would be forbidden only as a whole. '
                 'Make each item an alternative, or put the list right under "not".'
             )
+
+
+def item_field(key: str) -> str | None:
+    """The field for each item, if a list in a cell makes one built-in check of each."""
+    kind = _BUILT_IN.get(key)
+    name = _shorthand_of(kind) if kind and kind.repeats else None
+    return name if name in ("text", "name", "rubric") else None
+
+
+def forbids(key: str) -> bool:
+    """Whether a built-in check is a ban as it stands, whatever its arguments."""
+    return _BUILT_IN.get(key) in (answer.NotContains, tools.UnusedTool, tools.DidNotCallTool)
