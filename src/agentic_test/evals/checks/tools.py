@@ -285,9 +285,7 @@ class ValidToolArguments(Check):
     def examine(self, run: AgentRun) -> Finding:
         pairs = [(call, tool) for call in all_calls(run) for tool in call.tool_calls]
         if not pairs and run.tool_calls and not run.tools_offered:
-            raise NoEvidence(
-                "the tools were called in code or text, and no request holds their schemas"
-            )
+            raise NoEvidence("the tools were called in code or text, and no request has a schema")
         problems = [f"{call_text(t)}: {p}" for call, t in pairs if (p := _problem_of(call, t))]
         return Finding(not problems, "; ".join(problems) or f"all {len(pairs)} do")
 
