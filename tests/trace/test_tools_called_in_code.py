@@ -104,6 +104,7 @@ def test_a_tool_inside_one_that_is_replayed_whole_still_counts(server, path, out
     server.answer, name = script([ask(outer.__name__, order="1")]), outer.__name__
     for trace in traces(path, [f"shop:{name}", "shop:refund"], lambda: by_hand(outer)("a")):
         assert [(c.name, c.asked) for c in trace.tool_calls] == [(name, True), ("refund", False)]
+        assert trace.tool_calls[1].is_nested
         assert facts(trace)[1][1:3] == ({"order": "1", "amount": 7}, {"refunded": 7})
     assert '  tool refund({"amount": 7, "order": "1"})' in show(read_file(path))
 
@@ -237,10 +238,10 @@ WATCHED = 'tools = ["bot:issue_refund"]'
 NODE = 'nodes.pay = {type = "%s", target = "bot:issue_refund"}'
 
 
-def run_eval(server, setting, code, **test):
+def run_eval(server, setting, code, bot=BOT, **test):
     server.answer = lambda _: "issue_refund('1')"
     write("pyproject.toml", f'[tool.agentic-test]\nagent = "bot:reply"\n{setting}')
-    write("bot.py", BOT)
+    write("bot.py", bot)
     write("evals/a.json", {"tests": [{"name": "a", "message": "Hi", **test}]})
     return json.dumps(report("run", "--format", "json", code=code))
 
@@ -269,6 +270,22 @@ def test_checks_and_the_report_see_it(server):
     assert len(server.requests) == 1
     (take,) = Path("cassettes").glob("*/*/*.json")
     assert "1 tool call" in command("cassette", "show", take).stdout
+
+
+def test_a_ban_does_not_pass_on_a_take_that_did_not_watch_the_inner_tool(server):
+    outer = "def handle(order): return issue_refund(order)\n"
+    bot = BOT.replace("eval(said)", "handle('1')") + outer
+    settings, ban = 'tools = ["bot:handle"%s]', {"did_not_call_tool": "issue_refund"}
+    run_eval(server, settings % "", 0, bot, expect={"called_tool": "handle"})
+    both = settings % ', "bot:issue_refund"'
+    assert "Record it again" in run_eval(server, both, 1, bot, expect=ban)
+
+
+def test_a_node_may_be_given_a_value_that_holds_itself(server):
+    (cycle := []).append(cycle)
+    with capture() as trace, mock_nodes({"shop:refund": {"output": "ok"}}):
+        refund(cycle)
+    assert trace.tool_calls[0].arguments == {"order": "[[...]]", "amount": 5}
 
 
 def test_a_node_of_another_type_is_no_tool(server):

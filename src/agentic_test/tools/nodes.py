@@ -13,6 +13,7 @@ from agentic_test.dialects.handler import refuse_late
 from agentic_test.errors import AgenticTestError, FakeError, NodeError
 from agentic_test.project.schema import Node
 from agentic_test.project.settings import Project
+from agentic_test.tools.arguments import arguments_of
 from agentic_test.tools.known import known_tool
 from agentic_test.tools.mock_schema import Mock, MockAnswer
 from agentic_test.tools.targets import TargetError, Targets, functions_in, name_in
@@ -242,8 +243,8 @@ class NodeWatcher(Handler, ToolHandler, KnowsTools):
             return None
         node, mock = self.named.nodes[name], self.mocks.get(name)
         if node.target == name and mock and not mock.type:
-            return known_tool(use, use.name, is_tool=True)
-        return known_tool(use, name, is_tool=node.type == "tool")
+            return known_tool(use, use.name, arguments_of)
+        return known_tool(use, name, arguments_of if node.type == "tool" else None)
 
     def takes_tool(self, use: ToolUse) -> bool:
         """Whether a mock would answer the call."""

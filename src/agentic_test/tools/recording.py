@@ -42,6 +42,7 @@ from agentic_test.tools.targets import (
 )
 from agentic_test.tools.timeouts import Timeouts, Watch, is_cancellation
 from agentic_test.tools.typed_values import UnstorableError
+from agentic_test.tools.unlisted import unlisted_in
 from agentic_test.tools.unseen import UnseenTools
 from agentic_test.tools.untyped_values import Untyped
 from agentic_test.trace.capture import PendingCall
@@ -228,7 +229,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
     def known_tool(self, use: ToolUse) -> KnownTool | None:
         """A function that `tools` or `run_tools` names is a tool."""
         if name := name_in(self._functions, use.function):
-            return known_tool(use, name.rpartition(".")[2], is_tool=True)
+            return known_tool(use, name.rpartition(".")[2], self._arguments.of)
         return None
 
     def _stored_name(self, use: ToolUse) -> str | None:
@@ -377,9 +378,11 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
             return result
 
         use.answer = answer
+        unlisted = unlisted_in(self._recorder, use, recording, self._functions)
         for witness in dict.fromkeys((self._recorder, *use.handlers)):
             if isinstance(witness, ToolWitness):
                 witness.tool_log.restore_inside(use, recording.calls)
+                witness.tool_log.unlisted |= unlisted
         use.hidden_calls.take(recording.cost, recording.steps, recording.tokens)
         use.hidden_calls.replayed = True
         if recording.delay:

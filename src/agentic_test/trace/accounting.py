@@ -207,6 +207,7 @@ class _Accounts:
         for run in tools:
             if run not in self._call_of and run not in same:
                 self._call_of[run] = call = self._own_call(run)
+                call.is_nested = any(one in self._call_of for one in _around(run))
                 places.append((self._place(run, numbers), call))
         for run, counted in same.items():
             while counted in same:

@@ -315,6 +315,10 @@ class Trace:
         """The names of the tools that we would see run, or have seen run."""
         return [name for name, reach in list(self._tool_log.reach.items()) if reach == "watched"]
 
+    def unlisted(self) -> list[str]:
+        """The tools that ran inside a replayed one, whose recording does not hold their calls."""
+        return sorted(self._tool_log.unlisted)
+
     def mark(self) -> TraceMark:
         """This moment, for `since`."""
         read, log = self._read(), self._tool_log

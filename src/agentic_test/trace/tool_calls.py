@@ -66,6 +66,8 @@ class ToolCall:
     asked: bool = field(default=True, compare=False, repr=False)
     # The number of steps up to the one that asked for it, or after which it ran.
     step: int = field(default=0, compare=False, repr=False)
+    # True if it is not `asked`, and another tool called it.
+    is_nested: bool = field(default=False, compare=False, repr=False)
     # Its other names: those of its node, and of the functions that did its work.
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -273,6 +275,8 @@ class ToolLog:
         self.reach: dict[str, Reach] = {}
         # One for each use. A cassette fills it in by the time that the tool has ended.
         self.hidden_calls: list[HiddenCalls] = []
+        # The tools that ran inside a replayed one whose recording does not list their calls.
+        self.unlisted: set[str] = set()
         # If the model's calls are redacted: does the same to a JSON value.
         self.redact: Callable[[Any], Any] | None = None
         # False for a file, in which calls that overlapped may have changed places.
@@ -412,7 +416,7 @@ class ToolLog:
         copy = ToolLog()
         copy._runs, copy.reach, copy.changes = list(self._runs), dict(self.reach), self.changes
         copy.hidden_calls, copy.redact = list(self.hidden_calls), self.redact
-        copy.is_in_order = self.is_in_order
+        copy.is_in_order, copy.unlisted = self.is_in_order, set(self.unlisted)
         return copy
 
 

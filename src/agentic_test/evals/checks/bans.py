@@ -187,6 +187,11 @@ class Ban:
         seen = {*_watched(run), *run.tools_offered, *(call.name for call in calls)}
         if self.counts_nodes and self.name in run.named_nodes:
             return None
+        if name := next(filter(self._covers, run.trace.unlisted()), None):
+            return (
+                f"{name} ran inside a recorded tool, and nothing watched it when that was "
+                "recorded. Record it again"
+            )
         for node in run.node_runs:
             is_tool = node.type == "tool" or any(is_named(call, node.id) for call in calls)
             if node.id == self.name and not (is_tool or node.id in run.tools_offered):
