@@ -1,14 +1,18 @@
 """Find out the layout of a file of traces, and read its conversations."""
 
 import gc
+import gzip
+import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from agentic_test.errors import InputError
 from agentic_test.files import decode_text, shown
+from agentic_test.trace.importers import protobuf
 from agentic_test.trace.importers.calls import Conversation, read_conversation
 from agentic_test.trace.importers.exports import is_export, spans_and_events
 from agentic_test.trace.importers.grouping import Export
@@ -16,28 +20,45 @@ from agentic_test.trace.importers.grouping import Export
 MAX_FILE_SIZE = 2**28
 KNOWN_LAYOUTS = (
     "The known layouts are an OpenTelemetry export (OTLP JSON with resourceSpans, as one batch, a "
-    "list of batches or JSON Lines), Jaeger JSON, and a message log (JSON or JSON Lines, each "
-    'conversation a list of OpenAI or Anthropic messages, bare or under "messages").'
+    "list of batches or JSON Lines, or OTLP protobuf), Jaeger JSON, and a message log (JSON or "
+    "JSON Lines, each conversation a list of OpenAI or Anthropic messages, bare or under "
+    '"messages").'
 )
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 
 
-def _text_of(path: Path) -> str:
+def _bytes_of(path: Path) -> bytes:
+    """The file's content, unpacked if it is gzipped."""
+    too_large = f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB"
     try:
         if path.stat().st_size > MAX_FILE_SIZE:
-            raise InputError(
-                f"{shown(path)} is over the limit of {MAX_FILE_SIZE // 2**20} MB. Split it."
-            )
-        return decode_text(path.read_bytes())
+            raise InputError(f"{too_large}. Split it.")
+        if (data := path.read_bytes()).startswith(_GZIP):
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_SIZE + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{shown(path)} is a cut or damaged gzip file. Export it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {shown(path)}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_SIZE:
+        raise InputError(f"{too_large} once it is unpacked. Split it.")
+    if _ZSTD in (data[:4], data[4:8]):  # The collector may compress each batch, after its size.
+        raise InputError(
+            f"{shown(path)} is compressed with zstd. Export it without `compression`, or with gzip."
+        )
+    return data
+
+
+def _documents(path: Path) -> Iterator[tuple[Any, str]]:
+    """Each JSON value or protobuf batch in the file, with its place. JSON Lines has several."""
+    if protobuf.is_protobuf(data := _bytes_of(path)):
+        yield from protobuf.batches(data, shown(path))
+        return
+    try:
+        text, decoder = decode_text(data), json.JSONDecoder()
     except UnicodeError:
         raise InputError(f"{shown(path)} is not text in UTF-8. {KNOWN_LAYOUTS}") from None
-
-
-def _documents(path: Path) -> Iterator[tuple[Any, int]]:
-    """Each JSON value in the file with its line. JSON Lines has several."""
-    text, decoder = _text_of(path), json.JSONDecoder()
+    del data  # It may be large.
     start, end, line = 0, 0, 1
     while found := _NOT_BLANK.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
@@ -49,7 +70,7 @@ def _documents(path: Path) -> Iterator[tuple[Any, int]]:
                 f"({str(error).partition(': line')[0].removesuffix(' starting at')}). If the "
                 f"file was cut, remove its last line. {KNOWN_LAYOUTS}"
             ) from None
-        yield value, line
+        yield value, f"{shown(path)}:{line}"
 
 
 def _is_message(value: Any) -> bool:
@@ -65,13 +86,11 @@ def _is_conversation(value: Any) -> bool:
 
 def _read(path: Path) -> list[Conversation]:
     export, conversations, loose = Export(), list[Conversation](), []
-    for document, line in _documents(path):
+    for document, start in _documents(path):
         is_list = isinstance(document, list) and not _is_conversation(document)
         items = document if is_list else [document]
         for number, item in enumerate(items, 1):
-            place = f"{shown(path)}:{line}"
-            if is_list:
-                place += f", item {number}"
+            place = f"{start}, item {number}" if is_list else start
             if is_export(item):
                 export.add(spans_and_events(item))
             elif _is_conversation(item):
