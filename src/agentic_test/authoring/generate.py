@@ -29,7 +29,7 @@ from agentic_test.evals.judging.models import LanguageModel, delimited, objects_
 from agentic_test.fakes.chat import FakeChatModel
 from agentic_test.files import save_text, shown
 from agentic_test.project.settings import Project
-from agentic_test.redaction.messages import excerpt
+from agentic_test.redaction.messages import checking_production, excerpt
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.importers.calls import Conversation
 from agentic_test.trace.model import ModelCall, Trace
@@ -238,27 +238,36 @@ class Review:
             return Path(*source.parts[-3:]).as_posix()
         return source.name
 
-    def from_conversation(self, conversation: Conversation, source: Path) -> Path:
-        """The same for a conversation from production. Its tools' results become mocks."""
+    def from_conversation(
+        self, conversation: Conversation, source: Path, checks: Json | None = None
+    ) -> Path:
+        """The same for a conversation from production. Its tools' results become mocks.
+
+        One that failed `checks` gets those, since it must not go as it went.
+        """
         trace, redactor = conversation.trace, self._redactor
         if reason := trace.missing_evidence:
             raise InputError(reason)
         if not (messages := said_by_user(trace.calls)):
             raise InputError("it holds no answered message of a user")
+        with checking_production(trace, redactor):  # It learns the secrets of every step first.
+            test: Json = {
+                "messages": list(map(redactor.text, messages)),
+                **(checks or {"expect": self._as_in_production(trace, len(messages))}),
+                **self._no_real_tools(trace),
+            }
+            name = redactor.text(f"regression {conversation.name}")
+        return self._write(name, {"writtenBy": f"the trace {self._place_of(source)}"}, test)
+
+    def _as_in_production(self, trace: Trace, messages: int) -> Json:
         expect = _as_it_went(trace)
         for call in expect.get("called_tool", ()):
-            call["where"] = redactor.data(call["where"])
+            call["where"] = self._redactor.data(call["where"])
         last_calls = [call.name for call in trace.calls[-1].tool_calls]
         ends_early = any(not name.startswith("final_result") for name in last_calls)
-        if ends_early or len(messages) > len(turns_of(trace.calls)):  # Some calls are unknown.
+        if ends_early or messages > len(turns_of(trace.calls)):  # Some calls are unknown.
             del expect["max_steps"], expect["tool_sequence"]
-        test: Json = {
-            "messages": list(map(redactor.text, messages)),
-            "expect": expect or {"succeeded": True},
-            **self._no_real_tools(trace),
-        }
-        name = redactor.text(f"regression {conversation.name}")
-        return self._write(name, {"writtenBy": f"the trace {self._place_of(source)}"}, test)
+        return expect or {"succeeded": True}
 
     def _no_real_tools(self, trace: Trace) -> Json:
         """The keys of a test that mock the tools of a trace, and refuse any other tool."""

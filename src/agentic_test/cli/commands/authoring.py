@@ -1,9 +1,12 @@
 """`agentic-test generate` and `agentic-test improve`."""
 
+import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
+from agentic_test.analysis.scoring import empty_results
 from agentic_test.api.reading import is_cassette_file, load_conversations, load_trace, read_file
 from agentic_test.authoring.generate import Review, probe
 from agentic_test.authoring.improve import (
@@ -15,15 +18,23 @@ from agentic_test.authoring.improve import (
     propose,
     try_out,
 )
+from agentic_test.authoring.scored import Scored, find_scored, has_failed
+from agentic_test.cassette.options import resolve_options
 from agentic_test.cli.flags import EXISTING_FILE, FILE, agent_option, mode_option
 from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import FAILED, echo, echo_error
+from agentic_test.dialects.json_access import Json
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.loading import agent_name
 from agentic_test.evals.judging.configured import configured_model
 from agentic_test.files import shown
 from agentic_test.project.settings import Project, find_project
+from agentic_test.redaction.credentials import REDACTED
+from agentic_test.redaction.messages import redact_message
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.store import Store
+from agentic_test.text import first_few
+from agentic_test.trace.importers.calls import Conversation
 
 _model_option = click.option(
     "--model", help="provider:model or module:attribute; see the settings."
@@ -36,6 +47,14 @@ _NO_REAL_TOOLS = (
 )
 
 
+class _Choice(NamedTuple):
+    """The flags that choose among the conversations of a file."""
+
+    failed: bool
+    ids: tuple[str, ...]
+    run: str | None
+
+
 def _agent(project: Project, asked: str | None) -> str:
     try:
         return agent_name(project, asked)
@@ -43,21 +62,77 @@ def _agent(project: Project, asked: str | None) -> str:
         raise InputError(f"--agent: {error}") from None
 
 
-def _from_traces(review: Review, source: Path, count: int) -> int:
-    """Propose a case for each conversation, and return the exit code."""
-    conversations, made = load_conversations(source), 0
-    for number, conversation in enumerate(conversations):
-        if made == count:
-            echo(f"{len(conversations) - number} more conversations are left. --count takes more.")
+def _with_ids(
+    project: Project, conversations: list[Conversation], source: Path, ids: tuple[str, ...]
+) -> list[int]:
+    """The positions of the conversations that have these ids, in the file or as `score` shows."""
+    redactor = Redactor(resolve_options({}, project).redact)
+    names = [case.name for case in empty_results(conversations, shown(source), redactor)]
+    positions = []
+    for id in ids:
+        found = [n for n, name in enumerate(names) if name == id]
+        found = found or [n for n, one in enumerate(conversations) if one.name == id]
+        if not found:
+            raise InputError(
+                f'{shown(source)} has no conversation with the id "{redact_message(id, redactor)}".'
+                f" Its ids: {first_few(names, 5)}. `agentic-test cassette show` lists them all."
+            )
+        positions += found
+    return list(dict.fromkeys(positions))
+
+
+def _only_failed(scored: Scored, positions: list[int]) -> list[int]:
+    """Those that a check failed. It says which others did not pass."""
+    cases = [scored.cases[n] for n in positions]
+    if unknown := [case.name for case in cases if not case.passed and not has_failed(case)]:
+        echo(
+            f"Left out as incomplete, since a check could not decide: {first_few(unknown, 5)}. "
+            "--id without --failed takes one."
+        )
+    if not (failed := [n for n in positions if has_failed(scored.cases[n])]):
+        echo(f"No conversation of the {len(cases):,} failed a check in the run {scored.run}.")
+    return failed
+
+
+def _from_traces(
+    project: Project, review: Review, source: Path, count: int, choice: _Choice
+) -> int:
+    """Propose a case for each chosen conversation, and return the exit code."""
+    conversations = load_conversations(source)
+    positions, failed = list(range(len(conversations))), dict[int, Json]()
+    if choice.ids:
+        positions = _with_ids(project, conversations, source, choice.ids)
+    if any(choice):
+        scored = find_scored(Store(project.root), source, choice.run)
+        if isinstance(scored, Scored):
+            if choice.failed and not (positions := _only_failed(scored, positions)):
+                return 0
+            failed = {n: scored.checks() for n in positions if has_failed(scored.cases[n])}
+        elif choice.failed or choice.run:
+            command = f"agentic-test score {shlex.quote(str(source))} --checks FILE"
+            raise InputError(f"{scored} Score it first: {command}")
+        else:
+            echo(scored)
+    made: list[int] = []
+    for done, position in enumerate(positions):
+        if len(made) == count:
+            echo(f"{len(positions) - done} more conversations are left. --count takes more.")
             break
         try:
-            path = review.from_conversation(conversation, source)
+            path = review.from_conversation(conversations[position], source, failed.get(position))
             echo(f"proposed  {shown(path)}")
-            made += 1
+            if position in failed and REDACTED in path.read_text("utf-8"):
+                echo(f"          If the failure needs a secret, make one up for each {REDACTED}.")
+            made.append(position)
         except InputError as error:
-            echo_error(f"dropped   conversation {number + 1}: {error}")
+            echo_error(f"dropped   conversation {position + 1}: {error}")
     if made:
-        echo(f"They expect what production did. {_HOW_TO_ACCEPT}")
+        expected = "They expect what production did."
+        if failed.keys() >= set(made):
+            expected = "They have the checks that production failed."
+        elif not failed.keys().isdisjoint(made):
+            expected = "Those that failed have the checks of `score`, the others what they did."
+        echo(f"{expected} {_HOW_TO_ACCEPT}")
         echo(_NO_REAL_TOOLS)
     return 0 if made else FAILED
 
@@ -72,6 +147,9 @@ def _from_traces(review: Review, source: Path, count: int) -> int:
 @click.option(
     "--from", "recording", type=EXISTING_FILE, help="Turn a cassette or traces into cases, offline."
 )
+@click.option("--failed", is_flag=True, help="Only the conversations that `score` failed.")
+@click.option("--id", "ids", multiple=True, help="Only the conversation with this id; repeatable.")
+@click.option("--run", metavar="RUN", help="The run of `score`; by default the file's last.")
 @click.option("--accept", is_flag=True, help="Move the proposals NAME..., or all, into the evals.")
 @_cassette_option
 @mode_option
@@ -82,6 +160,9 @@ def generate(
     count: int,
     learn_from: Path | None,
     recording: Path | None,
+    failed: bool,
+    ids: tuple[str, ...],
+    run: str | None,
     accept: bool,
     cassette: Path | None,
     mode: str | None,
@@ -90,10 +171,15 @@ def generate(
     """Propose eval files for what no case covers, in a review folder that `run` skips."""
     if accept != bool(names):
         raise click.UsageError("Give --accept together with the names of proposals, or with `all`.")
+    choice = _Choice(failed, ids, run)
+    if any(choice) and not recording:
+        raise click.UsageError("--failed, --id and --run need --from FILE.")
+    if run and not (failed or ids):
+        raise click.UsageError("--run needs --failed or --id.")
     project = find_project()
     review = Review(project, name := _agent(project, agent))
-    if recording and not is_cassette_file(recording):
-        raise SystemExit(_from_traces(review, recording, count))
+    if recording and (any(choice) or not is_cassette_file(recording)):
+        raise SystemExit(_from_traces(project, review, recording, count, choice))
     if recording:
         echo(f"proposed  {shown(review.from_recording(read_file(recording), recording))}")
         echo(_NO_REAL_TOOLS)

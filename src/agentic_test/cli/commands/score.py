@@ -1,5 +1,6 @@
 """`agentic-test score`."""
 
+import shlex
 import sys
 import time
 from contextlib import nullcontext, redirect_stdout
@@ -10,6 +11,7 @@ import click
 
 from agentic_test.analysis import scoring
 from agentic_test.api.reading import load_conversations
+from agentic_test.authoring.scored import digest_of, has_failed, save_inputs
 from agentic_test.cassette.options import resolve_options
 from agentic_test.cli.flags import (
     EXISTING_FILE,
@@ -28,6 +30,7 @@ from agentic_test.redaction.messages import redacting_with
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport
+from agentic_test.text import for_terminal
 
 
 @click.command(cls=ReportingCommand)
@@ -49,9 +52,11 @@ def score(
     redactor = Redactor(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     run.kind, run.commit = "traces", current_commit(project.root)
-    for path in dict.fromkeys(traces):
+    files, digests = {shown(path): path for path in traces}, {}
+    for name, path in files.items():
+        digests[name] = digest_of(path)
         conversations = load_conversations(path)
-        run.cases += scoring.empty_results(conversations, shown(path), redactor)
+        run.cases += scoring.empty_results(conversations, name, redactor)
         all_traces += [conversation.trace for conversation in conversations]
     link = reporting.link(run)
     with (
@@ -67,5 +72,11 @@ def score(
                 reporting.echo_raw(terminal.case_lines(case, link))
             run.duration_ms = (time.perf_counter() - began) * 1000
             reporting.compare(run)
+            # By now the redactor knows the secrets of the traces.
+            save_inputs(journal.folder, digests, checks, redactor)
     reporting.echo_raw(terminal.closing_lines(run, link))
+    for name in {case.file: None for case in run.cases if case.file and has_failed(case)}:
+        if digests[name]:
+            command = f"agentic-test generate --from {shlex.quote(str(files[name]))} --failed"
+            reporting.echo_raw(for_terminal(f"To turn the failures into tests: {command}"))
     raise SystemExit(reporting.finish(run))
