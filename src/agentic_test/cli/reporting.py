@@ -20,6 +20,7 @@ from agentic_test.redaction.messages import redact_message
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render, to_junit
 from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.step_summary import add_to_summary
 from agentic_test.reports.store import PAGE, Store
 from agentic_test.tracebacks import error_location, user_frames
 from agentic_test.validation_messages import did_you_mean
@@ -170,9 +171,9 @@ class Reporting:
         }
         for flag, path in self._targets.items():
             save_text(path, writers[flag]())
-        if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-            with open(summary, "a", encoding="utf-8") as file:
-                file.write(f"\n{run.to_markdown()}")
+        summary = os.environ.get("GITHUB_STEP_SUMMARY")
+        if summary and not add_to_summary(Path(summary), run):
+            echo_error("The step's summary is full, so it lacks this run. Give it its own step.")
         if self.prints_json:
             echo_raw(run.to_json())
         all_written = self._write_plugin_reports(run)

@@ -90,5 +90,6 @@ def to_junit(run: RunReport) -> str:
     for element in (root, suite):
         element.attrib |= {name: str(len(suite.findall(path))) for name, path in paths.items()}
         element.set("time", f"{run.duration_ms / 1000:.3f}")
+    del root.attrib["skipped"]  # Jenkins' schema allows it only on a suite.
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
