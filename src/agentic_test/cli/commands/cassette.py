@@ -15,15 +15,27 @@ from agentic_test.api.reading import (
 from agentic_test.cassette.options import resolve_options
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES
 from agentic_test.cli.flags import EXISTING, EXISTING_FILE, html_option
-from agentic_test.cli.output import FAILED, USAGE, echo, echo_error, echo_report, raise_problems
+from agentic_test.cli.output import (
+    FAILED,
+    USAGE,
+    echo,
+    echo_error,
+    echo_raw,
+    echo_report,
+    raise_problems,
+)
 from agentic_test.cli.revisions import changed_cassettes
 from agentic_test.errors import CassetteError, InputError
 from agentic_test.files import files_under, save_text, shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.cassette_diff import changed_of, every_change, summary, to_html
+from agentic_test.reports.fitting import fitted
 from agentic_test.text import counted
 from agentic_test.tools import renewal
+
+# A comment on GitHub holds 65,536 characters.
+_COMMENT_BYTES = 65_000
 
 
 @click.group()
@@ -71,12 +83,16 @@ def diff(
     blocks = summary(changed, markdown=markdown) if revision is not None and changed else []
     if in_full or revision is None:
         blocks += every_change(changed)
-    echo_report(blocks or ["No cassette changed."], markdown=markdown)
+    if markdown and blocks and revision is not None and not in_full:
+        echo_raw(fitted(blocks, _COMMENT_BYTES, "--all shows everything.").removesuffix("\n"))
+    else:
+        echo_report(blocks or ["No cassette changed."], markdown=markdown)
 
 
 @cassette.command()
 @click.argument("paths", nargs=-1, type=EXISTING)
-def check(paths: tuple[Path, ...]) -> None:
+@click.option("--if-present", is_flag=True, help="Exit 0 if there is no cassette.")
+def check(paths: tuple[Path, ...], if_present: bool) -> None:
     """Exit 1 unless every cassette parses, is complete and holds no credential.
 
     What only looks like a secret is a warning, unless the setting strict is true.
@@ -84,7 +100,7 @@ def check(paths: tuple[Path, ...]) -> None:
     files = list(files_under(paths or [Path()], (".json",)))
     if not paths:
         files = [file for file in files if "cassettes" in file.parts or is_cassette(file)]
-    if not files:
+    if not files and not if_present:
         raise InputError("No cassette was found.")
     findings = [audit.check(file) for file in files]
     problems = [problem for found in findings for problem in found.problems]

@@ -7,6 +7,7 @@ import click
 
 from agentic_test.cli.flags import EXISTING_FILE, Choice, agent_option
 from agentic_test.cli.output import echo, echo_raw
+from agentic_test.cli.workflow import own_source, workflow
 from agentic_test.evals.files.expectations import keyed_checks
 from agentic_test.evals.files.layouts import json_schema
 from agentic_test.evals.files.loading import Loader
@@ -27,29 +28,45 @@ def _has_own_agent(folder: Path) -> bool:
 @click.command()
 @click.argument("folder", default=".", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--github", is_flag=True, help="Also write a GitHub Actions workflow.")
-def init(folder: Path, github: bool) -> None:
+@click.option("--source", metavar="URL", help="What the workflow's pip installs agentic-test from.")
+def init(folder: Path, github: bool, source: str | None) -> None:
     """Write a working example: an agent, an eval file and its recording. Overwrites nothing.
 
-    A project that has an agent of its own gets no example, so there it only writes the workflow.
+    A project that has an agent of its own gets no example. With --github, neither does one that
+    has a pyproject.toml.
     """
-    example = _STARTER / "example"
-    sources = {p.relative_to(example).with_suffix(""): p for p in sorted(example.rglob("*.in"))}
+    if source and not github:
+        raise click.UsageError("--source needs --github.")
+    example, settings = _STARTER / "example", Path("pyproject.toml")
+    files = {
+        path.relative_to(example).with_suffix(""): path.read_bytes()
+        for path in sorted(example.rglob("*.in"))
+    }
     if _has_own_agent(folder):  # The example's case would be run against it, and fail.
         echo("This project has an agent of its own, so it gets no example.")
-        sources = {}
+        files = {}
+    elif github and (folder / settings).exists():  # It lacks the settings that the case needs.
+        files = {}
+    lacks_source = False
     if github:
-        sources[_WORKFLOW] = _STARTER / "workflow.yml.in"
-    for name, source in sources.items():
+        source = source or own_source(folder)
+        lacks_source = not source and not (folder / _WORKFLOW).exists()
+        files[_WORKFLOW] = workflow(source or "").encode()
+    for name, content in files.items():
         target = folder / name
         if target.exists() or target.is_symlink():
             echo(f"kept   {target}")
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(source.read_bytes())
+        target.write_bytes(content)
         echo(f"wrote  {target}")
-    if b"tool.agentic-test" not in (folder / "pyproject.toml").read_bytes():
-        settings = sources[Path("pyproject.toml")].read_text("utf-8")
-        echo(f"\nAdd this to your pyproject.toml:\n\n{settings}")
+    if settings in files and b"tool.agentic-test" not in (folder / settings).read_bytes():
+        echo(f"\nAdd this to your pyproject.toml:\n\n{files[settings].decode()}")
+    if lacks_source:
+        echo(
+            "The workflow cannot tell where to get agentic-test. Add it to the project's "
+            f"dependencies, or write its git URL after AGENTIC_TEST_SOURCE in {_WORKFLOW}."
+        )
     echo("Next: agentic-test run")
 
 

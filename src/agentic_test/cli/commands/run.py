@@ -300,6 +300,7 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--strict-mocks", is_flag=True, help="Refuse webhooks that have no mock.")
 @click.option("--shard", metavar="I/N", callback=_shard, help="Run one part; see `runs merge`.")
 @click.option("--cleanup", is_flag=True, help="Keep no conversations of this run.")
+@click.option("--if-present", is_flag=True, help="Exit 0 if the project has no eval file.")
 @click.option("--trying-out", is_flag=True, hidden=True)
 @reporting_options
 def run(
@@ -314,12 +315,17 @@ def run(
     frozen_tools: bool,
     mocks: Path | None,
     cleanup: bool,
+    if_present: bool,
     trying_out: bool,
     **flags: Any,
 ) -> None:
     """Run eval files and decide the gate. A PATH is a file, a folder or a glob."""
     project = find_project()
     flags["patterns"] = (*paths, *globs)
+    is_named = flags["patterns"] or "evals" in project.table  # Then they must be there.
+    if if_present and not is_named and not find_files(project, (), []):
+        echo_error("The project has no eval file.")
+        return
     selection = Selection(**{field.name: flags.pop(field.name) for field in fields(Selection)})
     limits = {name: flags.pop(name) for name in _RUN_OPTIONS}
     others = {"--mode": mode, "--rerun-tools": rerun_tools, "--allow-stale": allow_stale}
