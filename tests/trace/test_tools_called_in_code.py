@@ -1,5 +1,6 @@
 """A run of a watched tool is a tool call, however it came about, and it counts once."""
 
+import asyncio
 import json
 import sys
 import threading
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.agents import FRAMEWORKS, by_hand, script
 from support.calls import say
-from support.command import command, report, write
+from support.command import ROOT, command, report, write
 from support.loopback import ask
 
 from agentic_test import EvalCheck, capture, load_trace, mock_nodes, require, use_cassette
@@ -302,3 +303,24 @@ def test_a_tool_that_a_check_calls_is_not_the_agents(server, path):
         say(server, "a")
         require(cassette.trace, looks)
     assert cassette.trace.tool_calls == load_trace(path).tool_calls == []
+
+
+@pytest.mark.slow
+def test_a_tool_of_an_mcp_server_counts(server, path):
+    from mcp import Client, StdioServerParameters
+
+    async def call():
+        program = [str(ROOT / "tests/support/mcp_server.py")]
+        async with Client(StdioServerParameters(command=sys.executable, args=program)) as client:
+            await client.call_tool("get_order", {"order": "1"})
+            await client.call_tool("get_order", {"order": "0"})
+
+    found = []
+    for mode in ("record", "replay"):
+        with use_cassette(path, mode=mode, mcp=True) as cassette:
+            say(server, "a")
+            asyncio.run(call())
+        found.append(facts(cassette.trace))
+    assert found == [facts(load_trace(path))] * 2
+    good, bad = cassette.trace.tool_calls
+    assert (good.result["order"], good.is_error, bad.is_error) == ("1", False, True)
