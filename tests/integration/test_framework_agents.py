@@ -228,7 +228,7 @@ def test_an_eval_file_names_the_object(use, server, tmp_path):
         f"  expect:\n    answer_equals: {ANSWER}\n"
     )
     for mode in ("record", "replay"):
-        done = command("eval", "desk.eval.yaml", AGENTIC_MODE=mode)
+        done = command("run", "desk.eval.yaml", AGENTIC_MODE=mode)
         assert done.returncode == 0, done.stdout + done.stderr
     assert len(server.requests) == 2
 

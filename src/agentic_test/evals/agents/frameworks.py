@@ -3,17 +3,15 @@
 Most keep the conversation in the agent, so each attempt talks to a copy.
 """
 
-import inspect
 import io
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from enum import Enum
 from importlib import import_module
 from pathlib import PurePath
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 from agentic_test.evals.agent_run import AgentRun
@@ -24,6 +22,7 @@ from agentic_test.evals.agents.conversation import (
     history_of,
 )
 from agentic_test.evals.agents.copies import of_class, own_copy
+from agentic_test.evals.agents.inputs import input_for, named_values
 from agentic_test.evals.messages import Answer, Approval, Attachment, UserMessage
 
 # Each attempt has a store of its own. A random id could reach a prompt, and make its take stale.
@@ -34,12 +33,6 @@ _USED: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
 class UnfinishedTurnError(RuntimeError):
     """A framework gave back a failure as if it were an answer."""
-
-
-def _named_values(deps: Any, used_as: str) -> dict[str, Any]:
-    if deps is not None and not isinstance(deps, Mapping):
-        raise CannotTakeError(f"deps become {used_as}, so give a dict, not a {type(deps).__name__}")
-    return own_copy(dict(deps or {}))
 
 
 def _use_once(store: object, name: str) -> None:
@@ -57,19 +50,6 @@ def _refuse_memory(*owners: Any) -> None:
         raise CannotTakeError(
             "crewai's memory would show each attempt what the others did. Turn it off in evals."
         )
-
-
-def _input_for(text: str, names: Sequence[str], values: Mapping[str, Any]) -> str:
-    """Which of an agent's named inputs takes the message. `values` fill the others."""
-    free = [name for name in names if name not in values]
-    found = free or [name for name in names if len(names) == 1 or values[name] == text]
-    if len(found) != 1:
-        raise CannotTakeError(
-            "one of the agent's inputs must take the message, and the case's vars must fill the "
-            f"others. Its inputs are: {', '.join(names) or 'none'}. Without a value: "
-            f"{', '.join(free) or 'none'}."
-        )
-    return found[0]
 
 
 class Smolagents(Conversation):
@@ -93,7 +73,7 @@ class Smolagents(Conversation):
             message.text,
             reset=False,
             images=list(map(self._image, message.attachments)) or None,
-            additional_args=_named_values(self.deps, "smolagents' additional_args"),
+            additional_args=named_values(self.deps, "smolagents' additional_args"),
             return_full_result=False,
         )
         # Out of steps, it still gives an answer, which may be the text of a model's error.
@@ -130,7 +110,7 @@ class Agno(Conversation):
         make = import_module("agno.models.message").Message
         if earlier := [make(**said, add_to_agent_memory=False) for said in history_of(self.run)]:
             agent.additional_input = [*(agent.additional_input or ()), *earlier]
-        if values := _named_values(self.deps, "agno's dependencies"):
+        if values := named_values(self.deps, "agno's dependencies"):
             agent.dependencies = (agent.dependencies or {}) | values
 
     async def say(self, message: UserMessage) -> Any:
@@ -169,107 +149,6 @@ class Agno(Conversation):
         if expects_object and isinstance(result.content, str):
             raise UnfinishedTurnError(f"the answer does not fit output_schema: {result.content}")
         return result.content
-
-
-class DSPy(Conversation):
-    """A module. Its inputs are those of its signature, or the parameters of its own `forward`."""
-
-    _NOT_THE_ANSWER = ("reasoning", "trajectory", "history", "termination_reason")
-
-    def start(self) -> None:
-        self._sdk = import_module("dspy")
-        agent = self.agent = own_copy(self.agent, of_class("dspy", "Module"))
-        self._is_custom = not type(agent).forward.__module__.startswith("dspy.")
-        self._signature = getattr(getattr(agent, "predict", agent), "signature", None)
-        self._is_react = isinstance(agent, self._sdk.ReAct) and "submit" in agent.tools
-        self._types, required = self._inputs()
-        given = self.run.vars | _named_values(self.deps, "the module's inputs")
-        self._values = {name: given[name] for name in self._types if name in given}
-        named = ["history"] if self._is_react or "history" in self._types else []
-        self._history_input = next(iter(self._taking(self._sdk.History) + named), None)
-        others = [self._history_input, *self._taking(self._sdk.Image, self._sdk.File)]
-        texts = [name for name in self._types if name not in others]
-        self._texts = [name for name in texts if name in required] or texts[:1]
-        self._events: list[dict[str, Any]] = []
-
-    def _inputs(self) -> tuple[dict[str, Any], list[str]]:
-        """The type of each input, and which inputs have no default."""
-        if not self._is_custom and self._signature:
-            fields = self._signature.input_fields
-            required = [name for name, field in fields.items() if field.is_required()]
-            return {name: field.annotation for name, field in fields.items()}, required
-        forward, hints = type(self.agent).forward, {}
-        with suppress(NameError):
-            hints = get_type_hints(forward)
-        _, *parameters = inspect.signature(forward).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        required = [p.name for p in named if p.default is p.empty]
-        return {p.name: hints.get(p.name) for p in named}, required
-
-    def _taking(self, *kinds: type) -> list[str]:
-        return [
-            name
-            for name, hint in self._types.items()
-            if any(kind in (hint, *get_args(hint)) for kind in kinds)
-        ]
-
-    def say(self, message: UserMessage) -> Any:
-        if not self.run.turns:
-            self._input = _input_for(message.text, self._texts, self._values)
-            self._events = self._earlier_events()
-        inputs = self._values | {self._input: message.text} | self._files(message.attachments)
-        history = {}
-        if self._history_input:
-            history[self._history_input] = self._sdk.History(messages=self._events)
-        elif self.run.history or (self.run.turns and not self._is_custom):
-            raise CannotTakeError(
-                "the module cannot see earlier messages. Give it a dspy.History input."
-            )
-        result = self.agent(**inputs | history)
-        if not isinstance(result, self._sdk.Prediction):
-            self._events += [inputs | {self._output_name(): result}]
-            return result
-        fields = dict(result.items())
-        if isinstance(fields.get("history"), self._sdk.History):
-            self._events = list(fields["history"].messages)
-        else:
-            self._events += [inputs | fields]
-        answer = {k: v for k, v in fields.items() if k not in self._NOT_THE_ANSWER} or fields
-        return next(iter(answer.values())) if len(answer) == 1 else answer
-
-    def _output_name(self) -> str:
-        """The field in which a history holds a reply."""
-        outputs = [name for p in self.agent.predictors() for name in p.signature.output_fields]
-        if "next_thought" in outputs:  # ReAct shows the model no other text of an earlier turn.
-            return "next_thought"
-        return str(outputs[-1]) if outputs else "answer"
-
-    def _earlier_events(self) -> list[dict[str, Any]]:
-        events: list[dict[str, Any]] = []
-        for earlier in self.run.history:
-            name = self._input if earlier.role == "user" else self._output_name()
-            if earlier.role == "user" or not events or name in events[-1]:
-                events.append({})
-            events[-1][name] = earlier.content
-        return events
-
-    def _files(self, attachments: Sequence[Attachment]) -> dict[str, Any]:
-        inputs: dict[str, Any] = {}
-        for file in attachments:
-            if file.is_image:
-                value = self._sdk.Image(url=file.data_url)
-            else:
-                value = self._sdk.File(file_data=file.data_url, filename=file.name)
-            for name in self._taking(type(value)):
-                if get_origin(self._types[name]) is list:
-                    inputs.setdefault(name, []).append(value)
-                    break
-                if inputs.setdefault(name, value) is value:
-                    break
-            else:
-                kind = type(value).__name__
-                raise CannotTakeError(f"the module has no free dspy.{kind} input for {file.name}")
-        return inputs
 
 
 def _gemini_parts(message: UserMessage) -> list[Any]:
@@ -338,7 +217,7 @@ class GoogleADK(Conversation):
 
     async def _open_session(self) -> None:
         runner, event = self._runner, import_module("google.adk.events").Event
-        state = self.run.vars | _named_values(self.deps, "the session's state")
+        state = self.run.vars | named_values(self.deps, "the session's state")
         session = await runner.session_service.create_session(
             app_name=runner.app_name, user_id="user", session_id=_SESSION, state=state
         )
@@ -428,7 +307,7 @@ class CrewAIAgent(Conversation):
     def start(self) -> None:
         _refuse_memory(self.agent)
         self.agent = self.agent.copy()
-        if values := self.run.vars | _named_values(self.deps, "crewai's inputs"):
+        if values := self.run.vars | named_values(self.deps, "crewai's inputs"):
             self.agent.interpolate_inputs(values)
 
     def say(self, message: UserMessage) -> Any:
@@ -446,14 +325,14 @@ class Crew(Conversation):
             raise CannotTakeError(
                 "a task with human_input waits at the terminal. Turn it off in evals."
             )
-        self._values = self.run.vars | _named_values(self.deps, "crewai's inputs")
+        self._values = self.run.vars | named_values(self.deps, "crewai's inputs")
 
     def say(self, message: UserMessage) -> Any:
         crew = self.agent.copy()
         crew.stream = False
         if not self.run.turns:
             names = [name for name in crew.fetch_inputs() if re.fullmatch(r"[\w-]+", name)]
-            self._input = _input_for(message.text, sorted(names), self._values)
+            self._input = input_for(message.text, sorted(names), self._values)
         inputs = self._values | {self._input: message.text}
         if earlier := history_of(self.run):
             inputs["crew_chat_messages"] = json.dumps(earlier)
@@ -511,7 +390,7 @@ class Strands(Conversation):
         return {"document": {"format": suffix, "name": name, "source": source}}
 
     async def _send(self, blocks: list[dict[str, Any]]) -> Any:
-        state = _named_values(self.deps, "strands' invocation_state")
+        state = named_values(self.deps, "strands' invocation_state")
         result = await self.agent.invoke_async(blocks, invocation_state=state)
         self._interrupts: Sequence[Any] = result.interrupts
         if result.stop_reason == "interrupt":
@@ -534,7 +413,7 @@ class LlamaIndex(Conversation):
         if not self.run.turns:
             self._context = self._workflow.Context(self.agent)
             earlier = [self._llms.ChatMessage(**said) for said in history_of(self.run)]
-            if values := _named_values(self.deps, "the agent's state"):
+            if values := named_values(self.deps, "the agent's state"):
                 state = own_copy(self.agent.initial_state) | values
                 await self._context.store.set("state", state)
         blocks = [self._llms.TextBlock(text=message.text), *map(self._block, message.attachments)]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.agents import frameworks, resumable
+from agentic_test.evals.agents import dspy_module, frameworks, resumable
 from agentic_test.evals.agents.conversation import Conversation
 from agentic_test.evals.agents.copies import classes_of
 from agentic_test.evals.agents.functions import WithAsyncFunction, WithFunction, is_async
@@ -18,7 +18,7 @@ _FRAMEWORKS: dict[tuple[str, str], type[Conversation]] = {
     ("smolagents", "MultiStepAgent"): frameworks.Smolagents,
     ("agno", "Agent"): frameworks.Agno,
     ("agno", "Team"): frameworks.Agno,
-    ("dspy", "Module"): frameworks.DSPy,
+    ("dspy", "Module"): dspy_module.DSPy,
     ("google", "Chat"): frameworks.GenAIChat,
     ("google", "AsyncChat"): frameworks.AsyncGenAIChat,
     ("google", "BaseAgent"): frameworks.GoogleADK,

@@ -1,0 +1,116 @@
+"""A DSPy module as an agent. It takes named inputs, where the other frameworks take messages."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, get_args, get_origin, get_type_hints
+
+from agentic_test.evals.agents.conversation import (
+    CannotTakeError,
+    Conversation,
+)
+from agentic_test.evals.agents.copies import of_class, own_copy
+from agentic_test.evals.agents.inputs import input_for, named_values
+from agentic_test.evals.messages import Attachment, UserMessage
+
+
+class DSPy(Conversation):
+    """A module. Its inputs are those of its signature, or the parameters of its own `forward`."""
+
+    _NOT_THE_ANSWER = ("reasoning", "trajectory", "history", "termination_reason")
+
+    def start(self) -> None:
+        self._sdk = import_module("dspy")
+        agent = self.agent = own_copy(self.agent, of_class("dspy", "Module"))
+        self._is_custom = not type(agent).forward.__module__.startswith("dspy.")
+        self._signature = getattr(getattr(agent, "predict", agent), "signature", None)
+        self._is_react = isinstance(agent, self._sdk.ReAct) and "submit" in agent.tools
+        self._types, required = self._inputs()
+        given = self.run.vars | named_values(self.deps, "the module's inputs")
+        self._values = {name: given[name] for name in self._types if name in given}
+        named = ["history"] if self._is_react or "history" in self._types else []
+        self._history_input = next(iter(self._taking(self._sdk.History) + named), None)
+        others = [self._history_input, *self._taking(self._sdk.Image, self._sdk.File)]
+        texts = [name for name in self._types if name not in others]
+        self._texts = [name for name in texts if name in required] or texts[:1]
+        self._events: list[dict[str, Any]] = []
+
+    def _inputs(self) -> tuple[dict[str, Any], list[str]]:
+        """The type of each input, and which inputs have no default."""
+        if not self._is_custom and self._signature:
+            fields = self._signature.input_fields
+            required = [name for name, field in fields.items() if field.is_required()]
+            return {name: field.annotation for name, field in fields.items()}, required
+        forward, hints = type(self.agent).forward, {}
+        with suppress(NameError):
+            hints = get_type_hints(forward)
+        _, *parameters = inspect.signature(forward).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        required = [p.name for p in named if p.default is p.empty]
+        return {p.name: hints.get(p.name) for p in named}, required
+
+    def _taking(self, *kinds: type) -> list[str]:
+        return [
+            name
+            for name, hint in self._types.items()
+            if any(kind in (hint, *get_args(hint)) for kind in kinds)
+        ]
+
+    def say(self, message: UserMessage) -> Any:
+        if not self.run.turns:
+            self._input = input_for(message.text, self._texts, self._values)
+            self._events = self._earlier_events()
+        inputs = self._values | {self._input: message.text} | self._files(message.attachments)
+        history = {}
+        if self._history_input:
+            history[self._history_input] = self._sdk.History(messages=self._events)
+        elif self.run.history or (self.run.turns and not self._is_custom):
+            raise CannotTakeError(
+                "the module cannot see earlier messages. Give it a dspy.History input."
+            )
+        result = self.agent(**inputs | history)
+        if not isinstance(result, self._sdk.Prediction):
+            self._events += [inputs | {self._output_name(): result}]
+            return result
+        fields = dict(result.items())
+        if isinstance(fields.get("history"), self._sdk.History):
+            self._events = list(fields["history"].messages)
+        else:
+            self._events += [inputs | fields]
+        answer = {k: v for k, v in fields.items() if k not in self._NOT_THE_ANSWER} or fields
+        return next(iter(answer.values())) if len(answer) == 1 else answer
+
+    def _output_name(self) -> str:
+        """The field in which a history holds a reply."""
+        outputs = [name for p in self.agent.predictors() for name in p.signature.output_fields]
+        if "next_thought" in outputs:  # ReAct shows the model no other text of an earlier turn.
+            return "next_thought"
+        return str(outputs[-1]) if outputs else "answer"
+
+    def _earlier_events(self) -> list[dict[str, Any]]:
+        events: list[dict[str, Any]] = []
+        for earlier in self.run.history:
+            name = self._input if earlier.role == "user" else self._output_name()
+            if earlier.role == "user" or not events or name in events[-1]:
+                events.append({})
+            events[-1][name] = earlier.content
+        return events
+
+    def _files(self, attachments: Sequence[Attachment]) -> dict[str, Any]:
+        inputs: dict[str, Any] = {}
+        for file in attachments:
+            if file.is_image:
+                value = self._sdk.Image(url=file.data_url)
+            else:
+                value = self._sdk.File(file_data=file.data_url, filename=file.name)
+            for name in self._taking(type(value)):
+                if get_origin(self._types[name]) is list:
+                    inputs.setdefault(name, []).append(value)
+                    break
+                if inputs.setdefault(name, value) is value:
+                    break
+            else:
+                kind = type(value).__name__
+                raise CannotTakeError(f"the module has no free dspy.{kind} input for {file.name}")
+        return inputs
