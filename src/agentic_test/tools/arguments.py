@@ -42,12 +42,24 @@ def _injected_parameters(function: FunctionType) -> frozenset[str]:
     return frozenset(names)
 
 
+def _is_frameworks_keywords(use: ToolUse, name: str) -> bool:
+    """Whether this is a `**kwargs` into which the framework has put only its own context."""
+    if not (use.function and use.outer and use.outer.frameworks_tool is not None):
+        return False
+    parameter = inspect.signature(use.function).parameters.get(name)
+    if not (parameter and parameter.kind is parameter.VAR_KEYWORD and use.arguments[name]):
+        return False
+    is_asked = not use.outer.arguments.keys().isdisjoint(use.arguments[name])
+    injected = set(map(id, use.outer.injected))
+    return not is_asked and injected.issuperset(map(id, use.arguments[name].values()))
+
+
 def _counts(use: ToolUse, name: str) -> bool:
     value = use.arguments[name]
     if use.function and name in _injected_parameters(use.function):
         return name == "cls" and not isinstance(value, type)
     if isinstance(value, Mapping):
-        return True
+        return not _is_frameworks_keywords(use, name)
     is_log = value is sys.stdout or value is sys.stderr
     return not (is_log or is_connection(value.__class__) or is_settings(value.__class__))
 

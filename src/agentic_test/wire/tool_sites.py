@@ -341,6 +341,7 @@ class Framework:
             if site.arguments:
                 arguments = dict(site.arguments(frame) or {})
             use = ToolUse(name, arguments, call_id, tool=code, frameworks_tool=tool)
+            use.injected = [value for key, value in given.items() if key not in arguments]
             use.from_output = functools.partial(site.from_output, frame)
             use.is_refusal = functools.partial(_is_refusal, code)
             if site.state:
