@@ -17,6 +17,8 @@ FRAMEWORKS = {
     "pydantic-ai": ("with_pydantic_ai.py", ["pydantic_ai.models.openai"]),
     "langgraph": ("with_langgraph.py", ["langchain_openai", "langgraph.prebuilt"]),
     "openai-agents": ("with_openai_agents.py", ["agents"]),
+    "agno": ("with_agno.py", ["agno.agent", "agno.models.openai"]),
+    "code": ("in_code.py", []),
 }
 # With `recorded-` in front, the tool is in the setting `tools`, and with `run-` in `run_tools`.
 TOOLS = ["sync", "async", "concurrent", "raising", "slow", "stateful", "service"]
@@ -27,6 +29,8 @@ EXTRAS = [
     "repeats",  # Two attempts at each case.
     "dataset",  # The cases are rows, and the banned words are a list as pandas writes it.
     "lenient",  # The gate's bound lets every case fail.
+    "approval",  # Each case waits for a person before it asks the model.
+    "image",  # Each case sends an image, which changes with the prompt.
     "mcp",
     "shared",  # Embeddings, in a shared file.
     "mask",  # One test has the date in its question, and a mask in its marker.
@@ -180,7 +184,7 @@ class Project:
         return "".join(f"{name} = {value!r}\n" for name, value in values.items())
 
     def _settings(self):
-        module = "tools:" * (self.framework == "loop")
+        module = "tools:" * (self.framework in ("loop", "code"))
         chosen = {"tools": self.recorded_tools, "run_tools": self.run_tools}
         settings = {key: [f"{module}{tool}_tool" for tool in chosen[key]] for key in chosen}
         if "mcp" in self.parts:
@@ -203,10 +207,25 @@ class Project:
             files[f"evals/{folder}.csv"] = "title,topic,banned\n" + "".join(lines)
             rows, common["dataset"] = [("{{title}}", "{{topic}}", "{{banned}}")], f"{folder}.csv"
         cases = [
-            {"name": name, "message": message, "expect": {"not_contains": banned}} | common
-            for name, message, banned in rows
+            {"name": name, "messages": self._messages(text), "expect": {"not_contains": banned}}
+            | common
+            for name, text, banned in rows
         ]
-        return files | {self.path_of(folder): json.dumps({"tests": cases}, indent=1)}
+        document = {"tests": cases}
+        if tools := self.recorded_tools + self.run_tools:
+            # However the model asks for them, these runs must count, live and in replay.
+            ran = [{"name": f"{tool}_tool", "ran": True} for tool in tools]
+            document["defaults"] = {"expect": {"called_tool": ran}}
+        files["evals/photo.gif"] = "GIF89a" + self._wording("prompt") * 60
+        return files | {self.path_of(folder): json.dumps(document, indent=1)}
+
+    def _messages(self, text):
+        first = {"text": text}
+        if "image" in self.parts:
+            first["images"] = ["photo.gif"]
+        if "approval" in self.parts:
+            return [first | {"expect": {"status": "paused"}}, {"approve": True}]
+        return [first]
 
     def _fixture(self, scope, folder):
         if scope not in self.scopes:

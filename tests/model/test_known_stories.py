@@ -89,6 +89,11 @@ def test_branches_of_evals_touch_nothing(play):
     play("evals session secret recorded-service", Run("auto"), *branches)
 
 
+def test_an_agent_that_acts_in_code_after_an_approval_and_reads_an_image(play):
+    parts = "evals dataset code approval image recorded-service recorded-raising"
+    play(parts, Run("auto"), Edit("prompt"), Run("update"), Branch("sweep", "route"))
+
+
 def test_a_sweep_under_pytest_touches_nothing(play):
     play("module secret recorded-service", Run("auto"), Branch("sweep", "route"))
 

@@ -26,7 +26,7 @@ from model.world import (
 
 (PLUGIN,) = {entry.module for entry in entry_points(group="pytest11", name="agentic_test")}
 # Sources are written from the project's description, so git has only the recordings to merge.
-GIT_IGNORES = ".agentic-test/\n*.py\n*.yaml\n*.csv\n*.toml\n"
+GIT_IGNORES = ".agentic-test/\n*.py\n*.yaml\n*.csv\n*.gif\n*.toml\n"
 
 
 @dataclass(frozen=True)

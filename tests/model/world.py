@@ -130,7 +130,9 @@ class World(ThreadingHTTPServer):
         request = _meaning(body["messages"])
         topic = re.search(r"About (\S+):", request)[1]
         turn = sum(message["role"] == "assistant" for message in body["messages"])
-        plan = _plan([tool["function"]["name"] for tool in body.get("tools") or []])
+        offered = [tool["function"]["name"] for tool in body.get("tools") or []]
+        in_prompt = "".join(re.findall(r"Functions: \[(.*?)\]", request)).split()
+        plan = _plan(offered + in_prompt)
         last = turn >= len(plan)
         wrong = False
         match self._trouble:
@@ -149,6 +151,11 @@ class World(ThreadingHTTPServer):
             return 200, _completion({"content": " ".join(words + [WRONG] * sample.wrong)}, "stop")
         # A second turn repeats the arguments of the first, which a stateful tool notices.
         note = re.search(r"note-s\d+", f"{request} note-s{sample.number}")[0]
+        if in_prompt:
+            lines = [
+                f"{name}({note + suffix!r})  # s{sample.number}" for name, suffix in plan[turn]
+            ]
+            return 200, _completion({"content": "\n".join(lines)}, "stop")
         calls = [
             {
                 "id": f"call-s{sample.number}-{place}",

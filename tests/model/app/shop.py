@@ -13,6 +13,8 @@ import tools
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
+from agentic_test import AgentResult
+
 PAGES = {title: f"The page on {title}. " * 12 for title in ("credit", "faults", "loans", "taxes")}
 briefing = ""
 
@@ -96,5 +98,10 @@ def set_up_evals():
     briefing = ask("session/set-up")
 
 
-def answer_case(message):
-    return ask(message, briefing)
+def answer_case(message, attachments=(), approve=None, waits_for=()):
+    if approve:
+        return ask(**waits_for[0])
+    context = " ".join([briefing, *(image.data_url for image in attachments)])
+    if "approval" in choices.PARTS:
+        return AgentResult(status="paused", waits_for=[{"topic": message, "context": context}])
+    return ask(message, context)
