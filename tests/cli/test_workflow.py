@@ -44,6 +44,7 @@ def run_step(step, **variables):
         ({}, None),
         ({"requirements.txt": "", "requirements/dev.txt": ""},
          "python -m pip install -r requirements.txt -r requirements/dev.txt"),
+        ({"setup.py": ""}, "python -m pip install -e ."),
         ({"pyproject.toml": PROJECT}, "python -m pip install a>=1 b"),
         ({"pyproject.toml": PROJECT + "[build-system]\n[dependency-groups]\ndev = []"},
          "python -m pip install --group=dev -e .[test]"),
