@@ -18,14 +18,16 @@ from agentic_test.dialects.json_access import Json, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
+from agentic_test.evals.checks.check import is_ban
 from agentic_test.evals.checks.tools import CalledTool, ToolSequence, UsedTool
 from agentic_test.evals.execution.attempt import Attempt
 from agentic_test.evals.files.building import CaseBuilder, agent_settings
 from agentic_test.evals.files.finding import REVIEW, eval_folders, find_files
-from agentic_test.evals.files.layouts import NodeAssertion, ShortTest, UserStep
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.source import Source
+from agentic_test.evals.files.steps import Message, NodeAssertion
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
+from agentic_test.evals.messages import text_of_said
 from agentic_test.fakes.chat import FakeChatModel
 from agentic_test.files import save_text, shown
 from agentic_test.project.settings import Project
@@ -76,8 +78,9 @@ def covered_by(case: FileCase, tools: Sequence[str]) -> Iterator[str]:
                 yield f"no-answer:{name}"
             elif (answer.status or 0) >= 400:
                 yield f"error:{name}"
-    checks = case.checks if isinstance(case.spec, ShortTest) else case.spec.steps
-    for check in checks:
+    for check in (*case.checks, *case.spec.steps):
+        if is_ban(check):
+            continue
         if isinstance(check, CalledTool) and check.times != 0:
             yield f"tool:{check.name}"
         elif isinstance(check, NodeAssertion) and (check.operator, check.count) != ("eq", 0):
@@ -129,9 +132,7 @@ Reply with one JSON object and nothing else:
 
 
 def _messages(case: FileCase) -> list[str]:
-    if isinstance(case.spec, ShortTest):
-        return case.spec.said
-    return [step.text for step in case.spec.steps if isinstance(step, UserStep)]
+    return [text_of_said(step.said) for step in case.spec.steps if isinstance(step, Message)]
 
 
 def _words(message: str) -> list[str]:
@@ -285,7 +286,7 @@ class Review:
         nodes = self._project.settings.nodes
         by_function = {(n.target or "").rpartition(":")[2]: name for name, n in nodes.items()}
         mocks: Json = {}
-        for call in trace.tool_calls:
+        for call in _outer_calls(trace):
             name = call.name if call.name in nodes else by_function.get(call.name, call.name)
             if name in nodes and nodes[name].type == "webhook":
                 continue
@@ -336,10 +337,16 @@ def _as_file(document: Json) -> str:
     return json.dumps(document, ensure_ascii=False, indent=2) + "\n"
 
 
+def _outer_calls(trace: Trace) -> list[ToolCall]:
+    """A case mocks these, so the tools that they called do not run."""
+    return [call for call in trace.tool_calls if not call.is_nested]
+
+
 def _as_it_went(trace: Trace) -> Json:
     """The checks that hold as long as an agent calls the same tools."""
-    expect: Json = {"max_steps": trace.steps, "tool_sequence": [c.name for c in trace.tool_calls]}
-    if readable := [call for call in trace.tool_calls if isinstance(call.arguments, dict)]:
+    calls = _outer_calls(trace)
+    expect: Json = {"max_steps": trace.steps, "tool_sequence": [call.name for call in calls]}
+    if readable := [call for call in calls if isinstance(call.arguments, dict)]:
         expect["called_tool"] = [{"name": call.name, "where": call.arguments} for call in readable]
     return expect
 
