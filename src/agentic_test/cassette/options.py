@@ -19,7 +19,7 @@ from agentic_test.wire.known_traffic import is_download
 from agentic_test.wire.messages import Request
 
 if TYPE_CHECKING:
-    from jsonpath import CompoundJSONPath, JSONPath
+    from jsonpath_rfc9535 import JSONPathQuery
 
 Mask = str | re.Pattern[str]
 
@@ -47,7 +47,7 @@ class Options(NamedTuple):
     resolved_mode: ResolvedMode
     redact: RedactFunction | None = None
     masks: tuple[re.Pattern[str], ...] = ()
-    ignore: "tuple[JSONPath | CompoundJSONPath, ...]" = ()
+    ignore: "tuple[JSONPathQuery, ...]" = ()
     include: tuple[str, ...] = ()
     placeholder_env: tuple[str, ...] = ()
     block_network: bool | Literal["all"] = True
@@ -114,18 +114,17 @@ def _mask(mask: Mask) -> re.Pattern[str]:
         raise SettingsError(f"mask: {mask!r} is not a regular expression: {error}") from None
 
 
-def _json_path(path: str) -> "JSONPath | CompoundJSONPath":
-    import jsonpath
+def _json_path(path: str) -> "JSONPathQuery":
+    from agentic_test.json_paths import compile_path
 
+    if path.strip() in ("", "$"):
+        raise SettingsError(f"ignore: {path!r} is the whole request. Name a field, as in $.user.")
     try:
-        compiled = jsonpath.compile(path)
-    except jsonpath.JSONPathError as error:
+        return compile_path(path)
+    except ValueError as error:
         raise SettingsError(
             f"ignore: {path!r} is not a JSONPath, such as $.user: {error}"
         ) from None
-    if path.strip() in ("", "$"):
-        raise SettingsError(f"ignore: {path!r} is the whole request. Name a field, as in $.user.")
-    return compiled
 
 
 def _tools(value: Any) -> tuple[str, ...]:

@@ -106,7 +106,7 @@ def test_only_a_stale_replay_imports_late_and_only_to_explain_the_miss(server):
     assert run("--mode=live") == ({"passed"}, set())
     assert run("--mode=record") == ({"passed"}, set())
     replace_in("bot.py", "Be brief.", "Be kind.")
-    assert run() == ({"stale"}, {"deepdiff", "jsonpath"})
+    assert run() == ({"stale"}, {"deepdiff", "jsonpath_rfc9535"})
     assert run("--mode=update") == ({"passed"}, set())
 
 

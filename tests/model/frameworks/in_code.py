@@ -1,4 +1,4 @@
-"""An agent that acts in code. Its tools are only in its prompt, and their results go back as text."""
+"""An agent that acts in code. Its tools are only in its prompt, and results go back as text."""
 
 import ast
 import inspect

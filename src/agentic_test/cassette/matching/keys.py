@@ -204,7 +204,7 @@ class Matcher:
         value = request.body.value
         for path in self._ignore:
             if isinstance(value, dict | list):
-                for parts in [match.parts for match in path.finditer(value)]:
+                for parts in [match.location for match in path.finditer(value)]:
                     value = _without(value, parts)
         if not isinstance(value, dict):
             return {"": value}

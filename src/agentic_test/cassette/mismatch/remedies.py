@@ -8,14 +8,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jsonpath
-
 from agentic_test import masks
 from agentic_test.cassette.interactions import AnyRequest
 from agentic_test.cassette.matching.keys import MASKED, Matcher
 from agentic_test.cassette.matching.tolerant import fits
 from agentic_test.cassette.mismatch.differences import Change, json_path, value_at
 from agentic_test.cassette.options import Options
+from agentic_test.json_paths import compile_path
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.redactor import Redactor
 
@@ -196,7 +195,7 @@ def mask_advice(
     needed = _Search(pairs, unchanged).run()
     options = matcher.options._replace(
         masks=(*matcher.options.masks, *needed),
-        ignore=(*matcher.options.ignore, *map(jsonpath.compile, paths)),
+        ignore=(*matcher.options.ignore, *map(compile_path, paths)),
     )
     keys = map(Matcher(options).key_of_meaning, (recorded, actual))
     if not (needed or paths) or not fits(*keys):

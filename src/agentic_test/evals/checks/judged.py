@@ -174,7 +174,7 @@ class Judged(AsksJudge, OnReplies):
     def _libraries(self) -> Iterable[str]:
         yield from super()._libraries()
         if isinstance(self.about, Address):
-            yield "jsonpath"
+            yield "agentic_test.json_paths"
 
     def _text(self, run: AgentRun) -> str:
         if not isinstance(self.about, Address):

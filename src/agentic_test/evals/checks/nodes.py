@@ -89,21 +89,21 @@ def _that_ran(run: AgentRun) -> str:
 
 def path_steps(path: str) -> list[str]:
     """`result.items[0].title` as one JSONPath for each step. Raises ValueError."""
-    import jsonpath
+    from agentic_test.json_paths import compile_path
 
     bare = path.removeprefix("$")
     steps = [s if s[0] == "[" else f"[{json.dumps(s)}]" for s in _SEGMENT.findall(bare)]
     try:
         if _SEGMENT.sub("", bare).strip(".") or ".." in bare or "*" in bare:
-            raise jsonpath.JSONPathError("it must lead to one value")
-        jsonpath.compile("$" + "".join(steps))
-    except jsonpath.JSONPathError:
+            raise ValueError("it must lead to one value")
+        compile_path("$" + "".join(steps))
+    except ValueError:
         raise ValueError(f'"{path}" is not a path such as result.items[0].title.') from None
     return steps
 
 
 def _follow(value: Any, path: str) -> Any:
-    import jsonpath
+    from agentic_test.json_paths import compile_path
 
     reached = "$"
     for step in path_steps(path):
@@ -111,7 +111,7 @@ def _follow(value: Any, path: str) -> Any:
             value = parsed
         if isinstance(value, list) and step[2:-2].isdecimal() and step[1] == '"':
             step = f"[{step[2:-2]}]"
-        found = jsonpath.findall(f"${step}", value) if isinstance(value, dict | list) else []
+        found = compile_path(step).find(value).values()
         if not found:
             there = f"a list of {len(value)}" if isinstance(value, list) else quoted(value)
             if isinstance(value, dict):
@@ -228,7 +228,7 @@ class NodeValue(Check):
         return f"{self.address} {_WORDS[self.how]} {quoted(self.value)}"
 
     def _libraries(self) -> Iterable[str]:
-        return ["jsonpath"]
+        return ["agentic_test.json_paths"]
 
     def examine(self, run: AgentRun) -> Finding:
         try:

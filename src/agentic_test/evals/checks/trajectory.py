@@ -71,11 +71,11 @@ def _as_alternatives(value: Any) -> Any:
 
 
 def _json_path(path: str) -> str:
-    import jsonpath
+    from agentic_test.json_paths import compile_path
 
     try:
-        jsonpath.compile(path)
-    except jsonpath.JSONPathError:
+        compile_path(path)
+    except ValueError:
         raise ValueError(f'"{path}" is not a path, such as filter.since or $..id.') from None
     if not path.strip("$.[*] "):
         raise ValueError(f'"{path}" would ignore all arguments. Write arguments: ignore instead.')
@@ -177,16 +177,16 @@ class Trajectory(Measure, Search):
     def _without_ignored(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if not self.ignore:
             return arguments
-        import jsonpath  # Checking the paths has imported it.
+        from agentic_test.json_paths import compile_path
 
         arguments = copy.deepcopy(arguments)
         for path in self.ignore:
-            for match in list(jsonpath.finditer(path, arguments)):
-                holder: Any = match.parent and match.parent.obj
+            for match in compile_path(path).find(arguments):
+                holder: Any = match.parent and match.parent.value
                 if isinstance(holder, dict):
-                    holder.pop(match.parts[-1], None)
+                    holder.pop(match.location[-1], None)
                 elif isinstance(holder, list):
-                    holder[int(match.parts[-1])] = None
+                    holder[int(match.location[-1])] = None
         return arguments
 
     def _is_like(self, run: AgentRun, expected: ExpectedCall, call: ToolCall, number: int) -> bool:

@@ -33,7 +33,7 @@ ON_DEMAND = frozenset(
         "h11",
         "httpx",
         "json_repair",
-        "jsonpath",
+        "agentic_test.json_paths",
         "jsonschema",
     )
 )
