@@ -13,12 +13,19 @@ from pathlib import Path
 from support.code_model import code_model
 from support.environment import DUMMY_KEYS, OFFLINE, base_urls
 from support.loopback import Loopback
+from support.pausing_agents import refund_model
+from support.receipts import PRICES, receipt, receipts_model
 from support.scripted import shop_model, support_model
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 # The examples that are projects with eval files, each with the model that answers it.
-PROJECTS = {"shop": shop_model, "code_agent": code_model}
+PROJECTS = {
+    "shop": shop_model,
+    "code_agent": code_model,
+    "approval": refund_model,
+    "receipts": receipts_model,
+}
 
 
 def run(model, *command, cwd=ROOT):
@@ -48,6 +55,9 @@ def record_tests():
 
 def record_project(name):
     model, folder = PROJECTS[name], EXAMPLES / name
+    if name == "receipts":
+        for title, prices in PRICES.items():
+            (folder / "evals" / "photos" / f"{title}.png").write_bytes(receipt(*prices))
     shutil.rmtree(folder / "cassettes", ignore_errors=True)
     run(model, "agentic_test", "run", "--format", "text", cwd=folder)
 

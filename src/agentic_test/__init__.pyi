@@ -47,6 +47,8 @@ from .errors import TrialStoppedError as TrialStoppedError
 from .evals.agent_run import AgentRun as AgentRun
 from .evals.agent_run import Turn as Turn
 from .evals.agents.conversation import AgentResult as AgentResult
+from .evals.attachments import Attachment as Attachment
+from .evals.budget import Budget as Budget
 from .evals.cases import EvalCase as EvalCase
 from .evals.checks.catalogue import EvalCheck as EvalCheck
 from .evals.checks.catalogue import require as require
@@ -54,7 +56,6 @@ from .evals.checks.check import Check as Check
 from .evals.checks.check import Finding as Finding
 from .evals.checks.check import NoEvidence as NoEvidence
 from .evals.datasets.examples import load_cases as load_cases
-from .evals.execution.monitor import Budget as Budget
 from .evals.judging.judge import Judge as Judge
 from .evals.judging.judge import Verdict as Verdict
 from .evals.results.gate import Bounds as Bounds

@@ -10,7 +10,8 @@ from support.command import write
 from agentic_test import EvalCheck, EvalSuite, load_cases
 from agentic_test.errors import InputError
 from agentic_test.evals import attachments
-from agentic_test.evals.messages import Approval, Attachment, Resume, read_said, text_of_said
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import Approval, Resume, read_said, text_of_said
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 CHECKS = [EvalCheck.succeeded()]

@@ -1,12 +1,9 @@
-"""examples/approval records, replays and gates. Run this file to record its takes again."""
+"""examples/approval records, replays and gates."""
 
-import os
 import shutil
 
 import pytest
 from support.command import ROOT, command, replace_in, report
-from support.environment import DUMMY_KEYS, OFFLINE, base_urls
-from support.loopback import Loopback
 from support.pausing_agents import refund_model
 
 pytestmark = pytest.mark.slow
@@ -55,11 +52,3 @@ def test_frozen_tools_still_refuse_a_tool_that_would_run_for_real(server, keys):
     done = command("run", "--frozen-tools", "--filter", "approved")
     assert (done.returncode, "would run for real" in done.stderr) == (2, True), done.stderr
     assert not server.requests
-
-
-if __name__ == "__main__":
-    os.chdir(EXAMPLE)
-    shutil.rmtree("cassettes", ignore_errors=True)
-    with Loopback(refund_model) as scripted:
-        variables = OFFLINE | DUMMY_KEYS | base_urls(scripted.url)
-        print(command("run", "--mode", "record", "--format", "text", **variables).stdout)

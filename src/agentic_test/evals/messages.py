@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from agentic_test.evals.attachments import Attachment as Attachment
-from agentic_test.evals.attachments import path_in_project
+from agentic_test.evals.attachments import Attachment, path_in_project
 from agentic_test.validation_messages import did_you_mean
 
 _MESSAGE_KEYS = ("text", "images", "files")

@@ -197,9 +197,13 @@ class _Accounts:
                 return call.step, numbers[id(call)]
         return self._step[run], len(numbers)
 
-    def calls(self) -> list[Placed]:
+    def calls(self, is_observed: Callable[[ToolCall], bool]) -> list[Placed]:
         retried = self._retried()
         self._pair_asked(retried)
+        for run, call in self._call_of.items():
+            if call.ran and not call.has_result and is_observed(call):
+                own = self._own_call(run)
+                call.result, call.is_error = own.result, own.is_error
         tools = [run for run in self._runs if run.is_tool and run not in retried]
         same = self._wrappers(tools)
         numbers = {id(call): number for number, call in enumerate(self._asked)}
@@ -228,10 +232,14 @@ def _around(run: Run) -> Iterator[Run]:
 
 
 def account_for(
-    log: ToolLog, asked: Sequence[ToolCall], step_of: Callable[[int], int]
+    log: ToolLog,
+    asked: Sequence[ToolCall],
+    step_of: Callable[[int], int],
+    is_observed: Callable[[ToolCall], bool] = lambda _: False,
 ) -> list[Placed]:
     """Set `ran` on the model's calls, and return them in order with the runs that they leave.
 
-    `step_of` turns a run's `after` into the number of steps before it.
+    `step_of` turns a run's `after` into the number of steps before it. `is_observed` says whether
+    the model got a call's result as text, as in smolagents. The run then gives the result.
     """
-    return _Accounts(log, asked, step_of).calls()
+    return _Accounts(log, asked, step_of).calls(is_observed)

@@ -239,7 +239,11 @@ class Trace:
             return [Placed(tool, -1) for tool in asked]
         from agentic_test.trace.accounting import account_for
 
-        return account_for(self._tool_log, asked, partial(bisect_left, read.positions))
+        def is_observed(call: ToolCall) -> bool:
+            following = read.calls[call.step : call.step + 1]
+            return any("Observation:" in m.text for one in following for m in one.messages[-1:])
+
+        return account_for(self._tool_log, asked, partial(bisect_left, read.positions), is_observed)
 
     @property
     def calls(self) -> list[ModelCall]:
@@ -283,9 +287,13 @@ class Trace:
 
     @property
     def answer(self) -> str | None:
-        """The text of the last reply without its reasoning, or None if no model replied."""
+        """The last reply without its reasoning or a framework's markup. None if it is unknown."""
         calls = self.calls
-        return without_reasoning(calls[-1].text) if calls and calls[-1].has_content else None
+        if not (calls and (last := calls[-1]).has_content):
+            return None
+        from agentic_test.trace.final_answer import final_answer
+
+        return final_answer(without_reasoning(last.text), last.tool_calls, last.messages)
 
     @property
     def unreadable_calls(self) -> list[str]:

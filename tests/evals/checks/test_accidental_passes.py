@@ -29,7 +29,7 @@ from agentic_test.evals.checks.equality import LENIENT, STRICT
 from agentic_test.evals.checks.nodes import Address, NodeCount, NodeValue
 from agentic_test.evals.execution.transcript import RawTurn, TurnWriter
 from agentic_test.evals.files.expectations import BUILT_IN_CHECKS, expect_model, expected
-from agentic_test.evals.files.layouts import NodeAssertion
+from agentic_test.evals.files.steps import NodeAssertion
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.importers.calls import LoggedCall, conversation_of
 

@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 from agentic_test.errors import AgenticTestError
 from agentic_test.evals.agent_run import AgentRun, Status
-from agentic_test.evals.messages import Answer, Attachment, Said, UserMessage
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import Answer, Said, UserMessage
 from agentic_test.redaction.messages import excerpt, safe_to_show
 from agentic_test.trace.nodes import plain
 from agentic_test.wire.jsontext import compact

@@ -12,7 +12,8 @@ from agentic_test.evals.agents.conversation import (
 )
 from agentic_test.evals.agents.copies import of_class, own_copy
 from agentic_test.evals.agents.inputs import input_for, named_values
-from agentic_test.evals.messages import Attachment, UserMessage
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import UserMessage
 
 
 class DSPy(Conversation):

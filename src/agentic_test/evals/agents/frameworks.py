@@ -23,7 +23,8 @@ from agentic_test.evals.agents.conversation import (
 )
 from agentic_test.evals.agents.copies import of_class, own_copy
 from agentic_test.evals.agents.inputs import input_for, named_values
-from agentic_test.evals.messages import Answer, Approval, Attachment, UserMessage
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import Answer, Approval, UserMessage
 
 # Each attempt has a store of its own. A random id could reach a prompt, and make its take stale.
 _SESSION = "eval"

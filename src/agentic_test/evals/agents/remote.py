@@ -12,7 +12,8 @@ from typing import Any, get_args
 from agentic_test.errors import AgenticTestError
 from agentic_test.evals.agent_run import AgentRun, Status
 from agentic_test.evals.agents.conversation import AgentResult, Conversation, history_of
-from agentic_test.evals.messages import Answer, Approval, Attachment, Said, UserMessage
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import Answer, Approval, Said, UserMessage
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import excerpt
 from agentic_test.trace.nodes import plain

@@ -14,7 +14,8 @@ from agentic_test.evals.agents.conversation import (
     history_of,
     why_paused,
 )
-from agentic_test.evals.messages import Answer, Approval, Attachment, Resume, UserMessage
+from agentic_test.evals.attachments import Attachment
+from agentic_test.evals.messages import Answer, Approval, Resume, UserMessage
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _DENIED = "The tool call was denied."

@@ -9,7 +9,7 @@ from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, NoPriceError, TrialStoppedError
-from agentic_test.evals.budget import Budget as Budget
+from agentic_test.evals.budget import Budget
 from agentic_test.evals.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.redaction.values import Secrets

@@ -10,8 +10,8 @@ from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.kinds import check_agent
 from agentic_test.evals.agents.remote import CommandAgent
 from agentic_test.evals.agents.simulated_user import SimulatedUser
+from agentic_test.evals.budget import Budget
 from agentic_test.evals.cases import EvalCase, Step
-from agentic_test.evals.execution.monitor import Budget
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.planner import PlannedCase, Planner
 from agentic_test.evals.execution.variants import Variant

@@ -43,11 +43,10 @@ from agentic_test.evals.files.steps import (
     SimulatedUserStep,
     Simulation,
     Texts,
+    UserStep,
     any_key,
     text_or,
 )
-from agentic_test.evals.files.steps import NodeAssertion as NodeAssertion
-from agentic_test.evals.files.steps import UserStep as UserStep
 from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10
