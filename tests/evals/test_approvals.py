@@ -255,3 +255,13 @@ def crash(*_):
 def test_how_a_simulated_user_ends(agent, user, options, outcome, reason):
     trial = simulated(agent, user, **options)
     assert (trial.outcome, reason in trial.checks[0].reason) == (outcome, True), trial.checks[0]
+
+
+def test_an_answer_that_finds_no_pause_does_not_hide_the_failed_checks():
+    from agents import function_tool
+
+    ungated = pausing_agents.openai_agents(tools=[function_tool(pausing_agents.refund)])
+    trial = play(ungated, {"text": "Refund 1042", "expect": [OK, NOT_RUN]}, YES)
+    no_pause, failed = "\n".join(trial.reasons).splitlines()
+    assert "did not wait for a person" in no_pause
+    assert failed == f"Before that, a check failed: {trial.checks[1].reason}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack
 
 from agentic_test.branching.faulted_tests import HAZARDS, SilentHazard
 from agentic_test.evals.agents.simulated_user import SimulatedUser
@@ -11,7 +11,7 @@ from agentic_test.evals.budget import Budget
 from agentic_test.evals.checks.check import Check, weight_of
 from agentic_test.evals.judging.configured import configured_model
 from agentic_test.evals.judging.models import LanguageModel
-from agentic_test.evals.messages import Answer, EarlierMessage, Said, read_said
+from agentic_test.evals.messages import Answer, EarlierMessage, Said, read_history, read_said
 from agentic_test.tools.mock_schema import Mock
 from agentic_test.tools.mocking import read_mocks
 
@@ -89,7 +89,10 @@ class EvalCase:
             raise ValueError("A case needs a name: it names the case's takes.")
         steps = [read for step in self.steps for read in self._read_step(step)]
         object.__setattr__(self, "steps", tuple(steps))
-        object.__setattr__(self, "history", self.earlier_messages)
+        try:
+            object.__setattr__(self, "history", read_history(self.history))
+        except ValueError as error:
+            raise ValueError(f'The history of the case "{self.name}" {error}') from None
         if not isinstance(self.budget, Budget | None):
             raise TypeError(f'The budget of the case "{self.name}" must be a Budget(...).')
         if not self.steps or isinstance(self.steps[0], Check | Answer):
@@ -141,22 +144,8 @@ class EvalCase:
 
     @property
     def earlier_messages(self) -> tuple[EarlierMessage, ...]:
-        """The messages of `history`. Raises ValueError if one is something else."""
-        messages = []
-        for given in self.history:
-            match given:
-                case EarlierMessage():
-                    messages.append(given)
-                case {"role": "user" | "assistant", "content": str(content)} if (
-                    content.strip() and len(given) == 2
-                ):
-                    messages.append(EarlierMessage(cast(Any, given["role"]), content))
-                case _:
-                    raise ValueError(
-                        f'The history of the case "{self.name}" holds {given!r:.80}. It is a list '
-                        'of {"role": "user" or "assistant", "content": TEXT}.'
-                    )
-        return tuple(messages)
+        """The messages of `history`."""
+        return read_history(self.history)
 
     @classmethod
     def text(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +10,9 @@ from typing import Any, Literal
 from agentic_test.evals.attachments import Attachment, path_in_project
 from agentic_test.validation_messages import did_you_mean
 
-_MESSAGE_KEYS = ("text", "images", "files")
-_ANSWER_KEYS = ("approve", "resume")
+FILE_KEYS = ("images", "files")
+MESSAGE_KEYS = ("text", *FILE_KEYS)
+ANSWER_KEYS = ("approve", "resume")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +87,7 @@ def read_said(value: Any, folder: Path) -> Said:
         return value
     if isinstance(value, str):
         return UserMessage(value)
-    known = (*_MESSAGE_KEYS, *_ANSWER_KEYS)
+    known = (*MESSAGE_KEYS, *ANSWER_KEYS)
     if not isinstance(value, Mapping):
         raise ValueError(
             f"a message must be a text or a mapping with {', '.join(known)}, and not of the type "
@@ -96,17 +97,32 @@ def read_said(value: Any, folder: Path) -> Said:
         if key not in known:
             hint = did_you_mean(str(key), known) or f" The keys are: {', '.join(known)}."
             raise ValueError(f'a message has no key "{key}".{hint}')
-    if any(key in value for key in _ANSWER_KEYS):
+    if any(key in value for key in ANSWER_KEYS):
         return _answer(value)
     text = "" if value.get("text") is None else value["text"]
     if not isinstance(text, str):
         raise ValueError('"text" must be a text. Put it in quotes.')
-    attached = [
-        one for key in ("images", "files") for one in _attachments(key, value.get(key), folder)
-    ]
+    attached = [one for key in FILE_KEYS for one in _attachments(key, value.get(key), folder)]
     if not (text.strip() or attached):
         raise ValueError("a message needs a text, an image or a file.")
     return UserMessage(text, tuple(attached))
+
+
+def read_history(messages: Iterable[Any]) -> tuple[EarlierMessage, ...]:
+    """Read the messages that a case starts from. Raises ValueError."""
+    return tuple(map(_earlier_message, messages))
+
+
+def _earlier_message(given: Any) -> EarlierMessage:
+    match given:
+        case EarlierMessage():
+            return given
+        case {"role": "user" | "assistant" as role, "content": str(content), **more}:
+            if content.strip() and not more:
+                return EarlierMessage(role, content)
+    raise ValueError(
+        f'holds {given!r:.80}. It is a list of {{"role": "user" or "assistant", "content": TEXT}}.'
+    )
 
 
 def text_of_said(said: Said) -> str:

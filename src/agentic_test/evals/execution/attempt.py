@@ -46,7 +46,7 @@ from agentic_test.evals.execution.take_rules import cause_of, without_agent_as_t
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
-from agentic_test.evals.messages import Said, read_said, text_of_said
+from agentic_test.evals.messages import Said, read_history, read_said, text_of_said
 from agentic_test.evals.results.records import (
     CheckResult,
     ErrorKind,
@@ -113,7 +113,7 @@ class Attempt:
         self.run = AgentRun(self.monitor.trace, _context=self._context)
         self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
         self.run.reference, self.run.tags = case.reference, tuple(case.tags)
-        self.run.history = case.earlier_messages
+        self.run.history = read_history(case.history)
         self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
         self._take: Take | None = None
         self._conversation: Conversation | None = None
@@ -320,7 +320,11 @@ class Attempt:
             self._unreachable = self.run.error = str(error)
             return
         if isinstance(error, CannotTakeError):
-            self._not_taken = self.run.error = str(error)
+            self.run.error = str(error)
+            # An error is shown in place of the checks, and one of these may be the real news.
+            failed = [c.reason for c in self._checks if c.weight and not c.passed]
+            before = [f"Before that, a check failed: {reason}" for reason in failed]
+            self._not_taken = "\n".join([str(error), *before])
             return
         if isinstance(error, asyncio.CancelledError):
             self.run.error = "it was cancelled"
