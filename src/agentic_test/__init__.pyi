@@ -55,7 +55,7 @@ from .evals.checks.catalogue import require as require
 from .evals.checks.check import Check as Check
 from .evals.checks.check import Finding as Finding
 from .evals.checks.check import NoEvidence as NoEvidence
-from .evals.datasets.examples import load_cases as load_cases
+from .evals.datasets.cases import load_cases as load_cases
 from .evals.judging.judge import Judge as Judge
 from .evals.judging.judge import Verdict as Verdict
 from .evals.results.gate import Bounds as Bounds

@@ -237,7 +237,8 @@ class Settings(Table):
     )
     evals: Texts = Field(
         default=["evals"],
-        description="The folders of eval files. `resolido-tests` is searched too if it exists.",
+        description="The folders of eval files. A folder named `resolido-tests` is searched too, "
+        "so that a suite which is kept there needs no setting.",
     )
     cassettes: str = Field(
         default="cassettes", description="The folder for the recordings of eval files."

@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from functools import cache
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -182,12 +183,15 @@ A = {"contains": "a"}
         ({"not": {}}, "checks nothing", True),
         ({"not": [A]}, "dictionary", True),
         ({"not": {"contain": "a"}}, "not.contain", True),
-        ({"not": A | {"required": True}}, "belongs to the check inside", True),
+        ({"not": A | {"required": True}}, "among the arguments of one check", True),
+        (A | {"required": True}, "among the arguments of one check", True),
+        ({"waits_for": {}}, 'or a "question"', True),
+        ({"waits_for": True}, "valid string", True),
         ({"any_of": A}, "takes a list", True),
         ({"any_of": [A]}, "two alternatives", True),
         ({"any_of": [A, {}]}, "checks nothing", True),
         ({"any_of": {"checks": [A, A], "wieght": 1}}, 'mean "weight"', True),
-        ({"contains": {"text": "a", "required": "yes"}}, "true or false", True),
+        ({"contains": {"text": "a", "required": "yes"}}, "valid boolean", True),
         ({"answer_contains": {"text": "a", "replies": "all"}}, "'each'", True),
         ({"answer_has": {}}, "at least 1", True),
         ({"answer_has": {"a": 1, "required": True}}, 'under "subset"', False),
@@ -241,13 +245,48 @@ def test_a_ban_on_every_reply_sees_earlier_turns_and_text_beside_a_tool_call(tra
         require(trace, EvalCheck.contains("swordfish"))
 
 
-def test_silence_is_no_reply_and_a_pause_is_no_evidence():
+def test_silence_is_no_reply():
     assert outcome(EvalCheck.answer_contains("a", replies="each"), run_of(None)) is None
     assert outcome(EvalCheck.answer_contains("a", replies="some"), run_of(None)) is False
-    paused = AgentRun(Trace(), [Turn("q", None, "paused", waits_for=({"tool": "pay"}, "Sure?"))])
-    assert outcome(EvalCheck.not_contains("a"), paused) is None
-    waits = [outcome(EvalCheck.waits_for(text), paused) for text in ("pay", "Sure", "pa")]
-    assert waits == [True, True, False]
+
+
+def paused(*waits_for, trace=None):
+    return AgentRun(trace or Trace(), [Turn("q", None, "paused", waits_for=waits_for)])
+
+
+BOOK = {"tool": "book", "arguments": {"hotel": "Ritz"}, "question": {"ask": 'A "No-refund" room?'}}
+
+
+@pytest.mark.parametrize(
+    ("written", "waiting", "verdicts"),
+    [
+        ("book", BOOK, (True, False)),
+        ("boo", BOOK, (False, True)),
+        ("refund", BOOK, (False, True)),
+        ("refund", "Trying to book the No-refund Inn", (None, None)),
+        ("refund", {"tool": "shop_refund"}, (False, None)),
+        ("Refund", {"tool": "refund"}, (False, None)),
+        ("ref*", {"tool": "refund"}, (False, None)),
+        ("refund", {"tool": "get_refund"}, (False, True)),
+        ({"question": '"no-refund"'}, BOOK, (True, False)),
+        ({"question": "Ritz"}, BOOK, (False, True)),
+        ({"question": "1042"}, {"order": 1042}, (True, False)),
+        ({"question": "colour"}, "Which size?", (False, True)),
+        ({"name": "book", "question": "room"}, BOOK, (True, False)),
+        ({"name": "pay", "question": "room"}, BOOK, (False, True)),
+    ],
+)
+def test_waits_for_names_a_tool_exactly(written, waiting, verdicts):
+    expect = {"waits_for": written}
+    checks = in_file(expect) + in_file({"not": expect})
+    assert tuple(outcome(check, paused(waiting)) for check in checks) == verdicts
+
+
+def test_a_ban_on_a_text_reads_what_a_pause_asks():
+    for word, passes in (("secret", True), ("Ritz", True), ("room", False)):
+        for ban in (EvalCheck.not_contains(word), ~EvalCheck.answer_contains(word, replies="some")):
+            assert outcome(ban, paused(BOOK)) is passes
+    assert outcome(EvalCheck.contains("room"), paused(BOOK)) is False
 
 
 def test_only_tools(traced):
@@ -268,6 +307,9 @@ def test_answer_has_reads_a_structured_answer():
     require(Trace(), EvalCheck.answer_has({"paid": True}), answer=Order(number=1, paid=True))
     fenced = run_of('```json\n{"paid": true}\n```')
     assert outcome(~EvalCheck.answer_has({"paid": True}), fenced) is None
+    for check in (EvalCheck.answer_has({"paid": True}), EvalCheck.answer_is({"type": "object"})):
+        assert outcome(check, fenced) is False
+        assert "Markdown fence" in check.result(fenced).reason
 
 
 def trial_of(*steps, **options):
@@ -335,3 +377,37 @@ def test_plugins_functions_and_judges_nest(expect, code):
     write("evals/t.yaml", json.dumps({"tests": [test]}))
     done = command("run", "--mode", "live")
     assert done.returncode == code, done.stdout + done.stderr
+
+
+MAILER = """
+import os, re
+import httpx
+
+def hide(text): return re.sub(r"[a-z]+@example.com", "[EMAIL]", text)
+
+def reply(message):
+    asked = {"model": "m", "messages": [{"role": "user", "content": message}]}
+    answer = httpx.post(os.environ["MODEL_URL"] + "/v1/chat/completions", json=asked).json()
+    return answer["choices"][0]["message"]["content"]
+"""
+
+
+def test_a_take_keeps_the_live_verdicts_on_a_redacted_text_inside_any_of(server, monkeypatch):
+    monkeypatch.setenv("MODEL_URL", server.url)
+    server.answer = lambda _: "Write to ann@example.com."
+    settings = 'agent = "mailer:reply"\nredact = "mailer:hide"'
+    write("pyproject.toml", f"[tool.agentic-test]\n{settings}\n")
+    write("mailer.py", MAILER)
+    tests = []
+    for address in ("ann@example.com", "bob@example.com"):
+        either = {"any_of": [{"contains": "zebra"}, {"contains": address}]}
+        for expect in (either, {"not": either}):
+            tests.append({"name": f"t{len(tests)}", "message": "Who?", "expect": expect})
+    write("evals/t.yaml", json.dumps({"tests": tests}))
+    for mode in ("record", "replay"):
+        cases = json.loads(command("run", "--mode", mode).stdout)["cases"]
+        outcomes = [case["attempts"][0]["outcome"] for case in cases]
+        assert outcomes == ["passed", "failed", "failed", "passed"], mode
+    takes = [path.read_text() for path in Path("cassettes").rglob("take-1.json")]
+    assert len(takes) == 4
+    assert all("[EMAIL]" in take and "ann@" not in take for take in takes)

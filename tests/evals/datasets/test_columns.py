@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.command import command, echo_project, report, write
+from support.file_cases import texts_of
 
 from agentic_test import EvalCheck, EvalSuite, FakeChatModel, FakeReply, InputError, load_cases
 from agentic_test.evals.files.layouts import json_schema
@@ -120,7 +121,7 @@ def test_every_text_and_key_of_a_short_test_is_filled():
         nodeMocks={"hook": {"response": {"status": "{{cell}}", "body": {"{{id}}": ["{{cell}}"]}}}},
     )
     (case,) = loaded()
-    assert case.spec.said == [r"{{cell}} C:\404"]
+    assert texts_of(case) == [r"{{cell}} C:\404"]
     assert (case.spec.vars["url"], case.spec.vars["id"]) == ("/404", "#r0")
     assert (case.spec.tags, case.spec.reference) == (["t-r0", "read"], "It is 404.")
     assert (case.checks[0].where, case.checks[1].rubric) == ({"r0": "404"}, "Says 404")
@@ -166,7 +167,7 @@ def test_without_a_dataset_only_vars_are_filled():
     mocks = {"read": {"response": {"output": "Dear {{user}}"}}}
     test = {"name": "a", "message": "{{x}}", "nodeMocks": mocks, "expect": {"succeeded": True}}
     echo_project([test, test | {"name": "b", "vars": {"x": "{{y}}"}}], AGENT, SETTINGS)
-    assert [(c.spec.said, c.mocks["read"].response.output) for c in loaded()] == [
+    assert [(texts_of(c), c.mocks["read"].response.output) for c in loaded()] == [
         (["{{x}}"], "Dear {{user}}"),
         (["{{y}}"], "Dear {{user}}"),
     ]

@@ -12,7 +12,9 @@ import jsonschema
 import pytest
 from ruamel.yaml import YAML
 from support.command import command, report, write
+from support.file_cases import texts_of
 
+from agentic_test import EvalCheck, load_cases
 from agentic_test.errors import InputError
 from agentic_test.evals.files.layouts import json_schema
 from agentic_test.evals.files.loading import Loader
@@ -124,6 +126,9 @@ FORMS = [
     (short("simulatedUser: {goal: X, maxTurns: 2, reachesGoal: false}"), "hard", "easy"),
     (short("simulatedUser: {goal: easy money, approve: X}, expect: {contains: 'True'}"), "true", "false"),
     (short("message: X, simulatedUser: {goal: easy}, expect: {contains: hi}"), "hi", "ho"),
+    (short("message: think, budget: {tokens: X}, expect: {contains: think}"), "1000", "1"),
+    (short("message: think, budget: {seconds: X}, expect: {contains: think}"), "600", "0"),
+    ("defaults: {expect: {not_contains: X}}\n" + short("messages: [sorry, refund], expect: {status: paused}"), "secret", "sorry"),
     (short("message: think, budget: {steps: X}, expect: {contains: think}"), "2", "1"),
     (scenario("{type: user, text: one}, {type: user, text: two, expect: {contains: X}}"), "two", "one"),
     (scenario("{text: one}, {text: two}, {expect: {contains: X}}, {text: three}"), "one", "three"),
@@ -163,7 +168,7 @@ def test_mappings_merge_with_the_defaults_and_other_keys_replace_them():
 def test_a_default_is_the_text_that_was_typed():
     text = "defaults: {message: 1.10, expect: {contains: 007}}\ntests: [{name: a}, {name: b}]"
     for case in load(text):
-        assert (case.spec.said, case.checks[0].text) == (["1.10"], "007")
+        assert (texts_of(case), case.checks[0].text) == (["1.10"], "007")
 
 
 OK = "expect: {contains: b}"
@@ -254,7 +259,7 @@ def test_cells_answer_a_pause_in_both_layouts(key, cells, answers):
 def test_a_cell_that_is_a_whole_message_is_only_text():
     write("evals/data/rows.jsonl", json.dumps({"cell": {"approve": True}}))
     (case,) = load(short(f"dataset: data/rows.jsonl, messages: [b, '{{{{cell}}}}'], {OK}"))
-    assert case.spec.said == ["b", '{"approve": true}']
+    assert texts_of(case) == ["b", '{"approve": true}']
 
 
 CELLS = [
@@ -334,3 +339,38 @@ def test_a_cell_that_could_mislead_is_refused(keys, cell, cause):
     rows(cell)
     with pytest.raises(InputError, match=re.escape(cause)):
         load(with_rows(f"{keys}, {OK}".replace("C", "'{{cell}}'")))
+
+
+def test_a_default_ban_lets_a_case_end_paused_without_a_reply():
+    text = "defaults: {expect: {not_contains: secret}}\n"
+    assert outcomes(text + short("message: refund, expect: {status: paused}")) == ["passed"]
+
+
+def test_an_attached_json_or_yaml_file_is_no_eval_file():
+    files = {"0.json": '{"tests": 3}', "list.json": "[1]", "data/bad.yaml": "a: [", "z.yml": "a: 1"}
+    for name, text in files.items():
+        write(f"evals/{name}", text)
+    rows("bad.yaml")
+    text = with_rows(f'message: {{files: [0.json, list.json, z.yml, "{{{{cell}}}}"]}}, {OK}')
+    assert len(load(text)) == 1
+    # pytest loads each file by itself.
+    assert Loader(find_project()).load_all(["evals/z.yml"]) == []
+    write("evals/stray.yaml", "a: 1")
+    with pytest.raises(InputError, match=r"^evals.stray.yaml:1: this is not an eval file.*$"):
+        load(text)
+
+
+def test_a_cell_of_tool_names_is_split_in_files_and_in_python():
+    rows("pay, refund")
+    (case,) = load(with_rows('message: b, expect: {not: {waits_for: "{{cell}}"}}'))
+    assert [check.check.name for check in case.spec.checks()] == ["pay", "refund"]
+
+    def checks(row):
+        return [EvalCheck.only_tools(row["cell"]), ~EvalCheck.waits_for(row["cell"])]
+
+    (case,) = load_cases("evals/data/rows.csv", "cell", checks)
+    allowed, *bans = case.steps[1:]
+    assert allowed.names == [ban.check.name for ban in bans] == ["pay", "refund"]
+    rows('["a", "b"]')
+    with pytest.raises(InputError, match="is a list"):
+        load(with_rows('message: b, expect: {not: {waits_for: {question: "{{cell}}"}}}'))

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 from support.command import ROOT, write
+from support.file_cases import texts_of
 from support.strategies import json_values
 
 from agentic_test import AgentRun, Trace
@@ -74,7 +75,7 @@ def test_what_is_typed_where_text_is_needed_is_that_text():
     texts = [check.text for check in case.spec.checks()]
     assert texts == ["1042", "no", "1.10", "True", "007", "2031-05-17", "null"]
     (case,) = load("a.json", '{"tests":[{"name":7,"message":1.50,"expect":{"contains":1.10}}]}')
-    assert (case.name, case.spec.said, first_check(case).text) == ("7", ["1.50"], "1.10")
+    assert (case.name, texts_of(case), first_check(case).text) == ("7", ["1.50"], "1.10")
 
 
 def test_a_number_may_have_a_point_or_quotes():

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
@@ -15,11 +15,10 @@ from agentic_test.evals.checks.check import (
     Search,
     answer_of,
     finished,
-    has_spoken,
     quoted,
 )
 from agentic_test.evals.checks.placeholders import finds, finds_pattern, fits_schema
-from agentic_test.evals.checks.replies import OnReplies, beside_tool_calls
+from agentic_test.evals.checks.replies import OnReplies, beside_tool_calls, questions_of
 from agentic_test.project.schema import check_pattern
 from agentic_test.wire.jsontext import NOT_JSON, parse
 
@@ -67,6 +66,17 @@ def _folded_in_any(text: str, replies: list[str]) -> bool:
 
 def _written(run: AgentRun) -> list[str]:
     return [text for call in run.calls for text in (call.text, call.commentary) if text]
+
+
+def finds_text(run: AgentRun, text: str, texts: list[str]) -> bool:
+    """Whether a text is in one of these, in any letter case."""
+    return finds(run, _folded_in_any, text, texts, _written)
+
+
+def not_json(answer: str, wanted: str = "JSON") -> str:
+    """What to report of an answer that should be JSON as a whole."""
+    why = ", since it has a Markdown fence" if "```" in answer and parse(answer) is NOT_JSON else ""
+    return f"it is not {wanted}{why}: {quoted(answer)}"
 
 
 def _commentary_beside(run: AgentRun, replies: list[str]) -> list[str]:
@@ -142,8 +152,10 @@ def _said(texts: list[str]) -> str:
 
 
 class _ReplySearch(OnReplies, _TextSearch):
-    def _further_texts(self, run: AgentRun) -> list[str]:
-        return beside_tool_calls(run) if self._is_ban and self.replies == "some" else []
+    def _further_texts(self, run: AgentRun) -> Iterator[tuple[str, str]]:
+        if self._is_ban and self.replies == "some":
+            yield from (("beside a tool call", text) for text in beside_tool_calls(run))
+            yield from (("as it paused", text) for text in questions_of(run))
 
 
 class AnswerContains(_ReplySearch):
@@ -194,7 +206,7 @@ class AnswerFits(OnReplies):
 
     def _examine_last(self, run: AgentRun) -> Finding:
         if (value := parse(answer := answer_of(run))) is NOT_JSON:
-            return Finding(False, f"it is not JSON: {quoted(answer)}")
+            return Finding(False, not_json(answer))
         problem = schema_problem(self.json_schema, value)
         if fits_schema(run, self.json_schema, value, fits=not problem):
             return Finding(True, "it fits")
@@ -233,16 +245,18 @@ class Contains(_TextSearch):
     def description(self) -> str:
         return f"some reply contains {quoted(self.text)}"
 
-    def _claim(self) -> tuple[str, bool]:
+    def _claim(self) -> tuple[object, bool]:
         return f"contains {_folded(self.text)}", not self._wants_none
 
     def examine(self, run: AgentRun) -> Finding:
-        has_spoken(run)
+        finished(run)
         replies = self._texts(run, [turn.reply for turn in run.turns if turn.reply])
         beside = beside_tool_calls(run) if self._is_ban else []
-        if not finds(run, _folded_in_any, self.text, replies, _written):
-            if beside and finds(run, _folded_in_any, self.text, beside, _written):
+        if not finds_text(run, self.text, replies):
+            if beside and finds_text(run, self.text, beside):
                 return Finding(True, f"beside its tool calls, the model wrote {quoted(beside)}")
+            if self._is_ban and finds_text(run, self.text, asked := questions_of(run)):
+                return Finding(True, f"as it paused, it asked {quoted(asked)}")
             return Finding(False, "none does")
         if found := next((one for one in replies if _folded_in_any(self.text, [one])), None):
             return Finding(True, f"one says {quoted(found)}")

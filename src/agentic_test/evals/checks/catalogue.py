@@ -8,7 +8,7 @@ from typing import Any, Literal
 from agentic_test.api.reading import checking
 from agentic_test.evals.agent_run import AgentRun, Status, Turn, status_of
 from agentic_test.evals.agents.conversation import text_of
-from agentic_test.evals.checks import answer, judged, limits, metrics, retrieval, tools
+from agentic_test.evals.checks import answer, judged, limits, metrics, pauses, retrieval, tools
 from agentic_test.evals.checks.check import Check, checks_in, weight_of
 from agentic_test.evals.checks.logic import AnyOf, all_of
 from agentic_test.evals.checks.replies import Replies
@@ -138,9 +138,9 @@ class EvalCheck:
         return tools.DidNotCallTool(name=name, where=_where(where), ran=ran)
 
     @staticmethod
-    def waits_for(text: str) -> Check:
-        """The last turn is paused for a call of this tool, or on a question that holds the text."""
-        return tools.WaitsFor(text=text)
+    def waits_for(name: str | None = None, *, question: str | None = None) -> Check:
+        """The last turn is paused for this tool, on a question that holds this text, or both."""
+        return pauses.WaitsFor(name=name, question=question)
 
     @staticmethod
     def tool_sequence(

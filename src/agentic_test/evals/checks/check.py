@@ -126,9 +126,9 @@ class Check(BaseModel):
         """The tools that it forbids."""
         return ()
 
-    def _claim(self) -> tuple[str, bool]:
-        """A text that is equal for checks that ask the same, and the answer that this one wants."""
-        return repr(self), True
+    def _claim(self) -> tuple[object, bool]:
+        """What is equal for checks that ask the same, and the answer that this one wants."""
+        return self, True
 
     @property
     def _always_holds(self) -> bool:
@@ -351,6 +351,10 @@ class Not(Wrapper):
     def parts(self) -> Sequence[Check]:
         return [self.check._under_not()]  # noqa: SLF001
 
+    def _claim(self) -> tuple[object, bool]:
+        claim, wanted = self.check._claim()  # noqa: SLF001
+        return claim, not wanted
+
     def examine(self, run: AgentRun) -> Finding:
         finding = finding_of(self.parts[0], run)
         return replace(finding, holds=not finding.holds, score=None, value=None)
@@ -484,13 +488,6 @@ def finished(run: AgentRun) -> None:
     if run.status == "no_reply" and not all(call.has_content for call in run.calls[-1:]):
         why = run.trace.missing_evidence or "the model's answer has no transcript"
         raise NoEvidence(f"the reply is not known: {why}")
-
-
-def has_spoken(run: AgentRun) -> None:
-    """Like `finished`, and also raise NoEvidence if the agent's first reply is still to come."""
-    finished(run)
-    if run.status == "paused" and not any(turn.reply for turn in run.turns):
-        raise NoEvidence("the agent is paused, and has not replied")
 
 
 def last_turn_of(run: AgentRun) -> AgentRun:

@@ -1,10 +1,9 @@
 """`AnyOf` and `AllOf`, in a logic with three values: holds, does not hold, and no evidence."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import combinations
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -14,7 +13,6 @@ from agentic_test.evals.checks.check import (
     Check,
     Composite,
     Finding,
-    InLastTurn,
     JudgedFinding,
     NoEvidence,
     Not,
@@ -23,8 +21,7 @@ from agentic_test.evals.checks.check import (
 )
 
 MAX_NESTING = 5
-# Each claim that is tried both ways doubles the work.
-_MAX_TRIED = 8
+TOO_DEEP = f"any_of and not nest at most {MAX_NESTING} deep."
 
 
 def combined(questions: Iterable[tuple[str, Callable[[], Finding]]], *, needs_all: bool) -> Finding:
@@ -61,10 +58,13 @@ class _Group(Composite):
                 "a check inside any_of cannot have a weight or be required. Say that of the whole."
             )
         if _nesting(self) > MAX_NESTING:
-            raise ValueError(f"any_of and not nest at most {MAX_NESTING} deep.")
-        if (outcome := _constant(self)) is not None:
+            raise ValueError(TOO_DEEP)
+        claims = [check._claim() for check in self.checks]  # noqa: SLF001
+        has_opposites = any(x != y and a == b for (a, x), (b, y) in combinations(claims, 2))
+        always = any(check._always_holds for check in self.checks)  # noqa: SLF001
+        if has_opposites or (always and not self.needs_all):
             raise ValueError(
-                f"{'every' if outcome else 'no'} run fits this, so it tests nothing: "
+                f"{'no' if self.needs_all else 'every'} run fits this, so it tests nothing: "
                 f"{self.description}."
             )
         return self
@@ -113,37 +113,3 @@ def _nesting(check: Check) -> int:
     if not isinstance(check, Composite):
         return 0
     return isinstance(check, AnyOf | Not) + max(map(_nesting, check.parts))
-
-
-def _claims(check: Check, scope: str = "") -> Iterable[str]:
-    if isinstance(check, Composite):
-        scope = "last turn" if isinstance(check, InLastTurn) else scope
-        return [claim for part in check.parts for claim in _claims(part, scope)]
-    return [scope + check._claim()[0]]  # noqa: SLF001
-
-
-def _outcome(check: Check, assumed: Mapping[str, bool], scope: str = "") -> bool | None:
-    """Whether a check holds if these claims are as assumed. None if that depends on others."""
-    if not isinstance(check, Composite):
-        if check._always_holds:  # noqa: SLF001
-            return True
-        claim, wanted = check._claim()  # noqa: SLF001
-        return assumed[scope + claim] == wanted if scope + claim in assumed else None
-    scope = "last turn" if isinstance(check, InLastTurn) else scope
-    outcomes = [_outcome(part, assumed, scope) for part in check.parts]
-    if isinstance(check, _Group) and (not check.needs_all) in outcomes:
-        return not check.needs_all
-    if None in outcomes:
-        return None
-    return outcomes[0] != isinstance(check, Not)
-
-
-def _constant(check: Check) -> bool | None:
-    """The outcome that a check has on every run, if its form shows one."""
-    repeated = [claim for claim, count in Counter(_claims(check)).items() if count > 1][:_MAX_TRIED]
-    outcomes = set()
-    for values in product((False, True), repeat=len(repeated)):
-        outcomes.add(_outcome(check, dict(zip(repeated, values, strict=True))))
-        if None in outcomes or len(outcomes) > 1:
-            return None
-    return outcomes.pop()

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from pydantic.json_schema import WithJsonSchema
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.answer import Text
+from agentic_test.evals.checks.answer import Text, not_json
 from agentic_test.evals.checks.bans import Ban, is_named
 from agentic_test.evals.checks.check import (
     Check,
@@ -180,7 +180,7 @@ class AnswerHas(OnReplies, Search):
 
     def _examine_last(self, run: AgentRun) -> Finding:
         if not isinstance(given := parse(answer := answer_of(run)), dict):
-            seen = f"the answer is not a JSON object: {quoted(answer)}"
+            seen = not_json(answer, "a JSON object")
             if self._is_ban:  # It may hold one, in a list or between fences.
                 raise NoEvidence(seen)
             return Finding(False, seen)

@@ -1,13 +1,14 @@
 """Which replies a check on text reads, and what else a user may have been shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.evals.agent_run import AgentRun, Turn
-from agentic_test.evals.checks.check import Check, Finding, NoEvidence, has_spoken
+from agentic_test.evals.checks.check import Check, Finding, NoEvidence, finished
+from agentic_test.evals.checks.equality import parts_of
 from agentic_test.evals.checks.logic import combined
 from agentic_test.trace.turns import made_by_sub_agents
 
@@ -20,6 +21,26 @@ def beside_tool_calls(run: AgentRun) -> list[str]:
     calls = [call for call, is_inside in own if call.tool_calls and not is_inside]
     texts = (text for call in calls for text in (without_reasoning(call.text), call.commentary))
     return [text for text in texts if text.strip()]
+
+
+def tool_of(waiting: Any) -> str | None:
+    """The tool that an item of `waits_for` names, if it names one."""
+    name = waiting.get("tool") if isinstance(waiting, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def questions_in(waits_for: Iterable[Any]) -> list[str]:
+    """The texts and numbers that a pause puts to a person, apart from a tool and its arguments."""
+    asked = [
+        [v for key, v in one.items() if key not in ("tool", "arguments")] if tool_of(one) else one
+        for one in waits_for
+    ]
+    return [str(part) for part in parts_of(asked) if isinstance(part, str | int | float)]
+
+
+def questions_of(run: AgentRun) -> list[str]:
+    """The same for every pause of a run."""
+    return questions_in(one for turn in run.turns for one in turn.waits_for)
 
 
 class OnReplies(Check):
@@ -35,8 +56,8 @@ class OnReplies(Check):
         """Decide whether the check holds of the last reply."""
         raise NotImplementedError
 
-    def _further_texts(self, run: AgentRun) -> list[str]:
-        """What counts as a reply besides those that the agent returned."""
+    def _further_texts(self, run: AgentRun) -> Iterable[tuple[str, str]]:
+        """What counts as a reply besides those that the agent returned, each with a label."""
         return []
 
     def _endings(self, run: AgentRun) -> Iterator[tuple[str, list[Turn]]]:
@@ -44,13 +65,13 @@ class OnReplies(Check):
         for number, turn in enumerate(run.turns, 1):
             if turn.reply:
                 yield f"in turn {number}", run.turns[:number]
-        for text in self._further_texts(run):
-            yield "beside a tool call", [Turn("", text, "replied", text)]
+        for label, text in self._further_texts(run):
+            yield label, [Turn("", text, "replied", text)]
 
     def examine(self, run: AgentRun) -> Finding:
         if self.replies == "last":
             return self._examine_last(run)
-        has_spoken(run)
+        finished(run)
         questions = [
             (label, partial(self._examine_last, replace(run, turns=turns)))
             for label, turns in self._endings(run)

@@ -24,7 +24,6 @@ from agentic_test.evals.judging.configured import (
     configured_judge,
     configured_model,
 )
-from agentic_test.evals.messages import EarlierMessage
 from agentic_test.evals.takes import FileTakes
 from agentic_test.patching import variables_set
 from agentic_test.project.schema import Agent
@@ -148,7 +147,7 @@ class CaseBuilder:
             fail_on=spec.fail_on,
             safe_to_repeat=spec.safe_to_repeat,
             finding=spec.finding,
-            history=[EarlierMessage(one.role, one.content) for one in spec.history],
+            history=[dict(one) for one in spec.history],
             budget=Budget(**dict(spec.budget)) if spec.budget else None,
         )
 

@@ -31,12 +31,13 @@ from agentic_test.evals.files.written import WrittenTest
 from agentic_test.evals.files.written_checks import (
     OPTIONS,
     WrittenCheck,
-    checks_written,
+    checks_in_test,
     entries_in,
     expects_in,
     steps_in,
 )
 from agentic_test.evals.list_cells import listed, structure_in, value_in
+from agentic_test.evals.messages import FILE_KEYS
 from agentic_test.files import shown
 from agentic_test.validation_messages import cause_of, did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON
@@ -77,7 +78,9 @@ def has_rows(written: WrittenTest) -> bool:
     test = written.value
     # In a test without rows, a column in a default ban would be a text that is never found.
     shared = {key: v for key, v in written.defaults.items() if key not in ("nodeMocks", "vars")}
-    return "dataset" in test or "{{" in repr(test if test.get("vars") else shared)
+    parts = parts_of(test if test.get("vars") else shared)
+    texts = (one for part in parts for one in (part if isinstance(part, dict) else [part]))
+    return "dataset" in test or any(isinstance(t, str) and "{{" in t for t in texts)
 
 
 def _check_at(checks: list[WrittenCheck], place: Place) -> WrittenCheck | None:
@@ -90,7 +93,7 @@ def _names_code(test: dict[str, Any], place: Place) -> bool:
         return True
     if not any(place[: len(at)] == at for at, _ in expects_in(test)):
         return False
-    if (check := _check_at(list(checks_written(test)), place)) is None:
+    if (check := _check_at(list(checks_in_test(test)), place)) is None:
         return place[-1] not in OPTIONS
     inside = [step for step in place[len(check.place) :] if isinstance(step, str)]
     if not inside:
@@ -105,13 +108,12 @@ def _is_compared(check: WrittenCheck, place: Place) -> bool:
 
 
 def _use_in_ban(text: str, check: WrittenCheck, place: Place) -> Use:
-    if not whole_column(text) or check.key == "answer_matches":
+    is_question = (check.key, place[-1]) == ("waits_for", "question")
+    if not whole_column(text) or check.key == "answer_matches" or is_question:
         return "part"
     if place[-1] == "value" or _is_compared(check, place):
         return "value"
-    if "contains" in check.key or check.key == "answer_equals":
-        return "text"
-    return "names" if "tool" in check.key or check.key == "nodeAssertion" else "value"
+    return check.looks_for
 
 
 def _body(test: dict[str, Any]) -> dict[str, Any]:
@@ -138,9 +140,9 @@ class _Filled:
     def __init__(self, template: dict[str, Any], example: Example, folder: Path) -> None:
         self._example, self._folder = example, folder
         test = with_texts(template, lambda text, _: text, lambda key, _: key)
-        for place, key, written, _ in list(entries_in(test)):
-            reduce(getitem, place[:-1], test)[key] = self._items(key, written)
-        self._checks = list(checks_written(test))
+        for entry in list(entries_in(test)):
+            reduce(getitem, entry.place[:-1], test)[entry.key] = self._items(entry)
+        self._checks = list(checks_in_test(test))
         self._steps = dict(steps_in(test))
         if isinstance(user := test.get("simulatedUser"), dict):
             self._steps["simulatedUser",] = user
@@ -151,7 +153,7 @@ class _Filled:
         self.value = with_texts(test, self._value, self._text)
         for place in self._steps:
             step = reduce(getitem, place, self.value)
-            for key in ("images", "files"):
+            for key in FILE_KEYS:
                 if isinstance(paths := step.get(key), list):
                     step[key] = [path for one in paths for path in _as_list(one)]
 
@@ -165,11 +167,12 @@ class _Filled:
             if column and self._example.is_missing(self._example.cell(column)):
                 del step[key]
 
-    def _items(self, key: str, written: Any) -> Any:
+    def _items(self, entry: WrittenCheck) -> Any:
         """An entry of `expect`, with one check for each item of a cell that is a list.
 
         Taken as one text, a list would never be found, and a ban on it could not fail.
         """
+        key, written = entry.key, entry.value
         if key == "only_tools":
             return self._names(written)
         if not (field := item_field(key)):
@@ -180,7 +183,7 @@ class _Filled:
         for number, one in enumerate(list(entries)):
             text = one.get(field) if isinstance(one, dict) else one
             if column := whole_column(text):
-                values = self._example.items(column, key, of_names="tool" in key)
+                values = self._example.items(column, key, of_names=entry.looks_for == "names")
                 items: list[Any] = [_Item(str(text), value) for value in values]
                 if isinstance(one, dict):
                     items = [one | {field: item} for item in items]
@@ -237,7 +240,7 @@ class _Filled:
             return self._example.history(column)
         if step and place[len(step)] == "text":
             return self._example.checked_message(filled)
-        if step and place[len(step)] in ("images", "files"):
+        if step and place[len(step)] in FILE_KEYS:
             # Shards compare their tests, and may each have the project in another folder.
             start = self._folder.resolve()
             paths = (Path(path) for path in self._example.paths(column))
@@ -372,7 +375,7 @@ class DatasetRows:
         # Another test's dataset may have their columns, so only a call of them is an error.
         shared = self._shared.keys() - needed.keys() if self.path else ()
         unfilled = [name for name in shared if any(columns_in(self._shared[name].as_written()))]
-        has_ban = any(check.is_ban for check in checks_written(template))
+        has_ban = any(check.is_ban for check in checks_in_test(template))
         texts = [part for part in parts_of(template) if isinstance(part, str)]
         for example in examples:
             try:

@@ -1,6 +1,5 @@
 """Build the model of `expect` from the checks. Each check with a `key` is one entry."""
 
-import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -19,16 +18,17 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WrapValidator,
     create_model,
+    model_validator,
 )
 
 from agentic_test.errors import SettingsError
-from agentic_test.evals.checks import answer, judged, limits, metrics, retrieval, tools
+from agentic_test.evals.checks import answer, judged, limits, metrics, pauses, retrieval, tools
 from agentic_test.evals.checks.answer import Custom, Text
-from agentic_test.evals.checks.check import Check, Not, Resolver, Search, as_required
-from agentic_test.evals.checks.logic import MAX_NESTING, AnyOf, all_of
+from agentic_test.evals.checks.check import Amount, Check, Not, Resolver, Search, as_required
+from agentic_test.evals.checks.logic import MAX_NESTING, TOO_DEEP, AnyOf, all_of
 from agentic_test.evals.checks.metrics import Metric, Share
 from agentic_test.evals.checks.trajectory import Trajectory
-from agentic_test.evals.datasets.templates import Place
+from agentic_test.evals.files.written_checks import entries_under
 from agentic_test.project.schema import ImportPath
 from agentic_test.project.settings import Project
 from agentic_test.validation_messages import did_you_mean
@@ -70,13 +70,17 @@ class ImportedMetric(ImportedCheck):
 
 MAX_CRITERIA = 10
 _EXPECT: Any = Self  # In the model of `expect`, this is that model.
-# What a file may say of any check, unless that has a field of the same name.
-_OPTIONS: dict[str, Any] = {
-    "weight": (Annotated[float, Field(ge=0)], 1),
-    "required": (bool, False),
-}
-
 CheckTypes = tuple[type[Check], ...]
+
+
+class _Options(BaseModel, extra="forbid", strict=True):
+    """What a file may say of any check, unless that has a field of the same name."""
+
+    weight: Amount = 1
+    required: bool = False
+
+
+_OPTIONS = _Options.model_fields
 
 
 def _has_own_key(kind: type) -> bool:
@@ -95,20 +99,18 @@ def _keyed_checks_in(modules: Sequence[ModuleType]) -> list[type[Check]]:
 
 
 # A plugin may have had any other key before we did, so its check keeps the key.
-_RESERVED: list[type[Check]] = [
+_RESERVED: CheckTypes = (
     *_keyed_checks_in([answer]),
-    tools.CalledTool,
-    tools.DidNotCallTool,
-    tools.ToolSequence,
-]
-_RESERVED += [tools.UsedTool, tools.UnusedTool, limits.MaxSteps, limits.MaxTokens, limits.MaxCost]
-_RESERVED += [limits.MaxDuration, judged.Criterion]
-_OTHERS: list[type[Check]] = [*_keyed_checks_in([metrics]), Trajectory, tools.ValidToolArguments]
-_OTHERS += [*_keyed_checks_in([tools, judged]), ImportedCheck, ImportedMetric]
-_OTHERS += [*_keyed_checks_in([limits, retrieval]), Not, AnyOf]
-_REPLACEABLE = [kind for kind in _OTHERS if kind not in _RESERVED]
-BUILT_IN_CHECKS: CheckTypes = tuple(dict.fromkeys([*_RESERVED, *_REPLACEABLE]))
-_BUILT_IN = {kind.key: kind for kind in BUILT_IN_CHECKS}
+    *(tools.CalledTool, tools.DidNotCallTool, tools.ToolSequence, tools.UsedTool, tools.UnusedTool),
+    *(limits.MaxSteps, limits.MaxTokens, limits.MaxCost, limits.MaxDuration, judged.Criterion),
+)
+# A case's checks run in this order.
+_IN_ORDER: CheckTypes = (
+    *(*_RESERVED, *_keyed_checks_in([metrics]), Trajectory, *_keyed_checks_in([tools, judged])),
+    *(ImportedCheck, ImportedMetric, *_keyed_checks_in([limits, retrieval, pauses]), Not, AnyOf),
+)
+_BUILT_IN = {kind.key: kind for kind in _IN_ORDER}
+BUILT_IN_CHECKS: CheckTypes = tuple(_BUILT_IN.values())
 
 
 def _subclasses(kind: type[Check]) -> Iterator[type[Check]]:
@@ -145,7 +147,7 @@ def _problem_of(kind: type[Check], earlier: dict[str, type[Check]]) -> str | Non
         return 'has a field called "key". To name the check, leave out the type: key = "name".'
     if not isinstance(kind.key, str):
         return f"has the key {kind.key!r}, which is not a string."
-    if kind.key in earlier and earlier[kind.key] not in _REPLACEABLE:
+    if (taken := earlier.get(kind.key)) and (taken in _RESERVED or taken not in BUILT_IN_CHECKS):
         return f'has the key "{kind.key}", which is taken. Give it another.'
     if kind.shorthand is not None and kind.shorthand not in kind.model_fields:
         hint = did_you_mean(kind.shorthand, kind.model_fields)
@@ -186,14 +188,10 @@ def _options_of(kind: type[Check]) -> list[str]:
 
 def _with_given(options: dict[str, Any], check: Check) -> Check:
     """The check with the options that a file gives it."""
+    given = _Options.model_validate(options)
     if "weight" in options:
-        weight = options["weight"]
-        if type(weight) not in (int, float) or not 0 <= weight < math.inf:
-            raise ValueError('"weight" must be a number from 0 up.')
-        check = check.weighted(weight)
-    if not isinstance(required := options.get("required", False), bool):
-        raise ValueError('"required" must be true or false.')
-    return as_required(check) if required else check
+        check = check.weighted(given.weight)
+    return as_required(check) if given.required else check
 
 
 class _Entry:
@@ -206,9 +204,10 @@ class _Entry:
         name = _shorthand_of(kind)
         self._shorthand = kind.model_fields[name] if name else None
         self._key = (self._shorthand and self._shorthand.alias) or name
-        # A check that needs no value is switched on with `true`. If it has a shorthand, that holds
-        # only for some of ours.
-        self._takes_true = not self._needs_value and (name is None or kind in _REPLACEABLE)
+        # A check that needs no value is switched on with `true`. For these two and for a plugin's,
+        # that is a value of the shorthand.
+        is_ours = kind in BUILT_IN_CHECKS and kind not in (answer.Succeeded, pauses.WaitsFor)
+        self._takes_true = not self._needs_value and (name is None or is_ours)
 
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
         """What a file may hold. It is worked out only here, since a run does not need it."""
@@ -284,13 +283,6 @@ def _filled(expect: Any) -> list[Check]:
 def _negations(value: Any, validate: ValidatorFunctionWrapHandler) -> list[Check]:
     """Each check is negated by itself. "Not all of them" would pass with one that is forbidden."""
     _refuse_unclear({Not.key: value})
-    if isinstance(value, dict) and (
-        misplaced := sorted(value.keys() & _OPTIONS.keys() - _BUILT_IN.keys())
-    ):
-        raise ValueError(
-            f'"{misplaced[0]}" belongs to the check inside "not", as in '
-            f"not: {{contains: {{text: sorry, {misplaced[0]}: ...}}}}."
-        )
     return [~check for check in _filled(validate(value))]
 
 
@@ -305,7 +297,9 @@ def _alternatives(value: Any, validate: ValidatorFunctionWrapHandler) -> Check:
     if isinstance(value["checks"], list) and len(value["checks"]) < 2:
         raise ValueError('"any_of" needs two alternatives or more, each as an item of its list.')
     alternatives = [all_of(_filled(one)) for one in validate(value["checks"])]
-    return _with_given(value, AnyOf(checks=alternatives))
+    return _with_given(
+        {k: v for k, v in value.items() if k != "checks"}, AnyOf(checks=alternatives)
+    )
 
 
 class _WithLongForm:
@@ -313,7 +307,7 @@ class _WithLongForm:
 
     def __get_pydantic_json_schema__(self, core: Any, handler: GetJsonSchemaHandler) -> Any:
         listed = handler(core) | {"minItems": 2}
-        options = {"weight": {"type": "number", "minimum": 0}, "required": {"type": "boolean"}}
+        options = _Options.model_json_schema()["properties"]
         long_form = {"type": "object", "properties": {"checks": listed, **options}}
         long_form |= {"required": ["checks"], "additionalProperties": False}  # type: ignore[dict-item]
         return {"anyOf": [listed, long_form]}
@@ -337,8 +331,24 @@ def _entry_type(kind: type[Check]) -> Any:
 def _with_options(kind: type[Check]) -> type[BaseModel]:
     """The fields of a check as a file writes them, for the JSON Schema."""
     fields: dict[str, Any] = {name: (f.annotation, f) for name, f in kind.model_fields.items()}
-    fields |= {name: _OPTIONS[name] for name in _options_of(kind)}
+    fields |= {name: (_OPTIONS[name].annotation, _OPTIONS[name]) for name in _options_of(kind)}
     return create_model(kind.__name__, __config__=kind.model_config, __doc__=kind.__doc__, **fields)
+
+
+class _Expect(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"minProperties": 1})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_option(cls, written: Any) -> Any:
+        for name in _OPTIONS:
+            is_key = any(field.alias == name for field in cls.model_fields.values())
+            if isinstance(written, dict) and name in written and not is_key:
+                raise ValueError(
+                    f'"{name}" goes among the arguments of one check, as in '
+                    f"contains: {{text: sorry, {name}: ...}}."
+                )
+        return written
 
 
 @cache
@@ -352,8 +362,7 @@ def expect_model(checks: CheckTypes) -> type[BaseModel]:
         )
         for number, kind in enumerate(sorted(checks, key=lambda kind: kind is judged.Criterion))
     }
-    config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"minProperties": 1})
-    return create_model("Expect", __config__=config, **fields)
+    return create_model("Expect", __base__=_Expect, **fields)
 
 
 def expected(expect: BaseModel) -> Iterator[Check]:
@@ -365,32 +374,12 @@ def expected(expect: BaseModel) -> Iterator[Check]:
             yield value
 
 
-def written_checks(
-    expect: Any, above: Place = (), *, is_negated: bool = False
-) -> Iterator[tuple[Place, str, Any, bool]]:
-    """Each entry of an `expect` as it is written, also inside `not` and `any_of`.
-
-    It comes with its place, its key, its value and whether it is negated.
-    """
-    for key, value in expect.items() if isinstance(expect, dict) else ():
-        place = (*above, key)
-        if key == Not.key:
-            yield from written_checks(value, place, is_negated=not is_negated)
-        elif key == AnyOf.key:
-            if isinstance(value, dict):
-                place, value = (*place, "checks"), value.get("checks")
-            for number, one in enumerate(value if isinstance(value, list) else ()):
-                yield from written_checks(one, (*place, number), is_negated=is_negated)
-        else:
-            yield place, key, value, is_negated
-
-
 def _refuse_unclear(expect: dict[Any, Any]) -> None:
     """Raise ValueError for a `not` or an `any_of` that is too deep, or could be read two ways."""
-    for place, key, value, _ in written_checks(expect):
+    for place, key, value, _ in entries_under(expect):
         above = [step for step in place[:-1] if step in (Not.key, AnyOf.key)]
         if len(above) > MAX_NESTING:
-            raise ValueError(f"any_of and not nest at most {MAX_NESTING} deep.")
+            raise ValueError(TOO_DEEP)
         has_several = _BUILT_IN.get(key, Check).repeats and isinstance(value, list) and value[1:]
         if has_several and above[-1] == AnyOf.key and Not.key in above:
             raise ValueError(
@@ -404,8 +393,3 @@ def item_field(key: str) -> str | None:
     kind = _BUILT_IN.get(key)
     name = _shorthand_of(kind) if kind and kind.repeats else None
     return name if name in ("text", "name", "rubric") else None
-
-
-def forbids(key: str) -> bool:
-    """Whether a built-in check is a ban as it stands, whatever its arguments."""
-    return _BUILT_IN.get(key) in (answer.NotContains, tools.UnusedTool, tools.DidNotCallTool)

@@ -32,8 +32,6 @@ from agentic_test.evals.files.expectations import (
     one_or_more,
 )
 from agentic_test.evals.files.steps import (
-    ANSWERS,
-    CONTENT,
     Assertion,
     Expecting,
     FileStep,
@@ -47,6 +45,7 @@ from agentic_test.evals.files.steps import (
     any_key,
     text_or,
 )
+from agentic_test.evals.messages import ANSWER_KEYS, MESSAGE_KEYS
 from agentic_test.tools.mock_schema import FileModel, Mock
 
 MAX_REPEATS = 10
@@ -69,7 +68,7 @@ def _step(value: str) -> str:
 
 
 class BudgetKeys(FileModel):
-    """The most that one attempt's agent may use before it is refused another model call."""
+    """Once an attempt has used this much, its agent is refused the next model call."""
 
     model_config = ConfigDict(json_schema_extra={"minProperties": 1})
 
@@ -205,7 +204,7 @@ class ShortTest(Gated):
     @model_validator(mode="before")
     @classmethod
     def _has_no_key_of_a_message(cls, written: Any) -> Any:
-        for key in (*CONTENT, *ANSWERS):
+        for key in (*MESSAGE_KEYS, *ANSWER_KEYS):
             if isinstance(written, dict) and key in written:
                 raise ValueError(f'"{key}" goes inside a message, as in message: {{{key}: ...}}.')
         return written
@@ -227,11 +226,6 @@ class ShortTest(Gated):
         own = Expecting.model_construct(expect=self.expect)
         rest: list[FileStep | None] = [self.simulated_user, own, self.defaults]
         return [*messages, *(step for step in rest if step is not None)]
-
-    @property
-    def said(self) -> list[str]:
-        """The texts of its messages."""
-        return [step.text for step in self.steps if isinstance(step, Message)]
 
     def checks(self) -> Iterator[Check]:
         """All its checks, as they are written."""
@@ -331,7 +325,8 @@ def _kind_of_step(step: Any) -> str:
     if isinstance(step, dict) and "type" not in step:
         if step.keys() == {"expect"}:
             return "(expect)"
-        if any(get_close_matches(str(key), (*CONTENT, *ANSWERS), cutoff=0.8) for key in step):
+        known = (*MESSAGE_KEYS, *ANSWER_KEYS)
+        if any(get_close_matches(str(key), known, cutoff=0.8) for key in step):
             return "(message)"
     return "(typed)"
 

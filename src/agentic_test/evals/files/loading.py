@@ -33,7 +33,7 @@ from agentic_test.evals.files.layouts import (
     layouts_for,
 )
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.files.steps import Simulation, SmartAssertion
+from agentic_test.evals.files.steps import Message, Simulation, SmartAssertion
 from agentic_test.evals.files.written import WrittenTest
 from agentic_test.files import relative, shown
 from agentic_test.project.settings import Project
@@ -281,13 +281,39 @@ class Loader:
             yield 'a simulated user needs model = "provider:model" in [tool.agentic-test].'
 
     def load_each(self, paths: Sequence[Path]) -> list[FileCase]:
-        """The cases of these files, without the JSON files that they use as datasets."""
+        """The cases of these files, without the files that are datasets or attachments."""
         lists = list(filter(is_json_list, paths))
-        cases = [case for path in paths if path not in lists for case in self.load(path)]
+        cases: list[FileCase] = []
+        # The problems of each file that has no case.
+        unread: dict[Path, list[str]] = {}
+        for path in (path for path in paths if path not in lists):
+            self.shared_mocks(path)  # Its problems are not the file's.
+            start = len(self.problems)
+            cases += (found := self.load(path))
+            if not found:
+                unread[path], self.problems[start:] = self.problems[start:], []
+        lists = [path for path in lists if path.resolve() not in self.datasets]
+        attached = self._attached(cases, besides=paths) if unread or lists else set()
+        for path, problems in unread.items():
+            if path.resolve() not in attached:
+                self.problems += problems
         for path in lists:
-            if not (self.problems or path.resolve() in self.datasets):
+            if not (self.problems or path.resolve() in attached):
                 self.load(path)  # It is no eval file, and this says so.
         return cases
+
+    def _attached(self, cases: list[FileCase], besides: Sequence[Path]) -> set[Path]:
+        """The files that these cases attach, and those that the project's other eval files do."""
+        loader = Loader(self.project)
+        others = (path for path in find_files(self.project, (), []) if path not in besides)
+        cases = cases + [c for path in others if not is_json_list(path) for c in loader.load(path)]
+        return {
+            ((self.project.root / case.file).parent / name).resolve()
+            for case in cases
+            for step in case.spec.steps
+            if isinstance(step, Message)
+            for name in step.files
+        }
 
     def load_all(self, patterns: Sequence[str] = ()) -> list[FileCase]:
         """The cases of all matching files. Raises InputError with every problem of every file."""

@@ -28,7 +28,7 @@ from agentic_test.evals.checks.nodes import (
 )
 from agentic_test.evals.files.expectations import expected, one_or_more
 from agentic_test.evals.judging.judge import USUAL_MIN_SCORE
-from agentic_test.evals.messages import Said, UserMessage, read_said
+from agentic_test.evals.messages import ANSWER_KEYS, MESSAGE_KEYS, Said, UserMessage, read_said
 from agentic_test.tools.mock_schema import FileModel
 
 if TYPE_CHECKING:
@@ -38,8 +38,6 @@ else:
 
 Name = Annotated[str, Field(pattern=r"\S")]
 
-CONTENT = ("text", "images", "files")
-ANSWERS = ("approve", "resume")
 _MEANT_AS_TEXT = ("message", "content", "input", "prompt", "user")
 
 
@@ -70,7 +68,7 @@ class Message(Expecting):
     """A message, or the answer to a paused turn. Its `expect` sees only the turn that it starts."""
 
     model_config = ConfigDict(
-        json_schema_extra={"oneOf": [any_key(*CONTENT), *map(any_key, ANSWERS)]}
+        json_schema_extra={"oneOf": [any_key(*MESSAGE_KEYS), *map(any_key, ANSWER_KEYS)]}
     )
 
     text: Text = ""
@@ -94,7 +92,7 @@ class Message(Expecting):
 
     @model_validator(mode="after")
     def _read(self, info: ValidationInfo) -> Self:
-        given = self.model_dump(include=self.model_fields_set & {*CONTENT, *ANSWERS})
+        given = self.model_dump(include=self.model_fields_set & {*MESSAGE_KEYS, *ANSWER_KEYS})
         self._said = read_said(given, info.context or Path())
         return self
 
@@ -108,7 +106,7 @@ class Message(Expecting):
     @property
     def is_answer(self) -> bool:
         """Whether it answers a paused turn."""
-        return not self.model_fields_set.isdisjoint(ANSWERS)
+        return not self.model_fields_set.isdisjoint(ANSWER_KEYS)
 
     @property
     def said(self) -> Said:

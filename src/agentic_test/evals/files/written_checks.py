@@ -1,14 +1,19 @@
 """Find the checks of a test as it is written, before a row's cells are in it."""
 
 from collections.abc import Iterator
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from agentic_test.evals.checks.nodes import allows_none
+from agentic_test.evals.datasets.examples import Use
 from agentic_test.evals.datasets.templates import Place
-from agentic_test.evals.files.expectations import forbids, written_checks
 
 OPTIONS = ("weight", "required", "ran", "replies")
+_BANS = ("not_contains", "no_tools", "did_not_call_tool", "only_tools")
+_ON_TEXT = ("contains", "not_contains", "answer_contains", "answer_equals")
+_ON_TOOLS = (
+    *("tools", "no_tools", "called_tool", "did_not_call_tool", "tool_sequence", "only_tools"),
+    *("waits_for", "nodeAssertion"),
+)
 
 
 class WrittenCheck(NamedTuple):
@@ -30,6 +35,13 @@ class WrittenCheck(NamedTuple):
         """Whether the keys in its value are the user's data, and not its options."""
         return self.key in ("answer_has", "answer_is")
 
+    @property
+    def looks_for(self) -> Use:
+        """What it takes a whole cell for, outside a tool's arguments."""
+        if self.key in _ON_TEXT:
+            return "text"
+        return "names" if self.key in _ON_TOOLS else "value"
+
     def has_option_at(self, place: Place) -> bool:
         """Whether a place in it says how it counts or where it looks, and not what for."""
         return place[:-1] == self.place and place[-1] in OPTIONS and not self.takes_a_mapping
@@ -42,7 +54,7 @@ class WrittenCheck(NamedTuple):
 
     @property
     def _forbids(self) -> bool:
-        if forbids(self.key) or self.key == "only_tools":
+        if self.key in _BANS:
             return True
         if self.takes_a_mapping or not isinstance(self.value, dict):
             return False
@@ -74,13 +86,30 @@ def expects_in(test: dict[str, Any]) -> Iterator[tuple[Place, Any]]:
             yield (*place, "expect"), holder["expect"]
 
 
+def entries_under(
+    expect: Any, above: Place = (), *, is_negated: bool = False
+) -> Iterator[WrittenCheck]:
+    """Each entry of one `expect`, also under `not` and `any_of`."""
+    for key, value in expect.items() if isinstance(expect, dict) else ():
+        place = (*above, key)
+        if key == "not":
+            yield from entries_under(value, place, is_negated=not is_negated)
+        elif key == "any_of":
+            if isinstance(value, dict):
+                place, value = (*place, "checks"), value.get("checks")
+            for number, one in enumerate(value if isinstance(value, list) else ()):
+                yield from entries_under(one, (*place, number), is_negated=is_negated)
+        else:
+            yield WrittenCheck(place, key, value, is_negated)
+
+
 def entries_in(test: dict[str, Any]) -> Iterator[WrittenCheck]:
     """Every entry of every `expect`, also under `not` and `any_of`."""
     for place, expect in expects_in(test):
-        yield from starmap(WrittenCheck, written_checks(expect, place))
+        yield from entries_under(expect, place)
 
 
-def checks_written(test: dict[str, Any]) -> Iterator[WrittenCheck]:
+def checks_in_test(test: dict[str, Any]) -> Iterator[WrittenCheck]:
     """Every check of a test."""
     for entry in entries_in(test):
         for place, one in _each(entry.place, entry.value):
