@@ -27,6 +27,8 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 GUIDES = [page for page in PAGES if page.name not in ("extending.md", "tutorial.md")]
 # test_install.py installs the package and runs the demo, and tests/reports starts the server.
 TESTED_ELSEWHERE = ("pip install", "scripts/", "agentic-test serve")
+# These are no eval files for the shop, and have tests of their own.
+OTHER_YAML = ("# checks.yaml", "# examples/")
 NEEDS_SHELL = pytest.mark.skipif(sys.platform == "win32", reason="the examples are for bash")
 
 
@@ -110,6 +112,13 @@ def test_the_python_records_and_then_replays_without_a_key(server, keys):
     assert (done.returncode, server.requests) == (0, []), done.stdout
 
 
+def test_an_excerpt_is_in_its_example():
+    excerpts = [block for block in blocks("yaml") if block.startswith("# examples/")]
+    assert excerpts
+    for name, text in (block.removeprefix("# ").split("\n", 1) for block in excerpts):
+        assert text in (ROOT / name).read_text("utf-8")
+
+
 def test_the_settings_are_valid():
     for block in blocks("toml"):
         Settings.model_validate(tomllib.loads(block)["tool"]["agentic-test"])
@@ -119,7 +128,7 @@ def test_the_settings_are_valid():
 def test_every_check_in_the_eval_files_reaches_a_verdict(server, keys):
     server.answer = with_a_judge_of_claims(shop_model)
     copy_shop()
-    files = [block for block in blocks("yaml") if not block.startswith("# checks.yaml")]
+    files = [block for block in blocks("yaml") if not block.startswith(OTHER_YAML)]
     for number, block in enumerate(files):
         write(f"docs/{number}.yaml", block)
     write("docs/golden.csv", blocks("csv")[0])

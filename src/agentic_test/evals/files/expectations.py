@@ -106,8 +106,13 @@ _RESERVED: CheckTypes = (
 )
 # A case's checks run in this order.
 _IN_ORDER: CheckTypes = (
-    *(*_RESERVED, *_keyed_checks_in([metrics]), Trajectory, *_keyed_checks_in([tools, judged])),
-    *(ImportedCheck, ImportedMetric, *_keyed_checks_in([limits, retrieval, pauses]), Not, AnyOf),
+    *_RESERVED,
+    *_keyed_checks_in([metrics]),
+    Trajectory,
+    *_keyed_checks_in([tools, judged]),
+    *(ImportedCheck, ImportedMetric),
+    *_keyed_checks_in([limits, retrieval, pauses]),
+    *(Not, AnyOf),
 )
 _BUILT_IN = {kind.key: kind for kind in _IN_ORDER}
 BUILT_IN_CHECKS: CheckTypes = tuple(_BUILT_IN.values())
