@@ -265,3 +265,23 @@ def test_an_answer_that_finds_no_pause_does_not_hide_the_failed_checks():
     no_pause, failed = "\n".join(trial.reasons).splitlines()
     assert "did not wait for a person" in no_pause
     assert failed == f"Before that, a check failed: {trial.checks[1].reason}"
+
+
+def test_a_pydantic_ai_agent_that_could_not_pause_in_production_fails():
+    trial = play(pausing_agents.pydantic_ai(output_type=str), "Refund 1042", YES)
+    assert (trial.outcome, trial.traceback, REFUNDED) == ("failed", None, [])
+    assert "Add DeferredToolRequests" in trial.error
+
+
+def test_an_interrupt_that_needs_more_than_yes_points_to_resume():
+    from langgraph.types import interrupt
+
+    def refund(order: str) -> str:
+        """Refund an order."""
+        return interrupt("Sure?")["type"]
+
+    graph = pausing_agents.graph_with(refund)
+    trial = play(graph, "Refund 1", YES)
+    assert (trial.outcome, trial.traceback) == ("failed", None)
+    assert "not subscriptable. Give the result with {resume: VALUE}" in trial.error
+    assert play(graph, "Refund 1", {"resume": {"type": "accept"}}).outcome == "passed"

@@ -4,6 +4,8 @@ import base64
 import importlib.util
 import os
 import threading
+from collections import deque
+from functools import partial
 
 import pytest
 from support import eval_agents
@@ -18,6 +20,7 @@ pytestmark = pytest.mark.slow
 QUESTION = "Where is order 1042?"
 PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 HISTORY = [{"role": "user", "content": "I am Ada."}, {"role": "assistant", "content": "Hi, madam."}]
+PAUSED = EvalCheck.status("paused")
 IN_THE_MAIN_ENVIRONMENT = ("smolagents", "agno", "dspy")
 
 
@@ -112,24 +115,22 @@ def test_attempts_do_not_see_each_other(kind, server):
     assert len(set(bodies)) == 4  # A repeat sends the same requests.
 
 
-def test_an_image_reaches_the_model(kind, server, tmp_path):
+def test_an_image_and_a_file_reach_the_model_or_are_refused(kind, server, tmp_path):
     (tmp_path / "photo.png").write_bytes(base64.b64decode(PNG))
-    message = {"text": "Look.", "images": ["photo.png"]}
-    if kind.module == "crewai" and not importlib.util.find_spec("crewai_files"):
-        assert "crewai-files" in attempt(kind.make(), message).error
-        return
-    passes(kind.make(), message)
-    assert PNG[:20] in sent(server)[0]
-
-
-def test_a_file_reaches_the_model_or_is_refused(kind, server, tmp_path):
     (tmp_path / "bill.pdf").write_bytes(content := b"%PDF-1.4 a small bill")
-    trial = attempt(kind.make(), {"text": "Look.", "files": ["bill.pdf"]})
+    agent, image = kind.make(), {"text": "Look.", "images": ["photo.png"]}
     if kind.module in ("smolagents", "dspy", "crewai"):
+        trial = attempt(agent, {"text": "Look.", "files": ["bill.pdf"]})
         assert trial.outcome == "failed"
         assert "bill.pdf" in trial.error or "crewai-files" in trial.error
+        if kind.module == "crewai" and not importlib.util.find_spec("crewai_files"):
+            assert "crewai-files" in attempt(agent, image).error
+            return
+        passes(agent, image)
     else:
+        passes(agent, image | {"files": ["bill.pdf"]})
         assert base64.b64encode(content).decode() in sent(server)[0]
+    assert PNG[:20] in sent(server)[0]
 
 
 def test_a_failing_model_is_no_reply(kind, server):
@@ -158,6 +159,123 @@ def test_a_turn_pauses_until_it_is_answered(name, approve, use, server, tmp_path
         assert lookups == ["1042"] * approve
 
 
+def asks_once(server, kind):
+    server.answer = lambda r: ANSWER if any(m.results for m in messages_of(r)) else kind.calls
+
+
+@pytest.mark.parametrize(
+    ("how", "value"),
+    [
+        ({"external_execution": True}, "By pigeon"),
+        ({"requires_user_input": True, "user_input_fields": ["order"]}, {"order": "By pigeon"}),
+    ],
+)
+def test_agno_is_resumed_with_a_value(how, value, use, server):
+    asks_once(server, kind := use("agno"))
+    from agno.tools import tool
+
+    agent = kind.make(tools=[tool(**how)(eval_agents.get_order)], add_history_to_context=False)
+    passes(agent, QUESTION, PAUSED, {"resume": value}, EvalCheck.answer_equals(ANSWER))
+    assert "By pigeon" in sent(server)[-1]
+    assert "{resume: VALUE}" in attempt(agent, QUESTION, {"approve": True}).error
+    assert "takes no value" in attempt(kind.make(confirm=True), QUESTION, {"resume": 1}).error
+
+
+@pytest.mark.parametrize("status", [None, {"status": "pending"}])
+def test_a_long_running_tool_of_adk_waits_for_its_result(status, use, server):
+    asks_once(server, kind := use("adk"))
+    from google.adk.tools import LongRunningFunctionTool
+
+    def get_order(order: str):
+        """Look up an order."""
+        return status
+
+    agent = kind.make(tools=[LongRunningFunctionTool(get_order)])
+    meanwhile = [EvalCheck.answer_equals(ANSWER), "Any news?", PAUSED] if status else []
+    passes(agent, QUESTION, PAUSED, *meanwhile, {"resume": "By pigeon"}, ~PAUSED)
+    assert "By pigeon" in sent(server)[-1]
+    assert "{resume: VALUE}" in attempt(agent, QUESTION, {"approve": True}).error
+
+
+@pytest.mark.parametrize("name", ["adk", "strands"])
+def test_a_tool_that_asks_gets_the_value(name, use, server):
+    asks_once(server, kind := use(name))
+
+    def get_order(order: str, tool_context):
+        """Look up an order."""
+        if name == "strands":
+            return tool_context.interrupt("carrier", reason="Which carrier?")["carrier"]
+        if not tool_context.tool_confirmation:
+            tool_context.request_confirmation(hint="Which carrier?")
+            return "Asked."
+        return tool_context.tool_confirmation.payload["carrier"]
+
+    if name == "strands":
+        get_order = importlib.import_module(name).tool(context=True)(get_order)
+    answer = {"resume": {"carrier": "By pigeon"}}
+    passes(kind.make(tools=[get_order]), QUESTION, PAUSED, answer, ~PAUSED)
+    assert "By pigeon" in str(messages_of(server.requests[-1])[-1].results)
+
+
+def test_agno_remembers_no_more_than_its_settings_say(use, server):
+    kind = use("agno")
+    passes(forgetful := kind.make(add_history_to_context=False), "I am Ada.", "Who am I?")
+    assert "Ada" not in sent(server)[-1]
+    assert "add_history_to_context" in attempt(forgetful, "Who am I?", history=HISTORY).error
+    passes(kind.make(num_history_runs=1), "One.", "Two.", history=HISTORY)
+    assert ["Ada" in body for body in sent(server)[-2:]] == [True, False]
+
+
+@pytest.mark.parametrize("way", ["method", "closure", "partial", "helper"])
+def test_a_dspy_tool_changes_only_its_attempts_copy(way, use):
+    use("dspy")
+    import dspy
+
+    class Helper:
+        def __init__(self, shop):
+            self.shop = shop
+
+        def add(self, item: str):
+            self.shop.add(item)
+
+    class Shop(dspy.Module):
+        def __init__(self):
+            cart = self.cart = deque()
+            self.helper, self.history_so_far = Helper(self), dspy.History(messages=[])
+            tools = {
+                "method": self.add,
+                "closure": lambda item: cart.append(item),
+                "partial": partial(Shop.add, self),
+                "helper": self.helper.add,
+            }
+            self.react = dspy.ReAct("question -> answer", [dspy.Tool(tools[way], "add", args={})])
+
+        def add(self, item: str):
+            self.cart.append(item)
+
+        def forward(self, question):
+            self.react.tools["add"].func(item="tea")
+            self.history_so_far.messages.append({"question": question})
+            return f"{len(self.cart)} and {len(self.history_so_far.messages)}"
+
+    shop = Shop()
+    for _ in range(2):
+        passes(shop, "Hi.", EvalCheck.answer_equals("1 and 1"))
+    assert not shop.cart
+
+
+def test_a_tool_that_uses_the_agent_as_a_global_is_refused(use):
+    use("dspy")
+    import dspy
+
+    module = {}
+    exec("def add(item: str): shop.cart.append(item)", module)
+    module["shop"] = dspy.ReAct("question -> answer", [module["add"]])
+    error = attempt(module["shop"], "Hi.").error
+    assert "the global variable `shop`" in error
+    assert "`factory`" in error
+
+
 def test_llama_index_fails_when_it_waits_for_a_person(use):
     kind = use("llama")
     from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
@@ -166,7 +284,7 @@ def test_llama_index_fails_when_it_waits_for_a_person(use):
         """Look up an order."""
         await ctx.wait_for_event(HumanResponseEvent, InputRequiredEvent(prefix="May I?"))
 
-    assert "waits for a person" in attempt(kind.make(tool=get_order), QUESTION).error
+    assert "waits for a person" in attempt(kind.make(tools=[get_order]), QUESTION).error
 
 
 @pytest.mark.parametrize(
@@ -191,6 +309,7 @@ def test_deps_reach_the_agent(name, options, use, server):
     ("name", "options", "error"),
     [
         ("smolagents-code", {"max_steps": 1}, "Reached max steps"),
+        ("dspy", {"max_iters": 1}, "ReAct forced an answer"),
         ("genai", {"automatic_function_calling": {"disable": True}}, "did not run get_order"),
         ("crewai-crew", {"description": "Write a poem."}, "Its inputs are: none"),
         ("crewai-crew", {"description": "{a} {b}"}, "Without a value: a, b"),
@@ -241,7 +360,7 @@ def test_the_users_agent_is_left_as_it_was(use):
 
     from agno.db.in_memory import InMemoryDb
 
-    agent = use("agno").make(db=(db := InMemoryDb()))
+    agent = use("agno").make(db=(db := InMemoryDb()), add_history_to_context=False)
     passes(agent, QUESTION)
     assert (agent.session_id, agent.add_history_to_context, db.get_sessions()) == (None, False, [])
 

@@ -79,6 +79,9 @@ def test_a_fake_answers_it(agent, server, keys):
     assert (more_frameworks.lookups, server.requests) == (["7"], [])
 
 
+@pytest.mark.parametrize(  # test_framework_tools.py has the others without streaming.
+    ("agent", "stream"), [*((name, True) for name in AGENTS), ("mistralai", False)], indirect=True
+)
 def test_a_named_tool_is_replayed(agent, path, monkeypatch):
     for note in ("first", "second"):
         monkeypatch.setenv("NOTE", note)

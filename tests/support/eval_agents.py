@@ -1,4 +1,7 @@
-"""An agent object of each framework, with one tool, and a scripted model that speaks its way."""
+"""The one place that builds each framework's agent, with scripted models that speak their ways.
+
+The agents find the loopback server in the environment. Their default tool is `get_order`.
+"""
 
 import os
 from collections.abc import Callable
@@ -24,19 +27,21 @@ def _url():
     return os.environ["OPENAI_BASE_URL"]
 
 
-def smolagents(kind="CodeAgent", **options):
+def smolagents(kind="CodeAgent", tools=(get_order,), **options):
     import smolagents as sdk
 
     model = sdk.OpenAIServerModel("gpt-4o", api_base=_url(), client_kwargs={"max_retries": 0})
-    return getattr(sdk, kind)([sdk.tool(get_order)], model, verbosity_level=-1, **options)
+    tools = [one if isinstance(one, sdk.Tool) else sdk.tool(one) for one in tools]
+    return getattr(sdk, kind)(tools, model, verbosity_level=-1, **options)
 
 
-def agno(confirm=False, **options):
+def agno(confirm=False, tools=None, **options):
     from agno.agent import Agent
     from agno.models.openai import OpenAIChat
     from agno.tools import tool
 
-    tools = [tool(requires_confirmation=confirm)(get_order)]
+    tools = [tool(requires_confirmation=confirm)(get_order)] if tools is None else tools
+    options.setdefault("add_history_to_context", True)
     return Agent(name="Desk", model=OpenAIChat("gpt-4o"), tools=tools, telemetry=False, **options)
 
 
@@ -44,7 +49,8 @@ def agno_team():
     from agno.models.openai import OpenAIChat
     from agno.team import Team
 
-    return Team(members=[agno()], model=OpenAIChat("gpt-4o"), tools=[get_order], telemetry=False)
+    options = {"tools": [get_order], "telemetry": False, "add_history_to_context": True}
+    return Team(members=[agno()], model=OpenAIChat("gpt-4o"), **options)
 
 
 def with_lm(module):
@@ -54,7 +60,7 @@ def with_lm(module):
     return module
 
 
-def dspy_react():
+def dspy_react(**options):
     import dspy
 
     class Support(dspy.Signature):
@@ -62,7 +68,7 @@ def dspy_react():
         photo: dspy.Image | None = dspy.InputField(default=None)
         answer: str = dspy.OutputField()
 
-    return with_lm(dspy.ReAct(Support, [get_order]))
+    return with_lm(dspy.ReAct(Support, [get_order], **options))
 
 
 def genai(is_async=False, **config):
@@ -75,12 +81,14 @@ def genai(is_async=False, **config):
     return chat
 
 
-def adk(confirm=False, instruction=PROMPT):
+def adk(confirm=False, instruction=PROMPT, tools=None, **options):
     from google.adk.agents import LlmAgent
     from google.adk.tools import FunctionTool
 
-    tools = [FunctionTool(get_order, require_confirmation=confirm)]
-    return LlmAgent(name="desk", model="gemini-2.5-flash", instruction=instruction, tools=tools)
+    tools = [FunctionTool(get_order, require_confirmation=confirm)] if tools is None else tools
+    return LlmAgent(
+        name="desk", model="gemini-2.5-flash", instruction=instruction, tools=tools, **options
+    )
 
 
 def adk_app():
@@ -95,41 +103,45 @@ def adk_runner():
     return InMemoryRunner(adk(), app_name="shop")
 
 
-def crewai(goal=PROMPT):
+def crewai(goal=PROMPT, tools=(get_order,), stream=False):
     from crewai import LLM, Agent
-    from crewai.tools import tool
+    from crewai.tools import BaseTool, tool
 
-    model = LLM(model="openai/gpt-4o", base_url=_url())
-    return Agent(role="Desk", goal=goal, backstory="Kind.", llm=model, tools=[tool(get_order)])
+    model = LLM(model="openai/gpt-4o", base_url=_url(), stream=stream)
+    tools = [one if isinstance(one, BaseTool) else tool(one) for one in tools]
+    return Agent(role="Desk", goal=goal, backstory="Kind.", llm=model, tools=tools)
 
 
-def crew(description="{question}", **options):
+def crew(description="{question}", agent=None, **options):
     from crewai import Crew, Task
 
-    agent = crewai()
+    agent = agent or crewai()
     task = Task(description=description, expected_output="A sentence.", agent=agent, **options)
     return Crew(agents=[agent], tasks=[task])
 
 
-def strands(confirm=False, **options):
+def strands(confirm=False, tools=(get_order,), stream=True, **options):
     from strands import Agent, tool
     from strands.hooks import BeforeToolCallEvent
     from strands.models import BedrockModel
+    from strands.types.tools import AgentTool
 
     def wait_for_approval(event: BeforeToolCallEvent):
         if not event.interrupt("approval", reason="get_order"):
             event.cancel_tool = "Denied."
 
-    model, hooks = BedrockModel(model_id="amazon.nova-lite-v1:0"), [wait_for_approval] * confirm
-    return Agent(model, tools=[tool(get_order)], hooks=hooks, callback_handler=None, **options)
+    model = BedrockModel(model_id="amazon.nova-lite-v1:0", streaming=stream)
+    tools = [one if isinstance(one, AgentTool) else tool(one) for one in tools]
+    hooks = [wait_for_approval] * confirm
+    return Agent(model, tools=tools, hooks=hooks, callback_handler=None, **options)
 
 
-def llama_index(kind="FunctionAgent", tool=get_order, **options):
+def llama_index(kind="FunctionAgent", tools=(get_order,), **options):
     from llama_index.core.agent import workflow
     from llama_index.llms.openai import OpenAI
 
     model = OpenAI(model="gpt-4o", api_base=_url(), max_retries=0)
-    return getattr(workflow, kind)(llm=model, tools=[tool], **options)
+    return getattr(workflow, kind)(llm=model, tools=list(tools), **options)
 
 
 def llama_workflow():

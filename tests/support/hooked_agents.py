@@ -6,41 +6,34 @@ Each function takes the server's URL and the tools, and returns the agent's repl
 import asyncio
 import json
 
+from support import eval_agents
 from support.loopback import ask, messages_of
 
 QUESTION, ANSWER = "Where is order 1042?", "It is on its way."
 
 
-def _smolagents(kind, url, tools):
-    import smolagents
-
-    tools = [t if isinstance(t, smolagents.Tool) else smolagents.tool(t) for t in tools]
-    model = smolagents.OpenAIModel("gpt-4o", api_base=f"{url}/v1")
-    return getattr(smolagents, kind)(tools, model, verbosity_level=-1, max_steps=3).run(QUESTION)
+def _smolagents(kind, tools):
+    return eval_agents.smolagents(kind, tools, max_steps=3).run(QUESTION)
 
 
 def smolagents_code(url, tools):
-    return _smolagents("CodeAgent", url, tools)
+    return _smolagents("CodeAgent", tools)
 
 
 def smolagents(url, tools):
-    return _smolagents("ToolCallingAgent", url, tools)
+    return _smolagents("ToolCallingAgent", tools)
 
 
-def _agno(url, tools):
-    from agno.agent import Agent
-    from agno.models.openai import OpenAIChat
-
-    model = OpenAIChat("gpt-4o", base_url=f"{url}/v1")
-    return Agent(model=model, tools=tools, telemetry=False, session_state={"seen": 0})
+def _agno(tools):
+    return eval_agents.agno(tools=tools, add_history_to_context=False, session_state={"seen": 0})
 
 
 def agno(url, tools):
-    return _agno(url, tools).run(QUESTION).content
+    return _agno(tools).run(QUESTION).content
 
 
 def agno_async(url, tools):
-    return asyncio.run(_agno(url, tools).arun(QUESTION)).content
+    return asyncio.run(_agno(tools).arun(QUESTION)).content
 
 
 def with_dspy(url, tools, run):
@@ -82,43 +75,23 @@ def google_genai_async(url, tools):
 
 
 def google_adk(url, tools, **more):
-    from google.adk.agents import LlmAgent
-    from google.adk.models import Gemini
     from google.adk.runners import InMemoryRunner
 
-    model = Gemini(model="gemini-2.5-flash", base_url=url)
-    runner = InMemoryRunner(LlmAgent(name="support", model=model, tools=tools, **more))
+    runner = InMemoryRunner(eval_agents.adk(tools=tools, **more))
     return asyncio.run(runner.run_debug(QUESTION, quiet=True))[-1].content.parts[0].text
 
 
 def crewai(url, tools):
-    from crewai import LLM, Agent, Crew, Task
-    from crewai.tools import BaseTool, tool
-
-    tools = [one if isinstance(one, BaseTool) else tool(one) for one in tools]
-    model = LLM(model="openai/gpt-4o", base_url=f"{url}/v1")
-    agent = Agent(role="Support", goal="Help.", backstory="Helpful.", llm=model, tools=tools)
-    task = Task(description=QUESTION, expected_output="One sentence.", agent=agent)
-    return Crew(agents=[agent], tasks=[task]).kickoff().raw
+    return eval_agents.crew(QUESTION, eval_agents.crewai(tools=tools)).kickoff().raw
 
 
 def strands(url, tools):
-    from strands import Agent, tool
-    from strands.models import BedrockModel
-    from strands.types.tools import AgentTool
-
-    tools = [one if isinstance(one, AgentTool) else tool(one) for one in tools]
-    model = BedrockModel(model_id="amazon.nova-lite-v1:0", endpoint_url=url)
-    return str(Agent(model, tools=tools, callback_handler=None)(QUESTION)).strip()
+    return str(eval_agents.strands(tools=tools)(QUESTION)).strip()
 
 
 def llama_index(url, tools):
-    from llama_index.core.agent.workflow import FunctionAgent
-    from llama_index.llms.openai import OpenAI
-
     async def run():
-        model = OpenAI(model="gpt-4o", api_base=f"{url}/v1")
-        return str(await FunctionAgent(llm=model, tools=tools).run(QUESTION))
+        return str(await eval_agents.llama_index(tools=tools).run(QUESTION))
 
     return asyncio.run(run())
 

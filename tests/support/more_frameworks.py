@@ -8,7 +8,9 @@ import json
 import os
 import uuid
 
-PROMPT = "You answer questions about orders."
+from support import eval_agents
+from support.eval_agents import PROMPT
+
 lookups = []
 
 
@@ -19,15 +21,12 @@ def get_order(order: str) -> dict:
 
 
 def on_google_adk(url, stream):
-    from google.adk.agents import LlmAgent
     from google.adk.agents.run_config import RunConfig, StreamingMode
     from google.adk.runners import InMemoryRunner
     from google.genai.types import Content, Part
 
     async def run(question):
-        agent = LlmAgent(
-            name="support", model="gemini-2.5-flash", instruction=PROMPT, tools=[get_order]
-        )
+        agent = eval_agents.adk(tools=[get_order])
         runner, session = InMemoryRunner(agent, app_name="shop"), uuid.uuid4().hex
         await runner.session_service.create_session(
             app_name="shop", user_id="u", session_id=session
@@ -46,39 +45,24 @@ def on_google_adk(url, stream):
 
 
 def on_crewai(url, stream):
-    from crewai import LLM, Agent, Crew, Task
-    from crewai.tools import tool
-
     def run(question):
-        model = LLM(model="openai/gpt-4o", base_url=f"{url}/v1", stream=stream)
-        agent = Agent(
-            role="Support", goal=PROMPT, backstory="Helpful.", llm=model, tools=[tool(get_order)]
-        )
-        task = Task(description=question, expected_output="One sentence.", agent=agent)
-        return Crew(agents=[agent], tasks=[task]).kickoff().raw
+        agent = eval_agents.crewai(tools=[get_order], stream=stream)
+        return eval_agents.crew(question, agent).kickoff().raw
 
     return run
 
 
 def on_strands(url, stream):
-    from strands import Agent, tool
-    from strands.models import BedrockModel
-
     def run(question):
-        model = BedrockModel(model_id="amazon.nova-lite-v1:0", streaming=stream)
-        agent = Agent(model, system_prompt=PROMPT, tools=[tool(get_order)], callback_handler=None)
+        agent = eval_agents.strands(tools=[get_order], stream=stream, system_prompt=PROMPT)
         return str(agent(question)).strip()
 
     return run
 
 
 def on_llama_index(url, stream):
-    from llama_index.core.agent.workflow import FunctionAgent
-    from llama_index.llms.openai import OpenAI
-
     async def run(question):
-        model = OpenAI(model="gpt-4o", api_base=f"{url}/v1")
-        agent = FunctionAgent(llm=model, system_prompt=PROMPT, tools=[get_order], streaming=stream)
+        agent = eval_agents.llama_index(tools=[get_order], system_prompt=PROMPT, streaming=stream)
         return str(await agent.run(question))
 
     return lambda question: asyncio.run(run(question))

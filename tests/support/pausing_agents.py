@@ -93,8 +93,8 @@ def pydantic_ai(**options):
     return Agent("openai:gpt-6.1-terra", tools=[Tool(refund, requires_approval=True)], **options)
 
 
-def pydantic_ai_with_text_output():
-    agent = pydantic_ai(output_type=str, system_prompt="Be brief.")
+def pydantic_ai_with_a_validator():
+    agent = pydantic_ai(system_prompt="Be brief.")
     agent.output_validator(lambda text: text)
     return agent
 
@@ -118,7 +118,7 @@ PAUSING = [
     static_interrupt,
     reviewing_node,
     pydantic_ai,
-    pydantic_ai_with_text_output,
+    pydantic_ai_with_a_validator,
     openai_agents,
     after_a_handoff,
 ]

@@ -1,20 +1,27 @@
 """`Conversation`: what to implement for a kind of agent, and how an agent's turn ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from agentic_test.errors import AgenticTestError
 from agentic_test.evals.agent_run import AgentRun, Status
+from agentic_test.evals.agents.copies import global_use, own_copy
 from agentic_test.evals.attachments import Attachment
 from agentic_test.evals.messages import Answer, Said, UserMessage
 from agentic_test.redaction.messages import excerpt, safe_to_show
 from agentic_test.trace.nodes import plain
-from agentic_test.wire.jsontext import compact
+from agentic_test.wire.jsontext import NOT_JSON, compact, parse
+
+USE_A_FUNCTION = "Use a function as the agent"
 
 
 class CannotTakeError(AgenticTestError):
     """The agent cannot take what the case gives it. The attempt fails with just this message."""
+
+
+class UnfinishedTurnError(RuntimeError):
+    """A framework gave back a failure as if it were an answer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +42,18 @@ class AgentResult:
             object.__setattr__(self, "waits_for", [self.waits_for])
         if self.waits_for and self.status != "paused":
             raise ValueError('waits_for goes only with status="paused".')
+
+
+def waiting_call(name: str, arguments: Any) -> dict[str, Any]:
+    """An item of `waits_for`."""
+    if isinstance(arguments, str) and (value := parse(arguments)) is not NOT_JSON:
+        arguments = value
+    return {"tool": name, "arguments": arguments or {}}
+
+
+def paused(waits_for: Sequence[Any], reply: Any = None) -> AgentResult:
+    """The result of a turn that waits for these."""
+    return AgentResult(reply, "paused", waits_for)
 
 
 def history_of(
@@ -85,6 +104,41 @@ class Conversation:
 
     def start(self) -> None:
         """Set up what the turns share."""
+
+    def named_deps(self, used_as: str) -> dict[str, Any]:
+        """A copy of `deps`, for an agent that takes them by name."""
+        if self.deps is not None and not isinstance(self.deps, Mapping):
+            kind = type(self.deps).__name__
+            raise CannotTakeError(f"deps become {used_as}, so give a dict, not a {kind}")
+        return own_copy(dict(self.deps or {}))
+
+    def vars_and_deps(self, used_as: str) -> dict[str, Any]:
+        """The same, with the case's `vars`."""
+        return self.run.vars | self.named_deps(used_as)
+
+    def own_agent(
+        self, is_part: Callable[[Any], bool], adjust: Callable[[Any], None] | None = None
+    ) -> Any:
+        """A copy of the agent for this attempt alone. The arguments are those of `own_copy`."""
+        if found := global_use(self.agent, is_part):
+            raise CannotTakeError(
+                f"{found}, so it would not see this attempt's copy of the agent. Use `factory` "
+                "to make a new agent for each attempt, with tools that refer to that one."
+            )
+        return own_copy(self.agent, is_part, adjust)
+
+    def needs_approval(self) -> CannotTakeError:
+        """The error for a value that is given to a pause which takes only yes or no."""
+        return CannotTakeError(
+            f"{why_paused(self.run)}, which takes no value. Answer with {{approve: true}} or "
+            "{approve: false}."
+        )
+
+    def needs_value(self, reason: str) -> CannotTakeError:
+        """The error for a yes or no that is given to a pause which takes a value."""
+        return CannotTakeError(
+            f"{why_paused(self.run)}, {reason}. Give the result with {{resume: VALUE}}."
+        )
 
     def method_for(self, said: Said) -> Callable[[Any], Any]:
         """`say` or `resume`. Raises CannotTakeError if the last turn does not allow it."""

@@ -28,7 +28,7 @@ def is_async(agent: Callable[..., Any]) -> bool:
     )
 
 
-class WithFunction(Conversation):
+class Function(Conversation):
     """The function gets the message, and whatever else its parameters name."""
 
     takes_message_while_paused = True
@@ -75,7 +75,7 @@ class WithFunction(Conversation):
         return "".join(map(str, result)) if inspect.isgenerator(result) else result
 
 
-class WithAsyncFunction(WithFunction):
+class AsyncFunction(Function):
     """The same for a function that needs no thread."""
 
     async def say(self, message: UserMessage) -> Any:

@@ -3,32 +3,32 @@
 from typing import Any
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.agents import dspy_module, frameworks, resumable
+from agentic_test.evals.agents import named_inputs, stateful, stateless
 from agentic_test.evals.agents.conversation import Conversation
 from agentic_test.evals.agents.copies import classes_of
-from agentic_test.evals.agents.functions import WithAsyncFunction, WithFunction, is_async
-from agentic_test.evals.agents.remote import CommandAgent, OverHttp, WithCommand
+from agentic_test.evals.agents.functions import AsyncFunction, Function, is_async
+from agentic_test.evals.agents.remote import Command, CommandAgent, Url
 
 # By the package and name of a base class, so that no framework has to be imported.
 _FRAMEWORKS: dict[tuple[str, str], type[Conversation]] = {
-    ("pydantic_ai", "AbstractAgent"): resumable.PydanticAI,
-    ("pydantic_ai", "Agent"): resumable.PydanticAI,
-    ("langgraph", "Pregel"): resumable.LangGraph,
-    ("agents", "Agent"): resumable.OpenAIAgents,
-    ("smolagents", "MultiStepAgent"): frameworks.Smolagents,
-    ("agno", "Agent"): frameworks.Agno,
-    ("agno", "Team"): frameworks.Agno,
-    ("dspy", "Module"): dspy_module.DSPy,
-    ("google", "Chat"): frameworks.GenAIChat,
-    ("google", "AsyncChat"): frameworks.AsyncGenAIChat,
-    ("google", "BaseAgent"): frameworks.GoogleADK,
-    ("google", "App"): frameworks.GoogleADK,
-    ("google", "Runner"): frameworks.GoogleADK,
-    ("crewai", "Agent"): frameworks.CrewAIAgent,
-    ("crewai", "Crew"): frameworks.Crew,
-    ("strands", "Agent"): frameworks.Strands,
-    ("llama_index", "BaseWorkflowAgent"): frameworks.LlamaIndex,
-    ("llama_index", "AgentWorkflow"): frameworks.LlamaIndex,
+    ("pydantic_ai", "AbstractAgent"): stateless.PydanticAI,
+    ("pydantic_ai", "Agent"): stateless.PydanticAI,
+    ("langgraph", "Pregel"): stateless.LangGraph,
+    ("agents", "Agent"): stateless.OpenAIAgents,
+    ("smolagents", "MultiStepAgent"): stateful.Smolagents,
+    ("agno", "Agent"): stateful.Agno,
+    ("agno", "Team"): stateful.Agno,
+    ("dspy", "Module"): named_inputs.DSPy,
+    ("google", "Chat"): stateful.GenAIChat,
+    ("google", "AsyncChat"): stateful.AsyncGenAIChat,
+    ("google", "BaseAgent"): stateful.GoogleADK,
+    ("google", "App"): stateful.GoogleADK,
+    ("google", "Runner"): stateful.GoogleADK,
+    ("crewai", "Agent"): named_inputs.CrewAIAgent,
+    ("crewai", "Crew"): named_inputs.Crew,
+    ("strands", "Agent"): stateful.Strands,
+    ("llama_index", "BaseWorkflowAgent"): stateless.LlamaIndex,
+    ("llama_index", "AgentWorkflow"): stateless.LlamaIndex,
 }
 
 
@@ -50,11 +50,11 @@ def converse(agent: Any, run: AgentRun, deps: Any = None) -> Conversation:
     """Start a conversation with any kind of agent."""
     check_agent(agent)
     if isinstance(agent, str):
-        return OverHttp(agent, run, deps)
+        return Url(agent, run, deps)
     if isinstance(agent, CommandAgent):
-        return WithCommand(agent, run, deps)
+        return Command(agent, run, deps)
     if framework := _framework_of(agent):
         return framework(agent, run, deps)
     if is_async(agent):
-        return WithAsyncFunction(agent, run, deps)
-    return WithFunction(agent, run, deps)
+        return AsyncFunction(agent, run, deps)
+    return Function(agent, run, deps)

@@ -79,7 +79,7 @@ class AgentUnreachableError(AgenticTestError):
     """The agent at a URL is down, busy or refuses us. That says nothing about its answers."""
 
 
-class OverHttp(_Remote):
+class Url(_Remote):
     """The agent is what we test, so no cassette may answer for it, whatever its URL looks like."""
 
     def start(self) -> None:
@@ -144,7 +144,7 @@ class CommandAgent:
         return _result_from_json(value) if structured else AgentResult(done.stdout.strip())
 
 
-class WithCommand(_Remote):
+class Command(_Remote):
     """A conversation with a `CommandAgent`."""
 
     def _send(self, sent: dict[str, Any]) -> AgentResult:

@@ -1,10 +1,6 @@
-"""The agents of the frameworks other than those in `resumable`.
-
-Most keep the conversation in the agent, so each attempt talks to a copy.
-"""
+"""The frameworks whose agents keep the conversation, so that each attempt talks to a copy."""
 
 import io
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -14,26 +10,22 @@ from pathlib import PurePath
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
-from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.agents.conversation import (
-    AgentResult,
+    USE_A_FUNCTION,
     CannotTakeError,
     Conversation,
+    UnfinishedTurnError,
     history_of,
+    paused,
+    waiting_call,
 )
-from agentic_test.evals.agents.copies import of_class, own_copy
-from agentic_test.evals.agents.inputs import input_for, named_values
+from agentic_test.evals.agents.copies import of_class
 from agentic_test.evals.attachments import Attachment
 from agentic_test.evals.messages import Answer, Approval, UserMessage
 
 # Each attempt has a store of its own. A random id could reach a prompt, and make its take stale.
 _SESSION = "eval"
-_USE_A_FUNCTION = "Use a function as the agent"
 _USED: WeakKeyDictionary[object, object] = WeakKeyDictionary()
-
-
-class UnfinishedTurnError(RuntimeError):
-    """A framework gave back a failure as if it were an answer."""
 
 
 def _use_once(store: object, name: str) -> None:
@@ -46,20 +38,13 @@ def _use_once(store: object, name: str) -> None:
         )
 
 
-def _refuse_memory(*owners: Any) -> None:
-    if any(owner.memory for owner in owners):
-        raise CannotTakeError(
-            "crewai's memory would show each attempt what the others did. Turn it off in evals."
-        )
-
-
 class Smolagents(Conversation):
     """A `CodeAgent` or a `ToolCallingAgent`."""
 
     def start(self) -> None:
         sdk = import_module("smolagents")
         parts = "AgentMemory", "Monitor", "CallbackRegistry", "LocalPythonExecutor"
-        self.agent = own_copy(self.agent, of_class("smolagents", "MultiStepAgent", *parts))
+        self.agent = self.own_agent(of_class("smolagents", "MultiStepAgent", *parts))
         # A local executor is new by now. A remote one keeps the variables of the model's code.
         _use_once(getattr(self.agent, "python_executor", None), "executor")
         self.agent.memory.reset()
@@ -74,7 +59,7 @@ class Smolagents(Conversation):
             message.text,
             reset=False,
             images=list(map(self._image, message.attachments)) or None,
-            additional_args=named_values(self.deps, "smolagents' additional_args"),
+            additional_args=self.named_deps("smolagents' additional_args"),
             return_full_result=False,
         )
         # Out of steps, it still gives an answer, which may be the text of a model's error.
@@ -86,13 +71,18 @@ class Smolagents(Conversation):
     def _image(file: Attachment) -> Any:
         if not file.is_image:
             raise CannotTakeError(
-                f"smolagents takes only images, not {file.name}. {_USE_A_FUNCTION}."
+                f"smolagents takes only images, not {file.name}. {USE_A_FUNCTION}."
             )
         return import_module("PIL.Image").open(io.BytesIO(file.data))
 
 
 class Agno(Conversation):
     """An `Agent` or a `Team`. Its sessions are kept in memory, and not in its database."""
+
+    _HISTORY_SETTINGS = (
+        *("add_history_to_context", "add_team_history_to_members"),
+        *("read_chat_history", "read_tool_call_history"),
+    )
 
     def start(self) -> None:
         db = import_module("agno.db.in_memory").InMemoryDb()
@@ -104,15 +94,36 @@ class Agno(Conversation):
                 part.telemetry = False
 
         parts = of_class("agno", "Agent", "Team", "MemoryManager", "SessionSummaryManager")
-        agent = self.agent = own_copy(self.agent, parts, adjust)
-        agent.db, agent.session_id = db, agent.session_id or _SESSION
-        if not agent.add_history_to_context:
-            agent.add_history_to_context, agent.num_history_runs = True, sys.maxsize
-        make = import_module("agno.models.message").Message
-        if earlier := [make(**said, add_to_agent_memory=False) for said in history_of(self.run)]:
-            agent.additional_input = [*(agent.additional_input or ()), *earlier]
-        if values := named_values(self.deps, "agno's dependencies"):
+        agent = self.agent = self.own_agent(parts, adjust)
+        agent.session_id = agent.session_id or _SESSION
+        if any(getattr(agent, name, False) for name in self._HISTORY_SETTINGS):
+            agent.db = db
+            self._store_history()
+        elif self.run.history:
+            raise CannotTakeError(
+                "the agent cannot see earlier messages. Give it add_history_to_context=True."
+            )
+        if values := self.named_deps("agno's dependencies"):
             agent.dependencies = (agent.dependencies or {}) | values
+
+    def _store_history(self) -> None:
+        """Store the history as earlier runs, so that the agent's settings say how much it sees."""
+        runs: list[list[dict[str, Any]]] = []
+        for said in history_of(self.run):
+            if said["role"] == "user" or not runs:
+                runs.append([])
+            runs[-1].append(said)
+        if not runs:
+            return
+        agent, sessions = self.agent, import_module("agno.session")
+        agent.set_id()
+        make, owner = sessions.AgentSession, {"agent_id": agent.id}
+        if of_class("agno", "Team")(agent):
+            make, owner = sessions.TeamSession, {"team_id": agent.id}
+        agent.db.upsert_session(make(agent.session_id, user_id=agent.user_id, **owner))
+        for number, messages in enumerate(runs):
+            run = {"run_id": f"earlier-{number}", "status": "COMPLETED", "messages": messages}
+            agent.db.upsert_run(run | owner, agent.session_id, agent.user_id)
 
     async def say(self, message: UserMessage) -> Any:
         media, images, files = import_module("agno.media"), [], []
@@ -127,11 +138,14 @@ class Agno(Conversation):
 
     async def resume(self, answer: Answer) -> Any:
         for need in self._last.active_requirements:
-            if need.needs_confirmation != isinstance(answer, Approval):
-                right = "{approve: true}" if need.needs_confirmation else "{resume: VALUE}"
-                raise CannotTakeError(f"{need.tool_execution.tool_name} waits for {right}")
             if isinstance(answer, Approval):
+                if not need.needs_confirmation:
+                    raise self.needs_value("which takes more than yes or no")
                 (need.confirm if answer.approved else need.reject)()
+            elif need.needs_confirmation:
+                raise self.needs_approval()
+            elif need.needs_user_input and not isinstance(answer.value, dict):
+                raise self.needs_value("which takes a mapping from each field to its value")
             elif need.needs_user_input:
                 need.provide_user_input(answer.value)
             else:
@@ -142,8 +156,7 @@ class Agno(Conversation):
         self._last: Any = result
         if result.is_paused:
             calls = [need.tool_execution for need in result.active_requirements]
-            waits_for = [{"tool": call.tool_name, "arguments": call.tool_args} for call in calls]
-            return AgentResult(status="paused", waits_for=waits_for)
+            return paused([waiting_call(call.tool_name, call.tool_args) for call in calls])
         if result.status != "COMPLETED":
             raise UnfinishedTurnError(f"agno's run ended in {result.status}: {result.content}")
         expects_object = self.agent.output_schema and self.agent.parse_response
@@ -168,8 +181,8 @@ class GenAIChat(Conversation):
 
     def start(self) -> None:
         if self.deps is not None:
-            raise CannotTakeError(f"a chat of google-genai takes no deps. {_USE_A_FUNCTION}.")
-        self.agent = own_copy(self.agent, of_class("google", "Chat", "AsyncChat"))
+            raise CannotTakeError(f"a chat of google-genai takes no deps. {USE_A_FUNCTION}.")
+        self.agent = self.own_agent(of_class("google", "Chat", "AsyncChat"))
         earlier = [_gemini_content(said.role, said.content) for said in self.run.history]
         for curated in (True, False):
             self.agent.get_history(curated).extend(earlier)
@@ -200,10 +213,12 @@ class AsyncGenAIChat(GenAIChat):
 class GoogleADK(Conversation):
     """An agent, an `App` or a `Runner`. Sessions and artifacts are kept in memory."""
 
+    _CONFIRMATION = "adk_request_confirmation"
+
     def start(self) -> None:
         sdk = import_module("google.adk.runners")
         stores = "InMemoryArtifactService", "InMemoryMemoryService"
-        runner = own_copy(self.agent, of_class("google", "BaseAgent", "App", "Runner", *stores))
+        runner = self.own_agent(of_class("google", "BaseAgent", "App", "Runner", *stores))
         if isinstance(runner, sdk.Runner):
             runner.session_service = import_module("google.adk.sessions").InMemorySessionService()
             in_memory = import_module("google.adk.artifacts").InMemoryArtifactService
@@ -214,11 +229,16 @@ class GoogleADK(Conversation):
         else:
             runner = sdk.InMemoryRunner(runner)
         self._runner = runner
-        self._waiting: dict[str, Any] = {}  # The calls that wait for a person, by their id.
+        # The long-running calls by their id: all of them, and those that wait for an answer.
+        self._long_calls: dict[str, Any] = {}
+        self._waiting: dict[str, Any] = {}
+        self._pending: set[str] = (
+            set()
+        )  # Those that have told the model that their result is to come.
 
     async def _open_session(self) -> None:
         runner, event = self._runner, import_module("google.adk.events").Event
-        state = self.run.vars | named_values(self.deps, "the session's state")
+        state = self.vars_and_deps("the session's state")
         session = await runner.session_service.create_session(
             app_name=runner.app_name, user_id="user", session_id=_SESSION, state=state
         )
@@ -233,46 +253,55 @@ class GoogleADK(Conversation):
         return await self._send(_gemini_parts(message))
 
     async def resume(self, answer: Answer) -> Any:
-        parts = []
-        for call_id, call in self._waiting.items():
-            name = call.name
-            is_confirmation = name == "adk_request_confirmation"
+        parts, calls = [], list(self._waiting.values())
+        if isinstance(answer, Approval):
+            calls = [call for call in calls if call.name == self._CONFIRMATION]
+        if not calls:
+            raise self.needs_value("which runs outside it")
+        for call in calls:
             response: dict[str, Any]
             if isinstance(answer, Approval):
-                if not is_confirmation:
-                    raise CannotTakeError(f"{name} waits for {{resume: VALUE}}")
                 response = {"confirmed": answer.approved}
-            elif is_confirmation:
+            elif call.name == self._CONFIRMATION:
                 response = {"confirmed": True, "payload": answer.value}
             elif isinstance(answer.value, dict):
                 response = answer.value
             else:
                 response = {"result": answer.value}
-            parts.append({"function_response": {"id": call_id, "name": name, "response": response}})
+            answered = {"id": call.id, "name": call.name, "response": response}
+            parts.append({"function_response": answered})
+            del self._waiting[call.id]
         return await self._send(parts)
 
     async def _send(self, parts: list[Any]) -> Any:
         content = import_module("google.genai.types").Content(role="user", parts=parts)
         run = self._runner.run_async(user_id="user", session_id=_SESSION, new_message=content)
-        reply, self._waiting = None, {}
+        reply = None
         for event in [event async for event in run]:
             if event.error_code:
                 raise UnfinishedTurnError(f"{event.error_code}: {event.error_message}")
             for call in event.get_function_calls():
                 if call.id in (event.long_running_tool_ids or ()):
-                    self._waiting[call.id] = call
+                    self._waiting[call.id] = self._long_calls[call.id] = call
             for result in event.get_function_responses():
-                self._waiting.pop(result.id, None)
+                self._note_result(result)
                 if event.actions.skip_summarization and reply is None:
                     reply = result.response.get("result", result.response)
             if event.is_final_response() and event.content:
                 said = [part.text or "" for part in event.content.parts or () if not part.thought]
                 reply = "".join(said) or reply
+        self.takes_message_while_paused = self._waiting.keys() <= self._pending
         if not self._waiting:
             return reply
-        return AgentResult(
-            status="paused", waits_for=list(map(self._asked, self._waiting.values()))
-        )
+        return paused(list(map(self._asked, self._waiting.values())), reply)
+
+    def _note_result(self, result: Any) -> None:
+        """What a long-running tool returns is only a status: the application sends its result."""
+        if result.id in self._long_calls and "error" not in result.response:
+            self._waiting[result.id] = self._long_calls[result.id]
+            self._pending.add(result.id)
+        else:
+            self._waiting.pop(result.id, None)
 
     @staticmethod
     def _asked(call: Any) -> dict[str, Any]:
@@ -280,65 +309,7 @@ class GoogleADK(Conversation):
         asked = (call.args or {}).get(
             "originalFunctionCall", {"name": call.name, "args": call.args}
         )
-        return {"tool": asked["name"], "arguments": asked.get("args")}
-
-
-def _crewai_files(run: AgentRun, message: UserMessage) -> dict[str, Any]:
-    """The files of the whole conversation, since each kickoff starts anew."""
-    messages = [*(turn.said for turn in run.turns), message]
-    attached = [f for said in messages if isinstance(said, UserMessage) for f in said.attachments]
-    if not attached:
-        return {}
-    try:
-        sdk = import_module("crewai_files")
-    except ImportError:
-        raise CannotTakeError(
-            "crewai needs the package crewai-files for images and files"
-        ) from None
-    files = {
-        f"{number}-{file.name}": sdk.File(source=sdk.FileBytes(data=file.data, filename=file.name))
-        for number, file in enumerate(attached, 1)
-    }
-    return {"input_files": files}
-
-
-class CrewAIAgent(Conversation):
-    """One agent, whose role, goal and backstory may name the case's vars."""
-
-    def start(self) -> None:
-        _refuse_memory(self.agent)
-        self.agent = self.agent.copy()
-        if values := self.run.vars | named_values(self.deps, "crewai's inputs"):
-            self.agent.interpolate_inputs(values)
-
-    def say(self, message: UserMessage) -> Any:
-        messages = [*history_of(self.run), {"role": "user", "content": message.text}]
-        result = self.agent.kickoff(messages, **_crewai_files(self.run, message))
-        return result.pydantic or result.raw
-
-
-class Crew(Conversation):
-    """A crew. The message fills the one `{placeholder}` that the case's vars leave."""
-
-    def start(self) -> None:
-        _refuse_memory(self.agent, *self.agent.agents)
-        if any(task.human_input for task in self.agent.tasks):
-            raise CannotTakeError(
-                "a task with human_input waits at the terminal. Turn it off in evals."
-            )
-        self._values = self.run.vars | named_values(self.deps, "crewai's inputs")
-
-    def say(self, message: UserMessage) -> Any:
-        crew = self.agent.copy()
-        crew.stream = False
-        if not self.run.turns:
-            names = [name for name in crew.fetch_inputs() if re.fullmatch(r"[\w-]+", name)]
-            self._input = input_for(message.text, sorted(names), self._values)
-        inputs = self._values | {self._input: message.text}
-        if earlier := history_of(self.run):
-            inputs["crew_chat_messages"] = json.dumps(earlier)
-        result = crew.kickoff(inputs, **_crewai_files(self.run, message))
-        return result.pydantic or result.json_dict or result.raw
+        return waiting_call(asked["name"], asked.get("args"))
 
 
 class Strands(Conversation):
@@ -358,7 +329,7 @@ class Strands(Conversation):
             _use_once(vars(part).get("_session_manager"), "session_manager")
             _use_once(vars(part).get("memory_manager"), "memory_manager")
 
-        self.agent = own_copy(self.agent, self._is_part, adjust)
+        self.agent = self.own_agent(self._is_part, adjust)
         for said in self.run.history:
             self.agent.messages.append({"role": said.role, "content": [{"text": said.content}]})
 
@@ -391,55 +362,11 @@ class Strands(Conversation):
         return {"document": {"format": suffix, "name": name, "source": source}}
 
     async def _send(self, blocks: list[dict[str, Any]]) -> Any:
-        state = named_values(self.deps, "strands' invocation_state")
+        state = self.named_deps("strands' invocation_state")
         result = await self.agent.invoke_async(blocks, invocation_state=state)
         self._interrupts: Sequence[Any] = result.interrupts
         if result.stop_reason == "interrupt":
-            waits_for = [waiting.reason or waiting.name for waiting in result.interrupts]
-            return AgentResult(status="paused", waits_for=waits_for)
+            return paused([waiting.reason or waiting.name for waiting in result.interrupts])
         if result.stop_reason not in self._REPLIES:
             raise UnfinishedTurnError(f"strands stopped with {result.stop_reason}")
         return result.structured_output or str(result).removesuffix("\n")
-
-
-class LlamaIndex(Conversation):
-    """A `FunctionAgent`, a `ReActAgent` or an `AgentWorkflow`. A `Context` holds its state."""
-
-    def start(self) -> None:
-        self._llms = import_module("llama_index.core.llms")
-        self._workflow = import_module("llama_index.core.workflow")
-
-    async def say(self, message: UserMessage) -> Any:
-        earlier = []
-        if not self.run.turns:
-            self._context = self._workflow.Context(self.agent)
-            earlier = [self._llms.ChatMessage(**said) for said in history_of(self.run)]
-            if values := named_values(self.deps, "the agent's state"):
-                state = own_copy(self.agent.initial_state) | values
-                await self._context.store.set("state", state)
-        blocks = [self._llms.TextBlock(text=message.text), *map(self._block, message.attachments)]
-        sent = self._llms.ChatMessage(role="user", blocks=blocks)
-        running = self.agent.run(user_msg=sent, chat_history=earlier, ctx=self._context)
-        try:
-            async for event in running.stream_events():
-                if isinstance(event, self._workflow.InputRequiredEvent):
-                    raise UnfinishedTurnError(
-                        "it waits for a person, and an agent of llama-index cannot be resumed. "
-                        f"{_USE_A_FUNCTION}, and send the answer there."
-                    )
-            result = await running
-        finally:
-            if not running.is_done():
-                await running.cancel_run()
-        if result.structured_response is not None:
-            return result.structured_response
-        if self.agent.output_cls or self.agent.structured_output_fn:  # It only warns.
-            raise UnfinishedTurnError("llama-index could not make the structured output")
-        return result.response.content
-
-    def _block(self, file: Attachment) -> Any:
-        if file.is_image:
-            return self._llms.ImageBlock(image=file.data, image_mimetype=file.media_type)
-        return self._llms.DocumentBlock(
-            data=file.base64.encode(), document_mimetype=file.media_type, title=file.name
-        )

@@ -1,36 +1,39 @@
-"""The agents of the frameworks whose turns can pause for a person."""
+"""The frameworks whose agents are handed the conversation, so that attempts can share one."""
 
 import copy
+import re
 import sys
 import uuid
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from agentic_test.dialects.json_access import prose
 from agentic_test.evals.agents.conversation import (
+    USE_A_FUNCTION,
     AgentResult,
     CannotTakeError,
     Conversation,
+    UnfinishedTurnError,
     history_of,
-    why_paused,
+    paused,
+    waiting_call,
 )
+from agentic_test.evals.agents.copies import own_copy
 from agentic_test.evals.attachments import Attachment
 from agentic_test.evals.messages import Answer, Approval, Resume, UserMessage
-from agentic_test.wire.jsontext import NOT_JSON, parse
 
 _DENIED = "The tool call was denied."
-_NEEDS_APPROVAL = "which takes no value. Answer with {approve: true} or {approve: false}."
 
 
-def _tool_call(name: str, arguments: Any) -> dict[str, Any]:
-    """An item of `waits_for`."""
-    if isinstance(arguments, str) and (value := parse(arguments)) is not NOT_JSON:
-        arguments = value
-    return {"tool": name, "arguments": arguments or {}}
-
-
-def _paused(waits_for: list[Any]) -> AgentResult:
-    return AgentResult(None, "paused", waits_for)
+def _content(
+    message: UserMessage, text_part: Callable[[str], Any], file_part: Callable[[Attachment], Any]
+) -> Any:
+    """A message's text, or a list of parts if it has files."""
+    if not message.attachments:
+        return message.text
+    text = [text_part(message.text)] if message.text else []
+    return [*text, *map(file_part, message.attachments)]
 
 
 class PydanticAI(Conversation):
@@ -44,20 +47,11 @@ class PydanticAI(Conversation):
         self._approvals: list[Any] = []
         self._calls: list[Any] = []
         self._results: Any = None
-        # An application may allow pauses with `run(output_type=)`. For us that will not do: it is
-        # refused if the agent has an output validator.
-        schema = getattr(self.agent, "_output_schema", None)
-        if schema is not None and not schema.allows_deferred_tools:
-            self.agent, schema = copy.copy(self.agent), copy.copy(schema)
-            schema.allows_deferred_tools = True
-            self.agent._output_schema = schema  # noqa: SLF001
 
     async def say(self, message: UserMessage) -> Any:
-        prompt: Any = message.text
-        if message.attachments:
-            prompt = [message.text] if message.text else []
-            for one in message.attachments:
-                prompt.append(self._sdk.BinaryContent(one.data, media_type=one.media_type))
+        prompt = _content(
+            message, str, lambda one: self._sdk.BinaryContent(one.data, media_type=one.media_type)
+        )
         if self.run.history and not self._messages:
             self._messages = await self._history(prompt)
         return await self._run(prompt)
@@ -79,13 +73,10 @@ class PydanticAI(Conversation):
     async def resume(self, answer: Answer) -> Any:
         if isinstance(answer, Resume):
             if not self._calls:
-                raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+                raise self.needs_approval()
             self._answer_calls(answer.value)
         elif answer.approved and not self._approvals:
-            raise CannotTakeError(
-                f"{why_paused(self.run)}, which runs outside it. Give the result with "
-                "{resume: VALUE}, or answer with {approve: false}."
-            )
+            raise self.needs_value("which runs outside it")
         else:
             for call in self._approvals:
                 self._results.approvals[call.tool_call_id] = answer.approved
@@ -100,11 +91,22 @@ class PydanticAI(Conversation):
         self._calls = []
 
     def _pause(self) -> AgentResult | None:
-        calls = [_tool_call(c.tool_name, c.args) for c in (*self._approvals, *self._calls)]
-        return _paused(calls) if calls else None
+        calls = [waiting_call(c.tool_name, c.args) for c in (*self._approvals, *self._calls)]
+        return paused(calls) if calls else None
 
     async def _run(self, prompt: Any, **more: Any) -> Any:
-        result = await self.agent.run(prompt, message_history=self._messages, **self._given, **more)
+        more |= self._given
+        try:
+            result = await self.agent.run(prompt, message_history=self._messages, **more)
+        except self._sdk.UserError as error:
+            if "`DeferredToolRequests` is not among" not in str(
+                error
+            ):  # It has no class of its own.
+                raise
+            raise CannotTakeError(
+                "a tool call has to wait, but the agent cannot pause. Add DeferredToolRequests to "
+                "its output types, as in Agent(..., output_type=[str, DeferredToolRequests])."
+            ) from None
         self._messages = result.all_messages()
         if type(result.output) is getattr(self._sdk, "DeferredToolRequests", None):
             self._approvals, self._calls = result.output.approvals, result.output.calls
@@ -127,9 +129,9 @@ def _reviewed_calls(value: Any) -> list[Any]:
     """The tool calls in an interrupt of LangChain's HumanInTheLoopMiddleware, if it is one."""
     match value:
         case {"action_requests": list(actions), "review_configs": _}:
-            return [_tool_call(one["name"], one.get("args")) for one in actions]
+            return [waiting_call(one["name"], one.get("args")) for one in actions]
         case {"type": "tool_approval", "tool_call_id": _, "name": name, "args": arguments}:
-            return [_tool_call(name, arguments)]
+            return [waiting_call(name, arguments)]
     return []
 
 
@@ -156,8 +158,8 @@ def _fields(message: Any) -> dict[str, Any]:
 class LangGraph(Conversation):
     """A compiled graph.
 
-    One with no checkpointer borrows ours, so that it can be resumed. Each message then has a new
-    thread, and so nothing but the messages lasts from one to the next.
+    One with no checkpointer borrows ours, as it would get one from LangGraph's server. Each message
+    then has a new thread, and so nothing but the messages lasts from one to the next.
     """
 
     def start(self) -> None:
@@ -169,10 +171,7 @@ class LangGraph(Conversation):
         self._config = {"configurable": {"thread_id": str(uuid.uuid4())}}
 
     async def say(self, message: UserMessage) -> Any:
-        content: Any = message.text
-        if message.attachments:
-            content = [{"type": "text", "text": message.text}] if message.text else []
-            content += map(_langchain_block, message.attachments)
+        content = _content(message, lambda text: {"type": "text", "text": text}, _langchain_block)
         sent, self._unsent = [*self._unsent, {"role": "user", "content": content}], []
         if not self._remembers:
             memory = import_module("langgraph.checkpoint.memory")
@@ -184,9 +183,17 @@ class LangGraph(Conversation):
     async def resume(self, answer: Answer) -> Any:
         if self._interrupts:
             values = {id: _resume_value(answer, asked) for id, asked in self._interrupts.items()}
-            return await self._run(sys.modules["langgraph.types"].Command(resume=values))
+            try:
+                return await self._run(sys.modules["langgraph.types"].Command(resume=values))
+            except (TypeError, AttributeError, ValueError) as error:
+                if not (isinstance(answer, Approval) and re.search(r"\bbool\b", str(error))):
+                    raise
+                raise self.needs_value(
+                    f"and `approve` made interrupt() return {answer.approved}, which led to "
+                    f"{type(error).__name__}: {error}"
+                ) from None
         if not isinstance(answer, Approval):
-            raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+            raise self.needs_approval()
         if answer.approved:
             return await self._run(None)
         # A static interrupt has no way to say no, other than to leave the graph stopped.
@@ -205,10 +212,10 @@ class LangGraph(Conversation):
         self._messages = list(state["messages"])
         self._interrupts = {one.id: one.value for one in state.get("__interrupt__", ())}
         if asked := self._interrupts.values():
-            return _paused([item for value in asked for item in _reviewed_calls(value) or [value]])
+            return paused([item for value in asked for item in _reviewed_calls(value) or [value]])
         if nodes := (await self.agent.aget_state(self._config)).next:
-            calls = [_tool_call(c.get("name"), c.get("args")) for c in self._open_calls()]
-            return _paused(calls or [{"node": node} for node in nodes])
+            calls = [waiting_call(c.get("name"), c.get("args")) for c in self._open_calls()]
+            return paused(calls or [{"node": node} for node in nodes])
         if state.get("structured_response") is not None:
             return state["structured_response"]
         last = _fields(self._messages[-1])
@@ -230,16 +237,15 @@ class OpenAIAgents(Conversation):
         self._paused_run: Any = None
 
     async def say(self, message: UserMessage) -> Any:
-        content: Any = message.text
-        if message.attachments:
-            content = [{"type": "input_text", "text": message.text}] if message.text else []
-            content += map(_responses_part, message.attachments)
+        content = _content(
+            message, lambda text: {"type": "input_text", "text": text}, _responses_part
+        )
         items = [*self._items, {"role": "user", "content": content}]
         return await self._run(items, context=self.deps)
 
     async def resume(self, answer: Answer) -> Any:
         if not isinstance(answer, Approval):
-            raise CannotTakeError(f"{why_paused(self.run)}, {_NEEDS_APPROVAL}")
+            raise self.needs_approval()
         state = self._paused_run.to_state()
         decide = state.approve if answer.approved else state.reject
         for call in self._paused_run.interruptions:
@@ -250,6 +256,49 @@ class OpenAIAgents(Conversation):
         result = await sys.modules["agents"].Runner.run(self.agent, sent, **more)
         if calls := getattr(result, "interruptions", None):
             self._paused_run = result
-            return _paused([_tool_call(call.name, call.arguments) for call in calls])
+            return paused([waiting_call(call.name, call.arguments) for call in calls])
         self.agent, self._items = result.last_agent, result.to_input_list()
         return result.final_output
+
+
+class LlamaIndex(Conversation):
+    """A `FunctionAgent`, a `ReActAgent` or an `AgentWorkflow`. A `Context` holds its state."""
+
+    def start(self) -> None:
+        self._llms = import_module("llama_index.core.llms")
+        self._workflow = import_module("llama_index.core.workflow")
+
+    async def say(self, message: UserMessage) -> Any:
+        earlier = []
+        if not self.run.turns:
+            self._context = self._workflow.Context(self.agent)
+            earlier = [self._llms.ChatMessage(**said) for said in history_of(self.run)]
+            if values := self.named_deps("the agent's state"):
+                state = own_copy(self.agent.initial_state) | values
+                await self._context.store.set("state", state)
+        blocks = [self._llms.TextBlock(text=message.text), *map(self._block, message.attachments)]
+        sent = self._llms.ChatMessage(role="user", blocks=blocks)
+        running = self.agent.run(user_msg=sent, chat_history=earlier, ctx=self._context)
+        try:
+            async for event in running.stream_events():
+                if isinstance(event, self._workflow.InputRequiredEvent):
+                    raise UnfinishedTurnError(
+                        "it waits for a person, and an agent of llama-index cannot be resumed. "
+                        f"{USE_A_FUNCTION}, and send the answer there."
+                    )
+            result = await running
+        finally:
+            if not running.is_done():
+                await running.cancel_run()
+        if result.structured_response is not None:
+            return result.structured_response
+        if self.agent.output_cls or self.agent.structured_output_fn:  # It only warns.
+            raise UnfinishedTurnError("llama-index could not make the structured output")
+        return result.response.content
+
+    def _block(self, file: Attachment) -> Any:
+        if file.is_image:
+            return self._llms.ImageBlock(image=file.data, image_mimetype=file.media_type)
+        return self._llms.DocumentBlock(
+            data=file.base64.encode(), document_mimetype=file.media_type, title=file.name
+        )

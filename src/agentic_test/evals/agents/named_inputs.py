@@ -1,19 +1,36 @@
-"""A DSPy module as an agent. It takes named inputs, where the other frameworks take messages."""
+"""The frameworks whose agents take named inputs, where the others take messages."""
 
 import inspect
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, get_args, get_origin, get_type_hints
 
+from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.agents.conversation import (
     CannotTakeError,
     Conversation,
+    UnfinishedTurnError,
+    history_of,
 )
-from agentic_test.evals.agents.copies import of_class, own_copy
-from agentic_test.evals.agents.inputs import input_for, named_values
+from agentic_test.evals.agents.copies import of_class
 from agentic_test.evals.attachments import Attachment
 from agentic_test.evals.messages import UserMessage
+
+
+def _input_for(text: str, names: Sequence[str], values: Mapping[str, Any]) -> str:
+    """Which of an agent's named inputs takes the message. `values` fill the others."""
+    free = [name for name in names if name not in values]
+    found = free or [name for name in names if len(names) == 1 or values[name] == text]
+    if len(found) != 1:
+        raise CannotTakeError(
+            "one of the agent's inputs must take the message, and the case's vars must fill the "
+            f"others. Its inputs are: {', '.join(names) or 'none'}. Without a value: "
+            f"{', '.join(free) or 'none'}."
+        )
+    return found[0]
 
 
 class DSPy(Conversation):
@@ -23,12 +40,12 @@ class DSPy(Conversation):
 
     def start(self) -> None:
         self._sdk = import_module("dspy")
-        agent = self.agent = own_copy(self.agent, of_class("dspy", "Module"))
+        agent = self.agent = self.own_agent(of_class("dspy", "Module", "Tool", "History"))
         self._is_custom = not type(agent).forward.__module__.startswith("dspy.")
         self._signature = getattr(getattr(agent, "predict", agent), "signature", None)
         self._is_react = isinstance(agent, self._sdk.ReAct) and "submit" in agent.tools
         self._types, required = self._inputs()
-        given = self.run.vars | named_values(self.deps, "the module's inputs")
+        given = self.vars_and_deps("the module's inputs")
         self._values = {name: given[name] for name in self._types if name in given}
         named = ["history"] if self._is_react or "history" in self._types else []
         self._history_input = next(iter(self._taking(self._sdk.History) + named), None)
@@ -60,7 +77,7 @@ class DSPy(Conversation):
 
     def say(self, message: UserMessage) -> Any:
         if not self.run.turns:
-            self._input = input_for(message.text, self._texts, self._values)
+            self._input = _input_for(message.text, self._texts, self._values)
             self._events = self._earlier_events()
         inputs = self._values | {self._input: message.text} | self._files(message.attachments)
         history = {}
@@ -75,6 +92,11 @@ class DSPy(Conversation):
             self._events += [inputs | {self._output_name(): result}]
             return result
         fields = dict(result.items())
+        if fields.get("termination_reason") == "forced_submit":
+            raise UnfinishedTurnError(
+                "ReAct forced an answer, since the model had not called submit. It reached "
+                "max_iters or its context window, or gave a reply with no readable tool call."
+            )
         if isinstance(fields.get("history"), self._sdk.History):
             self._events = list(fields["history"].messages)
         else:
@@ -115,3 +137,68 @@ class DSPy(Conversation):
                 kind = type(value).__name__
                 raise CannotTakeError(f"the module has no free dspy.{kind} input for {file.name}")
         return inputs
+
+
+def _refuse_memory(*owners: Any) -> None:
+    if any(owner.memory for owner in owners):
+        raise CannotTakeError(
+            "crewai's memory would show each attempt what the others did. Turn it off in evals."
+        )
+
+
+def _crewai_files(run: AgentRun, message: UserMessage) -> dict[str, Any]:
+    """The files of the whole conversation, since each kickoff starts anew."""
+    messages = [*(turn.said for turn in run.turns), message]
+    attached = [f for said in messages if isinstance(said, UserMessage) for f in said.attachments]
+    if not attached:
+        return {}
+    try:
+        sdk = import_module("crewai_files")
+    except ImportError:
+        raise CannotTakeError(
+            "crewai needs the package crewai-files for images and files"
+        ) from None
+    files = {
+        f"{number}-{file.name}": sdk.File(source=sdk.FileBytes(data=file.data, filename=file.name))
+        for number, file in enumerate(attached, 1)
+    }
+    return {"input_files": files}
+
+
+class CrewAIAgent(Conversation):
+    """One agent, whose role, goal and backstory may name the case's vars."""
+
+    def start(self) -> None:
+        _refuse_memory(self.agent)
+        self.agent = self.agent.copy()
+        if values := self.vars_and_deps("crewai's inputs"):
+            self.agent.interpolate_inputs(values)
+
+    def say(self, message: UserMessage) -> Any:
+        messages = [*history_of(self.run), {"role": "user", "content": message.text}]
+        result = self.agent.kickoff(messages, **_crewai_files(self.run, message))
+        return result.pydantic or result.raw
+
+
+class Crew(Conversation):
+    """A crew. The message fills the one `{placeholder}` that the case's vars leave."""
+
+    def start(self) -> None:
+        _refuse_memory(self.agent, *self.agent.agents)
+        if any(task.human_input for task in self.agent.tasks):
+            raise CannotTakeError(
+                "a task with human_input waits at the terminal. Turn it off in evals."
+            )
+        self._values = self.vars_and_deps("crewai's inputs")
+
+    def say(self, message: UserMessage) -> Any:
+        crew = self.agent.copy()
+        crew.stream = False
+        if not self.run.turns:
+            names = [name for name in crew.fetch_inputs() if re.fullmatch(r"[\w-]+", name)]
+            self._input = _input_for(message.text, sorted(names), self._values)
+        inputs = self._values | {self._input: message.text}
+        if earlier := history_of(self.run):
+            inputs["crew_chat_messages"] = json.dumps(earlier)
+        result = crew.kickoff(inputs, **_crewai_files(self.run, message))
+        return result.pydantic or result.json_dict or result.raw
