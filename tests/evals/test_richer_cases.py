@@ -30,7 +30,7 @@ def play(agent, *steps, run=None, **options):
 
 @pytest.mark.parametrize(
     "name",
-    ["interrupt_in_tool", "no_checkpointer", "pydantic_ai_with_text_output", "openai_agents"],
+    ["interrupt_in_tool", "no_checkpointer", "pydantic_ai_with_a_validator", "openai_agents"],
 )
 def test_a_framework_sends_the_history_and_the_files_to_its_model(name, server, keys):
     server.answer = lambda _: "Seen."
