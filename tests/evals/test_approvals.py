@@ -38,7 +38,11 @@ def noting(seen, read):
 @pytest.mark.parametrize("build", PAUSING)
 def test_an_approved_tool_runs_once_and_is_replayed(build, server):
     before = []
-    first = [PAUSED, NOT_RUN, noting(before, lambda run: (list(REFUNDED), str(run.waits_for)))]
+    first = [
+        EvalCheck.waits_for("refund"),
+        NOT_RUN,
+        noting(before, lambda run: (list(REFUNDED), str(run.waits_for))),
+    ]
     steps = (
         {"text": "Refund 1042", "expect": first},
         YES | {"expect": [RAN, EvalCheck.answer_contains("refunded 1042")]},
@@ -106,10 +110,10 @@ def test_a_resumed_tool_counts_in_the_turn_of_the_answer(tools):
     assert [check.passed for check in trial.checks] == [True, False, True], trial.reasons
 
 
-def test_no_check_on_the_reply_passes_before_there_is_one():
+def test_only_a_ban_on_text_passes_before_there_is_a_reply():
     checks = [~EvalCheck.answer_contains("refunded"), EvalCheck.not_contains("refunded")]
     trial = play(pausing_agents.pydantic_ai(), "Refund 1042", *checks)
-    assert [check.passed for check in trial.checks] == [False, False, True]
+    assert [check.passed for check in trial.checks] == [False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -148,8 +148,8 @@ def test_a_turn_pauses_until_it_is_answered(name, approve, use, server, tmp_path
     def not_waiting(run):
         return None if "get_order" in str(run.waits_for) and not lookups else "it does not wait"
 
-    waits = EvalCheck.custom("waits", not_waiting)
-    steps = [QUESTION, waits, {"approve": approve}, EvalCheck.answer_equals(ANSWER), "Again."]
+    waits = EvalCheck.custom("waits", not_waiting), EvalCheck.waits_for("get_order")
+    steps = [QUESTION, *waits, {"approve": approve}, EvalCheck.answer_equals(ANSWER), "Again."]
     suite = EvalSuite("s", [EvalCase.conversation("c", [*steps, {"approve": False}])])
     for mode in ("record", "replay"):
         lookups.clear()

@@ -6,7 +6,7 @@ They ask for other versions of openai and mcp than the rest of the tests, and so
 import os
 
 import pytest
-from support import more_frameworks
+from support import eval_agents, more_frameworks
 from support.loopback import ask, messages_of
 from support.more_frameworks import AGENTS
 
@@ -92,7 +92,8 @@ def test_a_named_tool_is_replayed(agent, path, monkeypatch):
 
 
 @pytest.mark.parametrize("agent", ["mistralai"], indirect=True)
-def test_a_glob_cannot_reach_the_tools_of_a_loop_and_says_so(agent, path):
+def test_a_glob_cannot_reach_the_tools_of_a_loop_and_says_so(agent, path, monkeypatch):
+    monkeypatch.delattr(eval_agents, "get_order")  # The message could suggest that one.
     with pytest.raises(CassetteError, match=TOOL), use_cassette(path, tools=["*"]):
         agent(QUESTION)
 

@@ -361,12 +361,21 @@ class Strands(Conversation):
         name = re.sub(r"[^A-Za-z0-9]+", "-", path.stem)  # Bedrock allows little else.
         return {"document": {"format": suffix, "name": name, "source": source}}
 
+    @staticmethod
+    def _asked(interrupt: Any, message: Any) -> dict[str, Any]:
+        """An interrupt that belongs to a tool call has that call's id in its own."""
+        asked = {"interrupt": interrupt.name, "question": interrupt.reason}
+        for block in message["content"]:
+            if (use := block.get("toolUse")) and f":{use['toolUseId']}:" in interrupt.id:
+                return waiting_call(use["name"], use["input"]) | asked
+        return asked
+
     async def _send(self, blocks: list[dict[str, Any]]) -> Any:
         state = self.named_deps("strands' invocation_state")
         result = await self.agent.invoke_async(blocks, invocation_state=state)
         self._interrupts: Sequence[Any] = result.interrupts
         if result.stop_reason == "interrupt":
-            return paused([waiting.reason or waiting.name for waiting in result.interrupts])
+            return paused([self._asked(one, result.message) for one in result.interrupts])
         if result.stop_reason not in self._REPLIES:
             raise UnfinishedTurnError(f"strands stopped with {result.stop_reason}")
         return result.structured_output or str(result).removesuffix("\n")

@@ -19,7 +19,7 @@ from agentic_test.evals.agents.conversation import (
     paused,
     waiting_call,
 )
-from agentic_test.evals.agents.copies import own_copy
+from agentic_test.evals.agents.copies import of_class, own_copy
 from agentic_test.evals.attachments import Attachment
 from agentic_test.evals.messages import Answer, Approval, Resume, UserMessage
 
@@ -129,7 +129,11 @@ def _reviewed_calls(value: Any) -> list[Any]:
     """The tool calls in an interrupt of LangChain's HumanInTheLoopMiddleware, if it is one."""
     match value:
         case {"action_requests": list(actions), "review_configs": _}:
-            return [waiting_call(one["name"], one.get("args")) for one in actions]
+            return [
+                waiting_call(one["name"], one.get("args"))
+                | ({"question": one["description"]} if one.get("description") else {})
+                for one in actions
+            ]
         case {"type": "tool_approval", "tool_call_id": _, "name": name, "args": arguments}:
             return [waiting_call(name, arguments)]
     return []
@@ -203,6 +207,9 @@ class LangGraph(Conversation):
         ]
         return None
 
+    def _is_tool_node(self, name: str) -> bool:
+        return of_class("langgraph", "ToolNode")(self.agent.nodes[name].bound)
+
     def _open_calls(self) -> list[Any]:
         return [c for last in self._messages[-1:] for c in _fields(last).get("tool_calls") or ()]
 
@@ -211,10 +218,17 @@ class LangGraph(Conversation):
         state = await self.agent.ainvoke(sent, self._config, **given)
         self._messages = list(state["messages"])
         self._interrupts = {one.id: one.value for one in state.get("__interrupt__", ())}
+        snapshot = await self.agent.aget_state(self._config)
+        calls = [waiting_call(c.get("name"), c.get("args")) for c in self._open_calls()]
         if asked := self._interrupts.values():
-            return paused([item for value in asked for item in _reviewed_calls(value) or [value]])
-        if nodes := (await self.agent.aget_state(self._config)).next:
-            calls = [waiting_call(c.get("name"), c.get("args")) for c in self._open_calls()]
+            # Of several calls, nothing says which one asks.
+            in_tool = len(calls) == 1 and all(map(self._is_tool_node, snapshot.next))
+            items = []
+            for value in asked:
+                item = calls[0] | {"question": value} if in_tool and snapshot.next else value
+                items += _reviewed_calls(value) or [item]
+            return paused(items)
+        if nodes := snapshot.next:
             return paused(calls or [{"node": node} for node in nodes])
         if state.get("structured_response") is not None:
             return state["structured_response"]
