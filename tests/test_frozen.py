@@ -168,3 +168,20 @@ def test_a_take_with_mocked_nodes_inside_a_recorded_tool_replays_until_a_mock_ch
     shutil.copy(FROZEN / "mocked-node-2.json", "takes/s/case/take-1.json")
     assert bill_with_mocks("replay").outcome == "passed"
     assert bill_with_mocks("replay", invoice="B-8").outcome == "stale"
+
+
+def test_references_to_a_file_and_the_calls_inside_a_tool():
+    path = FROZEN / "files-and-inner-calls-3.json"
+    first, second, tool = (one.request.body.value for one in read_file(path).interactions)
+    image = first["messages"][0]["content"][1]
+    assert second["messages"][0]["content"][1] == image
+    assert image["image_url"]["url"].endswith(tool["image"].replace("-", "+").replace("_", "/"))
+    calls = [(call.name, call.result) for call in load_trace(path).tool_calls]
+    assert calls == [("file_receipt", "filed"), ("pay", "paid")]
+
+
+def test_a_saved_run_with_an_image_a_history_and_a_pause():
+    (trial,) = read_run(FROZEN / "run-1-with-images.jsonl").trials
+    assert trial.attachments[0].data.startswith(b"\x89PNG")
+    assert (trial.history[0].content, trial.turns[0].waits_for) == ("Hello.", ["refund"])
+    assert trial.checks[0].required

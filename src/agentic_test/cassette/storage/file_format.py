@@ -1,6 +1,7 @@
 """Write and read the cassette file. docs/formats.md describes the format."""
 
 import base64
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ from agentic_test.cassette.storage.file_schema import (
     StoredToolResult,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
-from agentic_test.cassette.storage.references import Ids, Packer, Unpacker, by_id
+from agentic_test.cassette.storage.references import Ids, Packer, Unpacker, Uses, by_id
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.routing import DIALECTS, UNREAD
 from agentic_test.files import shown
@@ -72,6 +73,10 @@ B = TypeVar("B")
 _CALL = "CALL"
 _RETURNED = "application/json"
 _AWAITED = "application/json; awaited"
+
+# A kind of fact that is only for git, which sees a conflict if two branches change its line.
+_MERGE_GUARD = "merge_guard"
+_HUGE = 100_000
 
 _decode = Decoder(StoredFile[StoredExchange[EventLine]]).decode
 _split = Decoder(StoredFile[Raw]).decode
@@ -186,25 +191,29 @@ def write(contents: Contents) -> str:
     """The text of a cassette file.
 
     No conversation refers to another, so one branch may change one while another branch adds one.
+    They share only huge texts and files. Those of a take are one attempt, and share all large ones.
     """
-    ids, large_texts, exchanges = Ids(), set[str](), []
-    packer, packers = Packer(large_texts), dict[bytes, Packer]()
+    uses: Uses = {}
+    new_packer = partial(Packer, uses, 0 if contents.durations else _HUGE)
+    ids, exchanges = Ids(), []
+    packer, packers = new_packer(), dict[bytes, Packer]()
     for interaction in contents.interactions:
         exchange = _write_interaction(interaction, ids)
         if isinstance(interaction, HttpExchange):
-            packer = _packer_of_conversation(interaction.request, packers, Packer(large_texts))
+            packer = _packer_of_conversation(interaction.request, packers, new_packer())
             exchanges.append(_spread(packer.pack(exchange)))
         else:  # The conversation that is under way will quote a tool's result.
             packer.note_response(exchange)
-            exchanges.append(_spread(Packer(large_texts).pack(exchange)))
+            exchanges.append(_spread(new_packer().pack(exchange)))
     top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
         top["incomplete"] = True
     if contents.durations:
         top["durations"] = asdict(contents.durations)
-    if facts := {
-        kind: Spread(sorted(some.items())) for kind, some in contents.facts.items() if some
-    }:
+    facts = {kind: Spread(sorted(some.items())) for kind, some in contents.facts.items() if some}
+    if uses:  # A clean merge must not take the only copy from one branch and a use from the other.
+        facts[_MERGE_GUARD] = Spread(uses=hashlib.sha256(encode(uses)).hexdigest()[:16])
+    if facts:
         top["facts"] = Spread(sorted(facts.items()))
     top["exchanges"] = exchanges
     return lay_out(top) + "\n"
@@ -212,7 +221,7 @@ def write(contents: Contents) -> str:
 
 def write_part(interaction: Interaction) -> bytes:
     """The text of one exchange that refers to no other, for `join`. Its vectors are compact."""
-    exchange = _spread(Packer(set()).pack(_write_interaction(interaction, Ids())))
+    exchange = _spread(Packer({}).pack(_write_interaction(interaction, Ids())))
     return lay_out(exchange, depth=2, compact_vectors=True).encode(errors="backslashreplace")
 
 
@@ -352,4 +361,5 @@ def read(data: bytes, name: str | Path) -> Contents:
     except (ValueError, RecursionError) as error:
         cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
+    top.facts.pop(_MERGE_GUARD, None)
     return Contents(interactions, top.incomplete, top.durations, top.facts)

@@ -31,7 +31,7 @@ MAX_ITEMS = 20_000_000
 _OURS = re.compile(r"\$+(same|items)")
 _CONTAINERS = (dict, list)
 _LONG = 200
-# A text of this size is stored once even if several conversations have it. So is any long file.
+# A text of this size may be referred to by its hash. So may any long file.
 _LARGE = 10_000
 # A short text may refer only to the previous response, and never if it is a label.
 _SHORT = 4
@@ -41,6 +41,8 @@ _LABELS = ("role", "type", "model", "name", "status", "format")
 Place = tuple[str, str]
 # Given a reference's first part and the number of the exchange that holds it, the target's number.
 Locate = Callable[[str, int], int]
+# For the name of each large text and file, the ids of the exchanges that have it.
+Uses = dict[str, list[str]]
 
 
 class Ids:
@@ -111,11 +113,15 @@ def _texts(value: Any, pointer: str) -> Iterator[tuple[str, str]]:
 
 
 class Packer:
-    """Replaces repeated values with references. Give it exchanges in order, with their ids."""
+    """Replaces repeated values with references. Give it exchanges in order, with their ids.
 
-    def __init__(self, large_texts: set[str]) -> None:
-        # The whole file's large texts, and the names of its encoded files.
-        self._id, self._large_texts = "", large_texts
+    Packers with the same `shared` store a large text or a file once between them, if it has at
+    least `share_from` characters.
+    """
+
+    def __init__(self, shared: Uses, share_from: int = 0) -> None:
+        self._id, self._shared, self._share_from = "", shared, share_from
+        self._own: Uses = {}
         self._long_texts: dict[str, Place] = {}
         self._last_answer: dict[str, Place] = {}
         self._fields: dict[int, Place] = {}
@@ -181,10 +187,15 @@ class Packer:
             self._items[serials[index]] = (self._id, pointer), serials, index
         return packed
 
+    def _is_repeat(self, name: str, size: int) -> bool:
+        uses = self._shared if size >= self._share_from else self._own
+        ids = uses.setdefault(name, [])
+        ids.append(self._id)
+        return len(ids) > 1
+
     def _reference_to(self, file: EncodedFile) -> Json | None:
         """None if it is the first time that the file occurs, in any spelling."""
-        if (name := f"file/{file.digest}") not in self._large_texts:
-            self._large_texts.add(name)
+        if not self._is_repeat(name := f"file/{file.digest}", len(file.data) * 4 // 3):
             return None
         reference = {"$same": name}
         if file.prefix:
@@ -202,10 +213,8 @@ class Packer:
                 return {"$same": "/".join(earlier)}
             if file := _file_in(value):
                 return self._reference_to(file) or value
-            if len(value) >= _LARGE:
-                if value in self._large_texts:
-                    return {"$same": _name_of_text(value)}
-                self._large_texts.add(value)
+            if len(value) >= _LARGE and self._is_repeat(name := _name_of_text(value), len(value)):
+                return {"$same": name}
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
         elif isinstance(value, dict):
