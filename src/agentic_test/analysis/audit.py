@@ -10,6 +10,7 @@ from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
     McpCall,
+    ToolRun,
     with_redacted_request,
 )
 from agentic_test.cassette.storage import file_format
@@ -18,24 +19,42 @@ from agentic_test.errors import CassetteError
 from agentic_test.files import shown
 from agentic_test.redaction import credentials, key_forms, streamed_text
 from agentic_test.redaction.credentials import MIN_LENGTH, looks_random
+from agentic_test.redaction.protocol_fields import may_be_binary
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.wire.bodies import BytesBody, StreamBody
+from agentic_test.wire.encoded_files import DATA_URL, encoded_file, text_encodings
 
 
-def _texts(value: Any, seen: set[int]) -> Iterator[str]:
+def _texts_of_file(text: str) -> Iterator[str]:
+    """What a file in Base64 holds. Its own letters may spell a key by chance."""
+    file = encoded_file(text)
+    if not file or (not file.prefix and len(text) <= key_forms.MAX_LENGTH):
+        yield text
+    if file:
+        for encoding in text_encodings(file.data) or [("utf-8", "surrogateescape")]:
+            yield file.data.decode(*encoding)
+
+
+def _texts(value: Any, seen: set[int], field: str = "") -> Iterator[str]:
     if id(value) in seen:  # History is shared between requests.
         return
     seen.add(id(value))
-    if isinstance(value, str):
+    if isinstance(value, str) and ";base64," in value:
+        yield DATA_URL.sub(" ", value)
+        for url in DATA_URL.finditer(value):
+            yield from _texts_of_file(url[0])
+    elif isinstance(value, str) and (may_be_binary(field) or field in ("$base64", "blob")):
+        yield from _texts_of_file(value)
+    elif isinstance(value, str):
         yield value
     elif isinstance(value, dict):
         for key, inner in value.items():
             if isinstance(inner, str) and credentials.kind_of_field(key) == "credential":
                 yield f'"{key}": "{inner}"'
-            yield from (key, *_texts(inner, seen))
+            yield from (key, *_texts(inner, seen, key))
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item, seen)
+            yield from _texts(item, seen, field)
 
 
 def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
@@ -43,6 +62,8 @@ def _all_texts(interaction: Interaction, seen: set[int]) -> Iterator[str]:
     if not isinstance(interaction, HttpExchange):
         result = interaction.messages if isinstance(interaction, McpCall) else interaction.result
         yield from (interaction.request.name, *_texts(result, set()))
+        if isinstance(interaction, ToolRun):
+            yield from _texts([interaction.nodes, interaction.calls], set())
         return
     request, body = interaction.request, interaction.response.body
     yield from (request.url, *interaction.response.headers.values())

@@ -10,6 +10,9 @@ from functools import lru_cache
 from agentic_test.dialects.providers import known_providers
 from agentic_test.redaction import credentials
 
+# Longer Base64 is a file, and not a key.
+MAX_LENGTH = 500
+
 # Providers list the patterns of their own keys.
 _FORMS = {
     "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",

@@ -4,7 +4,6 @@ Everything that is stored or shown passes through `ValueRedactor.text`.
 """
 
 import base64
-import codecs
 import json
 import re
 from collections.abc import Container, Iterable
@@ -17,7 +16,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.redaction import RedactFunction, credentials, key_forms, places
 from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
-from agentic_test.wire.encoded_files import DATA_URL, encoded_file
+from agentic_test.wire.encoded_files import DATA_URL, encoded_file, text_encodings
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Request
 
@@ -120,8 +119,6 @@ def _spellings(value: str) -> tuple[str, ...]:
     return value, *in_urls, json.dumps(value)[1:-1], value.replace("/", "\\/")
 
 
-_LONGEST_KEY = 500
-_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # With these keys, a stored value says what type it has.
 _TYPE_KEYS = ("$type", "$value", "$base64")
@@ -244,7 +241,7 @@ class ValueRedactor:
         """A file in Base64, with its content redacted. Its letters may spell a key by chance."""
         if not (file := encoded_file(text)):
             return self.secrets.scrub(text)
-        if not file.prefix and len(text) <= _LONGEST_KEY:  # It may be a key, and not a file.
+        if not file.prefix and len(text) <= key_forms.MAX_LENGTH:  # It may be a key.
             self.secrets.learn(key for _, key in key_forms.keys_in(text))
         data = self._content(file.data)
         return self.secrets.scrub_known(
@@ -253,10 +250,13 @@ class ValueRedactor:
 
     def _content(self, data: bytes) -> bytes:
         """A text file is redacted as any text is. Another file loses only its credentials."""
-        encoding = _UTF_16.get(data[:2], "utf-8")
-        with suppress(UnicodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return self.text(text).encode(encoding)
+        for encoding, errors in text_encodings(data):
+            text = data.decode(encoding, errors)
+            if (redacted := self.text(text)) != text:
+                try:
+                    data = redacted.encode(encoding, errors)
+                except UnicodeEncodeError:  # `redact=` wrote a character that the encoding lacks.
+                    data = redacted.encode(encoding, "replace")
         return self.secrets.scrub_bytes(data)
 
     def _number(self, number: float) -> float | str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agentic_test.api.reading import trace_of
+from agentic_test.cassette.attached import FileFinder
 from agentic_test.cassette.interactions import Contents
 from agentic_test.dialects.conversation import Usage
 from agentic_test.dialects.reasoning import without_reasoning
@@ -23,7 +24,7 @@ from agentic_test.trace.tool_calls import ToolCall
 
 _RENEWED = "fingerprints renewed without running the tool"
 # One edit changes these in the same way in many conversations.
-_INPUTS = ("model", "system prompt", "tool definitions", "user", _RENEWED)
+_INPUTS = ("model", "system prompt", "tool definitions", "user", "files", _RENEWED)
 # The summary fits one screen, and GitHub takes a comment of up to 65,536 characters.
 _TERMINAL_LINES, _MARKDOWN_LINES = 40, 150
 _MAX_SHARED, _MAX_RENAMED, _MAX_LINES_A_SIDE, _MAX_WIDTH = 5, 3, 3, 160
@@ -50,6 +51,14 @@ def _lines_of(texts: Iterable[str]) -> list[str]:
     return [line for text in indented for line in text.splitlines()]
 
 
+def _files(contents: Contents) -> list[str]:
+    """A line for each image or other file that the agent sent."""
+    finder = FileFinder()
+    requests = (exchange.request for exchange in contents.exchanges if not exchange.purpose)
+    files = (file for request in requests for file in finder.files_in(request))
+    return list({" ".join([*file.name.split(), file.summary]): None for file in files})
+
+
 def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
     trace = trace_of(contents or Contents([]))
     calls, usage = trace.calls, trace.usage
@@ -63,6 +72,7 @@ def _behaviour(contents: Contents | None) -> dict[str, list[str]]:
         "system prompt": "\n".join(prompts).splitlines(),
         "tool definitions": list({sorted_json(t): None for call in calls for t in call.tools}),
         "user": list({message.text: None for message in messages if message.role == "user"}),
+        "files": _files(contents or Contents([])),
         "tools": list(map(_call_line, sorted(tools, key=lambda tool: tool.step))),
         "steps": [str(trace.steps)],
         "earlier replies": _lines_of(call.text for call in calls[:-1]),

@@ -2,6 +2,8 @@
 
 import base64
 import random
+import re
+import subprocess
 from pathlib import Path
 
 import httpx
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from support.command import command
 
 from agentic_test import CassetteMismatchError, use_cassette
-from agentic_test.cassette.interactions import Contents, FunctionCall, Invocation
+from agentic_test.cassette.interactions import Contents, Durations, FunctionCall, Invocation
 from agentic_test.cassette.storage import file_format
 from agentic_test.errors import CassetteFormatError
 from agentic_test.wire.bodies import JsonBody
@@ -68,6 +70,11 @@ def send(server):
         yield send
 
 
+def write_as_take(name):
+    read = file_format.read(Path(name).read_bytes(), name)
+    Path(name).write_text(file_format.write(Contents(read.interactions, durations=Durations(1, 1))))
+
+
 def stored_files():
     """The one file of each request in the cassette, decoded."""
     for one in file_format.read(Path("a.json").read_bytes(), "a.json").interactions:
@@ -76,7 +83,7 @@ def stored_files():
 
 
 @pytest.mark.parametrize("size", [300, 30_000])
-def test_an_image_is_stored_once_in_whatever_form_and_however_often(send, size):
+def test_a_take_stores_an_image_once_in_whatever_form_and_however_often(send, size):
     data = image(size)
 
     def talk():
@@ -85,6 +92,7 @@ def test_an_image_is_stored_once_in_whatever_form_and_however_often(send, size):
 
     with use_cassette("a.json", mode="record"):
         talk()
+    write_as_take("a.json")
     text = Path("a.json").read_text().replace("-", "+").replace("_", "/")
     assert text.count(b64(data)) == 1
     assert set(stored_files()) == {data}
@@ -93,7 +101,7 @@ def test_an_image_is_stored_once_in_whatever_form_and_however_often(send, size):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32", "latin-1"])
 def test_a_secret_in_an_attached_text_is_removed(send, form, encoding):
     data = f"Café settings\nkey: {KEY}\nend".encode(encoding)
     with use_cassette("a.json", mode="record"):
@@ -161,6 +169,8 @@ def test_a_changed_image_is_explained_in_a_few_words(send, form):
     shown = command("cassette", "show", "a.json").stdout
     difference = command("cassette", "diff", "a.json", "b.json").stdout
     assert "30,008 bytes" in str(miss.value) and "30,009 bytes" in str(miss.value)
+    assert "an image or file changed" in str(miss.value) or 'file "a" changed' in str(miss.value)
+    assert difference.count("30,008 bytes") == 2
     assert max(map(len, (str(miss.value), shown, difference))) < 1500
 
 
@@ -183,7 +193,8 @@ VALUES = st.recursive(
 
 
 def calls_with(values):
-    return Contents([FunctionCall(Invocation("f", JsonBody(v)), None, False) for v in values])
+    calls = [FunctionCall(Invocation("f", JsonBody(v)), None, False) for v in values]
+    return Contents(calls, durations=Durations(1, 1))
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["name", "a"]), VALUES), max_size=4))
@@ -204,3 +215,88 @@ def test_a_damaged_reference_to_a_file_is_refused(old, new):
     assert old in text
     with pytest.raises(CassetteFormatError, match="exchange #1 is damaged"):
         file_format.read(text.replace(old, new).encode(), "a.json")
+
+
+@pytest.mark.parametrize("is_take", [False, True])
+@pytest.mark.parametrize(
+    "large", [b64(image(600)), "word " * 2000, b64(image(80_000))], ids=["file", "text", "huge"]
+)
+def test_a_clean_merge_keeps_the_only_copy(server, large, is_take):
+    server.answer = lambda request: "Seen."
+
+    def talk(*texts):
+        for number, text in enumerate(texts):
+            said = [{"role": "user", "content": content} for content in (text, str(number))]
+            client.post(f"{server.url}/v1/chat/completions", json={"model": "m", "messages": said})
+
+    sides = {"base": [large, "a", "b"], "ours": ["new", "a", "b"], "theirs": [large, *"ab", large]}
+    with httpx.Client() as client:
+        for name, texts in sides.items():
+            with use_cassette(f"{name}.json", mode="record"):
+                talk(*texts)
+            if is_take:
+                write_as_take(f"{name}.json")
+        merge = subprocess.run(["git", "merge-file", "ours.json", "base.json", "theirs.json"])
+        assert bool(merge.returncode) == (is_take or len(large) > 100_000)
+        if not merge.returncode:
+            with use_cassette("ours.json", mode="replay"):
+                talk("new", "a", "b", large)
+
+
+@pytest.mark.parametrize("mark", ["[NAME]", "█"])
+@pytest.mark.parametrize(
+    "encoding, end", [("cp1252", b""), ("utf-8", b"\xff"), ("utf-16", b"x"), ("utf-32", b"")]
+)
+def test_redact_applies_to_a_text_in_another_encoding_or_damaged(send, encoding, end, mark):
+    data = "Café,José,bob@example.com\n".encode(encoding) + end
+    for mode in ("record", "replay"):
+        with use_cassette("a.json", mode=mode, redact=lambda t: re.sub(r"José|bob@\S+", mark, t)):
+            send(responses, data, "text/csv")
+    stored = next(stored_files()).decode(encoding, "replace")
+    assert stored.startswith("Café,") and "Jos" not in stored and "bob" not in stored
+
+
+def in_a_tool_result(data, kind):
+    part = {"type": "tool_result", "tool_use_id": "1", "content": f'{{"shot": "{b64(data)}"}}'}
+    return "/v1/messages", "messages", "content", part
+
+
+@pytest.mark.parametrize("form", [*FORMS, in_a_tool_result])
+@pytest.mark.parametrize("size", [30, 3000])
+def test_no_mask_is_offered_for_a_changed_file(send, form, size):
+    with use_cassette("a.json", mode="record"):
+        send(form, image(size))
+    with pytest.raises(CassetteMismatchError) as miss, use_cassette("a.json", mode="replay"):
+        send(form, image(size, 1))
+    assert "mask=" not in str(miss.value)
+    named = 'the file "a"' if form in (responses, bedrock) else "an image or file"
+    assert miss.value.cause.startswith(f"{named} changed at $.")
+
+
+def test_no_mask_is_offered_for_a_changed_upload(server):
+    server.answer = lambda request: "Hello."
+
+    def upload(data):
+        httpx.post(f"{server.url}/v1/audio/transcriptions", files={"file": ("a.wav", data)})
+
+    with use_cassette("a.json", mode="record"):
+        upload(image(300))
+    with pytest.raises(CassetteMismatchError) as miss, use_cassette("a.json", mode="replay"):
+        upload(image(301))
+    assert "mask=" not in str(miss.value) and "ignore=" not in str(miss.value)
+    assert 'the file "a.wav" changed' in str(miss.value)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_check_reads_what_a_file_holds_and_not_its_letters(send, form):
+    data = image(1) + base64.b64decode("abc/AKIA" + "B7" * 8 + "/abc") + image(900)
+    data = base64.b64decode("AIza" + "Sy0B" * 8 + "abc/") + data
+    with use_cassette("a.json", mode="record"):
+        send(form, data)
+    assert command("cassette", "check", "a.json").returncode == 0
+    for encoding in ("utf-8", "utf-16"):
+        older = f"key: {KEY} and more".encode(encoding)
+        spell = base64.urlsafe_b64encode if form is gemini else base64.b64encode
+        Path("b.json").write_bytes(Path("a.json").read_bytes().replace(spell(data), spell(older)))
+        done = command("cassette", "check", "b.json")
+        assert done.returncode == 1 and "looks like an API key" in done.stdout + done.stderr

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from agentic_test.cassette.attached import Attached, FileFinder
 from agentic_test.cassette.interactions import AnyRequest, Invocation
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher, canonical
@@ -48,11 +49,23 @@ def _shown(value: Any) -> Any:
         return {key: _shown(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_shown, value))
-    if not (isinstance(value, str) and len(value) > _WIDTH and (file := encoded_file(value))):
+    if not (isinstance(value, str) and (file := encoded_file(value))):
         return value
-    if value.isalpha() or value.islower() or value.isdigit():  # A word is valid Base64 too.
-        return value
-    return file.summary
+    is_word = value.isalpha() or value.islower() or value.isdigit()  # It is valid Base64 too.
+    if file.prefix or (len(value) > _WIDTH and not is_word):
+        return file.summary
+    return value
+
+
+def _changed_file(recorded: Side, actual: Side, found: Sequence[Change]) -> Attached | None:
+    """The first file of the actual request that has another content in the recorded one."""
+    old, new = (list(FileFinder().files_in(side.request)) for side in (recorded, actual))
+    for change in found:
+        before = [file.summary for file in old if file.steps == change.old]
+        for file in new:
+            if change.kind == "changed" and file.steps == change.new and file.summary not in before:
+                return file
+    return None
 
 
 def _value_lines(difference: Difference) -> list[str]:
@@ -163,17 +176,22 @@ def explain(
         recorded=matcher.masked(first.recorded), actual=matcher.masked(first.actual)
     )
     cause = _cause(masked, old, new, actual.request.route.dialect)
+    if file := _changed_file(recorded, actual, found):
+        named = file.name and f"the file {window(_quoted(file.name), _WIDTH, 0)}"
+        cause = f"{named or 'an image or file'} changed at {json_path(file.steps)}"
     if broken:
         cause = f"the provider would reject the request: {broken[0]}"
         lines += rejection
     elif isinstance(call := actual.request, Invocation) and call.method != "CALL":
         cause = f"the call of `{call.name}` changed at {first.path}"
         lines.append(f"In short: {cause}.")
+    elif file and not new:
+        lines.append(f"In short: {cause}.")
     elif new:
         turns = sum(m.role == "assistant" != b.role for b, m in pairwise(new))
         lines.append(f"In short, step {turns + 1}: {cause}.")
     if not broken:
-        lines += _hints(matcher, recorded, actual, found, redactor or Redactor())
+        lines += _hints(matcher, recorded, actual, found, redactor or Redactor(), bool(file))
     return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
 
 
@@ -257,6 +275,7 @@ def _hints(
     actual: Side,
     found: Sequence[Change],
     redactor: Redactor,
+    has_other_file: bool,
 ) -> Iterator[str]:
     """The remedies for values that are new on each run, where recording again cannot help."""
     old, new = _messages(matcher, recorded.request), _messages(matcher, actual.request)
@@ -266,7 +285,10 @@ def _hints(
         if reordered[0] == reordered[1]:
             yield "Only the order inside a tool result changed. Have the tool sort what it returns."
             return
-    if advice := mask_advice(matcher, recorded.request, actual.request, found, redactor):
+    advice = None
+    if not has_other_file:  # With a mask for it, any other file would get this one's answer.
+        advice = mask_advice(matcher, recorded.request, actual.request, found, redactor)
+    if advice:
         yield advice
     if tools := _tools_with_other_results(old, new):
         yield run_tools_advice(tools, matcher.options, has_mask=bool(advice))
