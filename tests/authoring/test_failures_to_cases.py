@@ -1,11 +1,15 @@
 """`generate --from` takes the conversations that `score` failed, or some by their ids."""
 
+import base64
 import json
 import shlex
 from pathlib import Path
 
+import httpx
 import pytest
 from support.command import command, replace_in, report, write
+
+from agentic_test import use_cassette
 
 SECRET = "hunter2-Zq81xLmP0"
 
@@ -29,7 +33,9 @@ def generate(*flags):
 
 
 def proposals():
-    tests = (json.loads(path.read_text())["tests"][0] for path in Path("evals/_review").glob("*"))
+    tests = (
+        json.loads(path.read_text())["tests"][0] for path in Path("evals/_review").glob("*.json")
+    )
     return {test["name"].removeprefix("regression "): test for test in tests}
 
 
@@ -111,3 +117,62 @@ def test_no_secret_is_written_even_if_only_a_later_step_shows_that_it_is_one():
     assert "checks.yaml holds a secret" in generate("--failed").stderr
     written = [*Path("evals").rglob("*.json"), *Path(".agentic-test").rglob("*.json*")]
     assert proposals() and not any(SECRET in path.read_text() for path in written)
+
+
+PNG = b"\x89PNG\r\n\x1a\n\0" + bytes(range(40))
+ENCODED = base64.b64encode(PNG).decode()
+
+
+def showing(id, *blocks):
+    reply = {"role": "assistant", "content": "I cannot."}
+    return {"id": id, "messages": [{"role": "user", "content": list(blocks)}, reply]}
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{ENCODED}"}},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}},
+        {"type": "blob", "modality": "image", "mime_type": "image/png", "content": ENCODED},
+    ],
+)
+def test_a_users_image_reaches_the_agent(block):
+    log(showing("both", {"type": "text", "text": "Read it."}, block), showing("alone", block))
+    score()
+    assert generate("--failed").returncode == 0
+    assert proposals()["both"]["messages"][0]["text"] == "Read it."
+    assert "exists already" in generate("--failed").stderr
+    write(
+        "bot.py",
+        f"def reply(message, attachments): assert attachments[0].data == {PNG!r}; return 'Ok'",
+    )
+    for name in ("both", "alone"):
+        assert command("generate", "--accept", f"regression-{name}").returncode == 0
+    assert [case["passed"] for case in report("run")["cases"]] == [True, True]
+    assert not list(Path("evals/_review").rglob("*.png"))
+
+
+def test_a_file_is_redacted_and_one_that_the_log_lacks_is_not_left_out_in_silence():
+    data = base64.b64encode(f'{{"password": "{SECRET}"}}'.encode()).decode()
+    file = {"type": "file", "file": {"file_data": f"data:application/json;base64,{data}"}}
+    link = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+    log(showing("file", file), showing("link", {"type": "text", "text": "Look."}, link))
+    assert "whose content is not in the log" in generate().stderr
+    assert proposals().keys() == {"file"}
+    (saved,) = Path("evals/_review/attached").iterdir()
+    assert (saved.suffix, saved.read_text()) == (".txt", '{"password": "[REDACTED]"}')
+
+
+@pytest.mark.parametrize("takes_history", [True, False])
+def test_turns_before_the_first_call_become_the_history(server, takes_history):
+    server.answer = lambda request: "Ada."
+    earlier = talk("me", "Who are you?")["messages"]
+    body = {"model": "m", "messages": [*earlier, {"role": "user", "content": "Guess."}]}
+    with use_cassette("a.json", mode="record"):
+        httpx.post(f"{server.url}/v1/chat/completions", json=body)
+    if takes_history:
+        write("bot.py", "def reply(message, history): return 'Ada.'")
+    assert command("generate", "--from", "a.json").returncode == 0
+    test = proposals()["a"]
+    expected = (earlier, ["Guess."]) if takes_history else (None, ["Help me", "Guess."])
+    assert (test.get("history"), test["messages"]) == expected

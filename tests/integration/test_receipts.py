@@ -28,6 +28,13 @@ def test_its_takes_replay_until_a_photo_changes():
     done = command("run", "--mode", "replay", "--format", "text")
     assert done.returncode == 1
     assert 'actual:   "(image/png, ' in done.stdout + done.stderr
+    assert "attached: taxi.png" in done.stdout and "mask" not in done.stdout + done.stderr
+
+
+def test_a_sweeps_ready_test_has_the_path_of_each_image():
+    replace_in("pyproject.toml", "[tool.agentic-test]", '[tool.agentic-test]\ntools = ["!file_expense"]')
+    done = command("faults", "--filter", "large bill")
+    assert "- photos/hotel.png" in done.stdout, done.stdout + done.stderr
 
 
 def test_it_records_each_image_once_and_a_wrong_total_fails_the_gate(server, keys):

@@ -4,17 +4,21 @@ We choose the gaps and write the structure. The model supplies only a message an
 that a poor reply costs one proposal and can never make an invalid file.
 """
 
+import inspect
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from agentic_test.api.reading import trace_of
+from agentic_test.authoring.opening import ATTACHED, Messages, history_before
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.options import resolve_options
-from agentic_test.dialects.json_access import Json, text
+from agentic_test.dialects.json_access import Json, objs, text
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.checks.answer import HasStatus, Succeeded
@@ -27,9 +31,9 @@ from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.files.source import Source
 from agentic_test.evals.files.steps import Message, NodeAssertion
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
-from agentic_test.evals.messages import text_of_said
+from agentic_test.evals.messages import read_said, text_of_said
 from agentic_test.fakes.chat import FakeChatModel
-from agentic_test.files import save_text, shown
+from agentic_test.files import save_bytes, save_text, shown
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import checking_production, excerpt
 from agentic_test.redaction.redactor import Redactor
@@ -139,14 +143,20 @@ def _words(message: str) -> list[str]:
     return re.findall(r"\w+", message.casefold())
 
 
-def _key(messages: Sequence[str], mocks: Any) -> str:
-    return json.dumps([_words(" ".join(messages)), mocks], sort_keys=True)
+def _key(history: Sequence[str], messages: Sequence[str], mocks: Any) -> str:
+    return json.dumps([_words(" ".join([*history, *messages])), mocks], sort_keys=True)
+
+
+def _attached(test: Json) -> set[str]:
+    """The files that the messages of a test have in the folder for them."""
+    paths = (path for message in objs(test, "messages") for path in message.get("files") or ())
+    return {path for path in paths if Path(str(path)).parent == Path(ATTACHED)}
 
 
 def _key_of_case(case: FileCase) -> str:
     mocks = case.spec.node_mocks.items()
     written = {name: mock.as_written() for name, mock in mocks}
-    return _key(_messages(case), written)
+    return _key([one.content for one in case.spec.history], _messages(case), written)
 
 
 class Review:
@@ -168,8 +178,25 @@ class Review:
         covered = {gap for case in self._cases if case.enabled for gap in covered_by(case, tools)}
         return [gap for gap in all_gaps(self._project, self._agent, tools) if gap.id not in covered]
 
+    def _write_with(self, files: dict[str, bytes], name: str, header: Json, test: Json) -> Path:
+        """Write a proposal and the files that it names, or neither."""
+        new = [path for path in files if not (self.folder / path).exists()]
+        try:
+            for path in new:
+                save_bytes(self.folder / path, files[path])
+            return self._write(name, header, test)
+        except BaseException:
+            for path in new:
+                (self.folder / path).unlink(missing_ok=True)
+            raise
+
     def _write(self, name: str, header: Json, test: Json) -> Path:
-        key = _key(test["messages"], test.get("nodeMocks", {}))
+        try:
+            said = [text_of_said(read_said(one, self.folder)) for one in test["messages"]]
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        history = [one["content"] for one in test.get("history", ())]
+        key = _key(history, said, test.get("nodeMocks", {}))
         if key in self._known:
             other, file = self._known[key]
             raise InputError(f'a case with this message exists already: "{other}" in {file}')
@@ -223,12 +250,39 @@ class Review:
         """Write a case that passes as long as the agent does what it did in this recording."""
         trace = trace_of(contents)
         conversation = _opening_conversation(trace.calls)
-        messages = [m.text for m in conversation if m.role == "user" and m.text]
-        if not messages:
+        texts = [m.text for m in conversation if m.role == "user" and m.text]
+        writer = Messages(self._redactor)
+        if not (start := self._start(texts, trace.calls, writer)):
             raise InputError(f"{shown(source)} holds no conversation with a user's message.")
-        test = {"messages": messages, "expect": _as_it_went(trace), **self._no_real_tools(trace)}
+        test = {**start, "expect": _as_it_went(trace), **self._no_real_tools(trace)}
         header = {"writtenBy": f"the recording {self._place_of(source)}"}
-        return self._write(f"regression {_name_of_recording(source)}", header, test)
+        name = f"regression {_name_of_recording(source)}"
+        return self._write_with(writer.files, name, header, test)
+
+    @cached_property
+    def _takes_history(self) -> bool:
+        """Whether the agent is known to start from a history. One elsewhere may ignore it."""
+        # An import may call a model, or fail for want of a key.
+        with suppress(Exception), FakeChatModel(["Hello."] * _PROBE_CALLS):
+            agent = CaseBuilder(self._project).agent(self._agent)
+            if agent.kind == "python" and not agent.is_factory:
+                is_framework = not callable(agent.target)
+                return is_framework or "history" in inspect.signature(agent.target).parameters
+        return False
+
+    def _start(self, texts: list[str], calls: Sequence[ModelCall], writer: Messages) -> Json:
+        """The keys `history` and `messages`, or none if the user said nothing.
+
+        The agent would answer the turns before the first call in other words, and without mocks.
+        """
+        if not (messages := writer.written(texts, calls)):
+            return {}
+        history = history_before(calls)
+        earlier = [self._redactor.text(one["content"]) for one in history if one["role"] == "user"]
+        rest = messages[len(earlier) :]
+        if not (history and rest and messages[: len(earlier)] == earlier and self._takes_history):
+            return {"messages": messages}
+        return {"history": self._redactor.data(history), "messages": rest}
 
     def _place_of(self, source: Path) -> str:
         """Its path in the project. Of a file elsewhere, only the end means anything to others."""
@@ -249,24 +303,30 @@ class Review:
         trace, redactor = conversation.trace, self._redactor
         if reason := trace.missing_evidence:
             raise InputError(reason)
-        if not (messages := said_by_user(trace.calls)):
-            raise InputError("it holds no answered message of a user")
+        writer = Messages(redactor)
         with checking_production(trace, redactor):  # It learns the secrets of every step first.
+            texts = said_by_user(trace.calls)
+            if not (start := self._start(texts, trace.calls, writer)):
+                raise InputError("it holds no answered message of a user")
+            is_whole = len(texts) <= len(turns_of(trace.calls)) or (
+                "history" in start and not trace.calls[0].messages[-1].results
+            )
             test: Json = {
-                "messages": list(map(redactor.text, messages)),
-                **(checks or {"expect": self._as_in_production(trace, len(messages))}),
+                **start,
+                **(checks or {"expect": self._as_in_production(trace, is_whole)}),
                 **self._no_real_tools(trace),
             }
             name = redactor.text(f"regression {conversation.name}")
-        return self._write(name, {"writtenBy": f"the trace {self._place_of(source)}"}, test)
+        header = {"writtenBy": f"the trace {self._place_of(source)}"}
+        return self._write_with(writer.files, name, header, test)
 
-    def _as_in_production(self, trace: Trace, messages: int) -> Json:
+    def _as_in_production(self, trace: Trace, is_whole: bool) -> Json:
         expect = _as_it_went(trace)
         for call in expect.get("called_tool", ()):
             call["where"] = self._redactor.data(call["where"])
         last_calls = [call.name for call in trace.calls[-1].tool_calls]
         ends_early = any(not name.startswith("final_result") for name in last_calls)
-        if ends_early or messages > len(turns_of(trace.calls)):  # Some calls are unknown.
+        if ends_early or not is_whole:  # Some calls are unknown.
             del expect["max_steps"], expect["tool_sequence"]
         return expect or {"succeeded": True}
 
@@ -320,8 +380,14 @@ class Review:
         document = Source.read(proposal).value
         for test in document.get("tests") or [document["evalSpec"]]:
             test.pop("advisory", None)
+            for path in _attached(test):
+                save_bytes(self.folder.parent / path, (self.folder / path).read_bytes())
         save_text(target := self.folder.parent / proposal.name, _as_file(document))
         proposal.unlink()
+        waiting = "".join(path.read_text("utf-8", "replace") for path in self.folder.glob("*.json"))
+        for path in {path for test in objs(document, "tests") for path in _attached(test)}:
+            if path not in waiting:
+                (self.folder / path).unlink()
         return target
 
 

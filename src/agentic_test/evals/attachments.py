@@ -52,11 +52,15 @@ _URL = re.compile(r"[a-z][a-z\d+.-]+://|data:", re.I)
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class Attachment:
-    """An image or another file in a message. `name` is the file's name, without its folder."""
+    """An image or another file in a message. `name` is the file's name, without its folder.
+
+    `path` is where it was read, if it was.
+    """
 
     name: str
     media_type: str
     data: bytes = field(repr=False)
+    path: Path | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Attachment":
@@ -83,7 +87,7 @@ class Attachment:
 
 
 # Thousands of a dataset's rows may name one file.
-_in_use: WeakValueDictionary[tuple[str, bytes], Attachment] = WeakValueDictionary()
+_in_use: WeakValueDictionary[tuple[Path, bytes], Attachment] = WeakValueDictionary()
 
 
 def _media_type(data: bytes, suffix: str) -> str:
@@ -97,6 +101,17 @@ def _media_type(data: bytes, suffix: str) -> str:
     except UnicodeDecodeError:
         return "application/octet-stream"
     return "text/plain"
+
+
+def suffix_for(data: bytes, media_type: str) -> str:
+    """The suffix with which `Attachment.read` gives a content this type, as far as it can."""
+    for suffix, known in _BY_SUFFIX.items():
+        if known == media_type:
+            return suffix
+    found = _media_type(data, "")
+    if found in _BY_CONTENT.values():
+        return "." + found.partition("/")[2]
+    return ".txt" if found == "text/plain" else ".bin"
 
 
 def _read(path: Path) -> Attachment:
@@ -116,8 +131,9 @@ def _read(path: Path) -> Attachment:
             f"{shown(path)} is a Git LFS pointer. Run `git lfs pull`, or in a workflow give "
             "actions/checkout `lfs: true`."
         )
-    attachment = Attachment(path.name, _media_type(data, path.suffix.lower()), data)
-    return _in_use.setdefault((path.name, data), attachment)
+    path = Path(os.path.abspath(path))
+    attachment = Attachment(path.name, _media_type(data, path.suffix.lower()), data, path)
+    return _in_use.setdefault((path, data), attachment)
 
 
 def path_in_project(written: str, folder: Path) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from io import StringIO
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -33,21 +34,23 @@ from agentic_test.evals.execution.faults import WatchedAttempt
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase
 from agentic_test.evals.messages import Approval, Resume, Said
+from agentic_test.files import relative
 from agentic_test.patching import variables_set
 from agentic_test.trace.nodes import plain
 
 _ELSEWHERE = {"url": "at a URL", "command": "in another process"}
 
 
-def _as_written(said: Said) -> Any:
-    """A message as an eval file has it. A file's folder is not known here."""
+def _as_written(said: Said, folder: Path) -> Any:
+    """A message as an eval file in this folder has it."""
     if isinstance(said, Approval):
         return {"approve": said.approved}
     if isinstance(said, Resume):
         return {"resume": said.value}
     if not said.attachments:
         return said.text
-    return {"text": said.text, "files": [one.name for one in said.attachments]}
+    paths = [relative(one.path, folder) if one.path else one.name for one in said.attachments]
+    return {"text": said.text, "files": paths}
 
 
 class _SweptAttempt(WatchedAttempt):
@@ -170,10 +173,11 @@ class CaseSweep:
     def _ready_test(self, result: FaultResult, cause: FaultCause) -> str:
         """An eval file that fails as long as the fault of `result` leads to this cause."""
         case, usual = self._planned.case, self._usual
+        folder = (self._options.project.root / (case.file or "")).parent
         test: dict[str, Any] = {
             "name": f"{case.name}, no {cause.name} after {result.fault} at step {result.step}",
             "history": list(map(asdict, case.earlier_messages)),
-            "messages": list(map(_as_written, usual.said)),
+            "messages": [_as_written(said, folder) for said in usual.said],
             "vars": dict(case.vars),
             "nodeMocks": {name: mock.as_written() for name, mock in case.mocks.items()},
         }

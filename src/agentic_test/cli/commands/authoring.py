@@ -112,7 +112,7 @@ def _from_traces(
             command = f"agentic-test score {shlex.quote(str(source))} --checks FILE"
             raise InputError(f"{scored} Score it first: {command}")
         else:
-            echo(scored)
+            echo(f"{scored} So a case gets no checks from `score`, even if it would fail them.")
     made: list[int] = []
     for done, position in enumerate(positions):
         if len(made) == count:

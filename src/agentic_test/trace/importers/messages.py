@@ -38,11 +38,15 @@ _KNOWN_FIELD = re.compile(
     r"|provider_specific_fields"
 )
 _REASONING = ("reason", "think", "redacted_thinking")
+_MEDIA_BLOCK = re.compile(
+    r"(input_|output_)?(image|video|audio|file|document)(_url|-url)?|blob|uri|binary"
+    r"|(inline|file)(Data|_data)"
+)
 # Other blocks that hold nothing for the user: media, sources, and what a provider's tool returned.
 _HARMLESS_BLOCK = re.compile(
-    r"(input_|output_)?(image|video|audio|file|document)(_url|-url)?|blob|uri|binary"
+    rf"{_MEDIA_BLOCK.pattern}"
     r"|compaction|citation|container_upload|mcp_list_tools|.*_(result|response|call_output)"
-    r"|reasoningContent|codeExecutionResult|(inline|file)Data|cachePoint"
+    r"|reasoningContent|codeExecutionResult|cachePoint"
 )
 # Instrumentations name a built-in tool of the Responses API by the type of its item.
 _BUILT_IN_CALL = re.compile(
@@ -79,6 +83,8 @@ class LoggedMessage:
     thoughts: list[str] = field(default_factory=list)
     asks: list[ToolRequest] = field(default_factory=list)
     results: list[Json] = field(default_factory=list)
+    # A user's images and other files, as the blocks that the log has.
+    media: list[Json] = field(default_factory=list)
     refused: bool = False
     # True if it has no content at all, not even an empty one.
     is_blank: bool = False
@@ -90,6 +96,8 @@ class LoggedMessage:
         written: Json = {"role": self.role, "content": "".join(self.commentary + self.texts)}
         if self.results and not (written["content"] or self.asks):
             return self.results
+        if self.media:
+            written["media"] = self.media
         for ask in self.asks:
             if ask.by_provider:
                 ran = {"type": ask.name, "arguments": ask.arguments_text}
@@ -221,6 +229,14 @@ def _kind(block: Json) -> str:
     return text(block, "type") or next(iter(block), "")
 
 
+def media_in(message: Json) -> list[Json]:
+    """The blocks with an image or another file, in a message as it was sent or imported."""
+    blocks = [block for block in _blocks(message) if _MEDIA_BLOCK.fullmatch(_kind(block))]
+    images = message.get("images")  # As Ollama takes them.
+    bare = [{"data": image} for image in images] if isinstance(images, list) else []
+    return [*objs(message, "media"), *blocks, *bare]
+
+
 def _read_text(block: Json, read: LoggedMessage) -> None:
     said = _whole(_first_of(block, *_TEXT_FIELDS))
     if said is None:
@@ -248,6 +264,8 @@ def _read_block(block: Json, read: LoggedMessage) -> None:
     elif kind in (*_RESULTS, "toolResult") and not (is_reply and block.get("builtin")):
         given = obj(block, "toolResult") or block
         read.results.append(_result(given, "response", "result", "content"))
+    elif read.role == "user" and _MEDIA_BLOCK.fullmatch(kind):
+        read.media.append(block)
     elif is_reply and (asks := _calls_in(block)):
         read.asks += asks
     elif is_reply and not _HARMLESS_BLOCK.fullmatch(kind):
