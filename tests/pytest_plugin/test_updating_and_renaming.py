@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support.command import command, replace_in
@@ -80,7 +81,10 @@ def test_a_contributor_without_a_key_runs_on_stale_answers(suite, server, monkey
     before, _ = files(), server.requests.clear()
     monkeypatch.setenv("PROMPT", "Be brief.")
     for flags in ((), ("-p", "xdist.plugin", "-n", "2")):
-        result = run("--cassette-allow-stale", *flags)
+        result = run("--cassette-allow-stale", "--junitxml=j.xml", *flags)
+        junit = ElementTree.parse("j.xml")
+        assert len(junit.findall("testsuite/properties/property[@name='stale']")) == 2
+        assert not junit.findall("*/testcase/properties")
         assert (result.ret, result.parseoutcomes()) == (0, {"passed": 1, "stale": 2})
         result.stdout.fnmatch_lines(["2 tests: the system prompt changed*", "*update: pytest*"])
     assert run("--cassette-allow-stale", "--cassette-mode=update").ret == 4

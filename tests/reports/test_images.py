@@ -150,3 +150,18 @@ class TestInABrowser:
             for side in page.locator(".pair[open] .differs").all():
                 self.shows_the_receipt(side)
             expect(page.locator(".pair[open] .differs")).to_have_count(2)
+
+
+def test_the_line_of_a_case_that_passes_shows_that_it_ended_paused():
+    write("pyproject.toml", '[tool.agentic-test]\nagent = "bot:reply"')
+    write(
+        "bot.py",
+        "from agentic_test import AgentResult\n"
+        "def reply(message): return AgentResult('Wait.', status=message)",
+    )
+    tests = [
+        {"name": s, "messages": [s], "expect": {"contains": "Wait"}} for s in ("paused", "replied")
+    ]
+    write("evals/a.json", json.dumps({"tests": tests}))
+    lines = command("run", "--format", "text").stdout.splitlines()
+    assert ["ended paused" in line for line in lines if line.startswith("PASS")] == [True, False]

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Generator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -105,7 +105,6 @@ class Misses:
             )
             if item is not self._last_stale and (miss := next(chain(self._pending, used), None)):
                 report.agentic_test_stale, self._last_stale = list(miss), item
-                item.user_properties.append(("stale", miss.cause))  # JUnit XML shows these.
             self._pending.clear()
         return report
 
@@ -119,7 +118,12 @@ class Misses:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Collect the stale tests."""
         if stale := getattr(report, "agentic_test_stale", None):
-            self._stale.setdefault(report.nodeid, Miss(*stale))
+            miss = self._stale.setdefault(report.nodeid, Miss(*stale))
+            # JUnit's schema allows properties in a suite, and not in a test. This is the method
+            # behind `record_testsuite_property`, a fixture that does nothing under xdist.
+            for plugin in self._config.pluginmanager.get_plugins():
+                if type(plugin).__name__ == "LogXML":
+                    cast(Any, plugin).add_global_property("stale", f"{report.nodeid}: {miss.cause}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
     def pytest_terminal_summary_around(self, terminalreporter: Any) -> Generator[None, Any, Any]:

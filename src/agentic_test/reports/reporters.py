@@ -5,7 +5,8 @@ from collections.abc import Callable
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from agentic_test.evals.results.gate import Bounds
-from agentic_test.evals.results.records import status_of, with_variant
+from agentic_test.evals.results.records import with_variant
+from agentic_test.evals.results.statuses import status_of
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import printable
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from agentic_test.evals.results.records import STATUSES, status_of
 from agentic_test.evals.results.report import gate_line, report_blocks
+from agentic_test.evals.results.statuses import STATUSES, status_of
 from agentic_test.evals.results.tables import case_tables, summary_tables
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, Table
 from agentic_test.reports.comparison import comparison_blocks

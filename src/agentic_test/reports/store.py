@@ -16,7 +16,8 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, Record, Status, Trial, count_gated
+from agentic_test.evals.results.records import CaseResult, Record, Trial
+from agentic_test.evals.results.statuses import Status, count_gated
 from agentic_test.evals.results.totals import NoResult
 from agentic_test.files import save_text, state_folder, writing_to
 from agentic_test.reports.journal import JOURNAL, Journal, is_running, read_run

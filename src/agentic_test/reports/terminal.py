@@ -6,14 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from agentic_test.evals.results import summary
-from agentic_test.evals.results.records import (
-    CaseResult,
-    NodeRecord,
-    Trial,
-    status_of,
-    with_variant,
-)
+from agentic_test.evals.results.records import CaseResult, NodeRecord, Trial, with_variant
 from agentic_test.evals.results.report import gate_line
+from agentic_test.evals.results.statuses import status_of
 from agentic_test.evals.results.tables import pass_rate_text, summary_tables
 from agentic_test.pages.document import (
     Block,
@@ -56,6 +51,8 @@ def _facts(case: CaseResult) -> Iterator[str]:
     if case.repeats > 1:
         yield f"pass rate {pass_rate_text(case)}"
     yield from (f"{name} {value:.2f}" for name, value in case.metrics.items())
+    if any(one.turns and one.turns[-1].status == "paused" for one in case.decided):
+        yield "ended paused"
     if status_of(case) == "STALE":
         yield "stale take"
     if status_of(case) == "ERROR":

@@ -10,17 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 from agentic_test.evals.results.images import Images, stored
 from agentic_test.evals.results.records import (
-    STATUSES,
     AttachmentRecord,
     CaseResult,
     NodeRecord,
-    Status,
     Trial,
     TurnRecord,
     base_title,
-    count_gated,
-    status_of,
 )
+from agentic_test.evals.results.statuses import STATUSES, Status, count_gated, status_of
 from agentic_test.evals.results.summary import basis_of_rate, unused_lines
 from agentic_test.evals.results.tables import summary_tables
 from agentic_test.evals.results.totals import by_variant, no_result_in

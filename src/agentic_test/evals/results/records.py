@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 from pydantic.alias_generators import to_camel
@@ -14,9 +14,6 @@ from agentic_test.evals.results import statistics
 from agentic_test.text import first_few
 from agentic_test.trace.model import Trace
 
-Status = Literal["FAIL", "ERROR", "STALE", "WAITING", "NOT RUN", "PASS"]
-# In the order in which a report lists them.
-STATUSES: tuple[Status, ...] = get_args(Status)
 ErrorKind = Literal[
     "outage", "unreadable verdict", "cost limit", "blocked host", "refused call", "impossible fault"
 ]
@@ -488,23 +485,3 @@ def split_by_variant(cases: Iterable[CaseResult]) -> dict[str | None, list[CaseR
     for case in cases:
         groups.setdefault(case.variant, []).append(case)
     return groups
-
-
-def status_of(case: CaseResult, *, running: bool = False) -> Status:
-    """A case that may still pass is waiting while its run goes on, and not run after that."""
-    if case.passed:
-        return "PASS"
-    if case.is_open:
-        return "WAITING" if running else "NOT RUN"
-    worst = case.worst
-    if worst and worst.outcome == "stale":
-        return "STALE"
-    if worst and worst.outcome == "error":
-        return "ERROR"
-    return "FAIL"
-
-
-def count_gated(cases: Iterable[CaseResult], *, running: bool = False) -> dict[Status, int]:
-    """How many of the cases that are not advisory have each status."""
-    counts = Counter(status_of(case, running=running) for case in cases if not case.advisory)
-    return {status: counts[status] for status in STATUSES}

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from agentic_test.evals.results.paired import UNDECIDED, PairedTest
-from agentic_test.evals.results.records import CaseResult, split_by_variant, status_of
+from agentic_test.evals.results.records import CaseResult, split_by_variant
+from agentic_test.evals.results.statuses import status_of
 from agentic_test.evals.results.totals import (
     MetricSummary,
     Totals,
