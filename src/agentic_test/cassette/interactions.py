@@ -192,6 +192,8 @@ class ToolRun(Struct, frozen=True, eq=False):
     steps: int = 0
     tokens: int | Literal["unknown"] = 0
     calls: list[dict[str, Any]] = []
+    # If it paused: the first thing that it did before that which may have had an effect.
+    before_pause: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result and the data of its nodes and inner calls redacted."""

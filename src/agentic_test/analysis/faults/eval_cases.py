@@ -33,7 +33,7 @@ from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.faults import WatchedAttempt
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase
-from agentic_test.evals.messages import Approval, Resume, Said
+from agentic_test.evals.messages import Approval, Resume, Said, read_history
 from agentic_test.files import relative
 from agentic_test.patching import variables_set
 from agentic_test.trace.nodes import plain
@@ -176,7 +176,7 @@ class CaseSweep:
         folder = (self._options.project.root / (case.file or "")).parent
         test: dict[str, Any] = {
             "name": f"{case.name}, no {cause.name} after {result.fault} at step {result.step}",
-            "history": list(map(asdict, case.earlier_messages)),
+            "history": list(map(asdict, read_history(case.history))),
             "messages": [_as_written(said, folder) for said in usual.said],
             "vars": dict(case.vars),
             "nodeMocks": {name: mock.as_written() for name, mock in case.mocks.items()},

@@ -93,6 +93,7 @@ class StoredInnerCall(_Strict):
     call_id: str = ""
     is_function: bool = False
     mocked: bool = False
+    before_pause: str = ""
 
 
 class StoredToolResult(_Strict):
@@ -110,6 +111,7 @@ class StoredToolResult(_Strict):
     steps: Annotated[int, Meta(ge=0)] = 0
     tokens: Annotated[int, Meta(ge=0)] | Literal["unknown"] = 0
     calls: list[StoredInnerCall] = []
+    before_pause: str = ""
 
 
 class StoredMcpMessage(_Strict):
