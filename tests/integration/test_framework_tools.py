@@ -18,9 +18,12 @@ from support.loopback import ask, messages_of
 from agentic_test import (
     CassetteError,
     CassetteMismatchError,
+    EvalCheck,
     FakeChatModel,
     FakeReply,
+    capture,
     mock_nodes,
+    require,
     use_cassette,
 )
 
@@ -112,6 +115,63 @@ def test_a_glob_replays_the_tool_until_its_code_or_its_arguments_change(shop):
     with pytest.raises(CassetteMismatchError, match="get_order"):
         shop.run("replay")
     assert shop.runs == ["1042"]
+
+
+def test_a_tools_function_counts_and_is_replayed_when_code_calls_it(shop):
+    shop.write(tool())
+    for mode in ("record", "replay"):
+        with use_cassette(shop.path, mode=mode, tools=["*"]) as cassette, capture() as captured:
+            shop.ask()
+            assert shop.module.get_order("7") == "DHL 2"
+        for trace in (cassette.trace, captured):
+            require(trace, EvalCheck.called_tool("get_order", times=2, ran=True))
+            require(trace, EvalCheck.only_tools(["get_order"]))  # Its way to answer is no tool.
+    assert shop.runs == ["1042", "7"]
+    assert shop.module.get_order("8") == "DHL 3"
+
+
+@only(agents.dspy)
+def test_dspy_executes_a_call_that_the_model_wrote_as_text(shop):
+    import dspy
+
+    def run(_):
+        tools = [dspy.Tool(shop.module.get_order)]
+        signature = dspy.Signature("tools: list[Tool] -> outputs: ToolCalls", custom_types=kinds)
+        with dspy.context(adapter=dspy.ChatAdapter(use_native_function_calling=False)):
+            dspy.Predict(signature)(tools=tools).outputs.tool_calls[0].execute(tools)
+        return dspy.Prediction(answer=ANSWER)
+
+    kinds = {"Tool": dspy.Tool, "ToolCalls": dspy.ToolCalls}
+    calls = json.dumps({"tool_calls": [{"name": "get_order", "args": {"order": "1"}}]})
+    shop.server.answer = lambda _: f"[[ ## outputs ## ]]\n{calls}\n\n[[ ## completed ## ]]"
+    shop.ask = lambda: agents.with_dspy(shop.server.url, [], run)
+    shop.write(tool())
+    for mode in ("record", "replay"):
+        assert [call.name for call in shop.run(mode).trace.tool_calls] == ["get_order"]
+    assert shop.runs == ["1"]
+
+
+@only(agents.smolagents_code)
+@pytest.mark.parametrize("route", ["additional_functions", "additional_args"])
+def test_a_plain_function_that_a_code_agent_is_given_is_a_tool(shop, route):
+    import smolagents
+
+    def run(function):
+        given = {route: {"get_order": function}}
+        model = smolagents.OpenAIModel("gpt-4o", api_base=f"{shop.server.url}/v1")
+        options = given if route == "additional_functions" else {}
+        agent = smolagents.CodeAgent([], model, verbosity_level=-1, executor_kwargs=options)
+        return agent.run("Hi", additional_args=given.get("additional_args"))
+
+    shop.ask = lambda: run(shop.module.get_order)
+    shop.write(tool())
+    for mode in ("record", "replay"):
+        trace = shop.run(mode).trace
+        assert [call.name for call in trace.tool_calls] == ["get_order"]
+    assert shop.runs == ["1042"]
+    shop.ask = lambda: run(shop.runs.append)
+    with pytest.raises(CassetteError, match='"!get_order"'):
+        shop.run("record")
 
 
 def test_a_mock_by_name_answers(shop):

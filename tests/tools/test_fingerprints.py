@@ -23,8 +23,8 @@ from agentic_test import CassetteMismatchError, use_cassette
 from agentic_test.api.whole_run import whole_run
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
-from agentic_test.tools.code_watch import watching
 from agentic_test.tools.fingerprints import ToolFingerprints
+from agentic_test.wire.code_watch import watching
 
 pytestmark = pytest.mark.usefixtures("keys")
 

@@ -127,15 +127,25 @@ def test_ran_is_known_with_no_tools_set(server, path, framework):
         require(cassette.trace, EvalCheck.called_tool("refund", times=1, ran=True))
 
 
-@pytest.mark.parametrize("tools", [["shop:refund"], ["shop:pay_back", "shop:refund"]])
-def test_a_function_that_does_the_work_is_the_same_call_by_another_name(server, path, tools):
+def test_a_function_that_does_the_work_is_the_same_call_by_another_name(server, path):
     server.answer = script([ask("pay_back", order="1")])
-    for trace in traces(path, tools, lambda: by_hand(pay_back)("a")):
+    for trace in traces(path, ["shop:refund"], lambda: by_hand(pay_back)("a")):
+        with pytest.raises(AssertionError, match="it used pay_back"):
+            require(trace, EvalCheck.only_tools(["refund"]))
         assert [(call.name, call.aliases) for call in trace.tool_calls] == [
             ("pay_back", ("refund",))
         ]
         with pytest.raises(AssertionError):
             require(trace, EvalCheck.did_not_call_tool("refund"))
+
+
+def test_two_tools_with_equal_arguments_are_two_calls(server, path):
+    server.answer = script([ask("pay_back", order="1")])
+    for trace in traces(path, ["shop:pay_back", "shop:refund"], lambda: by_hand(pay_back)("a")):
+        require(trace, EvalCheck.tool_sequence(["pay_back", "refund"]))
+        for allowed in ("pay_back", "refund"):
+            with pytest.raises(AssertionError, match="it used"):
+                require(trace, EvalCheck.only_tools([allowed]))
 
 
 def test_a_dispatcher_is_no_call_of_its_own(server, path):
@@ -147,8 +157,8 @@ def test_a_dispatcher_is_no_call_of_its_own(server, path):
         assert [call.name for call in trace.tool_calls] == ["refund"]
 
 
-@pytest.mark.parametrize(("order", "calls"), [("flaky", 1), ("1", 2)])
-def test_a_retry_is_one_call_and_a_repeated_success_is_two(server, path, order, calls):
+@pytest.mark.parametrize("order", ["flaky", "1"])
+def test_each_run_counts_even_after_an_error(server, path, order):
     def twice(order):
         with suppress(ValueError):
             refund(order)
@@ -156,7 +166,10 @@ def test_a_retry_is_one_call_and_a_repeated_success_is_two(server, path, order, 
 
     twice.__name__, server.answer = "refund", script([ask("refund", order=order)])
     for trace in traces(path, ["shop:refund"], lambda: by_hand(twice)("a")):
-        assert [call.is_error for call in trace.tool_calls] == [False] * calls
+        assert [call.is_error for call in trace.tool_calls] == [False, order == "flaky"]
+        for check in (EvalCheck.called_tool("refund", times=1), EvalCheck.no_repeated_calls()):
+            with pytest.raises(AssertionError):
+                require(trace, check)
 
 
 def test_secrets_are_redacted_as_in_the_file(server, path):
@@ -258,6 +271,9 @@ def run_eval(server, setting, code, bot=BOT, **test):
         (NODE % "function", {"did_not_call_tool": "pay"}, "it is no tool"),
         ("", {"did_not_call_tool": "issue_refund"}, "nothing watches that tool"),
         ("", {"no_tools": ["refund"]}, "nothing watches that tool"),
+        ("", {"only_tools": []}, "nothing watches that tool"),
+        ("", {"tool_sequence": []}, "nothing watches that tool"),
+        ("", {"no_repeated_calls": True}, "nothing watches that tool"),
     ],
 )
 def test_checks_fail_for_a_tool_that_ran_in_code(server, setting, expect, reason):
@@ -279,7 +295,8 @@ def test_a_ban_does_not_pass_on_a_take_that_did_not_watch_the_inner_tool(server)
     settings, ban = 'tools = ["bot:handle"%s]', {"did_not_call_tool": "issue_refund"}
     run_eval(server, settings % "", 0, bot, expect={"called_tool": "handle"})
     both = settings % ', "bot:issue_refund"'
-    assert "Record it again" in run_eval(server, both, 1, bot, expect=ban)
+    for expect in (ban, {"only_tools": ["handle"]}, {"tool_sequence": ["handle"]}):
+        assert "Record it again" in run_eval(server, both, 1, bot, expect=expect)
 
 
 def test_a_node_may_be_given_a_value_that_holds_itself(server):

@@ -199,7 +199,7 @@ class ToolFingerprints:
         """Note the code that a live call runs. Returns a function that gives its `ToolRun.code`."""
         if use.mcp:
             return str
-        from agentic_test.tools.code_watch import watching
+        from agentic_test.wire.code_watch import watching
 
         seen: dict[int, CodeType] = {}
         use.around.append(watching(seen))

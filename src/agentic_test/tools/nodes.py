@@ -17,7 +17,8 @@ from agentic_test.tools.arguments import arguments_of
 from agentic_test.tools.known import known_tool
 from agentic_test.tools.mock_schema import Mock, MockAnswer
 from agentic_test.tools.targets import TargetError, Targets, functions_in, name_in
-from agentic_test.trace.nodes import NodeRun, plain
+from agentic_test.trace.nodes import NodeRun
+from agentic_test.trace.plain import plain
 from agentic_test.trace.tool_calls import KnownTool, KnowsTools
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.bodies import EmptyBody, JsonBody, TextBody, parse_response_body

@@ -167,6 +167,8 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
                 if not recorder.replay_only:
                     stack.enter_context(self._timeouts.watching())
             stack.enter_context(interception.held_with_threads(tool_dispatch.TOOL_HOOKS))
+            self.listed_tools = tool_dispatch.new_listed_tools()
+            stack.enter_context(self.listed_tools)
             stack.enter_context(queued_work.following(self))
             stack.enter_context(interception.attached(self))
             yield self
@@ -377,7 +379,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
                 raise result
             return result
 
-        use.answer = answer
+        use.answer, use.before_pause = answer, recording.before_pause
         unlisted = unlisted_in(self._recorder, use, recording, self._functions)
         for witness in dict.fromkeys((self._recorder, *use.handlers)):
             if isinstance(witness, ToolWitness):
@@ -476,7 +478,8 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
             self._pauses.note(use)
         if endings.holds_call_id(stored, use):
             run = replace(run, call_id=call_id_of(use))
-        self._complete(replace(run, ending=ending, result=stored), call, running)
+        run = replace(run, ending=ending, result=stored, before_pause=use.before_pause)
+        self._complete(run, call, running)
 
     def _warn_of_misspellings(self) -> None:
         log = self._recorder.tool_log

@@ -92,10 +92,10 @@ class RunTools:
         except UnstorableError:
             return replace(run, ending="runs")
         if ending not in ("returned", "raised"):
-            return replace(run, ending="runs")
+            return replace(run, ending="runs", before_pause=use.before_pause)
         if ending == "returned" and endings.holds_call_id(stored, use):
             run = replace(run, call_id=call_id_of(use))
-        return replace(run, ending=ending, result=stored)
+        return replace(run, ending=ending, result=stored, before_pause=use.before_pause)
 
     def _record(
         self,

@@ -17,7 +17,9 @@ def _of_tool(stored: ToolRun) -> Run:
     if stored.source.endswith(f":{name}"):  # It is a function's path, which may have a class.
         name = name.rpartition(".")[2]
     run = Run(name, given, stored.call_id, not stored.call_id, given=given, ending=stored.ending)
-    if stored.ending == "returned":
+    if stored.before_pause:  # pydantic-ai's pause is stored as the error that it is.
+        run.ending, run.before_pause = "paused", stored.before_pause
+    elif stored.ending == "returned":
         run.result = without_types(stored.result)
     elif stored.ending == "raised":
         kind = text(stored.result, TYPE).replace(":", ".").rpartition(".")[2]
@@ -28,7 +30,7 @@ def _of_tool(stored: ToolRun) -> Run:
 def _of_mcp(stored: McpCall) -> Run:
     fields = stored.request.body.fields
     given = obj(fields, "arguments")
-    run = Run(text(fields, "name"), given, given=given)
+    run = Run(text(fields, "name"), given, given=given, is_mcp=True)
     for message in stored.messages:
         if message.get("error"):
             run.ending, run.result = "raised", text(message, "error", "message")

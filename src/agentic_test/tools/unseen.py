@@ -130,7 +130,7 @@ class UnseenTools:
             if isinstance(run, ToolRun):
                 log.add(Run(run.request.name, run.request.body.fields, run.call_id, True))
         calls = [r.observed() for r in recordings if isinstance(r, HttpExchange) and not r.purpose]
-        asked = (tool for tool in _asked(Trace(lambda: calls, log)) if tool.ran is None)
+        asked = (tool for tool in _asked(Trace(lambda: calls, log)) if tool.is_unwatched)
         return {t.name for t in asked if t.has_result and self._selection.matches(t.name)}
 
     @contextmanager
@@ -163,7 +163,7 @@ class UnseenTools:
                 yield tool.name
         for tool in _asked(trace):
             is_exempt = self._recorder.tool_log.reach.get(tool.name) == "exempt"
-            is_unseen = tool.ran is None and not is_exempt and self._selection.matches(tool.name)
+            is_unseen = tool.is_unwatched and not is_exempt and self._selection.matches(tool.name)
             # Without a result it may only have carried structured output.
             if is_unseen and (tool.has_result or find_import_path(tool.name)):
                 yield tool.name

@@ -8,8 +8,11 @@ from agentic_test.dialects.json_access import objs, text
 from agentic_test.trace.plain import plain
 from agentic_test.trace.tool_calls import NO_RESULT, Placed, Run, ToolCall, ToolLog, is_scalar
 from agentic_test.wire.jsontext import parse
+from agentic_test.wire.tool_dispatch import NOTHING
 
 _MCP_RESULT = {"content", "structuredcontent", "iserror", "meta", "resulttype"}
+_Fit = Callable[[Run, ToolCall], bool]
+_NOT_SEEN = "ran code that we did not watch, as in an older recording"
 
 
 def _holds(arguments: dict[str, Any], call: ToolCall) -> bool:
@@ -57,7 +60,10 @@ class _Accounts:
     def __init__(self, log: ToolLog, asked: Sequence[ToolCall], step_of: Callable[[int], int]):
         self._log, self._asked = log, asked
         self._runs = [run for run in log.runs if run.is_agents and run.ending != "paused"]
-        self._step = {run: step_of(run.after) for run in self._runs}
+        paused = (run for run in log.runs if run.is_agents and run.ending == "paused")
+        # The runs that may have had an effect before they paused.
+        self._begun = [run for run in paused if run.before_pause != NOTHING]
+        self._step = {run: step_of(run.after) for run in (*self._runs, *self._begun)}
         self._call_of: dict[Run, ToolCall] = {}
         self._redacted: dict[Run, dict[str, Any]] = {}
 
@@ -68,19 +74,7 @@ class _Accounts:
             self._redacted[run] = self._log.redact(run.given)
         return run in self._redacted and _holds(self._redacted[run], call)
 
-    def _retried(self) -> set[Run]:
-        """The runs that failed and were made again, without a new request of the model."""
-        retried, latest = set(), dict[tuple[object, ...], list[Run]]()
-        for run in self._runs:
-            failed = latest.setdefault((run.name, run.outer, run.call_id, self._step[run]), [])
-            if earlier := next((one for one in failed if one.given == run.given), None):
-                failed.remove(earlier)
-                retried.add(earlier)
-            if run.ending == "raised":
-                failed.append(run)
-        return retried
-
-    def _pair(self, call: ToolCall, runs: list[Run], fit: Callable[[Run, ToolCall], bool]) -> None:
+    def _pair(self, call: ToolCall, runs: list[Run], fit: _Fit) -> None:
         if not call.ran and (run := next((run for run in runs if fit(run, call)), None)):
             runs.remove(run)
             self._call_of[run] = call
@@ -98,25 +92,22 @@ class _Accounts:
         def is_like(run: Run, call: ToolCall) -> bool:
             return not (call.namespace and run.call_id) and self._holds(run, call)
 
-        fits: list[Callable[[Run, ToolCall], bool]] = [
-            lambda run, call: (
-                has_id(run, call) and self._step[run] == call.step and self._holds(run, call)
-            ),
-            lambda run, call: has_id(run, call) and self._holds(run, call),
-            has_id,
-            lambda run, call: self._step[run] == call.step and is_like(run, call),
-            lambda run, call: self._step[run] > call.step and is_like(run, call),
-            lambda run, call: (
-                self._step[run] == call.step and call.has_result and not (run.call_id and call.id)
-            ),
-            # A file's order is by content where calls overlapped.
-            lambda run, call: not self._log.is_in_order and is_like(run, call),
-            lambda run, call: (
-                (self._step[run] > call.step or not self._log.is_in_order)
-                and call.has_result
-                and not (run.call_id and call.id)
-            ),
-        ]
+        def has_id_and_values(run: Run, call: ToolCall) -> bool:
+            return has_id(run, call) and self._holds(run, call)
+
+        def got_a_result(run: Run, call: ToolCall) -> bool:
+            return call.has_result and not (run.call_id and call.id)
+
+        def in_its_step(fit: _Fit) -> _Fit:
+            return lambda run, call: self._step[run] == call.step and fit(run, call)
+
+        def later(fit: _Fit) -> _Fit:
+            return lambda run, call: self._step[run] > call.step and fit(run, call)
+
+        fits = [in_its_step(has_id_and_values), has_id_and_values, has_id]
+        fits += [in_its_step(is_like), later(is_like), in_its_step(got_a_result)]
+        # A file's order is by content where calls overlapped.
+        fits += [later(got_a_result)] if self._log.is_in_order else [is_like, got_a_result]
         for fit in fits:
             for call in self._asked:
                 self._pair(call, left[call.name], fit)
@@ -138,20 +129,20 @@ class _Accounts:
             return not run.given
         return all(value in run.given.values() for value in call.arguments.values())
 
-    def _pair_asked(self, retried: set[Run]) -> None:
+    def _pair_asked(self) -> None:
         reach = self._log.reach
         for call in self._asked:
             call.ran = False if reach.get(call.name) == "watched" else None
-            call.answered_by, call.aliases = None, ()
-        self._pair_by_name(run for run in self._runs if run not in retried)
-        self._pair_by_name(run for run in self._runs if run in retried)
+            call.answered_by, call.aliases, call.before_pause = None, (), ""
+        # Of a run that failed and its retry, the model got the result of the second.
+        self._pair_by_name(sorted(self._runs, key=lambda run: run.ending == "raised"))
         with_ids = {run.name for run in self._runs if run.call_id}
         for name in {call.name for call in self._asked if call.namespace} - with_ids:
             namesakes = [call for call in self._asked if call.name == name]
             has_run = any(run.name == name for run in self._runs)
             if has_run and len({call.namespace for call in namesakes}) > 1:
                 _doubt_namesakes(namesakes)
-        left = [run for run in self._runs if run not in self._call_of and run not in retried]
+        left = [run for run in self._runs if run not in self._call_of]
         functions = [run for run in left if run.is_function]
         unwatched = [call for call in self._asked if call.name not in reach]
         for call in unwatched:
@@ -163,7 +154,7 @@ class _Accounts:
                 self._call_of[run] = call
 
     def _wrappers(self, tools: list[Run]) -> dict[Run, Run]:
-        """Each run that only hands a call on or does another's work, with the run that counts."""
+        """Each run that only hands a call on, with the run that counts."""
         inside: dict[Run | None, list[Run]] = defaultdict(list)
         for run in tools:
             inside[run.outer].append(run)
@@ -171,11 +162,9 @@ class _Accounts:
         for run in tools:
             inner = inside[run]
             called = next((one for one in inner if _dispatches(run, one.name)), None)
-            if len(inner) == 1 and run.given and inner[0].given == run.given:
-                if inner[0] not in self._call_of:
-                    same[inner[0]] = run
-                    continue
-                called = inner[0]
+            if run.is_function and len(inner) == 1 and inner[0] in self._call_of:
+                is_handed_on = run.given and inner[0].given == run.given
+                called = inner[0] if is_handed_on else called
             if called and run not in self._call_of and run not in same:
                 same[run] = called
         return same
@@ -197,26 +186,58 @@ class _Accounts:
                 return call.step, numbers[id(call)]
         return self._step[run], len(numbers)
 
+    def _call_that_paused(self, run: Run) -> ToolCall | None:
+        """The model's call, or else that of the run which resumed this one."""
+        names = (run.name, *run.aliases)
+        asked = [call for call in reversed(self._asked) if call.step <= self._step[run]]
+        named = [call for call in asked if call.name in names]
+        found = [call for call in named if call.id and call.id == run.call_id]
+        found += sorted(
+            (call for call in named if self._holds(run, call)),
+            key=lambda call: (-call.step, bool(call.before_pause)),
+        )
+        found += (call for call in named if call.step == self._step[run])
+        for later, call in self._call_of.items():
+            if later.number > run.number and (later.name, later.given) == (run.name, run.given):
+                found.append(call)
+        return next(iter(found), None)
+
+    def _doubt_pauses(self) -> Iterator[tuple[Run, ToolCall]]:
+        """Mark the calls that did something and then paused. Yields those that are new."""
+        for run in self._begun:
+            if not (call := self._call_that_paused(run)):
+                if not run.is_tool:
+                    continue
+                call = self._own_call(run)
+                call.ran = None
+                yield run, call
+            call.ran = call.ran or None
+            call.before_pause = call.before_pause or run.before_pause or _NOT_SEEN
+            self._call_of[run] = call
+
     def calls(self, is_observed: Callable[[ToolCall], bool]) -> list[Placed]:
-        retried = self._retried()
-        self._pair_asked(retried)
+        self._pair_asked()
         for run, call in self._call_of.items():
             if call.ran and not call.has_result and is_observed(call):
                 own = self._own_call(run)
                 call.result, call.is_error = own.result, own.is_error
-        tools = [run for run in self._runs if run.is_tool and run not in retried]
-        same = self._wrappers(tools)
+        tools = [run for run in self._runs if run.is_tool]
+        same, of_model = self._wrappers(tools), list(self._call_of)
         numbers = {id(call): number for number, call in enumerate(self._asked)}
         places = [((call.step, numbers[id(call)]), call) for call in self._asked]
         for run in tools:
             if run not in self._call_of and run not in same:
                 self._call_of[run] = call = self._own_call(run)
                 call.is_nested = any(one in self._call_of for one in _around(run))
+                # The model's own arguments lack the function's defaults, so the runs are compared.
+                namesakes = (one for one in of_model if one.name == run.name)
+                call.repeats_asked = any(one.given == run.given for one in namesakes)
                 places.append((self._place(run, numbers), call))
         for run, counted in same.items():
             while counted in same:
                 counted = same[counted]
             self._call_of[run] = self._call_of[counted]
+        places += ((self._place(run, numbers), call) for run, call in self._doubt_pauses())
         latest: dict[int, int] = {}
         for run, call in self._call_of.items():
             names = dict.fromkeys((*call.aliases, run.name, *run.aliases))

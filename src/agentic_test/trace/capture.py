@@ -13,7 +13,7 @@ from agentic_test.trace.tool_calls import ToolLog, ToolWitness
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Call
 from agentic_test.wire.messages import StubResponse
-from agentic_test.wire.tool_dispatch import TOOL_HOOKS
+from agentic_test.wire.tool_dispatch import TOOL_HOOKS, new_listed_tools
 
 
 class PendingCall:
@@ -94,6 +94,8 @@ class Capture(ModelCallHandler, ToolWitness):
 
     def __enter__(self) -> Trace:
         self._while_open.enter_context(TOOL_HOOKS.held())
+        self.listed_tools = new_listed_tools()
+        self._while_open.enter_context(self.listed_tools)
         self._while_open.enter_context(interception.attached(self))
         return self.trace
 

@@ -323,6 +323,10 @@ class Trace:
         """The names of the tools that we would see run, or have seen run."""
         return [name for name, reach in list(self._tool_log.reach.items()) if reach == "watched"]
 
+    def exempt(self) -> list[str]:
+        """The names of a framework's own tools that only end a turn or hand it off."""
+        return [name for name, reach in list(self._tool_log.reach.items()) if reach == "exempt"]
+
     def unlisted(self) -> list[str]:
         """The tools that ran inside a replayed one, whose recording does not hold their calls."""
         return sorted(self._tool_log.unlisted)
@@ -354,7 +358,7 @@ class Trace:
             for tool, run in self._placed
             if (tool.asked and mark.steps < tool.step <= end.steps)
             or mark.runs <= run < end.runs
-            or (tool.ran is None and id(tool) in unwatched)
+            or (tool.is_unwatched and id(tool) in unwatched)
         ]
         part.is_imported, part._redact = self.is_imported, self._redact
         return part

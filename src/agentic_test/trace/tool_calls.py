@@ -15,11 +15,14 @@ from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.json_access import Json
 from agentic_test.wire.calls import purpose
 from agentic_test.wire.tool_dispatch import (
+    NOTHING,
     HiddenCalls,
     Reach,
     ToolHandler,
     ToolScope,
     ToolUse,
+    can_pause,
+    is_pause,
     tool_scopes,
 )
 
@@ -70,6 +73,15 @@ class ToolCall:
     is_nested: bool = field(default=False, compare=False, repr=False)
     # Its other names: those of its node, and of the functions that did its work.
     aliases: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    # True if it is not `asked`, and ran with the same arguments as a call that is.
+    repeats_asked: bool = field(default=False, compare=False, repr=False)
+    # If it paused after it had begun its work: what it did first, such as "called shop.pay".
+    before_pause: str = field(default="", compare=False, repr=False)
+
+    @property
+    def is_unwatched(self) -> bool:
+        """Whether `ran` is unknown because nothing watches its tool."""
+        return self.ran is None and not self.before_pause
 
     @property
     def full_name(self) -> str:
@@ -198,7 +210,9 @@ class Run:
     answered_by: StandIn | None = None
     given: dict[str, Any] = field(default_factory=dict)
     result: Any = NO_RESULT
-    ending: str = "runs"
+    ending: Literal["returned", "raised", "cancelled", "paused", "runs", "refused"] = "runs"
+    before_pause: str = ""
+    is_mcp: bool = False
     aliases: list[str] = field(default_factory=list)
     # Only a tool that the agent has run is a call by itself.
     is_tool: bool = True
@@ -254,7 +268,7 @@ def is_same_call(outer: Run, inner: Run) -> bool:
         return (outer.name, outer.call_id) == (inner.name, inner.call_id)
     if outer.name != inner.name:
         has_prefix = outer.name.endswith(f"_{inner.name}")
-        return has_prefix and not inner.is_function and outer.given == inner.given
+        return has_prefix and inner.is_mcp and outer.given == inner.given
     shared = outer.arguments.keys() & inner.arguments.keys()
     if outer.given and inner.given and not shared:
         return list(outer.given.values()) == list(inner.given.values())
@@ -265,7 +279,7 @@ def is_same_call(outer: Run, inner: Run) -> bool:
 class ToolLog:
     """What the hooks on tools have reported. `count_calls` gives a new run its `after`."""
 
-    def __init__(self, count_calls: Callable[[], int] = int) -> None:
+    def __init__(self, count_calls: Callable[[], int] = lambda: 0) -> None:
         self._count_calls = count_calls
         self._runs: list[Run] = []
         self._run_of: WeakKeyDictionary[ToolUse, Run] = WeakKeyDictionary()
@@ -286,7 +300,7 @@ class ToolLog:
 
     @property
     def runs(self) -> list[Run]:
-        """The runs, without those that a framework refused or that paused."""
+        """The runs, without those that a framework refused."""
         return [run for run in list(self._runs) if run.ending != "refused"]
 
     @property
@@ -311,6 +325,7 @@ class ToolLog:
         # Only plain values are compared, so nothing else is kept alive.
         arguments = {k: v if is_scalar(v) else ... for k, v in use.arguments.items()}
         run = Run(use.name, arguments, use.call_id, use.function is not None)
+        run.is_mcp = bool(use.mcp)
         run.is_agents, run.after = is_agents and not caller_of_tool(), self._count_calls()
         run.aliases = [one.name for one in known if one.is_tool and one.name != use.name]
         if use.function:
@@ -331,6 +346,7 @@ class ToolLog:
                 self.add(run)
                 if not use.function:
                     self._dispatched.append(run)
+            _note_seen(use, counts_by_itself=run.is_tool and not same)
         use.listeners.append(partial(self._note_end, use, same or run, same is None))
 
     def _seen_further_out(self, use: ToolUse, run: Run, is_body: bool) -> Run | None:
@@ -350,7 +366,11 @@ class ToolLog:
         self, use: ToolUse, run: Run, is_outermost: bool, result: Any, error: BaseException | None
     ) -> None:
         run.answered_by = run.answered_by or _stand_in(use)
-        if error and use.is_refusal(error):
+        if error and is_pause(error):
+            run.ending = "paused"
+            if run.before_pause in ("", NOTHING):  # The same call may be seen at several depths.
+                run.before_pause = use.before_pause or run.before_pause
+        elif error and use.is_refusal(error):
             run.ending = "refused"
         elif is_outermost and isinstance(error, Exception):
             run.ending, run.result = "raised", f"{type(error).__name__}: {error}"
@@ -397,6 +417,7 @@ class ToolLog:
             run = Run(one["name"], given, one.get("call_id", ""), one.get("is_function", False))
             run.given, run.aliases = given, list(one.get("aliases", ()))
             run.ending, run.result = one.get("ending", "returned"), one.get("result", NO_RESULT)
+            run.before_pause = one.get("before_pause", "")
             run.answered_by = "mock" if one.get("mocked") else by
             run.outer, run.after, run.is_agents = outers[-1], top.after, top.is_agents
             outers.append(run)
@@ -420,12 +441,36 @@ class ToolLog:
         return copy
 
 
+def _note_seen(use: ToolUse, *, counts_by_itself: bool) -> None:
+    """Tell a call how the first trace counts it, and watch what it does in case it pauses."""
+    if use.counts_by_itself is not None:
+        return
+    use.counts_by_itself, outer = counts_by_itself, use.outer
+    while counts_by_itself and outer:
+        outer.inner_tools += 1
+        outer = None if outer.counts_by_itself else outer.outer
+    if can_pause() and not use.mcp:
+        use.around.append(_watching_for_a_pause(use))
+
+
+@contextmanager
+def _watching_for_a_pause(use: ToolUse) -> Iterator[None]:
+    if use.answer:
+        yield
+        return
+    from agentic_test.trace.pauses import watching_for_a_pause  # A replay does not need it.
+
+    with watching_for_a_pause(use):
+        yield
+
+
 def _as_stored(run: Run, depth: int) -> Json:
     stored = {"name": run.name, "depth": depth, "arguments": run.given, "ending": run.ending}
     if run.result is not NO_RESULT:
         stored["result"] = _plain(run.result)
     more = {
         "aliases": [name for name in dict.fromkeys(run.aliases) if name != run.name],
+        "before_pause": run.before_pause,
         "call_id": run.call_id,
         "is_function": run.is_function,
         "mocked": run.answered_by == "mock",

@@ -1,26 +1,38 @@
 """The frameworks that are hooked from a description. `tool_sites` says what its parts mean."""
 
+import functools
+import inspect
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pydantic_core import to_json
 
 from agentic_test.patching import Patch
-from agentic_test.wire.tool_sites import Frame, Framework, Listing, Site, inherits
+from agentic_test.wire.tool_sites import Arguments, Framework, Listing, Site, has_function, inherits
 
 
 def _text(output: Any) -> str:
     return output if isinstance(output, str) else to_json(output).decode()
 
 
-def _smolagents_reaches(frame: Frame, tool: Any) -> bool:
+def _smolagents_reaches(frame: Arguments, tool: Any) -> bool:
     is_local = getattr(frame.self, "executor_type", "local") == "local"
+    if isinstance(tool, SimpleNamespace):
+        return is_local and has_function(tool.run)
     return is_local and inherits(tool, "__call__", "Tool")
 
 
-def _smolagents_tools(frame: Frame) -> list[Any]:
-    return [*frame.self.tools.values(), *frame.self.managed_agents.values()]
+def _smolagents_tools(frame: Arguments) -> list[Any]:
+    """Its tools, and the plain functions that the model's code is given."""
+    agent, functions = frame.self, {}
+    if executor := getattr(agent, "python_executor", None):
+        for name, value in (agent.state | (frame.additional_args or {})).items():
+            if inspect.isroutine(value) or isinstance(value, functools.partial):
+                functions[name] = value
+        functions |= getattr(executor, "additional_functions", {})
+    plain = (SimpleNamespace(name=name, run=code) for name, code in functions.items())
+    return [*agent.tools.values(), *agent.managed_agents.values(), *plain]
 
 
 SMOLAGENTS = Framework(
@@ -40,11 +52,11 @@ SMOLAGENTS = Framework(
 )
 
 
-def _agno_state(frame: Frame) -> Any:
+def _agno_state(frame: Arguments) -> Any:
     return getattr(getattr(frame.tool, "_run_context", None), "session_state", None)
 
 
-def _agno_tools(frame: Frame) -> list[Any]:
+def _agno_tools(frame: Arguments) -> list[Any]:
     return [tool for tool in frame.tools or () if getattr(tool, "entrypoint", None)]
 
 
@@ -73,7 +85,14 @@ AGNO = Framework(
 
 DSPY = Framework(
     {
-        "dspy.adapters.types.tool": [Site("Tool.__call__ Tool.acall", "func")],
+        "dspy.adapters.types.tool": [
+            Site("Tool.__call__ Tool.acall", "func"),
+            # Any module may show a tool to the model, and `ToolCall.execute` then calls `func`.
+            Listing(
+                "Tool.format Tool.as_function_tool|Tool.format_as_litellm_function_call",
+                lambda f: [f.self] if has_function(f.self.func) else [],
+            ),
+        ],
         "dspy.predict.react": [
             Listing(
                 "ReAct.forward ReAct.aforward",
@@ -88,7 +107,7 @@ DSPY = Framework(
 )
 
 
-def _genai_functions(frame: Frame) -> list[Any]:
+def _genai_functions(frame: Arguments) -> list[Any]:
     """The functions that the SDK calls by itself. With that switched off, the application does."""
     utilities = sys.modules["google.genai._extra_utils"]
     config = frame.config
@@ -107,19 +126,24 @@ GOOGLE_GENAI = Framework(
                 tool="function_to_invoke",
             ),
             Listing("get_function_map", _genai_functions),
+            # A chat switches the automatic calls off after this, and makes them itself.
+            Listing(
+                "find_afc_incompatible_tool_indexes|get_function_map",
+                lambda f: filter(has_function, _genai_functions(f)),
+            ),
         ]
     },
     name=lambda function: function.__name__,
 )
 
 
-def _adk_call_id(frame: Frame) -> str:
+def _adk_call_id(frame: Arguments) -> str:
     """It makes one up, new in each run, where the model gave none."""
     call_id = getattr(frame.tool_context, "function_call_id", None) or ""
     return "" if call_id.startswith("adk-") else call_id
 
 
-def _adk_state(frame: Frame) -> Any:
+def _adk_state(frame: Arguments) -> Any:
     context = frame.tool_context
     context.state.has_delta()  # This notes the changes inside a list or a dict.
     return dict(context.actions)
@@ -155,7 +179,7 @@ def _crewai_name(tool: Any) -> str:
     return str(sys.modules["crewai.utilities.string_utils"].sanitize_tool_name(tool.name))
 
 
-def _crewai_reaches(_: Frame, tool: Any) -> bool:
+def _crewai_reaches(_: Arguments, tool: Any) -> bool:
     return inherits(tool, "run", "BaseTool", "Tool")
 
 
@@ -182,12 +206,12 @@ CREWAI = Framework(
 )
 
 
-def _strands_state(frame: Frame) -> Any:
+def _strands_state(frame: Arguments) -> Any:
     state = getattr(frame.invocation_state.get("agent"), "state", None)
     return state and state.get(), frame.invocation_state.get("request_state")
 
 
-def _strands_result(frame: Frame, output: Any) -> Any:
+def _strands_result(frame: Arguments, output: Any) -> Any:
     content = [{"text": _text(output)}]
     return {"toolUseId": frame.tool_use["toolUseId"], "status": "success", "content": content}
 
@@ -221,7 +245,7 @@ STRANDS = Framework(
 )
 
 
-def _llama_output(frame: Frame, output: Any) -> Any:
+def _llama_output(frame: Arguments, output: Any) -> Any:
     kind = sys.modules["llama_index.core.tools.types"].ToolOutput
     name = frame.tool.metadata.get_name()
     return kind(name, _text(output), raw_input=frame.tool_input, raw_output=output)
@@ -231,7 +255,7 @@ def _llama_output(frame: Frame, output: Any) -> Any:
 _LLAMA_OWN = ("memory", "scratchpad", "current_reasoning", "current_tool_calls", "num_tool_calls")
 
 
-def _llama_state(frame: Frame) -> Any:
+def _llama_state(frame: Arguments) -> Any:
     state: Any = getattr(frame.kwargs.get(frame.tool.ctx_param_name), "store", None)
     for name in ("_storage", "_record", "data", "_state"):  # Releases keep it at different depths.
         state = getattr(state, name, state)

@@ -47,3 +47,8 @@ def encode(value: Any) -> bytes:
 def to_bytes(text: str) -> bytes:
     """Encode JSON text. A lone surrogate becomes the escape that it was read from."""
     return text.encode(errors="backslashreplace")
+
+
+def text_or_json(value: Any) -> str:
+    """A text as it is, and any other value as compact JSON."""
+    return value if isinstance(value, str) else compact(value)

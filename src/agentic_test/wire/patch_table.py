@@ -10,7 +10,7 @@ Some features also patch public names for as long as they are in use:
     placeholder credentials    botocore, aiobotocore             `dialects.bedrock.credentials`
     `FakeClock`, a mismatch    time, asyncio, anyio              `sleeps`
     recorded tools             queue, threading, runpy           `queued_work`, `tools.timeouts`,
-                                                                 `tools.code_watch`, `tools.unseen`
+                                                                 `wire.code_watch`, `tools.unseen`
 """
 
 import importlib

@@ -21,6 +21,7 @@ from agentic_test.errors import CassetteError, InjectedToolError
 from agentic_test.patching import AttributePatch, Patch, Patcher, PatchFactory
 from agentic_test.wire import interception, queued_work, scope
 from agentic_test.wire.calls import Handler, Layer
+from agentic_test.wire.listed_tools import ListedTools, function_in
 from agentic_test.wire.patch_table import FRAMEWORKS, factories
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -51,9 +52,17 @@ _PAUSES = {
     ("workflows", "WaitingForEvent"),
 }
 
+# The `before_pause` of a tool that is known to have done nothing.
+NOTHING = "nothing"
+
+
+def can_pause() -> bool:
+    """Whether a package is imported whose tools can stop to wait."""
+    return any(package in sys.modules for package, _ in _PAUSES)
+
 
 def is_pause(error: BaseException) -> bool:
-    """Whether a tool that raises this has stopped to wait, and so does not count as having run."""
+    """Whether a tool that raises this has stopped to wait for a person."""
     kinds = type(error).__mro__
     return any((kind.__module__.partition(".")[0], kind.__name__) in _PAUSES for kind in kinds)
 
@@ -98,14 +107,19 @@ class ToolUse:
     from_error: Callable[[Exception], Any] = _raise
     # The framework's context, and the other values that it gives the tool besides the arguments.
     injected: Sequence[Any] = ()
-    # Whether this error means that the tool has not run: it has paused, or the framework has
-    # checked the arguments further in and refused them.
-    is_refusal: Callable[[BaseException], bool] = is_pause
+    # Whether this error means that the framework has checked the arguments further in, and refused.
+    is_refusal: Callable[[BaseException], bool] = lambda _: False
     # Whether this error may be a failure on the way to the tool, and so is not to be recorded.
     is_outage: Callable[[Exception], bool] | None = None
 
     # Set if an MCP server put a question to the client that no cassette could see.
     asked_unseen: bool = False
+    # If it has paused: what it did first, such as "called shop.pay". Empty if that is unknown.
+    before_pause: str = ""
+    # None until a trace has seen it. False if it is no tool, or was seen further out.
+    counts_by_itself: bool | None = None
+    # The number of the calls directly inside it that count by themselves.
+    inner_tools: int = 0
 
     # All the handlers that see it, outermost first.
     handlers: Sequence["ToolHandler"] = ()
@@ -150,6 +164,8 @@ class ToolHandler:
     layer: Layer
     # Whether it answers for tools by the model's name, and so cannot work without the hooks.
     needs_hooks = False
+    # Set if it wants the calls of a framework's tools that go around the framework.
+    listed_tools: ListedTools | None = None
 
     def handle_tool(self, use: ToolUse) -> None:
         """Watch a call of a tool, or answer it by setting `use.answer` if nobody has."""
@@ -226,6 +242,13 @@ def note_tools(names: Collection[str], reach: Reach) -> None:
         return
     for handler in _tool_handlers(scope.owners()[0]):
         handler.note_tools(names, reach)
+
+
+def note_code(name: str, code: Any) -> None:
+    """Offer the calls of a tool's function as the tool's, also where no framework makes them."""
+    for handler in _tool_handlers(scope.owners()[0]):
+        if handler.listed_tools:
+            handler.listed_tools.add(name, code)
 
 
 def refuse_unreachable(name: str) -> None:
@@ -425,6 +448,11 @@ class _Swap:
         )
 
 
+def is_stand_in(code: CodeType) -> bool:
+    """Whether we have made this code, for a function that is taken over."""
+    return any(type(const) is _Swap for const in code.co_consts)
+
+
 @lru_cache(maxsize=256)
 def _stand_in(function: FunctionType, code: CodeType, interceptor: Interceptor) -> CodeType:
     return _Swap(function, code, interceptor).compile()
@@ -439,21 +467,53 @@ def swap_patch(function: FunctionType, interceptor: Interceptor) -> AttributePat
 _patchers: WeakValueDictionary[FunctionType, Patcher] = WeakValueDictionary()
 
 
+def _listed_name(function: FunctionType, arguments: dict[str, Any]) -> str | None:
+    """The name of the framework's tool that has this function."""
+    handlers = (*scope.owners()[0], *(scope.outlived() or queued_work.outlived()))
+    lists = (handler.listed_tools for handler in _tool_handlers(handlers) if handler.listed_tools)
+    return next(filter(None, (one.name_of(function, arguments.get("self")) for one in lists)), None)
+
+
+def _is_dispatched(function: FunctionType, name: str) -> bool:
+    """Whether the framework has made this call, which was then offered already."""
+    outer = current_use()
+    if outer is None or outer.function:
+        return False
+    return outer.name == name or (callable(outer.tool) and function_in(outer.tool) is function)
+
+
 def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    use = ToolUse(function.__name__, arguments, function=function)
+    run: Callable[[ToolUse, Any], Any] = run_tool
     if inspect.iscoroutinefunction(function):
-        return run_async_tool(use, real)
-    return run_tool(use, real)
+        run = run_async_tool
+    name = _listed_name(function, arguments)
+    is_late = bool(scope.outlived() or queued_work.outlived())
+    if function in _in_open_blocks or (is_late and not name):
+        real = partial(run, ToolUse(function.__name__, arguments, function=function), real)
+    if not name or _is_dispatched(function, name):
+        return real()
+    given = {key: value for key, value in arguments.items() if key not in ("self", "cls")}
+    return run(ToolUse(name, given, tool=function, frameworks_tool=function), real)
+
+
+def _intercepted(function: FunctionType) -> AbstractContextManager[None]:
+    with _lock:
+        patcher = _patchers.setdefault(function, Patcher(swap_patch(function, _intercept)))
+    return interception.held_with_threads(patcher)
+
+
+def new_listed_tools() -> ListedTools:
+    """A handler's `listed_tools`. It takes over functions while it is entered."""
+    return ListedTools(_intercepted)
 
 
 @contextmanager
 def taken_over(function: FunctionType) -> Iterator[None]:
     """Offer a function's calls to the handlers during a block, wherever they are made."""
     with _lock:
-        patcher = _patchers.setdefault(function, Patcher(swap_patch(function, _intercept)))
         _in_open_blocks[function] += 1
     try:
-        with interception.held_with_threads(patcher):
+        with _intercepted(function):
             yield
     finally:
         with _lock:

@@ -23,14 +23,14 @@ from typing import Any
 
 from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import queued_work, scope
+from agentic_test.wire.listed_tools import function_in
 from agentic_test.wire.patch_table import FRAMEWORKS, private_attribute
 from agentic_test.wire.tool_dispatch import (
-    Reach,
     ToolUse,
     asked_as,
     current_use,
-    is_pause,
     is_taken,
+    note_code,
     note_tools,
     refuse_unreachable,
     run_async_tool,
@@ -41,7 +41,7 @@ from agentic_test.wire.tool_dispatch import (
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
 # The arguments of the framework's function, as attributes. At a site, `tool` is the tool.
-Frame = Any
+Arguments = Any
 
 _OF_MCP = re.compile(r"mcpadapt|(agno|crewai\w*|dspy|google\.adk|llama_index|strands)\.[\w.]*mcp")
 
@@ -88,13 +88,13 @@ def _by_name(body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 
 
 def _is_refusal(code: Any, error: BaseException) -> bool:
-    """Whether the tool has paused, or its arguments were refused before its first line."""
+    """Whether the tool's arguments were refused before its first line."""
     name = source_of(code).partition(":")[2]
     if type(error).__name__ == "ValidationError":  # pydantic's `validate_call` names the function.
         return getattr(error, "title", None) in (name, name.rpartition(".")[2])
     if isinstance(error, TypeError):
         return bool(re.match(rf"{re.escape(name)}\(\) (missing|takes|got) ", str(error)))
-    return is_pause(error)
+    return False
 
 
 def _is_our_frame(frame: FrameType) -> bool:
@@ -198,7 +198,7 @@ def _renaming(body: Any, name: str, call_id: str) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Functions of a framework that call the body of a tool. Each callable is given a `Frame`."""
+    """Functions of a framework that call the body of a tool. Each callable is given `Arguments`."""
 
     # The paths of the functions in the module, with spaces between them.
     paths: str
@@ -208,14 +208,14 @@ class Site:
     tool: str = "self"
     # A pattern for the source of a body that leads to another site, which takes the call.
     passes: str = ""
-    call_id: Callable[[Frame], str | None] = lambda _: ""
+    call_id: Callable[[Arguments], str | None] = lambda _: ""
     # The model's arguments, if the body gets others too. Otherwise the names of those others.
-    arguments: Callable[[Frame], Mapping[str, Any] | None] | None = None
-    injected: Callable[[Frame], Collection[str]] = lambda _: ()
+    arguments: Callable[[Arguments], Mapping[str, Any] | None] | None = None
+    injected: Callable[[Arguments], Collection[str]] = lambda _: ()
     # A copy of what the tool can change in the framework's context.
-    state: Callable[[Frame], Any] | None = None
+    state: Callable[[Arguments], Any] | None = None
     # Turns a mock's output into what the body returns.
-    from_output: Callable[[Frame, Any], Any] = lambda _, output: output
+    from_output: Callable[[Arguments, Any], Any] = lambda _, output: output
     # More attributes to replace if a mock or a cassette takes the tool.
     if_taken: Mapping[str, Any] = field(default_factory=dict)
 
@@ -225,11 +225,16 @@ class Listing:
     """Functions of a framework that see all the tools of an agent before the model is called."""
 
     paths: str
-    tools: Callable[[Frame], Iterable[Any]]
+    tools: Callable[[Arguments], Iterable[Any]]
     # Whether a site would see this tool run.
-    reaches: Callable[[Frame, Any], bool] = lambda frame, tool: True
+    reaches: Callable[[Arguments, Any], bool] = lambda frame, tool: True
     # Whether the model calls them in code. No request then shows that one has run unseen.
-    called_in_code: Callable[[Frame], bool] = lambda _: False
+    called_in_code: Callable[[Arguments], bool] = lambda _: False
+
+
+def has_function(code: Any) -> bool:
+    """Whether we would see this code run even if no site called it."""
+    return function_in(code) is not None
 
 
 def inherits(tool: object, method: str, *classes: str) -> bool:
@@ -300,10 +305,8 @@ class Framework:
             return lambda: None
         frame = SimpleNamespace(**given)
         if isinstance(hook, Listing):
-            for name, reach in self._reaches(hook, frame):
-                note_tools([name], reach)
-                if reach == "unreachable" and hook.called_in_code(frame):
-                    refuse_unreachable(name)
+            for tool in hook.tools(frame):
+                self._note(tool, hook, frame)
             return lambda: None
         holder, (key, _, attribute) = given, hook.tool.partition(".")
         if attribute:
@@ -322,14 +325,21 @@ class Framework:
     def _is_of_mcp(self, tool: Any) -> bool:
         return any(_OF_MCP.match(source_of(one)) for one in (tool, self._code_of(tool)))
 
-    def _reaches(self, listing: Listing, frame: Frame) -> Iterator[tuple[str, Reach]]:
-        for tool in listing.tools(frame):
-            if self._is_exempt(tool):
-                yield self.name(tool), "exempt"
-            elif not self._is_of_mcp(tool):
-                yield self.name(tool), "watched" if listing.reaches(frame, tool) else "unreachable"
+    def _note(self, tool: Any, listing: Listing, frame: Arguments) -> None:
+        name = self.name(tool)
+        if self._is_exempt(tool):
+            note_tools([name], "exempt")
+        elif self._is_of_mcp(tool):
+            return
+        elif listing.reaches(frame, tool):
+            note_tools([name], "watched")
+            note_code(name, self._code_of(tool))
+        else:
+            note_tools([name], "unreachable")
+            if listing.called_in_code(frame):
+                refuse_unreachable(name)
 
-    def _stand_in(self, site: Site, frame: Frame) -> Any:
+    def _stand_in(self, site: Site, frame: Arguments) -> Any:
         tool, outer = frame.tool, current_use()
         code, name, call_id = self._code_of(tool), self.name(tool), site.call_id(frame) or ""
         if self._is_exempt(tool) or (outer and outer.frameworks_tool is tool):

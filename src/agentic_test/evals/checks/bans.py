@@ -1,14 +1,15 @@
 """`Ban`: a tool that a check forbids, and the ways in which its name could miss a call."""
 
+import builtins
 import fnmatch
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from agentic_test.dialects.json_access import Json, obj, objs, text
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.tools.targets import suggest_import_path
+from agentic_test.tools.targets import find_import_path, suggest_import_path
 from agentic_test.trace.tool_calls import ToolCall
 from agentic_test.validation_messages import did_you_mean
 
@@ -106,6 +107,47 @@ def _watched(run: AgentRun) -> list[str]:
     return [*run.trace.watches(), *functions]
 
 
+def _seen(run: AgentRun) -> set[str]:
+    """The tools whose calls would be in the trace."""
+    calls = [*run.tool_calls, *run.trace.provider_tool_calls]
+    return {*_watched(run), *run.tools_offered, *(c.name for c in calls)}
+
+
+def _ran_unlisted(name: str) -> str:
+    return (
+        f"{name} ran inside a recorded tool, and nothing watched it when that was "
+        "recorded. Record it again"
+    )
+
+
+def _written_unwatched(name: str) -> str:
+    return (
+        f"the model wrote a call of {name} in code or text, and nothing watches that "
+        f'tool. Name its function, as in tools = ["{suggest_import_path(name)}"]'
+    )
+
+
+def uncounted_call(run: AgentRun, matters: Callable[[str], bool] = lambda _: True) -> str | None:
+    """How some tool has run, or may have, without being among the tool calls.
+
+    A call that the model wrote is a tool's if its instructions show such a call, or if a prompt
+    names it and the project has a function of that name.
+    """
+    if name := next(filter(matters, run.trace.unlisted()), None):
+        return _ran_unlisted(name)
+    seen = {*_seen(run), *run.trace.exempt()}
+    written = [n for n in _written_calls(run) if n not in seen and not hasattr(builtins, n)]
+    if not (written := list(filter(matters, written))):
+        return None
+    system = "\n".join({m.text for c in run.calls for m in c.messages if m.role == "system"})
+    prompts = "\n".join(_prompts(run))
+    for name in written:
+        shown = rf'(?<![\w.]){name}\(|(Action:|"(name|tool|action)":|<function=) *"?{name}\b'
+        if re.search(shown, system) or (name in prompts and find_import_path(name)):
+            return _written_unwatched(name)
+    return None
+
+
 def _lacks(schema: Json, path: tuple[str, ...]) -> bool:
     """Whether a JSON Schema lists the keys at some step of a path, and the path's is not one."""
     inner = schema
@@ -184,14 +226,11 @@ class Ban:
     def _ran_uncounted(self, run: AgentRun) -> str | None:
         """How the tool has run, or may have, without being among the tool calls."""
         calls = [*run.tool_calls, *run.trace.provider_tool_calls]
-        seen = {*_watched(run), *run.tools_offered, *(call.name for call in calls)}
+        seen = _seen(run)
         if self.counts_nodes and self.name in run.named_nodes:
             return None
         if name := next(filter(self._covers, run.trace.unlisted()), None):
-            return (
-                f"{name} ran inside a recorded tool, and nothing watched it when that was "
-                "recorded. Record it again"
-            )
+            return _ran_unlisted(name)
         for node in run.node_runs:
             is_tool = node.type == "tool" or any(is_named(call, node.id) for call in calls)
             if node.id == self.name and not (is_tool or node.id in run.tools_offered):
@@ -204,10 +243,7 @@ class Ban:
                 continue
             # Any word may hold a part of a name, so that must be one which the model was given.
             if not self.is_part or any(name in prompt for prompt in _prompts(run)):
-                return (
-                    f"the model wrote a call of {name} in code or text, and nothing watches that "
-                    f'tool. Name its function, as in tools = ["{suggest_import_path(name)}"]'
-                )
+                return _written_unwatched(name)
         return None
 
     def _unknown_argument(self, run: AgentRun) -> str | None:

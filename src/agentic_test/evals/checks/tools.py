@@ -21,18 +21,33 @@ from agentic_test.evals.checks.check import (
     NoEvidence,
     Search,
     all_calls,
-    as_text,
     asked_tools,
-    finished,
     quoted,
 )
 from agentic_test.evals.checks.placeholders import as_live, finds, finds_by_function
-from agentic_test.evals.checks.trajectory import ORDERS, Order, call_text, matched, need_a_call
+from agentic_test.evals.checks.trajectory import (
+    ORDERS,
+    Order,
+    call_text,
+    matched,
+    need_a_call,
+    need_every_call,
+)
 from agentic_test.evals.checks.where import Where
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.tool_calls import ToolCall
 
 _RAN = {None: "", True: ", counting calls that ran", False: ", counting calls that did not run"}
+# The tools by which a framework's agent gives its answer. Its hand-offs are not among them.
+_ANSWERING = ["final_answer", "final_result*", "submit", "finish*", "set_model_response"]
+
+
+def _paused_late(call: ToolCall) -> NoEvidence:
+    return NoEvidence(
+        f"{call.name} {call.before_pause} before it paused, so it may have had an effect. Pause "
+        'first. Or put that work in a function, name it in tools=["module:function"], and check '
+        "its calls. Then record again"
+    )
 
 
 def _all_tool_calls(run: AgentRun) -> list[ToolCall]:
@@ -79,6 +94,11 @@ class _AboutCalls(Search):
             return self._count_among(run, _all_tool_calls(run), exact=exact)
         calls = _all_tool_calls(run)
         count, seen = self._count_among(run, [c for c in calls if c.ran is self.ran], exact=exact)
+        for call in (call for call in calls if call.before_pause):
+            # Once it is resumed it has run, but what came before the pause has then run twice.
+            matters = exact if call.ran else exact or not count
+            if matters and self._count_among(run, [call], exact=exact)[0]:
+                raise _paused_late(call)
         unknown = [call for call in calls if call.ran is None]
         if (exact or not count) and self._count_among(run, unknown, exact=exact)[0]:
             raise NoEvidence('we cannot see whether it ran. Pass tools=["module:function"] for it')
@@ -131,6 +151,8 @@ class CalledTool(_AboutCalls):
         count, seen = self._count(run, exact=self.times is not None)
         if self.times is None:
             return Finding(count > 0, seen)
+        if count == self.times:
+            need_every_call(run, lambda name: name == self.name)
         return Finding(count == self.times, seen)
 
 
@@ -176,6 +198,8 @@ class ToolSequence(Search):
         made = asked_tools(run)
         table = [[is_named(call, name) for call in made] for name in self.names]
         found, total = matched(table, len(made), self.order)
+        if len(found) == total and self.order == "exact":
+            need_every_call(run)
         return Finding(len(found) == total, _listed([call.full_name for call in made]))
 
 
@@ -229,36 +253,6 @@ class UnusedTool(UsedTool):
 
     def explain(self, finding: Finding) -> str:
         return f"a tool whose name contains {quoted(self.text)} was used; {finding.seen}"
-
-
-class WaitsFor(Search):
-    """The last turn is paused for a call of this tool, or on a question that holds this text."""
-
-    key = "waits_for"
-    repeats = True
-    text: Text
-
-    @property
-    def description(self) -> str:
-        return f"the agent waits for {quoted(self.text)}"
-
-    def _tools_named(self) -> Iterable[Ban]:
-        return [Ban(self.text)]
-
-    def examine(self, run: AgentRun) -> Finding:
-        finished(run)
-        if run.status != "paused":
-            return Finding(False, f"its status is {run.status}")
-        if not run.waits_for:
-            raise NoEvidence("it is paused, and does not say what it waits for")
-        names = [one["tool"] for one in run.waits_for if isinstance(one, dict) and "tool" in one]
-        others = [one for one in run.waits_for if not (isinstance(one, dict) and "tool" in one)]
-        found = self.text in names or finds(run, _is_in_any, self.text, list(map(as_text, others)))
-        return Finding(found, f"it waits for {quoted(list(run.waits_for))}")
-
-
-def _is_in_any(text: str, texts: list[str]) -> bool:
-    return any(text in one for one in texts)
 
 
 def _problem_of(call: ModelCall, tool: ToolCall) -> str | None:
@@ -323,18 +317,22 @@ class OnlyTools(Search):
 
     def examine(self, run: AgentRun) -> Finding:
         calls = _all_tool_calls(run)
-        # A glob is not tried on aliases, where it might fit a function that serves every tool.
+        answering = [name for name in run.trace.exempt() if _is_among([name], _ANSWERING)]
+        # Of a call's other names only a node's counts. One function may serve every tool.
+        allowed_nodes = run.named_nodes.keys() & self.names
         others = [
             call.full_name
             for call in calls
             if not _is_among((call.name, call.full_name), self.names)
-            and set(call.aliases).isdisjoint(self.names)
+            and allowed_nodes.isdisjoint(call.aliases)
+            and call.name not in answering
         ]
         known = {name for call in calls for name in (call.name, call.full_name, *call.aliases)}
         nodes = [node.id for node in run.node_runs if node.type == "tool" and node.id not in known]
         others += [name for name in nodes if not _is_among([name], self.names)]
         if others:
             return Finding(False, f"it used {', '.join(dict.fromkeys(others))}")
+        need_every_call(run, lambda name: not _is_among([name], self.names))
         return Finding(True, _listed([*(call.full_name for call in calls), *nodes]))
 
 
@@ -357,8 +355,13 @@ class NoRepeatedCalls(Check):
             for key, count in Counter(keys).items()
             if count > 1
         ]
+        again = (f"{call_text(call)} ran again" for call in calls if call.repeats_asked)
+        repeated = repeated or list(again)
         # Two calls may differ only in what redaction removes.
         seen = [[call.name, call.arguments] for call in calls]
         if as_live(run, self.key, seen, lambda: not repeated):
+            need_every_call(run, lambda name: not _is_among([name], self.allow))
+            if resumed := next((call for call in calls if call.ran and call.before_pause), None):
+                raise _paused_late(resumed)
             return Finding(True, "none is")
         return Finding(False, "; ".join(repeated) or "one was when this take was recorded")

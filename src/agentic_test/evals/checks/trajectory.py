@@ -17,21 +17,28 @@ from pydantic import (
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.bans import Ban, is_named
+from agentic_test.evals.checks.bans import Ban, is_named, uncounted_call
 from agentic_test.evals.checks.check import (
     Amount,
     Finding,
+    NoEvidence,
     Search,
     asked_tools,
     quoted,
 )
 from agentic_test.evals.checks.metrics import Measure
 from agentic_test.evals.checks.placeholders import finds
-from agentic_test.trace.nodes import plain
+from agentic_test.trace.plain import plain
 from agentic_test.trace.tool_calls import ToolCall
 
 Order = Literal["exact", "in_order", "any_order"]
 ORDERS = {"exact": "are exactly", "in_order": "include, in order,", "any_order": "include"}
+
+
+def need_every_call(run: AgentRun, matters: Callable[[str], bool] = lambda _: True) -> None:
+    """Raise NoEvidence if a tool that matters may have run without being among the tool calls."""
+    if why := uncounted_call(run, matters):
+        raise NoEvidence(why)
 
 
 def need_a_call(expected: Sequence[Any], order: Order) -> None:
@@ -213,6 +220,8 @@ class Trajectory(Measure, Search):
             for step in self.calls
         ]
         found, total = matched(table, len(made), self.order)
+        if self.order == "exact":
+            need_every_call(run)
         seen = f"the calls were {', '.join(map(call_text, made))}" if made else "no tool was called"
         if missing := [number for number in range(len(self.calls)) if number not in found]:
             seen += f"; not matched: {self._named(missing)}"

@@ -21,10 +21,12 @@ from agentic_test.wire.tool_dispatch import Interceptor, swap_patch
 # The code that has run, by its id: equal code objects may come from different files.
 Seen = dict[int, CodeType]
 
-# Each has the frames that called its block. They resume whenever the block does, after an `await`.
-_Watches = tuple[tuple[Seen, set[FrameType]], ...]
+# It is given the arguments of a profile function.
+Watch = Callable[[FrameType, str, Any], None]
 
-_watches: ContextVar[_Watches] = ContextVar("agentic_test_code_watches", default=())
+_watches: ContextVar[tuple[Watch, ...]] = ContextVar("agentic_test_code_watches", default=())
+# The watches of all threads that still want events.
+_active: set[Watch] = set()
 
 
 class _Profile:
@@ -36,12 +38,11 @@ class _Profile:
         self._pass_on = self._earlier if callable(self._earlier) else None
 
     def note(self, frame: FrameType, event: Any, argument: Any) -> None:
-        if event == "call":
-            for seen, callers in _watches.get():
-                if frame not in callers:
-                    seen[id(frame.f_code)] = frame.f_code
-            if not _PATCHER.is_held:
-                self._stop()
+        for watch in _watches.get():
+            if watch in _active:
+                watch(frame, event, argument)
+        if not _active:
+            self._stop()
         if self._pass_on:
             self._pass_on(frame, event, argument)
 
@@ -123,16 +124,38 @@ _PATCHER = Patcher(
 )
 
 
+def stop(watch: Watch) -> None:
+    """Give a watch no more events, although its block goes on."""
+    _active.discard(watch)
+
+
 @contextmanager
-def watching(seen: Seen) -> Iterator[None]:
-    """Add the code that a block runs to `seen`. Other code that runs meanwhile is left out."""
+def reporting(watch: Watch) -> Iterator[None]:
+    """Give a watch the events of a block. Other code that runs meanwhile is left out."""
     with _PATCHER.held():
         earlier = _watches.get()
-        callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
-        _watches.set((*earlier, (seen, callers)))
+        _watches.set((*earlier, watch))
+        _active.add(watch)
         _profile_this_thread()
         try:
             yield
         finally:
             _watches.set(earlier)  # An abandoned coroutine is closed in another context.
-            callers.clear()
+            stop(watch)
+
+
+@contextmanager
+def watching(seen: Seen) -> Iterator[None]:
+    """Add the code that a block runs to `seen`."""
+    # The frames that called the block resume whenever it does, after an `await`.
+    callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and frame not in callers:
+            seen[id(frame.f_code)] = frame.f_code
+
+    try:
+        with reporting(note):
+            yield
+    finally:
+        callers.clear()
