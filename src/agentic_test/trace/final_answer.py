@@ -10,7 +10,7 @@ from typing import Any
 
 from agentic_test.dialects.conversation import Message
 from agentic_test.trace.tool_calls import ToolCall
-from agentic_test.wire.jsontext import parse, text_or_json
+from agentic_test.wire.jsontext import as_compact_text, parse
 
 _DSPY_FIELD = re.compile(r"^\s*\[\[ ## (\w+) ## \]\]", re.MULTILINE)
 _DSPY_OUTPUT = re.compile(r"^\d+\. `(\w+)` (.*)", re.MULTILINE)
@@ -37,7 +37,7 @@ def final_answer(text: str, calls: Sequence[ToolCall], messages: Sequence[Messag
 
 
 def _text_of_fields(fields: Mapping[str, Any]) -> str:
-    return text_or_json(next(iter(fields.values())) if len(fields) == 1 else fields)
+    return as_compact_text(next(iter(fields.values())) if len(fields) == 1 else fields)
 
 
 def _dspy_fields(text: str, prompt: str) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _literal_answer(code: str) -> str | None:
         match ast.parse(code).body[-1:]:
             case [ast.Expr(ast.Call(ast.Name("final_answer"), args, keywords))]:
                 [value] = [*args, *(keyword.value for keyword in keywords)]
-                return text_or_json(ast.literal_eval(value))
+                return as_compact_text(ast.literal_eval(value))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         pass
     return None

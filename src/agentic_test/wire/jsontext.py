@@ -49,6 +49,6 @@ def to_bytes(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def text_or_json(value: Any) -> str:
+def as_compact_text(value: Any) -> str:
     """A text as it is, and any other value as compact JSON."""
     return value if isinstance(value, str) else compact(value)

@@ -24,7 +24,8 @@ from agentic_test.evals.checks.equality import LENIENT, number_in
 from agentic_test.evals.checks.placeholders import finds, finds_pattern
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.validation_messages import did_you_mean
-from agentic_test.wire.jsontext import NOT_JSON, compact, parse
+from agentic_test.wire.jsontext import NOT_JSON, parse
+from agentic_test.wire.jsontext import as_compact_text as as_compact_text
 
 Comparison = Literal["eq", "neq", "gt", "gte", "lt", "lte"]
 Operator = Literal[Comparison, "contains", "matches", "exists"]
@@ -151,11 +152,6 @@ class Address(BaseModel, frozen=True):
 def _equal(wanted: Any, actual: Any) -> bool:
     """It is always lenient, because a tool's result is text on the wire. Takes store this name."""
     return LENIENT.same_json(wanted, actual)
-
-
-def as_compact_text(value: Any) -> str:
-    """A string as it is, and any other value as JSON without spaces."""
-    return value if isinstance(value, str) else compact(value)
 
 
 def compare(actual: Any, how: str, wanted: Any) -> bool:
