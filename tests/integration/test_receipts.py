@@ -32,7 +32,9 @@ def test_its_takes_replay_until_a_photo_changes():
 
 
 def test_a_sweeps_ready_test_has_the_path_of_each_image():
-    replace_in("pyproject.toml", "[tool.agentic-test]", '[tool.agentic-test]\ntools = ["!file_expense"]')
+    replace_in(
+        "pyproject.toml", "[tool.agentic-test]", '[tool.agentic-test]\ntools = ["!file_expense"]'
+    )
     done = command("faults", "--filter", "large bill")
     assert "- photos/hotel.png" in done.stdout, done.stdout + done.stderr
 
