@@ -54,7 +54,7 @@ from .evals.checks.catalogue import EvalCheck as EvalCheck
 from .evals.checks.catalogue import require as require
 from .evals.checks.check import Check as Check
 from .evals.checks.check import Finding as Finding
-from .evals.checks.check import NoEvidence as NoEvidence
+from .evals.checks.evidence import NoEvidence as NoEvidence
 from .evals.datasets.cases import load_cases as load_cases
 from .evals.judging.judge import Judge as Judge
 from .evals.judging.judge import Verdict as Verdict

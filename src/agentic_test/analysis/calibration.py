@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pydantic import Field, computed_field
 
 from agentic_test.errors import InputError, ModelError
-from agentic_test.evals.checks.check import as_text
+from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.datasets.rows import (
     Row,
     columns_of,

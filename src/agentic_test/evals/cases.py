@@ -142,11 +142,6 @@ class EvalCase:
             raise ValueError(f'In a message of the case "{self.name}": {error}') from None
         return [said, *(check.in_last_turn() for check in only_checks(step.get("expect", ())))]
 
-    @property
-    def earlier_messages(self) -> tuple[EarlierMessage, ...]:
-        """The messages of `history`."""
-        return read_history(self.history)
-
     @classmethod
     def text(
         cls,

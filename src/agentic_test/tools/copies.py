@@ -16,7 +16,8 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from agentic_test.patching import CallPatch, Original
-from agentic_test.wire.tool_dispatch import is_original, taken_over
+from agentic_test.wire.code_swap import is_original
+from agentic_test.wire.tool_dispatch import taken_over
 
 _real_path = lru_cache(maxsize=None)(os.path.realpath)
 

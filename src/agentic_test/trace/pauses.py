@@ -15,14 +15,9 @@ from typing import Any
 from agentic_test.files import is_installed
 from agentic_test.trace.assignments import assigns_before, own_names
 from agentic_test.wire import code_watch
+from agentic_test.wire.code_swap import is_stand_in
 from agentic_test.wire.listed_tools import function_in, is_standard
-from agentic_test.wire.tool_dispatch import (
-    NOTHING,
-    ToolUse,
-    current_use,
-    is_pause,
-    is_stand_in,
-)
+from agentic_test.wire.tool_dispatch import NOTHING, ToolUse, current_use, is_pause
 
 _HARMLESS = re.compile(
     r"""

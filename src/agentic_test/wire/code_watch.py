@@ -16,7 +16,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from agentic_test.patching import Patch, Patcher
-from agentic_test.wire.tool_dispatch import Interceptor, swap_patch
+from agentic_test.wire.code_swap import Interceptor, swap_patch
 
 # The code that has run, by its id: equal code objects may come from different files.
 Seen = dict[int, CodeType]

@@ -17,6 +17,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import queued_work, scope
+from agentic_test.wire.code_swap import swap_patch
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import (
@@ -27,7 +28,6 @@ from agentic_test.wire.tool_dispatch import (
     note_tools,
     run_async_tool,
     run_tool,
-    swap_patch,
 )
 
 

@@ -23,6 +23,7 @@ from typing import Any
 
 from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import queued_work, scope
+from agentic_test.wire.code_swap import swap_patch
 from agentic_test.wire.listed_tools import function_in
 from agentic_test.wire.patch_table import FRAMEWORKS, private_attribute
 from agentic_test.wire.tool_dispatch import (
@@ -35,7 +36,6 @@ from agentic_test.wire.tool_dispatch import (
     refuse_unreachable,
     run_async_tool,
     run_tool,
-    swap_patch,
 )
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.

@@ -8,15 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from agentic_test.evals.agent_run import AgentRun, Status, is_text_of
-from agentic_test.evals.checks.check import (
-    Check,
-    Finding,
-    NoEvidence,
-    Search,
-    answer_of,
-    finished,
-    quoted,
-)
+from agentic_test.evals.checks.check import Check, Finding, Search
+from agentic_test.evals.checks.evidence import NoEvidence, answer_of, finished, quoted
 from agentic_test.evals.checks.placeholders import finds, finds_pattern, fits_schema
 from agentic_test.evals.checks.replies import OnReplies, beside_tool_calls, questions_of
 from agentic_test.project.schema import check_pattern

@@ -1,7 +1,6 @@
-"""`Check`, the base class of all checks, and the evidence that they share."""
+"""`Check`, the base class of all checks, and the checks that wrap another."""
 
 import inspect
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -14,18 +13,17 @@ from agentic_test.errors import CassetteError, ModelError, SettingsError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.bans import Ban
 from agentic_test.evals.checks.equality import LENIENT, BanEquality, Equality, parts_of
+from agentic_test.evals.checks.evidence import (
+    NoEvidence,
+    last_turn_of,
+    quoted,
+)
 from agentic_test.evals.executor import blocking
 from agentic_test.evals.judging.judge import UnreadableReplyError
 from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
-from agentic_test.redaction.messages import safe_to_show
-from agentic_test.trace.model import ModelCall
-from agentic_test.trace.tool_calls import ToolCall, outside_the_agent
+from agentic_test.trace.tool_calls import outside_the_agent
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class NoEvidence(Exception):
-    """Raise it from `examine` if the check cannot decide. The check fails, and so does `~check`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -471,56 +469,3 @@ def as_required(check: Check) -> Check:
 def without_weight(check: Check) -> Check:
     """The check itself, if it has been given a weight."""
     return check.check if isinstance(check, Weighted) else check
-
-
-def quoted(value: Any, limit: int = 200) -> str:
-    """A value as JSON for a message: redacted, and then shortened if it is long."""
-    text = json.dumps(safe_to_show(value), ensure_ascii=False, default=repr)
-    return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
-
-
-def finished(run: AgentRun) -> None:
-    """Raise NoEvidence unless the agent has finished at least one turn without an error."""
-    if run.error:
-        raise NoEvidence(f"the agent did not finish: {run.error}")
-    if not run.turns:
-        raise NoEvidence("the agent has not been spoken to")
-    if run.status == "no_reply" and not all(call.has_content for call in run.calls[-1:]):
-        why = run.trace.missing_evidence or "the model's answer has no transcript"
-        raise NoEvidence(f"the reply is not known: {why}")
-
-
-def last_turn_of(run: AgentRun) -> AgentRun:
-    """`run.last_turn()`. Raises NoEvidence if it is not known where that began."""
-    try:
-        return run.last_turn()
-    except ValueError as error:
-        raise NoEvidence(str(error)) from None
-
-
-def answer_of(run: AgentRun) -> str:
-    """The agent's last reply. Raises NoEvidence if there is none."""
-    finished(run)
-    if run.answer is None:
-        raise NoEvidence("the agent gave no answer")
-    return run.answer
-
-
-def all_calls(run: AgentRun) -> list[ModelCall]:
-    """All the agent's model calls. Raises NoEvidence if there are none, or may be more."""
-    if reason := run.trace.missing_evidence:
-        raise NoEvidence(reason)
-    if not (calls := run.calls):
-        raise NoEvidence("no model call was seen")
-    return calls
-
-
-def asked_tools(run: AgentRun) -> list[ToolCall]:
-    """All the calls of the application's tools. Raises like `all_calls`."""
-    all_calls(run)
-    return run.trace.tool_calls
-
-
-def as_text(value: Any) -> str:
-    """A text as it is, and any other value as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -11,12 +11,9 @@ from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
-from agentic_test.evals.checks.check import (
-    Check,
-    Finding,
-    JudgedFinding,
+from agentic_test.evals.checks.check import Check, Finding, JudgedFinding, Resolver
+from agentic_test.evals.checks.evidence import (
     NoEvidence,
-    Resolver,
     all_calls,
     answer_of,
     as_text,

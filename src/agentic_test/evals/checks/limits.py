@@ -6,7 +6,8 @@ from pydantic import Field
 
 from agentic_test.errors import NoPriceError
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.check import Amount, Check, Finding, NoEvidence, all_calls, quoted
+from agentic_test.evals.checks.check import Amount, Check, Finding
+from agentic_test.evals.checks.evidence import NoEvidence, all_calls, quoted
 from agentic_test.text import counted, shared_length, window
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.prefix import PrefixBreak, continuations, prefix_break

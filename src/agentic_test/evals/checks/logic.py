@@ -14,11 +14,11 @@ from agentic_test.evals.checks.check import (
     Composite,
     Finding,
     JudgedFinding,
-    NoEvidence,
     Not,
     Weighted,
     finding_of,
 )
+from agentic_test.evals.checks.evidence import NoEvidence
 
 MAX_NESTING = 5
 TOO_DEEP = f"any_of and not nest at most {MAX_NESTING} deep."

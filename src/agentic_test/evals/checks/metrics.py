@@ -14,12 +14,10 @@ from pydantic.json_schema import WithJsonSchema
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text, not_json
 from agentic_test.evals.checks.bans import Ban, is_named
-from agentic_test.evals.checks.check import (
-    Check,
-    Finding,
+from agentic_test.evals.checks.check import Check, Finding, Resolver, Search
+from agentic_test.evals.checks.equality import LENIENT, boolean_in
+from agentic_test.evals.checks.evidence import (
     NoEvidence,
-    Resolver,
-    Search,
     all_calls,
     answer_of,
     as_text,
@@ -27,7 +25,6 @@ from agentic_test.evals.checks.check import (
     finished,
     quoted,
 )
-from agentic_test.evals.checks.equality import LENIENT, boolean_in
 from agentic_test.evals.checks.placeholders import finds
 from agentic_test.evals.checks.replies import OnReplies
 from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity

@@ -11,16 +11,9 @@ from pydantic import BaseModel
 
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.bans import Ban, is_named
-from agentic_test.evals.checks.check import (
-    Check,
-    Finding,
-    NoEvidence,
-    Search,
-    asked_tools,
-    ban_equality,
-    quoted,
-)
+from agentic_test.evals.checks.check import Check, Finding, Search, ban_equality
 from agentic_test.evals.checks.equality import LENIENT, number_in
+from agentic_test.evals.checks.evidence import NoEvidence, asked_tools, quoted
 from agentic_test.evals.checks.placeholders import finds, finds_pattern
 from agentic_test.trace.nodes import NodeRun
 from agentic_test.validation_messages import did_you_mean

@@ -8,7 +8,8 @@ from pydantic import ConfigDict, model_validator
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text, finds_text
 from agentic_test.evals.checks.bans import Ban, is_named
-from agentic_test.evals.checks.check import Finding, NoEvidence, Search, finished, quoted
+from agentic_test.evals.checks.check import Finding, Search
+from agentic_test.evals.checks.evidence import NoEvidence, finished, quoted
 from agentic_test.evals.checks.replies import questions_in, tool_of
 
 

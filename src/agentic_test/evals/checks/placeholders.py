@@ -10,7 +10,7 @@ from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.verdicts import short_hash
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.evals.checks.check import NoEvidence
+from agentic_test.evals.checks.evidence import NoEvidence
 from agentic_test.project.code import code_hash, code_in
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.redaction.credentials import REDACTED, in_environment, looks_random

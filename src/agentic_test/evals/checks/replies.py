@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.evals.agent_run import AgentRun, Turn
-from agentic_test.evals.checks.check import Check, Finding, NoEvidence, finished
+from agentic_test.evals.checks.check import Check, Finding
 from agentic_test.evals.checks.equality import parts_of
+from agentic_test.evals.checks.evidence import NoEvidence, finished
 from agentic_test.evals.checks.logic import combined
 from agentic_test.trace.turns import made_by_sub_agents
 

@@ -7,9 +7,8 @@ from typing import Any
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.bans import is_named
-from agentic_test.evals.checks.check import (
-    Finding,
-    JudgedFinding,
+from agentic_test.evals.checks.check import Finding, JudgedFinding
+from agentic_test.evals.checks.evidence import (
     NoEvidence,
     all_calls,
     as_text,

@@ -15,15 +15,8 @@ from pydantic import (
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text, schema_problem
 from agentic_test.evals.checks.bans import Ban, has_in_name, is_named, name_to_search
-from agentic_test.evals.checks.check import (
-    Check,
-    Finding,
-    NoEvidence,
-    Search,
-    all_calls,
-    asked_tools,
-    quoted,
-)
+from agentic_test.evals.checks.check import Check, Finding, Search
+from agentic_test.evals.checks.evidence import NoEvidence, all_calls, asked_tools, quoted
 from agentic_test.evals.checks.placeholders import as_live, finds, finds_by_function
 from agentic_test.evals.checks.trajectory import (
     ORDERS,
@@ -101,6 +94,8 @@ class _AboutCalls(Search):
                 raise _paused_late(call)
         unknown = [call for call in calls if call.ran is None]
         if (exact or not count) and self._count_among(run, unknown, exact=exact)[0]:
+            if run.trace.is_imported:
+                raise NoEvidence("the log does not show whether it ran. Leave `ran` out")
             raise NoEvidence('we cannot see whether it ran. Pass tools=["module:function"] for it')
         if not count and self._count_among(run, calls, exact=exact)[0]:
             seen = f"the model asked for it, and it {'did not run' if self.ran else 'ran'}"

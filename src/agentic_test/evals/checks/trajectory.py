@@ -18,14 +18,8 @@ from pydantic import (
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.bans import Ban, is_named, uncounted_call
-from agentic_test.evals.checks.check import (
-    Amount,
-    Finding,
-    NoEvidence,
-    Search,
-    asked_tools,
-    quoted,
-)
+from agentic_test.evals.checks.check import Amount, Finding, Search
+from agentic_test.evals.checks.evidence import NoEvidence, asked_tools, quoted
 from agentic_test.evals.checks.metrics import Measure
 from agentic_test.evals.checks.placeholders import finds
 from agentic_test.trace.plain import plain

@@ -10,13 +10,8 @@ from pydantic import BaseModel
 from agentic_test.errors import InputError
 from agentic_test.evals.cases import CaseOptions, EvalCase, only_checks
 from agentic_test.evals.checks.answer import AnswerContains, Contains
-from agentic_test.evals.checks.check import (
-    Check,
-    Composite,
-    Wrapper,
-    as_text,
-    is_ban,
-)
+from agentic_test.evals.checks.check import Check, Composite, Wrapper, is_ban
+from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.checks.logic import all_of
 from agentic_test.evals.checks.metrics import AnswerEquals
 from agentic_test.evals.checks.pauses import WaitsFor

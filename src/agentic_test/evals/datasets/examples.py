@@ -11,10 +11,7 @@ from typing import Any, Literal
 
 from agentic_test.errors import InputError
 from agentic_test.evals.attachments import path_in_project
-from agentic_test.evals.checks.check import (
-    as_text,
-    quoted,
-)
+from agentic_test.evals.checks.evidence import as_text, quoted
 from agentic_test.evals.datasets.damage import doubt_about, is_error_value, may_be_missing
 from agentic_test.evals.datasets.rows import (
     Cells,

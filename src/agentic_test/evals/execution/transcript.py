@@ -10,7 +10,7 @@ from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.attachments import Attachment
-from agentic_test.evals.checks.check import as_text
+from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.messages import (
     EarlierMessage,
     Resume,

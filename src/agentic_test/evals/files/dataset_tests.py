@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from agentic_test.errors import InputError
-from agentic_test.evals.checks.check import as_text, checks_in
+from agentic_test.evals.checks.check import checks_in
 from agentic_test.evals.checks.equality import parts_of
+from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.datasets.examples import Example, Use, column_named, read_examples
 from agentic_test.evals.datasets.rows import Row, is_delimited
 from agentic_test.evals.datasets.templates import (

@@ -17,8 +17,8 @@ from agentic_test.patching import Patch, Patcher
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler, Layer, is_sending
+from agentic_test.wire.code_swap import swap_patch
 from agentic_test.wire.patch_table import MCP_TRANSPORTS, factories, private_attribute
-from agentic_test.wire.tool_dispatch import swap_patch
 
 if TYPE_CHECKING:
     from agentic_test.tools.mcp.servers import Server
