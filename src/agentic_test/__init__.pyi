@@ -58,11 +58,17 @@ from .evals.checks.evidence import NoEvidence as NoEvidence
 from .evals.datasets.cases import load_cases as load_cases
 from .evals.judging.judge import Judge as Judge
 from .evals.judging.judge import Verdict as Verdict
+from .evals.messages import Approval as Approval
+from .evals.messages import EarlierMessage as EarlierMessage
+from .evals.messages import Resume as Resume
+from .evals.messages import UserMessage as UserMessage
 from .evals.results.gate import Bounds as Bounds
 from .evals.results.gate import Gate as Gate
 from .evals.results.paired import PairedTest as PairedTest
+from .evals.results.records import AttachmentRecord as AttachmentRecord
 from .evals.results.records import CaseResult as CaseResult
 from .evals.results.records import CheckResult as CheckResult
+from .evals.results.records import EarlierRecord as EarlierRecord
 from .evals.results.records import Evidence as Evidence
 from .evals.results.records import Judgement as Judgement
 from .evals.results.records import NodeRecord as NodeRecord
@@ -93,6 +99,7 @@ from .trace.capture import Capture as Capture
 from .trace.capture import capture as capture
 from .trace.model import ModelCall as ModelCall
 from .trace.model import Trace as Trace
+from .trace.model import TraceMark as TraceMark
 from .trace.nodes import NodeRun as NodeRun
 from .trace.tool_calls import NO_RESULT as NO_RESULT
 from .trace.tool_calls import ToolCall as ToolCall

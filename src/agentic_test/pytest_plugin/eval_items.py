@@ -71,9 +71,10 @@ class EvalItem(pytest.Item):
             transaction = self.config.stash[TRANSACTION]
             builders[self._project] = CaseBuilder(self._project, transaction=transaction)
         builder = builders[self._project]
-        plan = [builder.planned(self._case, self._variant)]
-        report = report_for(self.name, plan)
-        run_plan(plan, report, builder.options, shows_progress=False)
+        with builder.without_keys_if_recorded([(self._case, self._variant)]):
+            plan = [builder.planned(self._case, self._variant)]
+            report = report_for(self.name, plan)
+            run_plan(plan, report, builder.options, shows_progress=False)
         if report.interrupted:
             raise KeyboardInterrupt
         (case,) = report.cases

@@ -27,13 +27,12 @@ from agentic_test.cli.flags import (
 from agentic_test.cli.output import echo_error, raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_commit
-from agentic_test.dialects.placeholders import placeholders_for_run
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import report_for
 from agentic_test.evals.execution.scheduler import run_plan
 from agentic_test.evals.execution.variants import Variant, chosen_variants
-from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder
+from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder, Chosen
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.results.records import CaseResult, Trial
@@ -47,7 +46,6 @@ from agentic_test.reports.run_report import RunReport, Shard
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 
-Chosen = tuple[FileCase, Variant | None]
 _RUNS_SEARCHED = 50
 # The flags that go to `RunOptions` as they are.
 _RUN_OPTIONS = ("concurrency", "retries", "max_cost", "repeats", "min_pass_rate", "strict_mocks")
@@ -181,17 +179,6 @@ def choose(
     return chosen, shard
 
 
-def _has_all_takes(builder: CaseBuilder, chosen: Sequence[Chosen]) -> bool:
-    for case, variant in chosen:
-        takes = builder.takes.of_case(case)
-        if variant:
-            takes = takes.of_variant(variant.name)
-        numbers = range(1, (builder.options.repeats or case.spec.repeats) + 1)
-        if case.enabled and not all(takes.take(number).path.exists() for number in numbers):
-            return False
-    return True
-
-
 def _arguments_for_trying_out(project: Project) -> Arguments:
     """`improve --verify` sets its mode as code would, which does not allow live calls in CI."""
     resolved = resolve_mode(None, project)
@@ -217,10 +204,7 @@ def _execute(
     with ExitStack() as stack:
         if reporting.prints_json:  # The agent's own prints must not get into the JSON.
             stack.enter_context(redirect_stdout(sys.stderr))
-        is_auto = resolve_mode(None, project).mode == "auto" and "mode" not in options.arguments
-        # A client made at import needs no key.
-        if is_auto and not options.frozen_tools and _has_all_takes(builder, chosen):
-            stack.enter_context(placeholders_for_run(project.settings.placeholder_env))
+        stack.enter_context(builder.without_keys_if_recorded(chosen))
         all_stats: list[run_stats.CassetteStats] = []
         current_run().on_close.append(lambda stats: all_stats.append(stats()))
         for case, _ in chosen:  # Set-up must know which takes have lost their case.

@@ -1,11 +1,13 @@
 """Turn the checked cases of eval files into eval cases. The agent and judge are imported here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from agentic_test.cassette.options import Options, resolve_options
 from agentic_test.cassette.transaction import Transaction
+from agentic_test.dialects.placeholders import placeholders_for_run
 from agentic_test.errors import SettingsError
 from agentic_test.evals.agents.kinds import check_agent
 from agentic_test.evals.agents.remote import CommandAgent
@@ -26,11 +28,13 @@ from agentic_test.evals.judging.configured import (
 )
 from agentic_test.evals.takes import FileTakes
 from agentic_test.patching import variables_set
+from agentic_test.project.modes import resolve_mode
 from agentic_test.project.schema import Agent
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import without_credentials
 
 UPDATE_COMMAND = "agentic-test run --mode update"
+Chosen = tuple[FileCase, Variant | None]
 
 
 def agent_settings(project: Project, name: str) -> Agent:
@@ -150,6 +154,26 @@ class CaseBuilder:
             history=[dict(one) for one in spec.history],
             budget=Budget(**dict(spec.budget)) if spec.budget else None,
         )
+
+    def _has_all_takes(self, chosen: Sequence[Chosen]) -> bool:
+        for case, variant in chosen:
+            takes = self.takes.of_case(case)
+            if variant:
+                takes = takes.of_variant(variant.name)
+            numbers = range(1, (self.options.repeats or case.spec.repeats) + 1)
+            if case.enabled and not all(takes.take(number).path.exists() for number in numbers):
+                return False
+        return True
+
+    def without_keys_if_recorded(self, chosen: Sequence[Chosen]) -> AbstractContextManager[None]:
+        """Set placeholder keys if these cases have all their takes, for a client made at import."""
+        options = self.options
+        is_auto = (
+            resolve_mode(None, self.project).mode == "auto" and "mode" not in options.arguments
+        )
+        if is_auto and not options.frozen_tools and self._has_all_takes(chosen):
+            return placeholders_for_run(self.project.settings.placeholder_env)
+        return nullcontext()
 
     def planned(self, case: FileCase, variant: Variant | None = None) -> PlannedCase:
         """The runnable form of one case, under a variant if one is given."""
