@@ -14,7 +14,7 @@ from agentic_test.analysis.faults.eval_cases import CaseSweep
 from agentic_test.analysis.faults.report import CombinedReport
 from agentic_test.api.whole_run import whole_run
 from agentic_test.branching.fault_runs import OUTCOMES, UNSAFE
-from agentic_test.cli.commands.run import Chosen, Selection, choose, run
+from agentic_test.cli.commands.run import Selection, choose, run
 from agentic_test.cli.flags import Choice, ReportingCommand
 from agentic_test.cli.output import echo_error, echo_raw
 from agentic_test.cli.reporting import Reporting
@@ -22,7 +22,7 @@ from agentic_test.errors import CassetteError, InputError, SettingsError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.scheduler import check_before_start, ready_for
 from agentic_test.evals.execution.variants import chosen_variants
-from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder
+from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder, Chosen
 from agentic_test.evals.files.loading import Loader
 from agentic_test.files import save_text
 from agentic_test.pages.progress import progress_bar
