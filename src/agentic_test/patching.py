@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import FunctionType, MethodDescriptorType, ModuleType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 
 class Patch(Protocol):
@@ -78,6 +78,8 @@ class AttributePatch:
             # gevent replaces threading.Thread with a subclass that inherits `start`.
             owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
         self._owner, self._name, self._wrap = owner, name, wrap
+        # A class's own attributes are read from here, because getattr would bind a descriptor.
+        self._own: Mapping[str, Any] = vars(owner) if isinstance(owner, type) else {}
         self._current()  # If the name is missing, whoever makes the patch must get the error.
         # Each replacement that may still be in place, with the value that it replaced.
         self._replaced: list[tuple[object, object]] = []
@@ -85,16 +87,19 @@ class AttributePatch:
         self._last: tuple[object, object] | None = None
 
     def _current(self) -> Any:
-        if isinstance(self._owner, type) and self._name in vars(self._owner):
-            return vars(self._owner)[self._name]  # getattr would bind a descriptor.
+        if self._name in self._own:
+            return self._own[self._name]
         return getattr(self._owner, self._name)
+
+    def _is_beneath(self, current: object) -> bool:
+        """Two of our patches may overlap in any order, and must not wrap each other again."""
+        # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
+        return any(layer is ours for layer in _our_layers(current) for ours, _ in self._replaced)
 
     def apply(self) -> None:
         """Wrap the current value, unless it is our replacement."""
         current = self._current()
-        # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
-        # Two of our patches may overlap in any order, and must not wrap each other again and again.
-        if any(layer is ours for ours, _ in self._replaced for layer in _our_layers(current)):
+        if self._replaced and (current is self._replaced[-1][0] or self._is_beneath(current)):
             return
         if self._last is None or self._last[1] is not current:
             if isinstance(self._owner, type):
@@ -111,7 +116,8 @@ class AttributePatch:
 
     def remove(self) -> None:
         """Restore the earlier value, if the current one is our replacement."""
-        current, owner = self._current(), cast(Any, self._owner)
+        current = self._current()
+        owner: Any = self._owner
         for index, (replacement, original) in enumerate(self._replaced):
             if current is replacement:
                 if self._overrides and original is getattr(super(owner, owner), self._name):
@@ -251,9 +257,9 @@ class Patcher:
     def _add_imported_modules(self) -> None:
         for name in self._factories:
             module = sys.modules.get(name)
-            if id(module) in self._modules:
+            if id(module) in self._modules or (module is None and name not in _IMPORT_LOCKS):
                 continue
-            if _is_real(module) or (name in _IMPORT_LOCKS and name not in sys.modules):
+            if _is_real(module) or name not in sys.modules:
                 with suppress(ModuleNotFoundError):  # The other thread's import may fail.
                     module = importlib.import_module(name)  # It waits for that thread to finish.
                 if module is not None:
