@@ -2,6 +2,7 @@ import ipaddress
 import socket
 
 import pytest
+from support import warm
 from support.environment import DUMMY_KEYS, base_urls
 from support.loopback import Loopback
 
@@ -28,6 +29,19 @@ def clean_environment(monkeypatch, tmp_path):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Its `runpytest_subprocess` starts warm."""
+    monkeypatch.setattr(pytester, "_getpytestargs", lambda: tuple(warm.command("-m", "pytest")))
+    return pytester
+
+
+@pytest.fixture
+def new_processes(monkeypatch):
+    """Nothing starts warm, for a test of imports, start-up or installation."""
+    monkeypatch.setattr(warm, "ENABLED", False)
 
 
 @pytest.fixture

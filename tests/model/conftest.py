@@ -1,5 +1,4 @@
 import os
-from contextlib import closing
 
 import pytest
 from model.player import Player
@@ -9,5 +8,4 @@ from model.player import Player
 def player(tmp_path_factory, quick_clients):
     if not hasattr(os, "fork"):
         pytest.skip("The model-based test needs fork.")
-    with closing(Player(lambda: tmp_path_factory.mktemp("scenario"))) as player:
-        yield player
+    return Player(lambda: tmp_path_factory.mktemp("scenario"))

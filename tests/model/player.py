@@ -15,17 +15,11 @@ class Player:
 
     def __init__(self, new_folder):
         self._new_folder = new_folder
-        self._pythons = {}
-
-    def close(self):
-        for python in self._pythons.values():
-            python.close()
 
     def start(self, parts):
         project = Project(frozenset(parts))
-        if project.framework not in self._pythons:
-            self._pythons[project.framework] = WarmPython(FRAMEWORKS[project.framework][1])
-        return Scenario(self._new_folder(), self._pythons[project.framework], project)
+        python = WarmPython(FRAMEWORKS[project.framework][1])
+        return Scenario(self._new_folder(), python, project)
 
     def play(self, parts, steps):
         with closing(self.start(parts)) as scenario:

@@ -6,12 +6,10 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 
-from model.warm_python import plain_environment
 from model.world import (
     API_KEY,
     CHAT_PRICE,
@@ -23,6 +21,7 @@ from model.world import (
     World,
     samples_in,
 )
+from support.warm import plain_environment
 
 (PLUGIN,) = {entry.module for entry in entry_points(group="pytest11", name="agentic_test")}
 # Sources are written from the project's description, so git has only the recordings to merge.
@@ -66,7 +65,7 @@ class Outcome:
     """What one command did."""
 
     command: str
-    exit_code: int | None
+    exit_code: int
     output: str
     calls: list
     tools_run: set
@@ -205,7 +204,6 @@ class Workspace:
             "SHOP_TOKEN": SHOP_TOKEN,
             "JOURNAL": str(journal),
             "MCP_SERVER": ["working", "broken"][broken],
-            "REAL_PYTHON": sys.executable,
             "TODAY": str(datetime.date(2030, 1, 1) + datetime.timedelta(next(self._days))),
             # Looking through all installed packages for plugins would double the time of a run.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

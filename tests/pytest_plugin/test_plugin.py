@@ -159,6 +159,7 @@ def test_async_tests_are_covered(plugin, suite, server):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("new_processes")
 def test_a_replay_run_has_keys_before_any_import(suite, pytester, monkeypatch):
     pytester.makeconftest("import openai\nclient = openai.OpenAI()")
     run = suite("""
@@ -237,6 +238,7 @@ def test_it_works_beside_a_peer(peer, plugin, order, suite, server, pytester, mo
     ]
 
 
+@pytest.mark.usefixtures("new_processes")
 def test_unused_it_imports_nothing_heavy(pytester, suite, monkeypatch):
     monkeypatch.setenv("CI", "true")
     pytester.makepyfile("""
@@ -265,6 +267,7 @@ def test_the_marker_records_and_then_replays(suite, server):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("new_processes")
 def test_neither_tests_nor_evals_import_what_they_do_not_use(suite, pytester):
     run = suite("")
     pytester.makepyfile(

@@ -8,6 +8,8 @@ import sys
 
 import httpx2
 
+from support import warm
+
 CHAT = "/v1/chat/completions"
 # Loading the system's certificates for each client would take most of the tests' time.
 NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -31,14 +33,24 @@ def say(server, *messages, **fields):
     return post(server, body(*messages, **fields)).json()["choices"][0]["message"]["content"]
 
 
-def python(*arguments, cwd=None, **variables):
+def python(*arguments, **options):
+    """A module is run in a warm process, and anything else in a new one."""
+    return (warm_python if arguments[0] == "-m" else new_python)(*arguments, **options)
+
+
+def warm_python(*arguments, cwd=None, modules=(), **variables):
+    """The process has imported our package, pytest, openai and `modules` already."""
+    environment = os.environ | variables
+    return _run(warm.command(*arguments, environment=environment, modules=modules), cwd, variables)
+
+
+def new_python(*arguments, cwd=None, **variables):
+    return _run([sys.executable, *map(str, arguments)], cwd, variables)
+
+
+def _run(command, cwd, variables):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=120,
+        command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=120
     )
 
 

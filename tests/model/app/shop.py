@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import sys
 from contextlib import asynccontextmanager
 
 import agent
@@ -45,7 +46,7 @@ async def mcp_tools():
         yield []
         return
     server = StdioServerParameters(
-        command=os.environ["REAL_PYTHON"],
+        command=sys.executable,
         args=["-IS", "stock_server.py"],
         env={name: os.environ[name] for name in ("JOURNAL", "MCP_SERVER")},
     )
