@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply, ToolRequest, Usage
 from agentic_test.dialects.evidence import Reading
@@ -102,20 +104,22 @@ class LoggedCall:
         asks = (
             replace(a, arguments={}) if a.arguments == UNKNOWN_ARGUMENTS else a for a in self.asks
         )
-        reply = replace(
-            self.received or Reply(),
-            asks=tuple(asks),
-            usage=self.usage,
-            finish_reason=self.finish_reason,
-            model=self.model,
-            id="",
+        received = self.received or Reply()
+        reply = Reply(
+            received.text,
+            tuple(asks),
+            self.usage,
+            self.finish_reason,
+            self.model,
+            refused=received.refused,
             content_missing=self.received is None or self.is_partial or bool(self.error),
+            commentary=received.commentary,
         )
         observed.reading = Reading(reply)
         return observed
 
 
-class _NotingProblems(NamedTuple):
+class _NotingProblems(Struct):
     """A class, because a span enters it a dozen times and a generator would be slow."""
 
     call: LoggedCall

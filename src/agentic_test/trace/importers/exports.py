@@ -1,10 +1,15 @@
 """Read spans and their events from OTLP's JSON and from Jaeger's."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from sys import intern
 from typing import Any, NamedTuple
 
 from agentic_test.dialects.json_access import Json, at, obj, objs, text
+
+_DROPPED = (
+    *("droppedAttributesCount", "dropped_attributes_count"),
+    *("droppedEventsCount", "dropped_events_count"),
+)
 
 
 class Event(NamedTuple):
@@ -42,41 +47,55 @@ def is_export(value: Any) -> bool:
 
 
 def _integer(value: Any) -> int:
-    with suppress(TypeError, ValueError, OverflowError):
+    try:
         return int(value)
-    return 0
+    except (TypeError, ValueError, OverflowError):
+        return 0
 
 
 def _value(typed: Any) -> Any:
     """OTLP wraps each value in an object that names its type."""
-    if isinstance(typed, dict) and "stringValue" in typed:  # Most values are.
+    if not (isinstance(typed, dict) and typed):
+        return None
+    if "stringValue" in typed:
         return typed["stringValue"]
-    kind, value = next(iter(obj(typed).items()), ("", None))
+    value = typed[kind := next(iter(typed))]
+    if kind.startswith("int"):
+        return _integer(value)
     if kind.startswith("array"):
         return [_value(item) for item in objs(value, "values")]
     if kind.startswith("kvlist"):
         return _attributes(value, "values")
-    return _integer(value) if kind.startswith("int") else value
+    return value
 
 
 def _attributes(holder: Any, key: str = "attributes") -> Json:
-    return {text(pair, "key"): _value(pair.get("value")) for pair in objs(holder, key)}
+    attributes = {}
+    for pair in objs(holder, key):
+        name, typed = pair.get("key"), pair.get("value")
+        if isinstance(name, str) and isinstance(typed, dict) and "stringValue" in typed:
+            attributes[intern(name)] = typed["stringValue"]  # Most are texts.
+        else:
+            attributes[text(name)] = _value(typed)
+    return attributes
 
 
 def _either(holder: Json, camel: str, snake: str) -> Any:
     """Protobuf's JSON may spell a field in both ways."""
-    return holder.get(camel, holder.get(snake))
+    return holder[camel] if camel in holder else holder.get(snake)
 
 
 def _dropped(holder: Json) -> int:
-    attributes = _either(holder, "droppedAttributesCount", "dropped_attributes_count")
-    events = _either(holder, "droppedEventsCount", "dropped_events_count")
+    if holder.keys().isdisjoint(_DROPPED):
+        return 0
+    attributes, events = _either(holder, *_DROPPED[:2]), _either(holder, *_DROPPED[2:])
     return _integer(attributes or 0) + _integer(events or 0)
 
 
 def _otlp_span(span: Json, scope: str) -> Iterator[Span | Event]:
     trace_id = str(_either(span, "traceId", "trace_id") or "")
     id = str(_either(span, "spanId", "span_id") or "")
+    events = objs(span.get("events"))
     yield Span(
         trace_id,
         id,
@@ -87,9 +106,9 @@ def _otlp_span(span: Json, scope: str) -> Iterator[Span | Event]:
         _integer(_either(span, "endTimeUnixNano", "end_time_unix_nano")),
         _attributes(span),
         at(span, "status", "code") in (2, "STATUS_CODE_ERROR"),
-        sum(map(_dropped, [span, *objs(span, "events")])),
+        _dropped(span) + sum(map(_dropped, events)),
     )
-    for event in objs(span, "events"):
+    for event in events:
         yield Event(trace_id, id, text(event, "name"), _attributes(event))
 
 

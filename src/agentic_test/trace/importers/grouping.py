@@ -3,15 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 
 from agentic_test.dialects.conversation import Reply
-from agentic_test.dialects.json_access import Json, objs, text
+from agentic_test.dialects.json_access import Json, text
 from agentic_test.trace.importers.calls import Conversation, LoggedCall, conversation_of
 from agentic_test.trace.importers.exports import Event, Span
 from agentic_test.trace.importers.messages import LoggedMessage
 from agentic_test.trace.importers.replies import combined, fuller_usage, is_same_ask, said_in
-from agentic_test.trace.importers.spans import is_generation, read_call
+from agentic_test.trace.importers.spans import History, is_generation, read_call
 from agentic_test.trace.importers.tool_runs import ToolRun, account_for_tools, read_tool_run
 
 SpanKey = tuple[str, str]
@@ -46,7 +45,8 @@ class _Report:
         if theirs.unreadable:
             ours.unreadable, ours.is_partial = theirs.unreadable, True
         for name in ("model", "tools", "reply_id", "url", "service_tier", "finish_reason"):
-            setattr(ours, name, getattr(ours, name) or getattr(theirs, name))
+            if not getattr(ours, name):
+                setattr(ours, name, getattr(theirs, name))
 
 
 def _completeness(call: LoggedCall) -> tuple[bool, ...]:
@@ -63,14 +63,17 @@ def _fingerprint(messages: Sequence[Json]) -> int:
 
     Instrumentations split a turn into messages as they like, and may leave out the ids of calls.
     """
-    turns = []
-    for role, group in groupby(messages, lambda message: message["role"]):
-        if role in ("user", "assistant"):
-            turn = list(group)
-            said = "".join("".join(text(message, "content") for message in turn).split())
-            calls = (call for message in turn for call in objs(message, "tool_calls"))
-            turns.append((role, said, *(text(call, "function", "name") for call in calls)))
-    return hash(tuple(turns))
+    turns: list[list[str]] = []
+    before = None
+    for message in messages:
+        if (role := message["role"]) in ("user", "assistant"):
+            if role != before:
+                turns.append([role, ""])
+            turns[-1][1] += "".join(message["content"].split())
+            for call in message.get("tool_calls", ()):
+                turns[-1].append(text(call, "function", "name"))
+        before = role
+    return hash(tuple(map(tuple, turns)))
 
 
 def _as_history(reply: Reply) -> list[Json]:
@@ -156,14 +159,19 @@ def _take_over(outer: _Report, inner: Sequence[_Report]) -> None:
 
 def _contradicts(outer: LoggedCall, inner: LoggedCall) -> bool:
     """Whether two replies have different tool calls, so that neither can stand for the other."""
+    if not outer.asks:
+        return False
     outside, inside = ({a.name for a in call.asks if not a.by_provider} for call in (outer, inner))
     return bool(outer.received and inner.received) and not outside <= inside
 
 
 def _distinct(reports: Sequence[_Report]) -> list[_Report]:
     """Two instrumentations may also report a call side by side, at the same time."""
+    in_order = sorted(reports, key=lambda report: report.span.start)
+    if not reports or set.intersection(*[report.scopes for report in reports]):
+        return in_order  # One instrumentation saw them all, and it reports no call twice.
     kept: list[_Report] = []
-    for report in sorted(reports, key=lambda report: report.span.start):
+    for report in in_order:
         at_once = (r for r in kept[-_MAX_AT_ONCE:] if r.span.end >= report.span.start)
         others = (r for r in at_once if r.scopes.isdisjoint(report.scopes))
         if twin := next((r for r in others if _are_twins(r, report)), None):
@@ -210,13 +218,18 @@ class Export:
                 self._tool_runs[item.trace_id].append(run)
 
     def _reports(self) -> list[_Report]:
-        by_trace: dict[str, list[_Report]] = defaultdict(list)
-        for key, span in self._calls.items():
-            call = read_call(span, self._events.get(key, ()))
-            report = _Report(span._replace(attributes={}), call, {span.scope})
-            by_trace[span.trace_id].append(report)
+        by_trace: dict[str, list[SpanKey]] = defaultdict(list)
+        for key in self._calls:
+            by_trace[key[0]].append(key)
         reports: list[_Report] = []
-        for of_trace in by_trace.values():
+        for keys in by_trace.values():
+            history: History = {}
+            of_trace = []
+            for key in keys:
+                span = self._calls.pop(key)
+                call = read_call(span, self._events.pop(key, ()), history)
+                span.attributes.clear()  # They are most of the memory.
+                of_trace.append(_Report(span, call, {span.scope}))
             reports += _distinct(_without_wrappers(of_trace, self._parents))
         return _distinct(reports)
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec.json
+
 from agentic_test.errors import InputError
 from agentic_test.files import decode_text, shown
 from agentic_test.trace.importers import protobuf
@@ -51,26 +53,35 @@ def _bytes_of(path: Path) -> bytes:
 
 def _documents(path: Path) -> Iterator[tuple[Any, str]]:
     """Each JSON value or protobuf batch in the file, with its place. JSON Lines has several."""
+    file = shown(path)
     if protobuf.is_protobuf(data := _bytes_of(path)):
-        yield from protobuf.batches(data, shown(path))
+        yield from protobuf.batches(data, file)
         return
     try:
         text, decoder = decode_text(data), json.JSONDecoder()
     except UnicodeError:
-        raise InputError(f"{shown(path)} is not text in UTF-8. {KNOWN_LAYOUTS}") from None
+        raise InputError(f"{file} is not text in UTF-8. {KNOWN_LAYOUTS}") from None
     del data  # It may be large.
-    start, end, line = 0, 0, 1
+    start, end, line, is_lines = 0, 0, 1, True
     while found := _NOT_BLANK.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
+        if is_lines:
+            # msgspec is faster, but takes one strict value. What it refuses ends this short cut.
+            end = text.find("\n", start) + 1 or len(text)
+            try:
+                value = msgspec.json.decode(text[start:end])
+            except ValueError:
+                is_lines = False
         try:
-            value, end = decoder.raw_decode(text, start)
+            if not is_lines:
+                value, end = decoder.raw_decode(text, start)
         except ValueError as error:
             raise InputError(
-                f"{shown(path)}:{getattr(error, 'lineno', line)}: this is not JSON "
+                f"{file}:{getattr(error, 'lineno', line)}: this is not JSON "
                 f"({str(error).partition(': line')[0].removesuffix(' starting at')}). If the "
                 f"file was cut, remove its last line. {KNOWN_LAYOUTS}"
             ) from None
-        yield value, f"{shown(path)}:{line}"
+        yield value, f"{file}:{line}"
 
 
 def _is_message(value: Any) -> bool:

@@ -5,10 +5,11 @@ message unreadable. What the log has left out is unknown, and not empty.
 """
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+
+from msgspec import Struct, field
 
 from agentic_test.dialects.bedrock.converse import BedrockConverse
 from agentic_test.dialects.conversation import ToolRequest
@@ -26,10 +27,11 @@ _ROLES = {
     "function": "tool",
     "model": "assistant",
 }
-_RESULTS = ("tool_result", "tool_call_response")
+_RESULTS = frozenset(("tool_result", "tool_call_response", "toolResult"))
 _TEXT_FIELDS = ("text", "content", "refusal", "transcript")
+_TEXT_BLOCK = frozenset(("type", *_TEXT_FIELDS))
 _ARGUMENT_FIELDS = ("arguments", "input", "args")
-_CALL_FIELDS = ("tool_calls", "toolCalls", "function_call", "executed_tools")
+_CALL_FIELDS = frozenset(("tool_calls", "toolCalls", "function_call", "executed_tools"))
 # Fields of a reply, or of a block of text, that we read or that hold nothing for the user.
 _KNOWN_FIELD = re.compile(
     r"role|content|parts|text|refusal|audio|transcript|tool_plan|function_call|tool_calls"
@@ -73,8 +75,7 @@ class AbsentContent(UnreadableMessage):
         super().__init__(f"{what}. Have the instrumentation capture content, in full")
 
 
-@dataclass(slots=True)
-class LoggedMessage:
+class LoggedMessage(Struct):
     """What a message holds. `results` are messages of Chat Completions."""
 
     role: str
@@ -107,7 +108,7 @@ class LoggedMessage:
         return [*self.results, written]
 
 
-def _first_of(holder: Json, *keys: str) -> Any:
+def _first_of(holder: Json, keys: tuple[str, ...]) -> Any:
     for key in keys:
         if (value := holder.get(key)) is not None:
             return value
@@ -147,47 +148,52 @@ def _unread_field(holder: Json) -> str:
     return ""
 
 
-def _blocks(message: Json) -> Iterator[Json]:
+def _blocks(message: Json) -> list[Json]:
     """The blocks of a message, and those that Chat Completions has fields for."""
     parts, content = message.get("parts"), message.get("content", message.get("text"))
+    blocks = []
     for given in (parts, None if content == parts else content):
-        for item in given if isinstance(given, list) else [given]:
-            if isinstance(item, dict):
-                yield item
-            elif item is not None:
-                yield {"type": "text", "text": item}
+        if given is not None:
+            for item in given if isinstance(given, list) else (given,):
+                if isinstance(item, dict):
+                    blocks.append(item)
+                elif item is not None:
+                    blocks.append({"type": "text", "text": item})
     if refusal := message.get("refusal"):
-        yield {"type": "refusal", "refusal": refusal}
-    if transcript := at(message, "audio", "transcript"):
-        yield {"type": "text", "text": transcript}
+        blocks.append({"type": "refusal", "refusal": refusal})
+    if "audio" in message and (transcript := at(message, "audio", "transcript")):
+        blocks.append({"type": "text", "text": transcript})
     if plan := message.get("tool_plan"):
-        yield {"type": "text", "text": plan, "phase": "commentary"}
+        blocks.append({"type": "text", "text": plan, "phase": "commentary"})
+    return blocks
 
 
 def _call(given: Json) -> ToolRequest:
     """A tool call. Its name and arguments are beside its id, or in an object of their own."""
-    if text(given, "custom", "name"):
+    if "custom" in given and text(given, "custom", "name"):
         return read_tool_requests({"tool_calls": [given]})[0]
-    call = given | obj(given, "function")
-    id, name = _first_of(call, "call_id", "id"), text(call, "name")
+    call = given | obj(given, "function") if "function" in given else given
+    id, name = _first_of(call, ("call_id", "id")), text(call.get("name"))
     if not name:
         raise UnreadableMessage("its tool calls are in an unknown form")
-    ask = ToolRequest.read(id, name, _whole(_first_of(call, *_ARGUMENT_FIELDS)))
-    by_provider = call.get("builtin") is True or ask.id.startswith("srvtoolu_")
+    ask = ToolRequest.read(id, name, _whole(_first_of(call, _ARGUMENT_FIELDS)))
+    if call.keys().isdisjoint(_ARGUMENT_FIELDS):
+        ask = replace(ask, arguments=UNKNOWN_ARGUMENTS)
     if _BUILT_IN_CALL.fullmatch(name):
         (built_in,) = _calls_in({"type": name})
-        name, by_provider = built_in.name, built_in.by_provider
-    arguments = ask.arguments
-    if call.keys().isdisjoint(_ARGUMENT_FIELDS):
-        arguments = UNKNOWN_ARGUMENTS
-    return ToolRequest(ask.id, name, arguments, by_provider, text(call, "namespace"))
+        ask = replace(ask, name=built_in.name, by_provider=built_in.by_provider)
+    elif call.get("builtin") is True or ask.id.startswith("srvtoolu_"):
+        ask = replace(ask, by_provider=True)
+    if call.get("namespace"):
+        ask = replace(ask, namespace=text(call, "namespace"))
+    return ask
 
 
 def _provider_call(block: Json) -> ToolRequest:
     """OpenTelemetry's conventions leave the form of `server_tool_call` to each provider."""
     if body := obj(block, "server_tool_call"):
         rest = {key: value for key, value in body.items() if key not in ("type", "status")}
-        arguments = _first_of(body, *_ARGUMENT_FIELDS, "action") or rest
+        arguments = _first_of(body, (*_ARGUMENT_FIELDS, "action")) or rest
         block = {"name": body.get("type")} | block | {"arguments": arguments}
     failed = bool(body.get("error")) or body.get("status") == "failed"
     return replace(_call(block), by_provider=True, is_error=failed)
@@ -209,11 +215,11 @@ def _result(given: Json, *keys: str) -> Json:
     # Anthropic's API takes a result with no content as an empty one.
     if given.keys().isdisjoint((*keys, "tool_use_id")):
         raise AbsentContent("a tool's result has no content")
-    value = _whole(_first_of(given, *keys))
-    blocks = objs(value)
-    if isinstance(value, list) and blocks and all(b.keys() == {"type", "content"} for b in blocks):
+    value = _whole(_first_of(given, keys))
+    blocks = objs(value) if isinstance(value, list) else []
+    if blocks and all(b.keys() == {"type", "content"} for b in blocks):
         value = [{"type": block["type"], "text": block["content"]} for block in blocks]
-    id = _first_of(given, "tool_call_id", "tool_use_id", "toolUseId", "id")
+    id = _first_of(given, ("tool_call_id", "tool_use_id", "toolUseId", "id"))
     result = {"role": "tool", "tool_call_id": id, "name": given.get("name"), "content": value}
     if given.get("is_error") in (True, "true") or given.get("status") == "error":
         result["is_error"] = True
@@ -224,9 +230,11 @@ def _kind(block: Json) -> str:
     """Gemini's and Bedrock's blocks have no type, and are known by their field."""
     if block.get("thought") is True:
         return "reasoning"
+    if (kind := block.get("type")) and isinstance(kind, str):
+        return kind
     if "type" not in block and "text" in block:
         return "text"
-    return text(block, "type") or next(iter(block), "")
+    return next(iter(block), "")
 
 
 def media_in(message: Json) -> list[Json]:
@@ -238,7 +246,7 @@ def media_in(message: Json) -> list[Json]:
 
 
 def _read_text(block: Json, read: LoggedMessage) -> None:
-    said = _whole(_first_of(block, *_TEXT_FIELDS))
+    said = _whole(_first_of(block, _TEXT_FIELDS))
     if said is None:
         raise AbsentContent("a text has no content")
     if not isinstance(said, str):
@@ -248,7 +256,8 @@ def _read_text(block: Json, read: LoggedMessage) -> None:
     else:
         read.texts.append(said)
     read.refused = read.refused or block.get("type") == "refusal"
-    read.unread_field = read.unread_field or _unread_field(block)
+    if not (read.unread_field or _TEXT_BLOCK.issuperset(block)):
+        read.unread_field = _unread_field(block)
 
 
 def _read_block(block: Json, read: LoggedMessage) -> None:
@@ -261,7 +270,7 @@ def _read_block(block: Json, read: LoggedMessage) -> None:
         read.asks.append(_call(block))
     elif kind.endswith(("_tool_use", "server_tool_call")):
         read.asks.append(_provider_call(block))
-    elif kind in (*_RESULTS, "toolResult") and not (is_reply and block.get("builtin")):
+    elif kind in _RESULTS and not (is_reply and block.get("builtin")):
         given = obj(block, "toolResult") or block
         read.results.append(_result(given, "response", "result", "content"))
     elif read.role == "user" and _MEDIA_BLOCK.fullmatch(kind):
@@ -274,8 +283,6 @@ def _read_block(block: Json, read: LoggedMessage) -> None:
 
 def _listed_calls(message: Json) -> list[ToolRequest]:
     """The tool calls that are in fields of the message, and not among its blocks."""
-    if not any(map(message.get, _CALL_FIELDS)):
-        return []
     listed, calls = message.get("tool_calls"), objs(message, "tool_calls")
     is_all = not listed or calls in (listed, [listed])
     if not is_all or message.get("toolCalls"):
@@ -291,23 +298,23 @@ def read_message(message: Any) -> LoggedMessage:
     """Read a message of OpenAI, Anthropic or OpenTelemetry. Raises UnreadableMessage."""
     if not isinstance(message, dict):
         raise UnreadableMessage("it is not an object")
-    if not (role := _ROLES.get(text(message, "role").lower())):
+    if not (role := _ROLES.get(text(message.get("role")).lower())):
         given = compact(message.get("role"))[:40]
         raise UnreadableMessage(f"its role is {given}, and not one of {', '.join(_ROLES)}")
-    read, blocks = LoggedMessage(role), list(_blocks(message))
-    if role == "tool" and not any(_kind(block) in (*_RESULTS, "toolResult") for block in blocks):
+    read, blocks = LoggedMessage(role), _blocks(message)
+    if role == "tool" and _RESULTS.isdisjoint(map(_kind, blocks)):
         read.results.append(_result(message, "parts", "content"))
         return read
     for block in blocks:
         _read_block(block, read)
-    # Some list each call both among the blocks and by itself.
-    among_blocks = list(read.asks)
-    for ask in _listed_calls(message):
-        same = [n for n, one in enumerate(among_blocks) if (one.id, one.name) == (ask.id, ask.name)]
-        if same:
-            del among_blocks[same[0]]
-        else:
-            read.asks.append(ask)
+    if not _CALL_FIELDS.isdisjoint(message) and any(map(message.get, _CALL_FIELDS)):
+        # Some list each call both among the blocks and by itself.
+        among_blocks = [(ask.id, ask.name) for ask in read.asks]
+        for ask in _listed_calls(message):
+            if (ask.id, ask.name) in among_blocks:
+                among_blocks.remove((ask.id, ask.name))
+            else:
+                read.asks.append(ask)
     if message.get("phase") == "commentary":
         read.texts, read.commentary = [], read.commentary + read.texts
     read.is_blank = not (blocks or read.asks or message.get("content") == [])

@@ -30,22 +30,24 @@ def reply_of(
 
     Of several texts, the answer is the last, or the first if they are choices.
     """
-    if field := next((one.unread_field for one in messages if one.unread_field), None):
-        raise UnreadableMessage(f'a reply has the unknown field "{field[:40]}"')
-    is_empty = usage and usage.output_tokens <= TOKENS_OF_EMPTY_REPLY
-    if all(message.is_blank for message in messages) and not is_empty:
+    texts: list[str] = []
+    commentary: list[str] = []
+    asks: list[ToolRequest] = []
+    is_blank, refused = True, False
+    for message in messages:
+        if field := message.unread_field:
+            raise UnreadableMessage(f'a reply has the unknown field "{field[:40]}"')
+        if said := "".join(message.texts):
+            texts.append(said)
+        commentary += filter(None, message.commentary)
+        asks += message.asks
+        is_blank, refused = is_blank and message.is_blank, refused or message.refused
+    if is_blank and not (usage and usage.output_tokens <= TOKENS_OF_EMPTY_REPLY):
         raise AbsentContent("a reply has no content")
-    texts = [said for message in messages if (said := "".join(message.texts))]
-    commentary = [said for message in messages for said in message.commentary if said]
     if not texts:
         texts, commentary = ["".join(commentary)], []
     answer = texts.pop(0 if are_choices else -1)
-    return Reply(
-        answer,
-        tuple(ask for message in messages for ask in message.asks),
-        refused=any(message.refused for message in messages),
-        commentary="\n\n".join(commentary + texts),
-    )
+    return Reply(answer, tuple(asks), refused=refused, commentary="\n\n".join(commentary + texts))
 
 
 def _camel_case(value: Any) -> Any:
@@ -82,7 +84,9 @@ def provider_reply(answer: Json) -> Reply | None:
         raise UnreadableMessage(problem)
     if reply is None or reply.content_missing or reply.pending:
         return None
-    return replace(reply, asks=tuple(map(_without_unset, reply.asks)))
+    if (asks := tuple(map(_without_unset, reply.asks))) != reply.asks:
+        return replace(reply, asks=asks)
+    return reply
 
 
 def said_in(reply: Reply) -> str:
@@ -145,7 +149,7 @@ def combined(ours: Reply | None, theirs: Reply | None) -> Reply | None:
 
 def fuller_usage(ours: Usage | None, theirs: Usage | None) -> Usage | None:
     """The first count of a call's tokens, with the cache's share if only the second has that."""
-    if ours is None or theirs is None or ours.input_tokens != theirs.input_tokens:
+    if ours is None or theirs is None or ours == theirs or ours.input_tokens != theirs.input_tokens:
         return ours or theirs
     return Usage(
         ours.input_tokens,

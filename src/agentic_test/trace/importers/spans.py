@@ -7,7 +7,7 @@ whole answer. A span may use several of these, and none need be complete, so we 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from agentic_test.dialects.conversation import Reply, Usage
@@ -21,8 +21,9 @@ from agentic_test.trace.importers.messages import (
     chat_tools,
     read_message,
 )
+from agentic_test.trace.importers.numbered import Lists, lists_in, unflattened
 from agentic_test.trace.importers.replies import combined, fuller_usage, provider_reply, reply_of
-from agentic_test.wire.jsontext import NOT_JSON, parse
+from agentic_test.wire.jsontext import NOT_JSON, encode, parse
 
 _GENERATIONS = ("chat", "text_completion", "completion", "generate_content")
 _MESSAGE_EVENTS = {
@@ -68,9 +69,12 @@ _SHOW_PROVIDER_TOOLS = (
         for name in ("openai", "openai_agents", "anthropic", "langchain")
     ),
 )
-_JSON_BLOCKS = re.compile(r'"type": ?"(\w*text|tool_use|tool_result|image\w*|thinking)"')
-# Gives one copy of a call's messages. It is empty if the span has no such copy.
-_Copy = Callable[[], list[Any]]
+# One copy of a reply: a function that gives its messages, and whether those are choices.
+# Otherwise they are the items of one reply.
+_Copy = tuple[Callable[[], list[Any]], bool]
+# The messages that the requests of one trace have sent so far, by their form in the export. Each
+# request repeats those of the one before it.
+History = dict[tuple[bool, bytes], tuple[LoggedMessage, list[Json]]]
 
 
 def is_generation(span: Span) -> bool:
@@ -88,7 +92,10 @@ def is_generation(span: Span) -> bool:
 
 def first_text(attributes: Json, *names: str) -> str:
     """The first of these attributes that holds a text."""
-    return next(filter(None, (text(attributes, name) for name in names)), "")
+    for name in names:
+        if (value := attributes.get(name)) and isinstance(value, str):
+            return value
+    return ""
 
 
 def parsed(value: Any) -> Any:
@@ -106,59 +113,20 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _under(attributes: Json, prefix: str) -> Json:
-    return {key.removeprefix(prefix): value for key, value in attributes.items()}
-
-
-def _numbered(attributes: Json, prefix: str) -> list[Json]:
-    """The items of a list that was flattened into keys such as `prefix.0.name`."""
-    items: dict[int, Json] = {}
-    for key, value in attributes.items():
-        if key.startswith(prefix):
-            number, _, rest = key[len(prefix) :].partition(".")
-            if number.isdecimal() and len(number) < 9:
-                items.setdefault(int(number), {})[rest] = value
-    return [items[number] for number in sorted(items)]
-
-
-def _flat_call(call: Json) -> Json:
-    return _under(_under(call, "tool_call."), "function.")
-
-
-def _flat_message(item: Json, role: str) -> Json:
-    """A message in numbered attributes, of either convention."""
-    item = _under(item, "message.")
-    nested = ("contents.", "tool_calls.", "function_call")
-    message = {"role": role} | {k: v for k, v in item.items() if not k.startswith(nested)}
-    calls = list(map(_flat_call, _numbered(item, "tool_calls.")))
-    legacy = {k[14:].removesuffix("_json"): v for k, v in item.items() if k.startswith(nested[2])}
-    blocks = [_flat_call(_under(b, "message_content.")) for b in _numbered(item, "contents.")]
-    # A call may be listed among the contents too, and there it may be no more than its type.
-    blocks = [b for b in blocks if not (calls and b == {"type": "tool_use"})]
-    content = text(message, "content")
-    if message["role"] == "tool":  # An empty result has no attribute.
-        message.setdefault("content", "".join(text(block, "text") for block in blocks))
-    elif blocks:
-        message["parts"] = blocks
-        if content and content in "".join(text(block, "text") for block in blocks):
-            del message["content"]
-    is_json = content.startswith("[{") and _JSON_BLOCKS.search(content)
-    if is_json and not blocks and objs(parse(content)):
-        message["content"] = parse(content)
-    return message | {"tool_calls": calls, "function_call": legacy}
-
-
-def _flat_messages(attributes: Json, prefix: str, role: str) -> list[Any]:
-    if not (items := _numbered(attributes, prefix)):
-        return []
+def _uncut(attributes: Json, items: list[Json]) -> list[Json]:
+    """The items of a numbered list of messages. Raises AbsentContent if one was cut."""
     # A limit cuts each value at the same length, and leaves no mark but JSON that is broken.
-    for name in ("input", "output"):
-        value = text(attributes, f"{name}.value")
-        is_json = attributes.get(f"{name}.mime_type") == "application/json"
-        lengths = (len(one) for item in items for one in item.values() if isinstance(one, str))
-        if is_json and len(value) in lengths and parse(value) is NOT_JSON:
-            raise AbsentContent("a limit on attributes has cut its messages")
-    return [_flat_message(item, role) for item in items]
+    lengths = {len(one) for item in items for one in item.values() if isinstance(one, str)}
+    for name, kind in (("input.value", "input.mime_type"), ("output.value", "output.mime_type")):
+        if attributes.get(kind) == "application/json":
+            value = text(attributes.get(name))
+            if len(value) in lengths and parse(value) is NOT_JSON:
+                raise AbsentContent("a limit on attributes has cut its messages")
+    return items
+
+
+def _flat_replies(attributes: Json, items: list[Json]) -> list[Any]:
+    return [unflattened(item, "assistant") for item in _uncut(attributes, items)]
 
 
 def _event_message(event: Event, has_json_content: bool) -> Json:
@@ -200,62 +168,93 @@ def _framework_messages(answer: Json) -> list[Any]:
     return messages
 
 
-def _sent(attributes: Json, events: Sequence[Event]) -> list[Json] | None:
-    """The first copy of the request's messages. Raises UnreadableMessage."""
-    copies: list[_Copy] = [
-        partial(_json_messages, attributes, "gen_ai.input.messages"),
-        partial(_json_messages, attributes, "gen_ai.prompt"),
-        partial(_flat_messages, attributes, "llm.input_messages.", "user"),
-        partial(_flat_messages, attributes, "gen_ai.prompt.", "user"),
-        partial(_event_messages, attributes, events, *_MESSAGE_EVENTS),
-    ]
-    if not (given := next(filter(None, (copy() for copy in copies)), None)):
+def _given(attributes: Json, lists: Lists, events: Sequence[Event]) -> tuple[list[Any], bool]:
+    """The first copy of the request's messages, and whether they are flat."""
+    for name in ("gen_ai.input.messages", "gen_ai.prompt"):
+        if given := _json_messages(attributes, name):
+            return given, False
+    if items := lists.get("llm.input_messages") or lists.get("gen_ai.prompt"):
+        return _uncut(attributes, items), True
+    return _event_messages(attributes, events, *_MESSAGE_EVENTS), False
+
+
+def _sent(
+    attributes: Json, lists: Lists, events: Sequence[Event], history: History
+) -> list[Json] | None:
+    """The request's messages. Raises UnreadableMessage."""
+    given, are_flat = _given(attributes, lists, events)
+    if not given:
         return None
+    sent: list[Json] = []
     system = attributes.get("gen_ai.system_instructions")
     if system and text(given[0], "role") != "system":
         parts = parsed(system)
-        given = [{"role": "system", "parts": parts if isinstance(parts, list) else system}, *given]
-    messages = list(map(read_message, given))
-    prompts = [message for message in messages if message.role == "user"]
-    if prompts and all(message.is_blank for message in prompts):
+        prompt = {"role": "system", "parts": parts if isinstance(parts, list) else system}
+        sent += read_message(prompt).as_history()
+    blanks = []
+    for one in given:
+        if (key := (are_flat, encode(one))) not in history:
+            message = read_message(unflattened(one, "user") if are_flat else one)
+            history[key] = message, message.as_history()
+        message, written = history[key]
+        # What we learn of a result later is noted in it, and is about one request.
+        sent += map(dict.copy, written) if message.results else written
+        if message.role == "user":
+            blanks.append(message.is_blank)
+    if blanks and all(blanks):
         raise AbsentContent("a message has no content")
-    return [one for message in messages for one in message.as_history()]
+    return sent
 
 
 def _without_thoughts(copies: Sequence[list[LoggedMessage]]) -> None:
     """Remove the reasoning that one copy marks from the copies that give it as text."""
     thoughts = {thought for copy in copies for message in copy for thought in message.thoughts}
+    if not thoughts:
+        return
     for message in (message for copy in copies for message in copy if not message.thoughts):
         *before, last = message.texts or [""]
         message.texts = [*(said for said in before if said not in thoughts), last]
 
 
-def _read_reply(call: LoggedCall, span: Span, attributes: Json, events: Sequence[Event]) -> None:
-    """Give the call all that the span's copies of its reply hold."""
-    shown = text(attributes, "output.value")
-    # That is the SDK's value, unless it only repeats JSON that the model wrote.
-    is_repeated = any(v == shown for k, v in attributes.items() if k.startswith("llm.output_m"))
-    answer = {} if is_repeated else obj(parse(shown))
-    holders = [span.attributes, *(event.fields for event in events)]
+def _copies(
+    span: Span, attributes: Json, lists: Lists, events: Sequence[Event], answer: Json
+) -> Iterator[_Copy]:
+    """The copies of its reply that a span has, apart from a provider's own answer."""
     choices = attributes.get("gen_ai.request.choice.count")
-    has_choices = str(choices or 1) != "1" or len(objs(answer, "choices")) > 1
-    # Each copy, and whether its messages are choices. Otherwise they are the items of one reply.
-    copies: list[tuple[_Copy, bool]] = [
-        (partial(_framework_messages, answer), True),
-        (partial(_flat_messages, attributes, "llm.output_messages.", "assistant"), has_choices),
-        *((partial(_json_messages, h, "gen_ai.output.messages"), has_choices) for h in holders),
-        *((partial(_json_messages, h, "gen_ai.completion"), True) for h in holders),
-        (partial(_flat_messages, attributes, "gen_ai.completion.", "assistant"), True),
-        (partial(_event_messages, attributes, events, "gen_ai.choice"), True),
-    ]
+    has_choices = str(choices or 1) != "1" or len(objs(answer.get("choices"))) > 1
+    if "tool_calls" in answer or "generations" in answer:
+        yield partial(_framework_messages, answer), True
+    if items := lists.get("llm.output_messages"):
+        yield partial(_flat_replies, attributes, items), has_choices
+    holders = [span.attributes, *[event.fields for event in events]]
+    for name, are_choices in (("gen_ai.output.messages", has_choices), ("gen_ai.completion", True)):
+        for holder in holders:
+            if name in holder:
+                yield partial(_json_messages, holder, name), are_choices
+    if items := lists.get("gen_ai.completion"):
+        yield partial(_flat_replies, attributes, items), True
+    if events:
+        yield partial(_event_messages, attributes, events, "gen_ai.choice"), True
+
+
+def _read_reply(
+    call: LoggedCall, span: Span, attributes: Json, lists: Lists, events: Sequence[Event]
+) -> None:
+    """Give the call all that the span's copies of its reply hold."""
+    answer: Json = {}
+    shown = text(attributes.get("output.value"))
+    # That is the SDK's value, unless it only repeats JSON that the model wrote.
+    holders = (key for key, value in attributes.items() if value == shown)
+    if shown and not any(key.startswith("llm.output_m") for key in holders):
+        answer = obj(parse(shown))
     read: list[tuple[list[LoggedMessage], bool]] = []
     reading = call.reading(f"the span {span.id}")
-    with reading:
-        if answer:
+    if answer:
+        with reading:
             call.received = provider_reply(answer)
     if call.received:
         call.usage = fuller_usage(call.usage, call.received.usage)
-    for copy, are_choices in copies:
+    for copy, are_choices in _copies(span, attributes, lists, events, answer):
         with reading:
             if given := copy():
                 read.append((list(map(read_message, given)), are_choices))
@@ -265,33 +264,36 @@ def _read_reply(call: LoggedCall, span: Span, attributes: Json, events: Sequence
             reply = reply_of(messages, call.usage, are_choices=are_choices)
             call.received = combined(call.received, reply)
     shown = shown.removeprefix("assistant: ")
-    if call.received and call.received.text and not shown.startswith(("{", "[", "__REDACTED__")):
+    is_text = shown and not shown.startswith(("{", "[", "__REDACTED__"))
+    if is_text and call.received and call.received.text:
         call.received = combined(call.received, Reply(shown))
 
 
-def _tools(attributes: Json) -> list[Json]:
-    functions = _numbered(attributes, "llm.request.functions.")
+def _tools(attributes: Json, lists: Lists) -> list[Json]:
+    functions = lists.get("llm.request.functions", ())
     return chat_tools(
         parsed(attributes.get("gen_ai.tool.definitions"))
-        or [parsed(tool.get("tool.json_schema")) for tool in _numbered(attributes, "llm.tools.")]
+        or [parsed(tool.get("tool.json_schema")) for tool in lists.get("llm.tools", ())]
         or [tool | {"parameters": obj(parsed(tool.get("parameters")))} for tool in functions]
     )
 
 
-def _token_counts(attributes: Json) -> Iterator[tuple[str, int]]:
-    """The kind and the number of each count of tokens."""
-    for key, value in attributes.items():
-        if key.startswith(_TOKEN_PREFIXES):
-            digits, name = str(value).removesuffix(".0"), key.split(".", 2)[2]
-            if digits.isdecimal() and len(digits) < 16:
-                if found := _TOKENS.fullmatch(name):
-                    yield str(found.lastgroup), int(digits)
-                elif "token" in name:
-                    yield "unknown", int(digits)
+@lru_cache(maxsize=8192)
+def _kind_of_tokens(key: str) -> str | None:
+    """The kind of tokens that an attribute counts, if it does."""
+    if not key.startswith(_TOKEN_PREFIXES):
+        return None
+    if found := _TOKENS.fullmatch(name := key.split(".", 2)[2]):
+        return found.lastgroup
+    return "unknown" if "token" in name else None
 
 
 def _usage(attributes: Json) -> Usage | None:
-    counts = dict(sorted(_token_counts(attributes)))  # The largest of each kind stays.
+    counts: dict[str | None, int] = {}
+    for key in filter(_kind_of_tokens, attributes):
+        kind, digits = _kind_of_tokens(key), str(attributes[key]).removesuffix(".0")
+        if digits.isdecimal() and len(digits) < 16:
+            counts[kind] = max(int(digits), counts.get(kind, 0))
     if not {"sent", "received"} <= counts.keys():
         return None
     sent, received, total = counts["sent"], counts["received"], counts.get("total", 0)
@@ -322,11 +324,13 @@ def _url(attributes: Json) -> str:
 
 def _note_failed_results(call: LoggedCall, attributes: Json) -> None:
     """Conventions have no flag for a failed result, but the provider's own request has."""
-    request, failed = text(attributes, "input.value"), []
+    request, failed = text(attributes.get("input.value")), []
     if '"is_error"' in request:
         blocks = (b for one in objs(parse(request), "messages") for b in objs(one, "content"))
         failed = [block.get("tool_use_id") for block in blocks if block.get("is_error") is True]
     is_gemini = "gemini" in call.model
+    if not (failed or is_gemini):
+        return
     for result in (message for message in call.sent or () if message["role"] == "tool"):
         if result["tool_call_id"] in failed or (
             is_gemini and at(parsed(result["content"]), "error")
@@ -336,8 +340,7 @@ def _note_failed_results(call: LoggedCall, attributes: Json) -> None:
 
 def _unwatched_tool(call: LoggedCall, span: Span) -> str | None:
     """A tool that the provider was allowed to run, if the span may leave out its calls."""
-    has_shown_one = any(ask.by_provider for ask in call.asks)
-    if has_shown_one or span.scope.endswith(_SHOW_PROVIDER_TOOLS):
+    if span.scope.endswith(_SHOW_PROVIDER_TOOLS) or any(ask.by_provider for ask in call.asks):
         return None
     for tool in (obj(one, "function") for one in call.tools):
         if (
@@ -350,14 +353,15 @@ def _unwatched_tool(call: LoggedCall, span: Span) -> str | None:
     return None
 
 
-def read_call(span: Span, events: Sequence[Event]) -> LoggedCall:
-    """The model call that a span reports."""
+def read_call(span: Span, events: Sequence[Event], history: History | None = None) -> LoggedCall:
+    """The model call that a span reports. The spans of one trace may share a `history`."""
     attributes = span.attributes
     for event in events:
         if event.name.startswith(("gen_ai.content.", "gen_ai.client.inference")):
             attributes = event.fields | attributes
+    lists = lists_in(attributes)
     given = attributes.get("gen_ai.response.finish_reasons") or attributes.get("llm.finish_reason")
-    if str(given).startswith('["'):
+    if isinstance(given, str) and given.startswith('["'):
         given = parsed(given)
     reasons = [reason for reason in _listed(given) if isinstance(reason, str) and reason]
     tiers = ("openai.response.service_tier", "gen_ai.openai.response.service_tier")
@@ -365,7 +369,7 @@ def read_call(span: Span, events: Sequence[Event]) -> LoggedCall:
         model=first_text(
             attributes, "gen_ai.response.model", "llm.model_name", "gen_ai.request.model"
         ),
-        tools=_tools(attributes),
+        tools=_tools(attributes, lists),
         usage=_usage(attributes),
         finish_reason=next(iter(reasons), None),
         reply_id=text(attributes, "gen_ai.response.id"),
@@ -375,9 +379,9 @@ def read_call(span: Span, events: Sequence[Event]) -> LoggedCall:
     if span.failed:
         call.error = f"an error ({text(attributes, 'error.type') or 'see its span'})"
     with call.reading(f"the span {span.id}"):
-        call.sent = _sent(attributes, events)
+        call.sent = _sent(attributes, lists, events, {} if history is None else history)
     _note_failed_results(call, attributes)
-    _read_reply(call, span, attributes, events)
+    _read_reply(call, span, attributes, lists, events)
     if call.received:
         call.reply_id = call.reply_id or call.received.id
         if call.sent:  # One whole copy is enough.

@@ -52,12 +52,14 @@ def read_tool_run(span: Span) -> ToolRun | None:
 
 
 def _last_round(sent: Sequence[Json]) -> tuple[list[ToolRequest], list[Json]]:
-    """The calls of the model's last turn in a history, and the results after it."""
+    """The results after the model's last turn in a history, and the calls that they answer."""
     asks: list[ToolRequest] = []
     results: list[Json] = []
     in_turn = False
     for message in reversed(sent):
         if message["role"] == "assistant":
+            if not results:
+                break
             in_turn = True
             asks[:0] = (ask for ask in read_tool_requests(message) if not ask.by_provider)
         elif in_turn:
@@ -127,7 +129,7 @@ def account_for_tools(calls: Sequence[tuple[int, LoggedCall]], runs: Sequence[To
     failures = [run for run in runs if run.failed]
     for start, call in calls:
         asks, results = _last_round(call.sent or [])
-        pairs = _pairs(asks, results, rounds)
+        pairs = _pairs(asks, results, rounds) if results else []
         for run in list(failures):
             if run.start <= start and (failed := _results_of(run, pairs)):
                 failures.remove(run)
@@ -141,6 +143,8 @@ def account_for_tools(calls: Sequence[tuple[int, LoggedCall]], runs: Sequence[To
         if own := [ask for ask in call.asks if not ask.by_provider]:
             rounds.append(own)
         asked |= {key for ask in call.asks for key in (ask.id, _short(ask.name))}
+    if not runs:
+        return
     offered = {_short(text(tool, "function", "name")) for _, call in calls for tool in call.tools}
     for run in runs:
         # The application may run a tool of its own, which no model knows.
