@@ -77,10 +77,7 @@ def registries(monkeypatch):
     monkeypatch.setattr(providers, "_table", providers.known_providers())
     monkeypatch.setattr(routing, "_from_plugins", {})
     monkeypatch.setattr(reporters, "_reporters", {})
-    before = set(routing.DIALECTS)
     yield
-    for name in routing.DIALECTS.keys() - before:
-        del routing.DIALECTS[name]
     routing._routes_by_url.cache_clear()
 
 

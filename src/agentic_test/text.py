@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 
 # Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
 _UNPRINTABLE = re.compile(
@@ -78,6 +77,8 @@ def words_of(text: str) -> list[str]:
 
 def word_edits(old: str, new: str) -> list[tuple[str, str]]:
     """The words that were removed and added at each place where two texts differ."""
+    from difflib import SequenceMatcher
+
     was, now = words_of(old), words_of(new)
     return [
         ("".join(was[i1:i2]).strip(), "".join(now[j1:j2]).strip())

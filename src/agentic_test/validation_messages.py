@@ -1,12 +1,13 @@
 """Turn pydantic's errors about a user's file into plain sentences."""
 
-import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or lists them. It starts with a space."""
+    import difflib
+
     names = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower(), names, 1):
         return f' Did you mean "{names[close[0]]}"?'

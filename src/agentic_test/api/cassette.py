@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing
 from pathlib import Path
-from typing import Any, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from agentic_test.cassette.lookup import Source
 from agentic_test.cassette.options import Arguments, resolve_options
@@ -15,23 +15,30 @@ from agentic_test.cassette.stored_verdicts import failures_in
 from agentic_test.cassette.supervision import Runner
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import parse_mode
-from agentic_test.trace.model import Trace
+
+if TYPE_CHECKING:
+    from agentic_test.trace.model import Trace
 
 StrPath = str | os.PathLike[str]
 
 
 class Cassette:
-    """An open cassette, as `use_cassette`, `cassette_of` and the pytest fixture give it to you.
-
-    `trace` holds the model calls of this run, redacted in the same way as the file.
-    """
+    """An open cassette, as `use_cassette`, `cassette_of` and the pytest fixture give it to you."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.path: Path = recorder.path
         self.mode: CassetteMode = recorder.mode
-        self.trace = Trace(recorder.observed_calls, recorder.tool_log)
-        self.trace._redact = lambda value: recorder.redactor().data(value)  # noqa: SLF001
+
+    @functools.cached_property
+    def trace(self) -> "Trace":
+        """The model calls of this run, redacted in the same way as the file."""
+        from agentic_test.trace.model import Trace
+
+        recorder = self._recorder
+        trace = Trace(recorder.observed_calls, recorder.tool_log)
+        trace._redact = lambda value: recorder.redactor().data(value)  # noqa: SLF001
+        return trace
 
     @property
     def closed(self) -> bool:

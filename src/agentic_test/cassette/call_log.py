@@ -23,7 +23,6 @@ from agentic_test.dialects.failures import outage, response_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.project.run_stats import CassetteStats, first_difference
 from agentic_test.redaction.lazy import LazyRedactor
-from agentic_test.trace.cost import provider_at
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.collector import CallProgress, ResponseCollector
@@ -119,6 +118,8 @@ class CallRecord:
             if response and (failure := outage(response, is_service_call=request.is_service_call)):
                 return Lost(failure)
             if response and self.url and not request.is_service_call:
+                from agentic_test.trace.cost import provider_at
+
                 served_by = provider_at(self.url)
                 return HttpExchange(request, response, self.purpose, served_by=served_by)
             if response:

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from agentic_test.dialects.base import Route
+from agentic_test.dialects.built_in import BUILT_IN_DIALECTS, BY_BODY_DIALECTS
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.failures import closing_errors
 from agentic_test.dialects.json_access import Json, count, obj, text
 from agentic_test.dialects.providers import known_providers
-from agentic_test.dialects.routing import BUILT_IN_DIALECTS, BY_BODY_DIALECTS, UNREAD
+from agentic_test.dialects.routing import UNREAD
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.dialects.texts import is_result, lacks_output, unread_text
 from agentic_test.errors import DialectError

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast, get_args
 
 from agentic_test.dialects.base import Dialect
+from agentic_test.dialects.built_in import BUILT_IN_DIALECTS
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, ToolResult, Usage
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import (
@@ -19,7 +20,7 @@ from agentic_test.dialects.providers import (
     add_provider,
     known_providers,
 )
-from agentic_test.dialects.routing import BUILT_IN_DIALECTS, DIALECTS, add_dialect
+from agentic_test.dialects.routing import DIALECTS, add_dialect
 from agentic_test.errors import DialectError
 from agentic_test.tracebacks import error_location
 from agentic_test.validation_messages import did_you_mean
@@ -40,7 +41,7 @@ def register_dialect(dialect: Dialect | type[Dialect], *providers: Provider) -> 
         dialect = dialect()
     if not isinstance(dialect, Dialect):
         raise TypeError(f"register_dialect takes a Dialect first, not {dialect!r}.")
-    is_new = type(dialect) not in map(type, BUILT_IN_DIALECTS)
+    is_new = _class_name(dialect) not in map(_class_name, BUILT_IN_DIALECTS)
     if is_new:
         _check_dialect(dialect)
     for provider in providers:

@@ -1,25 +1,14 @@
 """Tell a model call from other traffic, and find its dialect."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 from urllib.parse import unquote
 
-from agentic_test.dialects.anthropic.messages import Anthropic
 from agentic_test.dialects.base import Dialect, Route
-from agentic_test.dialects.bedrock.converse import BedrockConverse
-from agentic_test.dialects.bedrock.invoke import BedrockInvoke
-from agentic_test.dialects.cohere.chat import Cohere
-from agentic_test.dialects.google.gemini import Gemini
-from agentic_test.dialects.google.interactions import GeminiInteractions
-from agentic_test.dialects.google.live import GeminiLive
+from agentic_test.dialects.built_in import BUILT_IN_DIALECTS, BY_BODY_DIALECTS, SOCKET_DIALECTS
 from agentic_test.dialects.json_access import Json
-from agentic_test.dialects.ollama.chat import Ollama
-from agentic_test.dialects.openai.chat import OpenAIChat
-from agentic_test.dialects.openai.other import OpenAIOther
-from agentic_test.dialects.openai.realtime import OpenAIRealtime, ResponsesSocket
-from agentic_test.dialects.openai.responses import OpenAIResponses
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.wire import websocket
@@ -27,29 +16,6 @@ from agentic_test.wire.bodies import DigestBody, RequestBody
 from agentic_test.wire.callers import is_in, sending_module
 from agentic_test.wire.messages import SOCKET_METHOD, Request
 
-# The first one whose URL pattern matches is used.
-BUILT_IN_DIALECTS = (
-    OpenAIChat(),
-    OpenAIResponses(),
-    Anthropic(),
-    Gemini(),
-    BedrockConverse(),
-    BedrockInvoke(),
-    Cohere(),
-    Ollama(),
-    OpenAIOther(),
-)
-# For a URL that no dialect knows, the first one that recognises the body is used.
-BY_BODY_DIALECTS = (
-    GeminiInteractions(),
-    BedrockConverse(),
-    Anthropic(),
-    OpenAIChat(),
-    OpenAIResponses(),
-    Gemini(),
-    OpenAIOther(),
-)
-SOCKET_DIALECTS = (OpenAIRealtime(), GeminiLive())
 # A body of another type is an upload. One of these may be JSON under a careless label.
 _MAYBE_JSON = ("", "application/octet-stream", "application/x-www-form-urlencoded", "text/plain")
 _MAX_UNLABELLED_SIZE = 2**24
@@ -62,9 +28,29 @@ class _Unread(Dialect):
 
 
 UNREAD: Dialect = _Unread()
-# Every dialect, by the name that cassettes store.
-DIALECTS = {dialect.name: dialect for dialect in (*BUILT_IN_DIALECTS, *SOCKET_DIALECTS, UNREAD)}
 _from_plugins: dict[str, Dialect] = {}
+_LISTED_IN = {name: some for some in (BUILT_IN_DIALECTS, SOCKET_DIALECTS) for name in some.names}
+
+
+class _ByName(Mapping[str, Dialect]):
+    """Every dialect, by the name that cassettes store. Asking for the names imports none."""
+
+    def __getitem__(self, name: str) -> Dialect:
+        if name == UNREAD.name:
+            return UNREAD
+        return _from_plugins.get(name) or _LISTED_IN[name].named(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in _LISTED_IN or name == UNREAD.name or name in _from_plugins
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys((*_LISTED_IN, UNREAD.name, *_from_plugins)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+DIALECTS: Mapping[str, Dialect] = _ByName()
 
 # True while the proxy forwards a request. The proxy forwards only to providers.
 proxied = ContextVar("agentic_test_proxied", default=False)
@@ -72,7 +58,7 @@ proxied = ContextVar("agentic_test_proxied", default=False)
 
 def add_dialect(dialect: Dialect) -> None:
     """Add a dialect, in place of any that has its name. `register_dialect` checks it first."""
-    DIALECTS[dialect.name] = _from_plugins[dialect.name] = dialect
+    _from_plugins[dialect.name] = dialect
     _routes_by_url.cache_clear()
 
 
@@ -98,7 +84,7 @@ def _matching(dialects: Iterable[Dialect], path: str) -> Iterator[Route]:
 def _routes_by_url(method: str, path: str) -> tuple[Route, ...]:
     """The routes whose URL pattern matches: any from plugins, then the first built-in one."""
     if method == SOCKET_METHOD:
-        return tuple(_matching((*SOCKET_DIALECTS, DIALECTS[OpenAIResponses.name]), path))
+        return tuple(_matching((*SOCKET_DIALECTS, DIALECTS["openai-responses"]), path))
     if method != "POST":
         return ()
     from_plugins = _matching(tuple(_from_plugins.values()), path)
@@ -200,6 +186,8 @@ def _socket_protocol(handshake: Request) -> websocket.SocketProtocol | None:
         return None
     if isinstance(dialect := routes[0].dialect, SocketDialect):
         return dialect
+    from agentic_test.dialects.openai.realtime import ResponsesSocket
+
     return ResponsesSocket()
 
 

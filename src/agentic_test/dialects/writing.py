@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_core import from_json
-
 from agentic_test.dialects.conversation import Reply, ToolRequest
 from agentic_test.dialects.json_access import Json, obj, objs, text
 
@@ -40,6 +38,8 @@ def parsed_arguments(ask: ToolRequest, reply: Reply) -> Any:
     """The arguments for a provider that parses them. If they were cut off, what came before."""
     if isinstance(ask.arguments, dict) or not is_cut(reply):
         return ask.arguments
+    from pydantic_core import from_json
+
     try:
         return obj(from_json(ask.arguments.encode(errors="replace"), allow_partial=True))
     except ValueError:

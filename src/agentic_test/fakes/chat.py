@@ -13,12 +13,13 @@ from typing import Any, Self
 from agentic_test.cassette.traffic import PLACEHOLDER_LOGIN
 from agentic_test.dialects import damage, rejections
 from agentic_test.dialects.base import Route
+from agentic_test.dialects.built_in import BUILT_IN_DIALECTS
 from agentic_test.dialects.conversation import Message, Reply, ToolRequest, Usage
 from agentic_test.dialects.damage import Fault
 from agentic_test.dialects.handler import ModelCallHandler, describe_call, refuse_late
 from agentic_test.dialects.json_access import Json, first, text
 from agentic_test.dialects.placeholders import placeholders_for_block
-from agentic_test.dialects.routing import BUILT_IN_DIALECTS, is_login, route_of
+from agentic_test.dialects.routing import is_login, route_of
 from agentic_test.errors import DialectError, FakeError
 from agentic_test.project.settings import find_project
 from agentic_test.wire import interception

@@ -2,10 +2,8 @@
 
 import importlib
 import os
-import pkgutil
 import re
 import sys
-import tomllib
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -82,6 +80,8 @@ class Project:
 
     def load(self, target: str) -> Any:
         """Import the object at `module:attribute`. The project's folder is searched first."""
+        import pkgutil
+
         self._make_importable()
         try:
             return pkgutil.resolve_name(target)
@@ -118,6 +118,8 @@ def _parse(folder: str, data: bytes) -> Project:
     path = Path(folder, "pyproject.toml")
     if b"agentic-test" not in data:  # Another project's broken file is not our problem.
         return Project(path.parent)
+    import tomllib
+
     try:
         text = data.decode("utf-8-sig")
         table = tomllib.loads(text).get("tool", {}).get("agentic-test")

@@ -1,23 +1,26 @@
 """`ObservedCall`: one exchange with a provider, and what can be read from it.
 
 Every exchange is one of three things: a generation that we read, a generation that we could not
-read, or not a generation.
+read, or not a generation. The code that reads one is imported on first use, because a replay that
+nobody looks at reads none.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 from urllib.parse import parse_qs
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.conversation import Reply
-from agentic_test.dialects.evidence import Reading, read_generation, sign_of_generation
 from agentic_test.dialects.failures import named_outage
 from agentic_test.dialects.routing import unread_route
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.messages import Response
+
+if TYPE_CHECKING:
+    from agentic_test.dialects.evidence import Reading
 
 
 @dataclass(eq=False, repr=False)  # It is not redacted, so no repr may show it.
@@ -58,8 +61,10 @@ class ObservedCall:
         return response.status < 300 and not named_outage(response)
 
     @cached_property
-    def reading(self) -> Reading:
+    def reading(self) -> "Reading":
         """What the response says, taken by itself. It is empty if this is not a generation."""
+        from agentic_test.dialects.evidence import Reading, read_generation, sign_of_generation
+
         if self.response is None or self.is_service_call or not self.answered:
             return Reading()
         if self.route.generates:

@@ -10,7 +10,6 @@ from typing import Any
 
 from agentic_test.dialects.base import JSON_HEADERS, AskFunction, Caller
 from agentic_test.dialects.json_access import Json, text
-from agentic_test.dialects.openai.chat import OpenAIChat
 from agentic_test.dialects.placeholders import placeholder_in
 from agentic_test.dialects.provider import Provider
 from agentic_test.dialects.providers import known_providers
@@ -188,7 +187,7 @@ def as_embedder(embedder: Any) -> Embed:
     if isinstance(embedder, str):
         prefix, _, model = embedder.partition(":")
         provider = known_providers().by_model_prefix.get(prefix)
-        if not (provider and model and type(DIALECTS[provider.dialect]) is OpenAIChat):
+        if not (provider and model and provider.dialect == "openai-chat"):
             raise ValueError(f'"{embedder}" is not a "provider:model" with OpenAI\'s API.')
         return lambda texts, _: _embed_over_http(provider, model, texts)
     # LangChain's embeddings, and a model of sentence-transformers.

@@ -69,7 +69,7 @@ def _error(fault: NetworkFault) -> Exception:
     return kind(str(fault))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Exchange:
     """One request, which is sent again if it fails in `request` or in `getresponse`.
 
@@ -191,7 +191,7 @@ def _read(real: HTTPResponse) -> Iterator[bytes]:
         yield chunk
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Draft:
     """A request that is made step by step, from `putrequest` on. It is sent once it is whole."""
 
