@@ -1,4 +1,8 @@
-"""A single test in a new process: import openai, open the first cassette, replay three calls."""
+"""A single test in a new process: import openai, open the first cassette, replay three calls.
+
+The process times itself, from before its first import to the end of the block. Python's own start
+and exit take the same time for everyone, and would only make each ratio smaller.
+"""
 
 import os
 import subprocess
@@ -7,10 +11,12 @@ from importlib.util import find_spec
 
 from support.loopback import Loopback, in_dialect
 from support.peers import PEERS
-from timing import ratios, table
+from timing import reported_ratios, table
 
 TEST = """
-import contextlib, sys
+import contextlib, sys, time
+
+start = time.perf_counter()
 import httpx2, openai
 
 record, url = sys.argv[1] == "record", sys.argv[2]
@@ -24,6 +30,7 @@ with cassette:
         reply = client.chat.completions.create(model="m", messages=messages).choices[0].message
         assert reply.content == "It has shipped."
         messages.append({{"role": "assistant", "content": reply.content}})
+print(time.perf_counter() - start)
 """
 # Each defines `cassette`. The floor makes the same client, and mounts its answers on it.
 OPENINGS = {
@@ -58,12 +65,13 @@ def main(folder):
 
     def process(name, mode, url):
         command = [sys.executable, "-c", TEST.format(opening=OPENINGS[name]), mode, f"{url}/v1"]
-        return lambda: subprocess.run(command, cwd=folder, env=environment, check=True)
+        return lambda: float(subprocess.check_output(command, cwd=folder, env=environment))
 
     with Loopback(lambda _: "It has shipped.") as server:
         for name in list(OPENINGS)[1:]:
             process(name, "record", server.url)()
         (folder / "answer.json").write_bytes(in_dialect(server.requests[0], "It has shipped.").body)
-    floor, times = ratios({name: process(name, "replay", server.url) for name in OPENINGS}, 180)
+    replays = {name: process(name, "replay", server.url) for name in OPENINGS}
+    floor, times = reported_ratios(replays, 56)
     row = [f"{floor * 1000:.0f} ms", *(f"{ratio:.2f}" for ratio in times.values())]
     table("Cold start, in times the floor", ["floor", *times], [row])

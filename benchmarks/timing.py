@@ -4,10 +4,23 @@ import gc
 import random
 import statistics
 import time
+from functools import partial
 
 
 def ratios(contenders, seconds=24.0):
-    """The first function's median time, and the median ratio to it of each other one.
+    """The first function's median time, and the median ratio to it of each other one."""
+
+    def timed(function):
+        gc.collect(1)
+        start = time.perf_counter()
+        function()
+        return time.perf_counter() - start
+
+    return reported_ratios({name: partial(timed, one) for name, one in contenders.items()}, seconds)
+
+
+def reported_ratios(contenders, seconds):
+    """The same for functions that return the seconds that they took.
 
     Each round runs every function once, in shuffled order, and gives one ratio for each. A function
     that has used its share of the time sits the later rounds out, after three at least.
@@ -20,10 +33,7 @@ def ratios(contenders, seconds=24.0):
     while due := [n for n in contenders if n != base and (len(rounds) < 3 or spent[n] < share)]:
         rounds.append({})
         for name in order.sample([base, *due], len(due) + 1):
-            gc.collect(1)
-            start = time.perf_counter()
-            contenders[name]()
-            rounds[-1][name] = time.perf_counter() - start
+            rounds[-1][name] = contenders[name]()
             spent[name] += rounds[-1][name]
     return statistics.median(times[base] for times in rounds), {
         name: statistics.median(times[name] / times[base] for times in rounds if name in times)
