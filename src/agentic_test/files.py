@@ -1,6 +1,7 @@
 """Read, name and save files safely."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -8,8 +9,9 @@ import stat
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
@@ -17,6 +19,11 @@ _PAUSES_ON_WINDOWS = (0.01, 0.05, 0.2, 0.5, 1.0)
 STATE_FOLDER = ".agentic-test"
 
 Stamp = tuple[int, int, int] | None
+
+# Wraps the wait for the disk, which takes milliseconds. An eval run does other work meanwhile.
+while_syncing: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar(
+    "agentic_test_while_syncing", default=nullcontext
+)
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
@@ -61,13 +68,13 @@ def _replace(path: str, data: bytes) -> None:
     """It uses few system calls, because a run saves thousands of takes beside a busy event loop."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
-    if not os.path.isdir(folder):
-        os.makedirs(folder, exist_ok=True)
     try:
-        with open(draft, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with _created(draft) as file:
+            written = file.write(data)
+            while written < len(data):
+                written += file.write(memoryview(data)[written:])
+            with while_syncing.get()():
+                os.fsync(file.fileno())
         with suppress(FileNotFoundError):
             os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
         _move_into_place(draft, path)
@@ -75,6 +82,15 @@ def _replace(path: str, data: bytes) -> None:
         with suppress(OSError):
             os.unlink(draft)
         raise
+
+
+def _created(path: str) -> io.FileIO:
+    """A new file to write to, in a folder that is made if it is missing."""
+    try:
+        return io.FileIO(path, "w")
+    except (FileNotFoundError, NotADirectoryError):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return io.FileIO(path, "w")
 
 
 def _move_into_place(draft: str, path: str) -> None:

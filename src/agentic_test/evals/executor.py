@@ -7,7 +7,6 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterator
-from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -25,29 +24,40 @@ class Workers:
 
     def __init__(self, most: int) -> None:
         self._most = most
+        self._urgent: deque[Callable[[], None]] = deque()
         self._jobs: deque[Callable[[], None]] = deque()
         self._threads = self._idle = self._blocked = 0
         self._closed = False
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        # Each item wakes one idle thread.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def submit(self, job: Callable[[], None]) -> None:
-        """Run a job, which must not raise."""
-        with self._changed:
-            self._jobs.append(job)
+    def submit(self, job: Callable[[], None], *, is_urgent: bool = False) -> None:
+        """Run a job, which must not raise. Urgent jobs go before all others."""
+        with self._lock:
+            (self._urgent if is_urgent else self._jobs).append(job)
             self._find_thread()
 
     def close(self) -> None:
         """Let each thread end once there is no job."""
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            while self._idle:
+                self._wake_one()
+
+    @property
+    def _busy(self) -> int:
+        return self._threads - self._idle - self._blocked
+
+    def _wake_one(self) -> None:
+        self._idle -= 1
+        self._wake_ups.put(None)
 
     def _find_thread(self) -> None:
-        if not self._jobs or self._threads - self._idle - self._blocked >= _BUSY:
+        if not (self._urgent or self._jobs) or self._busy >= _BUSY:
             return
         if self._idle:
-            self._idle -= 1
-            self._changed.notify()
+            self._wake_one()
         elif self._threads < self._most:
             self._threads += 1
             with scope.using(()):  # The thread belongs to no one attempt.
@@ -62,25 +72,28 @@ class Workers:
             del job
 
     def _next(self) -> Callable[[], None] | None:
-        with self._changed:
-            while not (self._jobs or self._closed):
+        while True:
+            with self._lock:
+                jobs = self._urgent or self._jobs
+                # A thread that was blocked leaves the jobs to the one that took its place.
+                if jobs and (self._busy <= _BUSY or self._closed):
+                    return jobs.popleft()
+                if self._closed:
+                    self._threads -= 1
+                    return None
                 self._idle += 1
-                self._changed.wait()
-            if self._jobs:
-                return self._jobs.popleft()
-            self._threads, self._idle = self._threads - 1, 0
-            return None
+            self._wake_ups.get()
 
     @contextmanager
     def without_this_thread(self) -> Iterator[None]:
         """Let another thread take the waiting jobs during a block."""
-        with self._changed:
+        with self._lock:
             self._blocked += 1
             self._find_thread()
         try:
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._blocked -= 1
 
 
@@ -129,43 +142,58 @@ Ending = tuple[Any, BaseException | None]
 T = TypeVar("T")
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class RunningCall:
     """A call that runs in another thread or on the event loop."""
 
     def __init__(self, time_left: Callable[[], float] | None) -> None:
         self._time_left = time_left
-        self._ending: Future[Ending] = Future()
+        self._ending: Ending | None = None
+        self._then: Callable[[], None] | None = None
+        self._lock = threading.Lock()
         self.context = contextvars.copy_context()
-        self.cancel: Callable[[], object] = lambda: None
+        self.cancel: Callable[[], object] = _do_nothing
 
     def end(self, ending: Ending) -> None:
         """Give the call its result or its error, unless we have stopped waiting for it."""
-        with suppress(InvalidStateError):
-            self._ending.set_result(ending)
+        with self._lock:
+            if self._ending:
+                return
+            self._ending, then, self._then = ending, self._then, None
+        if then:
+            then()
 
     def when_ended(self, then: Callable[[], None]) -> None:
-        """Call a function, in any thread, once `result` would not wait."""
-        self._ending.add_done_callback(lambda _: then())
+        """Call a function, in any thread, once there is a `result`. A call has one such waiter."""
+        with self._lock:
+            if not self._ending:
+                self._then = then
+                return
+        then()
 
     def end_if_late(self) -> None:
         """Stop waiting for the call if its time is up."""
-        if self._time_left and self._time_left() <= 0 and not self._ending.done():
+        if self._time_left and self._time_left() <= 0 and not self._ending:
             self.end((None, OutOfTime()))
             self.cancel()
 
     def wait(self) -> None:
         """Wait until the call ends or its time is up."""
+        ended = threading.Event()
+        self.when_ended(ended.set)
         with blocking():
-            while not self._ending.done():
+            while not self._ending:
                 # The time left may grow, because the attempt's clock stops during a retry.
                 left = self._time_left and min(max(self._time_left(), 0.001), threading.TIMEOUT_MAX)
-                with suppress(TimeoutError):
-                    self._ending.result(left)
+                ended.wait(left)
                 self.end_if_late()
 
     def result(self) -> Any:
-        """What the call returned. It raises the call's error, or OutOfTime."""
-        result, error = self._ending.result()
+        """What the call returned, once it has ended. It raises the call's error, or OutOfTime."""
+        result, error = cast(Ending, self._ending)
         if not isinstance(error, OutOfTime):
             for variable, value in self.context.items():  # The next turn sees what this one set.
                 variable.set(value)
@@ -262,6 +290,7 @@ class Executor:
                 ending: Ending = await awaitable, None
             except BaseException as error:  # Even SystemExit, which would stop the loop.
                 ending = None, error
+            running.cancel = _do_nothing  # Without this cycle, the task is freed at once.
             self._end(running, ending)
 
         def cancel() -> None:

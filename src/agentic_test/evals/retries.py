@@ -51,6 +51,8 @@ class Throttle:
     @property
     def limit(self) -> int:
         """The number of attempts that may run now."""
+        if not self._leaving:
+            return int(self._limit)
         now = time.perf_counter()
         vacant = sum(moment < now for moment in list(self._leaving.values()))
         return min(int(self._limit) + vacant, self._most)

@@ -3,7 +3,9 @@
 import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Mapping
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from agentic_test.evals.agents.conversation import CannotTakeError, Conversation, history_of
 from agentic_test.evals.messages import Answer, Approval, UserMessage
@@ -13,7 +15,15 @@ async def _joined(pieces: AsyncIterator[Any]) -> str:
     return "".join([piece async for piece in pieces])
 
 
+# Reading a signature costs more than calling a quick agent.
+_signatures: WeakKeyDictionary[FunctionType, inspect.Signature] = WeakKeyDictionary()
+
+
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    if isinstance(function, FunctionType):
+        if (signature := _signatures.get(function)) is None:
+            signature = _signatures[function] = inspect.signature(function)
+        return signature.parameters
     try:
         return inspect.signature(function).parameters
     except ValueError:  # Some built-ins have none.

@@ -285,7 +285,7 @@ def finding_of(check: Check, run: AgentRun) -> Finding:
         for ban in check._bans():  # noqa: SLF001
             if why := ban.why_it_cannot_fail(run):
                 raise NoEvidence(why)
-    return replace(finding, holds=bool(holds))
+    return finding if isinstance(holds, bool) else replace(finding, holds=bool(holds))
 
 
 class Composite(Check):

@@ -69,6 +69,8 @@ from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.messages import Request
 
 Outcome = Literal["passed", "failed", "error", "stale"] | ErrorKind
+_ERROR_KINDS = get_args(ErrorKind)
+_HERE = Path()
 
 
 class Attempt:
@@ -92,7 +94,7 @@ class Attempt:
         self._began = time.perf_counter()
         self._redactor = Redactor(options.cassette.redact)
         self.monitor = AttemptMonitor(
-            options.budget.overridden_by(case.budget),
+            options.budget.overridden_by(case.budget) if case.budget else options.budget,
             options.timeout,
             self._redactor.secrets,
             self._cancelled.is_set,
@@ -111,7 +113,8 @@ class Attempt:
         self._executor = Executor(options.loop, self.monitor.time_left if options.timeout else None)
         self._context = AttemptContext(self._nodes, executor=Executor(options.loop))
         self.run = AgentRun(self.monitor.trace, _context=self._context)
-        self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
+        if case.vars:
+            self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
         self.run.reference, self.run.tags = case.reference, tuple(case.tags)
         self.run.history = read_history(case.history)
         self._transcript = Transcript(self.run, self._redactor, self._nodes.steps_before)
@@ -150,7 +153,8 @@ class Attempt:
         if (allowed := self._case.real_tools) is not None:
             own.append(RealToolGuard(self._nodes, allowed, cassette.exclude))
         own.append(self._nodes)
-        self._until_agent_stops.enter_context(self._options.nodes.in_place())
+        if self._options.nodes.nodes:
+            self._until_agent_stops.enter_context(self._options.nodes.in_place())
         self._until_agent_stops.enter_context(interception.activated(*own, self.monitor))
         self._while_running.enter_context(scope.using((*around, *own)))
         self._while_running.enter_context(scope.receiving(self.monitor))
@@ -271,7 +275,7 @@ class Attempt:
             elif isinstance(step, SimulatedUser):
                 self._checks.append((yield from simulate(step, self.run, self._say)))
             else:
-                yield from self._say(step if isinstance(step, Said) else read_said(step, Path()))
+                yield from self._say(step if isinstance(step, Said) else read_said(step, _HERE))
         except CassetteError as error:
             self._stale = error
         except TrialStoppedError:
@@ -445,7 +449,7 @@ class Attempt:
         outcome, error = self._outcome()
         problem, take = self._problem, self._take
         fields: dict[str, Any] = {}
-        if outcome in get_args(ErrorKind):
+        if outcome in _ERROR_KINDS:
             outcome, fields["error_kind"] = "error", outcome
         if outcome == "passed" and take and (allowed := take.allowed_miss):
             outcome, problem, fields["stale_allowed"] = "stale", allowed, True

@@ -22,10 +22,11 @@ from agentic_test.evals.execution.libraries import guarding_imports, import_libr
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase
 from agentic_test.evals.execution.variants import SIGNING_CLIENTS
-from agentic_test.evals.executor import Resumable, RunningCall, Workers, started_loop
+from agentic_test.evals.executor import Resumable, RunningCall, Workers, blocking, started_loop
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.retries import Throttle
+from agentic_test.files import while_syncing
 from agentic_test.pages.progress import progress_bar
 from agentic_test.patching import variables_set
 from agentic_test.project.run import current_run
@@ -36,8 +37,7 @@ from agentic_test.wire.handoffs import QUEUE_WATCHER
 from agentic_test.wire.tool_dispatch import TOOL_HOOKS
 
 Listener = Callable[[CaseResult, Trial], None]
-# How often the timeouts of async agents are checked. An endless wait would ignore Ctrl-C on
-# Windows.
+# How often results are collected, and the timeouts of async agents are checked.
 _POLL_SECONDS = 0.02
 
 
@@ -67,31 +67,45 @@ class _Scheduler:
         self._jobs: deque[tuple[PlannedCase, int]] = deque()
         self._running = 0
         self._awaited: set[RunningCall] = set()
-        self._finished: queue.SimpleQueue[tuple[CaseResult, Trial] | BaseException]
-        self._finished = queue.SimpleQueue()
+        self._finished: deque[tuple[CaseResult, Trial] | BaseException] = deque()
+        self._has_listeners = False
+        # An item wakes the thread of `run` early. Without listeners, a result can wait for a poll.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         # Why no further attempt starts.
         self.stop_reason = options.ledger.refusal()
         handlers, certain = scope.owners()
         with scope.using(handlers if certain else scope.inherited()):
             self._origin = contextvars.copy_context()
+        self._origin.run(while_syncing.set, blocking)
+        self._strand = scope.current_strand()
 
     def run(self, plan: Iterable[PlannedCase], listeners: Sequence[Listener]) -> None:
-        """Run these cases' attempts, and call the listeners in this thread as each one ends."""
+        """Run these cases' attempts, and call the listeners in this thread for each that ends."""
         self._jobs += ((p, number + 1) for p in plan for number in range(p.result.repeats))
-        next_check = 0.0
-        while self._start_more() and not self._cancelled.is_set():
-            with suppress(queue.Empty):
-                item = self._finished.get(timeout=_POLL_SECONDS)
-                if isinstance(item, BaseException):
-                    raise item
-                item[0].attempts.append(item[1])
-                for listener in listeners:
-                    listener(*item)
-            if self._options.timeout and (now := time.perf_counter()) > next_check:
-                next_check = now + _POLL_SECONDS
-                for running in list(self._awaited):
-                    running.end_if_late()
+        self._has_listeners, next_check = bool(listeners), 0.0
+        try:
+            while self._start_more() and not self._cancelled.is_set():
+                with suppress(queue.Empty):
+                    self._wake_ups.get(timeout=_POLL_SECONDS)
+                self._hand_over(listeners)
+                if self._options.timeout and (now := time.perf_counter()) > next_check:
+                    next_check = now + _POLL_SECONDS
+                    for running in list(self._awaited):
+                        running.end_if_late()
+        except KeyboardInterrupt:
+            self._hand_over(listeners)
+            raise
+
+    def _hand_over(self, listeners: Sequence[Listener]) -> None:
+        """Put the attempts that have ended by now into their results."""
+        for _ in range(len(self._finished)):
+            item = self._finished.popleft()
+            if isinstance(item, BaseException):
+                raise item
+            item[0].attempts.append(item[1])
+            for listener in listeners:
+                listener(*item)
 
     def close(self) -> None:
         """Cancel the async agents that are still at work, and let the threads end."""
@@ -107,8 +121,11 @@ class _Scheduler:
                 self._running += 1
                 work, context = self._attempt(*self._jobs.popleft()), self._origin.copy()
                 job = scope.Job(context.run(scope.to_pass_on), pooled=False)
-                self._workers.submit(partial(self._advance, work, context, job))
-            return bool(self._running) or not self._finished.empty()
+                # This thread's strand may be that of the last attempt, and a chain would only grow.
+                job.strand = self._strand.child()
+                # Its request is then on its way while the attempts before it are checked and saved.
+                self._workers.submit(partial(self._advance, work, context, job), is_urgent=True)
+            return bool(self._running or self._finished)
 
     def _attempt(self, planned: PlannedCase, number: int) -> Resumable[tuple[CaseResult, Trial]]:
         case, options = planned.case, self._options
@@ -155,9 +172,11 @@ class _Scheduler:
             running = context.run(next, work)
         except BaseException as end:
             with self._lock:
-                self._finished.put(end.value if isinstance(end, StopIteration) else end)
+                self._finished.append(end.value if isinstance(end, StopIteration) else end)
                 self._running -= 1
             self._start_more()
+            if self._has_listeners or not self._running or not isinstance(end, StopIteration):
+                self._wake_ups.put(None)
             return
 
         def resume() -> None:
