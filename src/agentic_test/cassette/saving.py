@@ -79,6 +79,10 @@ class Saver:
         self.was_stopped = False
         # Why the run must fail although its code succeeded.
         self.error = ""
+        # How many secrets were known before anything was redacted, if the run records.
+        self._secrets_at_start = None
+        if not lookup.replay_only:
+            self._secrets_at_start = len(lookup.redactor().secrets.spellings)
         self._note_use("cut short")  # That is how it has ended if the process is killed.
 
     @property
@@ -384,7 +388,23 @@ class Saver:
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
             timed.append(TimedCall(result, matcher.key(call.request), call.timing, started, ended))
-        return self._without_credentials([*in_stable_order(timed), *kept])
+        interactions = [*in_stable_order(timed), *kept]
+        if not kept and self._knew_every_secret(calls):
+            return interactions
+        return self._without_credentials(interactions)
+
+    def _knew_every_secret(self, calls: AnsweredCalls) -> bool:
+        """Whether these are live HTTP calls, redacted with all the secrets that are known now."""
+        lookup = self._lookup
+        if (
+            lookup.options.redact
+            or len(lookup.redactor().secrets.spellings) != self._secrets_at_start
+        ):
+            return False
+        return all(
+            isinstance(answer, HttpExchange) and not (call.replayed or call.earlier)
+            for call, answer in calls
+        )
 
     def _without_credentials(self, interactions: list[Interaction]) -> list[Interaction]:
         """Remove credentials once more: one may first be seen after a call that mentions it."""
@@ -398,19 +418,20 @@ class Saver:
         """Write the file, and warn if it may not replay as its author expects."""
         from agentic_test.cassette.held_values import tools_given_placeholders
 
-        file, name, warn = self._file, self._lookup.name, self._traffic.warn
+        file, warn = self._file, self._traffic.warn
         file.write(contents)
         self._recorded = len(self._new)
         if self._lookup.redactor().unstable:
             warn(
-                f"redact= is not idempotent in {name}: redacting twice must equal redacting "
-                "once, because replayed answers come back as history and would no longer match."
+                f"redact= is not idempotent in {self._lookup.name}: redacting twice must equal "
+                "redacting once, because replayed answers come back as history and would no "
+                "longer match."
             )
         if tools := tools_given_placeholders(self._new, self._log, self._lookup.redactor().secrets):
             warn(
                 f"Redaction changed the arguments of a call to {', '.join(sorted(tools))} in "
-                f"{name}, and the test does not hold the value. On replay the tool gets the "
-                "redacted arguments."
+                f"{self._lookup.name}, and the test does not hold the value. On replay the tool "
+                "gets the redacted arguments."
             )
         if file.is_vcr and file.given.exists() and not file.is_expected_to_move:
             warn(

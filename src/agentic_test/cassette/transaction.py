@@ -148,7 +148,7 @@ class Transaction:
         ]
 
     def _carry_out(self) -> None:
-        with lock_for(self._root):
+        with lock_for(self._root, digits=2):
             if not (decision := self._folder / _DECISION).exists():
                 return  # Another process has done it.
             for target, staged in json.loads(decision.read_bytes()):

@@ -97,10 +97,11 @@ class AgentRun:
     _earlier_turns: tuple[Turn, ...] = field(default=(), repr=False)
     _earlier_node_runs: int = field(default=0, repr=False)
 
-    def begin_turn(self) -> None:
+    def begin_turn(self) -> TraceMark:
         """Note that the agent is about to be spoken to. The attempt calls this."""
         counts = len(self.turns), len(self.node_runs)
         self._turn_start = _TurnStart(self.trace.mark(), *counts, self.duration or 0)
+        return self._turn_start.trace
 
     def last_turn(self) -> "AgentRun":
         """The last turn as a run of its own, with only its reply, calls, tools, nodes and time."""

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 from agentic_test.wire import scope
@@ -17,6 +17,9 @@ from agentic_test.wire import scope
 _BUSY = 1
 
 _own = threading.local()
+
+# The jobs of one thread. None ends it.
+_Inbox = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class Workers:
@@ -31,6 +34,8 @@ class Workers:
         self._lock = threading.Lock()
         # Each item wakes one idle thread.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # The threads in which agents with a timeout have finished. Starting one is costly.
+        self._spare: list[tuple[threading.Thread, _Inbox]] = []
 
     def submit(self, job: Callable[[], None], *, is_urgent: bool = False) -> None:
         """Run a job, which must not raise. Urgent jobs go before all others."""
@@ -44,6 +49,26 @@ class Workers:
             self._closed = True
             while self._idle:
                 self._wake_one()
+            while self._spare:
+                self._spare.pop()[1].put(None)
+
+    def spare_thread(self) -> tuple[threading.Thread, _Inbox]:
+        """A thread outside the pool, for the code that is running now alone."""
+        with self._lock:
+            spare = self._spare.pop() if self._spare else None
+        if spare is None:
+            with scope.using(()):
+                spare = _new_thread()
+        scope.assign(spare[0], scope.Job(scope.to_pass_on(), pooled=False))
+        return spare
+
+    def take_back(self, thread: threading.Thread, inbox: _Inbox) -> None:
+        """Keep a `spare_thread` that has no work left."""
+        with self._lock:
+            if self._closed:
+                inbox.put(None)
+            else:
+                self._spare.append((thread, inbox))
 
     @property
     def _busy(self) -> int:
@@ -224,36 +249,54 @@ class Executor:
         time_left: Callable[[], float] | None = None,
     ) -> None:
         self._loop, self._time_left = loop, time_left
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._thread: tuple[threading.Thread, _Inbox] | None = None
+        # The pool that has lent the thread, if one has.
+        self._lender: Workers | None = None
         self._lock = threading.Lock()
         self._running = 0
         self._when_idle: Callable[[], None] | None = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the function, and await its result if needed. Raises OutOfTime at the timeout."""
-        return run_to_completion(self.calling(function, *args, **kwargs))
+        if kwargs:
+            function = partial(function, **kwargs)
+        return run_to_completion(self.calling(function, *args))
 
-    def calling(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Resumable[Any]:
-        """The same as work that can be resumed."""
+    def calling(
+        self, function: Callable[..., Any], /, *args: Any, then: Callable[[], None] = _do_nothing
+    ) -> Resumable[Any]:
+        """The same as work that can be resumed.
+
+        An async call runs `then` as it ends, since the work may have to wait for its turn.
+        """
         if inspect.iscoroutinefunction(function):
-            result = function(*args, **kwargs)
+            result = function(*args)
         elif self._time_left is None:
             with blocking():
-                result = function(*args, **kwargs)
+                result = function(*args)
         else:
-            running = self._in_thread(lambda: function(*args, **kwargs))
+            running = self._in_thread(partial(function, *args))
             running.wait()
             result = running.result()
         if not inspect.isawaitable(result):
             return result
-        yield (running := self._on_loop(result))
+        yield (running := self._on_loop(result, then))
         return running.result()
 
+    @property
+    def has_thread(self) -> bool:
+        """Whether sync code has run in a thread that is kept for more."""
+        return self._thread is not None
+
     def release_thread(self) -> None:
-        """Let the thread end. Later sync code gets another."""
-        if self._jobs:
-            self._jobs.put(None)
-            self._jobs = None
+        """Give up the thread. Later sync code gets another."""
+        if self._thread is None:
+            return
+        (thread, inbox), self._thread = self._thread, None
+        if self._lender and not self._running:
+            self._lender.take_back(thread, inbox)
+        else:
+            inbox.put(None)
 
     def close(self, then: Callable[[], None]) -> None:
         """Stop the thread. `then` runs once every call that timed out has really ended."""
@@ -265,9 +308,9 @@ class Executor:
         then()
 
     def _in_thread(self, work: Callable[[], Any]) -> RunningCall:
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+        if self._thread is None:
+            self._lender = getattr(_own, "workers", None)
+            self._thread = self._lender.spare_thread() if self._lender else _new_thread()
         running = self._begin()
 
         def job() -> None:
@@ -277,10 +320,10 @@ class Executor:
                 ending = None, error
             self._end(running, ending)
 
-        self._jobs.put(job)
+        self._thread[1].put(job)
         return running
 
-    def _on_loop(self, awaitable: Awaitable[Any]) -> RunningCall:
+    def _on_loop(self, awaitable: Awaitable[Any], then: Callable[[], None]) -> RunningCall:
         loop, running = self._loop or shared_loop(), self._begin()
         tasks: list[asyncio.Task[None]] = []
 
@@ -290,6 +333,7 @@ class Executor:
                 ending: Ending = await awaitable, None
             except BaseException as error:  # Even SystemExit, which would stop the loop.
                 ending = None, error
+            then()
             running.cancel = _do_nothing  # Without this cycle, the task is freed at once.
             self._end(running, ending)
 
@@ -318,6 +362,14 @@ class Executor:
             then()
 
 
-def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while job := jobs.get():
+def _new_thread() -> tuple[threading.Thread, _Inbox]:
+    inbox = _Inbox()
+    thread = threading.Thread(target=_serve, args=(inbox,), daemon=True)
+    thread.start()
+    return thread, inbox
+
+
+def _serve(inbox: _Inbox) -> None:
+    while job := inbox.get():
         job()
+        del job

@@ -59,7 +59,7 @@ class Capture(ModelCallHandler, ToolWitness):
 
     def observed_calls(self) -> list[ObservedCall]:
         """The agent's calls so far."""
-        return [*(pending.observed() for pending in list(self.pending)), *self._unwatched()]
+        return [*map(PendingCall.observed, self.pending.copy()), *self._unwatched()]
 
     def _unwatched(self) -> list[ObservedCall]:
         if self.fork and self.fork.called:

@@ -226,8 +226,13 @@ class Search(Check):
         return False
 
     @property
+    def _is_under_not(self) -> bool:
+        # pydantic finds a private attribute only after an exception, which is slow.
+        return bool((self.__pydantic_private__ or {})["_is_negated"])
+
+    @property
     def _is_ban(self) -> bool:
-        return self._wants_none != self._is_negated
+        return self._wants_none != self._is_under_not
 
     def _tools_named(self) -> Iterable[Ban]:
         """The tools that it looks for."""
@@ -281,7 +286,7 @@ def finding_of(check: Check, run: AgentRun) -> Finding:
         raise NoEvidence(f"a Finding must hold True or False, not a {type(holds).__name__}")
     if finding.value is not None and not 0 <= finding.value <= 1:
         raise ValueError(f"a Finding's value is from 0 to 1, not {finding.value}")
-    if isinstance(check, Search) and bool(holds) != check._is_negated:  # noqa: SLF001
+    if isinstance(check, Search) and bool(holds) != check._is_under_not:  # noqa: SLF001
         for ban in check._bans():  # noqa: SLF001
             if why := ban.why_it_cannot_fail(run):
                 raise NoEvidence(why)

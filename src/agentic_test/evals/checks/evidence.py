@@ -8,6 +8,8 @@ from agentic_test.redaction.messages import safe_to_show
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.tool_calls import ToolCall
 
+_as_json = json.JSONEncoder(ensure_ascii=False, default=repr).encode
+
 
 class NoEvidence(Exception):
     """Raise it from `examine` if the check cannot decide. The check fails, and so does `~check`."""
@@ -15,7 +17,7 @@ class NoEvidence(Exception):
 
 def quoted(value: Any, limit: int = 200) -> str:
     """A value as JSON for a message: redacted, and then shortened if it is long."""
-    text = json.dumps(safe_to_show(value), ensure_ascii=False, default=repr)
+    text = _as_json(safe_to_show(value))
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 

@@ -286,15 +286,16 @@ class Attempt:
         """Play one turn, which gives `run` a new turn or an error. False if no other can follow."""
         run, monitor = self.run, self.monitor
         self._transcript.begin_turn(said)
-        run.begin_turn()
         output = None
+        monitor.start_clock()
         try:
-            with monitor.timing():
+            try:
                 if self._conversation is None:
                     self._conversation = yield from self._start()
-                output = yield from self._executor.calling(
-                    self._conversation.method_for(said), said
-                )
+                speak = self._conversation.method_for(said)
+                output = yield from self._executor.calling(speak, said, then=monitor.stop_clock)
+            finally:
+                monitor.stop_clock()
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except OutOfTime:
@@ -314,7 +315,7 @@ class Attempt:
         if callable(deps):
             deps = yield from self._executor.calling(build_deps, deps, self.run.vars)
         conversation = converse(agent, self.run, deps)
-        if inspect.iscoroutinefunction(conversation.say):
+        if self._executor.has_thread and inspect.iscoroutinefunction(conversation.say):
             self._executor.release_thread()
         return conversation
 
@@ -379,7 +380,7 @@ class Attempt:
             status,
             result.reply,
             said,
-            tuple(plain(list(result.waits_for))),
+            tuple(plain(list(result.waits_for))) if result.waits_for else (),
         )
 
     def redacted(self, text: str) -> str:
@@ -473,7 +474,7 @@ class Attempt:
         turns, system_prompts = self._transcript.records(source)
         for check in self._checks:
             # A request after the check may have offered the tool.
-            check.not_offered = [n for n in check.not_offered if not Ban(n).is_offered(run)]
+            check.not_offered[:] = [n for n in check.not_offered if not Ban(n).is_offered(run)]
             redact_check(check, self._redactor)
         return Trial(
             **self._verdict(number),

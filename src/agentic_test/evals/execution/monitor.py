@@ -16,7 +16,7 @@ from agentic_test.redaction.values import Secrets
 from agentic_test.trace.capture import Capture, PendingCall
 from agentic_test.trace.cost import Bill, cost_inside_tools
 from agentic_test.trace.ledger import Ledger
-from agentic_test.trace.observed import lasting_outage
+from agentic_test.trace.observed import ObservedCall, lasting_outage
 from agentic_test.wire.calls import Call, unowned_error
 from agentic_test.wire.messages import StubResponse
 
@@ -76,14 +76,13 @@ class AttemptMonitor(Capture, Stopwatch):
         """The seconds until the timeout."""
         return (self._timeout or 0) - self.elapsed
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        """Count the time of a block as the agent's."""
+    def start_clock(self) -> None:
+        """Count the time from now on as the agent's."""
         self._set_clock(timing=True)
-        try:
-            yield
-        finally:
-            self._set_clock(timing=False)
+
+    def stop_clock(self) -> None:
+        """The agent's turn is over."""
+        self._set_clock(timing=False)
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -167,13 +166,17 @@ class AttemptMonitor(Capture, Stopwatch):
 
     def cassette_error(self) -> CassetteError | None:
         """The first error that any cassette raised, even one around the suite or in the agent."""
-        refusals = (pending.collector.refusal for pending in self.pending)
-        return next((error for error in refusals if isinstance(error, CassetteError)), None)
+        for pending in self.pending:
+            if isinstance(error := pending.collector.refusal, CassetteError):
+                return error
+        return None
 
     def live_outage(self) -> str | None:
         """The outage of a real provider that no retry got past, for the agent or for a judge."""
-        ours = [pending.observed() for pending in self._our_calls]
-        return lasting_outage([*self.observed_calls(), *ours])
+        return lasting_outage(self._all_calls())
+
+    def _all_calls(self) -> list[ObservedCall]:
+        return [*self.observed_calls(), *map(PendingCall.observed, self._our_calls)]
 
     def wrong_key(self) -> str | None:
         """How a provider refused the key or its account, if one did and no retry got past."""
@@ -190,12 +193,11 @@ class AttemptMonitor(Capture, Stopwatch):
 
     def total_cost(self) -> float | None:
         """The cost of all its calls, live or replayed. None if one has no price."""
-        calls = [*self.observed_calls(), *(pending.observed() for pending in self._our_calls)]
-        if (total := Bill(calls).total) is not None:
-            with suppress(NoPriceError):
-                return total + cost_inside_tools(
-                    c for c in self.tool_log.hidden_calls if c.replayed
-                )
+        total, hidden = Bill(self._all_calls()).total, self.tool_log.hidden_calls
+        if total is None or not hidden:
+            return total
+        with suppress(NoPriceError):
+            return total + cost_inside_tools(calls for calls in hidden if calls.replayed)
         return None
 
     def last_outage(self) -> str | None:

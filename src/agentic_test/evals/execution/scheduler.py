@@ -222,11 +222,12 @@ def ready_for(plan: Sequence[PlannedCase], options: RunOptions) -> Iterator[None
         # Keep intercepting for the asyncio tasks that agents start and leave running.
         earlier = _tasks(options)
         stack.callback(lambda: interception.hold_until_done(_tasks(options) - earlier))
-        # Each attempt under way holds some hundred objects, which would trigger a collection each.
+        # Each attempt under way holds some hundred objects, which would trigger a collection each,
+        # and every hundredth collection looks at all the results so far.
         youngest, *older = gc.get_threshold()
         stack.callback(gc.set_threshold, youngest, *older)
         if youngest:
-            gc.set_threshold(max(youngest, 200 * options.concurrency), *older)
+            gc.set_threshold(max(youngest, 10_000, 200 * options.concurrency), *older)
         yield
 
 

@@ -155,8 +155,9 @@ class TurnWriter:
                 steps[min(steps_before, len(steps)) - 1].nodes.append(len(nodes))
             nodes.append(node)
         asked = []
-        with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
-            asked = self._redactor.data(list(waits_for))
+        if waits_for:
+            with suppress(CassetteError, RecursionError):  # What cannot be redacted is left out.
+                asked = self._redactor.data(list(waits_for))
         return TurnRecord(
             waits_for=asked,
             message=self._clean(message),
@@ -175,8 +176,8 @@ def redact_check(check: CheckResult, redactor: Redactor) -> None:
         return redact_message(text, redactor)
 
     check.description, check.reason = clean(check.description), clean(check.reason)
-    check.unsupported = list(map(clean, check.unsupported))
-    check.not_offered = list(map(clean, check.not_offered))
+    check.unsupported[:] = map(clean, check.unsupported)
+    check.not_offered[:] = map(clean, check.not_offered)
     for piece in check.evidence:
         piece.source, text = clean(piece.source), clean(piece.text)
         left_out = len(text) - _MAX_EVIDENCE_SHOWN
@@ -201,8 +202,8 @@ class Transcript:
         """Note that a message or an answer is about to be sent."""
         if isinstance(said, str):
             said = UserMessage(said)
-        self._sent.append((said, self._run.steps, len(self._run.node_runs)))
-        self._marks.append(self._run.trace.mark())
+        self._marks.append(mark := self._run.begin_turn())
+        self._sent.append((said, mark.steps, len(self._run.node_runs)))
 
     def history(self, messages: Sequence[EarlierMessage]) -> list[EarlierRecord]:
         """The messages from before the case, redacted."""
