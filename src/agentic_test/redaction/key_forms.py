@@ -7,16 +7,23 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from agentic_test.dialects.providers import known_providers
+from agentic_test.dialects.providers import ProviderTable, known_providers
 from agentic_test.redaction import credentials
 
 # Longer Base64 is a file, and not a key.
 MAX_LENGTH = 500
 
+# From this length on, one search for each form is quicker than one search for all.
+_LONG_TEXT = 300
+
+_ACCESS_TOKENS = (
+    *(r"gh[pousr]_\w{30,}", r"github_pat_\w{30,}", r"hf_\w{30,}"),
+    *(r"xox[abprs]-[\w-]{20,}", r"ya29\.[\w-]{20,}"),
+)
 # Providers list the patterns of their own keys.
 _FORMS = {
     "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
-    "an access token": r"(?:gh[pousr]|github_pat|hf)_\w{30,}|(?:xox[abprs]-|ya29\.)[\w-]{20,}",
+    "an access token": "|".join(_ACCESS_TOKENS),
     "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{19,}[\w~+/-]=*",
     "a JSON web token": r"eyJ(?<![\w-]{11})[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+",
 }
@@ -32,18 +39,31 @@ _BASE64 = re.compile(r"[A-Za-z\d+/]{64}")
 _FIELD_WORDS = ("token", "key", "secret", "authorization")
 
 
+def _quick(form: str) -> re.Pattern[str]:
+    """A form without its lookaheads, so that a search takes linear time."""
+    return re.compile(re.sub(r"\(\?[=!][^()]*\)", "", form), re.ASCII)
+
+
+@lru_cache(maxsize=4)
+def _each_start(providers: ProviderTable) -> list[re.Pattern[str]]:
+    """The quick pattern of each form. Only a pattern with a fixed start skips through a text."""
+    others = (form for kind, form in _FORMS.items() if kind != "an access token")
+    forms = (*(provider.key_pattern for provider in providers.all), *others, *_ACCESS_TOKENS)
+    return [_quick(form) for form in forms if form]
+
+
 @lru_cache(maxsize=4)
 def _patterns(provider_keys: str) -> tuple[re.Pattern[str], dict[str, re.Pattern[str]]]:
     """One quick pattern for the start of any form, and the exact pattern of each."""
     forms = {"an API key": provider_keys, **_FORMS}
     exact = {kind: re.compile(f"{_START}(?:{form})", re.ASCII) for kind, form in forms.items()}
-    # Without its lookaheads, the search takes linear time.
-    starts = re.sub(r"\(\?[=!][^()]*\)", "", "|".join(forms.values()))
-    return re.compile(starts, re.ASCII), exact
+    return _quick("|".join(forms.values())), exact
 
 
 def may_hold_key(text: str) -> bool:
     """A quick test that rules out most texts. It does not know private keys and named fields."""
+    if len(text) >= _LONG_TEXT:
+        return any(start.search(text) for start in _each_start(known_providers()))
     return bool(_patterns(known_providers().key_pattern.pattern)[0].search(text))
 
 
