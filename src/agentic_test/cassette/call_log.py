@@ -1,12 +1,12 @@
 """`CallLog`: the calls of one run of a cassette, and what became of each."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from agentic_test.cassette.interactions import (
@@ -52,8 +52,7 @@ class Place(NamedTuple):
     branch: tuple[int, ...]
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class CallRecord:
+class CallRecord(Struct, eq=False):
     """One call that a recorder has replayed or has let go live.
 
     `request` is already redacted. `recording` is the interaction that answered the call, or None
@@ -83,6 +82,9 @@ class CallRecord:
     # For an HTTP call: where it was sent, without its query. It is never stored.
     url: str = ""
     _result: Interaction | None = None
+
+    def __repr__(self) -> str:
+        return "<CallRecord>"  # Some of its fields are not redacted.
 
     @property
     def is_inside_recorded_tool(self) -> bool:
@@ -238,29 +240,39 @@ class CallLog:
             # A tool's result may tell of its own failures, but must not rest on a provider's.
             if call.is_inside_recorded_tool and getattr(call.request, "is_service_call", True):
                 continue
-            key, outcome = matcher.key(call.request), self.outcome(call)
-            if isinstance(outcome, Lost):
-                lost[key] = outcome
-            else:
-                lost.pop(key, None)
+            if isinstance(outcome := self.outcome(call), Lost):
+                lost[matcher.key(call.request)] = outcome
+            elif lost:
+                lost.pop(matcher.key(call.request), None)
         return list(lost.values())
 
     def stats(self, path: Path, error: CassetteError | None) -> CassetteStats:
         """The figures of the calls, for the summary at the end of a run."""
         outcomes = [(call, self.outcome(call)) for call in self.calls]
         answered = [(call, outcome) for call, outcome in outcomes if not isinstance(outcome, Lost)]
-        replayed = [outcome for call, outcome in answered if call.replayed]
-        live = [outcome for call, outcome in answered if not call.replayed]
+        replayed = [(call, outcome) for call, outcome in answered if call.replayed]
+        live = [(call, outcome) for call, outcome in answered if not call.replayed]
         return CassetteStats(
             path=str(path),
             replayed=len(replayed),
             recorded=0,
             live=len(live),
-            tokens_saved=_tokens(replayed),
-            tokens_spent=_tokens(live),
+            tokens_saved=self._tokens(replayed),
+            tokens_spent=self._tokens(live),
             cause=error.cause if isinstance(error, CassetteMismatchError) else "",
             difference=first_difference(str(error)),
         )
+
+    def _tokens(self, answered: AnsweredCalls) -> int:
+        total = 0
+        for call, outcome in answered:
+            if isinstance(outcome, HttpExchange):
+                observed = self._observed.get(call)  # A trace may have read it already.
+                if not (observed and observed.response):
+                    observed = _without_middle_events(outcome).observed()
+                if observed.reply and observed.reply.usage:
+                    total += observed.reply.usage.total_tokens
+        return total
 
     def observed(self) -> list[ObservedCall]:
         """The agent's own HTTP calls, redacted, for a trace."""
@@ -290,12 +302,6 @@ class CallLog:
             query=request.query,
         )
         return self._observed.setdefault(call, observed) if ended else observed
-
-
-def _tokens(interactions: Iterable[Interaction]) -> int:
-    exchanges = (item for item in interactions if isinstance(item, HttpExchange))
-    replies = (_without_middle_events(exchange).observed().reply for exchange in exchanges)
-    return sum(reply.usage.total_tokens for reply in replies if reply and reply.usage)
 
 
 def _without_middle_events(exchange: HttpExchange) -> HttpExchange:

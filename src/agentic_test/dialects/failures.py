@@ -70,6 +70,8 @@ def outage(response: Response, *, is_service_call: bool = False) -> str | None:
             return f"status {status}"
         if response.cut and not response.body.fields:  # It may have named an outage.
             return f"status {status} with a body that was not read"
+    if not _errors_in(response):
+        return None
     if named := named_outage(response):
         return named
     if status >= 300 or _describes_a_job(response):

@@ -27,7 +27,8 @@ class SendingMethods(NamedTuple):
     methods: Names
 
 
-@dataclass(frozen=True, kw_only=True)
+# With so many fields, generating `==` and `repr` would slow the start of every process.
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Provider:
     """A model service: where it is, how it is authenticated, and how it reports failures.
 
@@ -130,6 +131,9 @@ class Provider:
     stream_block_fields: Names = ()
     # Fields of a stream event whose value is complete, and never a piece of a longer text.
     stream_whole_fields: Names = ()
+
+    def __repr__(self) -> str:
+        return f"<Provider {self.name}>"
 
     def default_url(self) -> str:
         """The base URL that its SDK uses if `base_url_variable` is unset."""

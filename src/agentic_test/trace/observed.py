@@ -52,7 +52,7 @@ class ObservedCall:
         """Stands for a model call that we know of and could not watch."""
         return cls(unread_route("", ""), EmptyBody(), None, gap=reason)
 
-    @property
+    @cached_property
     def answered(self) -> bool:
         """Whether the provider answered without an error."""
         response = self.response
@@ -71,12 +71,17 @@ class ObservedCall:
             return read_generation(self.route, self.response)
         return Reading(problem=sign_of_generation(self.route, self.response))
 
-    @cached_property
+    @property
     def turns(self) -> list["ObservedCall"]:
         """The call itself, or one for each turn of the model if it is part of a live session."""
+        # A cached `[self]` would be a reference cycle, and keep the call in memory.
+        return [self] if self._turns_of_session is None else self._turns_of_session
+
+    @cached_property
+    def _turns_of_session(self) -> list["ObservedCall"] | None:
         dialect = self.route.dialect
         if not (isinstance(dialect, SocketDialect) and self.response):
-            return [self]
+            return None
         # The turns before an outage were answered.
         return list(map(self.with_response, dialect.turns(self.response)))
 

@@ -11,11 +11,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 from weakref import WeakValueDictionary
+
+from msgspec import Struct, field
 
 from agentic_test.errors import CassetteError, InjectedToolError
 from agentic_test.patching import Patch, Patcher, PatchFactory
@@ -68,8 +69,7 @@ def is_pause(error: BaseException) -> bool:
     return any((kind.__module__.partition(".")[0], kind.__name__) in _PAUSES for kind in kinds)
 
 
-@dataclass(slots=True)
-class HiddenCalls:
+class HiddenCalls(Struct):
     """The sums of the model calls inside a recorded tool that no trace shows. Limits count them."""
 
     cost: float | Literal["unknown"] = 0.0
@@ -85,8 +85,7 @@ class HiddenCalls:
         self.cost, self.steps, self.tokens = cost, steps, tokens
 
 
-@dataclass(eq=False)
-class ToolUse:
+class ToolUse(Struct, eq=False, weakref=True):
     """What is called, and what the handlers have decided about it."""
 
     name: str
@@ -278,8 +277,7 @@ def is_taken(use: ToolUse) -> bool:
     return any(handler.takes_tool(use) for handler in _tool_handlers(scope.owners()[0]))
 
 
-@dataclass
-class Asked:
+class Asked(Struct):
     """The model's name and id for a call, which a framework may rename on its way to the tool."""
 
     name: str

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cache
 from http.client import HTTPS_PORT, HTTPConnection, HTTPResponse, responses
 from itertools import chain
@@ -10,6 +9,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
+
+from msgspec import Struct, field
 
 from agentic_test.patching import CallPatch, Original, Patch
 from agentic_test.wire import interception
@@ -69,8 +70,7 @@ def _error(fault: NetworkFault) -> Exception:
     return kind(str(fault))
 
 
-@dataclass(eq=False, repr=False)
-class _Exchange:
+class _Exchange(Struct, eq=False):
     """One request, which is sent again if it fails in `request` or in `getresponse`.
 
     It does not hold its connection, which `_pending` would then keep alive.
@@ -191,8 +191,7 @@ def _read(real: HTTPResponse) -> Iterator[bytes]:
         yield chunk
 
 
-@dataclass(eq=False, repr=False)
-class _Draft:
+class _Draft(Struct, eq=False):
     """A request that is made step by step, from `putrequest` on. It is sent once it is whole."""
 
     method: str
