@@ -26,7 +26,8 @@ print(*sys.modules)
 # For each folder: the modules that a replay may import, or None for any.
 MAY_IMPORT = {
     "api": "cassette",
-    "cassette": None,
+    "cassette": """call_log effects guard interactions lookup options ordering ownership recorder
+        saving shared stored_verdicts supervision traffic transaction verdicts wording""",
     "cassette.matching": "index keys",
     "cassette.storage": None,
     "dialects": """base built_in conversation failures handler json_access placeholders provider

@@ -25,9 +25,7 @@ from agentic_test.cassette.matching.index import RecordingIndex, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import Owners
-from agentic_test.cassette.renaming import Orphans, RenamedRecording
 from agentic_test.cassette.shared import SharedCassette, SharedCassettes, is_shareable
-from agentic_test.cassette.staging import Stage, is_reusable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.supervision import Runner, Supervisor
 from agentic_test.cassette.transaction import Dependencies
@@ -46,6 +44,8 @@ CHECKS, SEARCHES = "checks", "searches"
 
 if TYPE_CHECKING:
     from agentic_test.cassette.matching.tolerant import StaleSearch, TolerantSearch
+    from agentic_test.cassette.renaming import Orphans, RenamedRecording
+    from agentic_test.cassette.staging import Stage
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
 
@@ -68,7 +68,7 @@ class Source(NamedTuple):
     is_vcr: bool = False
     # A file that is not at `path` is looked for here, and then among the `orphans`.
     fallback: Path | None = None
-    orphans: Orphans | None = None
+    orphans: "Orphans | None" = None
     read: Callable[["Lookup"], Contents | None] = _read_file
     # These replace what the run's test runner would give.
     supervisor: Supervisor | None = None
@@ -242,14 +242,18 @@ class Lookup:
         )
 
     @cached_property
-    def stage(self) -> Stage:
+    def stage(self) -> "Stage":
         """Where answers wait that were paid for and not saved."""
+        from agentic_test.cassette.staging import Stage
+
         root = (self.options.project or find_project()).root
         return Stage(root, self.file.target, self.dependencies.name if self.dependencies else "")
 
     @cached_property
     def staged(self) -> Contents:
         """The answers that need not be paid for again."""
+        from agentic_test.cassette.staging import is_reusable
+
         contents = self.stage.load()
         # Tests that share a file all get its first answer to a request, so they must here too.
         if self.mode is CassetteMode.RECORD:
@@ -395,6 +399,8 @@ def in_renamed_file(lookup: Lookup, wanted: Wanted) -> Match | None:
     if not orphans or lookup.stored or mode in (CassetteMode.RECORD, CassetteMode.LIVE):
         return None
     if lookup.renamed is None:
+        from agentic_test.cassette.renaming import RenamedRecording
+
         lookup.renamed = RenamedRecording(orphans, lookup.file.given, lookup.options)
     if lookup.replay_only or None in lookup.answers or lookup.is_shared(wanted.request):
         return None
