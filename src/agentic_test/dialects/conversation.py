@@ -143,4 +143,7 @@ class Reply:
 
     def with_commentary(self, texts: Iterable[str]) -> "Reply":
         """A copy with more texts that the model wrote for the user, beside its answer."""
-        return replace(self, commentary="\n\n".join(filter(None, (self.commentary, *texts))))
+        commentary = "\n\n".join(filter(None, (self.commentary, *texts)))
+        if commentary == self.commentary:
+            return self
+        return replace(self, commentary=commentary)

@@ -201,7 +201,8 @@ def _with_all_tokens(reply: Reply, usage: Json) -> Reply:
         return reply
     by_total = max(count(usage, name) for name in _TOTALS) - reply.usage.input_tokens
     by_name = [count(usage, name) for name in known_providers().output_token_fields]
-    output = max(reply.usage.output_tokens, by_total, *by_name)
+    if (output := max(by_total, *by_name)) <= reply.usage.output_tokens:
+        return reply
     return dataclasses.replace(reply, usage=dataclasses.replace(reply.usage, output_tokens=output))
 
 
