@@ -1,36 +1,22 @@
-"""Signs that a project or a test uses us, for the decisions that come before it runs.
+"""Signs that a test uses us, for the decisions that come before it runs.
 
 They are only hints. If one is missed, a test is skipped or lacks a key, as it would without us.
 """
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import pytest
 
-from agentic_test.files import files_under, is_installed
+from agentic_test.files import is_installed
 from agentic_test.pytest_plugin.collection import (
     fixture_definitions,
     has_cassette,
     marker_arguments,
 )
 
-MARKER = rb"@pytest\.mark\.cassette|pytestmark\b.*mark\.cassette"
-ANY_USE = rb"agentic_test|mark\.cassette|[(,]\s*cassette\s*[,:)]|[\"']cassette[\"']"
 _OPENERS = frozenset(("use_cassette", "cassette_model", "cassette_function"))
-
-
-def tests_mention(pattern: bytes, root: Path) -> bool:
-    """Whether a test module or a conftest under this folder has a match for the pattern."""
-    for path in files_under([root], (".py",)):
-        with suppress(OSError):
-            if "test" in str(path.relative_to(root)) and re.search(pattern, path.read_bytes()):
-                return True
-    return False
 
 
 def _names(code: CodeType) -> Iterator[str]:

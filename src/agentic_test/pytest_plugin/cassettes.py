@@ -1,7 +1,7 @@
 """The `cassette` marker and fixture, and finishing each cassette with the test that owns it."""
 
 from collections.abc import Container, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -139,14 +139,13 @@ def _finish(
 
 
 class Cassettes:
-    """The fixtures and hooks that open each cassette and finish it with its test or fixture."""
+    """Opens each cassette, and finishes it with its test or fixture."""
 
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
 
-    @pytest.fixture
-    def cassette(self, request: pytest.FixtureRequest, _agentic_test_cassettes: None) -> Any:
-        """This test's cassette, named after the test."""
+    def cassette_for(self, request: pytest.FixtureRequest) -> Any:
+        """The value of the fixture `cassette`."""
         item = request.node
         plugins, is_vcr = item.config.pluginmanager, item.get_closest_marker("vcr")
         if is_vcr and plugins.has_plugin("agentic_test_vcr_marker"):
@@ -155,15 +154,19 @@ class Cassettes:
             return request.getfixturevalue("cassette")
         return _open(item, self._collection) if asks_for_fixture(item) else None
 
-    @pytest.fixture(autouse=True)
-    def _agentic_test_cassettes(self, request: pytest.FixtureRequest) -> Iterator[None]:
-        """Runs after wider fixtures and before the test's own, so that their calls belong to the
-        test.
-        """
-        item = request.node
+    @contextmanager
+    def around(self, item: pytest.Item) -> Iterator[None]:
+        """Follow a test from before its function fixtures until after them."""
+        if _TEST in item.stash:  # It began when the plugins did, and has now asked for the fixture.
+            yield
+            return
         test = item.stash[_TEST] = _TestState()
         if item.get_closest_marker("cassette"):
-            _open(item, self._collection)
+            try:
+                _open(item, self._collection)
+            except BaseException:
+                del item.stash[_TEST]
+                raise
         yield
         del item.stash[_TEST]
         _finish(test.own_recorders(), succeeded=test.passed, reported=test.reported)

@@ -1,26 +1,24 @@
 """The hooks that every pytest run has: the flag, the marker and collecting eval files."""
 
+import time
 from argparse import Namespace
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from agentic_test.api.whole_run import whole_run
 from agentic_test.errors import SettingsError
+from agentic_test.files import STATE_FOLDER
 from agentic_test.project.mode_names import MODE_NAMES
-from agentic_test.project.settings import find_project
-from agentic_test.pytest_plugin.cassette_use import ANY_USE, tests_mention
-from agentic_test.pytest_plugin.cassettes import Cassettes
-from agentic_test.pytest_plugin.collection import Collection, marker_arguments
-from agentic_test.pytest_plugin.eval_summary import EvalSummary
-from agentic_test.pytest_plugin.misses import Misses
-from agentic_test.pytest_plugin.outside_calls import OutsideCalls
-from agentic_test.pytest_plugin.summary import Summary
-from agentic_test.pytest_plugin.supervision import Supervision
-from agentic_test.pytest_plugin.wide_fixtures import WideFixtures
+from agentic_test.project.settings import Project, find_project
+from agentic_test.pytest_plugin.mentions import ANY_USE, tests_mention
+from agentic_test.pytest_plugin.standby import Fixtures, Standby, is_marked, is_recorder_imported
+
+if TYPE_CHECKING:
+    from agentic_test.pytest_plugin.outside_calls import OutsideCalls
 
 _ALLOW_STALE = "--cassette-allow-stale"
 _SWEEP = "--cassette-faults"
@@ -54,7 +52,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(f"{_SWEEP}-html", metavar="FILE", help="write the sweep's page")
 
 
-_OUTSIDE_CALLS = pytest.StashKey[OutsideCalls]()
+_PROJECT = pytest.StashKey[Project]()
+_OUTSIDE_CALLS: "pytest.StashKey[OutsideCalls]" = pytest.StashKey()
+_STANDBY = pytest.StashKey[Standby]()
 
 
 def _mode(flags: Namespace) -> str | None:
@@ -71,14 +71,24 @@ def _mode(flags: Namespace) -> str | None:
     return "replay"
 
 
+def _watch_outside_calls(config: pytest.Config, *, is_replay: bool) -> None:
+    from agentic_test.pytest_plugin.outside_calls import OutsideCalls
+
+    outside = OutsideCalls(config.stash[_PROJECT], config.rootpath, is_replay=is_replay)
+    config.stash[_OUTSIDE_CALLS] = outside
+    config.add_cleanup(outside.close)
+    if not config.pluginmanager.is_blocked("agentic_test_outside_calls"):
+        outside.watch_if_needed()
+
+
 def _start(config: pytest.Config, flags: Namespace) -> None:
-    if _OUTSIDE_CALLS in config.stash:
+    if _PROJECT in config.stash:
         return
     stack = ExitStack()
     config.add_cleanup(stack.close)
     try:
         stale_flag = _ALLOW_STALE if flags.cassette_allow_stale else ""
-        project = find_project()
+        project = config.stash[_PROJECT] = find_project()
         run = whole_run(
             _mode(flags),
             project,
@@ -92,10 +102,8 @@ def _start(config: pytest.Config, flags: Namespace) -> None:
 
             skips = stack.enter_context(closing(KeySkips()))
             config.pluginmanager.register(skips, "agentic_test_key_skips")
-        outside = OutsideCalls(project, config.rootpath, is_replay=has_placeholders)
-        config.stash[_OUTSIDE_CALLS] = stack.enter_context(closing(outside))
-        if not config.pluginmanager.is_blocked("agentic_test_outside_calls"):
-            outside.watch_if_needed()
+        if has_placeholders or project.has_table:
+            _watch_outside_calls(config, is_replay=has_placeholders)
     except SettingsError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -128,8 +136,18 @@ def pytest_stand_in_for_vcr(
     return result
 
 
+def _is_needed_at_once(config: pytest.Config) -> bool:
+    """Whether the project is known to use us, or the tests run in other processes."""
+    if _OUTSIDE_CALLS in config.stash or is_recorder_imported() or _takes_vcr_marker(config):
+        return True
+    if config.getoption("dist", "no") != "no" or config.getoption("forked", False):
+        return True
+    roots = config.stash[_PROJECT].root, find_project(config.rootpath).root
+    return config.option.cassette_faults or any((root / STATE_FOLDER).exists() for root in roots)
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    """Register the marker, the fixtures and the summary."""
+    """Register the marker, the fixtures, and the other plugins or what stands in for them."""
     _start(config, config.option)
     config.addinivalue_line(
         "markers",
@@ -142,36 +160,32 @@ def pytest_configure(config: pytest.Config) -> None:
         from agentic_test.pytest_plugin import vcr_marker
 
         vcr_marker.configure(config)
-    collection = Collection(config)
-    supervision = Supervision(config, collection)
-    # Of two wrappers of a hook, the later one here is the outer one. And because it is registered
-    # this late, our `cassette` fixture overrides cassetter's.
-    for name, plugin in {
-        "collection": collection,
-        "misses": Misses(config),
-        "cassettes": Cassettes(collection),
-        "wide_fixtures": WideFixtures(collection, supervision),
-        "supervision": supervision,
-        "eval-summary": EvalSummary(),
-        "summary": Summary(config, supervision),
-        "outside_calls": config.stash[_OUTSIDE_CALLS],
-    }.items():
-        config.pluginmanager.register(plugin, f"agentic_test_{name}")
-    if config.option.cassette_faults:
-        from agentic_test.pytest_plugin.sweeps import Sweeps
+    started_ns = time.time_ns()
 
-        config.pluginmanager.register(Sweeps(config), "agentic_test_rehearsals")
+    def register() -> dict[str, Any]:
+        from agentic_test.pytest_plugin import plugins
+
+        if _OUTSIDE_CALLS not in config.stash:
+            _watch_outside_calls(config, is_replay=False)
+        root = config.stash[_PROJECT].root
+        return plugins.register(config, root, started_ns, config.stash[_OUTSIDE_CALLS])
+
+    standby = config.stash[_STANDBY] = Standby(config, register)
+    # Because it is registered this late, our `cassette` fixture overrides cassetter's.
+    config.pluginmanager.register(Fixtures(standby), "agentic_test_fixtures")
+    if _is_needed_at_once(config):
+        standby.wake()
+    else:
+        standby.wait()
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Add the plugin that records a test with `faults=`, if there is such a test."""
-    plugins, name = session.config.pluginmanager, "agentic_test_rehearsals"
-    given = map(marker_arguments, session.items)
-    has_faults = any(one.get("faults") or "finding" in one for one in given)
-    if has_faults and not plugins.has_plugin(name):
-        from agentic_test.pytest_plugin.rehearsals import Rehearsals
+    """Prepare for the tests that have a cassette. A hook may have marked some just now."""
+    if marked := list(filter(is_marked, session.items)):
+        from agentic_test.pytest_plugin.plugins import add_rehearsals
 
-        plugins.register(Rehearsals(), name)
+        session.config.stash[_STANDBY].wake()
+        add_rehearsals(session.config, marked)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -190,4 +204,5 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
         return None
     from agentic_test.pytest_plugin.eval_items import EvalFile  # It imports the whole runner.
 
+    parent.config.stash[_STANDBY].wake()
     return EvalFile.from_parent(parent, path=file_path, project=project)

@@ -1,6 +1,5 @@
 """Name the tests that call a model outside any cassette, and refuse such a call in replay."""
 
-import sys
 from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from agentic_test.project.settings import Project
-from agentic_test.pytest_plugin.cassette_use import MARKER, opens_cassette, tests_mention
+from agentic_test.pytest_plugin.cassette_use import opens_cassette
 from agentic_test.pytest_plugin.collection import has_cassette
+from agentic_test.pytest_plugin.mentions import MARKER, tests_mention
+from agentic_test.pytest_plugin.standby import is_recorder_imported
 from agentic_test.text import for_terminal
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class OutsideCalls:
 
     def watch_if_needed(self, item: pytest.Item | None = None) -> None:
         """Start watching if there is any sign of cassettes, and decide whether to refuse."""
-        is_loaded = "agentic_test.cassette.recorder" in sys.modules
+        is_loaded = is_recorder_imported()
         refusing = self._is_replay and self._is_ours
         if item is None:
             refusing = refusing or self._guards_imports

@@ -34,6 +34,7 @@ from agentic_test.pytest_plugin.collection import (
     needed_by,
     own_path,
 )
+from agentic_test.pytest_plugin.standby import watch_teardown
 from agentic_test.pytest_plugin.verdicts import Verdicts
 from agentic_test.text import for_terminal
 
@@ -81,12 +82,15 @@ class _Supervisor(Supervisor):
 class Supervision(Runner):
     """Makes a supervisor for each cassette that is opened during the run."""
 
-    def __init__(self, config: pytest.Config, collection: Collection) -> None:
+    def __init__(
+        self, config: pytest.Config, collection: Collection, root: Path, started_ns: int
+    ) -> None:
         self._config, self._collection = config, collection
         from_controller = getattr(config, "workerinput", {})
         self.is_worker = bool(from_controller)
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
-        self.transaction = Transaction(find_project().root, from_controller.get(_FOR_WORKERS, ""))
+        self.owners.started = started_ns / 1e9
+        self.transaction = Transaction(root, from_controller.get(_FOR_WORKERS, ""))
         config.stash[TRANSACTION] = self.transaction
         self.events = Counter[Event]()
         self._passed: set[str] = set()
@@ -104,9 +108,7 @@ class Supervision(Runner):
         self.being_set_up: _WideFixture | None = None
         self._not_saved: list[str] = []
         self._has_mixed_effects = False
-        self._verdicts = Verdicts(lambda: self._rests_on)
-        # It is registered before `Cassettes`, so that one sees the failures that this one raises.
-        config.pluginmanager.register(self._verdicts, "agentic_test_verdicts")
+        self.verdicts = Verdicts(lambda: self._rests_on)
         current_run().set_part(Owners, self.owners)
         current_run().set_part(Runner, self)
 
@@ -122,7 +124,7 @@ class Supervision(Runner):
     def note_open(self, recorder: Any) -> None:
         """Follow a cassette's tests. An eval's takes and set-up do not belong to one."""
         if not (recorder.lookup.source.dependencies or (recorder.is_setup and self.item)):
-            self._verdicts.note_open(recorder)
+            self.verdicts.note_open(recorder)
 
     def _files_of(self, is_used: Callable[[str], bool]) -> list[Path]:
         fixtures = (one for one in self._fixtures if one.files and is_used(one.definition.argname))
@@ -163,7 +165,7 @@ class Supervision(Runner):
         self, fixturedef: Fixture, request: pytest.FixtureRequest
     ) -> Generator[None, Any, Any]:
         """What a wider fixture opens belongs to no one test, and its tests rest on it."""
-        self._watch_teardown(request)
+        watch_teardown(request, self.note_teardown_error)
         if fixturedef.scope == "function" or not (item := self.latest_item):
             return (yield)
         node = request.node
@@ -183,20 +185,10 @@ class Supervision(Runner):
             self.item, self.being_set_up = outer
             self._rests_on += fixture.files
 
-    def _watch_teardown(self, request: Any) -> None:
-        """Count an error in a fixture's teardown at once. pytest reports it too late for us."""
-        add_finalizer = request.addfinalizer
-
-        def run(finalizer: Callable[[], object]) -> None:
-            __tracebackhide__ = True
-            try:
-                finalizer()
-            except BaseException as error:
-                rehearsal = self.item and self.item.stash.get(REHEARSAL, None)
-                self.events["failure"] += not (rehearsal and rehearsal.excuses(error))
-                raise
-
-        request.addfinalizer = lambda finalizer: add_finalizer(partial(run, finalizer))
+    def note_teardown_error(self, error: BaseException) -> None:
+        """Count an error in a fixture's teardown."""
+        rehearsal = self.item and self.item.stash.get(REHEARSAL, None)
+        self.events["failure"] += not (rehearsal and rehearsal.excuses(error))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[Any]) -> Generator[None, Any, Any]:
