@@ -5,10 +5,13 @@ belong to no test. Recordings are only ever added to the file, which is kept sor
 exchange in it refers to another, so that git can merge the additions of two branches.
 """
 
+import bisect
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from agentic_test.cassette.interactions import (
@@ -46,6 +49,43 @@ def belongs_in_shared(interaction: Interaction) -> bool:
     return interaction.response.status < 400 and not interaction.response.cut
 
 
+class _MaskedIndex:
+    """A shared file's recordings under one set of masks. A number is a position in the file."""
+
+    def __init__(self) -> None:
+        # The key under the masks, for each key without them.
+        self._masked: dict[Key, Key] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget which recordings the file has."""
+        self._keys: list[Key] = []
+        # Only a request with the same fields can fit a recording, unless redaction has changed it.
+        self._by_fields: dict[Hashable, list[int]] = {}
+        self._redacted: list[int] = []
+
+    def find(
+        self, request: AnyRequest, options: Options, recordings: dict[Key, Interaction]
+    ) -> Key | None:
+        """The key of the first recording that differs from a request only by masks or redaction."""
+        from agentic_test.cassette.matching.tolerant import _may_hold_redacted_file, fits
+        from agentic_test.redaction.credentials import REDACTED
+
+        for key in islice(recordings, len(self._keys), None):
+            if key not in self._masked:
+                self._masked[key] = Matcher(options).key(recordings[key].request)
+            fields = self._masked[key].fields
+            if REDACTED in (text := str(fields)) or _may_hold_redacted_file(text):
+                self._redacted.append(len(self._keys))
+            else:
+                self._by_fields.setdefault(fields, []).append(len(self._keys))
+            self._keys.append(key)
+        wanted = Matcher(options).key(request)
+        numbers = sorted([*self._by_fields.get(wanted.fields, ()), *self._redacted])
+        keys = (self._keys[number] for number in numbers)
+        return next((key for key in keys if fits(self._masked[key], wanted)), None)
+
+
 class SharedCassette:
     """One shared file. Each recording is parsed and formatted once, however often the file grows.
 
@@ -58,11 +98,11 @@ class SharedCassette:
         self._lock = threading.RLock()
         self._is_read = self.exists = False
         self._recordings: dict[Key, Interaction] = {}
-        # The text of each recording in the file, as far as it is known, and the reverse.
-        self._texts: dict[Key, bytes] = {}
+        # The text of each recording, in order. It is empty if the file could only be read whole.
+        self._texts: list[bytes] = []
         self._by_text: dict[bytes, tuple[Key, Interaction]] = {}
-        # For each set of masks and ignored paths: the key under them, for each key without them.
-        self._masked: dict[Hashable, dict[Key, Key]] = {}
+        # One for each set of masks and ignored paths.
+        self._masked: defaultdict[Hashable, _MaskedIndex] = defaultdict(_MaskedIndex)
 
     def _key(self, request: AnyRequest) -> Key:
         return Matcher(self._plain).key(request)
@@ -73,7 +113,9 @@ class SharedCassette:
         self.file.note_current_state()
         data = read_bytes(self.file.target)
         self._is_read, self.exists = False, bool(data)
-        self._recordings, self._texts = {}, {}
+        self._recordings, self._texts = {}, []
+        for masked in self._masked.values():
+            masked.clear()
         if data and not self._read_in_parts(data):
             contents = file_format.read(data, self.file.target)
             self._recordings = {self._key(one.request): one for one in contents.interactions}
@@ -87,9 +129,11 @@ class SharedCassette:
             contents = file_format.read(file_format.join(new), self.file.target)
             for text, recording in zip(new, contents.interactions, strict=True):
                 self._by_text[text] = self._key(recording.request), recording
+            by_key = {}
             for text in texts:
                 key, self._recordings[key] = self._by_text[text]
-                self._texts[key] = text
+                by_key[key] = text
+            self._texts = sorted(by_key.values())
             return True
         return False
 
@@ -103,21 +147,9 @@ class SharedCassette:
             self._refresh()
             key: Key | None = self._key(request)
             if key not in self._recordings:
-                key = self._fitting(request, options)
+                masked = self._masked[options.masks, tuple(map(str, options.ignore))]
+                key = masked.find(request, options, self._recordings)
             return None if key is None else self._recordings[key]
-
-    def _fitting(self, request: AnyRequest, options: Options) -> Key | None:
-        """The key of a recording that differs from a request only by masks or by redaction."""
-        from agentic_test.cassette.matching.tolerant import fits
-
-        masked = self._masked.setdefault((options.masks, tuple(map(str, options.ignore))), {})
-        wanted = Matcher(options).key(request)
-        for key, recording in self._recordings.items():
-            if key not in masked:
-                masked[key] = Matcher(options).key(recording.request)
-            if fits(masked[key], wanted):
-                return key
-        return None
 
     def add(self, new: Sequence[Interaction]) -> None:
         """Add redacted recordings. One that the file has stays: other tests may rest on it."""
@@ -129,10 +161,10 @@ class SharedCassette:
                 return
             self._is_read = False  # It stays so if the file cannot be written.
             self._recordings |= ours
-            for key in (self._recordings.keys() - self._texts.keys()) | ours.keys():
-                self._texts[key] = text = file_format.write_part(self._recordings[key])
-                self._by_text[text] = key, self._recordings[key]
-            self.file.write_bytes(file_format.join(sorted(self._texts.values())))
+            for key, recording in (ours if self._texts else self._recordings).items():
+                bisect.insort(self._texts, text := file_format.write_part(recording))
+                self._by_text[text] = key, recording
+            self.file.write_bytes(file_format.join(self._texts))
             self.file.note_current_state()
             self._is_read = self.exists = True
 
