@@ -3,8 +3,6 @@
 A file at the path that we derive from a test, a fixture or a case belongs to it, and so does a file
 that a test must use up. Any other file may have users that we cannot see. It is never pruned, and
 it loses its unused recordings only in a whole, unfiltered, passing run.
-
-The pytest plugin imports this module in every run, so it imports no other cassette code.
 """
 
 import json
@@ -140,6 +138,10 @@ class Owners:
     def other_uses(self, use: FileUse) -> list[FileUse]:
         """The openings of the same file by other tests of this run."""
         return [other for other in self.uses.get(use.path, ()) if other.test is not use.test]
+
+    def is_reopened(self, use: FileUse) -> bool:
+        """Whether another test of this run was the first to open the file."""
+        return self.uses.get(use.path, [use])[0].test is not use.test
 
     def may_replace(self, use: FileUse) -> bool:
         """Whether a cassette that ran whole may drop from its file what it did not use."""

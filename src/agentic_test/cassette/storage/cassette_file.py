@@ -89,12 +89,21 @@ class CassetteFile:
         """Count the target as read now."""
         self._stamp_when_read = stamp_of(self.target)
 
-    def load(self, options: Options, redactor: Callable[[], "Redactor"]) -> Contents | None:
-        """The file's contents, or None if it does not exist. A vcrpy file is redacted now."""
+    def load(
+        self, options: Options, redactor: Callable[[], "Redactor"], *, is_reopened: bool = False
+    ) -> Contents | None:
+        """The file's contents, or None if it does not exist. A vcrpy file is redacted now.
+
+        If it `is_reopened`, the run keeps what it has parsed for the next test.
+        """
         if self.has_draft:
             return self.read_target()
         if (data := read_bytes(self.source)) is None:
             return None
+        if is_reopened and not self.is_vcr:
+            from agentic_test.cassette.reopened import ReopenedFiles
+
+            return current_run().part(ReopenedFiles).read(data, self.source)
         if not self.is_vcr:
             return file_format.read(data, self.source)
         from agentic_test.cassette.storage import vcr_reader
