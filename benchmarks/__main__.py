@@ -15,6 +15,7 @@ NAMES = [
     "sweep",
     "trials",
     "throughput",
+    "rows",
     "traces",
     "pages",
     "scale",

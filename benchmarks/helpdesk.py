@@ -55,5 +55,5 @@ def main(folder):
         return run
 
     ours = process("ours", "-p", "agentic_test.pytest_plugin")
-    floor, times = ratios({"floor": process("floor"), "ours": ours}, 150)
+    floor, times = ratios({"floor": process("floor"), "ours": ours}, 70)
     table("pytest on the helpdesk", ["floor", "ours"], [[f"{floor:.2f} s", f"{times['ours']:.2f}"]])

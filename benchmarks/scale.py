@@ -3,15 +3,21 @@
 import contextlib
 import gc
 import io
+import itertools
 import json
+import os
 import shutil
 import statistics
+import sys
 import time
 import tracemalloc
+from functools import partial
+from unittest import mock
 
 import httpx2
+import pytest
 from replay import conversation, model, prose, stream, through_httpx2
-from support.loopback import Loopback
+from support.loopback import Loopback, as_json
 from timing import ratios, table
 
 from agentic_test import CassetteMismatchError, use_cassette
@@ -81,6 +87,88 @@ def suite(folder, cases):
     return lambda: run_command(folder, "run", "--mode", "replay")
 
 
+TESTS = """
+import httpx2, pytest
+
+CLIENT = httpx2.Client()
+
+@pytest.mark.cassette({arguments})
+@pytest.mark.parametrize("number", range({tests}))
+def test_call(number):
+    for call in range({calls}):
+        text = f"{{number + call}} {question}"
+        assert CLIENT.post("{url}", json={{"model": "m", {field}}}).status_code == 200
+"""
+# For each way to share a file: the marker's arguments, and the path and the input of a test's call.
+SHARING = {
+    "name one cassette": (
+        '"one.json", allow_unused=True',
+        "chat/completions",
+        '"messages": [{"role": "user", "content": text}]',
+    ),
+    "have `shared=`": ('shared="one.json"', "embeddings", '"input": [text]'),
+}
+
+
+def chat_or_embedding(request):
+    if "input" not in request.body.value:
+        return model(request)
+    vector = [n / 1000 for n in range(256)]
+    return as_json({"object": "list", "data": [{"index": 0, "embedding": vector}]})
+
+
+class Stopwatch:
+    """Starts when pytest has started, so that its fixed cost does not flatter the ratio."""
+
+    def pytest_collection(self):
+        self.started = time.perf_counter()
+
+
+def sharing_tests(folder, server, how, mode, count):
+    """A pytest run whose tests each have one call of their own in one file. It returns its time."""
+    arguments, path, field = SHARING[how]
+    url, runs = f"{server.url}/v1/{path}", itertools.count()
+    source = partial(TESTS.format, arguments=arguments, question=QUESTION, url=url, field=field)
+
+    def run(root, mode, tests=count, calls=1):
+        root.mkdir(parents=True, exist_ok=True)
+        (root / "pyproject.toml").write_text("[tool.pytest.ini_options]")
+        (root / "test_sharing.py").write_text(source(tests=tests, calls=calls))
+        flags = ["-q", "-p", "agentic_test.pytest_plugin", f"--cassette-mode={mode}"]
+        with (
+            contextlib.chdir(root),
+            mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
+            status = pytest.main(flags, [watch := Stopwatch()])
+        assert status == 0, output.getvalue()[-2000:]
+        del sys.modules["test_sharing"]
+        server.requests.clear()
+        return time.perf_counter() - watch.started
+
+    if mode == "record":
+        return lambda: run(folder / str(next(runs)), mode)
+    run(folder, "record", tests=1, calls=count)
+    return lambda: run(folder, mode)
+
+
+def sharing(folder):
+    with Loopback(chat_or_embedding) as server:
+        for number, (how, mode) in enumerate(itertools.product(SHARING, ("replay", "record"))):
+            # Each of those tests writes the whole file anew, so more of them would take minutes.
+            count = 15 if (how, mode) == ("name one cassette", "record") else 50
+            small, large = (
+                sharing_tests(folder / f"t{number}-{n}", server, how, mode, n)
+                for n in (count, 10 * count)
+            )
+            base = statistics.median(small() for _ in range(3))
+            yield row(f"{count} tests that {how}, {mode}", base, large() / base, small, large)
+
+
+def row(name, base, times, small, large):
+    return [name, f"{base * 1000:.0f} ms", f"{times:.1f}", f"{peak(large) / peak(small):.1f}"]
+
+
 def peak(work):
     gc.collect()
     tracemalloc.start()
@@ -92,23 +180,18 @@ def peak(work):
 
 def growth(folder):
     makers = {
-        "300 calls": lambda n: replayer(
-            folder / f"c{n}.json", lambda chat: separate(300 * n, chat)
+        "100 calls": lambda n: replayer(
+            folder / f"c{n}.json", lambda chat: separate(100 * n, chat)
         ),
         "2,000 events": lambda n: replayer(
             folder / f"e{n}.json", lambda chat: stream(2000 * n, chat)
         ),
-        "107 cases of 5 takes": lambda n: suite(folder / f"s{n}", 107 * n),
+        "20 cases of 5 takes": lambda n: suite(folder / f"s{n}", 20 * n),
     }
     for name, make in makers.items():
         small, large = make(1), make(10)
-        base, times = ratios({"small": small, "large": large}, seconds=4)
-        yield [
-            name,
-            f"{base * 1000:.0f} ms",
-            f"{times['large']:.1f}",
-            f"{peak(large) / peak(small):.1f}",
-        ]
+        base, times = ratios({"small": small, "large": large}, seconds=2)
+        yield row(name, base, times["large"], small, large)
 
 
 def misses(folder):
@@ -131,7 +214,7 @@ def misses(folder):
                 replay(lambda chat: chat(messages=changed()))
 
         base, times = ratios(
-            {"open": lambda replay=replay: replay(lambda _: None), "miss": miss}, seconds=4
+            {"open": lambda replay=replay: replay(lambda _: None), "miss": miss}, seconds=2
         )
         yield [name, f"{base * 1000:.1f} ms", f"{times['miss'] - 1:.1f}"]
 
@@ -163,6 +246,6 @@ def main(folder):
     )
     table(
         "Ten times the size",
-        ["size", "replay", "times the time", "times the memory"],
-        list(growth(folder)),
+        ["size", "it takes", "times the time", "times the memory"],
+        [*growth(folder), *sharing(folder)],
     )
