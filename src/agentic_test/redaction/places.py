@@ -281,6 +281,15 @@ def _in_pair(pair: Any, change: Callable[[str, Any], Any]) -> Any:
     return None
 
 
+def may_have_telling_pair(lists: list[list[Any]], objects: list[dict[str, Any]]) -> bool:
+    """Whether one of these may be a pair whose name gives its value away, as a header's does."""
+    names = [one[0] for one in lists if len(one) == 2]
+    names += [one.get("name", one.get("key")) for one in objects if "value" in one]
+    texts = {name for name in names if isinstance(name, str)}
+    texts.update(_contents(name) for name in names if isinstance(name, dict) and _is_text(name))
+    return any(place_of(name) or credentials.is_credential_header(name) for name in texts)
+
+
 def url_passwords(text: str) -> Iterator[Found]:
     """The passwords of the URLs and connection strings in a text."""
     patterns = [_URL_PASSWORD] * ("@" in text) + [_PASSWORD_PARAMETER] * ("=" in text)

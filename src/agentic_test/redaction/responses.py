@@ -76,7 +76,7 @@ def _as_values(
     else:
         value = redactor.value(original, position)
     if value != original:
-        drop_token_lists(value)
+        drop_token_lists(value := deep_copy(value))  # It may share parts with the original.
     if isinstance(body, StreamBody):
         return replace(body, events=value)
     return replace(body, value=value)

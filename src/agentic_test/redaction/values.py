@@ -5,23 +5,28 @@ Everything that is stored or shown passes through `ValueRedactor.text`.
 
 import base64
 import json
+import marshal
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from agentic_test.dialects.json_access import Json
+from agentic_test.dialects.providers import known_providers
 from agentic_test.errors import CassetteError
-from agentic_test.redaction import RedactFunction, credentials, key_forms, places
+from agentic_test.redaction import RedactFunction, credentials, key_forms, places, screening
 from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
 from agentic_test.wire.encoded_files import DATA_URL, encoded_file, text_encodings
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Request
 
-# With more spellings than this, as after a list of signed URLs, trying each in turn is too slow.
-MANY = 200
+MANY = screening.MANY
+# Items are screened in large groups, and those of a suspect group again in small ones.
+_LARGE_GROUP, _SMALL_GROUP = 512, 16
+# A text of this length is searched only once, unless redaction changes it.
+_LONG = 10_000
 
 
 class Secrets:
@@ -35,7 +40,13 @@ class Secrets:
         self.spellings: list[str] = []
         # What has been replaced so far. `cassette check` reports it.
         self.removed: set[str] = set()
+        # The marks of large values that have nothing to remove. Each is redacted several times.
+        self.clean: set[Hashable] = set()
         self.learn(credentials.in_environment())
+
+    def mark_of(self, content: str | bytes) -> Hashable:
+        """What stands for some content in `clean`, for as long as nothing new is learned."""
+        return hash(content), len(content), len(self.spellings), known_providers()
 
     def learn(self, values: Iterable[str]) -> None:
         """Add credentials. Values that are too short to be real are ignored."""
@@ -152,16 +163,51 @@ class ValueRedactor:
         self.done: Container[tuple[int, str]] = ()
 
     def value(self, value: Any, position: Position = USER_DATA) -> Any:
-        """A redacted copy of a JSON value that is at this position."""
+        """A redacted copy of a JSON value at this position. It may share unchanged user data."""
         if isinstance(value, str):
             return value if position.field == "supportedVersions" else self.text(value)
         if isinstance(value, list):
+            if self._is_worth_screening(value, position):
+                return self._rows(value, _LARGE_GROUP)
             return [self.value(item, position) for item in value]
         if isinstance(value, dict):
+            if self._is_worth_screening(value, position) and self._is_clean(value):
+                return dict(value)
             return self._object(value, position)
         if position.is_user_data and type(value) in (int, float):
             return self._number(value)
         return value
+
+    def _is_worth_screening(self, value: Json | list[Any], position: Position) -> bool:
+        if len(value) < _SMALL_GROUP or self._redact:  # `redact=` must see every text.
+            return False
+        return position.is_user_data
+
+    def _rows(self, rows: list[Any], size: int) -> list[Any]:
+        """Redact a long list of user data. Only the groups that may hold a secret are walked."""
+        redacted = []
+        for start in range(0, len(rows), size):
+            group = rows[start : start + size]
+            if self._is_clean(group):
+                redacted += group
+            elif len(group) > _SMALL_GROUP:
+                redacted += self._rows(group, _SMALL_GROUP)
+            else:
+                redacted += map(self.value, group)
+        return redacted
+
+    def _is_clean(self, data: Any) -> bool:
+        """Whether a walk through some user data is sure to change nothing and to learn nothing."""
+        secrets = self.secrets
+        try:
+            mark = secrets.mark_of(marshal.dumps(data, 2))
+        except ValueError:  # It has a subclass, or contains itself.
+            return False
+        if mark not in secrets.clean:
+            if screening.data_may_hold_secret(data, secrets.spellings):
+                return False
+            secrets.clean.add(mark)
+        return True
 
     def _object(self, holder: Json, position: Position) -> Json:
         redacted: Json = {}
@@ -271,11 +317,22 @@ class ValueRedactor:
 
     def text(self, text: str) -> str:
         """A text without credentials and without what `redact=` removes."""
+        if len(text) < _LONG or self._redact:
+            return self._text(text)
+        mark, clean = self.secrets.mark_of(text), self.secrets.clean
+        # An answer loses nothing that another text would keep.
+        if (mark, False) in clean or (mark, self._answers) in clean:
+            return text
+        if (redacted := self._text(text)) == text:
+            clean.add((mark, self._answers))
+        return redacted
+
+    def _text(self, text: str) -> str:
         if ";base64," in text:
             if DATA_URL.fullmatch(text):
                 return self._file(text)
             text = DATA_URL.sub(lambda found: self._file(found[0]), text)
-        if len(text) >= MIN_LENGTH:
+        if len(text) >= MIN_LENGTH and screening.text_may_hold_secret(text, self.secrets.spellings):
             self.secrets.learn(credentials.in_text(text))
             if "\\" in text and _ESCAPED_PASSWORD.search(text):
                 self._learn_from_json(text)

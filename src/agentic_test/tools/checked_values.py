@@ -17,6 +17,8 @@ from agentic_test.errors import CassetteError
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.tools.ordered_sets import is_in_order
 from agentic_test.tools.typed_values import (
+    BASE64,
+    TYPE,
     NotRebuiltError,
     UnstorableError,
     excluded_fields,
@@ -25,6 +27,8 @@ from agentic_test.tools.typed_values import (
     store,
 )
 from agentic_test.tools.untyped_values import Untyped
+from agentic_test.wire.json_values import copy_if_json, is_json
+from agentic_test.wire.jsontext import NOT_JSON
 from agentic_test.wire.messages import Request
 
 __tracebackhide__ = True  # The error is about the tool, so pytest need not show these frames.
@@ -35,19 +39,13 @@ _PLAIN_CONTAINERS = (list, tuple, dict)
 _FAILED = object()
 
 
-def _is_json(value: Any) -> bool:
-    if type(value) is dict:
-        return all(type(key) is str and _is_json(inner) for key, inner in value.items())
-    if type(value) is list:
-        return all(map(_is_json, value))
-    return value is None or type(value) in (str, int, float, bool)
-
-
 def store_checked(value: Any, redactor: LazyRedactor) -> Any:
     """Like `store`, but it also raises if replay could not rebuild the value."""
+    if (stored := copy_if_json(value, reserved=(TYPE, BASE64))) is not NOT_JSON:
+        return stored
     try:
         stored = store(value)
-        if not _is_json(value):
+        if not is_json(value):
             rebuild(stored)
             # The stored form may part a credential from the name that gives it away.
             converter = Untyped()
@@ -79,7 +77,7 @@ def _parts(value: Any) -> list[Any]:
 
 def _pairs(live: Any, replayed: Any) -> Iterator[tuple[Any, Any]]:
     """Each object in a value, innermost first, with the one that replay has in its place."""
-    if _is_json(live) or isinstance(live, Enum):
+    if is_json(live) or isinstance(live, Enum):
         return
     parts, replayed_parts = _parts(live), _parts(replayed)
     if len(parts) == len(replayed_parts):  # Redaction can make two keys into one.
@@ -148,7 +146,7 @@ class ResultCheck:
 
     def check(self, name: str, result: Any, stored: Any) -> None:
         """Raise if the agent could tell a result from its stored form. `name` is its source."""
-        if _is_json(result):
+        if is_json(result):
             return
         start = f"The result of {name} cannot be recorded:"
         try:

@@ -9,6 +9,7 @@ from agentic_test.tools import graphs, typed_values
 from agentic_test.tools.call_ids import call_id_of, with_call_id
 from agentic_test.tools.checked_values import store_checked
 from agentic_test.tools.errors import rebuild_error, store_checked_error
+from agentic_test.wire.jsontext import encode
 from agentic_test.wire.tool_dispatch import ToolUse
 
 __tracebackhide__ = True  # A miss is about the test, so pytest need not show these frames.
@@ -34,7 +35,9 @@ def ending_of(
 def holds_call_id(stored: Any, use: ToolUse) -> bool:
     """Whether a stored result has the model's id of its call."""
     call_id = call_id_of(use)
-    return bool(call_id) and with_call_id(stored, call_id, "") != stored
+    if not call_id or encode(call_id)[1:-1] not in encode(stored):
+        return False
+    return with_call_id(stored, call_id, "") != stored
 
 
 def result_for(use: ToolUse, recording: ToolRun) -> Any:

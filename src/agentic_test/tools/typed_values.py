@@ -31,6 +31,7 @@ from agentic_test.files import is_installed
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.tools import library_values
 from agentic_test.tools.ordered_sets import in_order
+from agentic_test.wire.json_values import SCALARS
 from agentic_test.wire.jsontext import compact
 
 TYPE, VALUE, BASE64 = "$type", "$value", "$base64"
@@ -249,11 +250,11 @@ def _model_fields(model: BaseModel) -> dict[str, Any]:
 def rebuild(stored: Any) -> Any:
     """The value that `store` was given. Raises NotRebuiltError."""
     if isinstance(stored, list):
-        return list(map(rebuild, stored))
+        return [item if type(item) in SCALARS else rebuild(item) for item in stored]
     if not isinstance(stored, dict):
         return stored
     if TYPE not in stored and BASE64 not in stored:
-        return {key: rebuild(inner) for key, inner in stored.items()}
+        return {key: one if type(one) in SCALARS else rebuild(one) for key, one in stored.items()}
     name = stored.get(TYPE, "bytes")
     try:
         if BASE64 in stored:

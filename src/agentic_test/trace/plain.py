@@ -2,11 +2,16 @@
 
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from agentic_test.wire.json_values import copy_if_json
+from agentic_test.wire.jsontext import NOT_JSON
 
 
 def plain(value: Any) -> Any:
     """A copy of any value as JSON. What JSON cannot hold becomes its `repr`."""
+    if (copy := copy_if_json(value)) is not NOT_JSON:
+        return copy
+    from pydantic_core import to_jsonable_python  # It is slow to import.
+
     try:
         return to_jsonable_python(
             _without_iterators(value), fallback=repr, bytes_mode="base64", inf_nan_mode="strings"

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.json_access import Json
+from agentic_test.trace.plain import plain
 from agentic_test.wire.calls import purpose
 from agentic_test.wire.tool_dispatch import (
     NOTHING,
@@ -188,11 +189,7 @@ def is_scalar(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    if is_scalar(value):
-        return value
-    from agentic_test.trace.plain import plain  # pydantic is slow to import.
-
-    return plain(value)
+    return value if is_scalar(value) else plain(value)
 
 
 @dataclass(slots=True, eq=False)

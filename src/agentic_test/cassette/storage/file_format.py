@@ -43,7 +43,7 @@ from agentic_test.cassette.storage.file_schema import (
     StoredToolResult,
 )
 from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
-from agentic_test.cassette.storage.references import Ids, Packer, Unpacker, Uses, by_id
+from agentic_test.cassette.storage.references import Ids, Packer, SharedTexts, Unpacker, by_id
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.routing import DIALECTS, UNREAD
 from agentic_test.files import shown
@@ -193,25 +193,28 @@ def write(contents: Contents) -> str:
     No conversation refers to another, so one branch may change one while another branch adds one.
     They share only huge texts and files. Those of a take are one attempt, and share all large ones.
     """
-    uses: Uses = {}
-    new_packer = partial(Packer, uses, 0 if contents.durations else _HUGE)
+    shared = SharedTexts()
+    new_packer = partial(Packer, shared, 0 if contents.durations else _HUGE)
     ids, exchanges = Ids(), []
     packer, packers = new_packer(), dict[bytes, Packer]()
-    for interaction in contents.interactions:
+    for number, interaction in enumerate(contents.interactions, 1):
         exchange = _write_interaction(interaction, ids)
         if isinstance(interaction, HttpExchange):
             packer = _packer_of_conversation(interaction.request, packers, new_packer())
             exchanges.append(_spread(packer.pack(exchange)))
-        else:  # The conversation that is under way will quote a tool's result.
-            packer.note_response(exchange)
+        else:
             exchanges.append(_spread(new_packer().pack(exchange)))
+        # The conversation that is under way will also quote a tool's result.
+        if number < len(contents.interactions):
+            packer.note_response(exchange)
     top = Spread(format=FORMAT, version=VERSION)
     if contents.incomplete:
         top["incomplete"] = True
     if contents.durations:
         top["durations"] = asdict(contents.durations)
     facts = {kind: Spread(sorted(some.items())) for kind, some in contents.facts.items() if some}
-    if uses:  # A clean merge must not take the only copy from one branch and a use from the other.
+    # A clean merge must not take the only copy from one branch and a use from the other.
+    if uses := shared.uses:
         facts[_MERGE_GUARD] = Spread(uses=hashlib.sha256(encode(uses)).hexdigest()[:16])
     if facts:
         top["facts"] = Spread(sorted(facts.items()))
@@ -221,7 +224,7 @@ def write(contents: Contents) -> str:
 
 def write_part(interaction: Interaction) -> bytes:
     """The text of one exchange that refers to no other, for `join`. Its vectors are compact."""
-    exchange = _spread(Packer({}).pack(_write_interaction(interaction, Ids())))
+    exchange = _spread(Packer(SharedTexts()).pack(_write_interaction(interaction, Ids())))
     return lay_out(exchange, depth=2, compact_vectors=True).encode(errors="backslashreplace")
 
 

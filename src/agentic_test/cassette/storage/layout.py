@@ -1,14 +1,26 @@
 """Format JSON for review: indented, with short values on one line and one event per line."""
 
 import json
-from functools import partial
+import math
+from collections.abc import Callable
+from json.encoder import encode_basestring
 from typing import Any
 
+from agentic_test.wire.json_values import SCALARS
 from agentic_test.wire.jsontext import compact
 
 _WIDTH = 100
 _DEEPEST_INDENT = 24
 _inline = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_CONTAINERS, _NUMBERS = (dict, list), (int, float)
+# `_inline` gives the same texts, but takes long to start, and a table has millions of scalars.
+_SCALAR_WRITERS: dict[type, Callable[[Any], str]] = {
+    str: encode_basestring,
+    int: repr,
+    float: lambda number: repr(number) if math.isfinite(number) else _inline(number),
+    bool: {True: "true", False: "false"}.__getitem__,
+    type(None): {None: "null"}.__getitem__,
+}
 
 
 class OnePerLine(list[Any]):
@@ -19,18 +31,32 @@ class Spread(dict[str, Any]):
     """An object that is written with one field per line, however short it is."""
 
 
+_FORCED = (OnePerLine, Spread)
+
+
 def _size_at_least(value: Any, limit: int) -> bool:
     """Whether the value is too long for one line. It does not serialise a large value to tell."""
     pending = [value]
-    while pending and limit > 0:
-        item = pending.pop()
-        if isinstance(item, dict | list):
+    for item in pending:
+        if isinstance(item, str):
+            limit -= len(item) + 2
+        elif isinstance(item, _CONTAINERS):
             limit -= 2 * len(item) + 2
             if limit > 0:
-                pending += [*item, *item.values()] if isinstance(item, dict) else item
+                pending += item
+                if isinstance(item, dict):
+                    pending += item.values()
         else:
-            limit -= len(item) + 2 if isinstance(item, str) else 3
-    return limit <= 0
+            limit -= 3
+        if limit <= 0:
+            return True
+    return False
+
+
+def _one_line(value: Any) -> str:
+    if type(value) is list and SCALARS.issuperset(map(type, value)):
+        return f"[{', '.join([_SCALAR_WRITERS[type(item)](item) for item in value])}]"
+    return _inline(value)
 
 
 def _event_line(event: dict[str, Any]) -> str:
@@ -42,22 +68,32 @@ def _event_line(event: dict[str, Any]) -> str:
 
 def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str:
     """The value as formatted JSON text. A list of numbers always has one line."""
-    if not isinstance(value, dict | list) or not value or depth >= _DEEPEST_INDENT:
+    if not isinstance(value, _CONTAINERS) or not value or depth >= _DEEPEST_INDENT:
         return _inline(value)
-    if compact_vectors and _numbers(value):
-        return compact(value)
-    inner_text = partial(lay_out, depth=depth + 1, compact_vectors=compact_vectors)
-    forced = isinstance(value, OnePerLine | Spread)
-    if not forced and (not _size_at_least(value, _WIDTH) or _numbers(value)):
-        return _inline(value)
-    if isinstance(value, dict):
-        lines = [f"{_inline(key)}: {inner_text(inner)}" for key, inner in value.items()]
+    is_object, forced = isinstance(value, dict), isinstance(value, _FORCED)
+    if not is_object and _numbers(value) and (compact_vectors or not forced):
+        return compact(value) if compact_vectors else _inline(value)
+    if not (forced or _size_at_least(value, _WIDTH)):
+        return _one_line(value)
+    if forced and not is_object:
+        lines = list(map(_event_line, value))
     else:
-        lines = [_event_line(item) if forced else inner_text(item) for item in value]
-    opening, closing = "{}" if isinstance(value, dict) else "[]"
+        lines = []
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            if write := _SCALAR_WRITERS.get(type(inner)):
+                text = write(inner)
+            else:
+                text = lay_out(inner, depth + 1, compact_vectors=compact_vectors)
+            if is_object:
+                text = f"{encode_basestring(key) if type(key) is str else _inline(key)}: {text}"
+            lines.append(text)
+        del text
+    # The brackets go on the outer lines, so that a huge text is held twice at most.
     indent = "\n" + " " * (depth + 1)
-    return f"{opening}{indent}{f',{indent}'.join(lines)}{indent[:-1]}{closing}"
+    lines[0] = f"{'{' if is_object else '['}{indent}{lines[0]}"
+    lines[-1] = f"{lines[-1]}{indent[:-1]}{'}' if is_object else ']'}"
+    return f",{indent}".join(lines)
 
 
-def _numbers(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+def _numbers(items: Any) -> bool:
+    return isinstance(items[0], _NUMBERS) and all(isinstance(item, _NUMBERS) for item in items)

@@ -16,12 +16,13 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from agentic_test.cassette.storage.file_schema import StoredExchange
 from agentic_test.dialects.json_access import Json
 from agentic_test.wire.encoded_files import EncodedFile, encoded_file
+from agentic_test.wire.json_values import levels_of
 from agentic_test.wire.jsontext import encode
 
 # References can multiply a small file. These limit one request, and the whole file's lists.
@@ -88,6 +89,25 @@ def _file_in(text: str) -> EncodedFile | None:
     return None
 
 
+class _Named(NamedTuple):
+    """How to refer to a large text or a file by its hash, and the size that this saves."""
+
+    reference: dict[str, str]
+    size: int
+
+
+def _name_of(text: str) -> _Named | None:
+    """All spellings of a file have one name."""
+    if file := _file_in(text):
+        reference = {"$same": f"file/{file.digest}"}
+        if file.prefix:
+            reference["prefix"] = file.prefix
+        if file.is_url_safe:
+            reference["alphabet"] = "url"
+        return _Named(reference, len(file.data) * 4 // 3)
+    return _Named({"$same": _name_of_text(text)}, len(text)) if len(text) >= _LARGE else None
+
+
 def _long_texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, _CONTAINERS):
         for inner in value.values() if isinstance(value, dict) else value:
@@ -112,6 +132,32 @@ def _texts(value: Any, pointer: str) -> Iterator[tuple[str, str]]:
             yield from _texts(item, f"{pointer}/{index}")
 
 
+class _Answer:
+    """The places of a response's texts. It spells out no more pointers than it must."""
+
+    def __init__(self, id: str, body: Any) -> None:
+        self._id, self._unread = id, _texts(body, "response/json")
+        self._places: dict[str, Place] = {}
+        # It has the labels too, which `place_of` does not find.
+        self.texts = {text for level in levels_of(body) for text in level.texts}
+
+    def place_of(self, text: str) -> Place | None:
+        """Where a text first occurs, if a request may refer to it."""
+        if len(text) >= _SHORT and text in self.texts:
+            while text not in self._places and (found := next(self._unread, None)):
+                self._places.setdefault(found[0], (self._id, found[1]))
+        return self._places.get(text) if len(text) >= _SHORT else None
+
+
+class SharedTexts:
+    """What the packers of one file know together."""
+
+    def __init__(self) -> None:
+        self.uses: Uses = {}
+        # Many requests may have one text, and decoding or hashing a huge one is slow.
+        self.name_of = cache(_name_of)
+
+
 class Packer:
     """Replaces repeated values with references. Give it exchanges in order, with their ids.
 
@@ -119,34 +165,32 @@ class Packer:
     least `share_from` characters.
     """
 
-    def __init__(self, shared: Uses, share_from: int = 0) -> None:
+    def __init__(self, shared: SharedTexts, share_from: int = 0) -> None:
         self._id, self._shared, self._share_from = "", shared, share_from
         self._own: Uses = {}
         self._long_texts: dict[str, Place] = {}
-        self._last_answer: dict[str, Place] = {}
+        self._last_answer = _Answer("", None)
         self._fields: dict[int, Place] = {}
         self._items: dict[int, tuple[Place, list[int], int]] = {}
         self._by_content: dict[bytes, int] = {}
         self._by_identity: dict[int, tuple[int, Any]] = {}
 
     def pack(self, exchange: Json) -> Json:
-        """A copy of the next exchange, with references in its request."""
+        """A copy of the next exchange, with references in its request. See `note_response`."""
         self._id, request = exchange["id"], exchange["request"]
         if isinstance(body := request.get("json"), dict):
             packed = {self._key(key): self._field(key, value) for key, value in body.items()}
             request = request | {"json": packed}
         elif "json" in request:
             request = request | {"json": self._value(body, "request/json")}
-        self.note_response(exchange)
         return exchange | {"request": request}
 
     def note_response(self, exchange: Json) -> None:
         """Let later requests refer to the texts of an exchange's response."""
-        self._last_answer = {}
-        for text, pointer in _texts(exchange["response"].get("json"), "response/json"):
-            if len(text) >= _SHORT:
-                self._last_answer.setdefault(text, (exchange["id"], pointer))
-        self._long_texts |= {t: at for t, at in self._last_answer.items() if len(t) >= _LONG}
+        answer = self._last_answer = _Answer(exchange["id"], exchange["response"].get("json"))
+        for text in answer.texts:
+            if len(text) >= _LONG and (place := answer.place_of(text)):
+                self._long_texts[text] = place
 
     def _key(self, key: str) -> str:
         return f"${key}" if key.startswith("$") and _OURS.fullmatch(key) else key
@@ -187,34 +231,22 @@ class Packer:
             self._items[serials[index]] = (self._id, pointer), serials, index
         return packed
 
-    def _is_repeat(self, name: str, size: int) -> bool:
-        uses = self._shared if size >= self._share_from else self._own
-        ids = uses.setdefault(name, [])
+    def _is_repeat(self, named: _Named) -> bool:
+        uses = self._shared.uses if named.size >= self._share_from else self._own
+        ids = uses.setdefault(named.reference["$same"], [])
         ids.append(self._id)
         return len(ids) > 1
 
-    def _reference_to(self, file: EncodedFile) -> Json | None:
-        """None if it is the first time that the file occurs, in any spelling."""
-        if not self._is_repeat(name := f"file/{file.digest}", len(file.data) * 4 // 3):
-            return None
-        reference = {"$same": name}
-        if file.prefix:
-            reference["prefix"] = file.prefix
-        if file.is_url_safe:
-            reference["alphabet"] = "url"
-        return reference
-
     def _value(self, value: Any, pointer: str) -> Any:
         if isinstance(value, str):
-            earlier = self._last_answer.get(value) or self._long_texts.get(value)
+            earlier = self._last_answer.place_of(value) or self._long_texts.get(value)
             if len(value) >= _LONG and (earlier is None or earlier[0] != self._id):
                 self._long_texts[value] = self._id, pointer
             if earlier and earlier[0] != self._id:
                 return {"$same": "/".join(earlier)}
-            if file := _file_in(value):
-                return self._reference_to(file) or value
-            if len(value) >= _LARGE and self._is_repeat(name := _name_of_text(value), len(value)):
-                return {"$same": name}
+            named = self._shared.name_of(value) if len(value) >= _LONG else None
+            if named and self._is_repeat(named):
+                return named.reference
         elif isinstance(value, list):
             return [self._value(item, f"{pointer}/{n}") for n, item in enumerate(value)]
         elif isinstance(value, dict):
