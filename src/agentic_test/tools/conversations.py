@@ -7,11 +7,13 @@ a hash of the call that its task or thread made before it.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import ModuleType
 from typing import Any
 
 from agentic_test.cassette.call_log import CallRecord, Lost
 from agentic_test.cassette.interactions import HttpExchange, ToolRun
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import canonical
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.files import digest_of
@@ -32,11 +34,16 @@ def _task_patches(module: ModuleType) -> list[Patch]:
 TASK_WATCHER = Patcher(on_import={"asyncio.base_events": _task_patches})
 
 
+def _marked_runs(index: RecordingIndex, name: str) -> dict[int, ToolRun]:
+    return {number: run for number, run in index.tool_runs.get(name, {}).items() if run.after}
+
+
 class Conversations:
     """Stores and uses `ToolRun.after` for one cassette."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._marked_runs = cache(_marked_runs)
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -74,8 +81,8 @@ class Conversations:
     def own_results_first(self, name: str) -> AbstractContextManager[None]:
         """During a block, hide other conversations' results where this one has an equal call."""
         index = self._recorder.lookup.index
-        runs = index.tool_runs.get(name, {})
-        marked = {n: run for n, run in runs.items() if run.after and n not in index.used}
+        runs = self._marked_runs(index, name)
+        marked = {n: run for n, run in runs.items() if n not in index.used}
         if not marked:
             return nullcontext()
         place = self._recorder.log.place()

@@ -5,6 +5,7 @@ name, so moving a function changes nothing.
 """
 
 import sys
+from collections.abc import Collection
 from itertools import islice
 from types import FunctionType
 
@@ -42,7 +43,7 @@ class Namesakes:
         self._first: dict[str, tuple[str, FunctionType]] = {}
 
     def is_second(
-        self, name: str, source: str, function: FunctionType, recordings: list[ToolRun]
+        self, name: str, source: str, function: FunctionType, recordings: Collection[ToolRun]
     ) -> bool:
         """Whether the name belongs to another tool. `recordings` are those with that name."""
         for run in recordings:

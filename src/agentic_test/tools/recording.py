@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import FunctionType
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import CallRecord
 from agentic_test.cassette.interactions import Contents, Invocation, ToolRun
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.dialects.routing import may_be_model_call, route_of
 from agentic_test.errors import (
@@ -123,6 +124,11 @@ def _must_choose(name: str) -> CassetteError:
     )
 
 
+def _runs_without_source(index: RecordingIndex, name: str) -> dict[int, ToolRun]:
+    """A tool's recordings that an older release has made, by number."""
+    return {n: run for n, run in index.tool_runs.get(name, {}).items() if not run.source}
+
+
 class ToolRecorder(Handler, ToolHandler, KnowsTools):
     """Answers a tool's call from the cassette, or lets the tool run and stores what comes of it."""
 
@@ -140,6 +146,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         self._import_paths: dict[FunctionType, str] = {}
         self._pauses = graphs.Pauses()
         self._namesakes = Namesakes()
+        self._older_runs = cache(_runs_without_source)
         self._conversations = Conversations(recorder)
         self._timeouts = Timeouts(lambda: self in scope.inherited())
         self._unseen = UnseenTools(recorder, self._selection, self._functions)
@@ -327,8 +334,8 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         index, has_paused = self._recorder.lookup.index, self._pauses.count(use) > 0
         runs = index.tool_runs.get(name, {})
         is_older = any(
-            not run.source and number not in index.used and run.call_id in ("", call_id_of(use))
-            for number, run in runs.items()
+            number not in index.used and run.call_id in ("", call_id_of(use))
+            for number, run in self._older_runs(index, name).items()
         )
         # A graph that is resumed before any model call has paused in another block.
         answers = graphs.resume_values()
@@ -343,7 +350,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         if (function := function_of(use)) is None:
             return name
         source = name_in(self._import_paths, function) or source_of(function)
-        if self._namesakes.is_second(name, source, function, list(runs.values())):
+        if self._namesakes.is_second(name, source, function, runs.values()):
             arguments[DEFINED_IN] = source
         return source
 

@@ -202,14 +202,15 @@ def find_import_path(name: str, beside: Iterable[str] = ()) -> str | None:
 
     Of several, it takes one from the module of an import path `beside`, or else the project's own.
     """
+    if not (functions := list(project_functions(name))):
+        return None
     root, modules = find_project().root, {path.partition(":")[0] for path in beside}
 
     def distance(function: FunctionType) -> tuple[bool, bool]:
         is_inside = Path(function.__code__.co_filename).is_relative_to(root)
         return function.__module__ not in modules, not is_inside
 
-    function = min(project_functions(name), key=distance, default=None)
-    return function and f"{function.__module__}:{name}"
+    return f"{min(functions, key=distance).__module__}:{name}"
 
 
 def suggest_import_path(name: str) -> str:

@@ -1,7 +1,7 @@
 """Decide which runs of tools a model's calls account for. Each of the others is a call itself."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from agentic_test.dialects.json_access import objs, text
@@ -54,6 +54,18 @@ def _doubt_namesakes(namesakes: list[ToolCall]) -> None:
             call.ran = None
 
 
+def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> dict[Hashable, list[Run]]:
+    """Runs by a key, so that a call is compared only with those that may be its own."""
+    groups: dict[Hashable, list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups
+
+
+def _name_and_scalars(run: Run) -> Hashable:
+    return run.name, frozenset(pair for pair in run.given.items() if is_scalar(pair[1]))
+
+
 class _Accounts:
     """The runs of one trace, each with the call that it belongs to."""
 
@@ -80,37 +92,39 @@ class _Accounts:
             self._call_of[run] = call
             call.ran, call.answered_by = True, run.answered_by
 
-    def _pair_by_name(self, runs: Iterable[Run]) -> None:
+    def _pair_by_name(self, runs: list[Run]) -> None:
         """Each run counts for one call, and the surest pairs come first."""
-        left: dict[str, list[Run]] = defaultdict(list)
-        for run in runs:
-            left[run.name].append(run)
 
-        def has_id(run: Run, call: ToolCall) -> bool:
-            return bool(call.id) and run.call_id == call.id
+        def pair(fit: _Fit, *, same_id: bool = False, same_step: bool = False) -> None:
+            def key(name: str, id: str, step: int) -> Hashable:
+                return name, same_id and id, same_step and step
+
+            left = (run for run in runs if run not in self._call_of)
+            groups = _grouped(left, lambda run: key(run.name, run.call_id, self._step[run]))
+            for call in self._asked:
+                if call.id or not same_id:
+                    self._pair(call, groups.get(key(call.name, call.id, call.step), []), fit)
 
         def is_like(run: Run, call: ToolCall) -> bool:
             return not (call.namespace and run.call_id) and self._holds(run, call)
 
-        def has_id_and_values(run: Run, call: ToolCall) -> bool:
-            return has_id(run, call) and self._holds(run, call)
-
         def got_a_result(run: Run, call: ToolCall) -> bool:
             return call.has_result and not (run.call_id and call.id)
-
-        def in_its_step(fit: _Fit) -> _Fit:
-            return lambda run, call: self._step[run] == call.step and fit(run, call)
 
         def later(fit: _Fit) -> _Fit:
             return lambda run, call: self._step[run] > call.step and fit(run, call)
 
-        fits = [in_its_step(has_id_and_values), has_id_and_values, has_id]
-        fits += [in_its_step(is_like), later(is_like), in_its_step(got_a_result)]
-        # A file's order is by content where calls overlapped.
-        fits += [later(got_a_result)] if self._log.is_in_order else [is_like, got_a_result]
-        for fit in fits:
-            for call in self._asked:
-                self._pair(call, left[call.name], fit)
+        pair(self._holds, same_id=True, same_step=True)
+        pair(self._holds, same_id=True)
+        pair(lambda run, call: True, same_id=True)
+        pair(is_like, same_step=True)
+        pair(later(is_like))
+        pair(got_a_result, same_step=True)
+        if self._log.is_in_order:
+            pair(later(got_a_result))
+        else:  # A file's order is by content where calls overlapped.
+            pair(is_like)
+            pair(got_a_result)
 
     def _stands_for(self, run: Run, call: ToolCall) -> bool:
         """Whether a function with another name did the call's work, or dispatched it."""
@@ -148,16 +162,18 @@ class _Accounts:
         for call in unwatched:
             self._pair(call, functions, self._stands_for)
         # This is enough not to count a call twice, and too little to say that its tool ran.
+        tools = (run for run in left if run.is_tool and run not in self._call_of)
+        free = _grouped(tools, self._step.get)
         for call in (call for call in unwatched if not call.ran):
-            free = (run for run in left if run.is_tool and run not in self._call_of)
-            if run := next((run for run in free if self._may_stand_for(run, call)), None):
+            if run := next(
+                (one for one in free[call.step] if self._may_stand_for(one, call)), None
+            ):
+                free[call.step].remove(run)
                 self._call_of[run] = call
 
     def _wrappers(self, tools: list[Run]) -> dict[Run, Run]:
         """Each run that only hands a call on, with the run that counts."""
-        inside: dict[Run | None, list[Run]] = defaultdict(list)
-        for run in tools:
-            inside[run.outer].append(run)
+        inside = _grouped(tools, lambda run: run.outer)
         same: dict[Run, Run] = {}
         for run in tools:
             inner = inside[run]
@@ -222,7 +238,7 @@ class _Accounts:
                 own = self._own_call(run)
                 call.result, call.is_error = own.result, own.is_error
         tools = [run for run in self._runs if run.is_tool]
-        same, of_model = self._wrappers(tools), list(self._call_of)
+        same, of_model = self._wrappers(tools), _grouped(self._call_of, _name_and_scalars)
         numbers = {id(call): number for number, call in enumerate(self._asked)}
         places = [((call.step, numbers[id(call)]), call) for call in self._asked]
         for run in tools:
@@ -230,7 +246,7 @@ class _Accounts:
                 self._call_of[run] = call = self._own_call(run)
                 call.is_nested = any(one in self._call_of for one in _around(run))
                 # The model's own arguments lack the function's defaults, so the runs are compared.
-                namesakes = (one for one in of_model if one.name == run.name)
+                namesakes = of_model[_name_and_scalars(run)]
                 call.repeats_asked = any(one.given == run.given for one in namesakes)
                 places.append((self._place(run, numbers), call))
         for run, counted in same.items():
