@@ -112,7 +112,7 @@ class CaseBuilder:
 
     def _steps(self, case: FileCase) -> Iterator[Step]:
         """The steps. A case that is not enabled imports nothing for them."""
-        for step in case.spec.steps:
+        for step in case.steps:
             if isinstance(step, Message):
                 yield step.said
             if isinstance(step, Expecting):

@@ -372,7 +372,7 @@ def expect_model(checks: CheckTypes) -> type[BaseModel]:
 
 def expected(expect: BaseModel) -> Iterator[Check]:
     """The checks in an `expect`, with the judge's criteria last."""
-    for _, value in expect:
+    for value in vars(expect).values():
         if isinstance(value, list):
             yield from value
         elif value is not None:
@@ -393,6 +393,7 @@ def _refuse_unclear(expect: dict[Any, Any]) -> None:
             )
 
 
+@cache
 def item_field(key: str) -> str | None:
     """The field for each item, if a list in a cell makes one built-in check of each."""
     kind = _BUILT_IN.get(key)

@@ -6,6 +6,7 @@ A test that has a `dataset` becomes one test for each row.
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ from agentic_test.evals.files.layouts import (
     layouts_for,
 )
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.files.steps import Message, Simulation, SmartAssertion
+from agentic_test.evals.files.steps import FileStep, Message, Simulation, SmartAssertion
 from agentic_test.evals.files.written import WrittenTest
 from agentic_test.files import relative, shown
 from agentic_test.project.settings import Project
@@ -63,15 +64,20 @@ class FileCase:
     # The names of all cases in its file.
     names_in_file: Collection[str] = field(default=(), compare=False, repr=False)
 
-    @property
+    @cached_property
+    def steps(self) -> list[FileStep]:
+        """What it says to the agent, and what it checks."""
+        return self.spec.steps
+
+    @cached_property
     def checks(self) -> list[Check]:
         """The checks under each of its `expect`s, and all that those are made of."""
-        return [one for check in checks_of(self.spec.steps) for one in checks_in(check)]
+        return [one for check in checks_of(self.steps) for one in checks_in(check)]
 
     @property
     def needs_judge(self) -> bool:
         """Whether one of its checks asks the judge in the settings."""
-        if any(isinstance(step, SmartAssertion) for step in self.spec.steps):
+        if any(isinstance(step, SmartAssertion) for step in self.steps):
             return True
         return any(isinstance(c, AsksJudge) and not c.judge for c in self.checks)
 
@@ -269,7 +275,7 @@ class Loader:
             return
         if not settings.judge and case.needs_judge:
             yield 'this case needs a judge. Add judge = "provider:model" to [tool.agentic-test].'
-        checks, steps = case.checks, case.spec.steps
+        checks, steps = case.checks, case.steps
         if not settings.embedder and any(isinstance(c, Similar) and not c.embedder for c in checks):
             yield 'similar needs embedder = "provider:model" in [tool.agentic-test].'
         needs_reference = any(getattr(check, "needs_reference", False) for check in checks)
@@ -310,7 +316,7 @@ class Loader:
         return {
             ((self.project.root / case.file).parent / name).resolve()
             for case in cases
-            for step in case.spec.steps
+            for step in case.steps
             if isinstance(step, Message)
             for name in step.files
         }

@@ -99,7 +99,8 @@ class Message(Expecting):
     @classmethod
     def of(cls, text: str) -> Self:
         """The message that is only this text."""
-        message = cls.model_construct(text=text)
+        # For each default factory that it has to call, pydantic would first parse a signature.
+        message = cls.model_construct({"text"}, text=text, images=[], files=[])
         message._said = UserMessage(text)  # noqa: SLF001
         return message
 
