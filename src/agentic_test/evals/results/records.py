@@ -358,7 +358,7 @@ class CaseResult(Record):
     @property
     def passes(self) -> int:
         """How many attempts passed."""
-        return sum(attempt.passed for attempt in self.attempts)
+        return [attempt.outcome for attempt in self.attempts].count("passed")
 
     @property
     def stale(self) -> list[Trial]:
@@ -382,7 +382,10 @@ class CaseResult(Record):
     @property
     def passed(self) -> bool:
         """Whether all attempts ran and have a result, and enough of them passed."""
-        return self._is_enough(self.passes) and not self.stale
+        passes = self.passes
+        if passes == len(self.attempts):  # Reports ask this many times of every case.
+            return passes > 0 and self.finished and self.min_pass_rate <= 1
+        return self._is_enough(passes) and not self.stale
 
     @property
     def excused(self) -> bool:

@@ -1,11 +1,10 @@
 """`EvalReport`: the results of a suite."""
 
-import io
 import json
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, Self
 
+import msgspec
 from pydantic import Field, ModelWrapValidatorHandler, computed_field, model_validator
 
 from agentic_test.dialects.conversation import Usage
@@ -203,11 +202,21 @@ class EvalReport(Record):
     def to_json(self) -> str:
         """The JSON report as text."""
         # One case at a time is turned into data, because a dataset may have very many.
-        data, text = self._dict_without_cases() | {"cases": self.cases}, io.StringIO()
-        pieces = json.JSONEncoder(indent=1, default=_case_as_dict).iterencode(data)
-        while chunk := "".join(islice(pieces, 10_000)):
-            text.write(chunk.replace("##[", "#\\u0023["))  # GitHub's runner would obey that.
-        return text.getvalue()
+        cases = (_indented(_case_as_dict(case)).replace("\n", "\n  ") for case in self.cases)
+        text = _indented(self._dict_without_cases())
+        if self.cases:
+            listed = ",\n  ".join(cases)
+            text = text.replace('\n "cases": []', f'\n "cases": [\n  {listed}\n ]', 1)
+        return text
+
+
+def _indented(data: dict[str, Any]) -> str:
+    """Like `json.dumps` with an indent, which is several times slower than without one."""
+    try:
+        text = msgspec.json.format(json.dumps(data), indent=1)
+    except msgspec.DecodeError:  # It refuses NaN and half of a surrogate pair.
+        text = json.dumps(data, indent=1)
+    return text.replace("##[", "#\\u0023[")  # GitHub's runner would obey that.
 
 
 def _problems(gated: list[CaseResult], minimum: float) -> Iterator[str]:
