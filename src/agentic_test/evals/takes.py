@@ -1,5 +1,6 @@
 """Where the takes of eval cases lie, which of them have lost their case, and what they rest on."""
 
+import os
 import re
 import threading
 from collections.abc import Collection, Iterable, Sequence
@@ -30,7 +31,7 @@ class Takes:
         self._root, self._setup_folder = root, setup_folder
         self._transaction = transaction or Transaction(root)
         self._setup: list[Path] = []
-        self._orphans: dict[tuple[Path, Path], Orphans] = {}
+        self._orphans: dict[tuple[Path, str], Orphans] = {}
         self._lock = threading.Lock()
 
     def _folders(self) -> Iterable[Path]:
@@ -55,15 +56,16 @@ class Takes:
         takes = sorted(take for folder in self._in_use() for take in folder.rglob("take-*.json"))
         return Dependents([relative(take, self._root) for take in takes]) if takes else None
 
-    def source(self, case: Path, take: Path, fallback: Path | None) -> Source:
-        """The source of a take in the folder of a case."""
+    def source(self, case: Path, name: str, fallback: Path | None) -> Source:
+        """The source of the take that has this path in the folder of a case."""
+        take = case / name
         dependencies = Dependencies(self._transaction, self._setup, relative(take, self._root))
-        orphans = self._orphans_of(case.parent, take.relative_to(case))
+        orphans = self._orphans_of(case.parent, name)
         return Source(
             take, is_derived=True, fallback=fallback, orphans=orphans, dependencies=dependencies
         )
 
-    def _orphans_of(self, parent: Path, name: Path) -> Orphans:
+    def _orphans_of(self, parent: Path, name: str) -> Orphans:
         """The takes of lost cases that have the same attempt and variant as `name`."""
 
         def find() -> Neighbours:
@@ -102,7 +104,7 @@ class CaseTakes:
         """Where the take of an attempt is. The first attempt is number 1."""
         name = f"take-{attempt}.json"
         fallback = self.fallback / name if self.fallback else None
-        return self.takes.source(self.folder, self.folder / self.variant / name, fallback)
+        return self.takes.source(self.folder, os.path.join(self.variant, name), fallback)
 
     def own(self) -> list[Path]:
         """The takes under its variant, or else those without a variant."""
@@ -174,12 +176,14 @@ class FileTakes(Takes):
     ) -> None:
         self._eval_folders = eval_folders
         self._cassettes = project.root / project.settings.cassettes
+        self._parents: dict[str, Path] = {}
         self._names: dict[Path, Collection[str]] = {}
         super().__init__(project.root, self._cassettes / "setup", transaction)
 
     def of_case(self, case: CaseInFile) -> CaseTakes:
         """The takes of a case."""
-        parent = self._cassettes / safe_name(case.file)
+        if (parent := self._parents.get(case.file)) is None:
+            parent = self._parents[case.file] = self._cassettes / safe_name(case.file)
         self._names[parent] = case.names_in_file
         return CaseTakes(self, parent / safe_name(case.name))
 
