@@ -16,6 +16,7 @@ from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.store import Store
 from agentic_test.text import first_few
+from agentic_test.trace.importers.loading import MAX_FILE_SIZE
 
 _FILE = "scored.json"
 
@@ -47,8 +48,11 @@ class Scored(NamedTuple):
 
 
 def digest_of(path: Path) -> str:
-    """A value that changes when the file does. A pipe has none, as it can be read only once."""
-    if not path.is_file():
+    """A value that changes when the file does.
+
+    A pipe has none, as it can be read only once. Nor has a file that is too large to be scored.
+    """
+    if not path.is_file() or path.stat().st_size > MAX_FILE_SIZE:
         return ""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
