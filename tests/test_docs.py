@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import warm
 from support.calls import python
 from support.command import ROOT, command, copy_shop, replace_in, report, write
 from support.loopback import messages_of
@@ -22,6 +23,7 @@ import agentic_test
 from agentic_test.project.schema import Settings
 
 DOCS = ROOT / "docs"
+SCRIPTS, PROGRAMS = Path(sys.executable).parent, ("pytest", "agentic-test")
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 # test_plugins.py runs the first, and the second has a test of its own here.
 GUIDES = [page for page in PAGES if page.name not in ("extending.md", "tutorial.md")]
@@ -54,14 +56,19 @@ def with_a_judge_of_claims(model):
     return answer
 
 
+def warm_function(name):
+    """A function of the shell that runs the installed script of this name in a warm process."""
+    return f'{name}() {{ {shlex.join(warm.command(SCRIPTS / name))} "$@"; }}\n'
+
+
 def shell(line):
     """Run a line as a user would, and return what it prints."""
     if line.startswith("agentic-test") and not re.search("[>|]| exec ", line):
         done = command(*shlex.split(line, comments=True)[1:])  # This is much quicker.
     else:
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        variables = os.environ | {"PATH": path}
-        done = subprocess.run(["bash", "-c", line], env=variables, capture_output=True, text=True)
+        variables = os.environ | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
+        script = "".join(warm_function(name) for name in PROGRAMS if name in line) + line
+        done = subprocess.run(["bash", "-c", script], env=variables, capture_output=True, text=True)
     assert done.returncode == line.endswith("# This fails."), (line, done.stdout, done.stderr)
     return done.stdout + done.stderr
 
@@ -141,7 +148,7 @@ def test_every_check_in_the_eval_files_reaches_a_verdict(server, keys):
 
 @pytest.mark.slow
 @NEEDS_SHELL
-@pytest.mark.parametrize("page", filter(commands_in, GUIDES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands_in, GUIDES)), ids=lambda page: page.name)
 def test_the_commands_succeed_in_a_project(page, server, keys, terminal):
     if " node " in "".join(commands_in(page)):
         if not (ROOT / "tests/node/node_modules").exists():
@@ -176,7 +183,7 @@ def test_the_reference_is_up_to_date():
 
 @pytest.mark.slow
 def test_each_heading_in_troubleshooting_is_a_real_message():
-    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "src").rglob("*.py")]
+    trees = (ast.parse(path.read_bytes()) for path in (ROOT / "src").rglob("*.py"))
     constants = (node for tree in trees for node in ast.walk(tree) if type(node) is ast.Constant)
     source = "\n".join(str(node.value) for node in constants)
     headings = re.findall(r"^### `(.*)`", (DOCS / "troubleshooting.md").read_text("utf-8"), re.M)

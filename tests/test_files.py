@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.calls import python
+from support.calls import python, warm_python
 from support.command import ROOT, command, echo_project, short, write
 
 from agentic_test.reports.store import Store
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="it uses fork and ulimit"),
+    pytest.mark.skipif(sys.platform != "linux", reason="it uses fork and resource limits"),
 ]
 
 RECORD = """
@@ -26,6 +26,7 @@ with agentic_test.use_cassette("cassettes/a.json", mode="record"):
     url = os.environ["OPENAI_BASE_URL"] + "/responses"
     httpx.post(url, json={"model": "m", "input": sys.argv[1]})
 """
+COMMAND = "import runpy; runpy.run_module('agentic_test', run_name='__main__')"
 
 
 def after_kills(what):
@@ -49,23 +50,20 @@ def test_a_run_and_its_reports_are_whole_after_each_of_a_hundred_kills():
     assert all(trials == 5 for state, trials in runs if state == "passed")
 
 
-def limited(limit, *arguments):
-    script = f'ulimit {limit} && exec timeout 60 "$@"'
-    return subprocess.run(
-        ["bash", "-c", script, "bash", sys.executable, "-B", *arguments],
-        capture_output=True,
-        text=True,
-    )
+def limited(resource, size, code, *arguments):
+    limit = f"import resource; resource.setrlimit(resource.RLIMIT_{resource}, ({size}, {size}))"
+    return warm_python("-c", f"{limit}\n{code}", *arguments)
 
 
-def without_write_access(folder, *arguments):
+def without_write_access(folder, code, *arguments):
     # Permissions bind root only once it has given up the right to override them.
     prefix = ["setpriv", "--bounding-set", "-dac_override"] if os.geteuid() == 0 else []
     if prefix and (not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode):
         pytest.skip("root can write anywhere, and setpriv cannot change that here")
     Path(folder).chmod(0o555)
     try:
-        return subprocess.run([*prefix, sys.executable, *arguments], capture_output=True, text=True)
+        program = [*prefix, sys.executable, "-c", code, *arguments]
+        return subprocess.run(program, capture_output=True, text=True)
     finally:
         Path(folder).chmod(0o755)
 
@@ -73,15 +71,15 @@ def without_write_access(folder, *arguments):
 @pytest.mark.parametrize(
     ("hindered", "cause"),
     [
-        (lambda *arguments: limited("-f 8", *arguments), "File too large"),
+        (lambda *arguments: limited("FSIZE", 2**13, *arguments), "File too large"),
         (lambda *arguments: without_write_access("cassettes", *arguments), "Permission denied"),
     ],
     ids=["no room", "read-only"],
 )
 def test_a_cassette_that_cannot_be_saved_is_named_and_stays_as_it_was(hindered, cause, server):
-    assert python("-c", RECORD, "old").returncode == 0
+    assert warm_python("-c", RECORD, "old").returncode == 0
     before = Path("cassettes/a.json").read_bytes()
-    done = hindered("-c", RECORD, "new " * 9000)
+    done = hindered(RECORD, "new " * 9000)
     assert f"CassetteError: Cannot save the cassette cassettes/a.json: {cause}." in done.stderr
     assert [file.read_bytes() for file in Path("cassettes").iterdir()] == [before]
 
@@ -90,7 +88,7 @@ def test_a_cassette_that_cannot_be_saved_is_named_and_stays_as_it_was(hindered, 
     ("hindered", "message", "kept"),
     [
         (
-            lambda *arguments: limited("-f 64", *arguments),
+            lambda *arguments: limited("FSIZE", 2**16, *arguments),
             "run.jsonl: File too large",
             ["interrupted"],
         ),
@@ -106,7 +104,7 @@ def test_a_run_that_cannot_be_saved_fails_and_leaves_the_earlier_ones(hindered, 
     echo_project([short("a", repeats=5)], "def reply(message): return 'yes ' * 5000")
     assert command("run", "--json", "report.json").returncode == 0
     before = Path("report.json").read_bytes()
-    done = hindered("-m", "agentic_test", "run", "--json", "report.json")
+    done = hindered(COMMAND, "run", "--json", "report.json")
     assert (done.returncode, done.stderr[:19]) == (2, ".agentic-test/runs/")
     assert message in done.stderr and len(done.stderr.splitlines()) == 1
     assert Path("report.json").read_bytes() == before
@@ -183,6 +181,6 @@ def test_a_file_past_a_limit_is_refused_within_two_gigabytes(name):
     write("checks.yaml", "max_steps: 1")
     verb = ["runs" if name.endswith(".jsonl") else "cassette", "show"]
     verb = READERS.get(Path(name).parent.name, verb)
-    done = limited("-v 2000000", "-m", "agentic_test", *verb, name)
+    done = limited("AS", 2_048_000_000, COMMAND, *verb, name)
     assert (done.returncode, done.stderr[: len(name)]) == (2, name), done.stderr[-2000:]
     assert message in done.stderr

@@ -28,6 +28,8 @@ PLUGINS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTEST_PLUGINS": "agentic_test.pytest_plugin,xdist.plugin",
 }
+FRAMEWORKS = ("pydantic_ai.mcp", "pydantic_ai.models.openai", "fastapi.testclient")
+FRAMEWORKS += ("openai.resources.responses.*",)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,10 @@ def helpdesk():
     )
 
 
+def in_ci(*arguments, **variables):
+    return python("-m", *arguments, modules=FRAMEWORKS, CI="1", **PLUGINS, **variables)
+
+
 def replay(*arguments, **variables):
     write("conftest.py", CONFTEST)
     Path("helpdesk/mcp_servers.py").unlink(missing_ok=True)
@@ -44,7 +50,7 @@ def replay(*arguments, **variables):
     agent.write_text(
         agent.read_text().replace("date.today()", "date(2040, 2, 29)") + "\nimport conftest\n"
     )
-    done = python("-m", *arguments, CI="1", **PLUGINS, **variables)
+    done = in_ci(*arguments, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     assert not Path("touched").exists()
     return done
@@ -76,7 +82,7 @@ def test_one_of_its_evals_replays_alone():
 
 def test_the_sub_agents_prompt_is_under_test():
     replace_in("helpdesk/agent.py", "You handle refunds.", "You refuse refunds.")
-    done = python("-m", "pytest", "-k", "billing", CI="1", **PLUGINS)
+    done = in_ci("pytest", "-k", "billing")
     assert done.returncode == 1 and "the system prompt changed" in done.stdout
 
 
@@ -88,14 +94,14 @@ def test_reformatting_makes_nothing_stale():
     style = ("--line-length", "50", "--config", "format.quote-style = 'single'")
     assert python("-m", "ruff", "format", "--no-cache", *style, ".").returncode == 0
     assert "'escalated'" in tools.read_text()
-    done = python("-m", "pytest", "tests", "evals/helpdesk.yaml", CI="1", **PLUGINS)
+    done = in_ci("pytest", "tests", "evals/helpdesk.yaml")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_an_edited_tool_is_stale_and_named():
     replace_in("helpdesk/tools.py", "/parcels/", "/packages/")
     replace_in("helpdesk/tools.py", "helpdesk.db", "other.db")
-    done = python("-m", "pytest", "--tb=line", CI="1", **PLUGINS)
+    done = in_ci("pytest", "--tb=line")
     assert "2 failed, 3 passed" in done.stdout
     assert "track_parcel" in done.stdout and "_database" in done.stdout
 
