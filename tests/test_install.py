@@ -44,8 +44,11 @@ def test_it_installs_from_a_wheel_and_from_git_then_records_and_replays(server, 
     run(sys.executable, "-m", "venv", "--without-pip", "fresh")
     scripts = Path("fresh/bin").resolve()
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", scripts / "python"]
+    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "1")
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for number, package in enumerate(list(packages())):
+        if number:
+            run(*pip, "uninstall", "--yes", "agentic-cassette")
         with monkeypatch.context() as patch:
             patch.setenv("SSL_CERT_FILE", ALL_CERTIFICATES)
             run(*pip, "install", "--no-compile", package)
@@ -58,5 +61,4 @@ def test_it_installs_from_a_wheel_and_from_git_then_records_and_replays(server, 
             assert len(server.requests) == number + 1
             run(scripts / "agentic-test", "init")
             assert "Gate: PASS" in run(scripts / "agentic-test", "run", "--format", "text")
-        run(*pip, "uninstall", "--yes", "agentic-cassette")
     assert server.requests, "no package was built"

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import httpx2
 import jsonschema
 import pytest
-from support.calls import NO_CERTIFICATES, python
+from support.calls import NO_CERTIFICATES, new_python, python
 from support.command import ROOT, command, echo_project, report, short, write
 from support.loopback import as_json
 
@@ -112,7 +113,7 @@ def test_an_installed_package_adds_a_check_a_provider_and_a_reporter(server, mon
 
     run = ["-m", "agentic_test", *in_the_docs("sh")[0].split()[1:]]
     for variables, source in (({"ACME_API_KEY": KEY}, "live"), ({"CI": "true"}, "replayed")):
-        done = python(*run, **variables)
+        done = new_python(*run, **variables)
         assert done.returncode == 0, done.stderr
         attempts = [case["attempts"][0] for case in json.loads(done.stdout)["cases"]]
         assert [(a["source"], a["steps"], a["inputTokens"]) for a in attempts] == [
@@ -135,6 +136,19 @@ def with_plugin(source, expect=None):
     tests = [short("a", expect=expect) if expect else short("a")]
     echo_project(tests, settings='plugins = ["mine"]')
     write("mine.py", f"from agentic_test import *\n{source}")
+
+
+@cache
+def check_schema(text):
+    jsonschema.Draft202012Validator.check_schema(json.loads(text))
+
+
+def validate_by_schema(file):
+    """Most of the schema is the same for every plugin, so each definition is checked only once."""
+    schema = json.loads(command("schema").stdout)
+    for part in (schema | {"$defs": {}}, *schema["$defs"].values()):
+        check_schema(json.dumps(part))
+    jsonschema.Draft202012Validator(schema).validate(json.loads(Path(file).read_text()))
 
 
 def check_class(members, name="Mine"):
@@ -161,8 +175,7 @@ def test_a_keyed_check_runs_validates_and_is_in_the_schema(members, value, field
     key = "json"  # It is also the name of a method of pydantic's models.
     with_plugin(check_class(f"key = {key!r}; {members}"), {key: value})
     assert command("validate").returncode == 0 and not Path("imported").exists()
-    schema = json.loads(command("schema").stdout)
-    jsonschema.validate(json.loads(Path("evals/a.json").read_text()), schema)
+    validate_by_schema("evals/a.json")
     checks = report("run")["cases"][0]["attempts"][0]["checks"]
     assert [check["description"] for check in checks] == list(map(repr, fields))
 
@@ -184,8 +197,7 @@ def test_a_wrong_value_for_a_keyed_check_is_named_with_its_line(members, expect,
     done = command("validate")
     assert done.returncode == 2 and re.match(rf"evals/a.json:\d+: .*{re.escape(says)}", done.stderr)
     with pytest.raises(jsonschema.ValidationError):
-        schema = json.loads(command("schema").stdout)
-        jsonschema.validate(json.loads(Path("evals/a.json").read_text()), schema)
+        validate_by_schema("evals/a.json")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from google import genai
 from langchain_openai import ChatOpenAI
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
-from support.calls import python
+from support.calls import warm_python
 from support.clients import bedrock, converse_arguments, turns
 
 from agentic_test import (
@@ -144,6 +144,6 @@ def test_a_script_saves_at_exit(ending, incomplete, server, keys, path):
         f"sdk = agentic_test.cassette_model({str(path)!r}, live=openai.OpenAI)\n"
         f"sdk.responses.create(model='m', input='a')\n{ending}"
     )
-    python("-c", script)
+    warm_python("-c", script)
     assert load_trace(path).answer == "You said: a"
     assert ("incomplete" in path.read_text()) == incomplete

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.calls import PRELUDE, python
+from support.calls import PRELUDE, warm_python
 from support.command import command, echo_project, replace_in, report, short, write
 
 AGENT = (
@@ -87,7 +87,7 @@ def test_the_take_of_a_suites_case_is_copied_only_when_its_case_is_gone(server):
     def run(*names):
         cases = f"[EvalCase(name, ['a', EvalCheck.succeeded()]) for name in {names}]"
         write("suite.py", f"{AGENT}\nEvalSuite('s', {cases}).run(reply, cassettes='t')")
-        assert python("suite.py").returncode == 0
+        assert warm_python("suite.py").returncode == 0
         return len(server.requests)
 
     assert [run("first"), run("second", "first"), run("third", "first")] == [1, 2, 2]

@@ -6,9 +6,9 @@ from support.browser import CHROMIUM, chromium, serving
 from support.desk import desk_model, desk_project
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
-    # Playwright runs an event loop in this thread, so it must end before any other test begins.
+    # Playwright runs an event loop in this thread, so it must end before any async test begins.
     if not CHROMIUM:
         pytest.skip("Chromium is not installed")
     with chromium() as running:
@@ -25,6 +25,7 @@ def page(browser):
     tab.on("dialog", problems.append)
     tab.on("console", lambda m: "Content Security" in m.text and problems.append(m.text))
     yield tab
+    context.close()
     assert problems == []
 
 

@@ -3,12 +3,12 @@
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import httpx
 import pytest
 from playwright.sync_api import expect
+from support import warm
 from support.command import command, echo_project, replace_in, report, short, write
 from support.desk import desk_project
 from support.loopback import Raw
@@ -194,7 +194,7 @@ def test_live_updates_keep_the_readers_place_and_stop_with_the_run(served, page)
     echo_project([*tests, short("other", message="go3")], WAITS)
     Path("evals/desk.json").unlink()
     write("go0", "")
-    run = [sys.executable, "-m", "agentic_test", "run", "--concurrency", "1"]
+    run = warm.command("-m", "agentic_test", "run", "--concurrency", "1")
     with subprocess.Popen(run, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         try:
             assert process.stderr.readline().startswith(b"PASS")

@@ -179,7 +179,7 @@ def test_quote(item):
 
     def outcomes(*arguments):
         flags = "-p", "agentic_test.pytest_plugin", "-rfp", *arguments
-        return python("-B", "-m", "pytest", *flags, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
+        return python("-m", "pytest", *flags, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
 
     assert "2 passed" in outcomes("--cassette-mode=update")
     replace_in("app.py", "RAN.append(item)", "RAN.append(item * 2)")

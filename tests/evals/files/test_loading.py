@@ -180,11 +180,14 @@ def test_any_value_under_expect_is_a_check_or_a_clear_error(key, value):
 
 @pytest.mark.slow
 def test_the_schema_accepts_the_examples_and_refuses_a_misspelt_key():
+    evals, mocks = map(jsonschema.Draft202012Validator, (json_schema(), json_schema("mocks")))
+    for validator in (evals, mocks):
+        validator.check_schema(validator.schema)
     for path in (ROOT / "examples" / "shop" / "evals").iterdir():
         value = YAML(typ="safe", pure=True).load(path)
-        jsonschema.validate(value, json_schema("mocks" if path.stem == "mocks" else "eval"))
+        (mocks if path.stem == "mocks" else evals).validate(value)
         with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate(value | {"nmae": 1}, json_schema())
+            evals.validate(value | {"nmae": 1})
 
 
 def checked(step, message="2"):
