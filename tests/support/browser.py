@@ -3,11 +3,12 @@
 import re
 import shutil
 import subprocess
-import sys
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from playwright.sync_api import sync_playwright
+
+from support import warm
 
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -34,9 +35,9 @@ class Served(NamedTuple):
 
 @contextmanager
 def serving(folder="."):
-    serve = [sys.executable, "-m", "agentic_test", "serve", "--port", "0"]
+    serve = warm.command("-m", "agentic_test", "serve", "--port", "0")
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
         try:
             yield Served(*re.search(r"(http\S+)/\?token=(\S+)", process.stdout.readline()).groups())
         finally:
-            process.terminate()
+            process.kill()

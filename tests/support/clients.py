@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import os
+from functools import cache
 
 import pytest
 
@@ -125,10 +126,21 @@ def converse_text(events):
     )
 
 
-def bedrock():
-    import boto3
+@cache
+def _aws_descriptions():
+    from botocore.loaders import create_loader
 
-    return boto3.Session().client("bedrock-runtime")
+    return create_loader()
+
+
+def bedrock():
+    """A new session finds the credentials anew. Only the parsed data files are shared."""
+    import boto3
+    import botocore.session
+
+    session = botocore.session.get_session()
+    session.register_component("data_loader", _aws_descriptions())
+    return boto3.Session(botocore_session=session).client("bedrock-runtime")
 
 
 @client

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 QUESTION, ANSWER = "Refund order 1042.", "Order 1042 is refunded in full."
@@ -133,6 +134,7 @@ def serve():
 
 
 def main(name, *faults):
+    time.sleep = lambda _: None  # agno waits a second before each retry.
     server, seen = serve(), {}
     os.environ |= {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "sk-dummy-0123456789"}
     os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}

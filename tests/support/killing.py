@@ -4,6 +4,7 @@ Run it as a script with `cassette` or `run`. It forks, so that each victim start
 """
 
 import contextlib
+import gc
 import io
 import itertools
 import json
@@ -53,6 +54,7 @@ def look_at_runs():
 
 save, look = {"cassette": (record, look_at_cassette), "run": (run, look_at_runs)}[sys.argv[1]]
 save("a")
+gc.freeze()  # Or a collection in a victim would copy all the memory that it shares.
 began = time.perf_counter()
 save("a")
 one_save, moments = time.perf_counter() - began, random.Random(1)

@@ -1,27 +1,18 @@
 """On real traffic, our reading must agree with what each provider's own SDK parses."""
 
 import json
-from functools import cache
 
 import anthropic
-import boto3
 import cohere
 import openai
 import pytest
 from google import genai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from support.calls import post
-from support.clients import converse_arguments, turns
+from support.clients import bedrock, converse_arguments, turns
 from support.corpus import conversations, exchanges_of, raw_answer, target
 
 from agentic_test import capture
-
-# A session reads the description of the service, and keeps it for its later clients.
-aws_session = cache(boto3.Session)
-
-
-def bedrock(server):
-    return aws_session().client("bedrock-runtime", endpoint_url=server.url)
 
 
 def arguments_of(text):
@@ -114,7 +105,7 @@ def by_genai(streamed, server):
 def by_boto3(streamed, server):
     if streamed:
         blocks = {}
-        for event in bedrock(server).converse_stream(**converse_arguments("a"))["stream"]:
+        for event in bedrock().converse_stream(**converse_arguments("a"))["stream"]:
             (part,) = event.values()
             usage = part.get("usage")
             block = blocks.setdefault(part.get("contentBlockIndex"), {"text": "", "input": ""})
@@ -125,7 +116,7 @@ def by_boto3(streamed, server):
         for block in content:
             block.get("toolUse", {})["input"] = arguments_of(block["input"])
     else:
-        answer = bedrock(server).converse(**converse_arguments("a"))
+        answer = bedrock().converse(**converse_arguments("a"))
         content, usage = answer["output"]["message"]["content"], answer["usage"]
     uses = [block["toolUse"] for block in content if "toolUse" in block]
     return (
@@ -136,7 +127,7 @@ def by_boto3(streamed, server):
 
 
 def by_boto3_invoke(streamed, server):
-    answer = json.load(bedrock(server).invoke_model(modelId="m", body="{}")["body"])
+    answer = json.load(bedrock().invoke_model(modelId="m", body="{}")["body"])
     return (
         None if "embedding" in answer else read_claude(anthropic.types.Message.construct(**answer))
     )
