@@ -51,7 +51,7 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 
 
 def _read_file(lookup: "Lookup") -> Contents | None:
-    return lookup.file.load(lookup.options, lookup.redactor)
+    return lookup.file.load(lookup.options, lookup.redactor, is_reopened=lookup.is_reopened)
 
 
 class Source(NamedTuple):
@@ -144,6 +144,7 @@ class Lookup:
             is_derived=source.is_derived,
             exists=file.is_vcr and file.source.exists(),
         )
+        self.is_reopened = self.owners.is_reopened(self.use) and not options.is_branch
         self.dependencies = source.dependencies or self.supervisor.dependencies
         # A run with faults may follow the one that has just recorded its file.
         reads_draft = options.is_branch or options.resolved_mode.mode is not CassetteMode.REPLAY
@@ -186,7 +187,12 @@ class Lookup:
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
-        self.index = RecordingIndex(contents.interactions, Matcher(self.options))
+        if self.is_reopened:
+            from agentic_test.cassette.reopened import index_of
+
+            self.index = index_of(contents.interactions, Matcher(self.options))
+        else:
+            self.index = RecordingIndex(contents.interactions, Matcher(self.options))
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts

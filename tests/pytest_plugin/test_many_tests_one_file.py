@@ -1,0 +1,71 @@
+"""A file that many tests name is parsed once, and each test still has it to itself."""
+
+import pytest
+from support.loopback import ask
+
+pytestmark = pytest.mark.slow
+
+
+def test_it_is_parsed_twice_however_many_tests_replay_it(suite, pytester):
+    run = suite("""
+        from unittest import mock
+        from agentic_test.cassette.storage import file_format
+
+        file_format.read = mock.Mock(wraps=file_format.read)
+
+        @pytest.mark.cassette("one.json", allow_unused=True)
+        @pytest.mark.parametrize("text", "abcde")
+        def test_say(text):
+            assert say(text) == f"You said: {text}"
+            print("parsed", file_format.read.call_count)
+    """)
+    run("--cassette-mode=update").assert_outcomes(passed=5)
+    result = run("--cassette-mode=replay", "-s")
+    result.assert_outcomes(passed=5)
+    result.stdout.no_fnmatch_line("*parsed 3*")
+
+
+def test_a_recording_answers_once_in_each_test_and_an_edited_file_is_read_again(suite, pytester):
+    run = suite("""
+        import pathlib
+
+        pytestmark = pytest.mark.cassette("one.json", allow_unused=True)
+
+        @pytest.mark.parametrize("number", range(3))
+        def test_say(number):
+            assert say("a") == "You said: a"
+
+        def test_twice():
+            say("a")
+            say("a")
+
+        def test_edit():
+            path = pathlib.Path("one.json")
+            path.write_text(path.read_text().replace("You said", "You sang"))
+
+        def test_after_the_edit():
+            assert say("a") == "You sang: a"
+    """)
+    run("-k", "test_say").assert_outcomes(passed=3)
+    result = run("--cassette-mode=replay")
+    result.assert_outcomes(passed=5, failed=1)
+    result.stdout.fnmatch_lines(["FAILED*test_twice*"])
+
+
+def test_editing_a_trace_changes_no_other_test(suite, server):
+    server.answer = lambda _: ask("find", order={"id": 7})
+    run = suite(f"""
+        import httpx2
+
+        @pytest.mark.cassette("one.json", allow_unused=True)
+        @pytest.mark.parametrize("number", range(4))
+        def test_ask(number, cassette):
+            body = {{"model": "m", "messages": [{{"role": "user", "content": "a"}}]}}
+            httpx2.post("{server.url}/v1/messages", json=body | {{"max_tokens": 9}})
+            order = cassette.trace.tool_calls[0].arguments["order"]
+            assert order == {{"id": 7}}
+            if number:
+                order.clear()
+    """)
+    run("-k", "0").assert_outcomes(passed=1)
+    run("--cassette-mode=replay").assert_outcomes(passed=4)
