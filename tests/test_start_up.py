@@ -39,7 +39,7 @@ MAY_IMPORT = {
     },
     "project": "mode_names modes run run_stats settings",
     "redaction": "lazy",
-    "trace": "observed tool_calls",
+    "trace": "observed plain tool_calls",
     "wire": None,
     "wire.adapters": None,
 }

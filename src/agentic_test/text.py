@@ -5,22 +5,20 @@ import re
 from collections.abc import Sequence
 
 # Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
-)
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
 # GitHub's runner obeys "::" at the start of a line, and "##[" anywhere in one.
-_WORKFLOW_COMMAND = re.compile(r"^(\s*:)(?=:)|(#)(?=#\[)", re.M)
+_WORKFLOW_COMMAND = r"(?m)^(\s*:)(?=:)|(#)(?=#\[)"
 
 
 def printable(text: str) -> str:
     """Escape the characters that a terminal would obey or that XML would refuse."""
     text = text.replace("\r\n", "\n")
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return re.sub(_UNPRINTABLE, lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def without_workflow_commands(text: str) -> str:
     """Escape what GitHub's runner would take as a command."""
-    return _WORKFLOW_COMMAND.sub(lambda found: f"{found[0]}\\", text)
+    return re.sub(_WORKFLOW_COMMAND, lambda found: f"{found[0]}\\", text)
 
 
 def for_terminal(text: str) -> str:

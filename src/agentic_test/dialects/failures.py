@@ -26,17 +26,17 @@ RETRY_HEADER = "x-should-retry"
 # The statuses with which a server refuses the request itself, and would refuse it again.
 REQUEST_STATUSES = frozenset({400, 404, 405, 406, 410, 411, 413, 414, 415, 416, 422})
 _PAYMENT_REQUIRED, _CONFLICT = 402, 409
-_OUTAGE_STATUS = re.compile(r"40[1238]|429|5\d\d")
-_ABOUT_THE_KEY = re.compile(
-    r"key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key|security token"
-    r"|insufficient_quota|credit balance|authentication",
-    re.I,
+# These are compiled on first use, because most runs meet no error.
+_OUTAGE_STATUS = r"40[1238]|429|5\d\d"
+_ABOUT_THE_KEY = (
+    r"(?i)key (is )?(not valid|invalid|expired)|(invalid|incorrect)[ _]api[ _]key|security token"
+    r"|insufficient_quota|credit balance|authentication"
 )
 # Google's RetryInfo, and the messages of Google, OpenAI, Azure and Groq. A gateway may have put
 # either inside a text of its own, so the whole body is searched.
 _DURATION = r"(\d+(?:\.\d+)?) ?(ms|millisec|h|m|s)[a-z]*"
-_WAIT = re.compile(rf"(?:retry_?delay\W+|(?:retry|try again) (?:in|after) )((?:{_DURATION} ?)+)")
-_WAIT_IN_SECONDS = re.compile(r'retry_?after(?:_?seconds)?\\*"\s*:\s*(\d+(?:\.\d+)?)')
+_WAIT = rf"(?:retry_?delay\W+|(?:retry|try again) (?:in|after) )((?:{_DURATION} ?)+)"
+_WAIT_IN_SECONDS = r'retry_?after(?:_?seconds)?\\*"\s*:\s*(\d+(?:\.\d+)?)'
 _SECONDS = {"ms": 0.001, "millisec": 0.001, "s": 1, "m": 60, "h": 3600}
 # How many events at the end of a stream can hold an error or a closing event, and what follows it.
 _TAIL = 3
@@ -88,7 +88,8 @@ def named_outage(response: Response) -> str | None:
     providers = known_providers()
     for error in _errors_in(response):
         for code in _codes_of(error):
-            if _OUTAGE_STATUS.fullmatch(code) or code in (UNNAMED_ERROR, *providers.outage_codes):
+            is_listed = code == UNNAMED_ERROR or code in providers.outage_codes
+            if is_listed or re.fullmatch(_OUTAGE_STATUS, code):
                 return f"error {code}"
         for part in providers.outage_messages:
             if part in text(error, "message"):
@@ -102,14 +103,14 @@ def is_wrong_key(response: Response) -> bool:
         return True
     fields = response.body.fields
     said = f"{_error_in_payload(fields)} {text(fields, 'message')} {text(fields, 'Message')}"
-    return response.status >= 400 and bool(outage(response) and _ABOUT_THE_KEY.search(said))
+    return response.status >= 400 and bool(outage(response) and re.search(_ABOUT_THE_KEY, said))
 
 
 def waits_in(body: bytes) -> list[float]:
     """The waits, in seconds, that the body of an error asks for."""
     said = body.decode(errors="replace").lower()
-    waits = list(map(float, _WAIT_IN_SECONDS.findall(said)))
-    for found in _WAIT.finditer(said):
+    waits = list(map(float, re.findall(_WAIT_IN_SECONDS, said)))
+    for found in re.finditer(_WAIT, said):
         parts = re.findall(_DURATION, found[1])
         waits.append(sum(float(number) * _SECONDS[unit] for number, unit in parts))
     return waits

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.project.run_stats import CassetteStats, Miss
+
+if TYPE_CHECKING:
+    from agentic_test.project.run_stats import CassetteStats, Miss
 
 T = TypeVar("T")
 
