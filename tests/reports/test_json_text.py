@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from agentic_test.evals.results.records import CaseResult, NodeRecord, Trial, TurnRecord
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.pages.json_text import indented
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
@@ -29,3 +30,6 @@ def test_it_is_the_data_with_an_indent(outputs):
     report = EvalReport(name='\n "cases": []', cases=list(map(case_with, outputs)))
     plain = json.dumps(report.to_dict(), indent=1)
     assert report.to_json() == plain.replace("##[", "#\\u0023[")
+    for output in outputs:  # As a page shows it.
+        plain = json.dumps(output, indent=2, ensure_ascii=False)
+        assert indented(output, 2, ensure_ascii=False) == plain

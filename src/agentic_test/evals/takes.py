@@ -102,9 +102,13 @@ class CaseTakes:
 
     def take(self, attempt: int) -> Source:
         """Where the take of an attempt is. The first attempt is number 1."""
-        name = f"take-{attempt}.json"
+        name = _file_name(attempt)
         fallback = self.fallback / name if self.fallback else None
         return self.takes.source(self.folder, os.path.join(self.variant, name), fallback)
+
+    def has_take(self, attempt: int) -> bool:
+        """Whether the take of an attempt is in its own place."""
+        return os.path.exists(os.path.join(self.folder, self.variant, _file_name(attempt)))
 
     def own(self) -> list[Path]:
         """The takes under its variant, or else those without a variant."""
@@ -114,6 +118,10 @@ class CaseTakes:
         """Every take of the case. Its own come first."""
         folders = self.folder / self.variant, self.folder, self.fallback, *subfolders(self.folder)
         return list({take: None for folder in folders if folder for take in _takes_in(folder)})
+
+
+def _file_name(attempt: int) -> str:
+    return f"take-{attempt}.json"
 
 
 def _takes_in(folder: Path) -> list[Path]:

@@ -5,7 +5,6 @@ Every page is one file that loads nothing, and runs only our script.
 
 import base64
 import hashlib
-import json
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from functools import cache
@@ -13,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from agentic_test.pages.json_text import indented
 from agentic_test.text import (
     counted,
     dollars,
@@ -149,7 +149,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _pretty(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+    return value if isinstance(value, str) else indented(value, 2, ensure_ascii=False)
 
 
 def _seconds(milliseconds: float) -> str:
@@ -170,6 +170,7 @@ def _environment() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,  # It slows compiling, and our templates have no constants to fold.
     )
     environment.filters |= {
         "two": figure,

@@ -50,8 +50,8 @@ class Journal:
 
     def _append(self, entry: dict[str, Any]) -> None:
         path = self.folder / JOURNAL
-        with writing_to(path), path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+        with writing_to(path), path.open("ab") as file:
+            file.write(json.dumps(entry).encode() + b"\n")
 
     def add(self, case: CaseResult, attempt: Trial) -> None:
         """Save one finished attempt."""

@@ -44,8 +44,8 @@ def _assertions(case: CaseResult) -> list[bool]:
 
 def _facts(case: CaseResult) -> Iterator[str]:
     yield f"{case.duration_ms / 1000:.2f}s"
-    if case.score is not None:
-        yield f"score {case.score:.2f}"
+    if (score := case.score) is not None:
+        yield f"score {score:.2f}"
     assertions = _assertions(case)
     yield f"assertions {sum(assertions)}/{len(assertions)}"
     if case.repeats > 1:
@@ -53,9 +53,9 @@ def _facts(case: CaseResult) -> Iterator[str]:
     yield from (f"{name} {value:.2f}" for name, value in case.metrics.items())
     if any(one.turns and one.turns[-1].status == "paused" for one in case.decided):
         yield "ended paused"
-    if status_of(case) == "STALE":
+    if (status := status_of(case)) == "STALE":
         yield "stale take"
-    if status_of(case) == "ERROR":
+    if status == "ERROR":
         yield "no result"
 
 

@@ -161,7 +161,7 @@ class CaseBuilder:
             if variant:
                 takes = takes.of_variant(variant.name)
             numbers = range(1, (self.options.repeats or case.spec.repeats) + 1)
-            if case.enabled and not all(takes.take(number).path.exists() for number in numbers):
+            if case.enabled and not all(map(takes.has_take, numbers)):
                 return False
         return True
 

@@ -358,7 +358,7 @@ class CaseResult(Record):
     @property
     def passes(self) -> int:
         """How many attempts passed."""
-        return [attempt.outcome for attempt in self.attempts].count("passed")
+        return self._count("passed")
 
     @property
     def stale(self) -> list[Trial]:
@@ -403,15 +403,19 @@ class CaseResult(Record):
     @property
     def has_failed(self) -> bool:
         """Whether too many attempts have failed, even if all the others were to pass."""
-        failures = sum(attempt.outcome == "failed" for attempt in self.attempts)
+        if not (failures := self._count("failed")):
+            return False
         total = max(self.repeats, len(self.attempts))
-        return failures > 0 and not self._meets_rate(total - failures, total)
+        return not self._meets_rate(total - failures, total)
 
     @property
     def passes_needed(self) -> int:
         """How many of its planned attempts must pass."""
         enough = (n for n in range(self.repeats) if self._meets_rate(n, self.repeats))
         return next(enough, self.repeats)
+
+    def _count(self, outcome: str) -> int:
+        return [attempt.outcome for attempt in self.attempts].count(outcome)
 
     def _meets_rate(self, passes: int, total: int) -> bool:
         # Rounded half up, so that 2 of 3 meets 0.67. A rate of 1 still means every attempt.

@@ -1,10 +1,8 @@
 """`EvalReport`: the results of a suite."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, Self
 
-import msgspec
 from pydantic import Field, ModelWrapValidatorHandler, computed_field, model_validator
 
 from agentic_test.dialects.conversation import Usage
@@ -21,6 +19,7 @@ from agentic_test.evals.results.images import Images, restore, stored
 from agentic_test.evals.results.page import results_page
 from agentic_test.evals.results.records import CaseResult, Record, Trial, mean, split_by_variant
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, to_markdown
+from agentic_test.pages.json_text import indented
 from agentic_test.text import counted, figure
 
 _LISTED = 20
@@ -202,20 +201,16 @@ class EvalReport(Record):
     def to_json(self) -> str:
         """The JSON report as text."""
         # One case at a time is turned into data, because a dataset may have very many.
-        cases = (_indented(_case_as_dict(case)).replace("\n", "\n  ") for case in self.cases)
-        text = _indented(self._dict_without_cases())
+        cases = (_as_json(_case_as_dict(case)).replace("\n", "\n  ") for case in self.cases)
+        text = _as_json(self._dict_without_cases())
         if self.cases:
             listed = ",\n  ".join(cases)
             text = text.replace('\n "cases": []', f'\n "cases": [\n  {listed}\n ]', 1)
         return text
 
 
-def _indented(data: dict[str, Any]) -> str:
-    """Like `json.dumps` with an indent, which is several times slower than without one."""
-    try:
-        text = msgspec.json.format(json.dumps(data), indent=1)
-    except msgspec.DecodeError:  # It refuses NaN and half of a surrogate pair.
-        text = json.dumps(data, indent=1)
+def _as_json(data: dict[str, Any]) -> str:
+    text = indented(data, 1, ensure_ascii=True)
     return text.replace("##[", "#\\u0023[")  # GitHub's runner would obey that.
 
 
