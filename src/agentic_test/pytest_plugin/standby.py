@@ -188,7 +188,7 @@ class Standby:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
         """Run a test without our autouse fixture. pytest sets up none whose value it has."""
-        is_needed = is_recorder_imported() or is_marked(item)
+        is_needed = is_recorder_imported()
         self._item = self._test_end = None
         if isinstance(item, pytest.Function) and item.funcargs is not None:
             self._item, item.funcargs[_AUTOUSE] = item, None
@@ -202,7 +202,7 @@ class Standby:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Wrapper:
-        """A hook or a fixture may have marked the test since it began."""
+        """A hook or a fixture may have marked the test since it was collected."""
         watch_teardown(request, self._note_teardown_error)
         is_needed = False
         if self._item and fixturedef.scope == "function":
