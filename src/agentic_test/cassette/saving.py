@@ -34,7 +34,7 @@ from agentic_test.errors import CassetteError, CassetteFormatError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import CassetteStats
-from agentic_test.wire.collector import tick
+from agentic_test.wire.collector import ResponseCollector, tick
 from agentic_test.wire.jsontext import encode
 
 
@@ -132,6 +132,8 @@ class Saver:
         if self._lookup.dependencies is None:
             return
         file, (transaction, rests_on, name, _) = self._file, self._lookup.dependencies
+        if self._policy.all_or_nothing and not rests_on:  # Nothing rests on a take either.
+            return
         if transaction.holds(file.target, rests_on):
             file.is_held, file.draft = True, transaction.draft_of(file.target)
             use = Use(
@@ -382,14 +384,17 @@ class Saver:
         from agentic_test.cassette.held_values import with_held_values
 
         matcher, now, timed = self._lookup.index.matcher, tick(), []
+        is_final = self._knew_every_secret(calls)
         for call, answer in calls:
-            result = with_held_values(call, answer, self._log, self._lookup.redactor().secrets)
+            result = answer
+            if not (is_final and _has_real_body(call, answer)):
+                result = with_held_values(call, answer, self._log, self._lookup.redactor().secrets)
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
             timed.append(TimedCall(result, matcher.key(call.request), call.timing, started, ended))
         interactions = [*in_stable_order(timed), *kept]
-        if not kept and self._knew_every_secret(calls):
+        if is_final and not kept:
             return interactions
         return self._without_credentials(interactions)
 
@@ -438,6 +443,14 @@ class Saver:
                 f"Recorded to {shown(file.target)}, which is used from now on. "
                 f"{shown(file.given)} is vcrpy's and was left as it was."
             )
+
+
+def _has_real_body(call: CallRecord, answer: Interaction) -> bool:
+    """Whether redaction has left the body of a live HTTP answer as it was."""
+    if not (isinstance(answer, HttpExchange) and isinstance(call.progress, ResponseCollector)):
+        return False
+    live = call.progress.response
+    return live is not None and live.body == answer.response.body
 
 
 def _joined(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:

@@ -35,13 +35,12 @@ from agentic_test.evals.agents.kinds import converse
 from agentic_test.evals.agents.remote import AgentUnreachableError
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.cases import EvalCase, Step
-from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.bans import Ban
 from agentic_test.evals.checks.check import Check
 from agentic_test.evals.execution.monitor import AttemptMonitor
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.simulation import simulate
-from agentic_test.evals.execution.standing import with_live_verdict
+from agentic_test.evals.execution.standing import key_of, key_of_finishing, with_live_verdict
 from agentic_test.evals.execution.take_rules import cause_of, without_agent_as_tool
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
@@ -215,7 +214,7 @@ class Attempt:
     def _settle_finishing(self, take: Take) -> None:
         """An agent that did not finish live has failed, even if all its checks held."""
         result = CheckResult(description="the agent finishes", passed=not self.run.error, reason="")
-        result = with_live_verdict(result, Succeeded(), (0, None), take)
+        result = with_live_verdict(result, key_of_finishing(), take)
         if result.reason and checks_pass(self._checks, self._case.threshold):
             self.run.error = result.reason
 
@@ -267,8 +266,8 @@ class Attempt:
                 self._learn_secrets_from_take()
                 result = step.result(self.run)
                 if self._take and self._take.needs_verdicts:
-                    place = self._messages_sent, self._case.reference
-                    result = with_live_verdict(result, step, place, self._take)
+                    key = key_of(step, self._messages_sent, self._case.reference)
+                    result = with_live_verdict(result, key, self._take)
                 self._checks.append(result)
             elif self.run.error:
                 return

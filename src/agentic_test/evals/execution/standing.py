@@ -2,13 +2,14 @@
 
 import inspect
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pydantic import BaseModel
 
 from agentic_test.api.take import Take
 from agentic_test.cassette.verdicts import short_hash
+from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.check import Check, runs_own_code, without_weight
 from agentic_test.evals.results.records import CheckResult
 from agentic_test.project.code import code_hash
@@ -43,18 +44,25 @@ def _identity(value: Any) -> Any:
     return type(value).__name__
 
 
-def with_live_verdict(
-    result: CheckResult, check: Check, place: tuple[int, Any], take: Take
-) -> CheckResult:
-    """The result, made no better than it was live if replay may be why it is better.
-
-    `place` has the number of messages before the check, and the case's reference.
-    """
-    check, (messages, reference) = without_weight(check), place
+def key_of(check: Check, messages: int, reference: Any) -> str:
+    """The name of a check's verdict in a take, given the number of messages before the check."""
+    check = without_weight(check)
     inner = getattr(check, "check", check)
-    if not (getattr(inner, "needs_reference", False) or runs_own_code(check)):
+    if reference is not None and not (
+        getattr(inner, "needs_reference", False) or runs_own_code(check)
+    ):
         reference = None
-    key = short_hash(messages, _identity([check, reference]))
+    return short_hash(messages, _identity([check, reference]))
+
+
+@cache
+def key_of_finishing() -> str:
+    """The name of the verdict on whether the agent finished."""
+    return key_of(Succeeded(), 0, None)
+
+
+def with_live_verdict(result: CheckResult, key: str, take: Take) -> CheckResult:
+    """The result, made no better than it was live if replay may be why it is better."""
     if standing := take.live_verdict(key):
         live, why = standing
         value = live.get("value", float(live["passed"]))
