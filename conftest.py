@@ -3,12 +3,14 @@
 import gc
 import os
 import re
+import sys
 from pathlib import Path
 
 import certifi
 import pytest
-from hypothesis import HealthCheck, settings
 from support.environment import OFFLINE, base_urls
+
+NO_BYTECODE = pytest.StashKey[bool]()
 
 pytest_plugins = ["pytester"]
 # It is a project of its own, which tests/integration/test_helpdesk.py runs.
@@ -18,14 +20,21 @@ collect_ignore = ["examples/helpdesk"]
 for name, value in (OFFLINE | base_urls("http://127.0.0.1:9")).items():
     os.environ.setdefault(name, value)
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "100")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+
+def pytest_configure(config):
+    # Rewriting the asserts of the tests and of hypothesis is a quarter of collection. So keep the
+    # result, also where PYTHONDONTWRITEBYTECODE is set.
+    config.stash[NO_BYTECODE], sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=int(os.environ.get("HYPOTHESIS_EXAMPLES", "100")),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,3 +55,4 @@ def pytest_collection(session):
 def pytest_collection_finish(session):
     gc.freeze()  # Or every full collection would walk through the SDKs' objects again.
     gc.enable()
+    sys.dont_write_bytecode = session.config.stash[NO_BYTECODE]
