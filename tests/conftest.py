@@ -1,4 +1,5 @@
 import ipaddress
+import itertools
 import socket
 
 import pytest
@@ -9,6 +10,14 @@ from support.loopback import Loopback
 from agentic_test.dialects.providers import known_providers
 from agentic_test.evals import retries
 from agentic_test.project.run import current_run
+
+_folders = itertools.count()
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own lists the folders of all earlier tests to find a free name."""
+    return tmp_path_factory.mktemp(f"test-{next(_folders)}", numbered=False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """A real HTTP server on loopback, and a scripted model to put behind it."""
 
 import json
+import selectors
 import socket
 import threading
 from contextlib import suppress
@@ -112,14 +113,26 @@ class Loopback(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.requests, self.connections = answer, [], []
         self.url = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+        self._stopped, self._stop = socket.socketpair()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self):
+        """`serve_forever` polls, so each test would wait for it to notice the end."""
+        with selectors.DefaultSelector() as selector, self._stopped:
+            selector.register(self, selectors.EVENT_READ)
+            selector.register(self._stopped, selectors.EVENT_READ)
+            while [key.fileobj for key, _ in selector.select()] == [self]:
+                self._handle_request_noblock()
 
     def handle_error(self, request, client_address):
         with suppress(ConnectionError):  # Tests hang up, and break streams, on purpose.
             raise
 
     def stop(self):
-        self.shutdown()
+        with suppress(OSError), self._stop:  # A test may have stopped it already.
+            self._stop.shutdown(socket.SHUT_WR)
+        self._thread.join()
         self.server_close()
         for connection in self.connections:
             with suppress(OSError):
