@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from agentic_test.dialects import providers
 from agentic_test.redaction import credentials, places, screening
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.redaction.values import ValueRedactor
@@ -150,3 +151,11 @@ def test_an_image_that_is_sent_again_is_searched_once(monkeypatch):
     for step in range(3):
         redactor.data([url, step])
     assert len(searched) == 1
+
+
+def test_a_key_is_found_in_rows_by_a_pattern_with_anchors(monkeypatch):
+    table = providers.ProviderTable(providers.known_providers().all)
+    table._patterns["key_pattern"] = re.compile(r"^acme\d{12}$")
+    monkeypatch.setattr(providers, "_table", table)
+    rows = [f"an ordinary row {number}" for number in range(20)]
+    assert Redactor().result([*rows, "acme123456789012"]) == [*rows, "[REDACTED]"]

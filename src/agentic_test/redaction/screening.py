@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from agentic_test.dialects.providers import known_providers
 from agentic_test.redaction import credentials, key_forms, places
 from agentic_test.redaction.credentials import MIN_LENGTH
 from agentic_test.wire.json_values import levels_of
@@ -42,6 +43,8 @@ _SIGNS = {
 # A pattern that ignores case takes these for ASCII letters.
 _LOOK_ALIKES = {"\u017f": "s", "\u0131": "i", "i\u0307": "i"}
 _DEEPEST = 30
+# With one of these, a plugin's pattern may match a text by itself and not among others.
+_HAS_ANCHORS = re.compile(r"[$^]|\\[AZz]|\(\?<?!")
 
 
 def _has_a_sign(text: str, known: Sequence[str]) -> bool:
@@ -86,5 +89,6 @@ def data_may_hold_secret(value: Any, known: Sequence[str]) -> bool:
     # In a text that is JSON, an escape may hide any of the signs.
     if "\\" in joined and any("\\" in one and one.lstrip()[0] in "{[" for one in distinct):
         return True
-    # A plugin's pattern for keys may have anchors, so it gets each text by itself.
-    return _has_a_sign(joined, known) or any(map(key_forms.may_hold_key, distinct))
+    if _HAS_ANCHORS.search(known_providers().key_pattern.pattern):
+        return _has_a_sign(joined, known) or any(map(key_forms.may_hold_key, distinct))
+    return text_may_hold_secret(joined, known)

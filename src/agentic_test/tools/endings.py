@@ -37,7 +37,7 @@ def holds_call_id(stored: Any, use: ToolUse) -> bool:
     call_id = call_id_of(use)
     if not call_id or encode(call_id)[1:-1] not in encode(stored):
         return False
-    return with_call_id(stored, call_id, "") != stored
+    return bool(with_call_id(stored, call_id, "") != stored)
 
 
 def result_for(use: ToolUse, recording: ToolRun) -> Any:

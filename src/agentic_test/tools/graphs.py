@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from agentic_test.tools.typed_values import NotRebuiltError
+from agentic_test.wire.json_values import is_json
 from agentic_test.wire.patch_table import private_attribute
 from agentic_test.wire.tool_dispatch import ToolUse
 
@@ -129,6 +130,8 @@ def with_references(result: Any, use: ToolUse) -> Any:
     if not _graph_types():
         return result
     history = _history(use)
+    if not history and is_json(result):
+        return result
     kinds = set(map(type, history))
 
     def refer(value: Any) -> Any:

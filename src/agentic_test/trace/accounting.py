@@ -32,7 +32,7 @@ def _result_of(run: Run) -> tuple[Any, bool]:
     """A run's result as a model would be sent it, and whether that is a failure."""
     if run.result is NO_RESULT:
         return NO_RESULT, False
-    result, is_error = plain(run.result), run.ending == "raised"
+    result, is_error = run.result if run.is_plain else plain(run.result), run.ending == "raised"
     if isinstance(result, dict) and isinstance(result.get("content"), list):
         fields = {key.replace("_", "").lower(): value for key, value in result.items()}
         parts = objs(result, "content")

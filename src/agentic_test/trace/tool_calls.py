@@ -207,6 +207,8 @@ class Run:
     answered_by: StandIn | None = None
     given: dict[str, Any] = field(default_factory=dict)
     result: Any = NO_RESULT
+    # True if `result` is already a copy as JSON.
+    is_plain: bool = False
     ending: Literal["returned", "raised", "cancelled", "paused", "runs", "refused"] = "runs"
     before_pause: str = ""
     is_mcp: bool = False
@@ -373,7 +375,8 @@ class ToolLog:
             run.ending, run.result = "raised", f"{type(error).__name__}: {error}"
         elif is_outermost and not error and run.is_tool:
             # The result of a model's own call is read from the next request, and rarely from here.
-            run.ending, run.result = "returned", result if run.call_id else _plain(result)
+            run.ending, run.is_plain = "returned", not (run.call_id or is_scalar(result))
+            run.result = plain(result) if run.is_plain else result
         with self._lock:
             if run in self._dispatched:
                 self._dispatched.remove(run)

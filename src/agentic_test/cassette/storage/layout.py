@@ -11,6 +11,7 @@ from agentic_test.wire.jsontext import compact
 
 _WIDTH = 100
 _DEEPEST_INDENT = 24
+_ROWS_AT_ONCE = 64
 _inline = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _CONTAINERS, _NUMBERS = (dict, list), (int, float)
 # `_inline` gives the same texts, but takes long to start, and a table has millions of scalars.
@@ -68,7 +69,9 @@ def _event_line(event: dict[str, Any]) -> str:
 
 def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str:
     """The value as formatted JSON text. A list of numbers always has one line."""
-    if not isinstance(value, _CONTAINERS) or not value or depth >= _DEEPEST_INDENT:
+    if not isinstance(value, _CONTAINERS):
+        return _SCALAR_WRITERS.get(type(value), _inline)(value)
+    if not value or depth >= _DEEPEST_INDENT:
         return _inline(value)
     is_object, forced = isinstance(value, dict), isinstance(value, _FORCED)
     if not is_object and _numbers(value) and (compact_vectors or not forced):
@@ -77,6 +80,9 @@ def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str
         return _one_line(value)
     if forced and not is_object:
         lines = list(map(_event_line, value))
+    elif not (is_object or compact_vectors) and depth < _DEEPEST_INDENT - 1 and _is_table(value):
+        starts = range(0, len(value), _ROWS_AT_ONCE)
+        lines = [row for at in starts for row in _rows(value[at : at + _ROWS_AT_ONCE], depth + 1)]
     else:
         lines = []
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
@@ -93,6 +99,33 @@ def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str
     lines[0] = f"{'{' if is_object else '['}{indent}{lines[0]}"
     lines[-1] = f"{lines[-1]}{indent[:-1]}{'}' if is_object else ']'}"
     return f",{indent}".join(lines)
+
+
+def _is_table(rows: Any) -> bool:
+    """Whether a list has many objects, all with the same keys in the same order."""
+    if len(rows) < _ROWS_AT_ONCE or set(map(type, rows)) != {dict}:
+        return False
+    keys = list(rows[0])
+    return set(map(type, keys)) == {str} and all(map(keys.__eq__, map(list, rows)))
+
+
+def _rows(rows: list[dict[str, Any]], depth: int) -> list[str]:
+    """What `lay_out` gives for each row of a table of plain JSON, but a column at a time."""
+    columns = []
+    for cells in zip(*map(dict.values, rows), strict=True):
+        kind, *others = set(map(type, cells))
+        if kind in SCALARS and not others:
+            columns.append(list(map(_SCALAR_WRITERS[kind], cells)))
+        else:
+            columns.append([lay_out(cell, depth + 1) for cell in cells])
+    fields = [f"{encode_basestring(key).replace('%', '%%')}: %s" for key in rows[0]]
+    indent = "\n" + " " * (depth + 1)
+    spread = f"{{{indent}{f',{indent}'.join(fields)}{indent[:-1]}}}"
+    one_line = f"{{{', '.join(fields)}}}"
+    return [
+        (spread if _size_at_least(row, _WIDTH) else one_line) % texts
+        for row, texts in zip(rows, zip(*columns, strict=True), strict=True)
+    ]
 
 
 def _numbers(items: Any) -> bool:
