@@ -17,6 +17,7 @@ from agentic_test.trace.model import Trace
 ErrorKind = Literal[
     "outage", "unreadable verdict", "cost limit", "blocked host", "refused call", "impossible fault"
 ]
+_Outcome = Literal["passed", "failed", "error", "stale"]
 _SHOWN_IMAGES = tuple(f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "avif", "bmp"))
 
 
@@ -192,7 +193,7 @@ class Trial(Record):
     """
 
     attempt: int
-    outcome: Literal["passed", "failed", "error", "stale"]
+    outcome: _Outcome
     source: Literal["live", "replayed", "mixed"]
     thread_id: str
     error: str | None = None
@@ -414,7 +415,7 @@ class CaseResult(Record):
         enough = (n for n in range(self.repeats) if self._meets_rate(n, self.repeats))
         return next(enough, self.repeats)
 
-    def _count(self, outcome: str) -> int:
+    def _count(self, outcome: _Outcome) -> int:
         return [attempt.outcome for attempt in self.attempts].count(outcome)
 
     def _meets_rate(self, passes: int, total: int) -> bool:
