@@ -15,6 +15,7 @@ NAMES = [
     "sweep",
     "trials",
     "throughput",
+    "rate_limits",
     "rows",
     "traces",
     "pages",

@@ -149,6 +149,7 @@ def sharing_tests(folder, server, how, mode, count):
     if mode == "record":
         return lambda: run(folder / str(next(runs)), mode)
     run(folder, "record", tests=1, calls=count)
+    time.sleep(2)  # A committed cassette is not brand new. One that is gets read for each test.
     return lambda: run(folder, mode)
 
 

@@ -25,9 +25,13 @@ def test_it_is_parsed_twice_however_many_tests_replay_it(suite, pytester):
     result.stdout.no_fnmatch_line("*parsed 3*")
 
 
-def test_a_recording_answers_once_in_each_test_and_an_edited_file_is_read_again(suite, pytester):
-    run = suite("""
+@pytest.mark.parametrize("tick", [2, -1000], ids=["a new file", "a file that counts as old"])
+def test_a_recording_answers_once_in_each_test_and_an_edited_file_is_read_again(suite, tick):
+    run = suite(f"""
         import pathlib
+        from agentic_test.cassette.storage import parsed_files
+
+        parsed_files._SECONDS_PER_TICK = {tick}
 
         pytestmark = pytest.mark.cassette("one.json", allow_unused=True)
 

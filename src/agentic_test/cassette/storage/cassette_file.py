@@ -98,12 +98,12 @@ class CassetteFile:
         """
         if self.has_draft:
             return self.read_target()
+        if is_reopened and not self.is_vcr:
+            from agentic_test.cassette.storage.parsed_files import ParsedFiles
+
+            return current_run().part(ParsedFiles).read(self.source, read_bytes)
         if (data := read_bytes(self.source)) is None:
             return None
-        if is_reopened and not self.is_vcr:
-            from agentic_test.cassette.reopened import ReopenedFiles
-
-            return current_run().part(ReopenedFiles).read(data, self.source)
         if not self.is_vcr:
             return file_format.read(data, self.source)
         from agentic_test.cassette.storage import vcr_reader
