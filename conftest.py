@@ -56,3 +56,14 @@ def pytest_collection_finish(session):
     gc.freeze()  # Or every full collection would walk through the SDKs' objects again.
     gc.enable()
     sys.dont_write_bytecode = session.config.stash[NO_BYTECODE]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Freeze a framework that a test has imported too. Recording a tool searches all the rest."""
+    before = len(sys.modules)
+    result = yield
+    if len(sys.modules) > before + 50:
+        gc.collect()
+        gc.freeze()
+    return result

@@ -31,14 +31,19 @@ def import_early(name):
 
 
 def prepare_pytest(launcher):
-    """xdist's workers are forked too, and pytest does not warn of plugins imported here."""
+    from _pytest._code.code import TracebackEntry
     from _pytest.assertion.rewrite import AssertionRewritingHook
     from execnet import gateway_io
 
+    # pytest would warn that it cannot rewrite the asserts of the plugins imported here.
     early, warn = set(sys.modules), AssertionRewritingHook._warn_already_imported
     AssertionRewritingHook._warn_already_imported = lambda hook, name: (
         name in early or warn(hook, name)
     )
+    # It would parse each file of a traceback again for each failure, and an SDK's are long.
+    trees, source = {}, TracebackEntry.getsource
+    TracebackEntry.getsource = lambda entry, astcache=None: source(entry, trees)
+    # xdist's workers are forked too.
     gateway_io.popen_args = lambda _: [launcher, "-c", gateway_io.popen_bootstrapline]
 
 
