@@ -89,7 +89,17 @@ class Misses:
     ) -> Generator[None, Any, Any]:
         """Note the miss for which a test failed, and any that was allowed."""
         raised = call.excinfo  # For a unittest case, pytest puts the case's own error in its place.
-        report = yield
+        options = self._config.option
+        is_short = getattr(options, "tbstyle", "") == "auto" and not self._in_full
+        if is_short and raised and isinstance(raised.value, CassetteMismatchError):
+            # We replace this traceback, and the usual style would parse each module in it.
+            options.tbstyle = "native"
+            try:
+                report = yield
+            finally:
+                options.tbstyle = "auto"
+        else:
+            report = yield
         if raised and hasattr(report, "wasxfail") and _is_stale(item, raised.value):
             del report.wasxfail  # It did not get as far as the failure that it expects.
             call.excinfo = raised
@@ -97,7 +107,7 @@ class Misses:
         error = call.excinfo and call.excinfo.value
         if call.excinfo and report.failed and isinstance(error, CassetteMismatchError):
             report.agentic_test_miss = list(Miss.of(error.cause, str(error)))
-            if self._config.getoption("tbstyle", "auto") == "auto" and not self._in_full:
+            if is_short:
                 report.longrepr = _short_report(call.excinfo)
         if call.when != "setup" or not report.passed:
             used = (
