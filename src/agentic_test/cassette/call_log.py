@@ -149,6 +149,8 @@ class CallLog:
         self._redactor, self._lock = redactor, lock
         self._tracker = ConcurrencyTracker() if timed else None
         self._calls: list[CallRecord] = []
+        # For `count_observed`: the list that it has read, how far, and the count so far.
+        self._counted = self._calls, 0, 0
         self._by_start: dict[int, CallRecord] = {}
         self._finished: dict[CallRecord, Interaction] = {}
         self._observed: dict[CallRecord, ObservedCall] = {}
@@ -277,6 +279,16 @@ class CallLog:
     def observed(self) -> list[ObservedCall]:
         """The agent's own HTTP calls, redacted, for a trace."""
         return list(filter(None, (self._observe(call) for call in self.calls if not call.purpose)))
+
+    def count_observed(self) -> int:
+        """The length of `observed()`. Each tool call asks, so only the new calls are read."""
+        calls, (known, start, count) = self._calls, self._counted
+        if known is not calls:  # Some calls have been forgotten.
+            start = count = 0
+        new = calls[start:]
+        count += sum(isinstance(one.request, RecordedRequest) and not one.purpose for one in new)
+        self._counted = calls, start + len(new), count
+        return count
 
     def _observe(self, call: CallRecord) -> ObservedCall | None:
         request = call.request

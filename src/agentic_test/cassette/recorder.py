@@ -205,7 +205,7 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         self.tool_log.note_use(use, is_agents=is_own)
 
     def _count_observed(self) -> int:
-        return sum(isinstance(c.request, RecordedRequest) and not c.purpose for c in self.calls)
+        return self.log.count_observed()
 
     def begin(
         self,
