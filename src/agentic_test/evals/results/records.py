@@ -185,6 +185,14 @@ class TurnRecord(Record):
         return asked and f"waits for: {asked}"
 
 
+class Difference(Record):
+    """A place where a request differs from its recording. The texts are whole, and redacted."""
+
+    path: str
+    recorded: str
+    actual: str
+
+
 class Trial(Record):
     """One attempt at one case.
 
@@ -200,6 +208,7 @@ class Trial(Record):
     error_kind: ErrorKind | None = None
     # Why the take is stale, in a few words that attempts with the same problem share.
     cause: str | None = None
+    differences: list[Difference] = Field(default_factory=list)
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
     # True if an outage kept its take from being saved, and no earlier one can replay.
