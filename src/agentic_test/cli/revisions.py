@@ -33,6 +33,14 @@ def current_commit(folder: Path) -> str | None:
     return described.decode().strip()
 
 
+def current_branch(folder: Path) -> str | None:
+    """The branch that is checked out or, in a detached checkout, the one that CI names."""
+    with suppress(InputError, OSError):
+        name = _git("-C", str(folder), "symbolic-ref", "--quiet", "HEAD")
+        return name.decode(errors="replace").strip().removeprefix("refs/heads/")
+    return None
+
+
 def _names(*arguments: str) -> set[str]:
     names = map(os.fsdecode, _git(*arguments).split(b"\0"))
     return {name for name in names if name.endswith((".json", *VCR_SUFFIXES))}

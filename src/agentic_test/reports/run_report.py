@@ -42,6 +42,8 @@ class RunReport(EvalReport):
     kind: Literal["evals", "traces"] = "evals"
     # The git commit that was checked out. It ends in "-dirty" if tracked files had changed.
     commit: str | None = None
+    # The git branch. In a detached checkout it is the one that the CI service names, if any.
+    branch: str | None = None
     # The paths and flags that left some of the project's cases out.
     selection: list[str] = Field(default_factory=list)
     # The flags that chose its agent, models and takes. A command that updates those needs them.
@@ -209,6 +211,7 @@ def merge(runs: Sequence[RunReport]) -> RunReport:
         bounds=runs[0].bounds,
         nodes=runs[0].nodes,
         commit=runs[0].commit,
+        branch=next(filter(None, (run.branch for run in runs)), None),
         selection=[flag for flag in runs[0].selection if not flag.startswith("--shard")],
         variant_flags=runs[0].variant_flags,
         stopped=next(filter(None, (run.stopped for run in runs)), None),

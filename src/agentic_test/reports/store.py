@@ -51,6 +51,7 @@ class Summary(Record):
     name: str = ""
     kind: Literal["evals", "traces"] = "evals"
     commit: str | None = None
+    branch: str | None = None
     selection: list[str] = []
     stopped: bool = False
     attempts: int = 0
@@ -74,6 +75,7 @@ class Summary(Record):
             name=run.name,
             kind=run.kind,
             commit=run.commit,
+            branch=run.branch,
             selection=selection,
             stopped=bool(run.stopped),
             attempts=len(run.trials),
@@ -231,7 +233,7 @@ class Store:
         own = self.summary(id)
 
         def is_comparable(run: Summary) -> bool:
-            if run.kind != own.kind or not run.has_results:
+            if (run.kind, run.branch) != (own.kind, own.branch) or not run.has_results:
                 return False
             if max(run.variants, own.variants) <= 1:
                 return True

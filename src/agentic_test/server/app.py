@@ -21,7 +21,8 @@ from agentic_test.errors import AgenticTestError
 from agentic_test.pages.rendering import render, security_policy
 from agentic_test.project.settings import Project
 from agentic_test.server.api import OPERATIONS, Conversations, Operation, openapi
-from agentic_test.server.run_pages import Label, RunPages
+from agentic_test.server.labels import Label
+from agentic_test.server.run_pages import RunPages
 from agentic_test.validation_messages import cause_of
 
 Endpoint = Callable[[Request], Awaitable[Response]]

@@ -1,35 +1,25 @@
 """The pages of `serve`: the list of runs, one run, and a comparison. They also take labels."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlencode
 
-from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from agentic_test.analysis.labels import LabelFile
 from agentic_test.errors import InputError
 from agentic_test.evals.results.page import attempt_values
-from agentic_test.files import save_text, shown
+from agentic_test.files import save_text
 from agentic_test.pages.rendering import NAVIGATION_MARK, Mark, render, templates_hash
 from agentic_test.project.settings import Project
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.run_ids import date_of, run_name
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.side_by_side import view_of
-from agentic_test.reports.store import PAGE, Store, Summary, attempt_in
+from agentic_test.reports.store import PAGE, Store, Summary
+from agentic_test.server.labels import Label, label_values, save_label
 
 _RUNS_A_PAGE = 25
-
-
-class Label(BaseModel):
-    """A person's opinion of the verdict in one check of one attempt. None withdraws it."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    thread: str
-    check: int = Field(ge=0)
-    agree: bool | None
 
 
 def _mark(run: Summary, rate: float) -> Mark:
@@ -81,18 +71,11 @@ class RunPages:
     def run(self, id: str) -> str:
         """A run's page, with links to the other pages and the labels given so far."""
         self._check(id)
-        file, labels, problem = LabelFile(self._project), {}, ""
-        try:
-            labels = file.by_key()
-        except InputError as error:
-            problem = str(error)
         navigation = render(
             "navigation.html",
             id=id,
             before=self._store.one_before(id),
-            labels=labels,
-            labels_file=shown(file.path),
-            problem=problem,
+            **label_values(self._project),
         )
         return self._report(id).replace(NAVIGATION_MARK, navigation, 1)
 
@@ -133,14 +116,6 @@ class RunPages:
         values = attempt_values(0, view.attempts)
         return render("compare.html", comparison=view, runs=summaries, **values)
 
-    def label(self, id: str, label: Label) -> dict[str, bool | None]:
-        """Save a label. Returns whether the text should pass, by the key of its question."""
-        found = attempt_in(self._load(id), label.thread)
-        judgement = None
-        if found and label.check < len(found[1].checks):
-            judgement = found[1].checks[label.check].judgement
-        if judgement is None:
-            raise HTTPException(404, "This run has no such verdict of a judge.")
-        should_pass = None if label.agree is None else judgement.accepted == label.agree
-        LabelFile(self._project).save(judgement, should_pass)
-        return {judgement.key: should_pass}
+    def label(self, id: str, label: Label) -> Mapping[str, object]:
+        """Save a label of a verdict in this run."""
+        return save_label(self._project, self._load(id), label)

@@ -1,0 +1,44 @@
+"""The labels that a person gives to a judge's verdicts on a run's page."""
+
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.exceptions import HTTPException
+
+from agentic_test.analysis.labels import LabelFile
+from agentic_test.errors import InputError
+from agentic_test.files import shown
+from agentic_test.project.settings import Project
+from agentic_test.reports.run_report import RunReport
+from agentic_test.reports.store import attempt_in
+
+
+class Label(BaseModel):
+    """A person's opinion of the verdict in one check of one attempt. None withdraws it."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    thread: str
+    check: int = Field(ge=0)
+    agree: bool | None
+
+
+def label_values(project: Project) -> dict[str, object]:
+    """The labels given so far, their file and any problem with it, for navigation.html."""
+    file, labels, problem = LabelFile(project), {}, ""
+    try:
+        labels = file.by_key()
+    except InputError as error:
+        problem = str(error)
+    return {"labels": labels, "labels_file": shown(file.path), "problem": problem}
+
+
+def save_label(project: Project, run: RunReport, label: Label) -> dict[str, bool | None]:
+    """Save a label. Returns whether the text should pass, by the key of its question."""
+    found = attempt_in(run, label.thread)
+    judgement = None
+    if found and label.check < len(found[1].checks):
+        judgement = found[1].checks[label.check].judgement
+    if judgement is None:
+        raise HTTPException(404, "This run has no such verdict of a judge.")
+    should_pass = None if label.agree is None else judgement.accepted == label.agree
+    LabelFile(project).save(judgement, should_pass)
+    return {judgement.key: should_pass}
