@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
+from agentic_test.evals.results.causes import cause_values, exception_of
 from agentic_test.evals.results.images import Images, stored
 from agentic_test.evals.results.records import (
     AttachmentRecord,
@@ -22,7 +23,7 @@ from agentic_test.evals.results.summary import basis_of_rate, unused_lines
 from agentic_test.evals.results.tables import summary_tables
 from agentic_test.evals.results.totals import by_variant, no_result_in
 from agentic_test.pages.rendering import MAX_EAGER, Mark, render
-from agentic_test.project.run_stats import Miss, ShownMisses
+from agentic_test.text import figure
 
 # For each earlier run's name, oldest first: each case's pass rate and score, by its title.
 History = Mapping[str, Mapping[str, Sequence[float | None]]]
@@ -114,51 +115,6 @@ def first_difference(one: Sequence[Row], other: Sequence[Row]) -> tuple[int | No
     return next(iter(left[shared:]), None), next(iter(right[shared:]), None)
 
 
-class Cause(NamedTuple):
-    """One cause of stale takes or crashes, and the first attempt that had it in each case."""
-
-    text: str
-    attempts: list[tuple[CaseResult, Trial]]
-
-    @property
-    def cases(self) -> list[CaseResult]:
-        """The cases that had it."""
-        return [case for case, _ in self.attempts]
-
-    @property
-    def differences(self) -> list[tuple[str, str]]:
-        """The recorded and the actual value, for each of a few distinct edits."""
-        seen = ShownMisses()
-        misses = dict.fromkeys(
-            Miss.of(self.text, attempt.error or "") for _, attempt in self.attempts
-        )
-        return [miss.sides for miss in misses if miss.sides and seen.is_new(miss)]
-
-
-def _exception_of(attempt: Trial) -> str | None:
-    """The class and the message of the exception that the agent raised, if it crashed."""
-    if not attempt.traceback:
-        return None
-    return attempt.exception or attempt.error  # An older run has only the error.
-
-
-def _stale_cause(attempt: Trial) -> str | None:
-    if attempt.outcome != "stale":
-        return None
-    return attempt.cause or (attempt.error or "the take is stale").partition("\n")[0]
-
-
-def _causes(cases: Sequence[CaseResult], cause_of: Callable[[Trial], str | None]) -> list[Cause]:
-    """Each cause once, with the widest first."""
-    groups: dict[str, dict[int, tuple[CaseResult, Trial]]] = defaultdict(dict)
-    for case in cases:
-        for attempt in case.attempts:
-            if text := cause_of(attempt):
-                groups[text].setdefault(id(case), (case, attempt))
-    causes = [Cause(text, list(group.values())) for text, group in groups.items()]
-    return sorted(causes, key=lambda cause: -len(cause.attempts))
-
-
 class ShownCase(NamedTuple):
     """A case, its place in the plan, and its pass rates and scores over time."""
 
@@ -197,7 +153,7 @@ def _texts_of(attempt: Trial) -> Iterator[str | None]:
             yield from (node.id, node.error)
             for value in filter(None, (node.input, node.output)):
                 yield value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    yield _exception_of(attempt)
+    yield exception_of(attempt)
     for check in attempt.checks:
         yield from (check.metric, *check.unsupported, *_QUOTED.findall(check.description))
         if check.judgement:
@@ -213,7 +169,7 @@ def _searchable(case: CaseResult) -> str:
 
 def _marks(title: str, history: History, figure: int) -> list[Mark]:
     values = ((run, points[title][figure]) for run, points in history.items() if title in points)
-    return [Mark(value, f"{value:.2f} in {run}") for run, value in values if value is not None]
+    return [Mark(value, f"{figure(value)} in {run}") for run, value in values if value is not None]
 
 
 def _shown(
@@ -292,7 +248,7 @@ def attempt_values(attempts: int, shown: Iterable[Trial]) -> dict[str, Any]:
         "lazy": attempts > MAX_EAGER,
         "prompt_table": PromptTable(),
         "rows_of": rows_of,
-        "exception_of": _exception_of,
+        "exception_of": exception_of,
         "searchable": _searchable,
     }
 
@@ -318,14 +274,13 @@ def results_page(
         **{"run": None, "comparison": None} | values,
         **attempt_values(size, attempts),
         **_variant_values(cases, shown),
+        **cause_values(cases),
         running=running,
         cases=sorted(shown, key=lambda one: STATUSES.index(one.status)),
         basis_of_rate=basis_of_rate(cases),
         no_result_in=no_result_in,
         idle=list(unused_lines(cases)),
         counts=count_gated(cases, running=running),
-        stale=_causes(cases, _stale_cause),
-        crashes=_causes(cases, _exception_of),
         tables=list(summary_tables(cases)),
         tags=sorted({tag for case in cases for tag in case.tags}),
         metrics=_spreads(cases, lambda attempt: attempt.metrics),
