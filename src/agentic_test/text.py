@@ -8,6 +8,8 @@ from collections.abc import Sequence
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
 # GitHub's runner obeys "::" at the start of a line, and "##[" anywhere in one.
 _WORKFLOW_COMMAND = r"(?m)^(\s*:)(?=:)|(#)(?=#\[)"
+# A sum of floats may miss 0 or 1 by this much.
+_FLOAT_NOISE = 1e-9
 
 
 def printable(text: str) -> str:
@@ -27,8 +29,21 @@ def for_terminal(text: str) -> str:
 
 
 def figure(number: float | None, form: str = ".2f") -> str:
-    """A number in a format, or "-" for None."""
-    return "-" if number is None else format(number, form)
+    """A number in a format such as ".2f", "+.2f" or ".0%", or "-" for None.
+
+    A fraction gets more digits where it would read as none or all: 209 of 210 is 0.995.
+    """
+    if number is None:
+        return "-"
+    text = format(number, form)
+    if not _FLOAT_NOISE < abs(number) < 1 - _FLOAT_NOISE:
+        return text
+    flags, _, precision = form.partition(".")
+    digits, kind = int(precision[:-1]), precision[-1]
+    while abs(float(text.removesuffix("%"))) in (0, 100 if kind == "%" else 1):
+        digits += 1
+        text = format(number, f"{flags}.{digits}{kind}")
+    return text
 
 
 def dollar_digits(amount: float) -> str:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from agentic_test.evals.results import statistics, totals
 from agentic_test.evals.results.records import CaseResult, base_title, split_by_variant
-from agentic_test.text import counted, dollars, first_few
+from agentic_test.text import counted, dollars, figure, first_few
 
 _CASES_NAMED = 3
 
@@ -24,7 +24,7 @@ def basis_of_rate(cases: Sequence[CaseResult]) -> str:
     basis = counted(len(rates), noun)
     if (variants := len(split_by_variant(cases))) > 1:
         basis += f" under {variants} variants"
-    return f"{basis}, 95% interval {interval[0]:.2f} to {interval[1]:.2f}"
+    return f"{basis}, 95% interval {figure(interval[0])} to {figure(interval[1])}"
 
 
 def bans_not_offered(cases: Sequence[CaseResult]) -> list[str]:

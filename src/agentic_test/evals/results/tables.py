@@ -28,22 +28,22 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 
 
 def _span(interval: tuple[float, float] | None) -> str:
-    return f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-"
+    return " to ".join(map(figure, interval)) if interval else "-"
 
 
 def _mean(summary: MetricSummary | None) -> str:
     if summary is None or summary.mean is None:
         return "-"
     if summary.missing:
-        return f"{summary.mean:.2f} ({summary.missing} missing)"
-    return f"{summary.mean:.2f}"
+        return f"{figure(summary.mean)} ({summary.missing} missing)"
+    return figure(summary.mean)
 
 
 def _outcome(test: PairedTest | None) -> str:
     if test is None:
         return "-"
     verdict = "cannot tell" if test.verdict == UNDECIDED else test.verdict
-    return f"{test.change:+.2f}, p = {test.p_value:.3f}: {verdict}"
+    return f"{figure(test.change, '+.2f')}, p = {test.p_value:.3f}: {verdict}"
 
 
 def _dollars(cost: float | None, attempts: int = 1) -> str:
@@ -67,7 +67,7 @@ def _totals_cells(
         cells.append(("Cost per result ($)", _dollars(totals.cost, totals.results)))
     if has_total:
         cells.append(("Total cost ($)", _dollars(totals.total_cost)))
-    seconds = figure(totals.latency_ms and totals.latency_ms / 1000)
+    seconds = "-" if totals.latency_ms is None else f"{totals.latency_ms / 1000:.2f}"
     return [*cells, ("Tokens", f"{totals.tokens:,}"), ("Median latency (s)", seconds)]
 
 
@@ -130,7 +130,7 @@ def _case_row(case: CaseResult) -> list[str]:
     total = len(case.decided)
     chances = ["-", "-"]
     if k := min(total, 3):
-        chances = [f"{chance(k):.2f} (k={k})" for chance in (case.pass_at, case.pass_hat)]
+        chances = [f"{figure(chance(k))} (k={k})" for chance in (case.pass_at, case.pass_hat)]
     sources = Counter(attempt.source for attempt in case.attempts)
     return [
         status_of(case),
@@ -163,7 +163,7 @@ def case_tables(cases: Sequence[CaseResult], skipped: Sequence[CaseResult]) -> I
     for case in cases:
         if failures := _failures(case):
             yield from (Heading(f"Failures of {case.title}"), Bullets(failures))
-    rates = [[c.title, check, f"{rate:.2f}"] for c in cases for check, rate in c.check_rates]
+    rates = [[c.title, check, figure(rate)] for c in cases for check, rate in c.check_rates]
     yield Table("The rate of each check", ["Case", "Check", "Rate"], rates, folded=True)
 
 
