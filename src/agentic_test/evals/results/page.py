@@ -167,8 +167,8 @@ def _searchable(case: CaseResult) -> str:
     return "\n".join(filter(None, dict.fromkeys(texts)))
 
 
-def _marks(title: str, history: History, figure: int) -> list[Mark]:
-    values = ((run, points[title][figure]) for run, points in history.items() if title in points)
+def _marks(title: str, history: History, which: int) -> list[Mark]:
+    values = ((run, points[title][which]) for run, points in history.items() if title in points)
     return [Mark(value, f"{figure(value)} in {run}") for run, value in values if value is not None]
 
 
