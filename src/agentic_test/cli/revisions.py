@@ -1,4 +1,4 @@
-"""Ask git for the current commit, and for the cassettes of a revision."""
+"""Ask git for the current commit and branch, and for the cassettes of a revision."""
 
 import os
 import subprocess
@@ -14,6 +14,21 @@ from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.errors import CassetteFormatError, InputError
 from agentic_test.redaction.redactor import Redactor
+
+# For each CI service: a variable that it always sets, any that it sets only in the build of a tag,
+# and those that name the branch. The source branch of a pull request comes first.
+_CI_SERVICES = (
+    ("GITHUB_ACTIONS", "", ("GITHUB_HEAD_REF", "GITHUB_REF")),
+    ("GITLAB_CI", "CI_COMMIT_TAG", ("CI_MERGE_REQUEST_SOURCE_BRANCH_NAME", "CI_COMMIT_REF_NAME")),
+    ("CIRCLECI", "CIRCLE_TAG", ("CIRCLE_BRANCH",)),
+    ("BUILDKITE", "BUILDKITE_TAG", ("BUILDKITE_BRANCH",)),
+    ("TF_BUILD", "", ("SYSTEM_PULLREQUEST_SOURCEBRANCH", "BUILD_SOURCEBRANCH")),
+    (
+        "JENKINS_URL",
+        "TAG_NAME",
+        ("CHANGE_BRANCH", "ghprbSourceBranch", "BRANCH_NAME", "GIT_BRANCH"),
+    ),
+)
 
 
 def _git(*arguments: str) -> bytes:
@@ -38,6 +53,21 @@ def current_branch(folder: Path) -> str | None:
     with suppress(InputError, OSError):
         name = _git("-C", str(folder), "symbolic-ref", "--quiet", "HEAD")
         return name.decode(errors="replace").strip().removeprefix("refs/heads/")
+    return _branch_in_ci()
+
+
+def _branch_in_ci() -> str | None:
+    """The branch of a build, or the source branch of its pull request. A tag has none."""
+    for service, tag, variables in _CI_SERVICES:
+        if not os.environ.get(service) or os.environ.get(tag):
+            continue
+        for variable in variables:
+            name = os.environ.get(variable, "")
+            if variable == "GIT_BRANCH":  # Jenkins puts the remote in front.
+                name = name.removeprefix("refs/remotes/").removeprefix("origin/")
+            name = name.removeprefix("refs/heads/")
+            if name and not name.startswith("refs/"):
+                return name
     return None
 
 

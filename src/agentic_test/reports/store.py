@@ -7,17 +7,19 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from filelock import FileLock
 from pydantic import TypeAdapter
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, Record, Trial
-from agentic_test.evals.results.statuses import Status, count_gated
+from agentic_test.evals.results.records import CaseResult, Record, Trial, base_title
+from agentic_test.evals.results.statuses import Status, count_gated, status_of
 from agentic_test.evals.results.totals import NoResult
 from agentic_test.files import save_text, state_folder, writing_to
 from agentic_test.reports.journal import JOURNAL, Journal, is_running, read_run
@@ -27,13 +29,27 @@ from agentic_test.validation_messages import did_you_mean
 
 PAGE = "report.html"
 SUMMARY = "summary.json"
-# Each case's pass rate and score under "results", and each attempt's thread id under "threads".
+# Each case's `Standing` under "cases", and each attempt's thread id under "threads". "results" has
+# the pass rates and the scores, which are all that an older release left.
 CASES = "cases.json"
 _HISTORY = 20
 _ID = re.compile(r"[\w-]{1,100}")
 
 Points = dict[str, tuple[float, float | None]]
 _POINTS = TypeAdapter(Points)
+
+
+class Standing(NamedTuple):
+    """How one case did in one run. `base` is its title without the variant."""
+
+    title: str
+    base: str
+    status: Status
+    passes: int
+    decided: int
+
+
+_STANDINGS = TypeAdapter(list[Standing])
 
 
 class Summary(Record):
@@ -104,6 +120,11 @@ class Summary(Record):
         return bool(self.selection) or self.verdict in ("interrupted", "stopped")
 
     @property
+    def is_finished(self) -> bool:
+        """Whether it ran all the cases that it set out to run."""
+        return self.state in ("passed", "failed") and not self.stopped
+
+    @property
     def has_results(self) -> bool:
         """Whether it has ended, and some case passed or failed."""
         return self.state != "running" and bool(self.passed or self.gated.get("FAIL"))
@@ -120,10 +141,35 @@ def _points_of(run: RunReport) -> Points:
     return {case.title: (rate, case.score) for case, rate in rates if rate is not None}
 
 
+def _standings_of(run: RunReport) -> list[Standing]:
+    return [
+        Standing(
+            case.title,
+            base_title(case),
+            status_of(case, running=run.running),
+            case.passes,
+            len(case.decided),
+        )
+        for case in run.cases
+    ]
+
+
+def _results_by_name(cases: list[Standing], by_variant: bool) -> dict[str, bool]:
+    """Whether each case passed or failed, by the name under which a comparison pairs it."""
+    return {c.title if by_variant else c.base: c.status in ("PASS", "FAIL") for c in cases}
+
+
+def none_comparable(run: Summary) -> str:
+    """What to say of a run that has no comparable run before it."""
+    where = f"on the branch {run.branch}" if run.branch else "without a branch"
+    return f"No earlier run {where} finished and covers these cases."
+
+
 def _save_summary(folder: Path, run: RunReport) -> None:
     """Write the files that are derived from a run's journal."""
     threads = [attempt.thread_id for attempt in run.trials]
-    save_text(folder / CASES, json.dumps({"results": _points_of(run), "threads": threads}))
+    index = {"results": _points_of(run), "cases": _standings_of(run), "threads": threads}
+    save_text(folder / CASES, json.dumps(index))
     save_text(folder / SUMMARY, json.dumps(Summary.of(run).model_dump()))
 
 
@@ -164,13 +210,17 @@ class Store:
         return bool(_ID.fullmatch(id)) and (self.folder / id / JOURNAL).exists()
 
     def find(self, name: str = "latest") -> Path:
-        """The path of a run, given its id or the start of it, `latest`, `previous` or a path."""
+        """The path of a run, given its id or the start of it, `latest`, `previous` or a path.
+
+        `previous` is the one before the latest, as `one_before` means it.
+        """
         if self.has(name):
             return self.folder / name
         ids = self.ids()
-        by_age = dict(zip(("latest", "previous"), reversed(ids), strict=False))
-        if name in by_age:
-            return self.folder / by_age[name]
+        if ids and name == "latest":
+            return self.folder / ids[-1]
+        if ids and name == "previous":
+            return self.folder / self._or_refuse(self.one_before(ids[-1]), self.summary(ids[-1]))
         fitting = [id for id in ids if name and id.startswith(name)]
         if len(fitting) == 1:
             return self.folder / fitting[0]
@@ -178,7 +228,8 @@ class Store:
             return Path(name)
         if fitting:
             raise InputError(f'"{name}" fits {len(fitting)} runs. Give more of the id.')
-        hint = did_you_mean(name, [*by_age, *ids[-5:]]) or " `agentic-test run` saves one."
+        known = ["latest", "previous", *ids[-5:]] if ids else []
+        hint = did_you_mean(name, known) or " `agentic-test run` saves one."
         raise InputError(f'No saved run or report is named "{name}".{hint}')
 
     def load(self, name: str = "latest") -> RunReport:
@@ -189,7 +240,7 @@ class Store:
         """Read a run that is going on, was killed or is an older release's."""
         run = read_run(self.folder / id)
         if not run.running:
-            with suppress(OSError):  # The folder may be read-only.
+            with suppress(OSError, InputError):  # The folder may be read-only.
                 _save_summary(self.folder / id, run)
         return run
 
@@ -222,25 +273,75 @@ class Store:
             return _points_of(self._read_and_summarise(id))
         return {}
 
+    def standings(self, id: str) -> list[Standing]:
+        """How each case of a run did, in the run's order. An unreadable run has none."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            index = json.loads((self.folder / id / CASES).read_bytes())
+            return _STANDINGS.validate_python(index["cases"])
+        with suppress(InputError):
+            return _standings_of(self._read_and_summarise(id))
+        return []
+
+    def _before(self, id: str) -> Iterator[Summary]:
+        """The runs that began before this one, newest first."""
+        return (self.summary(other) for other in reversed(self.ids()) if other < id)
+
     def history(self, run: RunReport) -> dict[str, Points]:
-        """The cases' results in the runs up to this one, by the name of each run."""
-        earlier = [id for id in self.ids() if id < run.id][-(_HISTORY - 1) :]
-        points = {run_name(id): self._points(id) for id in earlier}
+        """The cases' results in this run and the last ones on its branch, by each run's name."""
+        alike = (
+            other.id
+            for other in self._before(run.id)
+            if (other.kind, other.branch) == (run.kind, run.branch) and other.state != "running"
+        )
+        points = {run_name(id): self._points(id) for id in sorted(islice(alike, _HISTORY - 1))}
         return points | {run_name(run.id): _points_of(run)}
 
-    def one_before(self, id: str) -> str | None:
-        """The id of the last earlier run that has a result, and can be compared with this one."""
-        own = self.summary(id)
+    def one_before(self, id: str, earlier: Iterable[Summary] | None = None) -> str | None:
+        """The id of the last comparable run: same branch, finished, and covering these cases.
 
-        def is_comparable(run: Summary) -> bool:
-            if (run.kind, run.branch) != (own.kind, own.branch) or not run.has_results:
-                return False
-            if max(run.variants, own.variants) <= 1:
-                return True
-            return not self._points(run.id).keys().isdisjoint(self._points(id))
+        A caller that has the summaries of the `earlier` runs may give them, newest first.
+        """
+        if earlier is None:
+            earlier = self._before(id)
+        return self._last_comparable(self.summary(id), cache(lambda: self.standings(id)), earlier)
 
-        earlier = (self.summary(other) for other in reversed(self.ids()) if other < id)
-        return next((run.id for run in earlier if is_comparable(run)), None)
+    def previous_to(self, run: RunReport) -> RunReport:
+        """Like `one_before`, for a run that need not be saved. Raises InputError if none is."""
+        own, cases = Summary.of(run), _standings_of(run)
+        found = self._last_comparable(own, lambda: cases, self._before(run.id))
+        return self.load(self._or_refuse(found, own))
+
+    @staticmethod
+    def _or_refuse(found: str | None, own: Summary) -> str:
+        if found is None:
+            raise InputError(
+                f'There is no "previous" for run {own.id}. {none_comparable(own)} '
+                "Name a run by its id, which `agentic-test runs list` shows."
+            )
+        return found
+
+    def _last_comparable(
+        self, own: Summary, cases: Callable[[], list[Standing]], earlier: Iterable[Summary]
+    ) -> str | None:
+        best, most = None, 0
+        for run in earlier:
+            is_alike = (run.kind, run.branch) == (own.kind, own.branch)
+            if not (is_alike and run.is_finished and run.has_results):
+                continue
+            by_variant = max(run.variants, own.variants) > 1
+            now = _results_by_name(cases(), by_variant)
+            then = _results_by_name(self.standings(run.id), by_variant)
+            # A case that it lacks is new, unless its flags may have left the case out.
+            if run.selection not in ([], own.selection) and not now.keys() <= then.keys():
+                continue
+            wanted = [name for name, has_result in now.items() if has_result] or list(now)
+            results = [then[name] for name in wanted if name in then]
+            if sum(results) > most:
+                best, most = run.id, sum(results)
+            # If a case was stale or met an outage, an older run may have a result for more.
+            if results and all(results):
+                break
+        return best
 
     def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:
         """The attempt with this thread id, with its run and its case."""
