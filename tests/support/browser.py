@@ -49,6 +49,7 @@ def serious_findings(page):
 
 def cut_off(page):
     """The visible elements that reach past the left or the right edge of the window."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     return page.evaluate(
         """() => [...document.body.querySelectorAll("*")]
           .filter((one) => {

@@ -31,7 +31,7 @@ MAX_EAGER = 400
 NAVIGATION_MARK = "<!-- navigation -->"
 
 _TEMPLATES = Path(__file__).parent / "templates"
-_SCRIPTS = ("page.js", "served.js", "labels.js")
+_SCRIPTS = ("layout.js", "page.js", "served.js", "labels.js")
 _BINS = 10
 # The work of aligning two texts grows with the product of their lengths in words.
 _MAX_WORK = 4_000_000

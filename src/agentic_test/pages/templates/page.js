@@ -4,6 +4,7 @@
 const PAGE_SIZE = 100;
 const byId = (id) => document.getElementById(id);
 const controls = { q: byId("filter"), failed: byId("failed"), tag: byId("tag") };
+const LOST_LINK = "The link names something that is not on this page. It may be of another run.";
 const searchTexts = new WeakMap();
 let limit = PAGE_SIZE;
 let linkedCase = null;
@@ -43,7 +44,8 @@ function applyFilter() {
       (!tag || JSON.parse(one.dataset.tags ?? "[]").includes(tag)) &&
       (!wanted || searchText(one).includes(wanted));
     fitting += fits;
-    const hidden = !(fits && fitting <= limit) && one.id !== linkedCase;
+    const isReached = fitting <= limit || (one.open && !one.hidden);
+    const hidden = !(fits && isReached) && one.id !== linkedCase;
     if (one.hidden !== hidden) one.hidden = hidden;
   }
   if (byId("advisory")) byId("advisory").hidden = !document.querySelector("#advisory ~ .case:not([hidden])");
@@ -52,6 +54,42 @@ function applyFilter() {
   if (count.textContent !== text) count.textContent = text; // A screen reader speaks each change.
   byId("more").hidden = fitting <= limit;
   byId("more").textContent = `Show more (${fitting - limit} left)`;
+}
+
+function showMore() {
+  const waiting = [...document.querySelectorAll(".case[hidden]")];
+  limit += PAGE_SIZE;
+  applyFilter();
+  const first = waiting.find((one) => !one.hidden);
+  if (first) moveFocus(first);
+  first?.scrollIntoView({ block: "nearest" });
+}
+
+function moveFocus(place) {
+  const control = place.querySelector(":scope > summary") ?? place;
+  if (control.tabIndex < 0) control.tabIndex = -1;
+  control.focus({ preventScroll: true });
+}
+
+// Puts the cases in the order of these ids. The open case that the reader is in stays where it is.
+function sortCases(ids) {
+  const sorted = ids.map(byId).filter(Boolean);
+  const present = [...document.querySelectorAll(".case, #advisory")];
+  if (sorted.every((one, n) => one === present[n])) return;
+  const focused = document.activeElement;
+  const box = (one) => one.getBoundingClientRect();
+  const isInView = (one) => one.open && box(one).bottom > 0 && box(one).top < innerHeight;
+  // A reader who sees the start of the list is to see the worst cases there.
+  const isInList = box(present.find((one) => !one.hidden) ?? document.body).top < 0;
+  const read = isInList && [focused.closest(".case"), ...present].find((one) => one && isInView(one));
+  const top = read && box(read).top;
+  const end = document.createComment("");
+  present.at(-1).after(end);
+  for (const one of sorted) end.before(one);
+  end.remove();
+  applyFilter();
+  focused.focus({ preventScroll: true });
+  if (read) scrollBy(0, box(read).top - top);
 }
 
 function writeAddress(target, { replace = false } = {}) {
@@ -74,10 +112,12 @@ function findTarget(id) {
 
 function readAddress() {
   const state = new URLSearchParams(location.hash.slice(1));
+  const tag = state.get("tag") ?? "";
+  const hasTag = [...(controls.tag?.options ?? [])].some((option) => option.value === tag);
   if (controls.q) {
     controls.q.value = state.get("q") ?? "";
     controls.failed.checked = state.has("failed");
-    if (controls.tag) controls.tag.value = state.get("tag") ?? "";
+    if (controls.tag) controls.tag.value = hasTag ? tag : "";
   }
   const id = [...state.keys()].find((key) => !Object.hasOwn(controls, key));
   const target = id && findTarget(id);
@@ -85,25 +125,66 @@ function readAddress() {
   linkedCase = target?.closest(".case")?.id;
   applyFilter();
   document.querySelector(".linked")?.classList.remove("linked");
-  byId("lost")?.remove();
-  if (id?.startsWith("thread-") && !target && controls.q) showLostLink();
-  if (!target) return;
+  clearNotes();
+  if (target) show(target);
+  if (!controls.q) return;
+  if (id?.startsWith("thread-") && !target) showNote(LOST_LINK);
+  if (tag && !hasTag) showNote(`Nothing on this page has the tag "${tag}", so the list is not filtered by tag.`);
+}
+
+function show(target) {
   for (let at = target.closest("details"); at; at = at.parentElement.closest("details")) {
     build(at);
     at.open = true;
   }
   target.classList.add("linked");
-  target.querySelector("summary")?.focus({ preventScroll: true });
+  moveFocus(target);
+  // The name of the case stays at the top of the window, and must not cover the attempt.
+  const owner = target.parentElement.closest(".case");
+  owner?.style.setProperty("--name-height", `${owner.querySelector("summary").offsetHeight}px`);
   target.scrollIntoView();
 }
 
-function showLostLink() {
-  const note = Object.assign(document.createElement("p"), { id: "lost", className: "problem" });
-  note.textContent = "The link names an attempt that is not on this page. It may be of another run.";
-  document.querySelector("h1").after(note);
+// Says what is wrong with the address, above the list that it was meant for.
+function showNote(text) {
+  const note = Object.assign(document.createElement("p"), { className: "problem lost", role: "alert" });
+  note.textContent = text;
+  (controls.q?.closest(".filter") ?? document.querySelector("h1")).after(note);
+  if (!document.querySelector("details.linked")) note.scrollIntoView({ block: "center" });
+}
+
+function clearNotes() {
+  for (const note of document.querySelectorAll(".lost")) note.remove();
+}
+
+// Opens what a copied link names, wherever its own file was. Returns whether the text is such a link.
+function followPasted(text) {
+  const id = /#([a-z]+-[\w-]+)/.exec(text)?.[1];
+  if (!id) return false;
+  const isHere = findTarget(id)?.matches("details");
+  if (!isHere && !text.includes(`.html#${id}`) && !id.startsWith("thread-")) return false;
+  history.pushState(null, "", `#${id}`);
+  readAddress();
+  if (!isHere && !document.querySelector(".lost")) showNote(LOST_LINK);
+  return true;
+}
+
+function followLink(fragment) {
+  if (fragment !== location.hash) history.pushState(null, "", fragment);
+  readAddress();
+  // A link that only sets the filter leads to the list.
+  if (controls.q && !document.querySelector(".linked")) show(controls.q.closest(".filter"));
+}
+
+function onPaste(event) {
+  if (event.target !== controls.q && event.target.closest?.("input, textarea")) return;
+  if (followPasted(event.clipboardData.getData("text"))) event.preventDefault();
 }
 
 function onFilterChange(event) {
+  // A phone's keyboard may enter a copied text without a paste event.
+  if (event.data?.length > 1 && !event.isComposing && followPasted(event.data)) return;
+  clearNotes();
   limit = PAGE_SIZE;
   linkedCase = null;
   applyFilter();
@@ -128,18 +209,25 @@ function onSummaryClick(details) {
 async function copy(button) {
   const name = (button.dataset.name ??= button.textContent);
   let text = button.previousElementSibling?.textContent;
+  let done = "Copied";
   if (!button.dataset.copies) {
     const id = button.closest("details[id]").id;
     writeAddress(id);
-    text = `${location.href.split("#")[0]}#${encodeURIComponent(id)}`;
+    let page = location.href.split("#")[0];
+    if (location.protocol === "file:") {
+      // Another reader has the file in another folder.
+      page = location.pathname.split("/").pop();
+      done = "Copied. Anyone with this file can paste it into the page";
+    }
+    text = `${page}#${encodeURIComponent(id)}`;
   }
   try {
     await navigator.clipboard.writeText(text);
-    button.textContent = "Copied";
+    button.textContent = done;
   } catch {
     button.textContent = button.dataset.copies ? "Select it to copy" : "Copy it from the address bar";
   }
-  setTimeout(() => (button.textContent = name), 2500);
+  setTimeout(() => (button.textContent = name), 5000);
 }
 
 document.addEventListener("click", (event) => {
@@ -147,12 +235,13 @@ document.addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="#"]');
   if (details?.id) onSummaryClick(details);
   else if (event.target.matches(".copy")) copy(event.target);
-  else if (link?.hash === location.hash) readAddress(); // The browser would report no change.
-  else if (event.target.id === "more") {
-    limit += PAGE_SIZE;
-    applyFilter();
+  else if (event.target.id === "more") showMore();
+  else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    followLink(link.getAttribute("href"));
   }
 });
+document.addEventListener("paste", onPaste);
 document.addEventListener("toggle", ({ target }) => target.open && build(target), true);
 for (const control of Object.values(controls)) control?.addEventListener("input", onFilterChange);
 controls.q?.addEventListener("change", () => (isTyping = false)); // Enter, or leaving the box.
