@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
@@ -132,7 +133,7 @@ def test_the_address_holds_the_filter_and_the_open_attempt(size, page):
     assert page.url.endswith(f"#thread-{thread}&q=PARCEL{size - 1}.")
     visible.get_by_role("button", name="Copy link").click()
     link = page.evaluate("navigator.clipboard.readText()")
-    assert link == f"{Path('page.html').resolve().as_uri()}#thread-{thread}"
+    assert link == f"page.html#thread-{thread}"
 
     page.get_by_label("Failed only").check()
     expect(visible).to_have_count(0)
@@ -145,7 +146,7 @@ def test_the_address_holds_the_filter_and_the_open_attempt(size, page):
 
     attempt = page.locator(f"#thread-{thread} .said.agent")
     search.fill("nothing has this")
-    page.goto(link)
+    page.goto(urljoin(page.url, link))
     expect(attempt).to_be_in_viewport()
     show(page, fragment=f"#thread-{thread}&failed=1")
     expect(attempt).to_be_in_viewport()
