@@ -119,7 +119,7 @@ def test_a_library_is_patched_when_it_is_imported_and_leaves_no_trace(library):
             module = importlib.import_module("some_library")
             assert module.call() == ["ours"]
         assert module.call is list
-        assert type(module.__spec__.loader).__name__ == "SourceFileLoader"
+        assert isinstance(module.__spec__.loader, importlib.machinery.SourceFileLoader)
         del sys.modules["some_library"]
 
 

@@ -33,7 +33,7 @@ def test_the_summary_counts_what_the_step_wrote_and_keeps_the_failures():
     assert added.index("| FAIL |") < added.index("| PASS |")
     assert re.search(r"Left out to fit GitHub's limit: \d+ table rows", added)
     assert "Left out" not in Path("whole.md").read_text()
-    errors = [score(["遅延"] * 10).stderr for _ in range(5)]
+    errors = [score(["遅延"] * 10).stderr for _ in range(10)]
     assert "summary is full" in errors[-1] and Path("summary.md").stat().st_size < MIB
 
 
