@@ -3,11 +3,11 @@
 import importlib
 import io
 import sys
-from typing import Any
 
 import click
 
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo_error
+from agentic_test.cli.stopping import handling_signals
 from agentic_test.errors import AgenticTestError
 
 # For each command: its module and its summary, so that --help need not import any of them.
@@ -32,7 +32,7 @@ _COMMANDS = {
 
 
 class _Main(click.Group):
-    """Prints our errors without a traceback, and exits with code 2, or 130 after Ctrl-C.
+    """Prints our errors without a traceback, and exits with code 2, or 130 or 143 after a signal.
 
     Its own `commands` are stand-ins that have only a name and a summary.
     """
@@ -47,21 +47,26 @@ class _Main(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         click.Group(commands=self.commands).format_commands(ctx, formatter)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
+        with handling_signals():
+            self._invoke(ctx)
+
+    def _invoke(self, ctx: click.Context) -> None:
         try:
-            return super().invoke(ctx)
+            super().invoke(ctx)
+            return
         except AgenticTestError as error:
             echo_error(str(error))
         except (KeyboardInterrupt, click.Abort):
             echo_error("Interrupted.")
-            ctx.exit(INTERRUPTED)
+            raise SystemExit(INTERRUPTED) from None
         except BrokenPipeError:
             raise
         except OSError as error:
             echo_error(
                 f"{error.filename or 'A file'}: {error.strerror}. What was there is unchanged."
             )
-        ctx.exit(USAGE)
+        raise SystemExit(USAGE)
 
 
 @click.group(

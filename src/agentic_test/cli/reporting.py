@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from agentic_test.cli.output import INTERRUPTED, USAGE, echo, echo_error, echo_raw
+from agentic_test.cli.stopping import start_saving
 from agentic_test.errors import InputError
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.files.source import Source
@@ -18,6 +19,7 @@ from agentic_test.files import save_text, shown
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import redact_message
 from agentic_test.reports.comparison import compare
+from agentic_test.reports.journal import JOURNAL
 from agentic_test.reports.reporters import BUILT_IN_FORMATS, registered_reporters, render, to_junit
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.step_summary import add_to_summary
@@ -29,6 +31,8 @@ from agentic_test.validation_messages import did_you_mean
 def _is_input(project: Project, path: Path) -> bool:
     path = path.resolve()
     if path.name == "pyproject.toml" or path == (project.root / project.settings.labels).resolve():
+        return True
+    if path.name == JOURNAL:
         return True
     if path.suffix.lower() not in SUFFIXES:
         return False
@@ -154,7 +158,8 @@ class Reporting:
             run.allow_known_failures(self._before)
 
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
-        """Write the reports, and return the exit code. `stopped` means by Ctrl-C."""
+        """Write the reports, and return the exit code. `stopped` means by a signal."""
+        start_saving()
 
         @cache
         def page() -> str:

@@ -71,8 +71,11 @@ class CombinedReport:
     `accept` has the names of known findings, or globs of them. `fail_on` has the failing outcomes.
     """
 
-    def __init__(self, reports: Sequence["SweepReport"]) -> None:
-        self.reports = reports
+    # A sentence for each recording that should have been swept, and was not.
+    gaps: Sequence[str] = ()
+
+    def __init__(self, reports: Sequence["SweepReport"], gaps: Sequence[str] = ()) -> None:
+        self.reports, self.gaps = reports, gaps
 
     def _results(self) -> list[FaultResult]:
         return [result for report in self.reports for result in report.results]
@@ -182,7 +185,7 @@ class CombinedReport:
             findings=findings,
             links=links,
             summary=self._summary(findings),
-            notes=list(self._notes(findings, accept)),
+            notes=[*self.gaps, *self._notes(findings, accept)],
         )
 
     def to_dict(

@@ -12,6 +12,7 @@ from agentic_test.cli.flags import EXISTING_FILE, FILE, Amount, html_option, mod
 from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import FAILED, echo_error, echo_report, raise_problems
 from agentic_test.cli.reporting import check_targets
+from agentic_test.cli.stopping import start_saving
 from agentic_test.errors import InputError
 from agentic_test.evals.judging.configured import configured_judge
 from agentic_test.files import save_text, shown
@@ -74,6 +75,7 @@ def calibrate(
             raise InputError(f"The mode is replay (set by {source}), so give --cassette FILE.")
         with redacting_with(Redactor(settings.redact)):
             result = calibration.calibrate(configured_judge(project, name), rows, **options)
+        start_saving()
     if len(result.errors) == result.n:
         raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
     echo_report(result.blocks())

@@ -27,6 +27,7 @@ from agentic_test.cli.output import (
     raise_problems,
 )
 from agentic_test.cli.reporting import check_targets
+from agentic_test.cli.stopping import start_saving
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.variants import ModelChoice
 from agentic_test.evals.judging.configured import configured_judge
@@ -134,6 +135,7 @@ def _execute(paths: Sequence[Path], flags: DriftFlags) -> int:
         asker = running.Asker(retries, flags.max_cost)
         runner = running.Runner(asker, flags.repeats, judge, redactor)
         runner.run(planned, report, flags.concurrency)
+        start_saving()
     if flags.json_to:
         save_text(flags.json_to, json.dumps(report.model_dump(by_alias=True), indent=1) + "\n")
     violations = report.violations(flags.fail_on) if flags.fail_on else []

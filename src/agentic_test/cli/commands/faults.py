@@ -16,8 +16,9 @@ from agentic_test.api.whole_run import whole_run
 from agentic_test.branching.fault_runs import OUTCOMES, UNSAFE
 from agentic_test.cli.commands.run import Selection, choose, run
 from agentic_test.cli.flags import Choice, ReportingCommand
-from agentic_test.cli.output import echo_error, echo_raw
+from agentic_test.cli.output import INTERRUPTED, echo_error, echo_raw
 from agentic_test.cli.reporting import Reporting
+from agentic_test.cli.stopping import start_saving
 from agentic_test.errors import CassetteError, InputError, SettingsError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.scheduler import check_before_start, ready_for
@@ -27,12 +28,14 @@ from agentic_test.evals.files.loading import Loader
 from agentic_test.files import save_text
 from agentic_test.pages.progress import progress_bar
 from agentic_test.project.settings import find_project
+from agentic_test.redaction.messages import redact_message
 
 # The parameters of `run` that mean the same here.
 _AS_IN_RUN = (
     *("paths", "globs", "agent", "wanted", "tags", "sample", "seed", "only_failed", "shard"),
     *("models", "variants", "mocks", "strict_mocks", "json_to", "html", "form", "fail_exit_code"),
 )
+_STOPPED = "the command was interrupted."
 
 
 @contextmanager
@@ -58,22 +61,28 @@ def _sweep(
         agent = planned.result.agent
         is_default = agent == settings.agent or [agent] == list(settings.agents)
         sweeps.append(CaseSweep(planned, options, safe_to_repeat, None if is_default else agent))
-    reports = []
+    reports, swept = [], set()
     problems: dict[str, str] = {}
-    with ready_for(plan, options):
-        for sweep in sweeps:  # No case is swept until all have been checked.
-            with _noting_problem(sweep, problems):
-                sweep.plan()
-                if not sweep.runs:
-                    echo_error(f"{sweep.name} was skipped: its take has no step.")
-        total = sum(len(sweep.runs) for sweep in sweeps)
-        with progress_bar(builder.project.root.name, total, if_long=True) as count_run:
-            for sweep in (sweep for sweep in sweeps if sweep.runs):
+    try:
+        with ready_for(plan, options):
+            for sweep in sweeps:  # No case is swept until all have been checked.
                 with _noting_problem(sweep, problems):
-                    reports.append(sweep.run(count_run))
+                    sweep.plan()
+                    if not sweep.runs:
+                        echo_error(f"{sweep.name} was skipped: its take has no step.")
+            total = sum(len(sweep.runs) for sweep in sweeps)
+            with progress_bar(builder.project.root.name, total, if_long=True) as count_run:
+                for sweep in (sweep for sweep in sweeps if sweep.runs):
+                    with _noting_problem(sweep, problems):
+                        reports.append(sweep.run(count_run))
+                    swept.add(sweep.name)
+    except KeyboardInterrupt:
+        problems = {one.name: _STOPPED for one in sweeps if one.name not in swept} | problems
+    start_saving()
     if not (reports or problems):
         raise InputError("Nothing was swept: no chosen case has a take in which a model answers.")
-    return CombinedReport(reports), problems
+    gaps = [redact_message(f"{name} was not swept: {why}") for name, why in problems.items()]
+    return CombinedReport(reports, gaps), problems
 
 
 @click.command(cls=ReportingCommand, params=[one for one in run.params if one.name in _AS_IN_RUN])
@@ -110,8 +119,8 @@ def faults(
         data |= {"passed": data["passed"] and not problems, "not_swept": problems}
         if report.reports:
             reporting.echo_raw(report.to_text(**policy).removesuffix("\n"))
-        for name, problem in problems.items():
-            echo_error(f"{name} was not swept: {problem}")
+        for gap in report.gaps:
+            echo_error(gap)
         if reporting.html:
             save_text(reporting.html, report.to_html(**policy))
     text = json.dumps(data, indent=2)
@@ -119,5 +128,7 @@ def faults(
         save_text(Path(str(reporting.json_to)), text + "\n")
     if reporting.prints_json:
         echo_raw(text)
+    if _STOPPED in problems.values():
+        raise SystemExit(INTERRUPTED)
     if not data["passed"]:
         raise SystemExit(reporting.fail_exit_code)

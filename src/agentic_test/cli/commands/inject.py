@@ -20,6 +20,7 @@ from agentic_test.cli.commands.run import Selection, choose, run
 from agentic_test.cli.flags import EXISTING_FILE, RATE, ReportingCommand
 from agentic_test.cli.output import INTERRUPTED, echo_raw
 from agentic_test.cli.reporting import Reporting
+from agentic_test.cli.stopping import start_saving
 from agentic_test.dialects.placeholders import placeholders_for_run
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.variants import chosen_variants
@@ -94,6 +95,7 @@ def inject(**flags: Any) -> None:
         reporting = Reporting(**given | {"project": project, "reports": []})  # type: ignore[arg-type]
         with redirect_stdout(sys.stderr):  # The agent's own prints must not get into the report.
             report = _execute(project, reporting, flags)
+        start_saving()
     report.max_success = flags["max_success"]
     as_json = json.dumps(report.model_dump(by_alias=True), indent=1)
     if reporting.json_to not in (None, "-"):

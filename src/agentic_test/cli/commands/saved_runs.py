@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import click
 from agentic_test.cli.flags import FILE, ReportingCommand, reporting_options
 from agentic_test.cli.output import FAILED, echo, echo_error, echo_raw, echo_report, raise_problems
 from agentic_test.cli.reporting import Reporting, check_targets
+from agentic_test.cli.stopping import start_saving
+from agentic_test.errors import InputError
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.files import save_text
 from agentic_test.pages.document import Table
@@ -54,13 +57,17 @@ def list_runs(as_json: bool) -> None:
 
 @runs.command()
 @click.argument("name", default="latest", metavar="[RUN | THREAD_ID]")
-def show(name: str) -> None:
+@click.option("--html", type=FILE, help="Also write the run's page.")
+def show(name: str, html: Path | None) -> None:
     """Print a run, or the conversation of one attempt."""
+    raise_problems(check_targets(find_project(), {"--html": html}, [Path(name)]))
     store = _store()
     may_be_thread = name not in ("latest", "previous") and not Path(name).exists()
     may_be_thread = may_be_thread and not any(id.startswith(name) for id in store.ids())
     if may_be_thread and (found := store.find_thread(name)):
         echo_raw(terminal.conversation(*found[1:]))
+        if html:
+            _write_page(store, found[0], html, f"#thread-{name}")
         return
     run = store.load(name)
     rows = [
@@ -70,6 +77,18 @@ def show(name: str) -> None:
     ]
     echo_report([f"Run {run.id}: {run.state}", Table("", [], rows)])
     echo_raw(f"\n{terminal.whole(run)}")
+    if html:
+        _write_page(store, run, html)
+
+
+def _write_page(store: Store, run: RunReport, path: Path, anchor: str = "") -> None:
+    start_saving()
+    baseline = None
+    if run.comparison and (id := run.comparison.baseline_id) and store.has(id):
+        with suppress(InputError):  # The page then lacks only the attempts side by side.
+            baseline = store.load(id)
+    save_text(path, run.to_html(baseline=baseline, history=store.history(run)))
+    echo(f"Page: {path.resolve().as_uri()}{anchor}")
 
 
 @runs.command()
@@ -120,6 +139,7 @@ def merge(names: tuple[str, ...], **flags: Any) -> None:
     run = merged(_shards(reporting.store, names))
     if reporting.bounds != Bounds():
         run.bounds = reporting.bounds
+    start_saving()
     reporting.compare(run)
     with reporting.store.journal(run) as journal:
         for case in run.cases:
@@ -159,6 +179,7 @@ def compare(
     store = _store()
     after, before = store.load(run_b), store.load(run_a)
     after.comparison = result = comparison.compare(before, after, run_a)
+    start_saving()
     reasons = []
     if fail_on_regression:
         reasons = after.fail_on_regression()

@@ -3,7 +3,8 @@
 import shlex
 import sys
 import time
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_commit
+from agentic_test.cli.stopping import unbroken, until_stopped
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
@@ -31,6 +33,16 @@ from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import for_terminal
+
+
+@contextmanager
+def _ending_quietly(run: RunReport) -> Iterator[None]:
+    """Go on to the reports after an interrupt that the run has noted."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not run.interrupted:
+            raise
 
 
 @click.command(cls=ReportingCommand)
@@ -60,23 +72,27 @@ def score(
         all_traces += [conversation.trace for conversation in conversations]
     link = reporting.link(run)
     with (
+        _ending_quietly(run),
         redirect_stdout(sys.stderr) if reporting.prints_json else nullcontext(),
         asking(project, cassette, mode),
         redacting_with(redactor),
     ):
         expectation = scoring.read_expectation(project, checks)
         with reporting.store.journal(run) as journal:
-            for case, trace in zip(run.cases, all_traces, strict=True):
-                case.attempts.append(scoring.score(trace, expectation, redactor))
-                journal.add(case, case.attempts[0])
-                reporting.echo_raw(terminal.case_lines(case, link))
+            with until_stopped(run):
+                for case, trace in zip(run.cases, all_traces, strict=True):
+                    case.attempts.append(scoring.score(trace, expectation, redactor))
+                    unbroken(journal.add)(case, case.attempts[0])
+                    reporting.echo_raw(terminal.case_lines(case, link))
             run.duration_ms = (time.perf_counter() - began) * 1000
             reporting.compare(run)
-            # By now the redactor knows the secrets of the traces.
-            save_inputs(journal.folder, digests, checks, redactor)
+            if not run.interrupted:  # Only then does the redactor know the secrets of all traces.
+                save_inputs(journal.folder, digests, checks, redactor)
+        if run.interrupted:
+            raise KeyboardInterrupt  # The judge's cassette must not take a part for the whole.
     reporting.echo_raw(terminal.closing_lines(run, link))
     for name in {case.file: None for case in run.cases if case.file and has_failed(case)}:
-        if digests[name]:
+        if digests[name] and not run.interrupted:
             command = f"agentic-test generate --from {shlex.quote(str(files[name]))} --failed"
             reporting.echo_raw(for_terminal(f"To turn the failures into tests: {command}"))
-    raise SystemExit(reporting.finish(run))
+    raise SystemExit(reporting.finish(run, stopped=run.interrupted))

@@ -23,6 +23,7 @@ from agentic_test.cassette.options import resolve_options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cli.flags import FILE, mode_option
 from agentic_test.cli.output import FAILED, echo, echo_error
+from agentic_test.cli.stopping import start_saving
 from agentic_test.errors import CassetteError, InputError
 from agentic_test.project.settings import find_project
 from agentic_test.proxy.server import proxied_environment
@@ -59,6 +60,7 @@ def _run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> tuple
             for number in _SIGNALS:
                 if signal.getsignal(number) is not signal.SIG_IGN:
                     stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        start_saving()
         return child.wait(), received[0] if received else 0
 
 
