@@ -1,7 +1,7 @@
 """Tell a real change between two runs from noise, and show it as text."""
 
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections import Counter
+from collections.abc import Iterator
 
 from pydantic import Field, computed_field
 
@@ -17,12 +17,21 @@ from agentic_test.evals.results.paired import (
     paired_pass_rate,
     trusted_interval,
 )
-from agentic_test.evals.results.records import CaseResult, Record, base_title, mean
+from agentic_test.evals.results.records import CaseResult, Record, Trial, mean
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.results.statuses import Status, status_of
 from agentic_test.evals.results.tables import tests_table, totals_table
 from agentic_test.evals.results.totals import Totals, totals_of
 from agentic_test.pages.document import Block, Heading, Table, to_markdown
 from agentic_test.reports.run_ids import run_name
+from agentic_test.reports.unpaired import (
+    UnpairedCase,
+    key_for,
+    label_of,
+    unpaired_cases,
+    unpaired_tables,
+    why_not_comparable,
+)
 from agentic_test.text import counted, dollar_digits, figure, first_few
 
 _FORMATS = {"pass_rate": ".2f", "score": ".2f", "steps": ".1f", "tokens": ".0f", "cost": ".5f"}
@@ -35,7 +44,7 @@ _COST_FACTOR = 1.5
 
 
 class Figures(Record):
-    """The means over one case's attempts."""
+    """The means over one case's attempts, and its verdict."""
 
     pass_rate: float | None
     score: float | None
@@ -43,6 +52,7 @@ class Figures(Record):
     tokens: float | None
     cost: float | None
     metrics: dict[str, float] = Field(default_factory=dict)
+    status: Status | None = None
 
 
 class CaseChange(Record):
@@ -52,6 +62,8 @@ class CaseChange(Record):
     advisory: bool
     before: Figures
     after: Figures
+    # Whether the prompts, steps, replies and checks are equal. None if they were not kept.
+    same_attempts: bool | None = None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -59,6 +71,8 @@ class CaseChange(Record):
         """Whether its results or its steps differ, or its cost differs by much."""
         old, new = self.before, self.after
         if (old.pass_rate, old.score, old.steps) != (new.pass_rate, new.score, new.steps):
+            return True
+        if old.status != new.status:
             return True
         if old.cost is not None and new.cost is not None:
             lower, higher = sorted((old.cost, new.cost))
@@ -90,6 +104,8 @@ class Comparison(Record):
     paired: int
     cases: list[CaseChange]
     left_out: list[str]
+    # The same cases with their verdicts, the worst first.
+    unpaired: list[UnpairedCase] = Field(default_factory=list)
     # The totals of the compared cases, under "before" and "after", and each metric's test.
     totals: dict[str, Totals] = Field(default_factory=dict)
     metrics: dict[str, PairedTest] = Field(default_factory=dict)
@@ -112,6 +128,14 @@ class Comparison(Record):
     def is_worse(self) -> bool:
         """Whether cases broke, or the pass rate or a metric that counts has got worse."""
         return self.verdict == "worse" or any(_other_regressions(self))
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def nothing_changed(self) -> bool:
+        """Whether both runs have all their results, for the same cases, by the same attempts."""
+        if self.left_out or self.unjudged or (self.cost and _cost_sentence(self.cost)):
+            return False
+        return all(case.same_attempts and not case.changed for case in self.cases)
 
     @property
     def objections(self) -> list[str]:
@@ -178,18 +202,37 @@ def _cost_change(pairs: Pairs) -> CostChange | None:
 def _figures(case: CaseResult) -> Figures:
     names = ("passed", "score", "steps", "tokens", "cost")
     means = {name: mean(getattr(attempt, name) for attempt in case.decided) for name in names}
-    return Figures(pass_rate=means.pop("passed"), **means, metrics=case.metrics)
+    rate = means.pop("passed")
+    return Figures(pass_rate=rate, **means, metrics=case.metrics, status=status_of(case))
 
 
-def _key_for(*runs: EvalReport) -> Callable[[CaseResult], str]:
-    if all(len({case.variant for case in run.cases}) == 1 for run in runs):
-        return base_title
-    return attrgetter("title")
+def _content(attempt: Trial) -> list[object]:
+    """What happened in an attempt, apart from times, ids and whether it was replayed."""
+    content: list[object] = [attempt.outcome, attempt.error, attempt.tokens, attempt.history]
+    content += attempt.system_prompts, attempt.tools_offered
+    content += ((check.description, check.passed) for check in attempt.checks)
+    for turn in attempt.turns:
+        content += turn.message, turn.reply, turn.waits_for
+        content += ((file.name, file.digest) for file in turn.attachments)
+        content += ((step.model, step.text) for step in turn.steps)
+        nodes = *turn.nodes, *(node for step in turn.steps for node in step.provider_tools)
+        content += ((node.id, node.input, node.output, node.error) for node in nodes)
+    return content
+
+
+def _same_attempts(was: CaseResult, new: CaseResult) -> bool | None:
+    attempts = *was.attempts, *new.attempts
+    if not all(attempt.turns for attempt in attempts):
+        return None
+    if was.advisory != new.advisory or len(was.decided) + len(new.decided) < len(attempts):
+        return False
+    old, now = ([_content(attempt) for attempt in case.attempts] for case in (was, new))
+    return len(old) == len(now) and all(old.count(one) == now.count(one) for one in old)
 
 
 def paired_cases(before: EvalReport, after: EvalReport) -> list[tuple[CaseResult, CaseResult]]:
     """The cases that have a result in both runs. Runs of one model each may differ in that."""
-    key = _key_for(before, after)
+    key = key_for(before, after)
     old = {key(case): case for case in before.cases if case.decided}
     return [(old[key(case)], case) for case in after.cases if key(case) in old and case.decided]
 
@@ -205,7 +248,7 @@ def _may_leave_out_cases(before: EvalReport, after: EvalReport) -> bool:
 
 def _failing_replacements(before: EvalReport, after: EvalReport) -> list[str]:
     """The new gated cases that never pass, if they may be passing ones under another title."""
-    key = _key_for(before, after)
+    key = key_for(before, after)
     old, new = ({key(case) for case in (*run.cases, *run.skipped)} for run in (before, after))
     gone = [case for case in before.cases if not case.advisory and key(case) not in new]
     passing = {(case.name, case.variant) for case in gone if case.passes}
@@ -222,7 +265,7 @@ def _failing_replacements(before: EvalReport, after: EvalReport) -> list[str]:
 
 
 def _without_results(before: EvalReport, after: EvalReport) -> dict[str, list[str]]:
-    key = _key_for(before, after)
+    key = key_for(before, after)
     has_result = {key(case): bool(case.decided) for case in before.cases}
     titles: dict[str, list[str]] = {}
     for case in after.cases:
@@ -259,13 +302,11 @@ def _worse_in_variants(groups: dict[str | None, Pairs], share: float) -> Iterato
 
 def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
     """Compare two runs case by case, because attempts at one case are not independent."""
-    key = _key_for(before, after)
+    key = key_for(before, after)
     pairs = paired_cases(before, after)
     if not pairs:
         problem = f"The run has no case with a result in common with {baseline}."
-        if any(case.variant for case in (*before.cases, *after.cases)):
-            problem += " Compare runs of the same variants, or of one model each."
-        raise InputError(problem)
+        raise InputError(f"{problem} {why_not_comparable(before, after)}")
     gated = [(was, new) for was, new in pairs if not new.advisory]
     groups = _variant_groups(gated)
     share = 1 / (1 + len(groups))  # Of the false alarms, for the whole and for each variant.
@@ -280,7 +321,11 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
         **dict(paired_pass_rate(gated, SIGNIFICANCE * share)),
         cases=[
             CaseChange(
-                title=key(new), advisory=new.advisory, before=_figures(was), after=_figures(new)
+                title=key(new),
+                advisory=new.advisory,
+                before=_figures(was),
+                after=_figures(new),
+                same_attempts=_same_attempts(was, new),
             )
             for was, new in pairs
         ],
@@ -288,6 +333,7 @@ def compare(before: EvalReport, after: EvalReport, baseline: str) -> Comparison:
         without_results=without_results,
         failing_replacements=_failing_replacements(before, after),
         left_out=[title for title in titles if title not in compared],
+        unpaired=unpaired_cases(before, after),
         totals={
             "before": totals_of([was for was, _ in pairs]),
             "after": totals_of([new for _, new in pairs]),
@@ -313,10 +359,15 @@ def _changed_metrics(case: CaseChange) -> list[str]:
 
 def cells_of(case: CaseChange) -> list[str]:
     """A case's row in the table of changes."""
-    title = f"{case.title} (advisory)" if case.advisory else case.title
     old, new = dict(case.before), dict(case.after)
     changes = [_change(old[name], new[name], form) for name, form in _FORMATS.items()]
-    return [title, *changes, ", ".join(_changed_metrics(case)) or "-"]
+    if case.before.status != case.after.status and old["pass_rate"] == new["pass_rate"]:
+        changes[0] += f" ({case.before.status} -> {case.after.status})"
+    return [
+        label_of(case.title, advisory=case.advisory),
+        *changes,
+        ", ".join(_changed_metrics(case)) or "-",
+    ]
 
 
 def changes_table(cases: list[CaseChange]) -> Table:
@@ -342,24 +393,39 @@ def _cost_sentence(cost: CostChange) -> str:
     text = f" The agent's cost went from ${dollar_digits(cost.before)}"
     text += f" to ${dollar_digits(cost.after)}"
     if cost.before:
-        text += f" ({cost.after / cost.before - 1:+.0%})"
+        text += f" ({figure(cost.after / cost.before - 1, '+.0%')})"
     return f"{text}, for one attempt at each of {counted(cost.cases, 'case')}."
 
 
 def verdict_sentence(comparison: Comparison) -> str:
     """The verdict with its figures, and any change in cost."""
+    if comparison.nothing_changed:
+        cases = counted(len(comparison.cases), "case")
+        return (
+            f"Against {baseline_name(comparison)}: nothing changed. Both runs have the same "
+            f"{cases}, with the same results, steps and replies."
+        )
     verdict: str = comparison.verdict
     if comparison.is_worse and verdict != "worse":
         verdict = "worse in part"
+    elif not any(case.changed for case in comparison.cases):
+        verdict = "the same results"
+        if comparison.left_out or comparison.unjudged:
+            verdict += " in the cases that could be compared"
     text = (
         f"Against {baseline_name(comparison)}: {verdict}. The pass rate changed by "
-        f"{comparison.change:+.2f} over {counted(comparison.paired, 'gated case')}"
+        f"{figure(comparison.change, '+.2f')} over {counted(comparison.paired, 'gated case')}"
     )
     if interval := trusted_interval(comparison.interval, comparison.verdict):
-        text += f", 95% interval {interval[0]:+.2f} to {interval[1]:+.2f}"
+        text += f", 95% interval {figure(interval[0], '+.2f')} to {figure(interval[1], '+.2f')}"
     text += f", p = {comparison.p_value:.3f}."
     if comparison.unjudged:
         text += f" But {counted(comparison.unjudged, 'case')} could not be compared."
+    if new := [case for case in comparison.unpaired if case.kind == "new"]:
+        passed = sum(case.after == "PASS" for case in new)
+        text += f" {counted(len(new), 'new case')}, of which {passed} passed."
+    if missing := sum(case.kind == "missing" for case in comparison.unpaired):
+        text += f" The run lacks {counted(missing, 'case')} of the baseline."
     if comparison.cost:
         text += _cost_sentence(comparison.cost)
     return text
@@ -370,9 +436,14 @@ def remarks_of(comparison: Comparison) -> Iterator[str]:
     for text in (*_other_regressions(comparison), *_gaps(comparison)):
         yield f"{text[0].upper()}{text[1:]}."
     cases = comparison.cases
-    if same := sum(not case.changed for case in cases):
-        yield f"{counted(same, 'case')} did not change."
-    if comparison.left_out:
+    same = Counter(case.same_attempts for case in cases if not case.changed)
+    if same[True] and not comparison.nothing_changed:
+        yield f"{counted(same[True], 'case')} did not change."
+    if same[False]:
+        yield f"{counted(same[False], 'case')} had the same results, but the attempts differ."
+    if same[None]:
+        yield f"{counted(same[None], 'case')} had the same results."
+    if comparison.left_out and not comparison.unpaired:  # A saved run may have only the titles.
         yield f"Not compared: {', '.join(comparison.left_out)}"
     count = sum(c.before.pass_rate != c.after.pass_rate for c in cases if not c.advisory)
     if comparison.verdict == UNDECIDED and 0 < count < 6 and not comparison.is_worse:
@@ -387,4 +458,5 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     yield totals_table("Totals", "Run", comparison.totals)
     yield tests_table("Metrics", comparison.metrics)
     yield changes_table(comparison.cases)
+    yield from unpaired_tables(comparison.unpaired)
     yield from remarks_of(comparison)

@@ -17,6 +17,7 @@ from agentic_test.reports.comparison import (
     remarks_of,
     verdict_sentence,
 )
+from agentic_test.reports.unpaired import unpaired_tables
 
 # How many cases a page shows side by side: of those whose figures changed, and of the others.
 _MAX_CHANGED, _MAX_OTHERS = 200, 50
@@ -67,9 +68,21 @@ class ComparisonView(NamedTuple):
     remarks: list[str]
     totals: list[Table]
     changes: Table
+    unpaired: list[Table]
     changed: list[SideBySide]
     others: list[SideBySide]
     other_count: int
+
+    @property
+    def colour(self) -> str:
+        """The class of the verdict's card."""
+        result = self.result
+        new = (case for case in result.unpaired if case.kind == "new" and not case.advisory)
+        if result.is_worse:
+            return "fail"
+        if result.unjudged or any(case.after != "PASS" for case in new):
+            return "stale"
+        return "pass" if result.verdict == "better" else ""
 
     @property
     def attempts(self) -> list[Trial]:
@@ -131,6 +144,7 @@ def view_of(
         list(remarks_of(comparison)),
         [totals_table("Totals", "Run", totals), tests_table("Metrics", comparison.metrics)],
         changes_table([side.change for side in changed] or comparison.cases),
+        unpaired_tables(comparison.unpaired),
         changed[:_MAX_CHANGED],
         others[:_MAX_OTHERS],
         len(others),
