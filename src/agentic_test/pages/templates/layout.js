@@ -2,6 +2,8 @@
 
 // The links of each of these are one tab stop, and the arrow keys move among them.
 const GROUPS = "svg, table.grid, [data-arrows]";
+// About this many letters fit into a picker on a phone.
+const WIDEST_CHOICE = 30;
 const linksOf = (group) => [...group.querySelectorAll("a[href]")];
 
 // Tables
@@ -32,6 +34,14 @@ function fitTables() {
     // A box needs a tab stop of its own only if nothing else lets the keyboard scroll it.
     if (box.scrollHeight > box.clientHeight + 1 && !linksOf(box).length) box.tabIndex = 0;
     else box.removeAttribute("tabindex");
+  }
+}
+
+// A picker cannot wrap its text, so on a phone the style repeats the choice below it.
+function repeatChoices() {
+  for (const picker of document.querySelectorAll("label > select")) {
+    const text = picker.selectedOptions[0]?.text ?? "";
+    picker.parentElement.dataset.chosen = text.length > WIDEST_CHOICE ? text : "";
   }
 }
 
@@ -101,6 +111,7 @@ function arrange() {
     group.setAttribute("aria-description", "The arrow keys move among its links.");
   }
   fitTables();
+  repeatChoices();
 }
 
 let nextArrangement = 0;
@@ -113,6 +124,8 @@ function arrangeSoon() {
 addSkipButton();
 arrange();
 addEventListener("resize", fitTables);
+addEventListener("change", repeatChoices);
+addEventListener("pageshow", repeatChoices); // Back restores the choices.
 document.addEventListener("toggle", ({ target }) => target.querySelector("table") && arrangeSoon(), true);
 new MutationObserver((changes) => {
   const added = changes.flatMap((change) => [...change.addedNodes]);
