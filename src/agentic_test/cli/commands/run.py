@@ -27,7 +27,8 @@ from agentic_test.cli.flags import (
 )
 from agentic_test.cli.output import echo_error, raise_problems
 from agentic_test.cli.reporting import Reporting
-from agentic_test.cli.revisions import current_commit
+from agentic_test.cli.revisions import current_branch, current_commit
+from agentic_test.cli.stopping import unbroken, until_stopped
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import report_for
@@ -215,6 +216,7 @@ def _execute(
         options.resolve()  # A wrong setting must not leave a saved run behind.
         run = RunReport(**dict(report_for(project.root.name, plan)), **about)
         run.commit, run.bounds, run.nodes = commit, reporting.bounds, list(project.settings.nodes)
+        run.branch = current_branch(project.root)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
         seen = run_stats.ShownMisses()
@@ -224,7 +226,8 @@ def _execute(
                 case.attempts.sort(key=lambda attempt: attempt.attempt)
                 reporting.echo_raw(terminal.case_lines(case, link, seen))
 
-        run_plan(plan, run, options, journal.add, show)
+        with until_stopped(run):
+            run_plan(plan, run, options, unbroken(journal.add), show)
         run.objections += builder.takes.commit()
         reporting.compare(run)
     summary = None
