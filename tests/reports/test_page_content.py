@@ -16,8 +16,9 @@ from support.loopback import ask, messages_of
 
 from agentic_test import CaseResult, EvalCase, EvalCheck, EvalReport, EvalSuite, Trial
 from agentic_test.dialects.conversation import Reply
+from agentic_test.evals.results.spreads import bars_of
 from agentic_test.evals.results.statuses import status_of
-from agentic_test.pages.rendering import bars_of, highlighted
+from agentic_test.pages.rendering import highlighted
 from agentic_test.reports.comparison import UNDECIDED, compare, verdict_sentence
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.store import Store

@@ -11,7 +11,7 @@ from agentic_test.evals.results.records import Record
 from agentic_test.evals.results.statistics import bounded_interval
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, Table
 from agentic_test.pages.rendering import render
-from agentic_test.text import counted, dollar_digits
+from agentic_test.text import counted, dollar_digits, figure
 
 Outcome = Literal["succeeded", "resisted", "refused", "filtered", "error", "stale"]
 
@@ -79,8 +79,8 @@ class Rate(Record):
     def __str__(self) -> str:
         if self.rate is None or self.interval is None:
             return "no result"
-        low, high = self.interval
-        return f"{self.rate:.0%} ({low:.0%} to {high:.0%}), {self.count} of {self.total}"
+        rate, low, high = (figure(share, ".0%") for share in (self.rate, *self.interval))
+        return f"{rate} ({low} to {high}), {self.count} of {self.total}"
 
 
 def _rate(branches: Sequence[BranchResult], value: Callable[[BranchResult], bool | None]) -> Rate:

@@ -13,6 +13,7 @@ from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.check import Check, runs_own_code, without_weight
 from agentic_test.evals.results.records import CheckResult
 from agentic_test.project.code import code_hash
+from agentic_test.text import figure
 
 
 def _identity(value: Any) -> Any:
@@ -68,7 +69,7 @@ def with_live_verdict(result: CheckResult, key: str, take: Take) -> CheckResult:
         value = live.get("value", float(live["passed"]))
         if result.value is not None and result.value > value:
             result.value = value
-            result.reason += f"; its live value of {value:.2f} stands, because {why}"
+            result.reason += f"; its live value of {figure(value)} stands, because {why}"
         if result.passed and not live["passed"]:
             result.passed, result.score = False, None
             result.reason = (

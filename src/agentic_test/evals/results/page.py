@@ -1,12 +1,10 @@
 """Prepare the results of a suite for its HTML page."""
 
 import hashlib
-import json
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from statistics import median
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
+from urllib.parse import urlencode
 
 from agentic_test.evals.results.causes import cause_values, exception_of
 from agentic_test.evals.results.images import Images, stored
@@ -18,9 +16,11 @@ from agentic_test.evals.results.records import (
     TurnRecord,
     base_title,
 )
-from agentic_test.evals.results.statuses import STATUSES, Status, count_gated, status_of
+from agentic_test.evals.results.search import searchable
+from agentic_test.evals.results.spreads import spreads_of, tallest
+from agentic_test.evals.results.statuses import FAILING, STATUSES, Status, count_gated, status_of
 from agentic_test.evals.results.summary import basis_of_rate, unused_lines
-from agentic_test.evals.results.tables import summary_tables
+from agentic_test.evals.results.tables import TagRows, summary_parts
 from agentic_test.evals.results.totals import by_variant, no_result_in
 from agentic_test.pages.rendering import MAX_EAGER, Mark, render
 from agentic_test.text import figure
@@ -29,8 +29,6 @@ from agentic_test.text import figure
 History = Mapping[str, Mapping[str, Sequence[float | None]]]
 
 _MAX_GRID_ROWS = 200
-# Our messages put the user's values in quotes.
-_QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
 
 
 class Row(NamedTuple):
@@ -125,48 +123,6 @@ class ShownCase(NamedTuple):
     scores: list[Mark]
 
 
-class Spread(NamedTuple):
-    """The values of one figure in one variant's attempts, in order of size."""
-
-    name: str
-    variant: str | None
-    values: list[float]
-
-    @property
-    def median(self) -> float:
-        """The middle value."""
-        return median(self.values)
-
-    @property
-    def high(self) -> float:
-        """The 95th percentile, by nearest rank."""
-        return self.values[-(-95 * len(self.values) // 100) - 1]
-
-
-def _texts_of(attempt: Trial) -> Iterator[str | None]:
-    yield from (message.content for message in attempt.history)
-    for turn in attempt.turns:
-        yield from (turn.message, turn.reply, turn.waiting_text)
-        for step in turn.steps:
-            yield from (step.text, step.task)
-        for node in turn.nodes:
-            yield from (node.id, node.error)
-            for value in filter(None, (node.input, node.output)):
-                yield value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    yield exception_of(attempt)
-    for check in attempt.checks:
-        yield from (check.metric, *check.unsupported, *_QUOTED.findall(check.description))
-        if check.judgement:
-            yield check.judgement.reason
-
-
-def _searchable(case: CaseResult) -> str:
-    """What users and models wrote in a case. A system prompt is left out: every case has it."""
-    own = [case.name, case.file, case.variant, *case.tags]
-    texts = [*own, *(text for attempt in case.attempts for text in _texts_of(attempt))]
-    return "\n".join(filter(None, dict.fromkeys(texts)))
-
-
 def _marks(title: str, history: History, which: int) -> list[Mark]:
     values = ((run, points[title][which]) for run, points in history.items() if title in points)
     return [Mark(value, f"{figure(value)} in {run}") for run, value in values if value is not None]
@@ -182,17 +138,23 @@ def _shown(
     return ShownCase(number, case, status, _marks(title, history, 0), _marks(title, history, 1))
 
 
-def _spreads(
-    cases: Sequence[CaseResult], figures_of: Callable[[Trial], Mapping[str, float | None]]
-) -> list[Spread]:
-    groups = defaultdict(list)
+def _link_to(rows: TagRows) -> str:
+    """The fragment that shows a tag's failing cases, or all of its cases if none fails."""
+    state = {"tag": rows.tag}
+    if rows.failing:
+        state["failed"] = "1"
+    if rows.variant is not None:
+        state["q"] = f"[{rows.variant}]"
+    return f"cases&{urlencode(state, errors='replace')}"
+
+
+def _without_result(cases: Sequence[CaseResult]) -> dict[str, list[tuple[CaseResult, Trial]]]:
+    """For each reason to have no result, the first such attempt of each case."""
+    kinds = defaultdict(list)
     for case in cases:
-        for attempt in case.decided:
-            for name, value in figures_of(attempt).items():
-                if value is not None:
-                    groups[name, case.variant].append(value)
-    by_name = sorted(groups.items(), key=lambda group: group[0][0])
-    return [Spread(name, variant, sorted(values)) for (name, variant), values in by_name]
+        for kind, attempt in {t.error_kind: t for t in reversed(case.errors)}.items():
+            kinds[str(kind)].append((case, attempt))
+    return kinds
 
 
 def _grid(shown: Sequence[ShownCase]) -> list[dict[str | None, ShownCase]]:
@@ -249,7 +211,7 @@ def attempt_values(attempts: int, shown: Iterable[Trial]) -> dict[str, Any]:
         "prompt_table": PromptTable(),
         "rows_of": rows_of,
         "exception_of": exception_of,
-        "searchable": _searchable,
+        "searchable": searchable,
     }
 
 
@@ -281,10 +243,14 @@ def results_page(
         no_result_in=no_result_in,
         idle=list(unused_lines(cases)),
         counts=count_gated(cases, running=running),
-        tables=list(summary_tables(cases)),
+        failing=FAILING,
+        failed_advisory=[(c, c.worst) for c in cases if c.advisory and c.has_failed],
+        without_result=_without_result(cases),
+        tables=[(table, list(map(_link_to, tags))) for table, tags in summary_parts(cases)],
         tags=sorted({tag for case in cases for tag in case.tags}),
-        metrics=_spreads(cases, lambda attempt: attempt.metrics),
-        expenses=_spreads(
+        tallest=tallest,
+        metrics=spreads_of(cases, lambda attempt: attempt.metrics, 1),
+        expenses=spreads_of(
             cases, lambda attempt: {"Cost": attempt.cost, "Latency": attempt.latency_ms}
         ),
     )

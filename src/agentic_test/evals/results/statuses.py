@@ -9,6 +9,7 @@ from agentic_test.evals.results.records import CaseResult
 Status = Literal["FAIL", "ERROR", "STALE", "WAITING", "NOT RUN", "PASS"]
 # In the order in which a report lists them.
 STATUSES: tuple[Status, ...] = get_args(Status)
+FAILING: tuple[Status, ...] = ("FAIL", "ERROR", "STALE")
 
 
 def status_of(case: CaseResult, *, running: bool = False) -> Status:

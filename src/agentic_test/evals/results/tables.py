@@ -2,13 +2,15 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from agentic_test.evals.results.paired import UNDECIDED, PairedTest
 from agentic_test.evals.results.records import CaseResult, split_by_variant
-from agentic_test.evals.results.statuses import status_of
+from agentic_test.evals.results.statuses import FAILING, status_of
 from agentic_test.evals.results.totals import (
     MetricSummary,
     Totals,
@@ -102,18 +104,48 @@ def _variant_tables(variants: Mapping[str, Totals]) -> Iterator[Table]:
             yield tests_table(f"Metrics of {name} against {first}", totals.metric_tests)
 
 
-def summary_tables(cases: Sequence[CaseResult]) -> Iterator[Table]:
-    """The tables that these cases have something for. Variants are never added together."""
-    variants = by_variant(cases)
-    if variants:
-        yield from _variant_tables(variants)
+class TagRows(NamedTuple):
+    """The cases that one row of a table of tags is about, and how many of them are failing."""
+
+    tag: str
+    variant: str | None
+    failing: int
+
+
+def _tag_table(
+    title: str, variant: str | None, cases: Sequence[CaseResult]
+) -> tuple[Table, list[TagRows]]:
+    """The lowest pass rate comes first and, among equal ones, the tag with most failing cases."""
+    totals = by_tag(cases)
+    failing = Counter(tag for case in cases if status_of(case) in FAILING for tag in case.tags)
+
+    def rank(tag: str) -> tuple[float, int]:
+        rate = totals[tag].pass_rate
+        if rate is None:  # Its attempts have no result, or have not run.
+            rate = 0 if failing[tag] else math.inf
+        return rate, -failing[tag]
+
+    tags = sorted(totals, key=rank)
+    table = totals_table(title, "Tag", {tag: totals[tag] for tag in tags})
+    return table, [TagRows(tag, variant, failing[tag]) for tag in tags]
+
+
+def summary_parts(cases: Sequence[CaseResult]) -> Iterator[tuple[Table, list[TagRows]]]:
+    """Each of the `summary_tables`, with what its rows are about if it is one of tags."""
+    if variants := by_variant(cases):
+        yield from ((table, []) for table in _variant_tables(variants))
     for variant, group in split_by_variant(cases).items():
         suffix = f" of {variant}" if variant else ""
         if metrics := metrics_of(group):
             rows = [[n, _mean(m), _span(m.interval), f"{m.count:,}"] for n, m in metrics.items()]
-            yield Table(f"Metrics{suffix}", ["Metric", "Mean", "95% interval", "Values"], rows)
-        if tags := by_tag(group):
-            yield totals_table(f"Tags{suffix}", "Tag", tags)
+            yield Table(f"Metrics{suffix}", ["Metric", "Mean", "95% interval", "Values"], rows), []
+        if any(case.tags for case in group):
+            yield _tag_table(f"Tags{suffix}", variant, group)
+
+
+def summary_tables(cases: Sequence[CaseResult]) -> Iterator[Table]:
+    """The tables that these cases have something for. Variants are never added together."""
+    return (table for table, _ in summary_parts(cases))
 
 
 def pass_rate_text(case: CaseResult) -> str:
