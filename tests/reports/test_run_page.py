@@ -125,7 +125,7 @@ def test_the_address_holds_the_filter_and_the_open_attempt(size, page):
     thread = report("run", "--html", "page.html")["cases"][-1]["attempts"][0]["threadId"]
     show(page)
     visible, search = page.locator(".case:visible"), page.get_by_role("searchbox")
-    for our_label in ("attempt", "tokens", "pass", "user", "agent", "copy", "reply"):
+    for our_label in ("attempt", "tokens", "pass", "user", "agent", "copy", "success"):
         search.fill(our_label)
         expect(visible).to_have_count(0)
     search.fill(f"PARCEL{size - 1}.")
