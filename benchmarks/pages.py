@@ -9,7 +9,7 @@ import time
 import httpx
 from replay import prose
 from support.browser import chromium, serving
-from timing import ratios, table
+from timing import ratios, reported_ratios, table
 
 from agentic_test import (
     CaseResult,
@@ -23,6 +23,7 @@ from agentic_test import (
 from agentic_test.reports.store import PAGE, Store
 
 PROMPT = prose("prompt", 300)
+HISTORY = "/history?case=case+7"
 # From the key to the next frame that is painted.
 TYPE = """async (text) => {
   const filter = document.getElementById("filter"), began = performance.now();
@@ -112,6 +113,20 @@ def large_run(folder):
     )
 
 
+def get(client, served, path):
+    headers = {"authorization": f"Bearer {served.token}"}
+    return client.get(served.url + path, headers=headers).raise_for_status()
+
+
+def first_history(folder, client):
+    """The seconds that a case's history takes as the first request to a new server."""
+    with serving(folder) as served:
+        get(client, served, "/openapi.json")  # It is listening. This reads no run and no template.
+        began = time.perf_counter()
+        get(client, served, HISTORY)
+        return time.perf_counter() - began
+
+
 def many_runs(folder):
     """Copies of one run of 100 attempts. The page and `runs show` take the oldest."""
     ids = {}
@@ -125,23 +140,28 @@ def many_runs(folder):
         serving(folder / "runs-1000") as many,
         httpx.Client() as client,
     ):
-
-        def get(count, path):
-            url, token = few if count == 10 else many
-            client.get(url + path, headers={"authorization": f"Bearer {token}"}).raise_for_status()
+        servers = {10: few, 1000: many}
+        assert "1,000 runs with this case" in get(client, many, HISTORY).text
 
         def show(count):
             show = [sys.executable, "-m", "agentic_test", "runs", "show", ids[count]]
             subprocess.run(show, cwd=folder / f"runs-{count}", check=True, capture_output=True)
 
-        rows = []
+        timings = {}
         for name, work in {
             "`runs show ID`": show,
-            "The list": lambda count: get(count, "/"),
-            "A run's page": lambda count: get(count, f"/runs/{ids[count]}"),
+            "The list": lambda count: get(client, servers[count], "/"),
+            "A run's page": lambda count: get(client, servers[count], f"/runs/{ids[count]}"),
+            "A case's history": lambda count: get(client, servers[count], HISTORY),
         }.items():
-            base, ratio = ratios({n: lambda n=n, work=work: work(n) for n in ids}, seconds=6)
-            rows.append([name, f"{base * 1000:.0f} ms", f"{ratio[1000]:.1f}"])
+            timings[name] = ratios({n: lambda n=n, work=work: work(n) for n in ids}, seconds=3)
+        timings["A case's history, first after the start"] = reported_ratios(
+            {n: lambda n=n: first_history(folder / f"runs-{n}", client) for n in ids}, seconds=0
+        )
+    rows = [
+        [name, f"{base * 1000:.0f} ms", f"{ratio[1000]:.1f}"]
+        for name, (base, ratio) in timings.items()
+    ]
     table("Saved runs", ["", "With 10 runs", "With 1,000, in times that"], rows)
 
 

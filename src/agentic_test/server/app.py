@@ -146,7 +146,13 @@ def _route(operation: Operation, conversations: Conversations) -> Route:
 
 def _page_routes(pages: RunPages) -> list[Route]:
     def index(request: Request) -> Response:
-        return HTMLResponse(pages.index(request.query_params.get("page", "1")))
+        return HTMLResponse(pages.index(request.query_params))
+
+    def history(request: Request) -> Response:
+        return HTMLResponse(pages.history(request.query_params))
+
+    def history_of_case(request: Request) -> Response:
+        return RedirectResponse(pages.history_of_case(**request.path_params), 303)
 
     def run(request: Request) -> Response:
         return HTMLResponse(pages.run(request.path_params["id"]))
@@ -166,6 +172,8 @@ def _page_routes(pages: RunPages) -> list[Route]:
         Route("/runs/{id}", run),
         Route("/runs/{id}/labels", label, methods=["POST"]),
         Route("/runs/{id}/compare", with_one_before),
+        Route("/runs/{id}/cases/{number:int}/history", history_of_case),
+        Route("/history", history),
         Route("/compare", comparison),
     ]
 

@@ -1,6 +1,5 @@
-"""The pages of `serve`: the list of runs, one run, and a comparison. They also take labels."""
+"""The pages of `serve`: the list of runs, one run, a case's history and a comparison."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlencode
@@ -8,29 +7,19 @@ from urllib.parse import urlencode
 from starlette.exceptions import HTTPException
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.page import attempt_values
 from agentic_test.files import save_text
-from agentic_test.pages.rendering import NAVIGATION_MARK, Mark, render, templates_hash
+from agentic_test.pages.rendering import NAVIGATION_MARK, render, templates_hash
 from agentic_test.project.settings import Project
-from agentic_test.reports.comparison import compare
-from agentic_test.reports.run_ids import date_of, run_name
+from agentic_test.reports.comparison_pages import comparison_page, unreadable_page
 from agentic_test.reports.run_report import RunReport
-from agentic_test.reports.side_by_side import view_of
-from agentic_test.reports.store import PAGE, Store, Summary
+from agentic_test.reports.store import PAGE, Store, none_comparable
+from agentic_test.server.case_history import branch_key, history_address, history_page
 from agentic_test.server.labels import Label, label_values, save_label
+from agentic_test.server.run_index import RunIndex
+from agentic_test.server.run_list import list_page
 
-_RUNS_A_PAGE = 25
-
-
-def _mark(run: Summary, rate: float) -> Mark:
-    label = f"{rate:.2f} in {run_name(run.id)}: {run.verdict}"
-    if run.selection:
-        label += ", partial"
-    if no_result := str(run.no_result):
-        label += f", {no_result}"
-    is_apart = run.is_partial or bool(no_result) or run.state == "running"
-    colour = "partial" if run.is_partial and run.verdict != "stale" else run.verdict
-    return Mark(rate, label, f"/runs/{run.id}", colour, is_apart or run.kind != "evals")
+# How long the server's start waits for the index to take in new runs.
+_INDEX_SECONDS = 2
 
 
 class RunPages:
@@ -38,6 +27,9 @@ class RunPages:
 
     def __init__(self, project: Project) -> None:
         self._project, self._store = project, Store(project.root)
+        self._index = RunIndex(self._store)
+        if self._store.folder.is_dir():
+            self._index.prepare(_INDEX_SECONDS)
 
     def _check(self, id: str) -> None:
         if not self._store.has(id):
@@ -49,35 +41,43 @@ class RunPages:
         run.id = id
         return run
 
-    def index(self, page: str) -> str:
+    def index(self, query: Mapping[str, str]) -> str:
         """A page of the list, newest first."""
-        ids = self._store.ids()[::-1]
-        pages = max(math.ceil(len(ids) / _RUNS_A_PAGE), 1)
-        if page not in map(str, range(1, pages + 1)):
-            raise HTTPException(404, f"The list has only the pages 1 to {pages}.")
-        start = (int(page) - 1) * _RUNS_A_PAGE
-        runs = [self._store.summary(id) for id in ids[start : start + _RUNS_A_PAGE]]
-        return render(
-            "index.html",
-            project=self._project.root.name,
-            runs=runs,
-            marks=[_mark(run, run.pass_rate) for run in runs[::-1] if run.pass_rate is not None],
-            choices=[(run.id, run.date) for run in runs],
-            page=int(page),
-            pages=pages,
-            oldest=ids[-1] if ids else None,
-        )
+        with self._index.current() as runs:
+            return list_page(runs, self._project.root.name, query)
+
+    def history(self, query: Mapping[str, str]) -> str:
+        """The history of the case that the query names."""
+        if not (title := query.get("case")):
+            raise HTTPException(404, "The address names no case. A run's page links to each.")
+        with self._index.current() as runs:
+            return history_page(runs, title, query)
+
+    def history_of_case(self, id: str, number: int) -> str:
+        """The address of the history of a run's case, with that run's branch first."""
+        self._check(id)
+        cases = self._store.standings(id)
+        if number >= len(cases):
+            raise HTTPException(404, "This run has no such case.")
+        return history_address(cases[number].title, first=branch_key(self._store.summary(id)))
 
     def run(self, id: str) -> str:
         """A run's page, with links to the other pages and the labels given so far."""
         self._check(id)
+        try:
+            page = self._report(id)
+        except InputError as error:
+            return unreadable_page(self._store, id, error)
+        with self._index.current() as runs:
+            before = runs.one_before(id)
         navigation = render(
             "navigation.html",
             id=id,
-            before=self._store.one_before(id),
+            before=before,
+            none_comparable=None if before else none_comparable(self._store.summary(id)),
             **label_values(self._project),
         )
-        return self._report(id).replace(NAVIGATION_MARK, navigation, 1)
+        return page.replace(NAVIGATION_MARK, navigation, 1)
 
     def _report(self, id: str) -> str:
         """The page that the run left, unless it is missing or an older release wrote it."""
@@ -104,17 +104,9 @@ class RunPages:
 
     def comparison(self, a: str | None, b: str | None) -> str:
         """The comparison of run `b` with run `a`, or a form to choose them."""
-        if not (a and b):
-            ids = self._store.ids()[::-1]
-            after = b or next(iter(ids), None)
-            if not a and after and after in ids:
-                a = self._store.one_before(after)
-            return render("choose.html", choices=[(id, date_of(id)) for id in ids], a=a, b=after)
-        old, new = self._load(a), self._load(b)
-        view = view_of(compare(old, new, run_name(a)), old, new, run_name(b))
-        summaries = [Summary.of(old), Summary.of(new)]
-        values = attempt_values(0, view.attempts)
-        return render("compare.html", comparison=view, runs=summaries, **values)
+        for id in filter(None, (a, b)):
+            self._check(id)
+        return comparison_page(self._store, a, b)
 
     def label(self, id: str, label: Label) -> Mapping[str, object]:
         """Save a label of a verdict in this run."""

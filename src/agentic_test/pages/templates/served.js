@@ -1,4 +1,4 @@
-// What a page does only in `serve`: sign in, and follow what is going on.
+// What a page does only in `serve`: sign in, follow what is going on, and link to histories.
 
 const served = byId("served");
 const HEADED_FOR = "agentic-test-headed-for";
@@ -41,13 +41,21 @@ function elementAt({ id, tagName, index }) {
   return index < 0 ? byId(id) : byId(id)?.querySelectorAll(tagName)[index];
 }
 
+const selectsIn = (part) => (part.matches("select") ? [part] : [...part.querySelectorAll("select")]);
+const defaultOf = (select) => (select.querySelector("[selected]") ?? select.options[0])?.value;
+
 function replaceKeepingState(old, fresh) {
   const all = old.matches("details") ? [old] : [];
   const states = [...all, ...old.querySelectorAll("details")].map((d) => [placeOf(d), d.open]);
   const scrolled = [...old.querySelectorAll(".scroll")].map((d) => [placeOf(d), d.scrollLeft, d.scrollTop]);
   const focused = old.contains(document.activeElement) && placeOf(document.activeElement);
   const sideways = old.scrollLeft;
+  const choices = selectsIn(old).filter((one) => one.value !== defaultOf(one)).map((one) => [one.name, one.value]);
   old.replaceWith(fresh);
+  for (const [name, value] of choices) {
+    const select = selectsIn(fresh).find((one) => one.name === name);
+    if ([...(select?.options ?? [])].some((option) => option.value === value)) select.value = value;
+  }
   fresh.scrollLeft = sideways;
   if (old.open) build(fresh);
   for (const [place, open] of states) elementAt(place)?.toggleAttribute("open", open);
@@ -61,6 +69,7 @@ const lastContent = new Map();
 function update(html) {
   const page = document.createElement("div");
   page.innerHTML = html; // It runs no script.
+  const order = [...page.querySelectorAll(".case, #advisory")].map((one) => one.id);
   // Cases come last, because opening one may need the new system prompts.
   for (const fresh of [...page.querySelectorAll("[data-part]"), ...page.querySelectorAll(".case")]) {
     const old = byId(fresh.id);
@@ -72,28 +81,73 @@ function update(html) {
   }
   document.title = page.querySelector("title").textContent;
   applyFilter();
-  return page.querySelector("main").hasAttribute("data-live");
+  const isLive = page.querySelector("main").hasAttribute("data-live");
+  if (!isLive) sortCases(order); // Until then, no case moves under the reader.
+  return isLive;
+}
+
+const PATIENCE = 10_000;
+const NO_ANSWER = "The server does not answer, so this page may be out of date. It keeps trying.";
+const REFUSALS = {
+  401: "The server has a new token, so this page may be out of date. Open the link that it printed, in any tab.",
+  404: "The server no longer has this page, so it may be out of date.",
+};
+
+// A screen reader speaks a change in an alert that is already on the page.
+function addOfflineNote() {
+  const note = Object.assign(document.createElement("p"), { id: "offline", role: "alert" });
+  document.querySelector("main").append(note);
+  return (text) => {
+    if (note.textContent !== text) note.textContent = text;
+  };
+}
+
+// The page as it is now, or null after saying why there is none.
+async function fetchPage(say) {
+  const timer = setTimeout(say, PATIENCE, NO_ANSWER);
+  try {
+    const response = await fetch(location.href, { signal: AbortSignal.timeout(6 * PATIENCE) });
+    const html = response.ok ? await response.text() : null;
+    say(response.ok ? "" : (REFUSALS[response.status] ?? NO_ANSWER));
+    return html;
+  } catch {
+    say(NO_ANSWER);
+    return null;
+  } finally {
+    clearTimeout(timer);
+  }
 }
 
 async function follow() {
+  const say = addOfflineNote();
   for (let pause = 1000, isLive = true; isLive; ) {
     await new Promise((resolve) => setTimeout(resolve, pause));
+    if (document.hidden && !controls.q) continue; // The title of a run's tab tells how it ended.
     const began = performance.now();
-    const response = await fetch(location.href).catch(() => null);
-    if (!response?.ok) {
-      const note = Object.assign(document.createElement("p"), { className: "problem", role: "alert" });
-      note.textContent = "Updates have stopped, because the server does not answer. Reload the page.";
-      document.querySelector("h1").after(note);
-      return;
+    const html = await fetchPage(say);
+    if (html === null) {
+      pause = 2000;
+    } else {
+      isLive = update(html);
+      pause = 1000 + 2 * (performance.now() - began); // A large page must not slow its run down.
     }
-    isLive = update(await response.text());
-    pause = 1000 + 2 * (performance.now() - began); // A large page must not slow its run down.
   }
   document.querySelector("main").removeAttribute("data-live");
+}
+
+// A saved page also opens as a file, so only here does a case link to its history.
+function addHistoryLink(one) {
+  if (!one.matches(".case") || one.querySelector(":scope > .history")) return;
+  const href = `${location.pathname}/cases/${one.id.slice("case-".length)}/history`;
+  const line = Object.assign(document.createElement("p"), { className: "history" });
+  line.append(Object.assign(document.createElement("a"), { href, textContent: "History of this case" }));
+  one.querySelector(":scope > summary").after(line);
 }
 
 if (byId("sign-in")) waitForSignIn(byId("sign-in"));
 if (served) {
   goOnAfterSignIn();
+  document.querySelectorAll(".case[open]").forEach(addHistoryLink);
+  document.addEventListener("built", (event) => addHistoryLink(event.target));
   if (document.querySelector("main[data-live]")) follow();
 }
