@@ -44,7 +44,14 @@ def save(letters, branch="main", names=("refund", "track", "greet"), **fields):
     with Store(Path.cwd()).journal(run) as journal:
         for case in run.cases:
             outcome = OUTCOMES[cases[case.name]]
-            case.attempts.append(Trial(attempt=1, outcome=outcome, source="replayed"))
+            case.attempts.append(
+                Trial(
+                    attempt=1,
+                    outcome=outcome,
+                    source="replayed",
+                    thread_id=f"{n}-{len(run.trials)}",
+                )
+            )
             journal.add(case, case.attempts[0])
     return run
 

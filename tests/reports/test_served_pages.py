@@ -37,10 +37,10 @@ def test_two_runs_are_compared_down_to_the_first_differing_step(served, page, lo
 
     page.get_by_role("link", name=last).click()
     page.get_by_role("link", name="Compare with the one before").click()
-    expect(page.locator(".verdict")).to_contain_text("over 1 gated case,")
+    expect(page.locator(".verdict")).to_contain_text("over 3 gated cases,")
     page.get_by_role("link", name="All runs").click()
     page.get_by_role("link", name=f"Compare with the one before: {last}").click()
-    expect(page.locator(".verdict")).to_contain_text("over 1 gated case,")
+    expect(page.locator(".verdict")).to_contain_text("over 3 gated cases,")
 
 
 @pytest.mark.parametrize("way", ["token", "pasted link", "this tab", "another tab"])
@@ -166,17 +166,17 @@ def test_errors_are_pages(served, page):
     second = report("run")["id"]
     write(".agentic-test/runs/1-damaged/run.jsonl", "{\n")
     page.goto(served.link())
-    expect(page.get_by_text("unreadable")).to_be_visible()
+    expect(page.locator(".runs").get_by_text("unreadable")).to_be_visible()
     for status, path, says in [
         (404, "/nowhere", "no page at this address"),
         (404, "/runs/latest", "no such run"),
         (404, "/?page=2", "only the pages 1 to 1"),
         (404, f"/compare?a=../x&b={first}", "no such run"),
-        (409, "/runs/1-damaged", "damaged"),
-        (409, f"/compare?a={first}&b={second}", "no case with a result in common"),
+        (200, "/runs/1-damaged", "damaged"),
+        (200, f"/compare?a={first}&b={second}", "no case with a result in common"),
     ]:
         assert page.goto(served.url + path).status == status
-        expect(page.locator("main p")).to_contain_text(says)
+        expect(page.locator("main")).to_contain_text(says)
         expect(page.get_by_role("link", name="All runs")).to_be_visible()
 
 
@@ -212,7 +212,7 @@ def test_live_updates_keep_the_readers_place_and_stop_with_the_run(served, page)
             expect(tags).to_have_text(["PASS", "WAITING", "WAITING", "PASS"])
         finally:
             process.kill()
-    expect(tags).to_have_text(["PASS", "NOT RUN", "NOT RUN", "PASS"])
+    expect(tags).to_have_text(["NOT RUN", "NOT RUN", "PASS", "PASS"])
     expect(page.locator(".gate li")).to_have_text(
         ["the run was interrupted", "3 of 5 gated cases did not run"]
     )

@@ -163,6 +163,9 @@ def _page_routes(pages: RunPages) -> list[Route]:
     def with_one_before(request: Request) -> Response:
         return RedirectResponse(pages.comparison_with_one_before(request.path_params["id"]), 303)
 
+    def labels(_: Request) -> Response:
+        return json_response(pages.labels())
+
     async def label(request: Request) -> Response:
         body = await _body(request, Label)
         return json_response(await run_in_threadpool(pages.label, request.path_params["id"], body))
@@ -170,6 +173,7 @@ def _page_routes(pages: RunPages) -> list[Route]:
     return [
         Route("/", index),
         Route("/runs/{id}", run),
+        Route("/runs/{id}/labels", labels),
         Route("/runs/{id}/labels", label, methods=["POST"]),
         Route("/runs/{id}/compare", with_one_before),
         Route("/runs/{id}/cases/{number:int}/history", history_of_case),

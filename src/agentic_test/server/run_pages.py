@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 from starlette.exceptions import HTTPException
 
+from agentic_test.analysis.labels import LabelFile
 from agentic_test.errors import InputError
 from agentic_test.files import save_text
 from agentic_test.pages.rendering import NAVIGATION_MARK, render, templates_hash
@@ -107,6 +108,10 @@ class RunPages:
         for id in filter(None, (a, b)):
             self._check(id)
         return comparison_page(self._store, a, b)
+
+    def labels(self) -> Mapping[str, object]:
+        """The labels given so far. A page reads them again when another tab has changed them."""
+        return LabelFile(self._project).by_key()
 
     def label(self, id: str, label: Label) -> Mapping[str, object]:
         """Save a label of a verdict in this run."""
