@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import Field, computed_field
+from pydantic import Field, TypeAdapter, ValidationError, computed_field
 
+from agentic_test.analysis.labels import CLAIM_COLUMN
 from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.checks.evidence import as_text
 from agentic_test.evals.datasets.rows import (
@@ -21,7 +23,8 @@ from agentic_test.evals.datasets.rows import (
     read_rows,
     row_error,
 )
-from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge
+from agentic_test.evals.executor import Executor
+from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge, support_of
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.records import Record
 from agentic_test.files import shown
@@ -33,14 +36,24 @@ from agentic_test.text import counted, figure
 _COLUMNS = ("text", "label", "input", "rubric", "min_score")
 _LABELS = dict.fromkeys(("pass", "passed", "true", "yes", "y", "1", "1.0"), True)
 _LABELS |= dict.fromkeys(("fail", "failed", "false", "no", "n", "0", "0.0"), False)
+_CLAIM_RUBRIC = "faithful: the evidence supports the claim."
+_SUPPORT = {True: "it is supported", False: "it is unsupported", None: "it makes no claim"}
 _LISTED = 20
 _DRAWS = 4000
 # There are too few rows if kappa's interval reaches further than this from kappa.
 _MAX_MARGIN = 0.3
 
 
+class ClaimIn(NamedTuple):
+    """What the judge of `faithful` sees with a claim, which is the sentence with this number."""
+
+    number: int
+    sentences: tuple[str, ...]
+    evidence: str
+
+
 class Labelled(NamedTuple):
-    """A text, the message that it answers, and whether it meets the rubric."""
+    """A text, the message that it answers, and whether it meets the rubric or is supported."""
 
     row: int
     text: str
@@ -48,6 +61,7 @@ class Labelled(NamedTuple):
     input: str
     rubric: str
     min_score: float | None = None
+    claim_in: ClaimIn | None = None
 
 
 class JudgedRow(Record):
@@ -98,7 +112,7 @@ class Calibration(Record):
         if self.kappa_interval is None:
             return ""
         low, high = self.kappa_interval
-        return f"95% interval {low:.2f} to {high:.2f}"
+        return f"95% interval {figure(low)} to {figure(high)}"
 
     @property
     def advice(self) -> str:
@@ -144,7 +158,7 @@ class Calibration(Record):
         yield f"Rows: {self.n}"
         if self.duplicates:
             yield f"Left out: {counted(self.duplicates, 'duplicate row')}"
-        yield f"Accuracy: {self.accuracy:.2f} (95% interval {low:.2f} to {high:.2f})"
+        yield f"Accuracy: {figure(self.accuracy)} (95% interval {figure(low)} to {figure(high)})"
         kappa = f"Cohen's kappa: {figure(self.kappa)}"
         if self.kappa_range:
             kappa += f" ({self.kappa_range})"
@@ -154,7 +168,8 @@ class Calibration(Record):
         yield f"False passes: {self.false_pass}"
         yield f"False fails: {self.false_fail}"
         if self.repeat_disagreement is not None:
-            yield f"Rows whose {self.repeats} repeats disagree: {self.repeat_disagreement:.0%}"
+            share = figure(self.repeat_disagreement, ".0%")
+            yield f"Rows whose {self.repeats} repeats disagree: {share}"
         misjudged = [row for row in self.wrong if row.verdict is not None]
         for title, rows in (("Wrong", misjudged), ("No verdict, counted as a fail", self.errors)):
             if rows:
@@ -171,6 +186,19 @@ def _number(cell: str) -> float:
     return float(cell.replace(",", "."))
 
 
+def _claim_in(path: Path, row: Row, cell: Any, text: str) -> ClaimIn:
+    with suppress(ValidationError):
+        number, sentences, _ = found = TypeAdapter(ClaimIn).validate_python(cell)
+        if 0 < number <= len(sentences) and sentences[number - 1] == text:
+            return found
+    raise row_error(
+        path,
+        row.number,
+        f'its {CLAIM_COLUMN} needs the "evidence", the "sentences" of the reply, and the "number" '
+        "of the one that is its text. Delete the row, and label the claim again.",
+    )
+
+
 def _labelled(path: Path, row: Row, columns: dict[str, str | None], rubric: str | None) -> Labelled:
     cells = {role: row.cells.get(column or "") for role, column in columns.items()}
     text, label, asked, own, least = (
@@ -180,6 +208,9 @@ def _labelled(path: Path, row: Row, columns: dict[str, str | None], rubric: str 
         raise row_error(path, row.number, f'the label "{label[:40]}" is neither pass nor fail.')
     if not text:
         raise row_error(path, row.number, "its text is empty. Fill it in, or delete the row.")
+    if not is_blank(cell := row.cells.get(CLAIM_COLUMN)):
+        claim_in = _claim_in(path, row, cell, text)
+        return Labelled(row.number, text, _LABELS[label.lower()], "", _CLAIM_RUBRIC, None, claim_in)
     if not (question := own or rubric):
         raise row_error(
             path, row.number, 'it has no rubric. Pass --rubric, or add a column "rubric".'
@@ -243,6 +274,21 @@ def _judged(judge: Judge | JudgeFunction, row: Labelled, min_score: float | None
         holds, reason, _ = ask_judge(judge, row.rubric, row.text, min_score, row.input)
     except ModelError as error:
         holds, reason = None, f"the judge failed: {error}"
+    return _with_verdict(row, holds, reason)
+
+
+def _judged_claims(judge: Judge | JudgeFunction, rows: list[Labelled]) -> list[JudgedRow]:
+    """Ask about the claims of one reply together, as `faithful` does."""
+    claims = [row.claim_in for row in rows if row.claim_in]
+    try:
+        support = support_of(judge, claims[0].sentences, claims[0].evidence, Executor())
+    except ModelError as error:
+        return [_with_verdict(row, None, f"the judge failed: {error}") for row in rows]
+    verdicts = zip(rows, (support[claim.number - 1] for claim in claims), strict=True)
+    return [_with_verdict(row, holds is not False, _SUPPORT[holds]) for row, holds in verdicts]
+
+
+def _with_verdict(row: Labelled, holds: bool | None, reason: str) -> JudgedRow:
     return JudgedRow(
         row=row.row,
         text=redact_message(row.text),
@@ -259,7 +305,7 @@ def _distinct(rows: Sequence[Labelled]) -> list[Labelled]:
     first: dict[object, Labelled] = {}
     for row in rows:
         texts = (" ".join(text.split()) for text in (row.text, row.input, row.rubric))
-        first.setdefault((*texts, row.label, row.min_score), row)
+        first.setdefault((*texts, row.label, row.min_score, row.claim_in), row)
     return list(first.values())
 
 
@@ -271,13 +317,17 @@ def calibrate(
     min_score: float | None,
     concurrency: int,
 ) -> Calibration:
-    """Ask the judge about each distinct row, as `judged_by` would, `repeats` times."""
+    """Ask the judge about each distinct row, as its check would, `repeats` times."""
     # Equal questions stay in one thread, so that replay gives each row its own answers.
-    equal: dict[tuple[str, ...], list[Labelled]] = {}
+    equal: dict[object, list[Labelled]] = {}
     for row in _distinct(rows):
-        equal.setdefault((row.text, row.input, row.rubric), []).append(row)
+        question = row.claim_in[1:] if row.claim_in else (row.text, row.input, row.rubric)
+        equal.setdefault(question, []).append(row)
 
     def judge_all(group: list[Labelled]) -> list[list[JudgedRow]]:
+        if group[0].claim_in:
+            rounds = [_judged_claims(judge, group) for _ in range(repeats)]
+            return list(map(list, zip(*rounds, strict=True)))
         return [[_judged(judge, row, min_score) for _ in range(repeats)] for row in group]
 
     pool = ThreadPoolExecutor(concurrency)

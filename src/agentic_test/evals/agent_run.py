@@ -92,7 +92,7 @@ class AgentRun:
     reference: Any = None
     tags: tuple[str, ...] = ()
     history: tuple[EarlierMessage, ...] = ()
-    _turn_start: _TurnStart | None = field(default=None, repr=False)
+    _turn_starts: tuple[_TurnStart, ...] = field(default=(), repr=False)
     # In the run of one turn: the turns and the number of node runs that it leaves out.
     _earlier_turns: tuple[Turn, ...] = field(default=(), repr=False)
     _earlier_node_runs: int = field(default=0, repr=False)
@@ -100,15 +100,18 @@ class AgentRun:
     def begin_turn(self) -> TraceMark:
         """Note that the agent is about to be spoken to. The attempt calls this."""
         counts = len(self.turns), len(self.node_runs)
-        self._turn_start = _TurnStart(self.trace.mark(), *counts, self.duration or 0)
-        return self._turn_start.trace
+        self._turn_starts += (_TurnStart(self.trace.mark(), *counts, self.duration or 0),)
+        return self._turn_starts[-1].trace
 
     def last_turn(self) -> "AgentRun":
         """The last turn as a run of its own, with only its reply, calls, tools, nodes and time."""
         if self._earlier_turns:
             return self
-        if (start := self._turn_start) is None:
+        if not self._turn_starts:
             raise ValueError("only an eval case knows where its last turn began")
+        return self._since(self._turn_starts[-1])
+
+    def _since(self, start: _TurnStart) -> "AgentRun":
         if not start.turns:
             return replace(self, history=())
         return replace(
@@ -220,3 +223,23 @@ class AgentRun:
         """
         take = self._context.take
         return take.remember(name, given, work) if take else work()
+
+
+def turn_number(run: AgentRun) -> int | None:
+    """The number of the run's last turn in the whole conversation, from 1. None before that."""
+    # A turn that ended in an error is not among the turns.
+    return len(run._earlier_turns) + len(run.turns) + bool(run.error) or None  # noqa: SLF001
+
+
+def latest_turn(run: AgentRun, has_it: Callable[[AgentRun], bool]) -> int | None:
+    """The number of the latest turn from which on the run has what it is known to have.
+
+    It is None if the run does not know where its turns began.
+    """
+    starts = run._turn_starts  # noqa: SLF001
+    if run._earlier_turns:  # noqa: SLF001
+        return turn_number(run)
+    for start in reversed(starts):
+        if not start.turns or has_it(run._since(start)):  # noqa: SLF001
+            return start.turns + 1
+    return None

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean
 
 from agentic_test.evals.results import summary
@@ -10,6 +11,7 @@ from agentic_test.evals.results.records import CaseResult, NodeRecord, Trial, wi
 from agentic_test.evals.results.report import gate_line
 from agentic_test.evals.results.statuses import status_of
 from agentic_test.evals.results.tables import pass_rate_text, summary_tables
+from agentic_test.evals.results.verdicts import CheckResult, Placed
 from agentic_test.pages.document import (
     Block,
     Bullets,
@@ -39,18 +41,18 @@ def _assertions(case: CaseResult) -> list[bool]:
     if not case.passed and case.worst:
         telling = [case.worst]
     shown = (telling or case.attempts)[:1]
-    return [check.passed for attempt in shown for check in attempt.checks if check.weight]
+    return [check.passed for attempt in shown for check in attempt.verdicts if check.weight]
 
 
 def _facts(case: CaseResult) -> Iterator[str]:
     yield f"{case.duration_ms / 1000:.2f}s"
     if (score := case.score) is not None:
         yield f"score {score:.2f}"
-    assertions = _assertions(case)
-    yield f"assertions {sum(assertions)}/{len(assertions)}"
+    if (assertions := _assertions(case)) or not case.stale:
+        yield f"assertions {sum(assertions)}/{len(assertions)}"
     if case.repeats > 1:
         yield f"pass rate {pass_rate_text(case)}"
-    yield from (f"{name} {value:.2f}" for name, value in case.metrics.items())
+    yield from (f"{name} {figure(value)}" for name, value in case.metrics.items())
     if any(one.turns and one.turns[-1].status == "paused" for one in case.decided):
         yield "ended paused"
     if (status := status_of(case)) == "STALE":
@@ -59,15 +61,34 @@ def _facts(case: CaseResult) -> Iterator[str]:
         yield "no result"
 
 
+def _reasons_beside_replies(attempt: Trial) -> Iterator[str]:
+    """Why it did not pass. The reasons that are about one turn are followed by its reply."""
+
+    def turn_of(pair: tuple[str, CheckResult | None]) -> int | None:
+        return pair[1].turn if pair[1] else None
+
+    for turn, pairs in groupby(attempt.reasons_with_checks, turn_of):
+        yield from (reason for reason, _ in pairs)
+        if turn and 0 < turn <= len(attempt.turns):
+            reply = attempt.turns[turn - 1].reply or "(none)"
+            yield f"reply in turn {turn}: {textwrap.shorten(reply, 300)}"
+    yield from attempt.explanation[len(attempt.reasons) :]
+
+
 def _failure(case: CaseResult, link: str | None) -> Iterator[str]:
-    yield case.reason or "its conversation was not kept"
     if not (worst := case.worst):
+        yield case.reason or "its conversation was not kept"
         return
+    turns = (check.turn for _, check in worst.reasons_with_checks if check)
+    if is_earlier := any(turn and turn < len(worst.turns) for turn in turns):
+        yield "\n".join(_reasons_beside_replies(worst))
+    else:
+        yield case.reason or "its conversation was not kept"
     if worst.turns and case.row:
         yield f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}"
     if worst.turns and (waiting := worst.turns[-1].waiting_text):
         yield window(waiting, 300, 0)
-    if worst.turns and worst.turns[-1].reply and worst.outcome != "stale":
+    if worst.turns and worst.turns[-1].reply and worst.outcome != "stale" and not is_earlier:
         yield f"reply: {textwrap.shorten(worst.turns[-1].reply, 300)}"
     if link:
         yield f"{link}#thread-{worst.thread_id}"
@@ -191,22 +212,38 @@ def _node_line(node: NodeRecord) -> str:
     return f"  {node.type} {name}: {given} -> {node.error or output}"
 
 
-def conversation(case: CaseResult, attempt: Trial, *, source: bool = True) -> str:
-    """One attempt's messages, tool calls and checks.
+def _check_line(check: CheckResult) -> str:
+    return f"{'pass' if check.passed else 'FAIL'}  {check.description}: {check.reason}"
 
-    `improve` sends this text to a model, so a change to it makes recordings of that stale.
+
+def _verdict_lines(verdicts: Sequence[Placed]) -> Iterator[str]:
+    for one in verdicts:
+        if one.has_result:
+            yield _check_line(one.check)
+        if one.check.inner_judgements:
+            for _, asked in one.judgements:
+                word = "accepted" if asked.accepted else "rejected"
+                yield f"      {word} for {textwrap.shorten(asked.rubric, 200)}: {asked.reason}"
+
+
+def conversation(case: CaseResult, attempt: Trial, *, source: bool = True) -> str:
+    """One attempt's messages and tool calls, with each verdict under the reply that it judged.
+
+    Without `source`, it is the text that `improve` sends to a model, with all checks at the end.
+    A change to that makes its recordings stale.
     """
     origin = f" ({attempt.source})" if source else ""
+    verdicts = attempt.verdicts_by_turn if source else {}
     lines = [f"{case.title}, attempt {attempt.attempt}: {attempt.outcome}{origin}", ""]
     lines += [f"earlier {message.role}: {message.content}" for message in attempt.history]
-    for turn in attempt.turns:
+    for number, turn in enumerate(attempt.turns, 1):
         lines += [f"user: {turn.message}", *map(_node_line, turn.nodes)]
         lines.append(f"agent ({turn.status}): {turn.reply or ''}")
         if turn.waits_for:
             lines.append(f"  {turn.waiting_text}")
+        lines += _verdict_lines(verdicts.get(number, []))
     if not attempt.turns:
         lines.append("No conversation was kept.")
     lines += ["", *filter(None, [attempt.error, attempt.traceback])]
-    for check in attempt.checks:
-        lines.append(f"{'pass' if check.passed else 'FAIL'}  {check.description}: {check.reason}")
+    lines += _verdict_lines(verdicts.get(None, [])) if source else map(_check_line, attempt.checks)
     return to_terminal(["\n".join(lines)])

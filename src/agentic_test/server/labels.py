@@ -3,8 +3,9 @@
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from agentic_test.analysis.labels import LabelFile
+from agentic_test.analysis.labels import LabelFile, Question
 from agentic_test.errors import InputError
+from agentic_test.evals.results.records import Trial
 from agentic_test.files import shown
 from agentic_test.project.settings import Project
 from agentic_test.reports.run_report import RunReport
@@ -12,12 +13,17 @@ from agentic_test.reports.store import attempt_in
 
 
 class Label(BaseModel):
-    """A person's opinion of the verdict in one check of one attempt. None withdraws it."""
+    """A person's opinion of one verdict in one check of one attempt. None withdraws it.
+
+    `place` counts the check's judgements or, with a `sentence`, its lists of claims.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     thread: str
     check: int = Field(ge=0)
+    place: int = Field(default=0, ge=0)
+    sentence: int | None = Field(default=None, ge=0)
     agree: bool | None
 
 
@@ -31,14 +37,21 @@ def label_values(project: Project) -> dict[str, object]:
     return {"labels": labels, "labels_file": shown(file.path), "problem": problem}
 
 
+def _question(attempt: Trial, label: Label) -> Question | None:
+    try:
+        check = attempt.verdicts[label.check]
+        if label.sentence is None:
+            return Question.of_judgement(check.judgements[label.place])
+        return Question.of_claim(check.claims[label.place], label.sentence)
+    except IndexError:
+        return None
+
+
 def save_label(project: Project, run: RunReport, label: Label) -> dict[str, bool | None]:
     """Save a label. Returns whether the text should pass, by the key of its question."""
     found = attempt_in(run, label.thread)
-    judgement = None
-    if found and label.check < len(found[1].checks):
-        judgement = found[1].checks[label.check].judgement
-    if judgement is None:
+    if not (found and (question := _question(found[1], label))):
         raise HTTPException(404, "This run has no such verdict of a judge.")
-    should_pass = None if label.agree is None else judgement.accepted == label.agree
-    LabelFile(project).save(judgement, should_pass)
-    return {judgement.key: should_pass}
+    should_pass = None if label.agree is None else question.accepted == label.agree
+    LabelFile(project).save(question, should_pass)
+    return {question.key: should_pass}

@@ -3,14 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from agentic_test.errors import CassetteError, ModelError, SettingsError
-from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.agent_run import AgentRun, turn_number
 from agentic_test.evals.checks.bans import Ban
 from agentic_test.evals.checks.equality import LENIENT, BanEquality, Equality, parts_of
 from agentic_test.evals.checks.evidence import (
@@ -18,9 +18,10 @@ from agentic_test.evals.checks.evidence import (
     last_turn_of,
     quoted,
 )
+from agentic_test.evals.checks.judgements import with_judgements
 from agentic_test.evals.executor import blocking
 from agentic_test.evals.judging.judge import UnreadableReplyError
-from agentic_test.evals.results.records import CheckResult, Evidence, Judgement
+from agentic_test.evals.results.verdicts import CheckResult, Evidence, Judgement
 from agentic_test.trace.tool_calls import outside_the_agent
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -32,13 +33,15 @@ class Finding:
 
     `seen` says what happened, in words that fit whether or not the check holds, such as "it took 4
     steps". `score` is optional, from 0 to 10. So is `value`, from 0 to 1: the share of its weight
-    that the check earns toward a case's threshold.
+    that the check earns toward a case's threshold. `turn` is the turn that it is about, from 1,
+    if that is not the last one.
     """
 
     holds: bool
     seen: str
     score: float | None = None
     value: float | None = None
+    turn: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +161,9 @@ class Check(BaseModel):
 
     def result(self, run: AgentRun) -> CheckResult:
         """Examine the run. Any error fails the check, except a CassetteError, which is raised."""
+        return with_judgements(lambda: self._result(run), turn_number(run))
+
+    def _result(self, run: AgentRun) -> CheckResult:
         description, metric = type(self).__name__, None
         undecided: Any = "error"
         not_offered: list[str] = []
@@ -175,6 +181,7 @@ class Check(BaseModel):
                 score=finding.score,
                 metric=metric,
                 value=finding.value,
+                turn=finding.turn,
                 not_offered=not_offered,
             )
             if isinstance(finding, JudgedFinding):
@@ -388,8 +395,7 @@ class InLastTurn(Wrapper):
         except NoEvidence:
             return super().result(run)  # It says why.
         result = self.check.result(part)
-        # A turn that ended in an error is not among the turns.
-        turn = f"in turn {max(len(run.turns) + bool(run.error), 1)}"
+        turn = f"in turn {turn_number(run) or 1}"
         result.description = f"{turn}, {result.description}"
         result.reason = f"{turn}: {result.reason}"
         return result

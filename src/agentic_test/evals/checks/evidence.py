@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from agentic_test.evals.agent_run import AgentRun
-from agentic_test.redaction.messages import safe_to_show
+from agentic_test.evals.results.verdicts import HIDDEN_SENTENCE
+from agentic_test.redaction.messages import redact_message, safe_to_show
+from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.tool_calls import ToolCall
 
@@ -19,6 +21,16 @@ def quoted(value: Any, limit: int = 200) -> str:
     """A value as JSON for a message: redacted, and then shortened if it is long."""
     text = _as_json(safe_to_show(value))
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
+
+
+def safe_sentences(
+    sentences: list[str], answer: str, redactor: Redactor | None = None
+) -> list[str]:
+    """A secret may span sentences, so each is shown only as the redacted answer has it."""
+    if not sentences or (redacted := redact_message(answer, redactor)) == answer:
+        return sentences
+    cleaned = (redact_message(sentence, redactor) for sentence in sentences)
+    return [sentence if sentence in redacted else HIDDEN_SENTENCE for sentence in cleaned]
 
 
 def finished(run: AgentRun) -> None:

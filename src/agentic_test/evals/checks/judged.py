@@ -9,7 +9,7 @@ from pydantic.json_schema import WithJsonSchema
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.reasoning import without_reasoning
-from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.agent_run import AgentRun, turn_number
 from agentic_test.evals.checks.answer import Text
 from agentic_test.evals.checks.check import Check, Finding, JudgedFinding, Resolver
 from agentic_test.evals.checks.evidence import (
@@ -19,14 +19,22 @@ from agentic_test.evals.checks.evidence import (
     as_text,
     finished,
     quoted,
+    safe_sentences,
 )
+from agentic_test.evals.checks.judgements import note_judged
 from agentic_test.evals.checks.metrics import Measure, reference_of
 from agentic_test.evals.checks.nodes import Address, as_compact_text
 from agentic_test.evals.checks.replies import OnReplies, Replies
 from agentic_test.evals.judging.judge import Judge, ask_judge, sentences_of, support_of
 from agentic_test.evals.judging.models import delimited, libraries_of_model
-from agentic_test.evals.results.records import Evidence, Judgement
-from agentic_test.redaction.messages import for_judge, redact_message, safe_to_show
+from agentic_test.evals.results.verdicts import (
+    Claim,
+    Evidence,
+    JudgedClaims,
+    Judgement,
+    evidence_text,
+)
+from agentic_test.redaction.messages import for_judge, safe_to_show
 from agentic_test.text import sorted_json
 from agentic_test.trace.model import ModelCall
 from agentic_test.trace.nodes import plain
@@ -113,8 +121,7 @@ def _pieces_of_evidence(run: AgentRun, *, redacted: bool) -> list[Evidence]:
 
 def _evidence_of(run: AgentRun, *, redacted: bool = False) -> str:
     """The same as one text, as a judge is shown it."""
-    pieces = _pieces_of_evidence(run, redacted=redacted)
-    text = "\n\n".join(f"[{piece.source}]\n{piece.text}" for piece in pieces)
+    text = evidence_text(_pieces_of_evidence(run, redacted=redacted))
     if len(text) > MAX_EVIDENCE and not redacted:
         raise NoEvidence(f"the evidence has over {MAX_EVIDENCE:,} characters")
     return text
@@ -124,16 +131,6 @@ def _with_evidence(run: AgentRun, *, redacted: bool) -> str:
     evidence = _evidence_of(run, redacted=redacted)
     parts = delimited("evidence", evidence), delimited("answer", answer_of(run))
     return "\n\n".join(wrapped for _, wrapped in parts)
-
-
-def safe_sentences(sentences: list[str], answer: str) -> list[str]:
-    """A secret may span sentences, so each is shown only as the redacted answer has it."""
-    if not sentences or (redacted := redact_message(answer)) == answer:
-        return sentences
-    return [
-        sentence if sentence in redacted else "(a sentence with redacted text)"
-        for sentence in map(redact_message, sentences)
-    ]
 
 
 class AsksJudge(Check):
@@ -191,14 +188,17 @@ class Judged(AsksJudge, OnReplies):
         asked = run.asked if self.about in ("answer", "trace") else ""
         rubric = f"{self.rubric}\n{_WITH_EVIDENCE}" if self.about == "trace" else self.rubric
         holds, seen, score = ask_judge(self.judge, rubric, text, self.min_score, asked, run)
+        turn = turn_number(run)
         # Structured values are redacted before they become text, while their keys still tell.
         if self.about == "trace":
             text = _with_evidence(run, redacted=True)
         elif isinstance(self.about, Address):
             text = as_compact_text(safe_to_show(self.about.value(run)))
+            turn = self.about.turn(run) or turn
         judgement = Judgement(rubric=rubric, text=text, input=asked, accepted=holds, reason=seen)
-        judgement.min_score = self.min_score
-        return JudgedFinding(holds, seen, score, judgement=judgement)
+        judgement.min_score, judgement.turn = self.min_score, turn
+        note_judged(judgement)
+        return JudgedFinding(holds, seen, score, judgement=judgement, turn=turn)
 
 
 class Criterion(AsksJudge):
@@ -254,6 +254,8 @@ class _YesOrNo(AsksJudge):
             rubric += f"\n{delimited('user_message', asked)[1]}"
         holds, seen, _ = ask_judge(self.judge, rubric, answer, asked=asked, caller=run)
         judgement = Judgement(rubric=rubric, text=answer, input=asked, accepted=holds, reason=seen)
+        judgement.turn = turn_number(run)
+        note_judged(judgement)
         return JudgedFinding(holds, seen, value=float(holds), judgement=judgement)
 
 
@@ -301,14 +303,20 @@ class Faithful(AsksJudge, Measure):
             raise NoEvidence("the answer has no words")
         support = support_of(self.judge, sentences, _evidence_of(run), run)
         claims = len(support) - support.count(None)
-        unsupported = [s for s, holds in zip(sentences, support, strict=True) if holds is False]
-        unsupported = safe_sentences(unsupported, answer_of(run))
-        if not unsupported:
+        shown = zip(safe_sentences(sentences, answer_of(run)), support, strict=True)
+        judged = JudgedClaims(
+            sentences=[Claim(text=text, supported=holds) for text, holds in shown],
+            evidence=_pieces_of_evidence(run, redacted=True),
+            turn=turn_number(run),
+            reply=answer_of(run),
+        )
+        note_judged(judged)
+        if not (unsupported := [claim.text for claim in judged.sentences if not claim.accepted]):
             return self.found(1, f"all {claims} are" if claims else "it makes no claim")
         listed = ", ".join(map(quoted, unsupported))
         seen = f"{len(unsupported)} of {claims} are unsupported: {listed}"
         found = self.found(1 - len(unsupported) / claims, seen)
-        evidence = _pieces_of_evidence(run, redacted=True)
+        evidence = [piece.model_copy() for piece in judged.evidence]
         return JudgedFinding(
             found.holds, seen, value=found.value, unsupported=unsupported, evidence=evidence
         )

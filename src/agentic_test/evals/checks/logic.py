@@ -41,10 +41,12 @@ def combined(questions: Iterable[tuple[str, Callable[[], Finding]]], *, needs_al
             return findings[-1]
     if unknown:
         raise NoEvidence("; ".join(unknown))
-    # A result has room for one judgement, which a reviewer can label.
+    # The first judgement stands for all. The result has the others too, see `note_judged`.
     judged = (finding for finding in findings if isinstance(finding, JudgedFinding))
     seen = "; ".join(finding.seen for finding in findings)
-    return replace(next(judged, Finding(needs_all, seen)), seen=seen, score=None)
+    turns = [finding.turn for finding in findings if finding.turn]
+    turn = max(turns) if len(turns) == len(findings) else None
+    return replace(next(judged, Finding(needs_all, seen)), seen=seen, score=None, turn=turn)
 
 
 class _Group(Composite):

@@ -29,6 +29,7 @@ from agentic_test.evals.checks.placeholders import finds
 from agentic_test.evals.checks.replies import OnReplies
 from agentic_test.evals.judging.models import as_embedder, libraries_of_model, similarity
 from agentic_test.evals.list_cells import listed
+from agentic_test.text import figure
 from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 from agentic_test.wire.jsontext import NOT_JSON, parse
@@ -87,7 +88,7 @@ class Metric(Measure):
         value = value.item() if hasattr(value, "item") else value  # It is numpy's.
         if not (isinstance(value, Real) and 0 <= float(value) <= 1):
             raise ValueError(f"its function must return a number from 0 to 1, not {quoted(value)}")
-        return self.found(float(value), f"it is {float(value):.2f}")
+        return self.found(float(value), f"it is {figure(float(value))}")
 
 
 def reference_of(run: AgentRun, given: Any = None) -> Any:
@@ -214,7 +215,7 @@ class Similar(Measure):
     def examine(self, run: AgentRun) -> Finding:
         answer, reference = answer_of(run), as_text(plain(reference_of(run, self.reference)))
         cosine = similarity(as_embedder(self.embedder), answer, reference, run)
-        return self.found(min(max(cosine, 0), 1), f"it is {cosine:.2f} for {quoted(answer)}")
+        return self.found(min(max(cosine, 0), 1), f"it is {figure(cosine)} for {quoted(answer)}")
 
 
 def _scalars(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,12 +4,13 @@ import json
 import operator
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from agentic_test.evals.agent_run import AgentRun
+from agentic_test.evals.agent_run import AgentRun, latest_turn
 from agentic_test.evals.checks.bans import Ban, is_named
 from agentic_test.evals.checks.check import Check, Finding, Search, ban_equality
 from agentic_test.evals.checks.equality import LENIENT, number_in
@@ -127,6 +128,20 @@ class Address(BaseModel, frozen=True):
         place = f"{self.path} in " if self.path else ""
         return f"{place}the {self.source} of the {self.selector} run of {self.node}"
 
+    def turn(self, run: AgentRun) -> int | None:
+        """The number of the turn in which that run of the node took place, if it is known."""
+
+        def count(part: AgentRun) -> int:
+            try:
+                return len(runs_of(part, self.node))
+            except NoEvidence:
+                return 0
+
+        if len(run.turns) < 2 or not (total := count(run)):
+            return None
+        wanted = total if self.selector == "first" else 1
+        return latest_turn(run, lambda part: count(part) >= wanted)
+
     def value(self, run: AgentRun) -> Any:
         """The value. Raises NoEvidence if the node did not run or the path finds nothing."""
         if not (runs := runs_of(run, self.node)):
@@ -220,6 +235,9 @@ class NodeValue(Check):
         return ["agentic_test.json_paths"]
 
     def examine(self, run: AgentRun) -> Finding:
+        return replace(self._compared(run), turn=self.address.turn(run))
+
+    def _compared(self, run: AgentRun) -> Finding:
         try:
             actual = self.address.value(run)
         except NothingThere as nothing:

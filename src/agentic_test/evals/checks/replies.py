@@ -1,12 +1,12 @@
 """Which replies a check on text reads, and what else a user may have been shown."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from agentic_test.dialects.reasoning import without_reasoning
-from agentic_test.evals.agent_run import AgentRun, Turn
+from agentic_test.evals.agent_run import AgentRun, Turn, latest_turn, turn_number
 from agentic_test.evals.checks.check import Check, Finding
 from agentic_test.evals.checks.equality import parts_of
 from agentic_test.evals.checks.evidence import NoEvidence, finished
@@ -61,23 +61,30 @@ class OnReplies(Check):
         """What counts as a reply besides those that the agent returned, each with a label."""
         return []
 
-    def _endings(self, run: AgentRun) -> Iterator[tuple[str, list[Turn]]]:
-        """The conversation up to each reply, with a label for that reply."""
+    def _examine_up_to(self, run: AgentRun, turns: int) -> Finding:
+        finding = self._examine_last(part := replace(run, turns=run.turns[:turns]))
+        return replace(finding, turn=finding.turn or turn_number(part))
+
+    def _examine_further(self, run: AgentRun, label: str, text: str) -> Finding:
+        finding = self._examine_last(replace(run, turns=[Turn("", text, "replied", text)]))
+        if not finding.holds:  # It decides nothing, so its turn is not worth a search.
+            return finding
+        turn = latest_turn(run, lambda part: (label, text) in self._further_texts(part))
+        return replace(finding, turn=turn)
+
+    def _questions(self, run: AgentRun) -> Iterator[tuple[str, Callable[[], Finding]]]:
+        """The check on each reply, with a label for that reply."""
         for number, turn in enumerate(run.turns, 1):
             if turn.reply:
-                yield f"in turn {number}", run.turns[:number]
+                yield f"in turn {number}", partial(self._examine_up_to, run, number)
         for label, text in self._further_texts(run):
-            yield label, [Turn("", text, "replied", text)]
+            yield label, partial(self._examine_further, run, label, text)
 
     def examine(self, run: AgentRun) -> Finding:
         if self.replies == "last":
             return self._examine_last(run)
         finished(run)
-        questions = [
-            (label, partial(self._examine_last, replace(run, turns=turns)))
-            for label, turns in self._endings(run)
-        ]
-        if questions:
+        if questions := list(self._questions(run)):
             return combined(questions, needs_all=self.replies == "each")
         if self.replies == "each":
             raise NoEvidence("the agent gave no reply")

@@ -16,8 +16,9 @@ from agentic_test.evals.checks.evidence import (
     finished,
     last_turn_of,
     quoted,
+    safe_sentences,
 )
-from agentic_test.evals.checks.judged import MAX_EVIDENCE, AsksJudge, safe_sentences
+from agentic_test.evals.checks.judged import MAX_EVIDENCE, AsksJudge
 from agentic_test.evals.checks.metrics import Measure, is_error, reference_of
 from agentic_test.evals.judging.judge import sentences_of
 from agentic_test.evals.judging.retrieval import facts_held, relevance_of

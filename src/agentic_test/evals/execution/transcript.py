@@ -10,7 +10,7 @@ from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.errors import CassetteError
 from agentic_test.evals.agent_run import AgentRun
 from agentic_test.evals.attachments import Attachment
-from agentic_test.evals.checks.evidence import as_text
+from agentic_test.evals.checks.evidence import as_text, safe_sentences
 from agentic_test.evals.messages import (
     EarlierMessage,
     Resume,
@@ -20,12 +20,12 @@ from agentic_test.evals.messages import (
 )
 from agentic_test.evals.results.records import (
     AttachmentRecord,
-    CheckResult,
     EarlierRecord,
     NodeRecord,
     StepRecord,
     TurnRecord,
 )
+from agentic_test.evals.results.verdicts import CheckResult, Evidence
 from agentic_test.redaction.messages import redact_message
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.trace.model import ModelCall, TraceMark
@@ -169,6 +169,19 @@ class TurnWriter:
         )
 
 
+def _redact_evidence(pieces: Sequence[Evidence], redactor: Redactor) -> bool:
+    """Redact and shorten the pieces, in place. Returns whether any was too long."""
+    is_cut = False
+    for piece in pieces:
+        piece.source = redact_message(piece.source, redactor)
+        text = redact_message(piece.text, redactor)
+        piece.text = text[:_MAX_EVIDENCE_SHOWN]
+        if (left_out := len(text) - _MAX_EVIDENCE_SHOWN) > 0:
+            piece.text += f"\n({left_out:,} more characters are not shown)"
+            is_cut = True
+    return is_cut
+
+
 def redact_check(check: CheckResult, redactor: Redactor) -> None:
     """Redact every text of a check's result, in place."""
 
@@ -178,13 +191,14 @@ def redact_check(check: CheckResult, redactor: Redactor) -> None:
     check.description, check.reason = clean(check.description), clean(check.reason)
     check.unsupported[:] = map(clean, check.unsupported)
     check.not_offered[:] = map(clean, check.not_offered)
-    for piece in check.evidence:
-        piece.source, text = clean(piece.source), clean(piece.text)
-        left_out = len(text) - _MAX_EVIDENCE_SHOWN
-        piece.text = text[:_MAX_EVIDENCE_SHOWN]
-        if left_out > 0:
-            piece.text += f"\n({left_out:,} more characters are not shown)"
-    if asked := check.judgement:
+    _redact_evidence(check.evidence, redactor)
+    for judged in check.claims:
+        judged.is_cut = _redact_evidence(judged.evidence, redactor)
+        texts = safe_sentences([claim.text for claim in judged.sentences], judged.reply, redactor)
+        for claim, text in zip(judged.sentences, texts, strict=True):
+            claim.text = clean(text)
+        judged.reply = ""
+    for asked in filter(None, [check.judgement, *check.inner_judgements]):
         asked.rubric, asked.text = clean(asked.rubric), clean(asked.text)
         asked.input, asked.reason = clean(asked.input), clean(asked.reason)
 

@@ -1,17 +1,21 @@
-"""The results of a check, an attempt and a case. Runs are also saved in this form."""
+"""The results of an attempt and a case. Runs are also saved in this form."""
 
-import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, computed_field, model_validator
 
 from agentic_test.evals.results import statistics
-from agentic_test.text import first_few
+from agentic_test.evals.results.record import Record as Record
+from agentic_test.evals.results.verdicts import CheckResult as CheckResult
+from agentic_test.evals.results.verdicts import Evidence as Evidence
+from agentic_test.evals.results.verdicts import Judgement as Judgement
+from agentic_test.evals.results.verdicts import Placed, by_turn, credit_of, is_unmet_requirement
+from agentic_test.evals.results.verdicts import checks_pass as checks_pass
+from agentic_test.text import figure, first_few
 from agentic_test.trace.model import Trace
 
 ErrorKind = Literal[
@@ -21,94 +25,10 @@ _Outcome = Literal["passed", "failed", "error", "stale"]
 _SHOWN_IMAGES = tuple(f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp", "avif", "bmp"))
 
 
-class Record(BaseModel):
-    """A result whose JSON has camelCase keys."""
-
-    model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, arbitrary_types_allowed=True
-    )
-
-
 def mean(values: Iterable[float | None]) -> float | None:
     """The mean of the values that are not None, or None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
-
-
-class Judgement(Record):
-    """A question that was put to a judge, and whether it `accepted` the text. It is redacted.
-
-    `input` is the message that the text answers.
-    """
-
-    rubric: str
-    text: str
-    input: str = ""
-    min_score: float | None = None
-    accepted: bool
-    reason: str = ""
-
-    @property
-    def key(self) -> str:
-        """A short value that equal questions share. A label is stored under it."""
-        question = json.dumps([self.rubric, self.text, self.input, self.min_score])
-        return hashlib.sha256(question.encode()).hexdigest()[:16]
-
-
-class Evidence(Record):
-    """One thing that a model was given, redacted. `source` is a role, or names a tool."""
-
-    source: str
-    text: str
-
-
-class CheckResult(Record):
-    """The result of one check in one attempt. `reason` says what was seen.
-
-    A check that measures something has the name of its `metric`, and a `value` from 0 to 1 unless
-    it had no evidence. `undecided` says why it could not decide, if so. `unsupported` has the
-    claims for which a judge found no support in `evidence`. `not_offered` has the tools that it
-    bans and that no request offered. A `required` one must pass, whatever the threshold.
-    """
-
-    description: str
-    passed: bool
-    reason: str
-    score: float | None = None
-    metric: str | None = None
-    value: float | None = None
-    weight: float = 1
-    required: bool = False
-    undecided: Literal["no evidence", "error", "unreadable verdict"] | None = None
-    judgement: Judgement | None = None
-    unsupported: list[str] = Field(default_factory=list)
-    evidence: list[Evidence] = Field(default_factory=list)
-    not_offered: list[str] = Field(default_factory=list)
-
-
-def credit_of(checks: Sequence[CheckResult]) -> float | None:
-    """The share of their weights that the checks earn. One without evidence earns nothing."""
-    earned = sum(c.weight * (c.passed if c.value is None else c.value) for c in checks)
-    return earned / total if (total := sum(check.weight for check in checks)) else None
-
-
-def _is_unmet_requirement(check: CheckResult) -> bool:
-    return check.required and (not check.passed or check.undecided is not None)
-
-
-def checks_pass(checks: Sequence[CheckResult], threshold: float | None) -> bool:
-    """Whether every check with a weight passed, or together they meet the threshold.
-
-    Each required check must pass in either case.
-    """
-    if any(map(_is_unmet_requirement, checks)):
-        return False
-    if threshold is None:
-        return all(check.passed for check in checks if check.weight)
-    if any(check.undecided == "error" and check.weight for check in checks):
-        return False  # A broken check must not hide behind the others' credit.
-    # A sum of floats may fall just short of a threshold that it meets exactly.
-    return (credit_of(checks) or 0) >= threshold - 1e-9
 
 
 class NodeRecord(Record):
@@ -186,11 +106,17 @@ class TurnRecord(Record):
 
 
 class Difference(Record):
-    """A place where a request differs from its recording. The texts are whole, and redacted."""
+    """A place where a request differs from its recording: redacted, compared, then shortened.
+
+    `parts` is the text in order, where a "gap" stands for unchanged text that is left out. `digest`
+    identifies the edits. A saved run holds long parts only once for each digest.
+    """
 
     path: str
-    recorded: str
-    actual: str
+    digest: str
+    parts: list[tuple[Literal["same", "removed", "added", "gap"], str]] = Field(
+        default_factory=list
+    )
 
 
 class Trial(Record):
@@ -262,13 +188,13 @@ class Trial(Record):
     @property
     def score(self) -> float | None:
         """The mean of its checks' scores, if any has one."""
-        return mean(check.score for check in self.checks)
+        return mean(check.score for check in self.verdicts)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def credit(self) -> float | None:
         """The share of their weights that its checks earned."""
-        return credit_of(self.checks)
+        return credit_of(self.verdicts)
 
     @property
     def has_result(self) -> bool:
@@ -300,22 +226,40 @@ class Trial(Record):
         return self.input_tokens + self.output_tokens
 
     @property
+    def verdicts(self) -> list[CheckResult]:
+        """Its checks, unless it is stale. A run of an earlier release has them even then."""
+        return [] if self.outcome == "stale" else self.checks
+
+    @property
+    def verdicts_by_turn(self) -> dict[int | None, list[Placed]]:
+        """What stands beside each reply, by its turn. What has no known turn is under None."""
+        return by_turn(self.verdicts, len(self.turns))
+
+    @property
     def reasons(self) -> list[str]:
         """Why it did not pass: its error if it has one, or else each failed check's reason."""
+        return [reason for reason, _ in self.reasons_with_checks]
+
+    @property
+    def reasons_with_checks(self) -> list[tuple[str, CheckResult | None]]:
+        """Its `reasons`, each with the check that gave it, if one did."""
         if self.error:
-            return list(filter(None, [self.error, self.traceback]))
+            return [(text, None) for text in (self.error, self.traceback) if text]
         if self.passed:
             return []
-        failed = []
+        failed: list[tuple[str, CheckResult | None]] = []
         for check in self.checks:
-            if _is_unmet_requirement(check):
+            if is_unmet_requirement(check):
                 verdict = "could not decide" if check.undecided else "failed"
-                failed.append(f"a required check {verdict}: {check.reason}")
+                failed.append((f"a required check {verdict}: {check.reason}", check))
             elif check.weight and not check.passed:
-                failed.append(check.reason)
+                failed.append((check.reason, check))
         if self.threshold is None or (self.credit or 0) >= self.threshold:
             return failed
-        return [f"credit {self.credit or 0:.2f} < threshold {self.threshold:g}", *failed]
+        return [
+            (f"credit {figure(self.credit or 0)} < threshold {self.threshold:g}", None),
+            *failed,
+        ]
 
 
 class CaseResult(Record):
