@@ -36,10 +36,10 @@ def link_to_attempt(served, test, *flags):
 
 def test_each_judgement_and_claim_stands_by_its_reply_and_takes_a_label(served, page, looks_right):
     messages = [
-        {"message": f"Say {HOSTILE}"},
-        {"message": "Track 77", "expect": {"faithful": True}},
-        {"message": "Say Go away"},
-        {"message": "Say Bye"},
+        {"text": f"Say {HOSTILE}"},
+        {"text": "Track 77", "expect": {"faithful": True}},
+        {"text": "Say Go away"},
+        {"text": "Say Bye"},
     ]
     each = {"judged_by": [{"rubric": "Is it polite?", "replies": "each"}]}
     test = {"messages": messages, "expect": each}

@@ -55,7 +55,7 @@ async function saveLabel(verdict, agree) {
     return;
   }
   showLabels({ ...labels, ...answer });
-  otherTabs.postMessage("changed");
+  otherTabs.postMessage(answer);
   status.textContent = `${agree === null ? "Removed from" : "Saved in"} ${served.dataset.labelsFile}`;
 }
 
@@ -105,8 +105,8 @@ function addLabelControls(within) {
 if (labels) {
   addLabelControls(document);
   document.addEventListener("built", (event) => addLabelControls(event.target));
-  // Another tab, another browser or an editor may have changed the file.
-  otherTabs.onmessage = refreshLabels;
+  otherTabs.onmessage = ({ data }) => showLabels({ ...labels, ...data });
+  // Another browser or an editor may have changed the file.
   addEventListener("focus", refreshLabels);
   addEventListener("pageshow", (event) => event.persisted && refreshLabels());
 }
