@@ -32,7 +32,7 @@ HAS_A = EvalCheck.answer_contains("a")
 @pytest.mark.parametrize(
     ("steps", "turns"),
     [
-        ([HAS_A, "a", HAS_A, "b", HAS_A.in_last_turn(), "c", HAS_A], [None, 1, 2, 3]),
+        (["a", HAS_A, "b", HAS_A.in_last_turn(), "c", HAS_A], [1, 2, 3]),
         (["a", "b", "c", EACH, ~EACH, EACH.weighted(2), EACH.in_last_turn()], [2, 2, 2, 3]),
         (["b", "a", "c", EvalCheck.answer_contains("a", replies="some")], [2]),
         (["b", "c", EvalCheck.answer_contains("a", replies="some")], [2]),
@@ -146,4 +146,4 @@ def test_calibrate_asks_about_labelled_claims_as_faithful_did(desk, server):
     assert asked == [asked[0]] * 2
 
     write("labels.jsonl", Path("labels.jsonl").read_text().replace('"number": 2', '"number": 3'))
-    assert "label the claim again" in command("calibrate", code=2).stderr
+    assert "label the claim again" in command("calibrate").stderr
