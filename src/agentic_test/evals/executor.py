@@ -34,8 +34,6 @@ class Workers:
         self._lock = threading.Lock()
         # Each item wakes one idle thread.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        # The threads in which agents with a timeout have finished. Starting one is costly.
-        self._spare: list[tuple[threading.Thread, _Inbox]] = []
 
     def submit(self, job: Callable[[], None], *, is_urgent: bool = False) -> None:
         """Run a job, which must not raise. Urgent jobs go before all others."""
@@ -49,26 +47,6 @@ class Workers:
             self._closed = True
             while self._idle:
                 self._wake_one()
-            while self._spare:
-                self._spare.pop()[1].put(None)
-
-    def spare_thread(self) -> tuple[threading.Thread, _Inbox]:
-        """A thread outside the pool, for the code that is running now alone."""
-        with self._lock:
-            spare = self._spare.pop() if self._spare else None
-        if spare is None:
-            with scope.using(()):
-                spare = _new_thread()
-        scope.assign(spare[0], scope.Job(scope.to_pass_on(), pooled=False))
-        return spare
-
-    def take_back(self, thread: threading.Thread, inbox: _Inbox) -> None:
-        """Keep a `spare_thread` that has no work left."""
-        with self._lock:
-            if self._closed:
-                inbox.put(None)
-            else:
-                self._spare.append((thread, inbox))
 
     @property
     def _busy(self) -> int:
@@ -249,9 +227,7 @@ class Executor:
         time_left: Callable[[], float] | None = None,
     ) -> None:
         self._loop, self._time_left = loop, time_left
-        self._thread: tuple[threading.Thread, _Inbox] | None = None
-        # The pool that has lent the thread, if one has.
-        self._lender: Workers | None = None
+        self._inbox: _Inbox | None = None
         self._lock = threading.Lock()
         self._running = 0
         self._when_idle: Callable[[], None] | None = None
@@ -286,17 +262,13 @@ class Executor:
     @property
     def has_thread(self) -> bool:
         """Whether sync code has run in a thread that is kept for more."""
-        return self._thread is not None
+        return self._inbox is not None
 
     def release_thread(self) -> None:
-        """Give up the thread. Later sync code gets another."""
-        if self._thread is None:
-            return
-        (thread, inbox), self._thread = self._thread, None
-        if self._lender and not self._running:
-            self._lender.take_back(thread, inbox)
-        else:
-            inbox.put(None)
+        """End the thread. Later sync code gets a new one."""
+        if self._inbox:
+            self._inbox.put(None)
+            self._inbox = None
 
     def close(self, then: Callable[[], None]) -> None:
         """Stop the thread. `then` runs once every call that timed out has really ended."""
@@ -308,9 +280,9 @@ class Executor:
         then()
 
     def _in_thread(self, work: Callable[[], Any]) -> RunningCall:
-        if self._thread is None:
-            self._lender = getattr(_own, "workers", None)
-            self._thread = self._lender.spare_thread() if self._lender else _new_thread()
+        if self._inbox is None:
+            self._inbox = _Inbox()
+            threading.Thread(target=_serve, args=(self._inbox,), daemon=True).start()
         running = self._begin()
 
         def job() -> None:
@@ -320,7 +292,7 @@ class Executor:
                 ending = None, error
             self._end(running, ending)
 
-        self._thread[1].put(job)
+        self._inbox.put(job)
         return running
 
     def _on_loop(self, awaitable: Awaitable[Any], then: Callable[[], None]) -> RunningCall:
@@ -360,13 +332,6 @@ class Executor:
         running.end(ending)
         if then:
             then()
-
-
-def _new_thread() -> tuple[threading.Thread, _Inbox]:
-    inbox = _Inbox()
-    thread = threading.Thread(target=_serve, args=(inbox,), daemon=True)
-    thread.start()
-    return thread, inbox
 
 
 def _serve(inbox: _Inbox) -> None:

@@ -30,14 +30,24 @@ class Run:
         self.on_stale: list[Callable[[Miss], None]] = []
         # Each is called with the `EvalReport` of a plan that has run.
         self.on_report: list[Callable[[Any], None]] = []
+        # Whether the run has used the package, and what is called at each use.
+        self.is_used = False
+        self.on_use: Callable[[], object] | None = None
         # The files whose new versions were held back and then not saved.
         self.not_saved: set[str] = set()
         # The recorders of `cassette_model` and `cassette_function`, which no block closes.
         self._unclosed: list[Any] = []
         self._parts: dict[type, Any] = {}
 
+    def note_use(self) -> None:
+        """Say that some code uses the package. The pytest plugin starts only then."""
+        self.is_used = True
+        if self.on_use:
+            self.on_use()
+
     def part(self, kind: type[T]) -> T:
         """The run's one object of a class from a higher layer. It is made on first use."""
+        self.note_use()
         if kind not in self._parts:
             self._parts.setdefault(kind, kind())
         part: T = self._parts[kind]

@@ -1,7 +1,6 @@
 """Run the attempts of many cases concurrently."""
 
 import contextvars
-import gc
 import queue
 import sys
 import threading
@@ -222,12 +221,6 @@ def ready_for(plan: Sequence[PlannedCase], options: RunOptions) -> Iterator[None
         # Keep intercepting for the asyncio tasks that agents start and leave running.
         earlier = _tasks(options)
         stack.callback(lambda: interception.hold_until_done(_tasks(options) - earlier))
-        # Each attempt under way holds some hundred objects, which would trigger a collection each,
-        # and every hundredth collection looks at all the results so far.
-        youngest, *older = gc.get_threshold()
-        stack.callback(gc.set_threshold, youngest, *older)
-        if youngest:
-            gc.set_threshold(max(youngest, 10_000, 200 * options.concurrency), *older)
         yield
 
 
@@ -271,5 +264,6 @@ def run_plan(
     report.stopped = report.stopped or options.ledger.refusal()
     report.objections += _unapplied_models(plan)
     report.duration_ms = (time.perf_counter() - began) * 1000
+    current_run().note_use()
     for notify in current_run().on_report:
         notify(report)
