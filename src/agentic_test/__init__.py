@@ -6,4 +6,13 @@ package in every run, and a test that only uses a cassette should not wait for p
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    value = _load(name)
+    # The plugin must start before `pytest.raises` is entered with one of our errors.
+    from agentic_test.project.run import current_run
+
+    current_run().note_use()
+    return value

@@ -1,7 +1,6 @@
 """Read, name and save files safely."""
 
 import hashlib
-import io
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from typing import BinaryIO
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9_][a-z0-9_-]{0,59}")
 _PAUSES_ON_WINDOWS = (0.01, 0.05, 0.2, 0.5, 1.0)
@@ -70,9 +70,8 @@ def _replace(path: str, data: bytes) -> None:
     draft = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}.tmp")
     try:
         with _created(draft) as file:
-            written = file.write(data)
-            while written < len(data):
-                written += file.write(memoryview(data)[written:])
+            file.write(data)
+            file.flush()
             with while_syncing.get()():
                 os.fsync(file.fileno())
         with suppress(FileNotFoundError):
@@ -84,13 +83,13 @@ def _replace(path: str, data: bytes) -> None:
         raise
 
 
-def _created(path: str) -> io.FileIO:
+def _created(path: str) -> BinaryIO:
     """A new file to write to, in a folder that is made if it is missing."""
     try:
-        return io.FileIO(path, "w")
+        return open(path, "wb")
     except (FileNotFoundError, NotADirectoryError):
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return io.FileIO(path, "w")
+        return open(path, "wb")
 
 
 def _move_into_place(draft: str, path: str) -> None:
@@ -151,17 +150,19 @@ def files_under(paths: Iterable[Path], suffixes: tuple[str, ...]) -> Iterator[Pa
     for path in paths:
         if not path.is_dir():
             yield path
-        for parent, folders, names in os.walk(path):
-            folders[:] = sorted(
-                name for name in folders if not _is_not_project_code(Path(parent, name))
-            )
+        for parent, names in project_folders(str(path)):
             yield from (Path(parent, n) for n in sorted(names) if n.lower().endswith(suffixes))
 
 
-def _is_not_project_code(folder: Path) -> bool:
-    return (
-        folder.name[0] == "." or folder.name == "node_modules" or (folder / "pyvenv.cfg").exists()
-    )
+def project_folders(top: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its files' names, without hidden folders and installed packages."""
+    # Every pytest run in CI does this, and os.path is several times quicker than pathlib.
+    for folder, subfolders, names in os.walk(top):
+        if folder != top and "pyvenv.cfg" in names:
+            subfolders.clear()
+            continue
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n != "node_modules")
+        yield folder, names
 
 
 def state_folder(root: Path) -> Path:

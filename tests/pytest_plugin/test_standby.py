@@ -9,7 +9,7 @@ MAY_IMPORT = {
     *("api", "api.whole_run", "errors", "files", "text", "tracebacks", "validation_messages"),
     *("project", "project.mode_names", "project.modes", "project.run", "project.run_stats"),
     *("project.settings", "pytest_plugin", "pytest_plugin.hooks", "pytest_plugin.mentions"),
-    "pytest_plugin.standby",
+    *("pytest_plugin.standby", "pytest_plugin.watching"),
 }
 CALLS = """
 import os
@@ -141,3 +141,45 @@ def test_a_fixture_may_ask_for_the_first_cassette(run, pytester, use):
             say("a")
     """).assert_outcomes(passed=1)
     assert (pytester.path / "cassettes/test_late/test_a.json").exists()
+
+
+@pytest.mark.slow
+def test_a_first_use_inside_pytest_raises_may_expect_a_miss(run):
+    run("""
+        import pytest
+
+        def test_a():
+            from agentic_test import CassetteError
+
+            with pytest.raises(CassetteError):
+                from agentic_test import cassette_function
+
+                cassette_function("missing.json", lambda: int, mode="replay")()
+    """).assert_outcomes(passed=1)
+
+
+@pytest.mark.slow
+def test_a_first_use_while_sys_modules_is_patched_leaves_later_cassettes_watched(run, pytester):
+    result = run("""
+        import sys
+        from unittest import mock
+
+        import httpx2
+        from calls import *
+
+        def test_a():
+            with mock.patch.dict(sys.modules, torch=mock.Mock()), block("a.json"):
+                say("a")
+
+        @pytest.fixture
+        def recorded():
+            with block("b.json"):
+                yield
+
+        def test_b(recorded):
+            say("b")
+            assert False
+    """)
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.no_fnmatch_line("*outside a cassette*")
+    assert json.loads((pytester.path / "b.json").read_text())["incomplete"]

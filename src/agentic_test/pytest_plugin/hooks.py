@@ -13,9 +13,11 @@ from agentic_test.api.whole_run import whole_run
 from agentic_test.errors import SettingsError
 from agentic_test.files import STATE_FOLDER
 from agentic_test.project.mode_names import MODE_NAMES
+from agentic_test.project.run import current_run
 from agentic_test.project.settings import Project, find_project
 from agentic_test.pytest_plugin.mentions import ANY_USE, tests_mention
-from agentic_test.pytest_plugin.standby import Fixtures, Standby, is_marked, is_recorder_imported
+from agentic_test.pytest_plugin.standby import Fixtures, Standby, is_marked
+from agentic_test.pytest_plugin.watching import is_recorder_imported
 
 if TYPE_CHECKING:
     from agentic_test.pytest_plugin.outside_calls import OutsideCalls
@@ -140,6 +142,8 @@ def _is_needed_at_once(config: pytest.Config) -> bool:
     """Whether the project is known to use us, or the tests run in other processes."""
     if _OUTSIDE_CALLS in config.stash or is_recorder_imported() or _takes_vcr_marker(config):
         return True
+    if current_run().is_used:
+        return True
     if config.getoption("dist", "no") != "no" or config.getoption("forked", False):
         return True
     roots = config.stash[_PROJECT].root, find_project(config.rootpath).root
@@ -176,7 +180,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_needed_at_once(config):
         standby.wake()
     else:
-        standby.wait()
+        standby.stand_by()
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -8,19 +8,16 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from agentic_test.files import project_folders
+
 MARKER = rb"@pytest\.mark\.cassette|pytestmark\b.*mark\.cassette"
 ANY_USE = rb"agentic_test|mark\.cassette|[(,]\s*cassette\s*[,:)]|[\"']cassette[\"']"
 
 
 def tests_mention(pattern: bytes, root: Path) -> bool:
     """Whether a test module or a conftest under this folder has a match for one of the patterns."""
-    # Every run in CI does this, and os.path is several times quicker than pathlib.
     top = str(root)
-    for folder, subfolders, names in os.walk(top):
-        if folder != top and "pyvenv.cfg" in names:
-            subfolders.clear()
-            continue
-        subfolders[:] = (name for name in subfolders if name[0] != "." and name != "node_modules")
+    for folder, names in project_folders(top):
         is_in_tests = "test" in folder[len(top) :]
         for name in names:
             is_test = (is_in_tests or "test" in name) and name.lower().endswith(".py")

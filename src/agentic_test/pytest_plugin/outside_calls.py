@@ -11,7 +11,7 @@ from agentic_test.project.settings import Project
 from agentic_test.pytest_plugin.cassette_use import opens_cassette
 from agentic_test.pytest_plugin.collection import has_cassette
 from agentic_test.pytest_plugin.mentions import MARKER, tests_mention
-from agentic_test.pytest_plugin.standby import is_recorder_imported
+from agentic_test.pytest_plugin.watching import is_recorder_imported
 from agentic_test.text import for_terminal
 
 if TYPE_CHECKING:

@@ -9,12 +9,13 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from functools import partial
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from agentic_test.project.run import current_run
+from agentic_test.pytest_plugin.watching import is_recorder_imported, watch_teardown
 
 if TYPE_CHECKING:
     from pluggy import HookImpl
@@ -25,11 +26,6 @@ Wrapper = Generator[None, Any, Any]
 _AUTOUSE = "_agentic_test_cassettes"
 
 
-def is_recorder_imported() -> bool:
-    """Whether some code has imported what opens a cassette."""
-    return "agentic_test.cassette.recorder" in sys.modules
-
-
 def is_marked(node: object) -> bool:
     """Whether it may be a test that has our marker or our fixture."""
     if not isinstance(node, pytest.Item):
@@ -37,7 +33,7 @@ def is_marked(node: object) -> bool:
     return "cassette" in node.keywords or "cassette" in getattr(node, "fixturenames", ())
 
 
-def _finish(wrappers: list[Wrapper], result: Any, error: BaseException | None) -> Any:
+def _end_wrappers(wrappers: list[Wrapper], result: Any, error: BaseException | None) -> Any:
     """Give the outcome of a hook to its wrappers, the innermost first, as pluggy does."""
     for wrapper in reversed(wrappers):
         try:
@@ -60,6 +56,8 @@ class Standby:
     def __init__(self, config: pytest.Config, register: Callable[[], dict[str, Any]]) -> None:
         self._config, self._register, self._run = config, register, current_run()
         self._plugins: dict[str, Any] = {}
+        # Our modules, as they were after a late start.
+        self._modules: dict[str, ModuleType] = {}
         self._lock, self._is_awake = threading.RLock(), False
         # The hook calls that have ended, with their arguments and results.
         self._past: list[tuple[str, dict[str, Any], Any]] = []
@@ -70,18 +68,9 @@ class Standby:
         # It is closed where that fixture would have been torn down.
         self._test_end: ExitStack | None = None
 
-    def wait(self) -> None:
-        """Wake once a cassette or an eval needs the run."""
-
-        def part(kind: type) -> Any:
-            self.wake()
-            return type(self._run).part(self._run, kind)
-
-        def on_report(_: object) -> None:
-            self.wake()  # It adds a listener, which gets this report too.
-
-        vars(self._run)["part"] = part
-        self._run.on_report.append(on_report)
+    def stand_by(self) -> None:
+        """Take the plugins' place, until the run first uses the package."""
+        self._run.on_use = self.wake
         self._config.pluginmanager.register(self, "agentic_test_standby")
 
     def wake(self) -> dict[str, Any]:
@@ -93,12 +82,22 @@ class Standby:
                 if self._config.pluginmanager.is_registered(self):
                     self._config.pluginmanager.unregister(self)
                     self._catch_up()
-                    del vars(self._run)["part"]
+                    modules = sys.modules.copy().items()
+                    self._modules = {n: m for n, m in modules if n.startswith("agentic_test.")}
+            self._keep_modules()
         return self._plugins
+
+    def _keep_modules(self) -> None:
+        """A start inside `patch.dict(sys.modules)` is followed by the loss of what it imported.
+
+        Later cassettes would then get second copies of the classes that the plugins hold.
+        """
+        for name, module in self._modules.items():
+            sys.modules.setdefault(name, module)
 
     def _catch_up(self) -> None:
         for hook, arguments, result in self._past:
-            _finish(self._begin(hook, arguments), result, None)
+            _end_wrappers(self._begin(hook, arguments), result, None)
         self._past.clear()
         if item := self._item:
             if self._running[-1][0] == "pytest_runtest_call":
@@ -133,11 +132,13 @@ class Standby:
         except BaseException as error:
             if not wrappers:
                 raise
-            return _finish(wrappers, None, error)
+            self._keep_modules()
+            return _end_wrappers(wrappers, None, error)
         finally:
             with self._lock:  # Another thread may be waking the plugins.
                 self._running.pop()
-        return _finish(wrappers, result, None) if wrappers else result
+                self._keep_modules()
+        return _end_wrappers(wrappers, result, None) if wrappers else result
 
     def _reserve_test_end(self, item: pytest.Item) -> None:
         if self._test_end is None:
@@ -217,23 +218,9 @@ class Standby:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Wrapper:
-        """The same for the test itself."""
+        """Wake for a test that its last fixture has marked."""
         is_needed = "cassette" in item.keywords
         return (yield from self._around("pytest_runtest_call", {"item": item}, is_needed=is_needed))
-
-
-def watch_teardown(request: Any, note_error: Callable[[BaseException], None]) -> None:
-    """Learn of an error in a fixture's teardown at once. pytest reports it too late for us."""
-    add_finalizer = request.addfinalizer
-
-    def run(finalizer: Callable[[], object]) -> None:
-        try:
-            finalizer()
-        except BaseException as error:
-            note_error(error)
-            raise
-
-    request.addfinalizer = lambda finalizer: add_finalizer(partial(run, finalizer))
 
 
 class Fixtures:

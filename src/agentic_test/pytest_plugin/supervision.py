@@ -34,8 +34,8 @@ from agentic_test.pytest_plugin.collection import (
     needed_by,
     own_path,
 )
-from agentic_test.pytest_plugin.standby import watch_teardown
 from agentic_test.pytest_plugin.verdicts import Verdicts
+from agentic_test.pytest_plugin.watching import watch_teardown
 from agentic_test.text import for_terminal
 
 TRANSACTION = pytest.StashKey[Transaction]()
