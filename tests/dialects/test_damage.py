@@ -258,7 +258,9 @@ def test_a_written_reply_keeps_the_kind_and_the_namespace_of_each_call():
 
 def test_why_not():
     reply = Reply("Done.")
-    assert "WebSocket" in damage.why_not("timeout", Route(SOCKET_DIALECTS[0], ""), {}, reply)
+    assert "WebSocket" in damage.why_not(
+        "timeout", Route(SOCKET_DIALECTS.named("openai-realtime"), ""), {}, reply
+    )
     assert "WebSocket" in damage.why_not("cut_off", RESPONSES, {"type": "response.create"}, reply)
     assert "write_answer" in damage.why_not("cut_off", Route(Dialect(), ""), {}, reply)
     impossible = [fault for fault in damage.FAULTS if damage.why_not(fault, CHAT, {}, reply)]

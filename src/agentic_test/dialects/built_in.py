@@ -44,9 +44,6 @@ class DialectList:
     def __iter__(self) -> Iterator[Dialect]:
         return map(self.named, self.names)
 
-    def __getitem__(self, position: int) -> Dialect:
-        return self.named(self.names[position])
-
     def __contains__(self, dialect: Dialect) -> bool:
         return self._loaded.get(dialect.name) is dialect
 

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 
-from agentic_test.dialects.providers import BUILT_IN_PROVIDERS, ProviderTable, known_providers
+from agentic_test.dialects.providers import BUILT_IN_PROVIDERS, known_providers
 from agentic_test.patching import EnvironmentPatch, Patch, Patcher
 
 _PREFIX = "agentic-test-placeholder-"
@@ -69,16 +69,11 @@ def is_placeholder(value: str) -> bool:
     return value.startswith(_PREFIX)
 
 
-@lru_cache(maxsize=16)
-def _defaults(table: ProviderTable, more: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
-    providers = (provider for provider in table.all if not provider.credential_modules)
-    names = [*(name for provider in providers for name in provider.key_variables), *more]
-    return tuple((name, _PREFIX + name) for name in names)
-
-
 @contextmanager
 def _in_place(patcher: Patcher, more: Iterable[str]) -> Iterator[None]:
-    variables = EnvironmentPatch(_defaults(known_providers(), tuple(more)))
+    providers = (provider for provider in known_providers().all if not provider.credential_modules)
+    names = [*(name for provider in providers for name in provider.key_variables), *more]
+    variables = EnvironmentPatch(tuple((name, _PREFIX + name) for name in names))
     with patcher.held(variables), _CREDENTIALS.held():
         yield
 

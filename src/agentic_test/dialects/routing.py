@@ -60,7 +60,6 @@ def add_dialect(dialect: Dialect) -> None:
     """Add a dialect, in place of any that has its name. `register_dialect` checks it first."""
     _from_plugins[dialect.name] = dialect
     _routes_by_url.cache_clear()
-    _route_in.cache_clear()
 
 
 def is_telemetry(request: Request) -> bool:
@@ -92,18 +91,13 @@ def _routes_by_url(method: str, path: str) -> tuple[Route, ...]:
     return *from_plugins, *islice(_matching(BUILT_IN_DIALECTS, path), 1)
 
 
-@lru_cache(maxsize=512)
-def _route_in(dialect: str, path: str) -> Route | None:
-    return next(_matching([DIALECTS[dialect]], path), None)
-
-
 def route_of_path(method: str, path: str, dialect: str | None = None) -> Route:
     """The route by the URL alone. Give the name of the dialect if a recording has stored it."""
     route = None
     if dialect is None:
         route = next(iter(_routes_by_url(method, path)), None)
     elif method in ("POST", SOCKET_METHOD):
-        route = _route_in(dialect, path)
+        route = next(_matching([DIALECTS[dialect]], path), None)
     return route or unread_route(method, path)
 
 

@@ -184,14 +184,12 @@ class FileTakes(Takes):
     ) -> None:
         self._eval_folders = eval_folders
         self._cassettes = project.root / project.settings.cassettes
-        self._parents: dict[str, Path] = {}
         self._names: dict[Path, Collection[str]] = {}
         super().__init__(project.root, self._cassettes / "setup", transaction)
 
     def of_case(self, case: CaseInFile) -> CaseTakes:
         """The takes of a case."""
-        if (parent := self._parents.get(case.file)) is None:
-            parent = self._parents[case.file] = self._cassettes / safe_name(case.file)
+        parent = self._cassettes / safe_name(case.file)
         self._names[parent] = case.names_in_file
         return CaseTakes(self, parent / safe_name(case.name))
 

@@ -44,7 +44,7 @@ def _only_replays(plan: Sequence[PlannedCase], mode: CassetteMode) -> bool:
         if planned.takes is None:
             return False
         return mode is CassetteMode.REPLAY or all(
-            planned.takes.take(number + 1).path.exists() for number in range(planned.result.repeats)
+            planned.takes.has_take(number + 1) for number in range(planned.result.repeats)
         )
 
     return mode in (CassetteMode.REPLAY, CassetteMode.AUTO) and all(map(has_takes, plan))

@@ -393,7 +393,6 @@ def _refuse_unclear(expect: dict[Any, Any]) -> None:
             )
 
 
-@cache
 def item_field(key: str) -> str | None:
     """The field for each item, if a list in a cell makes one built-in check of each."""
     kind = _BUILT_IN.get(key)
