@@ -1,5 +1,7 @@
 """A file that many tests name is parsed once, and each test still has it to itself."""
 
+import re
+
 import pytest
 from support.loopback import ask
 
@@ -22,7 +24,7 @@ def test_it_is_parsed_twice_however_many_tests_replay_it(suite, pytester):
     run("--cassette-mode=update").assert_outcomes(passed=5)
     result = run("--cassette-mode=replay", "-s")
     result.assert_outcomes(passed=5)
-    result.stdout.no_fnmatch_line("*parsed 3*")
+    assert re.findall(r"parsed (\d+)", result.stdout.str())[-1] == "2"
 
 
 @pytest.mark.parametrize("tick", [2, -1000], ids=["a new file", "a file that counts as old"])

@@ -5,10 +5,9 @@ import numpy
 import pytest
 
 from agentic_test import EvalReport
-from agentic_test.evals.results.paired import paired_pass_rate
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.statistics import mean_interval, sign_flip_p
-from agentic_test.reports.comparison import UNDECIDED, compare, paired_cases
+from agentic_test.reports.comparison import UNDECIDED, compare
 
 TRIALS = {
     outcome: Trial(attempt=1, outcome=outcome, source="live", thread_id="t")
@@ -26,14 +25,10 @@ def run(chances, dice, repeats=5):
 
 def share(verdicts, before, after):
     dice, found = random.Random(7), 0
-    for number in range(1000):
+    for _ in range(1000):
         ease = [dice.random() for _ in range(30)]
         runs = run(before(ease, dice), dice), run(after(ease, dice), dice)
-        test = paired_pass_rate(paired_cases(*runs))
-        # A whole comparison is slow, so it is made for the close calls and a sample of the rest.
-        if 0.01 < test.p_value < 0.15 or number % 20 == 0:
-            assert compare(*runs, "a").verdict == test.verdict
-        found += test.verdict in verdicts
+        found += compare(*runs, "a").verdict in verdicts
     return found / 1000
 
 

@@ -4,7 +4,6 @@ Run it as `fork_server.py LAUNCHER MODULE...`. It ends when its standard input i
 never uses agentic-test, so each child starts with the state that importing it leaves.
 """
 
-import atexit
 import gc
 import importlib
 import marshal
@@ -135,14 +134,6 @@ def run(first, *rest):
 
 
 def main(launcher, *modules):
-    code = None
-
-    @atexit.register  # It is the first handler, so it runs after all the others.
-    def leave_quickly():
-        if code is not None:
-            sys.stdout.flush()
-            os._exit(code)
-
     gc.disable()
     for module in modules:
         import_early(module)
@@ -151,12 +142,7 @@ def main(launcher, *modules):
     gc.enable()
     streams, (arguments, *setting) = serve(f"{launcher}.socket")
     take_over(streams, *setting)
-    try:
-        run(*arguments)
-        code = 0
-    except SystemExit as stop:
-        code = stop.code if isinstance(stop.code, int) else None
-        raise
+    run(*arguments)  # The child then ends as any process does, so its exit status is true.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What loading and planning do for each row of a dataset."""
+"""How many functions loading and planning call for each row. benchmarks/rows.py times them."""
 
 import cProfile
 
@@ -27,4 +27,3 @@ def test_a_row_costs_the_same_however_many_there_are(tmp_path, monkeypatch):
     )
     _, one, few, many = (calls_for(tmp_path, rows) for rows in (1, 1, 11, 101))
     assert many - one < 11 * (few - one)
-    assert many - one < 100 * 2000

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support.calls import body, new_python, post, say
+from support.calls import body, post, python, say
 from support.command import command, echo_project, report, short, write
 from support.loopback import as_json
 
@@ -221,7 +221,7 @@ def test_a_swallowed_miss_fails_a_process_without_pytest_and_an_expected_one_doe
     swallow, expect = "contextlib.suppress(Exception)", "self.assertRaises(CassetteMismatchError)"
     cases = ("a", swallow), ("b", swallow), ("b", expect)
     runs = [
-        new_python("-m", "unittest", TEXT=text, CATCH=catch, PYTEST_CURRENT_TEST="")
+        python("-m", "unittest", TEXT=text, CATCH=catch, PYTEST_CURRENT_TEST="")
         for text, catch in cases
     ]
     assert [done.returncode for done in runs] == [0, 1, 0]
