@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from agentic_test.dialects.json_access import objs, text
-from agentic_test.trace.plain import plain
+from agentic_test.trace.plain import copied, plain
 from agentic_test.trace.tool_calls import NO_RESULT, Placed, Run, ToolCall, ToolLog, is_scalar
 from agentic_test.wire.jsontext import parse
 from agentic_test.wire.tool_dispatch import NOTHING
@@ -189,8 +189,9 @@ class _Accounts:
         redact = self._log.redact or (lambda value: value)
         result, is_error = _result_of(run)
         if result is not NO_RESULT:
-            result = redact(result)
-        call = ToolCall(run.name, redact(run.given), result, run.call_id, True, run.answered_by)
+            result = copied(redact(result))
+        arguments = copied(redact(run.given))
+        call = ToolCall(run.name, arguments, result, run.call_id, True, run.answered_by)
         call.is_error, call.asked, call.step = is_error, False, self._step[run]
         return call
 

@@ -15,13 +15,25 @@ from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import NoPriceError
 from agentic_test.trace.cost import cost_inside_tools, cost_of_answer, cost_without_reply
 from agentic_test.trace.observed import ObservedCall, lasting_outage
+from agentic_test.trace.plain import copied
 from agentic_test.trace.tool_calls import Pairing, Placed, ToolCall, ToolLog, full_name
 from agentic_test.wire.tool_dispatch import HiddenCalls
 
 
+def _copy_of(message: Message) -> Message:
+    if not (message.asks or message.results):
+        return message
+    asks = tuple(replace(ask, arguments=copied(ask.arguments)) for ask in message.asks)
+    results = tuple(replace(result, value=copied(result.value)) for result in message.results)
+    return replace(message, asks=asks, results=results)
+
+
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """One answered generation. `usage` is None if the provider reported none."""
+    """One answered generation. `usage` is None if the provider reported none.
+
+    It hands out only copies, so editing them changes no cassette.
+    """
 
     model: str
     text: str
@@ -43,12 +55,17 @@ class ModelCall:
 
     @cached_property
     def _sent(self) -> list[Message]:
-        return self._observed.route.dialect.messages(self.request)
+        observed = self._observed
+        return list(map(_copy_of, observed.route.dialect.messages(observed.request.fields)))
+
+    @cached_property
+    def _said(self) -> Message:
+        return _copy_of(Message("assistant", self._reply.text, self._reply.asks))
 
     def _as_history(self) -> tuple[list[Message], "ModelCall | None"]:
         """What the server keeps of this call for the next one, and the call before this one."""
         kept = [message for message in self._sent if message.role != "system"]
-        return [*kept, Message("assistant", self._reply.text, self._reply.asks)], self._previous
+        return [*kept, self._said], self._previous
 
     @property
     def messages(self) -> list[Message]:
@@ -69,10 +86,10 @@ class ModelCall:
         """False if its text is unknown: an export lacks it, or it is speech with no transcript."""
         return not self._reply.content_missing
 
-    @property
+    @cached_property
     def request(self) -> Json:
         """The body of its request, in its dialect."""
-        return self._observed.request.fields
+        return copied(self._observed.request.fields)
 
     @property
     def requested_model(self) -> str:
@@ -87,7 +104,7 @@ class ModelCall:
     @property
     def tools(self) -> list[Json]:
         """The tools that the request offered, as it described them."""
-        return self._observed.route.dialect.tools(self.request)
+        return copied(self._observed.route.dialect.tools(self._observed.request.fields))
 
     @property
     def tool_schemas(self) -> dict[str, Json]:
@@ -104,7 +121,7 @@ class ModelCall:
     @property
     def documents(self) -> list[Any]:
         """The documents that the request gave the model, apart from the text of its messages."""
-        return self._observed.route.dialect.documents(self.request)
+        return copied(self._observed.route.dialect.documents(self._observed.request.fields))
 
 
 def _readings(
@@ -172,7 +189,7 @@ def _read_calls(observed_calls: list[ObservedCall]) -> _Read:
             continue
         asked, provider_ran = [], []
         for ask in reply.asks:
-            tool = ToolCall(ask.name, ask.arguments, id=ask.id, namespace=ask.namespace)
+            tool = ToolCall(ask.name, copied(ask.arguments), id=ask.id, namespace=ask.namespace)
             tool.step = len(calls) + 1
             if ask.by_provider:
                 provider_ran.append(replace(tool, ran=True, is_error=ask.is_error))

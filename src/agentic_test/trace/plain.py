@@ -1,9 +1,18 @@
-"""`plain`: any value as JSON."""
+"""Copies of values for a trace, which user code may edit."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, TypeVar
 
 from agentic_test.wire.json_values import copy_if_json
 from agentic_test.wire.jsontext import NOT_JSON
+
+T = TypeVar("T")
+
+
+def copied(value: T) -> T:
+    """A copy that shares no list or dict with a value, which may be on its way to a cassette."""
+    copy: T = copy_if_json(value)
+    return deepcopy(value) if copy is NOT_JSON else copy
 
 
 def plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.json_access import Json
-from agentic_test.trace.plain import plain
+from agentic_test.trace.plain import copied, plain
 from agentic_test.wire.calls import purpose
 from agentic_test.wire.tool_dispatch import (
     NOTHING,
@@ -154,7 +154,7 @@ class Pairing:
             # Failing an exact match, a repeated id means the latest call, and a name the first.
             fallback = -1 if by_id else 0
             call = waiting.pop(same[0] if same else fallback)
-            call.result, call.is_error = result.value, result.is_error
+            call.result, call.is_error = copied(result.value), result.is_error
             if not waiting:
                 del self._waiting[key]
 
