@@ -1,5 +1,6 @@
 """`Take`: the cassette of one attempt at one eval case."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -17,7 +18,6 @@ from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire.bodies import JsonBody
 
 _TIMEOUT = "timeout"
-# The kinds of fact in a take.
 
 
 class Take:
@@ -33,6 +33,7 @@ class Take:
         # After `end`: the outage that kept the take from being saved, if there was one.
         self.outage: str | None = None
         self._is_remote = is_remote
+        self._ending = threading.Lock()
         # This attempt's verdict on each check, by the check's key.
         self._verdicts: dict[str, dict[str, Any]] = {}
         # Whether each search for a text that redaction hides has found it.
@@ -195,6 +196,12 @@ class Take:
         """Note that we stopped the attempt through no fault of its own, so its answers are good."""
         self._recorder.saver.was_stopped = True
 
+    def abandon(self) -> None:
+        """Keep what was paid for, from any thread, since the process may exit before `end`."""
+        with self._ending:  # A take that is being saved is waited for.
+            if not self._recorder.closed:
+                self._recorder.abandon()
+
     def replays_a_timeout(self) -> bool:
         """Whether the agent has reached the point at which its time ran out in the recording."""
         left = [recording.purpose for recording in self._lookup.unused().values()]
@@ -220,7 +227,8 @@ class Take:
                 recorder.saver.has_verdict = passed and not recorder.saver.lost_calls()
             # A stale take must not lose what this trial did not ask for.
             is_stale = self.replaying and bool(self._lookup.unused())
-            recorder.finish(succeeded=keep and not is_stale, raise_error=False, passed=passed)
+            with self._ending:
+                recorder.finish(succeeded=keep and not is_stale, raise_error=False, passed=passed)
             if recorder.saver.can_save and (lost := recorder.saver.lost_calls()):
                 self.outage = lost[0].reason
             if keep and not (self.problem or crashed):

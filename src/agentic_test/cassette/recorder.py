@@ -65,7 +65,7 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         self.options, self.exclude, self.is_setup = options, options.exclude, source.is_setup
         self.lookup = lookup = Lookup(source, options, ways)
         self.path, self.redactor, self.wording = lookup.file.given, lookup.redactor, lookup.wording
-        self.closed = False
+        self.closed = self._is_reported = False
         self.tool_log = ToolLog(self._count_observed)
         redactor = self.redactor  # A snapshot of the trace must not keep the cassette in memory.
         self.tool_log.redact = lambda value: redactor().data(value)
@@ -384,6 +384,19 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         forked = [FORKED] if self.fork and self.fork.called else []
         return [*self.log.observed(), *self._traffic.unseen, *forked]
 
+    def abandon(self) -> None:
+        """Stage and count the answers so far, from any thread. `finish` may never be called."""
+        with self._lock:
+            self.saver.was_stopped = True
+            self.saver.stage_so_far()
+        self._report()
+
+    def _report(self) -> None:
+        if not self._is_reported:
+            self._is_reported = True
+            for listener in self.lookup.run.on_close:
+                listener(lambda: self.saver.stats(self.error))
+
     def finish(self, *, succeeded: bool, raise_error: bool = True, passed: bool = True) -> None:
         """Stop intercepting, save, and raise the first error. A second call does nothing.
 
@@ -402,8 +415,7 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         if self.lookup.lacks_file and self.lookup.needs_file and not has_failed:
             self.fail(self.wording.missing())
         if self.calls or self._errors or not self.is_setup:
-            for listener in self.lookup.run.on_close:
-                listener(lambda: self.saver.stats(self.error))
+            self._report()
         if raise_error and (error := self.error):
             raise error
         if self.mode is not CassetteMode.LIVE:

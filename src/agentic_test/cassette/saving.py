@@ -75,14 +75,14 @@ class Saver:
         self.earlier_take_kept = False
         # True if the run's verdict is known, so that a redacted answer cannot hide a failure.
         self.has_verdict = False
-        # True if the run's limit on its cost refused a call.
+        # True if Ctrl-C or the limit on the cost has stopped the run.
         self.was_stopped = False
         # Why the run must fail although its code succeeded.
         self.error = ""
-        # How many secrets were known before anything was redacted, if the run records.
+        # The version of the secrets before anything was redacted, if the run records.
         self._secrets_at_start = None
         if not lookup.replay_only:
-            self._secrets_at_start = len(lookup.redactor().secrets.spellings)
+            self._secrets_at_start = lookup.redactor().secrets.version
         self._note_use("cut short")  # That is how it has ended if the process is killed.
 
     @property
@@ -236,9 +236,17 @@ class Saver:
         elif ending == "failed" and any(call.is_staged for call, _ in self._new):
             lookup.stage.clear()  # An answer may be why it failed, so the next run asks again.
         elif ending != "failed" and self._new and not self.earlier_take_kept:
-            left = list(lookup.staged_index.unused().values())
-            reusable = self._safe_to_reuse(self._new)
-            lookup.stage.save(self.to_store(reusable, left), lookup.durations)
+            self._stage(self._new)
+
+    def stage_so_far(self) -> None:
+        """Stage the new answers of a run that is still under way, and may never be saved."""
+        if self.can_save and (new := [pair for pair in self._log.answered() if pair[0].is_new]):
+            self._stage(new)
+
+    def _stage(self, new: AnsweredCalls) -> None:
+        lookup = self._lookup
+        left = list(lookup.staged_index.unused().values())
+        lookup.stage.save(self.to_store(self._safe_to_reuse(new), left), lookup.durations)
 
     def _safe_to_reuse(self, calls: AnsweredCalls) -> AnsweredCalls:
         """Without a verdict, the next run must ask again for an answer that redaction changed."""
@@ -384,27 +392,24 @@ class Saver:
         from agentic_test.cassette.held_values import with_held_values
 
         matcher, now, timed = self._lookup.index.matcher, tick(), []
-        is_final = self._knew_every_secret(calls)
+        is_redacted_for_good = self._knew_every_secret(calls)
         for call, answer in calls:
             result = answer
-            if not (is_final and _has_real_body(call, answer)):
+            if not (is_redacted_for_good and _has_unchanged_body(call, answer)):
                 result = with_held_values(call, answer, self._log, self._lookup.redactor().secrets)
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
             timed.append(TimedCall(result, matcher.key(call.request), call.timing, started, ended))
         interactions = [*in_stable_order(timed), *kept]
-        if is_final and not kept:
+        if is_redacted_for_good and not kept:
             return interactions
         return self._without_credentials(interactions)
 
     def _knew_every_secret(self, calls: AnsweredCalls) -> bool:
         """Whether these are live HTTP calls, redacted with all the secrets that are known now."""
         lookup = self._lookup
-        if (
-            lookup.options.redact
-            or len(lookup.redactor().secrets.spellings) != self._secrets_at_start
-        ):
+        if lookup.options.redact or lookup.redactor().secrets.version != self._secrets_at_start:
             return False
         return all(
             isinstance(answer, HttpExchange) and not (call.replayed or call.earlier)
@@ -445,7 +450,7 @@ class Saver:
             )
 
 
-def _has_real_body(call: CallRecord, answer: Interaction) -> bool:
+def _has_unchanged_body(call: CallRecord, answer: Interaction) -> bool:
     """Whether redaction has left the body of a live HTTP answer as it was."""
     if not (isinstance(answer, HttpExchange) and isinstance(call.progress, ResponseCollector)):
         return False

@@ -68,14 +68,13 @@ class _MaskedIndex:
         self, request: AnyRequest, options: Options, recordings: dict[Key, Interaction]
     ) -> Key | None:
         """The key of the first recording that differs from a request only by masks or redaction."""
-        from agentic_test.cassette.matching.tolerant import _may_hold_redacted_file, fits
-        from agentic_test.redaction.credentials import REDACTED
+        from agentic_test.cassette.matching.tolerant import fits, may_be_redacted
 
         for key in islice(recordings, len(self._keys), None):
             if key not in self._masked:
                 self._masked[key] = Matcher(options).key(recordings[key].request)
             fields = self._masked[key].fields
-            if REDACTED in (text := str(fields)) or _may_hold_redacted_file(text):
+            if may_be_redacted(str(fields)):
                 self._redacted.append(len(self._keys))
             else:
                 self._by_fields.setdefault(fields, []).append(len(self._keys))

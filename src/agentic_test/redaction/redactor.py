@@ -16,7 +16,8 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.redaction import RedactFunction, credentials, key_forms, places
 from agentic_test.redaction.protocol_fields import MCP_MESSAGE, TOP_LEVEL, USER_DATA, Position
 from agentic_test.redaction.responses import redacted_body
-from agentic_test.redaction.values import MANY, Secrets, ValueRedactor
+from agentic_test.redaction.screening import MANY
+from agentic_test.redaction.values import Secrets, ValueRedactor
 from agentic_test.wire.bodies import EmptyBody, RequestBody
 from agentic_test.wire.messages import Response
 
@@ -66,6 +67,7 @@ class Redactor:
         # History repeats from call to call. Each distinct part is redacted once and then shared.
         self._parts: dict[tuple[str, Position], dict[bytes, Any]] = {}
         self._secret_bytes: list[bytes] = []
+        self._count_removed = 0
 
     @property
     def unstable(self) -> bool:
@@ -75,9 +77,9 @@ class Redactor:
     def _until_stable(self, redact: Callable[[], T]) -> T:
         """Redact until no new credential turns up. One part may reveal a secret in another."""
         while True:
-            known = len(self.secrets.spellings)
+            known = self.secrets.version
             result = redact()
-            if len(self.secrets.spellings) == known:
+            if self.secrets.version == known:
                 return result
 
     def text(self, text: str) -> str:
@@ -166,6 +168,11 @@ class Redactor:
         return body
 
     def _forget_parts_with_new_secrets(self) -> None:
+        if self._count_removed != len(self.secrets.removed):
+            self._count_removed = len(self.secrets.removed)
+            for parts in self._parts.values():  # An earlier answer may have kept that password.
+                for raw in [raw for raw in parts if b"pass" in raw.lower()]:
+                    del parts[raw]
         new = self.secrets.spellings[len(self._secret_bytes) :]
         if len(new) > MANY:
             self._parts.clear()

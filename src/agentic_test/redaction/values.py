@@ -18,11 +18,11 @@ from agentic_test.errors import CassetteError
 from agentic_test.redaction import RedactFunction, credentials, key_forms, places, screening
 from agentic_test.redaction.credentials import MIN_LENGTH, REDACTED, looks_random
 from agentic_test.redaction.protocol_fields import USER_DATA, Position, may_be_binary
+from agentic_test.redaction.screening import MANY
 from agentic_test.wire.encoded_files import DATA_URL, encoded_file, text_encodings
 from agentic_test.wire.jsontext import NOT_JSON, parse
 from agentic_test.wire.messages import Request
 
-MANY = screening.MANY
 # Items are screened in large groups, and those of a suspect group again in small ones.
 _LARGE_GROUP, _SMALL_GROUP = 512, 16
 # A text of this length is searched only once, unless redaction changes it.
@@ -38,14 +38,20 @@ class Secrets:
         self._by_start: dict[str, list[str]] = {}
         # Every spelling, in the order in which they were learned. The list only grows.
         self.spellings: list[str] = []
-        # What has been replaced so far. `cassette check` reports it.
+        # What has been replaced so far. `cassette check` reports it. No password field keeps it.
         self.removed: set[str] = set()
-        # The marks of large values that have nothing to remove. Each is redacted several times.
-        self.clean: set[Hashable] = set()
+        # Large values that have nothing to remove, each by its 64-bit hash and its length. Each is
+        # redacted several times, and keeping the values themselves would double their memory.
+        self.clean_marks: set[Hashable] = set()
         self.learn(credentials.in_environment())
 
+    @property
+    def version(self) -> int:
+        """It grows whenever redacting the same value again may remove more."""
+        return len(self.spellings) + len(self.removed)
+
     def mark_of(self, content: str | bytes) -> Hashable:
-        """What stands for some content in `clean`, for as long as nothing new is learned."""
+        """What stands for some content in `clean_marks`, until a new spelling is learned."""
         return hash(content), len(content), len(self.spellings), known_providers()
 
     def learn(self, values: Iterable[str]) -> None:
@@ -149,8 +155,8 @@ _SCALAR = re.compile(
 class ValueRedactor:
     """Redacts texts and JSON values, and learns credentials as it goes.
 
-    Code goes on to use a replayed answer, so an answer loses only the passwords that look real.
-    Set `answers` for those. Elsewhere every password is removed, however short.
+    Code goes on to use a replayed answer, so an answer loses only the passwords that look real or
+    have been removed elsewhere. Set `answers` for those. Other values lose every password.
     """
 
     def __init__(self, redact: RedactFunction | None, secrets: Secrets, *, answers: bool) -> None:
@@ -203,10 +209,10 @@ class ValueRedactor:
             mark = secrets.mark_of(marshal.dumps(data, 2))
         except ValueError:  # It has a subclass, or contains itself.
             return False
-        if mark not in secrets.clean:
+        if mark not in secrets.clean_marks:
             if screening.data_may_hold_secret(data, secrets.spellings):
                 return False
-            secrets.clean.add(mark)
+            secrets.clean_marks.add(mark)
         return True
 
     def _object(self, holder: Json, position: Position) -> Json:
@@ -275,13 +281,17 @@ class ValueRedactor:
                 return REDACTED
             if kind == "password" and _is_passphrase(value):
                 self.secrets.learn([value])
-            if kind == "password" and value and (not self._answers or _is_passphrase(value)):
+            if kind == "password" and value and (self._loses(value) or _is_passphrase(value)):
                 return self.secrets.remove(value)
         if not position.is_protocol(holder, key, value):
             return self.text(value)
         if may_be_binary(key) and not self._answers:
             return self._file(value)
         return self.secrets.scrub(value)
+
+    def _loses(self, password: str) -> bool:
+        """Whether a password is removed whatever it looks like."""
+        return not self._answers or password in self.secrets.removed
 
     def _file(self, text: str) -> str:
         """A file in Base64, with its content redacted. Its letters may spell a key by chance."""
@@ -319,12 +329,13 @@ class ValueRedactor:
         """A text without credentials and without what `redact=` removes."""
         if len(text) < _LONG or self._redact:
             return self._text(text)
-        mark, clean = self.secrets.mark_of(text), self.secrets.clean
+        mark, clean = self.secrets.mark_of(text), self.secrets.clean_marks
+        in_answers = mark, self.secrets.version
         # An answer loses nothing that another text would keep.
-        if (mark, False) in clean or (mark, self._answers) in clean:
+        if mark in clean or (self._answers and in_answers in clean):
             return text
         if (redacted := self._text(text)) == text:
-            clean.add((mark, self._answers))
+            clean.add(in_answers if self._answers else mark)
         return redacted
 
     def _text(self, text: str) -> str:
@@ -337,8 +348,8 @@ class ValueRedactor:
             if "\\" in text and _ESCAPED_PASSWORD.search(text):
                 self._learn_from_json(text)
             text = self._without_placed_secrets(self.secrets.scrub(text))
-            if not self._answers:
-                for start, end in reversed(list(credentials.passwords_in(text))):
+            for start, end in reversed(list(credentials.passwords_in(text))):
+                if self._loses(text[start:end]):
                     text = text[:start] + self.secrets.remove(text[start:end]) + text[end:]
         if not text or not (self._redact or "\\" in text):
             return text

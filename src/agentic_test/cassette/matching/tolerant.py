@@ -60,13 +60,14 @@ def _text_fits(stored: str, actual: str, separators: re.Pattern[str] = _BETWEEN_
     return len(ours) == len(theirs) and all(map(_token_fits, ours, theirs))
 
 
-def _may_hold_redacted_file(stored: str) -> bool:
-    return any(map(stored.__contains__, _REDACTED_IN_BASE64))
+def may_be_redacted(stored: str) -> bool:
+    """Whether a stored text may hold the placeholder, as it is or inside a file in Base64."""
+    return REDACTED in stored or any(map(stored.__contains__, _REDACTED_IN_BASE64))
 
 
 def _file_fits(stored: str, actual: str) -> bool:
     """Whether two texts are files in Base64, whose contents differ only by redaction."""
-    if not _may_hold_redacted_file(stored):
+    if not may_be_redacted(stored):
         return False
     ours, theirs = encoded_file(stored), encoded_file(actual)
     if not (ours and theirs and ours.prefix == theirs.prefix):
@@ -96,8 +97,7 @@ def _field_fits(stored: str | tuple[str, ...], actual: str | tuple[str, ...]) ->
         return False
     if stored == actual:
         return True
-    is_redacted = REDACTED in stored or _may_hold_redacted_file(stored)
-    return is_redacted and _value_fits(json.loads(stored), json.loads(actual))
+    return may_be_redacted(stored) and _value_fits(json.loads(stored), json.loads(actual))
 
 
 def _query_fits(stored: str, actual: str, *, any_parameters: bool) -> bool:
@@ -171,7 +171,7 @@ class TolerantSearch:
         self.hidden_values: set[str] = set()
 
     def _current_form(self, number: int) -> tuple[AnyRequest, set[Key]]:
-        known, matcher = len(self._redactor.secrets.spellings), self._index.matcher
+        known, matcher = self._redactor.secrets.version, self._index.matcher
         entry = self._current.get(number)
         if entry is None or entry[0] < known:
             stored = self._index.recordings[number].request
@@ -205,9 +205,9 @@ class TolerantSearch:
             # A run that may record asks again instead, and so stores the parameters.
             any_parameters = self._replay_only and is_allowed(recording, "any_parameters")
             stored, keys = self._current_form(number)
-            if key is None or known < len(self._redactor.secrets.spellings):
+            if key is None or known < self._redactor.secrets.version:
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
-                known = len(self._redactor.secrets.spellings)
+                known = self._redactor.secrets.version
             wanted = key
             if isinstance(stored, Invocation) and isinstance(request, Invocation):
                 older = as_recorded_in(stored, request)
