@@ -7,6 +7,7 @@ placeholder keys and the code of mocked functions.
 import functools
 import importlib
 import inspect
+import operator
 import os
 import sys
 import threading
@@ -95,6 +96,12 @@ class AttributePatch:
         """Two of our patches may overlap in any order, and must not wrap each other again."""
         # Compare by identity: a proxy, such as wrapt's, is equal to the function inside it.
         return any(layer is ours for layer in _our_layers(current) for ours, _ in self._replaced)
+
+    def place(self) -> tuple[Mapping[str, Any], str, object] | None:
+        """The namespace, the name and the value that show the patch to be in place, if any do."""
+        namespace = getattr(self._owner, "__dict__", {})
+        value = namespace.get(self._name)
+        return (namespace, self._name, value) if self._is_beneath(value) else None
 
     def apply(self) -> None:
         """Wrap the current value, unless it is our replacement."""
@@ -201,6 +208,28 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
 PatchFactory = Callable[[ModuleType], Sequence[Patch]]
 
 
+class _Snapshot:
+    """Some applied patches and watched modules, in a form that is quick to compare with now."""
+
+    def __init__(self, patches: Sequence[Patch], modules: Mapping[str, object]) -> None:
+        self._modules = modules
+        self._places: list[tuple[Mapping[str, Any], str, object]] = []
+        # The patches of which it can say nothing.
+        self.others: list[Patch] = []
+        for patch in patches:
+            if isinstance(patch, AttributePatch) and (place := patch.place()):
+                self._places.append(place)
+            else:
+                self.others.append(patch)
+
+    def is_current(self) -> bool:
+        """Whether each patch is still in place, and no watched module has come or gone."""
+        for namespace, name, value in self._places:
+            if name not in namespace or namespace[name] is not value:
+                return False
+        return all(map(operator.is_, map(sys.modules.get, self._modules), self._modules.values()))
+
+
 class Patcher:
     """Keeps a group of patches in place from the first `held` block until the last one ends.
 
@@ -223,6 +252,8 @@ class Patcher:
         # Equal patches are applied once, so each maps to the instance that was applied.
         self._applied: dict[Patch, Patch] = {}
         self._users = 0
+        # An eval run enters a block for each attempt, and mostly nothing has changed in between.
+        self._snapshot: _Snapshot | None = None
         self._lock = threading.RLock()
 
     @property
@@ -238,15 +269,28 @@ class Patcher:
             if self._hook:
                 self._hook.install()
         try:
-            self._add_imported_modules()
-            # Apply on every entry: another library may have removed our patch along with its own.
-            self._apply((*self._patches, *more))
+            # Check on every entry: another library may have removed our patch along with its own.
+            if (snapshot := self._snapshot) and snapshot.is_current():
+                self._apply((*snapshot.others, *more))
+            else:
+                self._apply_all(more)
             yield
         finally:
             with self._lock:
                 self._users -= 1
+                if not self._users:
+                    self._snapshot = None
                 while self._applied and not self._users:
                     self._applied.popitem()[1].remove()
+
+    def _apply_all(self, more: Sequence[Patch]) -> None:
+        # This is read first, so that a module which appears meanwhile outdates the snapshot.
+        modules = {name: sys.modules.get(name) for name in self._factories}
+        self._add_imported_modules()
+        with self._lock:
+            self._apply((*self._patches, *more))
+            if self._users > 1:
+                self._snapshot = _Snapshot([self._applied[p] for p in self._patches], modules)
 
     def _apply(self, patches: Sequence[Patch]) -> None:
         with self._lock:
@@ -279,6 +323,7 @@ class Patcher:
             if id(module) not in self._modules:
                 self._modules[id(module)] = module
                 self._patches += patches
+                self._snapshot = None
                 self._apply(patches)
 
 
