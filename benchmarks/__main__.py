@@ -1,4 +1,7 @@
-"""Run every benchmark, or those named: python benchmarks [NAME...]"""
+"""Run every benchmark, or those named: python benchmarks [NAME[:FUNCTION]...]
+
+A function is one part of a benchmark, such as `replay:three_steps` or `scale:sharing`.
+"""
 
 import importlib
 import os
@@ -30,5 +33,6 @@ if not (ROOT / ".peers").is_dir():
 sys.path += [str(ROOT / "tests"), str(ROOT / ".peers" / "cassetter")]
 os.environ |= importlib.import_module("support.environment").OFFLINE
 for name in sys.argv[1:] or NAMES:
+    module, _, function = name.partition(":")
     with tempfile.TemporaryDirectory() as folder:
-        importlib.import_module(name).main(Path(folder))
+        getattr(importlib.import_module(module), function or "main")(Path(folder))

@@ -72,6 +72,6 @@ def main(folder):
             process(name, "record", server.url)()
         (folder / "answer.json").write_bytes(in_dialect(server.requests[0], "It has shipped.").body)
     replays = {name: process(name, "replay", server.url) for name in OPENINGS}
-    floor, times = reported_ratios(replays, 56)
+    floor, times = reported_ratios(replays, 40)
     row = [f"{floor * 1000:.0f} ms", *(f"{ratio:.2f}" for ratio in times.values())]
     table("Cold start, in times the floor", ["floor", *times], [row])

@@ -152,16 +152,21 @@ def contenders(load, client, folder):
     return {"floor": unrecorded, **runs}
 
 
+def compare(folder, title, client, names, seconds=24):
+    rows = []
+    for name in names:
+        rivals = contenders(LOADS[name], client, folder / f"{title} {name}")
+        gc.freeze()  # Or a walk over the SDKs' own objects would land on whoever was running.
+        floor, times = ratios(rivals, seconds)
+        gc.unfreeze()
+        rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t:.2f}" for t in times.values())])
+    table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)
+
+
+def three_steps(folder):
+    compare(folder, "the openai SDK", through_sdk, ["3-step test"], seconds=8)
+
+
 def main(folder):
-    for title, client in (
-        ("the openai SDK", through_sdk),
-        ("a bare httpx2 client", through_httpx2),
-    ):
-        rows = []
-        for name, load in LOADS.items():
-            rivals = contenders(load, client, folder / f"{title} {name}")
-            gc.freeze()  # Or a walk over the SDKs' own objects would land on whoever was running.
-            floor, times = ratios(rivals)
-            gc.unfreeze()
-            rows.append([name, f"{floor * 1000:.1f} ms", *(f"{t:.2f}" for t in times.values())])
-        table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)
+    compare(folder, "the openai SDK", through_sdk, LOADS)
+    compare(folder, "a bare httpx2 client", through_httpx2, LOADS)

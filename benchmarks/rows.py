@@ -140,18 +140,23 @@ def replay(folder, rows, rounds):
     """The median CPU and memory of replaying a new project."""
     url = project(folder, rows)
     runs = [process(folder, url, *RUN, "replay") for _ in range(rounds)]
-    return url, *map(statistics.median, zip(*runs, strict=True))
+    return map(statistics.median, zip(*runs, strict=True))
 
 
 def main(folder):
-    _, start_cpu, start_memory = replay(folder / "one", 1, rounds=3)
-    _, small_cpu, small_memory = replay(folder / "small", ROWS // 10, rounds=3)
-    url, cpu, memory = replay(folder / "large", ROWS, rounds=1)
-    floor, _ = process(folder / "large", url, "-c", FLOOR)
+    start_cpu, start_memory = replay(folder / "one", 1, rounds=3)
+    small_cpu, small_memory = replay(folder / "small", ROWS // 10, rounds=3)
+    url = project(large := folder / "large", ROWS)
+    pairs = [
+        (*process(large, url, *RUN, "replay"), process(large, url, "-c", FLOOR)[0])
+        for _ in range(3)
+    ]
+    cpu, memory, floor = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(ours / theirs for ours, _, theirs in pairs)
     table(
         f"Replaying {ROWS:,} rows through the openai SDK: the CPU of the whole process",
         ["answered from memory", "agentic-test run", "times the floor"],
-        [[f"{floor:.1f} s", f"{cpu:.1f} s", f"{cpu / floor:.2f}"]],
+        [[f"{floor:.1f} s", f"{cpu:.1f} s", f"{ratio:.2f}"]],
     )
     more_cpu = (cpu - start_cpu) / (small_cpu - start_cpu)
     more_memory = (memory - start_memory) / (small_memory - start_memory)

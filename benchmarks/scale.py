@@ -1,7 +1,6 @@
 """How cost grows with size, and what a miss and a live stream cost."""
 
 import contextlib
-import gc
 import io
 import itertools
 import json
@@ -10,7 +9,6 @@ import shutil
 import statistics
 import sys
 import time
-import tracemalloc
 from functools import partial
 from unittest import mock
 
@@ -18,7 +16,7 @@ import httpx2
 import pytest
 from replay import conversation, model, prose, stream, through_httpx2
 from support.loopback import Loopback, as_json
-from timing import ratios, table
+from timing import cpu_of, peak_of, ratios, table
 
 from agentic_test import CassetteMismatchError, use_cassette
 from agentic_test.cli import main as command
@@ -149,50 +147,61 @@ def sharing_tests(folder, server, how, mode, count):
     if mode == "record":
         return lambda: run(folder / str(next(runs)), mode)
     run(folder, "record", tests=1, calls=count)
-    time.sleep(2)  # A committed cassette is not brand new. One that is gets read for each test.
-    return lambda: run(folder, mode)
+
+    def replay():
+        (folder / "one.json").touch()  # Each size meets a file that has just been recorded.
+        return run(folder, mode)
+
+    assert (folder / "one.json").exists()
+    return replay
 
 
-def sharing(folder):
+def growth_table(rows):
+    header = ["size", "it takes", "times the time", "times the memory"]
+    table("Ten times the size", header, rows)
+
+
+def row(name, small, large):
+    """`small` and `large` return their times. A slow one is run once, and any other three times."""
+    small()
+    base, times = statistics.median(small() for _ in range(3)), [large()]
+    if times[0] < 3:
+        times += large(), large()
+    memory = peak_of(large) / peak_of(small)
+    return [
+        name,
+        f"{base * 1000:.0f} ms",
+        f"{statistics.median(times) / base:.1f}",
+        f"{memory:.1f}",
+    ]
+
+
+def sharing(folder, count=50):
+    rows = []
     with Loopback(chat_or_embedding) as server:
         for number, (how, mode) in enumerate(itertools.product(SHARING, ("replay", "record"))):
-            # Each of those tests writes the whole file anew, so more of them would take minutes.
-            count = 15 if (how, mode) == ("name one cassette", "record") else 50
             small, large = (
                 sharing_tests(folder / f"t{number}-{n}", server, how, mode, n)
                 for n in (count, 10 * count)
             )
-            base = statistics.median(small() for _ in range(3))
-            yield row(f"{count} tests that {how}, {mode}", base, large() / base, small, large)
-
-
-def row(name, base, times, small, large):
-    return [name, f"{base * 1000:.0f} ms", f"{times:.1f}", f"{peak(large) / peak(small):.1f}"]
-
-
-def peak(work):
-    gc.collect()
-    tracemalloc.start()
-    work()
-    size = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return size
+            rows.append(row(f"{count} tests that {how}, {mode}", small, large))
+    growth_table(rows)
 
 
 def growth(folder):
     makers = {
-        "100 calls": lambda n: replayer(
-            folder / f"c{n}.json", lambda chat: separate(100 * n, chat)
+        "300 calls": lambda n: replayer(
+            folder / f"c{n}.json", lambda chat: separate(300 * n, chat)
         ),
         "2,000 events": lambda n: replayer(
             folder / f"e{n}.json", lambda chat: stream(2000 * n, chat)
         ),
-        "20 cases of 5 takes": lambda n: suite(folder / f"s{n}", 20 * n),
+        "107 cases of 5 takes": lambda n: suite(folder / f"s{n}", 107 * n),
     }
-    for name, make in makers.items():
-        small, large = make(1), make(10)
-        base, times = ratios({"small": small, "large": large}, seconds=2)
-        yield row(name, base, times["large"], small, large)
+    growth_table(
+        row(name, partial(cpu_of, make(1)), partial(cpu_of, make(10)))
+        for name, make in makers.items()
+    )
 
 
 def misses(folder):
@@ -245,8 +254,5 @@ def main(folder):
         ["cassette", "opening", "the miss"],
         list(misses(folder)),
     )
-    table(
-        "Ten times the size",
-        ["size", "it takes", "times the time", "times the memory"],
-        [*growth(folder), *sharing(folder)],
-    )
+    growth(folder)
+    sharing(folder)

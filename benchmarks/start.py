@@ -11,6 +11,8 @@ from timing import ratios, table
 def main(folder):
     (one := folder / "one").mkdir()
     (one / "test_nothing.py").write_text("def test_nothing(): pass")
+    (used := folder / "used" / ".agentic-test").mkdir(parents=True)
+    (used.parent / "test_nothing.py").write_text("def test_nothing(): pass")
     (many := folder / "many").mkdir()
     for module in range(50):
         tests = (f"def test_{number}(): pass\n" for number in range(20))
@@ -35,6 +37,8 @@ def main(folder):
     pairs = {
         "pytest with the plugin unused, against an empty one": with_and_without(one),
         "the same with 1,000 empty tests in 50 files": with_and_without(many),
+        # The plugin then starts at once, as it does under xdist.
+        "one empty test in a project that has used us": with_and_without(used.parent),
         "`agentic-test --help`, against `pytest --version`": (
             started(one, "agentic-test", "--help"),
             started(one, "pytest", "--version"),
@@ -43,6 +47,6 @@ def main(folder):
     rows = []
     for name, (ours, theirs) in pairs.items():
         ours()  # It leaves the bytecode.
-        base, times = ratios({"theirs": theirs, "ours": ours}, seconds=24)
+        base, times = ratios({"theirs": theirs, "ours": ours}, seconds=10)
         rows.append([name, f"{base * 1000:.0f} ms", f"{times['ours']:.2f}"])
     table("Starting", ["command", "the other", "ours, in times the other"], rows)

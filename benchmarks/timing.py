@@ -4,6 +4,7 @@ import gc
 import random
 import statistics
 import time
+import tracemalloc
 from functools import partial
 
 
@@ -40,6 +41,24 @@ def reported_ratios(contenders, seconds):
         for name in contenders
         if name != base
     }
+
+
+def cpu_of(work, clock=time.process_time):
+    """The CPU seconds of all threads, or those on another clock."""
+    gc.collect()
+    start = clock()
+    work()
+    return clock() - start
+
+
+def peak_of(work):
+    """The most that Python holds during the work, beyond what it held before."""
+    gc.collect()
+    tracemalloc.start()
+    work()
+    size = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return size
 
 
 def table(title, header, rows):

@@ -6,7 +6,6 @@ import json
 import statistics
 import sys
 import time
-import tracemalloc
 from functools import partial
 
 import httpx2
@@ -15,7 +14,7 @@ from mcp import ClientSession, StdioServerParameters, stdio_client
 from replay import model, prose
 from support import mcp_server
 from support.loopback import Loopback, ask
-from timing import ratios, table
+from timing import cpu_of, peak_of, ratios, table
 
 from agentic_test import use_cassette
 
@@ -71,25 +70,12 @@ def replayer(path, work, calls, **options):
     return replay
 
 
-def cpu_of(work):
-    gc.collect()
-    start = time.thread_time()
-    work()
-    return time.thread_time() - start
+# The model's server runs in another thread.
+own_cpu = partial(cpu_of, clock=time.thread_time)
 
 
 def cpu_ratio(work, base, rounds=3):
-    return statistics.median(cpu_of(work) / cpu_of(base) for _ in range(rounds))
-
-
-def memory_of(work):
-    """The most that Python holds during the work, beyond what it held before."""
-    gc.collect()
-    tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    return statistics.median(own_cpu(work) / own_cpu(base) for _ in range(rounds))
 
 
 def query(name):
@@ -109,6 +95,11 @@ def row(number):
     }
 
 
+def row_with_key(number):
+    """A column with such a name may hold a secret, so each of its values is looked at."""
+    return row(number) | {"key": f"ORD-{number}"}
+
+
 def line(number):
     return f'{number}: the order was shipped to the customer on Monday, and came "late".\n'
 
@@ -121,18 +112,22 @@ def huge_results(folder, size=HUGE):
             query(name)
 
     rows = []
-    for name, item, whole in (("Rows of a database", row, list), ("One text", line, "".join)):
+    for name, item, whole in (
+        ("Rows of a database", row, list),
+        ("Rows with a column `key`", row_with_key, list),
+        ("One text", line, "".join),
+    ):
         RESULTS[name] = whole([item(0)])
         use(name, "record")  # It imports what recording needs.
         RESULTS[name] = whole(map(item, range(size // len(json.dumps(item(50_000))))))
         dump = partial(json.dumps, RESULTS[name])
         for mode in ("record", "replay"):
             work = partial(use, name, mode)
-            cpu, memory = cpu_ratio(work, dump), memory_of(work) / len(dump())
+            cpu, memory = cpu_ratio(work, dump), peak_of(work) / len(dump())
             rows.append([name, mode, f"{cpu:.1f}", f"{memory:.1f}"])
         RESULTS.clear()
     table(
-        f"A tool's result of {size // 10**6} MB.",
+        f"A tool's result of {size // 10**6} MB, which no later request quotes.",
         ["result", "mode", "CPU, in times that of `json.dumps`", "memory, in times its size"],
         rows,
     )
@@ -166,9 +161,9 @@ def many_calls(folder, client, calls=CALLS):
         "Reading `trace.tool_calls`": reading,
     }.items():
         cpu = statistics.median(
-            cpu_of(prepare(10 * calls)) / cpu_of(prepare(calls)) for _ in range(3)
+            own_cpu(prepare(10 * calls)) / own_cpu(prepare(calls)) for _ in range(3)
         )
-        memory = memory_of(prepare(10 * calls)) / memory_of(prepare(calls))
+        memory = peak_of(prepare(10 * calls)) / peak_of(prepare(calls))
         rows.append([name, f"{cpu:.1f}", f"{memory:.1f}"])
     table(f"{10 * calls} tool calls, in times what {calls} take.", ["", "CPU", "memory"], rows)
 
@@ -181,6 +176,10 @@ def asking_model(request):
 def main(folder):
     replayed_calls(folder)
     huge_results(folder)
+    growth(folder)
+
+
+def growth(folder):
     with Loopback(asking_model) as server, httpx2.Client(base_url=server.url) as client:
         many_calls(folder, client)
 

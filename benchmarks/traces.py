@@ -5,10 +5,9 @@ import re
 import resource
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-from timing import table
+from timing import cpu_of, table
 
 SAMPLE = Path(__file__).parents[1] / "tests/trace/exports/openai-openinference+openllmetry.json"
 # What differs between conversations: ids, times, arguments, results and every text.
@@ -38,12 +37,6 @@ def write_export(path, megabytes):
             file.write(template.format(number=number, times=[t + number * 10**5 for t in times]))
 
 
-def seconds(work):
-    began = time.process_time()
-    work()
-    return time.process_time() - began
-
-
 def peak_bytes():
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -60,9 +53,9 @@ def measure(path):
             return sum(len(json.loads(line)) for line in lines)
 
     assert load_traces(SAMPLE)[0].tool_calls  # This does the imports.
-    before, parsing = peak_bytes(), seconds(parse)
-    took = seconds(lambda: [trace.tool_calls for trace in load_traces(path)])
-    return (parsing + seconds(parse)) / 2, took, peak_bytes() - before
+    before, parsing = peak_bytes(), cpu_of(parse)
+    took = cpu_of(lambda: [trace.tool_calls for trace in load_traces(path)])
+    return (parsing + cpu_of(parse)) / 2, took, peak_bytes() - before
 
 
 def main(folder, sizes=(20, 200)):

@@ -1,13 +1,10 @@
 """What the runner itself costs, with an agent that does nothing."""
 
-import gc
 import statistics
-import time
-import tracemalloc
 
 from pydantic_evals import Case, Dataset
 from pydantic_evals.evaluators import Contains
-from timing import table
+from timing import cpu_of, peak_of, table
 
 from agentic_test import EvalCase, EvalCheck, EvalSuite
 
@@ -35,36 +32,22 @@ def theirs(size, agent):
     return lambda: dataset.evaluate_sync(agent, progress=False)
 
 
-def cpu(work):
-    """The CPU seconds of all threads."""
-    gc.collect()
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
 def compared(work, base, rounds):
     """The median CPU time of `work`, and its median ratio to that of `base` in the same round."""
     base()
-    pairs = [(cpu(work), cpu(base)) for _ in range(rounds)]
+    pairs = [(cpu_of(work), cpu_of(base)) for _ in range(rounds)]
     return statistics.median(a for a, _ in pairs), statistics.median(a / b for a, b in pairs)
-
-
-def peak(work):
-    gc.collect()
-    tracemalloc.start()
-    work()
-    size = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return size
 
 
 def main(_):
     rows = []
     for kind, agent in (("async", echo_async), ("sync", echo)):
-        seconds, ratio = compared(ours(SIZE, agent), theirs(SIZE, agent), rounds=7)
+        seconds, ratio = compared(ours(SIZE, agent), theirs(SIZE, agent), rounds=5)
         rows.append([kind, f"{seconds / SIZE * 1000:.2f} ms", f"{ratio:.2f}"])
     table("The CPU for an attempt that does nothing", ["agent", "ours", "of pydantic-evals"], rows)
     small, large = ours(SIZE, echo_async), ours(10 * SIZE, echo_async)
-    growth = [f"{compared(large, small, rounds=3)[1]:.1f}", f"{peak(large) / peak(small):.1f}"]
+    growth = [
+        f"{compared(large, small, rounds=3)[1]:.1f}",
+        f"{peak_of(large) / peak_of(small):.1f}",
+    ]
     table("10,000 async attempts, in times 1,000", ["CPU", "peak memory"], [growth])
