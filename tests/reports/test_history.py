@@ -205,7 +205,7 @@ def test_a_history_blames_the_right_commit_on_each_branch(page, looks_right):
         expect(main).to_contain_text(f"It last passed in run {good.id}")
         expect(main).to_contain_text("no verdict in 1 run between")
         expect(fix).to_contain_text(
-            re.compile("no verdict in the latest 1 run.*Passes since", re.S)
+            re.compile("no verdict in the latest run.*Passes since", re.S)
         )
         assert_readable(page)
         looks_right("history")
@@ -230,6 +230,8 @@ def test_the_list_filters_and_shows_new_runs(page, looks_right):
         expect(rows.nth(1)).to_contain_text(re.compile("refund, track.*no comparable run", re.S))
         assert_readable(page)
         looks_right("filters")
+        page.set_viewport_size({"width": 1200, "height": 800})
+        expect(page.get_by_role("columnheader", name="Failed cases")).to_be_visible()
         page.locator("[name=branch]").select_option("main")
         page.locator("[name=verdict]").select_option("failed")
         page.get_by_label("Failed case").fill("REF")

@@ -55,6 +55,7 @@ def list_page(runs: Runs, project: str, query: Mapping[str, str]) -> str:
         run.id: sorted(runs.failed_in(run.id), key=lambda title: wanted not in title.casefold())
         for run in shown
     }
+    rated = [(run, run.pass_rate) for run in shown if run.pass_rate is not None]
     filters = {name: value for name, value in chosen.items() if value}
     return render(
         "index.html",
@@ -62,11 +63,7 @@ def list_page(runs: Runs, project: str, query: Mapping[str, str]) -> str:
         runs=shown,
         fitting=len(fitting),
         total=len(runs.summaries),
-        marks=[
-            _mark(run, run.pass_rate, shown[0].branch)
-            for run in reversed(shown)
-            if run.pass_rate is not None
-        ],
+        marks=[_mark(run, rate, rated[0][0].branch) for run, rate in reversed(rated)],
         chosen=chosen,
         is_filtered=bool(filters),
         branches=sorted(filter(None, {*branches, chosen["branch"]})),
