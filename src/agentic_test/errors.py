@@ -53,14 +53,21 @@ class CassetteMismatchError(CassetteError):
 
     `differences` lists how it differs from the closest recording. `path`, `recorded` and `actual`
     describe the first difference. `cause` gives the reason in a few words, which are the same for
-    all tests that miss for that reason.
+    all tests that miss for that reason. `texts` has each difference as its path and two whole,
+    redacted texts.
     """
 
     def __init__(
-        self, message: str, differences: Sequence[Difference] = (), *, cause: str = ""
+        self,
+        message: str,
+        differences: Sequence[Difference] = (),
+        *,
+        cause: str = "",
+        texts: Sequence[tuple[str, str, str]] = (),
     ) -> None:
         super().__init__(message)
         self.cause = cause
+        self.texts = list(texts)
         self.differences = list(differences)
         first = differences[0] if differences else Difference("$", None, None)
         self.path = first.path

@@ -67,14 +67,18 @@ class ShownMisses:
     """Decides which misses are shown in full: each edit once, and a few edits for each cause."""
 
     def __init__(self) -> None:
-        self._edits: dict[str, set[tuple[str, str]]] = {}
+        self._edits: dict[str, set[object]] = {}
 
     def is_new(self, miss: Miss) -> bool:
         """Whether to show this miss in full. If so, it counts as shown from now on."""
-        edits = self._edits.setdefault(miss.cause, set())
-        if len(edits) >= _EDITS_SHOWN or miss.edit in edits:
+        return self.is_new_edit(miss.cause, miss.edit)
+
+    def is_new_edit(self, cause: str, edit: object) -> bool:
+        """The same for a cause, and a value that identifies its edits."""
+        edits = self._edits.setdefault(cause, set())
+        if len(edits) >= _EDITS_SHOWN or edit in edits:
             return False
-        edits.add(miss.edit)
+        edits.add(edit)
         return True
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from agentic_test.errors import InputError
+from agentic_test.evals.results import updating
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.evals.results.page import results_page
 from agentic_test.evals.results.records import CaseResult, Record, base_title, mean
@@ -130,7 +131,7 @@ class RunReport(EvalReport):
             date=date_of(self.id),
             gate_line=gate_line(self),
             remarks=list(remarks_on(self)),
-            update_command=update_command,
+            update_command=updating.update_command,
         )
 
     @property

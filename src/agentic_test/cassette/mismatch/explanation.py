@@ -81,6 +81,24 @@ def _value_lines(difference: Difference) -> list[str]:
     return [f"  recorded: {old}", f"  actual:   {new}"]
 
 
+def _texts(difference: Difference) -> tuple[str, str, str]:
+    """The path and both values as whole texts. A side that is absent is empty."""
+    values = [_shown(difference.recorded), _shown(difference.actual)]
+    if values[0] == values[1]:  # One file is spelled in two ways.
+        values = [difference.recorded, difference.actual]
+    if not all(isinstance(value, str) for value in values):
+        values = [_with_line_breaks(value) for value in values]
+    old = "" if difference.kind == "added" else values[0]
+    new = "" if difference.kind == "removed" else values[1]
+    return difference.path, old, new
+
+
+def _with_line_breaks(value: Any) -> str:
+    """A value as JSON, apart from the line breaks in its texts, which are not escaped."""
+    text = json.dumps(value, ensure_ascii=False, indent=2)
+    return re.sub(r"\\.", lambda escape: escape[0].replace("\\n", "\n"), text)
+
+
 def _difference(change: Change, recorded: AnyRequest, actual: AnyRequest) -> Difference:
     return Difference(
         json_path(change.steps),
@@ -192,7 +210,8 @@ def explain(
         lines.append(f"In short, step {turns + 1}: {cause}.")
     if not broken:
         lines += _hints(matcher, recorded, actual, found, redactor or Redactor(), bool(file))
-    return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause)
+    texts = list(map(_texts, differences))
+    return CassetteMismatchError("\n".join([*lines, *notes]), differences, cause=cause, texts=texts)
 
 
 def explain_miss(

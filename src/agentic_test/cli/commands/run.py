@@ -37,6 +37,7 @@ from agentic_test.evals.execution.variants import Variant, chosen_variants
 from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder, Chosen
 from agentic_test.evals.files.finding import find_files
 from agentic_test.evals.files.loading import FileCase, Loader
+from agentic_test.evals.results.causes import LongDifferences, stale_causes
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.project import run_stats
 from agentic_test.project.modes import resolve_mode
@@ -65,12 +66,14 @@ class Selection:
     seed: int
     only_failed: bool
     shard: tuple[int, int] | None
+    titles: Sequence[str] = ()
+    stale_in: str | None = None
 
     @property
     def is_partial(self) -> bool:
         """Whether any case may be left out."""
         flags = self.patterns, self.wanted, self.tags, self.sample, self.only_failed, self.shard
-        return any(flags)
+        return any((*flags, self.titles, self.stale_in))
 
     def leaving_out(self, project: Project) -> list[str]:
         """The paths and flags that leave cases out. Paths that hold every eval file do not."""
@@ -84,6 +87,11 @@ class Selection:
         flags += [f"--tag={tag}" for tag in self.tags]
         if self.sample:
             flags.append(f"--sample={self.sample}")
+        if self.sample and self.seed:
+            flags.append(f"--seed={self.seed}")
+        flags += [f"--case={title}" for title in self.titles]
+        if self.stale_in:
+            flags.append(f"--stale-in={self.stale_in}")
         if self.only_failed:
             flags.append("--only-failed")
         if self.shard:
@@ -144,6 +152,37 @@ def _failed_last_time(reporting: Reporting, chosen: list[Chosen]) -> list[Chosen
     return again
 
 
+def _title(case: FileCase, variant: Variant | None) -> str:
+    return CaseResult(
+        name=case.name, file=case.file, variant=variant.name if variant else None
+    ).title
+
+
+def _titled(chosen: list[Chosen], titles: Sequence[str], flag: str) -> list[Chosen]:
+    known = {_title(*one): one for one in chosen}
+    if unknown := [title for title in titles if title not in known]:
+        hint = did_you_mean(unknown[0], known)
+        raise InputError(f'{flag}: no case is named "{unknown[0]}".{hint if "?" in hint else ""}')
+    wanted = set(titles)
+    return [one for title, one in known.items() if title in wanted]
+
+
+def _stale_in(reporting: Reporting, given: str) -> list[CaseResult]:
+    """The cases that were stale in a saved run, for one cause if that is given."""
+    name, cause_id = given, None
+    if found := re.fullmatch(r"(.+):([0-9a-f]{8})", given):
+        name, cause_id = found.groups()
+    remedy = "Run the evals here with --mode replay, and use the command that they offer."
+    try:
+        run = reporting.store.load(name)
+    except InputError as error:
+        raise InputError(f"--stale-in: {error} {remedy}") from None
+    causes = [cause for cause in stale_causes(run.cases) if cause_id in (None, cause.id)]
+    if not causes:
+        raise InputError(f"--stale-in: the run {run.id} holds no such stale case. {remedy}")
+    return [case for cause in causes for case in cause.cases]
+
+
 def _content(case: FileCase, variant: Variant | None) -> list[object]:
     """All that a case's verdict depends on in the eval files, apart from how they are laid out."""
     spec = case.spec.model_dump(exclude_defaults=True, serialize_as_any=True)
@@ -155,7 +194,9 @@ def choose(
     reporting: Reporting, loader: Loader, selection: Selection, variants: Sequence[Variant]
 ) -> tuple[list[Chosen], Shard | None]:
     """The cases to run. Raises InputError with every problem in the files and the flags."""
-    cases = loader.load_all(selection.patterns)
+    stale = _stale_in(reporting, selection.stale_in) if selection.stale_in else []
+    files = {str(loader.project.root / case.file) for case in stale if case.file}
+    cases = loader.load_all(selection.patterns or sorted(files))
     raise_problems(reporting.overwritten(sorted(loader.datasets)))
     cases = _filtered(cases, selection.wanted or "")
     if selection.tags:
@@ -177,6 +218,10 @@ def choose(
         chosen = [(case, variant) for variant in each for case in cases]
     else:
         chosen = [(case, variant) for case in cases for variant in each]
+    if selection.titles:
+        chosen = _titled(chosen, selection.titles, "--case")
+    if stale:
+        chosen = _titled(chosen, [case.title for case in stale], "--stale-in")
     if selection.only_failed:
         chosen = _failed_last_time(reporting, chosen)
     return chosen, shard
@@ -219,7 +264,11 @@ def _execute(
         run.branch = current_branch(project.root)
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
-        seen = run_stats.ShownMisses()
+        seen, long_differences = run_stats.ShownMisses(), LongDifferences()
+
+        def save(case: CaseResult, attempt: Trial) -> None:
+            long_differences.drop_repeats(attempt)
+            journal.add(case, attempt)
 
         def show(case: CaseResult, _: Trial) -> None:
             if case.finished and not case.advisory:
@@ -227,7 +276,7 @@ def _execute(
                 reporting.echo_raw(terminal.case_lines(case, link, seen))
 
         with until_stopped(run):
-            run_plan(plan, run, options, unbroken(journal.add), show)
+            run_plan(plan, run, options, unbroken(save), show)
         run.objections += builder.takes.commit()
         reporting.compare(run)
     summary = None
@@ -266,6 +315,12 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Only N cases, drawn by lot.")
 @click.option("--seed", type=int, default=0, help="Draw another sample.")
 @click.option("--only-failed", is_flag=True, help="Only cases that failed when they last ran.")
+@click.option(
+    "--case", "titles", multiple=True, metavar="TITLE", help='Only "FILE › NAME [VARIANT]".'
+)
+@click.option(
+    "--stale-in", metavar="RUN[:CAUSE]", help="Only cases that were stale in a saved run."
+)
 @click.option(
     "--model", "models", multiple=True, metavar="[OLD=]NEW", help="Ask this model instead."
 )
@@ -358,10 +413,11 @@ def run(
         variant_flags = [f"--{flag}={value}" for flag, value in given if value]
         if limits["strict_mocks"]:
             variant_flags.append("--strict-mocks")
+        leaving_out = selection.leaving_out(project)
         options = RunOptions(
             project,
             _arguments_for_trying_out(project) if trying_out else {},
-            remedy=shlex.join([*UPDATE_COMMAND.split(), *variant_flags]),
+            remedy=shlex.join([*UPDATE_COMMAND.split(), *variant_flags, *leaving_out]),
             is_partial=selection.is_partial,
             keeps_traces=False,
             frozen_tools=frozen_tools,
@@ -374,6 +430,6 @@ def run(
             cleanup=cleanup,
             shard=part,
             variant_flags=variant_flags,
-            selection=selection.leaving_out(project),
+            selection=leaving_out,
         )
     raise SystemExit(code)

@@ -41,7 +41,7 @@ from agentic_test.evals.execution.monitor import AttemptMonitor
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
 from agentic_test.evals.execution.simulation import simulate
 from agentic_test.evals.execution.standing import key_of, key_of_finishing, with_live_verdict
-from agentic_test.evals.execution.take_rules import cause_of, without_agent_as_tool
+from agentic_test.evals.execution.take_rules import cause_of, differences_of, without_agent_as_tool
 from agentic_test.evals.execution.transcript import Source, Transcript, redact_check
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
@@ -55,7 +55,6 @@ from agentic_test.evals.results.records import (
 )
 from agentic_test.evals.retries import Throttle
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.project.run_stats import first_difference
 from agentic_test.redaction.messages import redact_message, redacting_with
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.tools.guard import RealToolGuard
@@ -453,13 +452,17 @@ class Attempt:
             outcome, fields["error_kind"] = "error", outcome
         if outcome == "passed" and take and (allowed := take.allowed_miss):
             outcome, problem, fields["stale_allowed"] = "stale", allowed, True
-            error = f"It ran on a stale take: {allowed.cause}.\n{first_difference(str(allowed))}"
+            error = f"It ran on a stale take: {allowed.cause}."
         if outcome == "error" and take and self._was_not_saved:
             fields["take_lost"] = not take.can_replay_earlier_one
         if outcome == "stale" and isinstance(problem, CassetteMissingError) and self._take_path:
             error = f"Too few takes: there is none for attempt {number}. {error}"
         if outcome == "stale":
-            fields["cause"] = cause_of(problem)
+            cause = cause_of(problem)
+            fields["cause"] = cause and self.redacted(cause)
+            fields["differences"] = differences_of(problem, self.redacted)
+        else:  # What a check says of a stale answer is no verdict on the agent.
+            fields["checks"] = self._checks
         if outcome == "failed" and self._traceback:
             fields["exception"] = self.redacted(self._exception)
             fields["traceback"] = self.redacted(self._traceback)
@@ -488,7 +491,6 @@ class Attempt:
             output_tokens=usage.output_tokens,
             cost=known_cost(run.trace),
             total_cost=self.monitor.total_cost(),
-            checks=self._checks,
             turns=turns,
             history=self._transcript.history(run.history),
             system_prompts=system_prompts,

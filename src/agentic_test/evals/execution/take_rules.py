@@ -1,6 +1,7 @@
 """What an attempt's take may replay, and why it is stale."""
 
 import sys
+from collections.abc import Callable
 
 from agentic_test.cassette.options import Options
 from agentic_test.errors import (
@@ -9,6 +10,7 @@ from agentic_test.errors import (
     CassetteMissingError,
     CassetteNotExhaustedError,
 )
+from agentic_test.evals.results.records import Difference
 from agentic_test.project.settings import Project
 from agentic_test.tools.targets import ToolSelection, functions_in
 
@@ -36,3 +38,17 @@ def cause_of(problem: CassetteError | None) -> str | None:
     if isinstance(problem, CassetteNotExhaustedError):
         return "fewer calls were made than were recorded"
     return None
+
+
+def differences_of(problem: CassetteError | None, redact: Callable[[str], str]) -> list[Difference]:
+    """Where a request differs from its take. The texts are redacted, compared, and then cut."""
+    if not isinstance(problem, CassetteMismatchError):
+        return []
+    from agentic_test.project.edits import digest_of
+    from agentic_test.project.word_diff import shortened
+
+    found = []
+    for path, old, new in problem.texts:
+        parts = list(shortened(redact(old), redact(new)))
+        found.append(Difference(path=redact(path), digest=digest_of(parts), parts=parts))
+    return found

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from agentic_test.evals.results.records import CaseResult, Record, split_by_variant
 from agentic_test.evals.results.totals import no_result_in
+from agentic_test.text import figure
 
 
 class Bounds(Record):
@@ -55,7 +56,7 @@ def missing_results(gated: Sequence[CaseResult]) -> Iterator[str]:
 def format_below(share: float, least: float) -> str:
     """A share that is below its bound, in enough digits to show that."""
     digits = next((n for n in range(2, 9) if round(share, n) < least), 9)
-    return f"{share:.{digits}f}"
+    return figure(share, f".{digits}f")
 
 
 def for_variant(violation: str, variant: str | None) -> str:

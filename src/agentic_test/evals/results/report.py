@@ -1,7 +1,7 @@
 """`EvalReport`: the results of a suite."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ModelWrapValidatorHandler, computed_field, model_validator
 
@@ -239,13 +239,22 @@ def _case_as_dict(case: CaseResult) -> dict[str, Any]:
     }
 
 
+def gate_word(report: EvalReport) -> Literal["PASS", "FAIL", "STALE"]:
+    """The gate's verdict. It is STALE if it lets the run through only because that was allowed."""
+    if not report.gate.passed:
+        return "FAIL"
+    if any(case.excused and not case.advisory for case in report.cases):
+        return "STALE"
+    return "PASS"
+
+
 def gate_line(report: EvalReport) -> str:
     """The gate's verdict, as a line of text."""
-    gate = report.gate
-    line = "Gate: PASS" if gate.passed else "Gate: FAIL"
-    if excused := sum(case.excused for case in report.cases):
-        return f"{line} ({counted(excused, 'stale case')} allowed; CI will refuse them)"
-    if not gate.gated:
+    line = f"Gate: {gate_word(report)}"
+    if excused := sum(case.excused and not case.advisory for case in report.cases):
+        cases = counted(excused, "stale case")
+        return f"{line} ({cases} allowed and not tested; CI will refuse them)"
+    if all(case.advisory for case in report.cases):
         return f"{line} (nothing was gated)"
     return line
 
