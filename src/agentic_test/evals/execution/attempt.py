@@ -67,8 +67,6 @@ from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.messages import Request
 
 Outcome = Literal["passed", "failed", "error", "stale"] | ErrorKind
-_ERROR_KINDS = get_args(ErrorKind)
-_HERE = Path()
 
 
 class Attempt:
@@ -197,11 +195,12 @@ class Attempt:
                 if take.needs_verdicts:
                     self._settle_finishing(take)
                 has_failed = self.run.error or self._nodes.missing_call(self._case.needed_calls)
-                if out_of_money := self.monitor.out_of_money:
+                is_interrupted = self._cancelled.is_set() or isinstance(error, KeyboardInterrupt)
+                if is_stopped := is_interrupted or self.monitor.out_of_money:
                     take.mark_cut_short()
-                is_spoiled = self._stale or self._uncertain or self._unreachable or out_of_money
+                is_spoiled = self._stale or self._uncertain or self._unreachable or is_stopped
                 take.end(
-                    keep=self._may_ask and not (error or is_spoiled or self._cancelled.is_set()),
+                    keep=self._may_ask and not (error or is_spoiled),
                     passed=not has_failed and checks_pass(self._checks, self._case.threshold),
                     crashed=self._traceback is not None or self._nodes.refused is not None,
                 )
@@ -209,6 +208,11 @@ class Attempt:
             self._while_running.close()
             self.monitor.settle()
             self._executor.close(self._until_agent_stops.close)
+
+    def abandon(self) -> None:
+        """Keep the answers that it has paid for. Any thread may call this while it runs."""
+        if self._take:
+            self._take.abandon()
 
     def _settle_finishing(self, take: Take) -> None:
         """An agent that did not finish live has failed, even if all its checks held."""
@@ -273,7 +277,7 @@ class Attempt:
             elif isinstance(step, SimulatedUser):
                 self._checks.append((yield from simulate(step, self.run, self._say)))
             else:
-                yield from self._say(step if isinstance(step, Said) else read_said(step, _HERE))
+                yield from self._say(step if isinstance(step, Said) else read_said(step, Path()))
         except CassetteError as error:
             self._stale = error
         except TrialStoppedError:
@@ -313,7 +317,7 @@ class Attempt:
         if callable(deps):
             deps = yield from self._executor.calling(build_deps, deps, self.run.vars)
         conversation = converse(agent, self.run, deps)
-        if self._executor.has_thread and inspect.iscoroutinefunction(conversation.say):
+        if inspect.iscoroutinefunction(conversation.say):
             self._executor.release_thread()
         return conversation
 
@@ -448,7 +452,7 @@ class Attempt:
         outcome, error = self._outcome()
         problem, take = self._problem, self._take
         fields: dict[str, Any] = {}
-        if outcome in _ERROR_KINDS:
+        if outcome in get_args(ErrorKind):
             outcome, fields["error_kind"] = "error", outcome
         if outcome == "passed" and take and (allowed := take.allowed_miss):
             outcome, problem, fields["stale_allowed"] = "stale", allowed, True
