@@ -1,13 +1,12 @@
 """`agentic-test run`: choose the cases, run them and report."""
 
-import gc
 import hashlib
 import json
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,6 @@ from agentic_test.trace.nodes import plain
 from agentic_test.validation_messages import did_you_mean
 
 _RUNS_SEARCHED = 50
-_OBJECTS_PER_COLLECTION = 20_000
 # The flags that go to `RunOptions` as they are.
 _RUN_OPTIONS = ("concurrency", "retries", "max_cost", "repeats", "min_pass_rate", "strict_mocks")
 
@@ -286,17 +284,6 @@ def _execute(
     return reporting.finish(run, keep_page=not cleanup, stopped=run.interrupted)
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Imports, cases and results stay until the end, so a search of them for garbage is wasted."""
-    youngest, *older = gc.get_threshold()
-    gc.set_threshold(youngest and max(youngest, _OBJECTS_PER_COLLECTION), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(youngest, *older)
-
-
 def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, int] | None:
     if value is None:
         return None
@@ -358,7 +345,6 @@ def _shard(ctx: click.Context, param: click.Parameter, value: str | None) -> tup
 @click.option("--if-present", is_flag=True, help="Exit 0 if the project has no eval file.")
 @click.option("--trying-out", is_flag=True, hidden=True)
 @reporting_options
-@_collecting_seldom()
 def run(
     paths: tuple[str, ...],
     globs: tuple[str, ...],
