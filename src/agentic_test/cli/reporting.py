@@ -129,8 +129,8 @@ class Reporting:
         if self.fail_on_regression and not self.baseline:
             problems.append("--fail-on-regression needs --baseline RUN.")
         try:
-            if self.baseline == "previous":  # This run is not saved yet.
-                self._before = self.store.load("latest")
+            if self.baseline == "previous":  # Which run that is depends on this one's cases.
+                self.store.find("latest")
             elif self.baseline:
                 self._before = self.store.load(self.baseline)
         except InputError as error:
@@ -147,15 +147,17 @@ class Reporting:
 
     def compare(self, run: RunReport) -> None:
         """Add the comparison with `--baseline` to the run, and fail its gate if asked to."""
-        if self._before is None:
+        if not self.baseline:
             return
         try:
-            run.comparison = compare(self._before, run, self.baseline or "")
+            self._before = self._before or self.store.previous_to(run)
+            run.comparison = compare(self._before, run, self.baseline)
         except InputError as error:
             echo(str(error), err=self.prints_json)
         if self.fail_on_regression:
             run.fail_on_regression()
-            run.allow_known_failures(self._before)
+            if self._before:
+                run.allow_known_failures(self._before)
 
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
         """Write the reports, and return the exit code. `stopped` means by a signal."""

@@ -10,7 +10,7 @@ from agentic_test.reports.comparison import compare, paired_cases
 from agentic_test.reports.run_ids import run_name
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.side_by_side import view_of
-from agentic_test.reports.store import Store, Summary
+from agentic_test.reports.store import Store, Summary, none_comparable
 from agentic_test.reports.unpaired import unpaired_cases, unpaired_tables, why_not_comparable
 
 
@@ -29,7 +29,8 @@ def comparison_page(store: Store, a: str | None, b: str | None) -> str:
     """The comparison of the saved run `b` with `a`. If either is not given, a form to choose."""
     if not (a and b):
         b = b or max(store.ids(), default=None)
-        return _choosing(store, a or (b and store.one_before(b)), b)
+        a = a or (b and store.one_before(b))
+        return _choosing(store, a, b, note=b and not a and none_comparable(store.summary(b)))
     try:
         old, new = _load(store, a), _load(store, b)
     except InputError as error:

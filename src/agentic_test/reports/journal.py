@@ -32,6 +32,7 @@ def _without_conversation(attempt: Trial) -> Trial:
     checks = [check.model_copy(update=no_text) for check in attempt.checks]
     return attempt.model_copy(
         update={"history": [], "turns": [], "system_prompts": [], "checks": checks}
+        | {"differences": []}
         | dict.fromkeys(("error", "cause", "exception", "traceback"))
     )
 

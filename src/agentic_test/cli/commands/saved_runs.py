@@ -47,6 +47,9 @@ def list_runs(as_json: bool) -> None:
     elif found:
         rows = [[r.id, r.state, r.gated_text, figure(r.pass_rate), figure(r.score)] for r in found]
         header = ["RUN", "STATE", "GATED CASES", "PASS RATE", "SCORE"]
+        if any(run.branch for run in found):
+            header.append("BRANCH")
+            rows = [[*row, run.branch or "-"] for row, run in zip(rows, found, strict=True)]
         if any(str(run.no_result) for run in found):
             header.append("NO RESULT")
             rows = [[*row, str(run.no_result)] for row, run in zip(rows, found, strict=True)]
@@ -177,7 +180,8 @@ def compare(
     targets = {"--markdown": markdown, "--html": html}
     raise_problems(check_targets(find_project(), targets, [Path(run_a), Path(run_b)]))
     store = _store()
-    after, before = store.load(run_b), store.load(run_a)
+    after = store.load(run_b)
+    before = store.previous_to(after) if run_a == "previous" else store.load(run_a)
     after.comparison = result = comparison.compare(before, after, run_a)
     start_saving()
     reasons = []

@@ -24,7 +24,7 @@ from agentic_test.cli.flags import (
 from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import raise_problems
 from agentic_test.cli.reporting import Reporting
-from agentic_test.cli.revisions import current_commit
+from agentic_test.cli.revisions import current_branch, current_commit
 from agentic_test.cli.stopping import unbroken, until_stopped
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
@@ -64,6 +64,7 @@ def score(
     redactor = Redactor(resolve_options({}, project).redact)
     run, all_traces = RunReport(name=project.root.name, cases=[], bounds=reporting.bounds), []
     run.kind, run.commit = "traces", current_commit(project.root)
+    run.branch = current_branch(project.root)
     files, digests = {shown(path): path for path in traces}, {}
     for name, path in files.items():
         digests[name] = digest_of(path)
