@@ -452,10 +452,15 @@ def remarks_of(comparison: Comparison) -> Iterator[str]:
         )
 
 
+def totals_title(comparison: Comparison) -> str:
+    """The title of the totals, which are not those of the whole runs if cases were left out."""
+    return "Totals of the compared cases" if comparison.left_out else "Totals"
+
+
 def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     """A comparison's verdict and totals, and then the cases that changed."""
     yield verdict_sentence(comparison)
-    yield totals_table("Totals", "Run", comparison.totals)
+    yield totals_table(totals_title(comparison), "Run", comparison.totals)
     yield tests_table("Metrics", comparison.metrics)
     yield changes_table(comparison.cases)
     yield from unpaired_tables(comparison.unpaired)

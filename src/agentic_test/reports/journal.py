@@ -22,14 +22,7 @@ MAX_SIZE = 2**30
 
 
 def _without_conversation(attempt: Trial) -> Trial:
-    no_text: dict[str, Any] = {
-        "description": "",
-        "reason": "",
-        "judgement": None,
-        "unsupported": [],
-        "evidence": [],
-    }
-    checks = [check.model_copy(update=no_text) for check in attempt.checks]
+    checks = [check.without_text() for check in attempt.checks]
     return attempt.model_copy(
         update={"history": [], "turns": [], "system_prompts": [], "checks": checks}
         | {"differences": []}

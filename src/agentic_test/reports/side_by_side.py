@@ -15,6 +15,7 @@ from agentic_test.reports.comparison import (
     changes_table,
     paired_cases,
     remarks_of,
+    totals_title,
     verdict_sentence,
 )
 from agentic_test.reports.unpaired import unpaired_tables
@@ -142,7 +143,10 @@ def view_of(
         comparison,
         verdict_sentence(comparison),
         list(remarks_of(comparison)),
-        [totals_table("Totals", "Run", totals), tests_table("Metrics", comparison.metrics)],
+        [
+            totals_table(totals_title(comparison), "Run", totals),
+            tests_table("Metrics", comparison.metrics),
+        ],
         changes_table([side.change for side in changed] or comparison.cases),
         unpaired_tables(comparison.unpaired),
         changed[:_MAX_CHANGED],
