@@ -12,6 +12,7 @@ from support.command import command, echo_project, short
 
 from agentic_test import CaseResult, EvalReport, Trial
 from agentic_test.evals.results.records import CheckResult, TurnRecord
+from agentic_test.reports.run_report import RunReport
 from agentic_test.text import figure
 
 
@@ -139,3 +140,14 @@ def test_a_large_grid_is_one_tab_stop_before_the_search_box(page):
         if page.evaluate("document.activeElement.id") == "filter":
             break
     expect(page.get_by_role("searchbox")).to_be_focused()
+
+
+def test_the_heading_names_the_branch():
+    run = RunReport(name="Shop", cases=[case("a")], branch="fix/<b>", commit="abc1234")
+    assert "branch fix/&lt;b&gt; · commit abc1234" in run.to_html()
+
+
+def test_the_card_is_not_green_when_stale_takes_were_allowed():
+    run = RunReport(name="Shop", cases=[case("a", "stale", stale_allowed=True), case("b")])
+    assert run.gate.passed
+    assert 'class="gate stale"' in run.to_html()
