@@ -142,6 +142,14 @@ class CallRecord(Struct, eq=False):
 AnsweredCalls = Sequence[tuple[CallRecord, Interaction]]
 
 
+class _Counted(NamedTuple):
+    """How many of some `calls` have been `read`, and how many of those a trace would show."""
+
+    calls: list[CallRecord]
+    read: int = 0
+    observed: int = 0
+
+
 class CallLog:
     """Keeps a `CallRecord` for each call, and redacts each result once, when it is first needed."""
 
@@ -149,8 +157,7 @@ class CallLog:
         self._redactor, self._lock = redactor, lock
         self._tracker = ConcurrencyTracker() if timed else None
         self._calls: list[CallRecord] = []
-        # For `count_observed`: the list that it has read, how far, and the count so far.
-        self._counted = self._calls, 0, 0
+        self._counted = _Counted(self._calls)
         self._by_start: dict[int, CallRecord] = {}
         self._finished: dict[CallRecord, Interaction] = {}
         self._observed: dict[CallRecord, ObservedCall] = {}
@@ -287,7 +294,7 @@ class CallLog:
             start = count = 0
         new = calls[start:]
         count += sum(isinstance(one.request, RecordedRequest) and not one.purpose for one in new)
-        self._counted = calls, start + len(new), count
+        self._counted = _Counted(calls, start + len(new), count)
         return count
 
     def _observe(self, call: CallRecord) -> ObservedCall | None:

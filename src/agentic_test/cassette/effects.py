@@ -148,7 +148,12 @@ def keep_equal_recordings(log: CallLog) -> None:
     """A call that was made again, and gave the same result, is no change."""
     for call in log.calls:
         if call.earlier and not isinstance(outcome := log.outcome(call), Lost):
-            call.recording = call.earlier if _result(outcome) == _result(call.earlier) else None
+            call.recording = call.earlier if has_same_result(outcome, call.earlier) else None
+
+
+def has_same_result(one: Interaction, other: Interaction) -> bool:
+    """Whether replay would give the same answer from both."""
+    return _result(one) == _result(other)
 
 
 def _result(interaction: Interaction) -> bytes:

@@ -175,6 +175,9 @@ class Lookup:
     def read(self) -> None:
         """Decide the mode, and read the file as it is now."""
         self.mode = self.supervisor.mode_for(self.options.resolved_mode.mode, self.use)
+        may_join = self.mode is CassetteMode.AUTO and not self.options.is_branch
+        if may_join and self.owners.is_being_made(self.use):
+            self.mode = CassetteMode.UPDATE
         self.stored = None
         if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
             self.stored = self.source.read(self)
@@ -187,12 +190,7 @@ class Lookup:
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
-        if self.is_reopened:
-            from agentic_test.cassette.reopened import index_of
-
-            self.index = index_of(contents.interactions, Matcher(self.options))
-        else:
-            self.index = RecordingIndex(contents.interactions, Matcher(self.options))
+        self.index = RecordingIndex(contents.interactions, Matcher(self.options))
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts
@@ -265,7 +263,7 @@ class Lookup:
         if self.mode is CassetteMode.RECORD:
             for other in self.owners.other_uses(self.use):
                 contents.interactions[:0] = filter(is_reusable, other.recorded)
-        return self.redacted_again(contents)
+        return contents
 
     @cached_property
     def staged_index(self) -> RecordingIndex:
@@ -444,7 +442,9 @@ def already_paid_for(lookup: Lookup, wanted: Wanted) -> Match | None:
         return None
     if (number := lookup.staged_index.take(lookup.key_of(wanted))) is None:
         return None
-    return Match(wanted.redacted, lookup.staged.interactions[number], is_staged=True)
+    # The test that got it may have redacted less than this one.
+    answer = lookup.staged.interactions[number].with_redacted_result(lookup.redactor())
+    return Match(wanted.redacted, answer, is_staged=True)
 
 
 WAYS = (in_shared_file, *IN_OWN_FILE, in_renamed_file, despite_new_prompt, already_paid_for)

@@ -27,6 +27,12 @@ NEEDS_WHOLE_RUN = (
     "was not saved: several tests go on from one of its answers. Only a passing run of all tests, "
     "without xdist, can replace that. The mode update keeps it."
 )
+HAS_SEVERAL_USERS = (
+    "was not saved: another test makes other calls in it, and a test that names it in the marker "
+    "or calls verify_exhausted() must use every recording. Give each test its own file. Or pass "
+    "allow_unused=True to each marker, call no verify_exhausted(), and run: "
+    "pytest --cassette-mode=update"
+)
 
 
 # The paths that we derive.
@@ -84,12 +90,19 @@ class FileUse:
     # Whether the file is older than the run.
     existed: bool
     must_use_up: bool = False
-    # For a file without an owner, once it is saved: the interactions that this use has added, and
-    # all that it needs together with what saving needs to drop the rest.
+    # For a named file, once it is saved: the interactions that this use has added, and all that it
+    # needs together with what saving needs to drop the rest.
     recorded: list[Any] = field(default_factory=list)
     needs: Any = None
-    # True if those were not written, and wait for the end of a whole run.
+    # True if it has only added to the file, which may so hold more than its users need.
+    has_added: bool = False
+    # True if its new interactions were not written, and wait for the end of a whole run.
     is_deferred: bool = False
+
+    @property
+    def is_owner(self) -> bool:
+        """Whether the file is this use's alone."""
+        return self.is_derived or self.must_use_up
 
 
 class Owners:
@@ -100,7 +113,7 @@ class Owners:
     """
 
     def __init__(self, root: Path | None = None, *, shares_files: bool = False) -> None:
-        self._root, self._shares_files = root, shares_files
+        self._root, self.shares_files = root, shares_files
         self.started = time.time()
         self.uses: dict[Path, list[FileUse]] = {}
         # The files that were opened, and those of them that have an owner. The runner empties both.
@@ -154,7 +167,7 @@ class Owners:
         if use.is_derived:
             return True
         # All that a new file holds is this test's, unless another worker has written it too.
-        return not (use.existed or (self._shares_files and self.is_replayed_later(use.path)))
+        return not (use.existed or (self.shares_files and self.is_replayed_later(use.path)))
 
     def is_replayed_later(self, path: Path) -> bool:
         """Whether a test runner's later runs will need the file, unlike one in `tmp_path`."""
@@ -165,7 +178,17 @@ class Owners:
 
     def to_tidy(self) -> list[list[FileUse]]:
         """After a whole, unfiltered, passing run: the uses of each file that may lose the rest."""
-        return [uses for uses in self.uses.values() if all(use.needs for use in uses)]
+        added_to = (uses for uses in self.uses.values() if any(use.has_added for use in uses))
+        return [uses for uses in added_to if all(use.needs for use in uses)]
+
+    def is_being_made(self, use: FileUse) -> bool:
+        """Whether a test opens a named file that other tests of this run have only just begun."""
+        if use.existed or use.is_derived or not self.is_replayed_later(use.path):
+            return False
+        others = self.other_uses(use)
+        if len(others) + 1 < len(self.uses[use.path]):  # The test may replay what it has recorded.
+            return False
+        return any(other.recorded for other in others) or (self.shares_files and use.path.exists())
 
     def note_saved(self, path: Path) -> None:
         """Note that this run has just written a file."""

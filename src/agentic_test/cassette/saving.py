@@ -5,10 +5,10 @@ A recording is replaced only by a run that is known to be whole: it ended normal
 file must wait for others.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,11 +22,18 @@ from agentic_test.cassette.interactions import (
     with_redacted_request,
 )
 from agentic_test.cassette.lookup import Lookup
-from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.named_files import (
+    Needs,
+    breaks_another_test,
+    conflicts_with_another_test,
+    in_place_of_equals,
+    joined_facts,
+    to_providers,
+)
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
-from agentic_test.cassette.ownership import NEEDS_WHOLE_RUN, FileUse
+from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN, FileUse
 from agentic_test.cassette.shared import belongs_in_shared
-from agentic_test.cassette.storage.cassette_file import CassetteFile, is_complete, read_if_sound
+from agentic_test.cassette.storage.cassette_file import is_complete, read_if_sound
 from agentic_test.cassette.traffic import Traffic
 from agentic_test.cassette.transaction import Ending, Use
 from agentic_test.cassette.verdicts import hash_if_redacted
@@ -35,7 +42,6 @@ from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run_stats import CassetteStats
 from agentic_test.wire.collector import ResponseCollector, tick
-from agentic_test.wire.jsontext import encode
 
 
 class SavePolicy(NamedTuple):
@@ -45,15 +51,6 @@ class SavePolicy(NamedTuple):
     all_or_nothing: bool = False
     # Given the calls and whether the run succeeded: those to store, or None to write nothing.
     select: Callable[[AnsweredCalls, bool], AnsweredCalls | None] = lambda calls, _: calls
-
-
-class _Needs(NamedTuple):
-    """The interactions that one test or fixture needs from a file without an owner."""
-
-    file: CassetteFile
-    interactions: list[Interaction]
-    matcher: Matcher
-    facts: dict[str, dict[str, Any]]
 
 
 class Saver:
@@ -157,15 +154,19 @@ class Saver:
             return
         use = self._lookup.use
         self._lookup.owners.note_must_use_up(use)
-        if use.needs and use.must_use_up and not self._supervisor.saw("skip"):
+        if not (use.needs and use.must_use_up):
+            return
+        if conflicts_with_another_test(self._lookup, use.needs.interactions):
+            raise CassetteError(f"{self._lookup.name} {HAS_SEVERAL_USERS}")
+        if use.has_added and not self._supervisor.saw("skip"):
             drop_unneeded([use], is_committed=False)
 
     def stats(self, error: CassetteError | None) -> CassetteStats:
         """The figures of the closed cassette."""
-        renamed = self._lookup.renamed
+        renamed, use = self._lookup.renamed, self._lookup.use
         return self._log.stats(self._file.target, error)._replace(
             recorded=self._recorded + self._shared,
-            kept=0 if self._lookup.use.must_use_up else self._kept,
+            kept=self._kept if use.existed and not use.must_use_up else 0,
             differing_tools=self._effects.differing,
             copied_from=str(renamed.source) if renamed and renamed.source else "",
         )
@@ -177,8 +178,7 @@ class Saver:
             return
         succeeded = succeeded and not (saw("failure") or self._unittest_failed())
         ending: Ending = "whole" if succeeded else "failed"
-        is_owned = lookup.use.is_derived or lookup.use.must_use_up
-        if is_owned and saw("loss") and not self._policy.all_or_nothing:
+        if lookup.use.is_owner and saw("loss") and not self._policy.all_or_nothing:
             ending = "cut short"  # The outage was in a cassette that the test opened itself.
         keep_equal_recordings(self._log)
         may_write = self.can_save or any(call.is_new for call in self._log.calls)
@@ -284,7 +284,9 @@ class Saver:
                 if not is_outdated:
                     return
         with file.locked():
-            if self._may_replace():
+            if conflicts_with_another_test(lookup, [answer for _, answer in self._answered]):
+                self.error = f"{lookup.name} {HAS_SEVERAL_USERS}"
+            elif self._may_replace():
                 self._replace()
             else:
                 self._add()
@@ -306,18 +308,22 @@ class Saver:
         outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
         facts = {kind: some for kind, some in (lookup.stored_facts | lookup.facts).items() if some}
         outdated = outdated or facts != lookup.stored_facts
+        interactions = None
         if self._new or (outdated and not incomplete):
             interactions = self.to_store(self._answered, unused if incomplete else [])
             self._write(Contents(interactions, incomplete, lookup.durations, facts))
-            if not (lookup.use.is_derived or lookup.use.must_use_up):
+            if not lookup.use.is_derived:
                 lookup.use.recorded = interactions
+        if not (lookup.use.is_derived or incomplete):
+            needed = interactions or self.to_store(self._answered)
+            lookup.use.needs = Needs(self._file, needed, lookup.index.matcher, lookup.facts)
 
     def _add(self) -> None:
         """Add this run's new calls to a file that others may need, and drop nothing from it."""
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
         needed, new = self.to_store(self._answered), self.to_store(self._new)
-        lookup.use.needs, lookup.use.recorded = _Needs(file, needed, matcher, lookup.facts), new
-        self._kept = len(lookup.index.unused())
+        lookup.use.needs, lookup.use.recorded = Needs(file, needed, matcher, lookup.facts), new
+        lookup.use.has_added, self._kept = True, len(lookup.index.unused())
         if file.source.exists() and not (new or (lookup.stored and lookup.stored.incomplete)):
             return
         try:
@@ -330,17 +336,15 @@ class Saver:
         old = theirs.interactions if theirs else []
         is_record = lookup.mode is CassetteMode.RECORD
         redone = {matcher.key(call.request) for call, _ in self._new if is_record or call.earlier}
-        interactions, replaced = _in_place_of_equals(old, new, matcher, redone)
-        if any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in replaced):
-            # Other tests go on from an answer that would go. Only a whole run can replace it.
+        interactions, replaced = in_place_of_equals(old, new, matcher, redone)
+        if breaks_another_test(replaced, old, new):  # Only a whole run can replace that answer.
             if self._supervisor.may_be_whole_run():
                 lookup.use.is_deferred, self._recorded = True, len(new)
             else:
                 self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
             return
-        self._write(
-            Contents(interactions, facts=_joined([theirs.facts if theirs else {}, lookup.facts]))
-        )
+        facts = joined_facts([theirs.facts if theirs else {}, lookup.facts])
+        self._write(Contents(interactions, facts=facts))
         self._kept = max(len(interactions) - len(needed), 0)
 
     def _save_unfinished(self, unnoticed: list[Lost]) -> None:
@@ -372,11 +376,11 @@ class Saver:
     def _save_take(self, *, passed: bool) -> None:
         if not passed:
             # A provider can word a bad key or a retired model in any way, so we do not read it.
-            live = _to_providers([result for _, result in self._new])
-            telling = live or _to_providers([result for _, result in self._answered])
+            live = to_providers([result for _, result in self._new])
+            telling = live or to_providers([result for _, result in self._answered])
             telling = [one for one in telling if one.request.route.generates] or telling
             earlier = read_if_sound(self._file.source) or Contents([])
-            if not _any_answered(telling) and _any_answered(_to_providers(earlier.interactions)):
+            if not _any_answered(telling) and _any_answered(to_providers(earlier.interactions)):
                 self.earlier_take_kept = True
                 return
         self._replace()
@@ -458,58 +462,13 @@ def _has_unchanged_body(call: CallRecord, answer: Interaction) -> bool:
     return live is not None and live.body == answer.response.body
 
 
-def _joined(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """The facts of several users of one file. Of two with one name, the later counts."""
-    joined: dict[str, dict[str, Any]] = {}
-    for facts in all_facts:
-        for kind, some in facts.items():
-            joined[kind] = joined.get(kind, {}) | some
-    return joined
-
-
-def _to_providers(interactions: Sequence[Interaction]) -> list[HttpExchange]:
-    exchanges = (one for one in interactions if isinstance(one, HttpExchange))
-    return [one for one in exchanges if not (one.purpose or one.request.is_service_call)]
-
-
 def _any_answered(exchanges: Sequence[HttpExchange]) -> bool:
     return any(exchange.observed().answered for exchange in exchanges)
 
 
-def _in_place_of_equals(
-    old: list[Interaction], new: list[Interaction], matcher: Matcher, redone: set[Key]
-) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
-    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
-    places: dict[Key, deque[int]] = defaultdict(deque)
-    for place, interaction in enumerate(old if redone else ()):
-        if (key := matcher.key(interaction.request)) in redone:
-            places[key].append(place)
-    combined, replaced = list(old), []
-    for interaction in new:
-        if equal := places[matcher.key(interaction.request)]:
-            replaced.append((old[equal[0]], interaction))
-            combined[equal.popleft()] = interaction
-        else:
-            combined.append(interaction)
-    return combined, replaced
-
-
-def _quotes(answered: Interaction, interactions: Sequence[Interaction]) -> int:
-    """How many requests go on directly from a model's answer."""
-    if not (isinstance(answered, HttpExchange) and (reply := answered.observed().reply)):
-        return 0
-    quote = encode(next((ask.id for ask in reply.asks), reply.text))[1:-1]
-    lengths = [
-        len(one.request.route.dialect.messages(one.request.body.fields))
-        for one in _to_providers(interactions)
-        if quote and quote in encode(one.request.body.fields)
-    ]
-    return lengths.count(min(lengths, default=0))
-
-
 def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     """Leave in a file only what these uses need. They must be all its uses."""
-    all_needs: list[_Needs] = [use.needs for use in uses]
+    all_needs: list[Needs] = [use.needs for use in uses]
     kept: list[Interaction] = []
     for _, interactions, matcher, _ in all_needs:
         have = Counter(matcher.key(interaction.request) for interaction in kept)
@@ -524,4 +483,4 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
         has_more = contents is not None and len(contents.interactions) > len(kept)
         if has_more or any(use.recorded for use in uses):
             facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
-            file.write(Contents(kept, facts=_joined(facts)))
+            file.write(Contents(kept, facts=joined_facts(facts)))

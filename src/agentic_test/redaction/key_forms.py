@@ -6,6 +6,7 @@ Redaction removes these and `cassette check` reports them, so the two cannot dis
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 
 from agentic_test.dialects.providers import ProviderTable, known_providers
 from agentic_test.redaction import credentials
@@ -16,16 +17,15 @@ MAX_LENGTH = 500
 # From this length on, one search for each form is quicker than one search for all.
 _LONG_TEXT = 300
 
-_ACCESS_TOKENS = (
-    *(r"gh[pousr]_\w{30,}", r"github_pat_\w{30,}", r"hf_\w{30,}"),
-    *(r"xox[abprs]-[\w-]{20,}", r"ya29\.[\w-]{20,}"),
-)
 # Providers list the patterns of their own keys.
 _FORMS = {
-    "an AWS access key": r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",
-    "an access token": "|".join(_ACCESS_TOKENS),
-    "a bearer token": r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{19,}[\w~+/-]=*",
-    "a JSON web token": r"eyJ(?<![\w-]{11})[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+",
+    "an AWS access key": (r"(?:AKIA|ASIA)[A-Z0-9]{16}(?![\w+/])",),
+    "an access token": (
+        *(r"gh[pousr]_\w{30,}", r"github_pat_\w{30,}", r"hf_\w{30,}"),
+        *(r"xox[abprs]-[\w-]{20,}", r"ya29\.[\w-]{20,}"),
+    ),
+    "a bearer token": (r"Bearer (?=[\w.~+/-]*\d)[\w.~+/-]{19,}[\w~+/-]=*",),
+    "a JSON web token": (r"eyJ(?<![\w-]{11})[\w-]{8,}+\.eyJ[\w-]{8,}+\.[\w-]*+",),
 }
 # A key does not start inside a word. An escape such as \n or %20 is not part of a word.
 _START = r"(?:(?<![\w-])|(?<=\\[nrt])|(?<=%[23][\dA-F]))"
@@ -47,15 +47,14 @@ def _quick(form: str) -> re.Pattern[str]:
 @lru_cache(maxsize=4)
 def _each_start(providers: ProviderTable) -> list[re.Pattern[str]]:
     """The quick pattern of each form. Only a pattern with a fixed start skips through a text."""
-    others = (form for kind, form in _FORMS.items() if kind != "an access token")
-    forms = (*(provider.key_pattern for provider in providers.all), *others, *_ACCESS_TOKENS)
+    forms = (*(provider.key_pattern for provider in providers.all), *chain(*_FORMS.values()))
     return [_quick(form) for form in forms if form]
 
 
 @lru_cache(maxsize=4)
 def _patterns(provider_keys: str) -> tuple[re.Pattern[str], dict[str, re.Pattern[str]]]:
     """One quick pattern for the start of any form, and the exact pattern of each."""
-    forms = {"an API key": provider_keys, **_FORMS}
+    forms = {"an API key": provider_keys} | {kind: "|".join(_FORMS[kind]) for kind in _FORMS}
     exact = {kind: re.compile(f"{_START}(?:{form})", re.ASCII) for kind, form in forms.items()}
     return _quick("|".join(forms.values())), exact
 

@@ -1,8 +1,8 @@
 """Look up a cassette's recordings, by key or byte for byte. Each recording answers once."""
 
 import marshal
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -12,6 +12,22 @@ from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.messages import Request
+
+
+class _KeyTable:
+    """The keys of some recordings, and the numbers that have each. Both are made on first use."""
+
+    def __init__(self) -> None:
+        self.keys: list[Key] = []
+        self.numbers: dict[Key, list[int]] = {}
+
+
+class ReusedRecordings(list[Interaction]):
+    """The recordings of a file that many tests open. Their keys are made once for all."""
+
+    def __init__(self, recordings: Iterable[Interaction]) -> None:
+        super().__init__(recordings)
+        self.tables: dict[Hashable, _KeyTable] = defaultdict(_KeyTable)  # By their masks.
 
 
 class RecordingIndex:
@@ -24,18 +40,31 @@ class RecordingIndex:
         # It equals the number of recordings once all are used.
         self.first_unused = 0
         self._used_by_earlier_tests: set[int] = set()
+        # For each key that was asked for: the numbers that `take` has not yet passed.
+        self._untried: dict[Key, Iterator[int]] = {}
+
+    @cached_property
+    def _table(self) -> _KeyTable:
+        if not isinstance(self.recordings, ReusedRecordings):
+            return _KeyTable()
+        options = self.matcher.options
+        return self.recordings.tables[options.masks, tuple(map(str, options.ignore))]
 
     @cached_property
     def keys(self) -> list[Key]:
         """The key of each recording."""
-        return [self.matcher.key(recording.request) for recording in self.recordings]
+        table = self._table
+        table.keys = table.keys or [self.matcher.key(one.request) for one in self.recordings]
+        return table.keys
 
     @cached_property
-    def _numbers_by_key(self) -> dict[Key, deque[int]]:
-        numbers: dict[Key, deque[int]] = {}
-        for number, key in enumerate(self.keys):
-            numbers.setdefault(key, deque()).append(number)
-        return numbers
+    def _numbers_by_key(self) -> dict[Key, list[int]]:
+        if not self._table.numbers:
+            numbers: dict[Key, list[int]] = {}
+            for number, key in enumerate(self.keys):
+                numbers.setdefault(key, []).append(number)
+            self._table.numbers = numbers
+        return self._table.numbers
 
     @cached_property
     def _numbers_by_call_id(self) -> dict[str, list[int]]:
@@ -69,9 +98,10 @@ class RecordingIndex:
         for number in self._numbers_by_call_id.get(call_id, ()) if call_id else ():
             if number not in self.used and self.keys[number] == key:
                 return self.use(number)
-        numbers = self._numbers_by_key.get(key)
-        while numbers:
-            if (number := numbers.popleft()) not in self.used:
+        if key not in self._untried:
+            self._untried[key] = iter(self._numbers_by_key.get(key, ()))
+        for number in self._untried[key]:
+            if number not in self.used:
                 return self.use(number)
         return None
 
@@ -91,7 +121,7 @@ class RecordingIndex:
     def _set_used(self, numbers: set[int]) -> None:
         self.used = numbers
         self.first_unused = next(number for number in count() if number not in numbers)
-        vars(self).pop("_numbers_by_key", None)
+        self._untried.clear()
 
     def begin_another_test(self) -> None:
         """Let `take_again` offer the recordings that have been used so far."""

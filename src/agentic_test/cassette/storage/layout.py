@@ -93,7 +93,7 @@ def lay_out(value: Any, depth: int = 0, *, compact_vectors: bool = False) -> str
             if is_object:
                 text = f"{encode_basestring(key) if type(key) is str else _inline(key)}: {text}"
             lines.append(text)
-        del text
+        del text  # It would keep one more copy of a huge last line alive.
     # The brackets go on the outer lines, so that a huge text is held twice at most.
     indent = "\n" + " " * (depth + 1)
     lines[0] = f"{'{' if is_object else '['}{indent}{lines[0]}"

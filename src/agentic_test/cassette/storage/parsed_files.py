@@ -1,15 +1,14 @@
 """A file that many tests name. It is parsed once, however many of them open it."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from agentic_test.cassette.interactions import Contents, Interaction
+from agentic_test.cassette.interactions import Contents
+from agentic_test.cassette.matching.index import ReusedRecordings
 from agentic_test.cassette.ownership import Owners
 from agentic_test.cassette.storage import file_format
 from agentic_test.project.run import current_run
@@ -32,24 +31,9 @@ class _Version:
     """What a file held at one time."""
 
     def __init__(self, data: bytes, contents: Contents) -> None:
-        self.data, self.contents = data, contents
+        self.data = data
+        self.contents = replace(contents, interactions=ReusedRecordings(contents.interactions))
         self.stamp: object = None
-        # What `reopened` has made of it, for each set of masks.
-        self.keys: dict[Hashable, Any] = {}
-
-
-class Recordings(list[Interaction]):
-    """One test's recordings. It gets a copy of each that it takes, since it may edit a trace."""
-
-    def __init__(self, version: _Version) -> None:
-        super().__init__(version.contents.interactions)
-        self.version = version
-
-    def __getitem__(self, number: Any) -> Any:
-        recording = super().__getitem__(number)
-        if recording is self.version.contents.interactions[number]:
-            recording = self[number] = deepcopy(recording)
-        return recording
 
 
 class ParsedFiles(dict[Path, _Version]):
@@ -63,9 +47,9 @@ class ParsedFiles(dict[Path, _Version]):
                 return None
             if version is None or version.data != data:
                 contents = file_format.read(data, path)
-                # Recordings of tools and MCP servers are not taken by number, and so get no copy.
+                # The result of a tool or a function is handed to the test, which may edit it.
                 if len(contents.exchanges) < len(contents.interactions):
                     return contents
                 version = self[path] = _Version(data, contents)
             version.stamp = stamp
-        return replace(version.contents, interactions=Recordings(version))
+        return version.contents

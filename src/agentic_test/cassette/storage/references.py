@@ -138,15 +138,17 @@ class _Answer:
     def __init__(self, id: str, body: Any) -> None:
         self._id, self._unread = id, _texts(body, "response/json")
         self._places: dict[str, Place] = {}
-        # It has the labels too, which `place_of` does not find.
+        # It also has the values of fields that `_texts` skips, for which there is no place.
         self.texts = {text for level in levels_of(body) for text in level.texts}
 
     def place_of(self, text: str) -> Place | None:
         """Where a text first occurs, if a request may refer to it."""
-        if len(text) >= _SHORT and text in self.texts:
+        if len(text) < _SHORT:
+            return None
+        if text in self.texts:
             while text not in self._places and (found := next(self._unread, None)):
                 self._places.setdefault(found[0], (self._id, found[1]))
-        return self._places.get(text) if len(text) >= _SHORT else None
+        return self._places.get(text)
 
 
 class SharedTexts:

@@ -1,0 +1,102 @@
+"""A file that several tests name: what each needs from it, and how their recordings combine."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from agentic_test.cassette.effects import has_same_result
+from agentic_test.cassette.interactions import HttpExchange, Interaction
+from agentic_test.cassette.lookup import Lookup
+from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.storage.cassette_file import CassetteFile, read_if_sound
+from agentic_test.wire.jsontext import encode
+
+
+class Needs(NamedTuple):
+    """The interactions that one test or fixture needs from a named file."""
+
+    file: CassetteFile
+    interactions: list[Interaction]
+    matcher: Matcher
+    facts: dict[str, dict[str, Any]]
+
+
+def conflicts_with_another_test(lookup: Lookup, ours: Sequence[Interaction]) -> bool:
+    """Whether one of two tests would be left with an unused recording that it must use."""
+    use, owners, file = lookup.use, lookup.owners, lookup.file
+    if use.is_derived or not owners.is_replayed_later(file.target):
+        return False
+    others = [
+        (other.must_use_up, other.needs.interactions)
+        for other in owners.other_uses(use)
+        if other.needs and (use.must_use_up or other.must_use_up)
+    ]
+    # Of a test in another worker, we see only the file that it has saved during this run.
+    if use.must_use_up and owners.shares_files and lookup.dependencies:
+        is_new = lookup.dependencies.transaction.has_saved(file.target)
+        saved = read_if_sound(file.target) if is_new and not file.has_draft else None
+        if saved and not (saved.incomplete or owners.saved_last(file.target)):
+            others.append((False, saved.interactions))
+
+    def keys(interactions: Sequence[Interaction]) -> Counter[Key]:
+        return Counter(lookup.index.matcher.key(one.request) for one in interactions)
+
+    return any(
+        (must_use_up and keys(ours) - keys(theirs))
+        or (use.must_use_up and keys(theirs) - keys(ours))
+        for must_use_up, theirs in others
+    )
+
+
+def joined_facts(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """The facts of several users of one file. Of two with one name, the later counts."""
+    joined: dict[str, dict[str, Any]] = {}
+    for facts in all_facts:
+        for kind, some in facts.items():
+            joined[kind] = joined.get(kind, {}) | some
+    return joined
+
+
+def to_providers(interactions: Sequence[Interaction]) -> list[HttpExchange]:
+    """The agent's own calls to providers."""
+    exchanges = (one for one in interactions if isinstance(one, HttpExchange))
+    return [one for one in exchanges if not (one.purpose or one.request.is_service_call)]
+
+
+def in_place_of_equals(
+    old: list[Interaction], new: list[Interaction], matcher: Matcher, redone: set[Key]
+) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
+    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
+    places: dict[Key, deque[int]] = defaultdict(deque)
+    for place, interaction in enumerate(old if redone else ()):
+        if (key := matcher.key(interaction.request)) in redone:
+            places[key].append(place)
+    combined, replaced = list(old), []
+    for interaction in new:
+        if equal := places[matcher.key(interaction.request)]:
+            replaced.append((old[equal[0]], interaction))
+            combined[equal.popleft()] = interaction
+        else:
+            combined.append(interaction)
+    return combined, replaced
+
+
+def breaks_another_test(
+    replaced: list[tuple[Interaction, Interaction]], old: list[Interaction], new: list[Interaction]
+) -> bool:
+    """Whether other tests go on from an answer that would be replaced by a different one."""
+    changed = (pair for pair in replaced if not has_same_result(*pair))
+    return any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in changed)
+
+
+def _quotes(answered: Interaction, interactions: Sequence[Interaction]) -> int:
+    """How many requests go on directly from a model's answer."""
+    if not (isinstance(answered, HttpExchange) and (reply := answered.observed().reply)):
+        return 0
+    quote = encode(next((ask.id for ask in reply.asks), reply.text))[1:-1]
+    lengths = [
+        len(one.request.route.dialect.messages(one.request.body.fields))
+        for one in to_providers(interactions)
+        if quote and quote in encode(one.request.body.fields)
+    ]
+    return lengths.count(min(lengths, default=0))
