@@ -32,7 +32,6 @@ NAVIGATION_MARK = "<!-- navigation -->"
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _SCRIPTS = ("layout.js", "page.js", "served.js", "labels.js")
-_BINS = 10
 # The work of aligning two texts grows with the product of their lengths in words.
 _MAX_WORK = 4_000_000
 
@@ -55,16 +54,6 @@ class Dot(NamedTuple):
     mark: Mark
 
 
-class Bar(NamedTuple):
-    """A bar of a histogram: how many values lie from `low` up to `high`."""
-
-    x: float
-    height: float
-    low: float
-    high: float
-    size: int
-
-
 def _percent(value: float, top: float) -> float:
     return round(100 * value / top, 1) if top else 0
 
@@ -81,20 +70,6 @@ def dots_over_time(marks: Sequence[Mark], top: float) -> list[Dot]:
 def scattered_dots(points: Sequence[tuple[float, Mark]], right: float) -> list[Dot]:
     """Marks with a value from 0 to 1, each at its own position from 0 to `right`."""
     return [Dot(_percent(x, right), 100 - _percent(mark.value, 1), mark) for x, mark in points]
-
-
-def bars_of(values: Sequence[float], top: float) -> list[Bar]:
-    """The filled bars of a histogram of values from 0 to `top`. The last bar includes `top`."""
-    sizes = [0] * _BINS
-    for value in values:
-        # 0.3 * 10 is just under 3.
-        sizes[min(int(value / (top or 1) * _BINS + 1e-9), _BINS - 1)] += 1
-    width, most = top / _BINS, max(sizes)
-    return [
-        Bar(_percent(n, _BINS), max(_percent(size, most), 2), n * width, (n + 1) * width, size)
-        for n, size in enumerate(sizes)
-        if size
-    ]
 
 
 class Piece(NamedTuple):
@@ -189,7 +164,6 @@ def _environment() -> "Environment":
         "highlighted": highlighted,
         "dots_over_time": dots_over_time,
         "scattered_dots": scattered_dots,
-        "bars_of": bars_of,
     }
     return environment
 
