@@ -104,6 +104,7 @@ def test_a_table_that_does_not_fit_names_the_column_of_each_value(served, page):
     assert cut_off(page) == []
     page.set_viewport_size(DESKTOP)
     expect(page.get_by_role("columnheader", name="Verdict")).to_be_visible()
+    assert cut_off(page) == []
 
 
 def test_a_phone_shows_the_whole_choice_of_a_picker(served, page):

@@ -17,13 +17,16 @@ function nameCells(table) {
   }
 }
 
-// A table that is too wide becomes a list of its rows, in which each cell names its column.
+// A table that is too wide first wraps the text in its cells. If that is not enough, it becomes a
+// list of its rows, in which each cell names its column.
 function fitTables() {
   const tables = [...document.querySelectorAll(".scroll > table")];
   const tops = tables.map((table) => table.parentElement.scrollTop);
   const top = scrollY;
-  for (const table of tables) table.classList.remove("stacked");
-  for (const table of tables.filter((one) => one.offsetWidth > one.parentElement.clientWidth + 1)) {
+  const tooWide = () => tables.filter((one) => one.offsetWidth > one.parentElement.clientWidth + 1);
+  for (const table of tables) table.classList.remove("wrapped", "stacked");
+  for (const table of tooWide()) table.classList.add("wrapped");
+  for (const table of tooWide()) {
     nameCells(table);
     table.classList.add("stacked");
   }
