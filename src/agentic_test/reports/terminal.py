@@ -7,10 +7,12 @@ from itertools import groupby
 from statistics import fmean
 
 from agentic_test.evals.results import summary
+from agentic_test.evals.results.causes import is_repeat, stale_lines
 from agentic_test.evals.results.records import CaseResult, NodeRecord, Trial, with_variant
-from agentic_test.evals.results.report import gate_line
+from agentic_test.evals.results.report import gate_line, gate_word
 from agentic_test.evals.results.statuses import status_of
 from agentic_test.evals.results.tables import pass_rate_text, summary_tables
+from agentic_test.evals.results.updating import update_command
 from agentic_test.evals.results.verdicts import CheckResult, Placed
 from agentic_test.pages.document import (
     Block,
@@ -24,7 +26,7 @@ from agentic_test.pages.document import (
 )
 from agentic_test.project import run_stats
 from agentic_test.reports.comparison import comparison_blocks
-from agentic_test.reports.run_report import RunReport, remarks_on, update_command
+from agentic_test.reports.run_report import RunReport, remarks_on
 from agentic_test.text import counted, figure, window
 
 _COLOURS: dict[str, Colour] = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
@@ -104,10 +106,8 @@ def _case_blocks(
     if case.excused:
         word = "STALE"
     facts = "  ".join(_facts(case))
-    if seen and (worst := case.worst) and worst.cause:
-        miss = run_stats.Miss.of(worst.cause, worst.error or "")
-        if miss.difference and not seen.is_new(miss):
-            return [_case_line(word, case, f"{facts}: {worst.cause}")]
+    if seen and (worst := case.worst) and is_repeat(worst, seen):
+        return [_case_line(word, case, f"{facts}: {worst.cause}")]
     if case.passed:
         return [_case_line(word, case, facts)]
     return [_case_line(word, case, facts), *map(Detail, _failure(case, link))]
@@ -121,18 +121,7 @@ def _cases(run: RunReport, link: str | None, *, advisory: bool) -> Iterator[Bloc
 
 
 def _stale_causes(run: RunReport) -> Iterator[Block]:
-    cases = {case.title: case for case in run.cases}
-    misses = [
-        (attempt.cause, run_stats.first_difference(attempt.error or ""), case.title)
-        for case in run.cases
-        for attempt in case.stale
-        if attempt.cause
-    ]
-
-    def command(titles: list[str]) -> str:
-        return update_command(run, (cases[title] for title in titles))
-
-    lines = run_stats.grouped_causes(misses, "case", command)
+    lines = list(stale_lines(run.cases, lambda cause: update_command(run, cause)))
     if any(case.excused for case in run.cases):
         lines.append(run_stats.STALE_NOTE)
     if lines:
@@ -166,7 +155,7 @@ def _totals(run: RunReport) -> Iterator[Block]:
     yield f"Time: {run.duration_ms / 1000:.2f}s"
     if advisory := len(run.cases) - len(gated):
         yield f"Advisory: {advisory} total, {gate.advisory_failures} failed (not gated)"
-    yield Line([Strong(gate_line(run), "green" if gate.passed else "red")])
+    yield Line([Strong(gate_line(run), _COLOURS[gate_word(run)])])
     yield Bullets(gate.violations)
 
 
