@@ -4,7 +4,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from pathlib import Path
@@ -86,6 +86,8 @@ class Calibration(Record):
     n: int
     # The rows that only repeat another, and so count in no figure.
     duplicates: int = 0
+    # The rows that had no answer yet when a signal stopped the command. They count in no figure.
+    not_judged: int = 0
     accuracy: float
     interval: tuple[float, float]
     kappa: float | None
@@ -125,6 +127,8 @@ class Calibration(Record):
 
     def shortfall(self, min_kappa: float) -> str | None:
         """Why the judge does not meet this least kappa, or None if it does."""
+        if self.not_judged:
+            return f"it was interrupted with {counted(self.not_judged, 'row')} left to judge"
         if self.errors:
             return f"the judge gave no verdict for {counted(len(self.errors), 'row')}"
         if self.kappa is None or self.kappa_interval is None:
@@ -156,6 +160,8 @@ class Calibration(Record):
         """The report as text."""
         low, high = self.interval
         yield f"Rows: {self.n}"
+        if self.not_judged:
+            yield f"Interrupted: {counted(self.not_judged, 'more row')} not judged"
         if self.duplicates:
             yield f"Left out: {counted(self.duplicates, 'duplicate row')}"
         yield f"Accuracy: {figure(self.accuracy)} (95% interval {figure(low)} to {figure(high)})"
@@ -331,18 +337,25 @@ def calibrate(
         return [[_judged(judge, row, min_score) for _ in range(repeats)] for row in group]
 
     pool = ThreadPoolExecutor(concurrency)
+    jobs: list[Future[list[list[JudgedRow]]]] = []
     try:
-        jobs = [pool.submit(copy_context().run, judge_all, group) for group in equal.values()]
+        jobs += (pool.submit(copy_context().run, judge_all, group) for group in equal.values())
         answers = [one for job in jobs for one in job.result()]
+    except KeyboardInterrupt:
+        done = (job for job in jobs if job.done() and not job.exception())
+        if not (answers := [one for job in done for one in job.result()]):
+            raise
     finally:
         pool.shutdown(cancel_futures=True)
     first = sorted((one[0] for one in answers), key=lambda row: row.row)
     wrong = [row for row in first if bool(row.verdict) != row.label]
     unsteady = sum(len({row.verdict for row in one}) > 1 for one in answers)
     labels, verdicts = [row.label for row in first], [bool(row.verdict) for row in first]
+    distinct = sum(map(len, equal.values()))
     return Calibration(
         n=len(first),
-        duplicates=len(rows) - len(first),
+        duplicates=len(rows) - distinct,
+        not_judged=distinct - len(first),
         accuracy=1 - len(wrong) / len(first),
         interval=statistics.wilson(len(first) - len(wrong), len(first)),
         kappa=kappa(labels, verdicts),
