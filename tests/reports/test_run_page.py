@@ -167,7 +167,8 @@ def test_a_large_page_shows_more_on_request_and_holds_a_prompt_once(desk, page, 
     assert Path("page.html").read_text().count("You answer questions about orders.") == 1
     show(page)
     open_all(page)
-    expect(page.locator("pre", has_text="You answer questions about orders.")).to_have_count(5)
+    # Five attempts have it, and so has the evidence of `faithful`.
+    expect(page.locator("pre", has_text="You answer questions about orders.")).to_have_count(6)
     expect(page.get_by_text(HOSTILE, exact=True)).to_have_count(2)
 
     suite = EvalSuite(

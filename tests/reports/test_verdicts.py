@@ -99,6 +99,11 @@ def test_a_label_stays_true_for_a_double_click_opposite_verdicts_and_two_tabs(se
     expect(pressed(page)).to_have_count(0)
     assert labels() == []
 
+    key = accepted.get_attribute("data-question")  # Another browser gives a label.
+    write("labels.jsonl", json.dumps({"id": key, "label": "pass"}))
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(pressed(accepted)).to_have_text("Agree")
+
 
 def test_an_older_run_has_its_verdicts_at_the_end_and_a_stale_attempt_has_none(page, tmp_path):
     result = EvalSuite("s", [EvalCase("c", ("a", EvalCheck.contains("x"), "b"))]).run(str)
