@@ -83,8 +83,9 @@ def test_the_run_must_have_scored_this_file_as_it_is():
     write("other.json", talk("bad", "I cannot."))
     score(file="other.json")
     assert "scored other.json, and not my log.jsonl" in generate("--failed").stderr
+    (other,) = (path.name for path in Path(".agentic-test/runs").iterdir())
     score()
-    assert "scored other.json" in generate("--failed", "--run", "previous").stderr
+    assert "scored other.json" in generate("--failed", "--run", other).stderr
     log(talk("bad", "Done."))
     assert "has changed since" in generate("--failed").stderr
     assert not proposals()

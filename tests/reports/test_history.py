@@ -174,6 +174,21 @@ def test_the_index_follows_the_runs_and_survives_damage():
     assert since() == runs[-3].id
 
 
+def test_a_running_run_is_listed_but_counts_only_when_it_ends():
+    first, pages = save("P"), client()
+    run = RunReport(name="shop", cases=[CaseResult(name="refund")], branch="main")
+    with Store(Path.cwd()).journal(run) as journal:
+        run.cases[0].attempts.append(
+            Trial(attempt=1, outcome="failed", source="replayed", thread_id="a")
+        )
+        journal.add(run.cases[0], run.cases[0].attempts[0])
+        text = pages.get("/history?case=refund").text
+        assert "still running" in text and "Passes since" in text
+        later = RunReport(name="shop", cases=run.cases, branch="main")
+        assert Store(Path.cwd()).previous_to(later).id == first.id
+    assert "Fails since" in pages.get("/history?case=refund").text
+
+
 def test_a_name_stays_text():
     run = save("F", "<i>b&c", names=["<b>a&b #\ud800"])
     pages = client()
@@ -204,9 +219,7 @@ def test_a_history_blames_the_right_commit_on_each_branch(page, looks_right):
         expect(main).to_contain_text(re.compile(rf"Fails since run {bad.id} .*{bad.commit}: 13"))
         expect(main).to_contain_text(f"It last passed in run {good.id}")
         expect(main).to_contain_text("no verdict in 1 run between")
-        expect(fix).to_contain_text(
-            re.compile("no verdict in the latest run.*Passes since", re.S)
-        )
+        expect(fix).to_contain_text(re.compile("no verdict in the latest run.*Passes since", re.S))
         assert_readable(page)
         looks_right("history")
         main.get_by_role("link", name="Compare these two runs").focus()
