@@ -1,5 +1,6 @@
 """Tell what kind an agent is, and start a conversation with it."""
 
+from types import FunctionType
 from typing import Any
 
 from agentic_test.evals.agent_run import AgentRun
@@ -48,6 +49,8 @@ def check_agent(agent: Any) -> None:
 
 def converse(agent: Any, run: AgentRun, deps: Any = None) -> Conversation:
     """Start a conversation with any kind of agent."""
+    if isinstance(agent, FunctionType):
+        return _with_function(agent, run, deps)
     check_agent(agent)
     if isinstance(agent, str):
         return Url(agent, run, deps)
@@ -55,6 +58,10 @@ def converse(agent: Any, run: AgentRun, deps: Any = None) -> Conversation:
         return Command(agent, run, deps)
     if framework := _framework_of(agent):
         return framework(agent, run, deps)
+    return _with_function(agent, run, deps)
+
+
+def _with_function(agent: Any, run: AgentRun, deps: Any) -> Conversation:
     if is_async(agent):
         return AsyncFunction(agent, run, deps)
     return Function(agent, run, deps)
