@@ -259,11 +259,6 @@ class Executor:
         yield (running := self._on_loop(result, then))
         return running.result()
 
-    @property
-    def has_thread(self) -> bool:
-        """Whether sync code has run in a thread that is kept for more."""
-        return self._inbox is not None
-
     def release_thread(self) -> None:
         """End the thread. Later sync code gets a new one."""
         if self._inbox:

@@ -66,6 +66,7 @@ class _Scheduler:
         self._jobs: deque[tuple[PlannedCase, int]] = deque()
         self._running = 0
         self._awaited: set[RunningCall] = set()
+        self._under_way: set[Attempt] = set()
         self._finished: deque[tuple[CaseResult, Trial] | BaseException] = deque()
         self._has_listeners = False
         # An item wakes the thread of `run` early. Without listeners, a result can wait for a poll.
@@ -111,6 +112,9 @@ class _Scheduler:
         for running in list(self._awaited):
             running.cancel()
         self._workers.close()
+        # A sync agent cannot be cancelled, and the process may exit before the others have ended.
+        for attempt in list(self._under_way):
+            attempt.abandon()
 
     def _start_more(self) -> bool:
         """Start what may start. False if there is nothing left to wait for."""
@@ -139,12 +143,14 @@ class _Scheduler:
         )
         attempts = attempts_at(case, planned.agent, options, take, self._throttle, self._cancelled)
         for attempt in attempts:
+            self._under_way.add(attempt)
             with attempt:
                 for step in case.steps:
                     if keeps_thread:
                         attempt.play(step)
                     else:
                         yield from attempt.playing(step)
+            self._under_way.discard(attempt)
         if options.frozen_tools:
             self._raise_if_refused_at_once(attempt)
         if refusal := attempt.monitor.wrong_key():
