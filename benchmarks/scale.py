@@ -16,7 +16,7 @@ import httpx2
 import pytest
 from replay import conversation, model, prose, stream, through_httpx2
 from support.loopback import Loopback, as_json
-from timing import cpu_of, peak_of, ratios, table
+from timing import cpu_of, few_times, peak_of, ratios, table
 
 from agentic_test import CassetteMismatchError, use_cassette
 from agentic_test.cli import main as command
@@ -162,18 +162,12 @@ def growth_table(rows):
 
 
 def row(name, small, large):
-    """`small` and `large` return their times. A slow one is run once, and any other three times."""
+    """`small` and `large` return their times."""
     small()
-    base, times = statistics.median(small() for _ in range(3)), [large()]
-    if times[0] < 3:
-        times += large(), large()
-    memory = peak_of(large) / peak_of(small)
-    return [
-        name,
-        f"{base * 1000:.0f} ms",
-        f"{statistics.median(times) / base:.1f}",
-        f"{memory:.1f}",
-    ]
+    base, took = few_times(small), few_times(large)
+    # Tracing the memory makes a run several times as long.
+    memory = f"{peak_of(large) / peak_of(small):.1f}" if took < 15 else "not measured"
+    return [name, f"{base * 1000:.0f} ms", f"{took / base:.1f}", memory]
 
 
 def sharing(folder, count=50):

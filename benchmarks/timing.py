@@ -51,6 +51,12 @@ def cpu_of(work, clock=time.process_time):
     return clock() - start
 
 
+def few_times(timed, seconds=3.0):
+    """The median of three results of a function that returns its time, or one if it is slow."""
+    first = timed()
+    return first if first > seconds else statistics.median([first, timed(), timed()])
+
+
 def peak_of(work):
     """The most that Python holds during the work, beyond what it held before."""
     gc.collect()

@@ -14,7 +14,7 @@ from mcp import ClientSession, StdioServerParameters, stdio_client
 from replay import model, prose
 from support import mcp_server
 from support.loopback import Loopback, ask
-from timing import cpu_of, peak_of, ratios, table
+from timing import cpu_of, few_times, peak_of, ratios, table
 
 from agentic_test import use_cassette
 
@@ -74,8 +74,8 @@ def replayer(path, work, calls, **options):
 own_cpu = partial(cpu_of, clock=time.thread_time)
 
 
-def cpu_ratio(work, base, rounds=3):
-    return statistics.median(own_cpu(work) / own_cpu(base) for _ in range(rounds))
+def cpu_ratio(work, base):
+    return few_times(partial(own_cpu, work)) / few_times(partial(own_cpu, base))
 
 
 def query(name):
