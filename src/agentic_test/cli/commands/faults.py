@@ -101,7 +101,8 @@ def faults(
     """Replay each case with each fault at each step. A PATH is a file, a folder or a glob."""
     project = find_project()
     flags["patterns"] = (*flags["paths"], *flags["globs"])
-    selection = Selection(**{field.name: flags[field.name] for field in fields(Selection)})
+    names = {field.name for field in fields(Selection)} & flags.keys()
+    selection = Selection(**{name: flags[name] for name in names})
     with whole_run("replay", project):
         given = {field.name: flags.get(field.name) for field in fields(Reporting)}
         given |= {"project": project, "reports": []}
