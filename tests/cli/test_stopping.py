@@ -132,6 +132,24 @@ def test_a_stopped_sweep_reports_the_cases_that_it_had_finished(monkeypatch):
     assert "the command was interrupted" in page and "<h2>PASS" not in page
 
 
+def test_a_stopped_calibration_reports_the_rows_that_were_judged():
+    judge = """
+import signal, threading, time
+def judge(rubric, text):
+    if text == "stop":
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        time.sleep(0.3)
+    return 9
+"""
+    echo_project([], judge, 'judge = "bot:judge"')
+    write("labels.csv", "text,label\nfine,pass\nstop,pass\nlater,fail\n")
+    flags = ["--rubric=Right?", "--concurrency=1", "--repeats=1", "--json=r.json", "--html=r.html"]
+    assert command("calibrate", "labels.csv", *flags).returncode == 143
+    result = json.loads(Path("r.json").read_text())
+    assert result["n"] + result["notJudged"] == 3 and result["notJudged"]
+    assert "it was interrupted" in Path("r.html").read_text()
+
+
 @pytest.mark.slow
 def test_a_killed_run_gets_its_page():
     echo_project(CASES, SLEEPS)

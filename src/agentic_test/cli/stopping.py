@@ -89,6 +89,16 @@ def until_stopped(report: _Interruptible) -> Iterator[None]:
         report.interrupted = True
 
 
+@contextmanager
+def going_on_to_save() -> Iterator[None]:
+    """Catch an interrupt that was raised again, after saving had started, to close a cassette."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not _signals.is_saving:
+            raise
+
+
 def unbroken(function: Callable[P, None]) -> Callable[P, None]:
     """The same function, but a signal takes effect only after it has returned."""
 

@@ -10,9 +10,9 @@ from agentic_test.analysis import calibration
 from agentic_test.cassette.options import resolve_options
 from agentic_test.cli.flags import EXISTING_FILE, FILE, Amount, html_option, mode_option
 from agentic_test.cli.live_calls import asking
-from agentic_test.cli.output import FAILED, echo_error, echo_report, raise_problems
+from agentic_test.cli.output import FAILED, INTERRUPTED, echo_error, echo_report, raise_problems
 from agentic_test.cli.reporting import check_targets
-from agentic_test.cli.stopping import start_saving
+from agentic_test.cli.stopping import going_on_to_save, start_saving
 from agentic_test.errors import InputError
 from agentic_test.evals.judging.configured import configured_judge
 from agentic_test.files import save_text, shown
@@ -68,7 +68,7 @@ def calibrate(
     if cassette and cassette.resolve() == labels.resolve():
         raise InputError("--cassette: that is the file of labels. Choose another path.")
     rows = calibration.read_labels(labels, rubric)
-    with asking(project, cassette, mode):
+    with going_on_to_save(), asking(project, cassette, mode):
         settings = resolve_options({}, project)
         chosen, source, *_ = settings.resolved_mode
         if not cassette and chosen == "replay" and source != "CI":  # The guard deals with CI.
@@ -76,15 +76,19 @@ def calibrate(
         with redacting_with(Redactor(settings.redact)):
             result = calibration.calibrate(configured_judge(project, name), rows, **options)
         start_saving()
+        if result.not_judged:
+            raise KeyboardInterrupt  # The judge's cassette must not take a part for the whole.
     if len(result.errors) == result.n:
         raise InputError(f"The judge gave no verdict at all: {result.errors[0].reason}")
     echo_report(result.blocks())
     if json_to:
         save_text(json_to, json.dumps(result.model_dump(by_alias=True), indent=1) + "\n")
+    if result.not_judged:
+        min_kappa = min_kappa or 0  # The page's gate then fails, and says why.
     if html:
         save_text(
             html, result.to_html(shown(labels), min_kappa, name or project.settings.judge or "")
         )
     if min_kappa is not None and (problem := result.shortfall(min_kappa)):
         echo_error(f"Gate: FAIL: {problem}.")
-        raise SystemExit(FAILED)
+        raise SystemExit(INTERRUPTED if result.not_judged else FAILED)

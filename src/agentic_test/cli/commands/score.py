@@ -3,8 +3,7 @@
 import shlex
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_branch, current_commit
-from agentic_test.cli.stopping import unbroken, until_stopped
+from agentic_test.cli.stopping import going_on_to_save, unbroken, until_stopped
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
@@ -33,16 +32,6 @@ from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports import terminal
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import for_terminal
-
-
-@contextmanager
-def _ending_quietly(run: RunReport) -> Iterator[None]:
-    """Go on to the reports after an interrupt that the run has noted."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        if not run.interrupted:
-            raise
 
 
 @click.command(cls=ReportingCommand)
@@ -73,7 +62,7 @@ def score(
         all_traces += [conversation.trace for conversation in conversations]
     link = reporting.link(run)
     with (
-        _ending_quietly(run),
+        going_on_to_save(),
         redirect_stdout(sys.stderr) if reporting.prints_json else nullcontext(),
         asking(project, cassette, mode),
         redacting_with(redactor),
