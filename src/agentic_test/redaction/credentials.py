@@ -54,6 +54,9 @@ _PAIR_IN_TEXT = re.compile(
     r"""(?:\\*["'](?i:bearer |basic )?([^\s"'\\]++)(?=\\*["'])"""
     r"""|(?i:bearer |basic )?([^\s"'\\&,;<>(){}\[\]]++)(?![(\[]))"""
 )
+# No key, and no field with its value, reaches across one of these.
+_BETWEEN_VALUES = re.compile(r', |",')
+PIECE_LENGTH = 10_000
 _ENCODED_URL = re.compile(r"%3F[\w.~%+-]++", re.I)
 _NAME_BEFORE = re.compile(r"[\w-]*\Z")
 _URL_PASSWORD = re.compile(r"://[^\s/:@\"']*+:([^\s/@\"']++)@")
@@ -197,6 +200,15 @@ def in_request(request: Request) -> Iterator[str]:
         yield from in_query(request.parts.query)
 
 
+def pieces_of(text: str) -> Iterator[str]:
+    """A long text in pieces, so that slow patterns need search only those with a sign of a key."""
+    start = 0
+    while cut := _BETWEEN_VALUES.search(text, start + PIECE_LENGTH):
+        yield text[start : cut.end()]
+        start = cut.end()
+    yield text[start:]
+
+
 def in_credential_fields(text: str) -> list[str]:
     """The values of fields such as `api_key` inside text, such as a tool result that is JSON."""
     return _FIELD_IN_TEXT.findall(text)
@@ -220,12 +232,12 @@ def _in_pairs(text: str) -> Iterator[str]:
 
 def in_text(text: str) -> Iterator[str]:
     """The credentials inside a text: in named fields and in URLs."""
-    lowered = text.lower()
-    if any(word in lowered for word in SUSPECT_WORDS):
-        yield from _in_pairs(text)
-        for query in _ENCODED_URL.findall(text):  # A URL inside another one's query.
-            yield from _in_pairs(unquote(query))
-        yield from filter(looks_random, _URL_PASSWORD.findall(text))
+    for piece in pieces_of(text):
+        if any(map(piece.lower().__contains__, SUSPECT_WORDS)):
+            yield from _in_pairs(piece)
+            for query in _ENCODED_URL.findall(piece):  # A URL inside another one's query.
+                yield from _in_pairs(unquote(query))
+            yield from filter(looks_random, _URL_PASSWORD.findall(piece))
 
 
 def passwords_in(text: str) -> Iterator[tuple[int, int]]:

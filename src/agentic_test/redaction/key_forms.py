@@ -68,6 +68,14 @@ def may_hold_key(text: str) -> bool:
 
 def keys_in(text: str) -> Iterator[tuple[str, str]]:
     """Each credential in a text, after the words for its kind."""
+    for piece in credentials.pieces_of(text):
+        yield from _keys_in_piece(piece)
+    if "PRIVATE KEY" in text:
+        bodies = _PRIVATE_KEY.findall(text)
+        yield from (("a private key", b) for b in bodies if len(b) >= credentials.MIN_LENGTH)
+
+
+def _keys_in_piece(text: str) -> Iterator[tuple[str, str]]:
     if may_hold_key(text):
         for kind, pattern in _patterns(known_providers().key_pattern.pattern)[1].items():
             for found in pattern.finditer(text):
@@ -76,9 +84,6 @@ def keys_in(text: str) -> Iterator[tuple[str, str]]:
                 by_chance = key.isalnum() and _BASE64.fullmatch(text, max(start - 64, 0), start)
                 if not (by_chance or _NAME.fullmatch(key)):
                     yield kind, key
-    if "PRIVATE KEY" in text:
-        bodies = _PRIVATE_KEY.findall(text)
-        yield from (("a private key", b) for b in bodies if len(b) >= credentials.MIN_LENGTH)
     if any(map(text.lower().__contains__, _FIELD_WORDS)):
         yield from (("a credential field", key) for key in credentials.in_credential_fields(text))
 
