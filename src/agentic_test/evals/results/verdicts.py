@@ -176,13 +176,12 @@ def by_turn(checks: Sequence[CheckResult], turns: int) -> dict[int | None, list[
     placed: dict[int | None, list[Placed]] = defaultdict(list)
     for number, check in enumerate(checks):
         parts = {known(check.turn): Placed(number, check, True, [], [])}
-        judgements = check.judgements
-        for turn in (known(one.turn) for group in (judgements, check.claims) for one in group):
-            parts.setdefault(turn, Placed(number, check, False, [], []))
-        for place, judgement in enumerate(judgements):
-            parts[known(judgement.turn)].judgements.append((place, judgement))
+        for place, judgement in enumerate(check.judgements):
+            part = parts.setdefault(known(judgement.turn), Placed(number, check, False, [], []))
+            part.judgements.append((place, judgement))
         for place, claims in enumerate(check.claims):
-            parts[known(claims.turn)].claims.append((place, claims))
+            part = parts.setdefault(known(claims.turn), Placed(number, check, False, [], []))
+            part.claims.append((place, claims))
         for turn, part in parts.items():
             placed[turn].append(part)
     return placed
