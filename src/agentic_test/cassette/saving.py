@@ -22,14 +22,6 @@ from agentic_test.cassette.interactions import (
     with_redacted_request,
 )
 from agentic_test.cassette.lookup import Lookup
-from agentic_test.cassette.named_files import (
-    Needs,
-    breaks_another_test,
-    conflicts_with_another_test,
-    in_place_of_equals,
-    joined_facts,
-    to_providers,
-)
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN, FileUse
 from agentic_test.cassette.shared import belongs_in_shared
@@ -156,6 +148,8 @@ class Saver:
         self._lookup.owners.note_must_use_up(use)
         if not (use.needs and use.must_use_up):
             return
+        from agentic_test.cassette.named_files import conflicts_with_another_test
+
         if conflicts_with_another_test(self._lookup, use.needs.interactions):
             raise CassetteError(f"{self._lookup.name} {HAS_SEVERAL_USERS}")
         if use.has_added and not self._supervisor.saw("skip"):
@@ -268,6 +262,8 @@ class Saver:
         return own
 
     def _save_whole(self) -> None:
+        from agentic_test.cassette.named_files import conflicts_with_another_test
+
         lookup, file = self._lookup, self._file
         if not self._answered:
             if not lookup.source.is_required:
@@ -303,6 +299,8 @@ class Saver:
         return lookup.owners.may_replace(lookup.use)
 
     def _replace(self, *, incomplete: bool = False) -> None:
+        from agentic_test.cassette.named_files import Needs
+
         lookup = self._lookup
         unused = list(lookup.index.unused().values())
         outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
@@ -320,6 +318,13 @@ class Saver:
 
     def _add(self) -> None:
         """Add this run's new calls to a file that others may need, and drop nothing from it."""
+        from agentic_test.cassette.named_files import (
+            Needs,
+            breaks_another_test,
+            in_place_of_equals,
+            joined_facts,
+        )
+
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
         needed, new = self.to_store(self._answered), self.to_store(self._new)
         lookup.use.needs, lookup.use.recorded = Needs(file, needed, matcher, lookup.facts), new
@@ -375,6 +380,8 @@ class Saver:
 
     def _save_take(self, *, passed: bool) -> None:
         if not passed:
+            from agentic_test.cassette.named_files import to_providers
+
             # A provider can word a bad key or a retired model in any way, so we do not read it.
             live = to_providers([result for _, result in self._new])
             telling = live or to_providers([result for _, result in self._answered])
@@ -468,6 +475,8 @@ def _any_answered(exchanges: Sequence[HttpExchange]) -> bool:
 
 def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     """Leave in a file only what these uses need. They must be all its uses."""
+    from agentic_test.cassette.named_files import Needs, joined_facts
+
     all_needs: list[Needs] = [use.needs for use in uses]
     kept: list[Interaction] = []
     for _, interactions, matcher, _ in all_needs:
