@@ -46,7 +46,7 @@ def test_an_attempt_does_not_descend_from_the_one_before():
     assert len(depths) == 1
 
 
-def test_agents_with_a_timeout_share_a_thread_unless_one_hangs_in_it():
+def test_each_agent_with_a_timeout_has_its_own_thread_and_one_may_hang():
     threads, release = [], threading.Event()
 
     def agent(text):
@@ -56,7 +56,7 @@ def test_agents_with_a_timeout_share_a_thread_unless_one_hangs_in_it():
     report = suite(4).run(agent, timeout=0.5)
     release.set()
     assert [trial.passed for trial in report.trials] == [True, False, True, True]
-    assert threads[0] is threads[1] is not threads[2] is threads[3]
+    assert len(set(threads)) == 4
     for thread in threads:
         thread.join(10)
         assert not thread.is_alive()
