@@ -5,6 +5,7 @@ A function is one part of a benchmark, such as `replay:three_steps` or `scale:sh
 
 import importlib
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -32,7 +33,11 @@ if not (ROOT / ".peers").is_dir():
     sys.exit("Run scripts/setup first.")
 sys.path += [str(ROOT / "tests"), str(ROOT / ".peers" / "cassetter")]
 os.environ |= importlib.import_module("support.environment").OFFLINE
-for name in sys.argv[1:] or NAMES:
-    module, _, function = name.partition(":")
-    with tempfile.TemporaryDirectory() as folder:
-        getattr(importlib.import_module(module), function or "main")(Path(folder))
+names = sys.argv[1:] or NAMES
+if len(names) > 1:
+    # Each gets a new process: on Linux, a child's peak memory starts at that of its parent.
+    statuses = [subprocess.call([sys.executable, ROOT / "benchmarks", name]) for name in names]
+    sys.exit(any(statuses))
+module, _, function = names[0].partition(":")
+with tempfile.TemporaryDirectory() as folder:
+    getattr(importlib.import_module(module), function or "main")(Path(folder))
