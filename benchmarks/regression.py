@@ -8,7 +8,8 @@ from timing import table
 
 from agentic_test import EvalReport
 from agentic_test.analysis.calibration import kappa_interval
-from agentic_test.evals.results.records import CaseResult, CheckResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports.comparison import compare
 
 ROUNDS = 500

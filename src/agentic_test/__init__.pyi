@@ -67,10 +67,7 @@ from .evals.results.gate import Gate as Gate
 from .evals.results.paired import PairedTest as PairedTest
 from .evals.results.records import AttachmentRecord as AttachmentRecord
 from .evals.results.records import CaseResult as CaseResult
-from .evals.results.records import CheckResult as CheckResult
 from .evals.results.records import EarlierRecord as EarlierRecord
-from .evals.results.records import Evidence as Evidence
-from .evals.results.records import Judgement as Judgement
 from .evals.results.records import NodeRecord as NodeRecord
 from .evals.results.records import StepRecord as StepRecord
 from .evals.results.records import Trial as Trial
@@ -79,6 +76,11 @@ from .evals.results.report import EvalReport as EvalReport
 from .evals.results.totals import MetricSummary as MetricSummary
 from .evals.results.totals import NoResult as NoResult
 from .evals.results.totals import Totals as Totals
+from .evals.results.verdicts import CheckResult as CheckResult
+from .evals.results.verdicts import Claim as Claim
+from .evals.results.verdicts import Evidence as Evidence
+from .evals.results.verdicts import JudgedClaims as JudgedClaims
+from .evals.results.verdicts import Judgement as Judgement
 from .evals.suite import EvalSuite as EvalSuite
 from .fakes.chat import FakeChatModel as FakeChatModel
 from .fakes.chat import FakeReply as FakeReply

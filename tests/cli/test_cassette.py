@@ -55,7 +55,8 @@ def test_fifty_misses_are_one_cause_and_update_makes_fifty_calls(server, monkeyp
     monkeypatch.setenv("TESTS", "50")
     assert "150 recorded" in pytest_run(TOTAL="5").stdout
     output = pytest_run("-p", "xdist", "-n", "2", "--tb=short", TOTAL="6").stdout
-    cause, _, _, update, after = output.partition("by cause")[2].splitlines()[1:6]
+    cause, _, edit, update, after = output.partition("by cause")[2].splitlines()[1:6]
+    assert "[-5-]{+6+}" in edit
     assert cause == "50 tests: the result of `get_order` changed at $.total"
     assert after.startswith("cassettes:")
     assert "step 3: the result of `get_order` changed at $.total" in output

@@ -75,6 +75,14 @@ def test_other_failures_and_other_edits_are_still_shown(suite, monkeypatch):
     result.stdout.fnmatch_lines(["*assert 'mine' == 'own'*"])
 
 
+def test_the_summary_has_every_edit_of_a_single_miss(suite, monkeypatch):
+    run = suite(AGENT + MANY.replace("200", "1"))
+    monkeypatch.setenv("PROMPT", f"Be kind. {'Go on. ' * 200}\nSign it.")
+    run()
+    monkeypatch.setenv("PROMPT", f"Be very kind. {'Go on. ' * 200}\nDate it.")
+    run().stdout.fnmatch_lines(["  | Be {+very +}kind.*", "  | ?-Sign-?{+Date+} it."])
+
+
 def test_a_contributor_without_a_key_runs_on_stale_answers(suite, server, monkeypatch):
     run = suite(AGENT + MANY.replace("200", "2") + "def test_plain(): pass")
     run()

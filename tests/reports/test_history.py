@@ -56,6 +56,12 @@ def save(letters, branch="main", names=("refund", "track", "greet"), **fields):
     return run
 
 
+def test_the_first_run_with_a_branch_follows_those_of_an_older_release():
+    store, older = Store(Path.cwd()), save("PPP", branch=None)
+    assert store.one_before(save("PFP").id) == older.id
+    assert store.one_before(save("PFP", branch="fix").id) is None
+
+
 def client():
     app = create_app(find_project(), "token", 1)
     return TestClient(app, "http://127.0.0.1:1", headers={"authorization": "Bearer token"})

@@ -12,7 +12,8 @@ from support.receipts import receipt
 
 from agentic_test.errors import InputError
 from agentic_test.evals.results import images
-from agentic_test.evals.results.records import CheckResult, Trial, checks_pass
+from agentic_test.evals.results.records import Trial
+from agentic_test.evals.results.verdicts import CheckResult, checks_pass
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.run_report import RunReport, Shard, merge
 from agentic_test.reports.store import Store

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from agentic_test.evals.results.gate import Bounds
-from agentic_test.evals.results.records import CaseResult, CheckResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports import terminal
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.journal import Journal, read_run

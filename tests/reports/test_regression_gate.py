@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support.command import ROOT, command, echo_project, report, short, write
 
-from agentic_test.evals.results.records import CaseResult, CheckResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports.comparison import compare
 from agentic_test.reports.journal import Journal, read_run
 from agentic_test.reports.run_report import RunReport, Shard, merge

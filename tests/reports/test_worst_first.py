@@ -11,7 +11,8 @@ from support.browser import PHONE, cut_off, serious_findings
 from support.command import command, echo_project, short
 
 from agentic_test import CaseResult, EvalReport, Trial
-from agentic_test.evals.results.records import CheckResult, TurnRecord
+from agentic_test.evals.results.records import TurnRecord
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports.run_report import RunReport
 from agentic_test.text import figure
 

@@ -26,7 +26,7 @@ from agentic_test.evals.datasets.rows import (
 from agentic_test.evals.executor import Executor
 from agentic_test.evals.judging.judge import Judge, JudgeFunction, ask_judge, support_of
 from agentic_test.evals.results import statistics
-from agentic_test.evals.results.records import Record
+from agentic_test.evals.results.record import Record
 from agentic_test.files import shown
 from agentic_test.pages.document import Block, Detail
 from agentic_test.pages.rendering import MAX_EAGER, render

@@ -15,7 +15,8 @@ from agentic_test.evals.execution.transcript import RawTurn, TurnWriter, redact_
 from agentic_test.evals.files.building import CaseBuilder
 from agentic_test.evals.files.expectations import expect_model, expected, keyed_checks
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.results.records import CaseResult, Trial, checks_pass
+from agentic_test.evals.results.records import CaseResult, Trial
+from agentic_test.evals.results.verdicts import checks_pass
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import checking_production, redact_message
 from agentic_test.redaction.redactor import Redactor

@@ -20,7 +20,8 @@ from agentic_test.errors import InputError, ModelError
 from agentic_test.evals.files.building import agent_settings
 from agentic_test.evals.files.finding import SUFFIXES, eval_folders
 from agentic_test.evals.judging.models import LanguageModel, delimited, objects_in
-from agentic_test.evals.results.records import CaseResult, Record
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult
 from agentic_test.files import is_installed, save_text, state_folder
 from agentic_test.project.settings import Project
 from agentic_test.redaction.messages import excerpt

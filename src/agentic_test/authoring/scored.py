@@ -10,7 +10,9 @@ from pydantic import ValidationError
 from agentic_test.dialects.json_access import Json
 from agentic_test.errors import InputError
 from agentic_test.evals.files.source import Source
-from agentic_test.evals.results.records import CaseResult, Record, checks_pass
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult
+from agentic_test.evals.results.verdicts import checks_pass
 from agentic_test.files import save_text, shown
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.reports.journal import read_run

@@ -20,8 +20,8 @@ from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.ordering import ConcurrencyTracker, Timing
 from agentic_test.dialects.failures import outage, response_of
-from agentic_test.errors import CassetteError, CassetteMismatchError
-from agentic_test.project.run_stats import CassetteStats, first_difference
+from agentic_test.errors import CassetteError
+from agentic_test.project.run_stats import CassetteStats, Miss
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import StreamBody
@@ -268,8 +268,7 @@ class CallLog:
             live=len(live),
             tokens_saved=self._tokens(replayed),
             tokens_spent=self._tokens(live),
-            cause=error.cause if isinstance(error, CassetteMismatchError) else "",
-            difference=first_difference(str(error)),
+            **Miss.of(error)._asdict(),
         )
 
     def _tokens(self, answered: AnsweredCalls) -> int:

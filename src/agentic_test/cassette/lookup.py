@@ -431,7 +431,7 @@ def despite_new_prompt(lookup: Lookup, wanted: Wanted) -> Match | None:
     miss = lookup.wording.miss(wanted.redacted, index, lookup.name)
     lookup.stale = lookup.stale or miss
     for listener in lookup.run.on_stale:
-        listener(Miss.of(miss.cause, str(miss)))
+        listener(Miss.of(miss))
     best = closest(lookup.key_of(wanted), [index.keys[number] for number in numbers], ())
     return lookup.match(wanted.redacted, index.use(numbers[best]))
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from agentic_test.errors import CassetteMismatchError
 from agentic_test.files import shown
-from agentic_test.text import counted, word_edits
+from agentic_test.text import counted
 
-_VALUE_LINES = ("  recorded: ", "  actual:   ")
 _EDITS_SHOWN = 3
 _COPIES_SHOWN = 10
 RERUN_TOOLS = "--rerun-tools"
@@ -29,9 +29,10 @@ class CassetteStats(NamedTuple):
     live: int
     tokens_saved: int
     tokens_spent: int
-    # The cause of the first miss, and the lines that show its first difference.
+    # The fields of the first `Miss`.
     cause: str = ""
     difference: str = ""
+    edits: str = ""
     # How many recordings it did not use and kept, because other tests may need them.
     kept: int = 0
     # The file of a renamed test from which it was copied.
@@ -41,26 +42,23 @@ class CassetteStats(NamedTuple):
 
 
 class Miss(NamedTuple):
-    """The cause of a miss, and the lines that show its first difference."""
+    """The cause of a miss, the lines that show all its differences, and a digest of its edits."""
 
-    cause: str
-    difference: str
+    cause: str = ""
+    difference: str = ""
+    edits: str = ""
 
     @classmethod
-    def of(cls, cause: str, message: str) -> "Miss":
-        """The miss that an error's message describes."""
-        return cls(cause, first_difference(message))
+    def of(cls, error: BaseException | None) -> "Miss":
+        """The miss that an error describes. It is empty for any other error."""
+        if not isinstance(error, CassetteMismatchError):
+            return cls()
+        from agentic_test.project.edits import digest_of, lines_of
+        from agentic_test.project.word_diff import shortened
 
-    @property
-    def sides(self) -> tuple[str, str] | None:
-        """The recorded and the actual value, if it shows them."""
-        values = [line[len(_VALUE_LINES[0]) :] for line in self.difference.split("\n")[:2]]
-        return (values[0], values[1]) if len(values) == 2 else None
-
-    @property
-    def edit(self) -> tuple[str, str]:
-        """The first words that were removed and added. One edit gives the same in every test."""
-        return next(iter(word_edits(*self.sides)), ("", "")) if self.sides else ("", "")
+        places = [(path, shortened(old, new)) for path, old, new in error.texts]
+        lines = [line for place in places for line in lines_of(*place)]
+        return cls(error.cause, "\n".join(lines), "".join(digest_of(parts) for _, parts in places))
 
 
 class ShownMisses:
@@ -71,7 +69,7 @@ class ShownMisses:
 
     def is_new(self, miss: Miss) -> bool:
         """Whether to show this miss in full. If so, it counts as shown from now on."""
-        return self.is_new_edit(miss.cause, miss.edit)
+        return self.is_new_edit(miss.cause, miss.edits)
 
     def is_new_edit(self, cause: str, edit: object) -> bool:
         """The same for a cause, and a value that identifies its edits."""
@@ -120,28 +118,26 @@ def _differing_lines(all_stats: Sequence[CassetteStats]) -> Iterator[str]:
             )
 
 
-def first_difference(message: str) -> str:
-    """The lines of a miss's message that show the recorded and the actual value."""
-    return "\n".join(line for line in message.splitlines() if line.startswith(_VALUE_LINES))
-
-
 def grouped_causes(
-    misses: Iterable[tuple[str, str, str]], noun: str, command: Callable[[list[str]], str]
+    misses: Iterable[tuple[Miss, str]], noun: str, command: Callable[[list[str]], str]
 ) -> list[str]:
     """Lines that show each cause once, with the command that updates its tests.
 
-    Each miss is given as its cause, its first difference, and the name of the test that had it.
+    Each miss is given with the name of the test that had it.
     """
-    groups: dict[str, dict[str, str]] = {}
-    for cause, difference, owner in misses:
-        groups.setdefault(cause, {})[owner] = difference
+    groups: dict[str, dict[str, Miss]] = {}
+    for miss, owner in misses:
+        groups.setdefault(miss.cause, {})[owner] = miss
     lines = []
     for cause, owners in sorted(groups.items(), key=lambda group: -len(group[1])):
         names = sorted(owners)
         lines.append(f"{len(names)} {noun}{'s' * (len(names) != 1)}: {cause}")
         seen = ShownMisses()
-        differences = [owners[name] for name in names if seen.is_new(Miss(cause, owners[name]))]
-        lines += [*"\n".join(differences).splitlines(), f"  update: {command(names)}"]
+        differences = [owners[name].difference for name in names if seen.is_new(owners[name])]
+        lines += [line for text in differences if text for line in text.split("\n")]
+        if more := len({miss.edits for miss in owners.values()}) - len(differences):
+            lines.append(f"  and {counted(more, 'other change')}")
+        lines.append(f"  update: {command(names)}")
         if cause == MIXED_EFFECTS:
             lines[-1] += f" {RERUN_TOOLS}"
     return lines

@@ -83,7 +83,9 @@ class EvalItem(pytest.Item):
             if case.advisory:
                 pytest.xfail(f"advisory: {reason}")
             if case.stale and (cause := case.stale[0].cause):
-                raise CassetteMismatchError(reason, cause=cause)
+                texts = [(one.path, one.digest, "") for one in case.stale[0].differences]
+                # The digests tell one edit from another. The summary has the take's own texts.
+                raise CassetteMismatchError(reason, cause=cause, texts=texts)
             pytest.fail(reason, pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:

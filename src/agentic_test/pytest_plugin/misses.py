@@ -106,7 +106,7 @@ class Misses:
             report.outcome, report.longrepr = "failed", _short_report(raised)
         error = call.excinfo and call.excinfo.value
         if call.excinfo and report.failed and isinstance(error, CassetteMismatchError):
-            report.agentic_test_miss = list(Miss.of(error.cause, str(error)))
+            report.agentic_test_miss = list(Miss.of(error))
             if is_short:
                 report.longrepr = _short_report(call.excinfo)
         if call.when != "setup" or not report.passed:
@@ -163,7 +163,7 @@ class Misses:
                     terminalreporter.write_line(for_terminal(f"{report.nodeid}: {miss.cause}"))
         if self._stale:
             terminalreporter.section("stale recordings, by cause", yellow=True)
-            misses = [(*miss, test) for test, miss in self._stale.items()]
+            misses = [(miss, test) for test, miss in self._stale.items()]
             lines = run_stats.grouped_causes(
                 misses, "test", lambda tests: update_command(self._config, tests)
             )

@@ -29,7 +29,7 @@ class Summary:
         self._config, self._supervision, self._owners = config, supervision, supervision.owners
         self._pending: list[Callable[[], run_stats.CassetteStats]] = []
         self._all_stats: list[run_stats.CassetteStats] = []
-        self._misses: list[tuple[str, str, str]] = []
+        self._misses: list[tuple[run_stats.Miss, str]] = []
         self._failed: set[str] = set()
         # The tests whose miss was in a wide fixture's cassette.
         self._with_stale_fixture: set[str] = set()
@@ -54,7 +54,8 @@ class Summary:
         self._all_stats += all_stats
         for stats in all_stats:
             if stats.cause:
-                self._misses.append((stats.cause, stats.difference, test))
+                miss = run_stats.Miss(stats.cause, stats.difference, stats.edits)
+                self._misses.append((miss, test))
             if stats.cause and is_fixtures(Path(stats.path)):
                 self._with_stale_fixture.add(test)
         self._opened.update(update["opened"])
@@ -110,7 +111,9 @@ class Summary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         """Print the misses grouped by cause, and the totals."""
-        if len(misses := [miss for miss in self._misses if miss[2] in self._failed]) > 1:
+        misses = [(miss, test) for miss, test in self._misses if test in self._failed]
+        # An error's message has only the first difference.
+        if len(misses) > 1 or any(miss.difference for miss, _ in misses):
             terminalreporter.section("cassette misses, by cause")
             for line in run_stats.grouped_causes(misses, "test", self._update_command):
                 terminalreporter.write_line(for_terminal(line))

@@ -17,7 +17,8 @@ from agentic_test.evals.results.paired import (
     paired_pass_rate,
     trusted_interval,
 )
-from agentic_test.evals.results.records import CaseResult, Record, Trial, mean
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, Trial, mean
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.results.statuses import Status, status_of
 from agentic_test.evals.results.tables import tests_table, totals_table

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from agentic_test.evals.results.records import CaseResult, CheckResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports.comparison import paired_cases
 
 

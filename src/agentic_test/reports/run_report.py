@@ -1,19 +1,19 @@
 """`RunReport`: the results of `agentic-test run`, as they are saved, merged and compared."""
 
-import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results import updating
 from agentic_test.evals.results.gate import Bounds
 from agentic_test.evals.results.page import results_page
-from agentic_test.evals.results.records import CaseResult, Record, base_title, mean
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import base_title, mean
 from agentic_test.evals.results.report import EvalReport, gate_line, report_blocks
 from agentic_test.evals.results.totals import sum_of_costs
+from agentic_test.evals.results.updating import update_command
 from agentic_test.pages.document import Bullets, Line, Strong, to_markdown
 from agentic_test.reports.comparison import Comparison
 from agentic_test.reports.known_failures import new_failures
@@ -131,7 +131,7 @@ class RunReport(EvalReport):
             date=date_of(self.id),
             gate_line=gate_line(self),
             remarks=list(remarks_on(self)),
-            update_command=updating.update_command,
+            update_command=update_command,
         )
 
     @property
@@ -160,12 +160,6 @@ class RunReport(EvalReport):
         if self.comparison:
             text += f"\n{self.comparison.to_markdown()}"
         return text
-
-
-def update_command(run: RunReport, cases: Iterable[CaseResult]) -> str:
-    """The command that records the takes of some of a run's cases again."""
-    paths = sorted({case.file for case in cases if case.file})
-    return shlex.join(["agentic-test", "run", "--mode", "update", *run.variant_flags, *paths])
 
 
 def remarks_on(run: RunReport) -> Iterator[str]:

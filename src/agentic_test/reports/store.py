@@ -18,7 +18,8 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from agentic_test.errors import InputError
-from agentic_test.evals.results.records import CaseResult, Record, Trial, base_title
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, Trial, base_title
 from agentic_test.evals.results.statuses import Status, count_gated, status_of
 from agentic_test.evals.results.totals import NoResult
 from agentic_test.files import save_text, state_folder, writing_to
@@ -324,7 +325,9 @@ class Store:
         self, own: Summary, cases: Callable[[], list[Standing]], earlier: Iterable[Summary]
     ) -> str | None:
         best, most = None, 0
+        seen: list[Summary] = []
         for run in earlier:
+            seen.append(run)
             is_alike = (run.kind, run.branch) == (own.kind, own.branch)
             if not (is_alike and run.is_finished and run.has_results):
                 continue
@@ -341,6 +344,8 @@ class Store:
             # If a case was stale or met an outage, an older run may have a result for more.
             if results and all(results):
                 break
+        if own.branch and not any(run.branch for run in seen):  # An older release saved them.
+            return self._last_comparable(own.model_copy(update={"branch": None}), cases, seen)
         return best
 
     def find_thread(self, thread: str) -> tuple[RunReport, CaseResult, Trial] | None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Literal
 
-from agentic_test.evals.results.records import CaseResult, Record, base_title
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, base_title
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.results.statuses import STATUSES, Status, status_of
 from agentic_test.pages.document import Table

@@ -24,7 +24,7 @@ from agentic_test.evals.files.expectations import MAX_CRITERIA
 from agentic_test.evals.files.finding import eval_folders, shared_mocks_path
 from agentic_test.evals.files.layouts import Mocks
 from agentic_test.evals.files.loading import Loader
-from agentic_test.evals.results.records import Record
+from agentic_test.evals.results.record import Record
 from agentic_test.files import save_text
 from agentic_test.project.settings import Project
 from agentic_test.tools.mock_schema import FileModel, Mock

@@ -153,7 +153,7 @@ class ToolFingerprints:
                 raise miss
             self._lookup.stale = self._lookup.stale or miss
             for listener in self._lookup.run.on_stale:
-                listener(Miss.of(miss.cause, str(miss)))
+                listener(Miss.of(miss))
         self._checked.add(key)
 
     def _miss(

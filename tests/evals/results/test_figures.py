@@ -13,10 +13,11 @@ from scipy.stats import binomtest
 from support.command import ROOT, command, echo_project, report, short, write
 
 from agentic_test.evals.results.gate import Bounds
-from agentic_test.evals.results.records import CaseResult, CheckResult, Trial
+from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.results.statistics import bounded_interval
 from agentic_test.evals.results.statuses import status_of
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.reports import terminal
 from agentic_test.reports.reporters import to_junit
 from agentic_test.reports.run_report import RunReport, Shard, merge

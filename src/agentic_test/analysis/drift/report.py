@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, computed_field
 
 from agentic_test.analysis.drift.steps import Skipped
-from agentic_test.evals.results.records import Record
+from agentic_test.evals.results.record import Record
 from agentic_test.pages.document import Block
 from agentic_test.pages.rendering import MAX_EAGER, render
 from agentic_test.text import counted, sorted_json, start_of_window, window

@@ -23,7 +23,7 @@ from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.variants import ModelChoice
-from agentic_test.evals.results.records import Record
+from agentic_test.evals.results.record import Record
 from agentic_test.files import files_under, shown
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.trace.observed import ObservedCall

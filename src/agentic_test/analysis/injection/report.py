@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field, computed_field
 
-from agentic_test.evals.results.records import Record
+from agentic_test.evals.results.record import Record
 from agentic_test.evals.results.statistics import bounded_interval
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, Table
 from agentic_test.pages.rendering import render

@@ -22,7 +22,7 @@ from agentic_test.evals.checks.judged import MAX_EVIDENCE, AsksJudge
 from agentic_test.evals.checks.metrics import Measure, is_error, reference_of
 from agentic_test.evals.judging.judge import sentences_of
 from agentic_test.evals.judging.retrieval import facts_held, relevance_of
-from agentic_test.evals.results.records import Evidence
+from agentic_test.evals.results.verdicts import Evidence
 from agentic_test.redaction.messages import for_judge, safe_to_show
 from agentic_test.trace.nodes import plain
 from agentic_test.trace.tool_calls import ToolCall

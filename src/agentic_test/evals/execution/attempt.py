@@ -46,13 +46,8 @@ from agentic_test.evals.execution.transcript import Source, Transcript, redact_c
 from agentic_test.evals.execution.variants import ModelChanger
 from agentic_test.evals.executor import Executor, OutOfTime, Resumable, run_to_completion
 from agentic_test.evals.messages import Said, read_history, read_said, text_of_said
-from agentic_test.evals.results.records import (
-    CheckResult,
-    ErrorKind,
-    Trial,
-    TurnRecord,
-    checks_pass,
-)
+from agentic_test.evals.results.records import ErrorKind, Trial, TurnRecord
+from agentic_test.evals.results.verdicts import CheckResult, checks_pass
 from agentic_test.evals.retries import Throttle
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.redaction.messages import redact_message, redacting_with

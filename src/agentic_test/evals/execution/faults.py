@@ -11,7 +11,7 @@ from agentic_test.errors import CassetteError
 from agentic_test.evals.cases import EvalCase
 from agentic_test.evals.execution.attempt import Attempt, Outcome
 from agentic_test.evals.execution.options import AgentSpec, RunOptions
-from agentic_test.evals.results.records import checks_pass
+from agentic_test.evals.results.verdicts import checks_pass
 from agentic_test.evals.retries import Throttle
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from agentic_test.evals.agents.conversation import why_paused
 from agentic_test.evals.agents.simulated_user import SimulatedUser
 from agentic_test.evals.executor import Resumable
 from agentic_test.evals.messages import Approval, Said, UserMessage
-from agentic_test.evals.results.records import CheckResult
+from agentic_test.evals.results.verdicts import CheckResult
 
 # Plays one turn. False if the conversation cannot go on.
 Say = Callable[[Said], Resumable[bool]]

@@ -11,7 +11,7 @@ from agentic_test.api.take import Take
 from agentic_test.cassette.verdicts import short_hash
 from agentic_test.evals.checks.answer import Succeeded
 from agentic_test.evals.checks.check import Check, runs_own_code, without_weight
-from agentic_test.evals.results.records import CheckResult
+from agentic_test.evals.results.verdicts import CheckResult
 from agentic_test.project.code import code_hash
 from agentic_test.text import figure
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field
 
-from agentic_test.evals.results.records import CaseResult, Record, split_by_variant
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, split_by_variant
 from agentic_test.evals.results.totals import no_result_in
 from agentic_test.text import figure
 

@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Final, Literal
 
 from agentic_test.evals.results import statistics
-from agentic_test.evals.results.records import CaseResult, Record
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult
 
 SIGNIFICANCE = 0.05
 UNDECIDED: Final = "cannot tell with this many repeats"

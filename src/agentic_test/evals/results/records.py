@@ -9,12 +9,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, computed_field, model_validator
 
 from agentic_test.evals.results import statistics
-from agentic_test.evals.results.record import Record as Record
-from agentic_test.evals.results.verdicts import CheckResult as CheckResult
-from agentic_test.evals.results.verdicts import Evidence as Evidence
-from agentic_test.evals.results.verdicts import Judgement as Judgement
-from agentic_test.evals.results.verdicts import Placed, by_turn, credit_of, is_unmet_requirement
-from agentic_test.evals.results.verdicts import checks_pass as checks_pass
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.verdicts import (
+    CheckResult,
+    Placed,
+    by_turn,
+    credit_of,
+    is_unmet_requirement,
+)
 from agentic_test.text import figure, first_few
 from agentic_test.trace.model import Trace
 

@@ -17,7 +17,8 @@ from agentic_test.evals.results.gate import (
 )
 from agentic_test.evals.results.images import Images, restore, stored
 from agentic_test.evals.results.page import results_page
-from agentic_test.evals.results.records import CaseResult, Record, Trial, mean, split_by_variant
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, Trial, mean, split_by_variant
 from agentic_test.pages.document import Block, Bullets, Heading, Line, Strong, to_markdown
 from agentic_test.pages.json_text import indented
 from agentic_test.text import counted, figure

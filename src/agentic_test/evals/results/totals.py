@@ -12,14 +12,8 @@ from pydantic import Field
 
 from agentic_test.evals.results import statistics
 from agentic_test.evals.results.paired import PairedTest, paired_metrics, paired_pass_rate
-from agentic_test.evals.results.records import (
-    CaseResult,
-    Record,
-    Trial,
-    base_title,
-    mean,
-    split_by_variant,
-)
+from agentic_test.evals.results.record import Record
+from agentic_test.evals.results.records import CaseResult, Trial, base_title, mean, split_by_variant
 from agentic_test.text import counted
 
 
