@@ -35,7 +35,7 @@ SECTIONS = {
 RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
 INTERNAL = {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
-INTERNAL |= {"hidden_calls"}
+INTERNAL |= {"hidden_calls", "verdicts_by_turn"}
 
 
 def table(header, rows):

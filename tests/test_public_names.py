@@ -12,7 +12,7 @@ PUBLIC = {name: getattr(agentic_test, name) for name in agentic_test.__all__}
 PUBLIC |= {name: getattr(responses, name) for name in responses.__all__}
 # These members are public only because another part of the package uses them.
 INTERNAL = {"Capture", "NodeWatcher", "FakeChatModel.handle", "FakeReply.respond", "EvalCase"}
-INTERNAL |= {"Trace.hidden_calls"}
+INTERNAL |= {"Trace.hidden_calls", "Trial.verdicts_by_turn"}
 
 
 def classes_in(annotation):

@@ -67,6 +67,7 @@ from .evals.results.gate import Gate as Gate
 from .evals.results.paired import PairedTest as PairedTest
 from .evals.results.records import AttachmentRecord as AttachmentRecord
 from .evals.results.records import CaseResult as CaseResult
+from .evals.results.records import DifferenceRecord as DifferenceRecord
 from .evals.results.records import EarlierRecord as EarlierRecord
 from .evals.results.records import NodeRecord as NodeRecord
 from .evals.results.records import StepRecord as StepRecord
@@ -95,6 +96,7 @@ from .reports.comparison import Figures as Figures
 from .reports.reporters import register_reporter as register_reporter
 from .reports.run_report import RunReport as RunReport
 from .reports.run_report import Shard as Shard
+from .reports.unpaired import UnpairedCase as UnpairedCase
 from .tools.mocking import mock_nodes as mock_nodes
 from .tools.nodes import NodeWatcher as NodeWatcher
 from .trace.capture import Capture as Capture

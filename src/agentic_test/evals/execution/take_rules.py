@@ -10,7 +10,7 @@ from agentic_test.errors import (
     CassetteMissingError,
     CassetteNotExhaustedError,
 )
-from agentic_test.evals.results.records import Difference
+from agentic_test.evals.results.records import DifferenceRecord
 from agentic_test.project.settings import Project
 from agentic_test.tools.targets import ToolSelection, functions_in
 
@@ -40,7 +40,9 @@ def cause_of(problem: CassetteError | None) -> str | None:
     return None
 
 
-def differences_of(problem: CassetteError | None, redact: Callable[[str], str]) -> list[Difference]:
+def differences_of(
+    problem: CassetteError | None, redact: Callable[[str], str]
+) -> list[DifferenceRecord]:
     """Where a request differs from its take. The texts are redacted, compared, and then cut."""
     if not isinstance(problem, CassetteMismatchError):
         return []
@@ -50,5 +52,5 @@ def differences_of(problem: CassetteError | None, redact: Callable[[str], str]) 
     found = []
     for path, old, new in problem.texts:
         parts = list(shortened(redact(old), redact(new)))
-        found.append(Difference(path=redact(path), digest=digest_of(parts), parts=parts))
+        found.append(DifferenceRecord(path=redact(path), digest=digest_of(parts), parts=parts))
     return found

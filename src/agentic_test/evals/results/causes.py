@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from agentic_test.evals.results.records import CaseResult, Difference, Trial
+from agentic_test.evals.results.records import CaseResult, DifferenceRecord, Trial
 from agentic_test.project.run_stats import ShownMisses
 from agentic_test.text import counted
 
@@ -18,7 +18,7 @@ _ROOM_FOR_LONG = 5_000_000
 class Change(NamedTuple):
     """The differences of a request from its take, and the attempts that had the same edits."""
 
-    differences: list[Difference]
+    differences: list[DifferenceRecord]
     attempts: list[tuple[CaseResult, Trial]]
 
 
@@ -89,7 +89,7 @@ class SavedParts:
         found = (one for case in cases for attempt in case.attempts for one in attempt.differences)
         self._whole = {one.digest: one for one in found if one.parts}
 
-    def of(self, difference: Difference) -> Difference:
+    def of(self, difference: DifferenceRecord) -> DifferenceRecord:
         """The difference with its parts. It has none if the run had no room for them."""
         if difference.parts:
             return difference

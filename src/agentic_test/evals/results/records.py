@@ -107,7 +107,7 @@ class TurnRecord(Record):
         return asked and f"waits for: {asked}"
 
 
-class Difference(Record):
+class DifferenceRecord(Record):
     """A place where a request differs from its recording: redacted, compared, then shortened.
 
     `parts` is the text in order, where a "gap" stands for unchanged text that is left out. `digest`
@@ -136,7 +136,7 @@ class Trial(Record):
     error_kind: ErrorKind | None = None
     # Why the take is stale, in a few words that attempts with the same problem share.
     cause: str | None = None
-    differences: list[Difference] = Field(default_factory=list)
+    differences: list[DifferenceRecord] = Field(default_factory=list)
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
     # True if an outage kept its take from being saved, and no earlier one can replay.
