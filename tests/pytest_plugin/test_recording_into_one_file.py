@@ -61,3 +61,18 @@ def test_the_first_run_records_every_test(flags, suite, server):
     result.stdout.no_fnmatch_line("*keeps recordings*")
     run().assert_outcomes(passed=4)
     assert len(server.requests) == 6
+
+
+def test_a_file_that_a_test_copies_only_replays_under_xdist(suite, server):
+    run = suite("""
+        import shutil
+
+        def test_gold():
+            with use_cassette("gold.json"): say("a")
+
+        def test_copy():
+            shutil.copy("gold.json", "copy.json")
+            with use_cassette("copy.json"): say("changed")
+    """)
+    run("-p", "xdist", "-n", "1").assert_outcomes(passed=1, failed=1)
+    assert len(server.requests) == 1

@@ -176,7 +176,7 @@ class Lookup:
         """Decide the mode, and read the file as it is now."""
         self.mode = self.supervisor.mode_for(self.options.resolved_mode.mode, self.use)
         may_join = self.mode is CassetteMode.AUTO and not self.options.is_branch
-        if may_join and self.owners.is_being_made(self.use):
+        if may_join and self.owners.is_being_made(self.use, by_a_worker=self.is_recorded_by_worker):
             self.mode = CassetteMode.UPDATE
         self.stored = None
         if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
@@ -187,6 +187,13 @@ class Lookup:
             self.mode is CassetteMode.AUTO and is_complete
         )
         self.answer_from(self.stored or Contents([]))
+
+    @property
+    def is_recorded_by_worker(self) -> bool:
+        """Whether an xdist worker of this run has recorded into the file."""
+        if not (self.owners.shares_files and self.dependencies):
+            return False
+        return self.dependencies.transaction.has_recorded(self.file.target)
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""

@@ -32,9 +32,8 @@ def conflicts_with_another_test(lookup: Lookup, ours: Sequence[Interaction]) -> 
         if other.needs and (use.must_use_up or other.must_use_up)
     ]
     # Of a test in another worker, we see only the file that it has saved during this run.
-    if use.must_use_up and owners.shares_files and lookup.dependencies:
-        is_new = lookup.dependencies.transaction.has_saved(file.target)
-        saved = read_if_sound(file.target) if is_new and not file.has_draft else None
+    if use.must_use_up and lookup.is_recorded_by_worker:
+        saved = None if file.has_draft else read_if_sound(file.target)
         if saved and not (saved.incomplete or owners.saved_last(file.target)):
             others.append((False, saved.interactions))
 

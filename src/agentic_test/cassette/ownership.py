@@ -181,14 +181,14 @@ class Owners:
         added_to = (uses for uses in self.uses.values() if any(use.has_added for use in uses))
         return [uses for uses in added_to if all(use.needs for use in uses)]
 
-    def is_being_made(self, use: FileUse) -> bool:
+    def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
         """Whether a test opens a named file that other tests of this run have only just begun."""
         if use.existed or use.is_derived or not self.is_replayed_later(use.path):
             return False
         others = self.other_uses(use)
         if len(others) + 1 < len(self.uses[use.path]):  # The test may replay what it has recorded.
             return False
-        return any(other.recorded for other in others) or (self.shares_files and use.path.exists())
+        return by_a_worker or any(other.recorded for other in others)
 
     def note_saved(self, path: Path) -> None:
         """Note that this run has just written a file."""

@@ -441,6 +441,9 @@ class Saver:
 
         file, warn = self._file, self._traffic.warn
         file.write(contents)
+        lookup = self._lookup
+        if lookup.owners.shares_files and lookup.dependencies and not lookup.use.is_derived:
+            lookup.dependencies.transaction.note_recorded(file.target)
         self._recorded = len(self._new)
         if self._lookup.redactor().unstable:
             warn(

@@ -102,6 +102,15 @@ class Transaction:
         is_recent = stamp is not None and self._started < stamp[1] <= time.time_ns()
         return is_recent or self.draft_of(target).exists()
 
+    def note_recorded(self, target: Path) -> None:
+        """Tell the other workers that this run has recorded into a named file."""
+        state_folder(self._root)
+        save_text(self._file("recorded", target), "")
+
+    def has_recorded(self, target: Path) -> bool:
+        """Whether a worker has noted that. A file that a test has copied is new too."""
+        return self._file("recorded", target).exists()
+
     def renew(self, base: Path, dependents: Dependents) -> None:
         """Note that a base has got a new answer."""
         state_folder(self._root)
