@@ -4,6 +4,7 @@ The variables are changed only for each child. In this process they would send o
 through the proxy, and their calls would be recorded twice.
 """
 
+import atexit
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,8 @@ from agentic_test.wire.messages import Response, StubResponse, without_transit_h
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(\w++)=["']?([^\s"';&|]+)""")
 # A process that set-up starts goes on into the tests, and its calls go to their cassettes.
 _for_lasting_children = ExitStack()
+# Any later, the proxy's thread no longer runs, and stopping it would wait for ever.
+atexit.register(_for_lasting_children.close)
 
 
 class _Children(ModelCallHandler, processes.ChildRouter):

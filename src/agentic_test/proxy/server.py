@@ -225,13 +225,15 @@ class Proxy(ThreadingHTTPServer):
 def running_proxy(project: Project, *, replaying: bool) -> Iterator[Proxy]:
     """Run the proxy during a block."""
     with Proxy(project, replaying=replaying) as proxy:
+        thread = threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True)
         with scope.using(()):
-            threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+            thread.start()
         try:
             yield proxy
         finally:
-            proxy.drain()
-            proxy.shutdown()
+            if thread.is_alive():  # It is not in a forked child.
+                proxy.drain()
+                proxy.shutdown()
 
 
 @contextmanager
