@@ -398,6 +398,14 @@ def _cost_sentence(cost: CostChange) -> str:
     return f"{text}, for one attempt at each of {counted(cost.cases, 'case')}."
 
 
+def _fell(case: CaseChange) -> bool:
+    return (case.after.pass_rate or 0) < (case.before.pass_rate or 0)
+
+
+def _rose(case: CaseChange) -> bool:
+    return (case.after.pass_rate or 0) > (case.before.pass_rate or 0)
+
+
 def verdict_sentence(comparison: Comparison) -> str:
     """The verdict with its figures, and any change in cost."""
     if comparison.nothing_changed:
@@ -420,6 +428,9 @@ def verdict_sentence(comparison: Comparison) -> str:
     if interval := trusted_interval(comparison.interval, comparison.verdict):
         text += f", 95% interval {figure(interval[0], '+.2f')} to {figure(interval[1], '+.2f')}"
     text += f", p = {comparison.p_value:.3f}."
+    for how, changes in (("passed less often", _fell), ("passed more often", _rose)):
+        if titles := [case.title for case in comparison.cases if changes(case)]:
+            text += f" {counted(len(titles), 'case')} {how}: {first_few(titles, 3)}."
     if comparison.unjudged:
         text += f" But {counted(comparison.unjudged, 'case')} could not be compared."
     if new := [case for case in comparison.unpaired if case.kind == "new"]:
@@ -441,7 +452,11 @@ def remarks_of(comparison: Comparison) -> Iterator[str]:
     if same[True] and not comparison.nothing_changed:
         yield f"{counted(same[True], 'case')} did not change."
     if same[False]:
-        yield f"{counted(same[False], 'case')} had the same results, but the attempts differ."
+        titles = [case.title for case in cases if case.same_attempts is False and not case.changed]
+        yield (
+            f"{counted(len(titles), 'case')} had the same results, but other prompts, steps or "
+            f"replies: {first_few(titles, 3)}."
+        )
     if same[None]:
         yield f"{counted(same[None], 'case')} had the same results."
     if comparison.left_out and not comparison.unpaired:  # A saved run may have only the titles.

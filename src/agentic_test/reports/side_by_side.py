@@ -62,7 +62,7 @@ class SideBySide(NamedTuple):
 
 
 class ComparisonView(NamedTuple):
-    """All that a page shows of a comparison. `others` have the same figures, and other steps."""
+    """All that a page shows. `others` have the same figures, and other steps or prompts."""
 
     result: Comparison
     sentence: str
@@ -138,7 +138,7 @@ def view_of(
     ]
     order = ["worse", "better", "changed"]
     changed = sorted((s for s in sides if s.change.changed), key=lambda s: order.index(s.direction))
-    others = [side for side in sides if side.differs and not side.change.changed]
+    others = [side for side in sides if (side.differs or side.prompts) and not side.change.changed]
     return ComparisonView(
         comparison,
         verdict_sentence(comparison),
