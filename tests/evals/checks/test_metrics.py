@@ -401,3 +401,11 @@ def test_the_calls_in_order_are_those_that_pydantic_evals_counts(expected, made)
 
     found = _most_in_order(lambda w, m: expected[w] == made[m], len(expected), len(made))
     assert len(found) == _longest_common_subsequence_length(made, expected)
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [(0.995, "at least 99.5%"), (0.001, "at least 0.1%"), (0.875, "at least 88%"), (1, "all")],
+)
+def test_a_limit_never_reads_as_all_or_none_unless_it_is(limit, words):
+    assert EvalCheck.retrieved("a", at_least=limit).description.startswith(f"{words} of ")

@@ -57,7 +57,7 @@ class Measure(Check):
     @property
     def share(self) -> str:
         """`at_least` in words."""
-        return "all" if self.at_least == 1 else f"at least {self.at_least:.0%}"
+        return "all" if self.at_least == 1 else f"at least {figure(self.at_least, '.0%')}"
 
     @property
     def _always_holds(self) -> bool:
