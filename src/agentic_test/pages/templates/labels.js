@@ -27,10 +27,24 @@ function showLabels(all) {
   document.querySelectorAll("[data-question][data-shown]").forEach(showLabel);
 }
 
+const LABELS_OFFLINE = "The server does not answer, so labels cannot be saved.";
+
+// The response and its JSON, or nothing after saying that the server does not answer.
+async function askAboutLabels(options) {
+  const timer = setTimeout(say, PATIENCE, LABELS_OFFLINE);
+  const signal = AbortSignal.timeout(6 * PATIENCE);
+  const response = await fetch(labelsAddress, { ...options, signal }).catch(() => null);
+  const answer = await response?.json().catch(() => null);
+  clearTimeout(timer);
+  if (!response) say(LABELS_OFFLINE);
+  else say(response.status === 401 ? REFUSALS[401] : "");
+  return { response, answer };
+}
+
 function refreshLabels() {
   labelRequests = labelRequests.then(async () => {
-    const response = await fetch(labelsAddress).catch(() => null);
-    if (response?.ok) showLabels(await response.json().catch(() => labels));
+    const { response, answer } = await askAboutLabels();
+    if (response?.ok && answer) showLabels(answer);
   });
 }
 
@@ -45,8 +59,7 @@ async function saveLabel(verdict, agree) {
     agree,
   });
   const headers = { "content-type": "application/json" };
-  const response = await fetch(labelsAddress, { method: "POST", headers, body }).catch(() => null);
-  const answer = await response?.json().catch(() => null);
+  const { response, answer } = await askAboutLabels({ method: "POST", headers, body });
   const isSaved = response?.ok && answer;
   status.className = isSaved ? "facts" : "problem";
   if (!isSaved) {

@@ -60,7 +60,7 @@ function replaceKeepingState(old, fresh) {
   if (old.open) build(fresh);
   for (const [place, open] of states) elementAt(place)?.toggleAttribute("open", open);
   for (const [place, left, top] of scrolled) elementAt(place)?.scrollTo(left, top);
-  addLabelControls(fresh);
+  fresh.dispatchEvent(new Event("built", { bubbles: true }));
   if (focused) elementAt(focused)?.focus({ preventScroll: true });
 }
 
@@ -102,8 +102,11 @@ function addOfflineNote() {
   };
 }
 
+const needsServer = served && (served.dataset.labels || document.querySelector("main[data-live]"));
+const say = needsServer && addOfflineNote();
+
 // The page as it is now, or null after saying why there is none.
-async function fetchPage(say) {
+async function fetchPage() {
   const timer = setTimeout(say, PATIENCE, NO_ANSWER);
   try {
     const response = await fetch(location.href, { signal: AbortSignal.timeout(6 * PATIENCE) });
@@ -119,12 +122,11 @@ async function fetchPage(say) {
 }
 
 async function follow() {
-  const say = addOfflineNote();
   for (let pause = 1000, isLive = true; isLive; ) {
     await new Promise((resolve) => setTimeout(resolve, pause));
     if (document.hidden && !controls.q) continue; // The title of a run's tab tells how it ended.
     const began = performance.now();
-    const html = await fetchPage(say);
+    const html = await fetchPage();
     if (html === null) {
       pause = 2000;
     } else {
