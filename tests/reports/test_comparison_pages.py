@@ -147,8 +147,9 @@ def test_a_reader_is_led_from_runs_that_cannot_be_compared_to_a_comparison(runs,
 
 
 def test_the_pickers_show_each_verdict_branch_and_commit():
-    from agentic_test.reports.comparison_pages import comparison_page
     from agentic_test.reports.store import Store
+    from agentic_test.server.comparison_pages import comparison_page
+    from agentic_test.server.run_index import RunIndex
 
     saved(SAME)
     store = Store(Path.cwd())
@@ -156,6 +157,9 @@ def test_the_pickers_show_each_verdict_branch_and_commit():
     with store.journal(run) as journal:
         for case in run.cases:
             journal.add(case, case.attempts[0])
-    page = comparison_page(store, None, None)
+    index = RunIndex(store)
+    page = comparison_page(store, index, None, None)
+    with index.current() as runs:
+        runs.close()
     assert "failed · &lt;fix&gt; · abc1234" in page
     assert "No earlier run on the branch &lt;fix&gt;" in page and "Choose a run" in page

@@ -8,13 +8,13 @@ from starlette.exceptions import HTTPException
 
 from agentic_test.analysis.labels import LabelFile
 from agentic_test.errors import InputError
-from agentic_test.files import save_text
+from agentic_test.files import save_text, shown
 from agentic_test.pages.rendering import NAVIGATION_MARK, render, templates_hash
 from agentic_test.project.settings import Project
-from agentic_test.reports.comparison_pages import comparison_page, unreadable_page
 from agentic_test.reports.run_report import RunReport
 from agentic_test.reports.store import PAGE, Store, none_comparable
 from agentic_test.server.case_history import branch_key, history_address, history_page
+from agentic_test.server.comparison_pages import comparison_page, saved_run
 from agentic_test.server.labels import Label, label_values, save_label
 from agentic_test.server.run_index import RunIndex
 from agentic_test.server.run_list import list_page
@@ -38,9 +38,7 @@ class RunPages:
 
     def _load(self, id: str) -> RunReport:
         self._check(id)
-        run = self._store.load(id)
-        run.id = id
-        return run
+        return saved_run(self._store, id)
 
     def index(self, query: Mapping[str, str]) -> str:
         """A page of the list, newest first."""
@@ -68,7 +66,8 @@ class RunPages:
         try:
             page = self._report(id)
         except InputError as error:
-            return unreadable_page(self._store, id, error)
+            folder = shown(self._store.folder / id)
+            return render("unreadable.html", id=id, reason=str(error), folder=folder)
         with self._index.current() as runs:
             before = runs.one_before(id)
         navigation = render(
@@ -100,14 +99,15 @@ class RunPages:
     def comparison_with_one_before(self, id: str) -> str:
         """The address of that comparison. It names both runs, so it can be shared."""
         self._check(id)
-        before = self._store.one_before(id)
+        with self._index.current() as runs:
+            before = runs.one_before(id)
         return "/compare?" + urlencode({"a": before, "b": id} if before else {"b": id})
 
     def comparison(self, a: str | None, b: str | None) -> str:
         """The comparison of run `b` with run `a`, or a form to choose them."""
         for id in filter(None, (a, b)):
             self._check(id)
-        return comparison_page(self._store, a, b)
+        return comparison_page(self._store, self._index, a, b)
 
     def labels(self) -> Mapping[str, object]:
         """The labels given so far. A page reads them again when another tab has changed them."""
