@@ -2,7 +2,11 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
+from typing import TypeVar
+
+_Text = TypeVar("_Text", str, list[str])
 
 # Control codes, lone surrogates, non-characters, and the marks that reverse or break a line.
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u2028-\u202e\u2066-\u2069]"
@@ -83,27 +87,11 @@ def window(text: str, width: int, start: int = 0) -> str:
     return part
 
 
-def words_of(text: str) -> list[str]:
-    """A text split into words, spaces and single marks."""
-    return re.findall(r"\w+|\s+|.", text)
-
-
-def word_edits(old: str, new: str) -> list[tuple[str, str]]:
-    """The words that were removed and added at each place where two texts differ."""
-    from difflib import SequenceMatcher
-
-    was, now = words_of(old), words_of(new)
-    return [
-        ("".join(was[i1:i2]).strip(), "".join(now[j1:j2]).strip())
-        for tag, i1, i2, j1, j2 in SequenceMatcher(None, was, now).get_opcodes()
-        if tag != "equal"
-    ]
-
-
-def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+def shared_length(one: _Text, other: _Text) -> int:
     """How many characters, words or lines two texts have in common at their start."""
-    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
+    # Comparing slices is much faster than a loop over items.
+    sizes = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])
 
 
 def start_of_window(old: str, new: str, width: int) -> int:

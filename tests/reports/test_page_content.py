@@ -18,12 +18,10 @@ from agentic_test import CaseResult, EvalCase, EvalCheck, EvalReport, EvalSuite,
 from agentic_test.dialects.conversation import Reply
 from agentic_test.evals.results.spreads import bars_of
 from agentic_test.evals.results.statuses import status_of
-from agentic_test.pages.rendering import highlighted
 from agentic_test.reports.comparison import UNDECIDED, compare, verdict_sentence
 from agentic_test.reports.journal import read_run
 from agentic_test.reports.store import Store
 
-TEXTS = st.text("ab \n.<", max_size=30)
 ATTEMPTS = st.lists(st.booleans(), min_size=1, max_size=4)
 
 
@@ -38,14 +36,6 @@ def result(name, passes, **more):
         for n, p in enumerate(passes)
     ]
     return CaseResult(name=str(name), attempts=attempts, **{"repeats": len(passes)} | more)
-
-
-@given(TEXTS, TEXTS)
-def test_a_highlight_keeps_both_texts_and_marks_all_that_differs(old, new):
-    sides = highlighted(old, new)
-    assert ["".join(piece.text for piece in side) for side in sides] == [old, new]
-    kept = {"".join(piece.text for piece in side if not piece.differs) for side in sides}
-    assert len(kept) == 1
 
 
 @given(st.lists(st.integers(0, 100), min_size=1))

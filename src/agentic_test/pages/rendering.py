@@ -6,21 +6,13 @@ Every page is one file that loads nothing, and runs only our script.
 import base64
 import hashlib
 from collections.abc import Sequence
-from difflib import SequenceMatcher
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentic_test.pages.json_text import indented
-from agentic_test.text import (
-    counted,
-    dollars,
-    figure,
-    printable,
-    shared_length,
-    words_of,
-)
+from agentic_test.text import counted, dollars, figure, printable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -32,8 +24,6 @@ NAVIGATION_MARK = "<!-- navigation -->"
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _SCRIPTS = ("layout.js", "page.js", "served.js", "labels.js")
-# The work of aligning two texts grows with the product of their lengths in words.
-_MAX_WORK = 4_000_000
 
 
 class Mark(NamedTuple):
@@ -70,31 +60,6 @@ def dots_over_time(marks: Sequence[Mark], top: float) -> list[Dot]:
 def scattered_dots(points: Sequence[tuple[float, Mark]], right: float) -> list[Dot]:
     """Marks with a value from 0 to 1, each at its own position from 0 to `right`."""
     return [Dot(_percent(x, right), 100 - _percent(mark.value, 1), mark) for x, mark in points]
-
-
-class Piece(NamedTuple):
-    """A part of a text, and whether the other text lacks it."""
-
-    text: str
-    differs: bool
-
-
-def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
-    """Both texts in pieces. Past a size, all between the first and the last change is one piece."""
-    was, now = words_of(old), words_of(new)
-    start = shared_length(was, now)
-    end = shared_length(was[start:][::-1], now[start:][::-1])
-    head, tail = Piece("".join(was[:start]), False), Piece("".join(was[len(was) - end :]), False)
-    was, now = was[start : len(was) - end], now[start : len(now) - end]
-    spans: Sequence[tuple[str, int, int, int, int]] = [("replace", 0, len(was), 0, len(now))]
-    if len(was) * len(now) <= _MAX_WORK:
-        spans = SequenceMatcher(None, was, now).get_opcodes()
-    before = [Piece("".join(was[i:j]), tag != "equal") for tag, i, j, _, _ in spans]
-    after = [Piece("".join(now[i:j]), tag != "equal") for tag, _, _, i, j in spans]
-    return (
-        [piece for piece in (head, *before, tail) if piece.text],
-        [piece for piece in (head, *after, tail) if piece.text],
-    )
 
 
 @cache
@@ -137,6 +102,8 @@ def _environment() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from markupsafe import Markup
 
+    from agentic_test.project.word_diff import compared
+
     environment = Environment(
         loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -161,7 +128,7 @@ def _environment() -> "Environment":
         "security_policy": security_policy(),
         "templates_hash": templates_hash(),
         "navigation_mark": Markup(NAVIGATION_MARK),
-        "highlighted": highlighted,
+        "word_diff": lru_cache(maxsize=4)(compared),  # Many cases have the same two prompts.
         "dots_over_time": dots_over_time,
         "scattered_dots": scattered_dots,
     }

@@ -5,13 +5,16 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, TypeVar
+
+from agentic_test.text import shared_length
 
 # A "gap" stands for unchanged text that is left out.
 Kind = Literal["same", "removed", "added", "gap"]
 Part = tuple[Kind, str]
 # The positions of one word in the old and in the new text.
 Pair = tuple[int, int]
+_Text = TypeVar("_Text", str, list[str])
 
 # A word or a single mark. In Chinese and Japanese, which have no spaces, each character counts.
 _WORD = re.compile(r"([^\W\u2e80-\u9fff]+|\S)")
@@ -110,15 +113,9 @@ def _landmarks(old: list[str], new: list[str]) -> list[Pair]:
     return sorted(_pairs_in(series[-1]))
 
 
-def _shared_start(one: Sequence[str], other: Sequence[str]) -> int:
-    """How many items both begin with. Comparing slices is much faster than a loop over items."""
-    sizes = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])
-
-
-def _shared_ends(old: Sequence[str], new: Sequence[str]) -> tuple[int, int]:
-    start = _shared_start(old, new)
-    return start, _shared_start(old[start:][::-1], new[start:][::-1])
+def _shared_ends(old: _Text, new: _Text) -> tuple[int, int]:
+    start = shared_length(old, new)
+    return start, shared_length(old[start:][::-1], new[start:][::-1])
 
 
 def _stretches(old: str, new: str) -> Iterator[tuple[list[str], list[str]]]:
@@ -148,8 +145,8 @@ def _move_to_sentences(parts: list[Part]) -> None:
         if removed and added:
             continue
         edit, at = removed or added, len(before)
-        back = _shared_start(before[:-_CONTEXT:-1], edit[:-_CONTEXT:-1])
-        forward = _shared_start(after[:_CONTEXT], edit[:_CONTEXT])
+        back = shared_length(before[:-_CONTEXT:-1], edit[:-_CONTEXT:-1])
+        forward = shared_length(after[:_CONTEXT], edit[:_CONTEXT])
         text = before + edit + after
         fitting = [
             (found[0] == "\n", -abs(found.end() - at), found.end())
@@ -176,8 +173,8 @@ def compared(old: str, new: str) -> list[Part]:
             same += was
             continue
         before, after = "".join(was), "".join(now)
-        head = _shared_start(was[0], now[0])
-        tail = _shared_start(
+        head = shared_length(was[0], now[0])
+        tail = shared_length(
             before[head:][::-1][: len(was[-1])], after[head:][::-1][: len(now[-1])]
         )
         parts += [

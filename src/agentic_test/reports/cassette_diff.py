@@ -12,13 +12,8 @@ from agentic_test.dialects.conversation import Usage
 from agentic_test.dialects.reasoning import without_reasoning
 from agentic_test.pages.document import Block, Diff, Line, Strong, to_markdown, to_terminal
 from agentic_test.pages.rendering import MAX_EAGER, render
-from agentic_test.text import (
-    counted,
-    sorted_json,
-    start_of_window,
-    window,
-    word_edits,
-)
+from agentic_test.project.word_diff import compared
+from agentic_test.text import counted, sorted_json, start_of_window, window
 from agentic_test.tools.fingerprint_facts import renewals
 from agentic_test.trace.tool_calls import ToolCall
 
@@ -141,7 +136,9 @@ def _shared(changed: Sequence[Changed]) -> list[tuple[str, list[Changed]]]:
     for one in changed:
         for aspect in _INPUTS:
             if not one.state and (lines := one.changes.get(aspect)):
-                groups[aspect, tuple(word_edits(*_sides(lines)))].append(one)
+                parts = compared(*_sides(lines))
+                edits = tuple((kind, text.strip()) for kind, text in parts if kind != "same")
+                groups[aspect, edits].append(one)
     shared = [(aspect, group) for (aspect, _), group in groups.items() if len(group) > 1]
     return sorted(shared, key=lambda pair: -len(pair[1]))[:_MAX_SHARED]
 

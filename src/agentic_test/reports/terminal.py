@@ -78,14 +78,17 @@ def _reasons_beside_replies(attempt: Trial) -> Iterator[str]:
 
 
 def _failure(case: CaseResult, link: str | None) -> Iterator[str]:
-    if not (worst := case.worst):
-        yield case.reason or "its conversation was not kept"
-        return
-    turns = (check.turn for _, check in worst.reasons_with_checks if check)
-    if is_earlier := any(turn and turn < len(worst.turns) for turn in turns):
+    worst = case.worst
+    is_earlier = worst is not None and any(
+        check and check.turn and check.turn < len(worst.turns)
+        for _, check in worst.reasons_with_checks
+    )
+    if worst and is_earlier:
         yield "\n".join(_reasons_beside_replies(worst))
     else:
         yield case.reason or "its conversation was not kept"
+    if not worst:
+        return
     if worst.turns and case.row:
         yield f"row {case.row}: {textwrap.shorten(worst.turns[0].message, 300)}"
     if worst.turns and (waiting := worst.turns[-1].waiting_text):
