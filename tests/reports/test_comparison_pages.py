@@ -153,10 +153,11 @@ def test_the_pickers_show_each_verdict_branch_and_commit():
 
     saved(SAME)
     store = Store(Path.cwd())
-    run = store.load().model_copy(update={"id": "9", "branch": "<fix>", "commit": "abc1234"})
-    with store.journal(run) as journal:
-        for case in run.cases:
-            journal.add(case, case.attempts[0])
+    for id, branch in ("8", "main"), ("9", "<fix>"):
+        run = store.load().model_copy(update={"id": id, "branch": branch, "commit": "abc1234"})
+        with store.journal(run) as journal:
+            for case in run.cases:
+                journal.add(case, case.attempts[0])
     index = RunIndex(store)
     page = comparison_page(store, index, None, None)
     with index.current() as runs:
