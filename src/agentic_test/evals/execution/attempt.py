@@ -316,6 +316,10 @@ class Attempt:
             self._executor.release_thread()
         return conversation
 
+    @property
+    def _reasons_of_failed_checks(self) -> list[str]:
+        return [check.reason for check in self._checks if check.weight and not check.passed]
+
     def _note_error(self, error: BaseException) -> None:
         self._outage = self.monitor.last_outage()
         if isinstance(error, AgentUnreachableError):
@@ -324,7 +328,7 @@ class Attempt:
         if isinstance(error, CannotTakeError):
             self.run.error = str(error)
             # An error is shown in place of the checks, and one of these may be the real news.
-            failed = [c.reason for c in self._checks if c.weight and not c.passed]
+            failed = self._reasons_of_failed_checks
             before = [f"Before that, a check failed: {reason}" for reason in failed]
             self._not_taken = "\n".join([str(error), *before])
             return
@@ -449,9 +453,17 @@ class Attempt:
         fields: dict[str, Any] = {}
         if outcome in get_args(ErrorKind):
             outcome, fields["error_kind"] = "error", outcome
-        if outcome == "passed" and take and (allowed := take.allowed_miss):
-            outcome, problem, fields["stale_allowed"] = "stale", allowed, True
-            error = f"It ran on a stale take: {allowed.cause}."
+        if outcome == "failed" and self._traceback:
+            fields["exception"] = self.redacted(self._exception)
+            fields["traceback"] = self.redacted(self._traceback)
+        if outcome in ("passed", "failed") and take and (allowed := take.allowed_miss):
+            # A failure fails the gate, but is no result for a history or a baseline.
+            fields |= {"stale_allowed": outcome == "passed", "stale_failed": outcome == "failed"}
+            lines = [f"It ran on a stale take: {allowed.cause}."]
+            if outcome == "failed":
+                reasons = [error] if error else self._reasons_of_failed_checks
+                lines += [f"With the old answers, it failed: {reason}" for reason in reasons]
+            outcome, problem, error = "stale", allowed, "\n".join(lines)
         if outcome == "error" and take and self._was_not_saved:
             fields["take_lost"] = not take.can_replay_earlier_one
         if outcome == "stale" and isinstance(problem, CassetteMissingError) and self._take_path:
@@ -462,9 +474,6 @@ class Attempt:
             fields["differences"] = differences_of(problem, self.redacted)
         else:  # What a check says of a stale answer is no verdict on the agent.
             fields["checks"] = self._checks
-        if outcome == "failed" and self._traceback:
-            fields["exception"] = self.redacted(self._exception)
-            fields["traceback"] = self.redacted(self._traceback)
         return fields | {"outcome": outcome, "error": error and self.redacted(error)}
 
     def record(self, number: int) -> Trial:

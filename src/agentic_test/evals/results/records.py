@@ -139,6 +139,8 @@ class Trial(Record):
     differences: list[DifferenceRecord] = Field(default_factory=list)
     # True if a stale take was allowed to answer, and all else passed.
     stale_allowed: bool = False
+    # True if a stale take was allowed to answer, and the attempt then failed. `error` says how.
+    stale_failed: bool = False
     # True if an outage kept its take from being saved, and no earlier one can replay.
     take_lost: bool = False
     # What the agent raised, as its class and message, and where.
