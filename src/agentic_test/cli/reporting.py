@@ -157,7 +157,10 @@ class Reporting:
         if self.fail_on_regression:
             run.fail_on_regression()
             if self._before:
-                run.allow_known_failures(self._before)
+                fixed: set[str] = set()
+                if self.baseline == "previous":
+                    fixed = self.store.passed_between(self._before, run)
+                run.allow_known_failures(self._before, fixed)
 
     def finish(self, run: RunReport, *, keep_page: bool = True, stopped: bool = False) -> int:
         """Write the reports, and return the exit code. `stopped` means by a signal."""

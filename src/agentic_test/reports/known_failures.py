@@ -1,7 +1,7 @@
 """Tell the failures that the baseline had too from new ones."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
@@ -43,10 +43,13 @@ def _new_faults(was: CaseResult, now: CaseResult) -> Iterator[str]:
                 yield f'the check "{check.description}"'
 
 
-def new_failures(before: EvalReport, after: EvalReport) -> dict[str, str]:
+def new_failures(
+    before: EvalReport, after: EvalReport, fixed: Collection[str] = ()
+) -> dict[str, str]:
     """The titles of the gated cases that do not pass, unless they failed so in the baseline too.
 
     If a case failed there in another way, its value says what is new, to follow the title.
+    The `fixed` cases have passed since, so the baseline does not excuse them.
     """
     known = {
         now.title: was
@@ -59,6 +62,8 @@ def new_failures(before: EvalReport, after: EvalReport) -> dict[str, str]:
             continue
         if case.title not in known:
             new[case.title] = ""
+        elif case.title in fixed:
+            new[case.title] = " (it failed there, but has passed since)"
         elif faults := dict.fromkeys(_new_faults(known[case.title], case)):
             new[case.title] = f" ({'; '.join(faults)})"
     return new

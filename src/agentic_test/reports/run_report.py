@@ -1,7 +1,7 @@
 """`RunReport`: the results of `agentic-test run`, as they are saved, merged and compared."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
@@ -76,12 +76,15 @@ class RunReport(EvalReport):
         self.add_objections("baseline", reasons)
         return reasons
 
-    def allow_known_failures(self, baseline: EvalReport) -> None:
-        """If every case must pass, make an exception of those that failed in the baseline too."""
+    def allow_known_failures(self, baseline: EvalReport, fixed: Collection[str] = ()) -> None:
+        """If every case must pass, make an exception of those that failed in the baseline too.
+
+        `fixed` has the titles of the cases that have passed since, which get no exception.
+        """
         failures = self.gate.gated_failures
         if self.bounds != Bounds() or not failures:
             return
-        new = new_failures(baseline, self)
+        new = new_failures(baseline, self, fixed)
         if not new:
             self.known_failures = failures
         elif len(new) < failures or any(new.values()):

@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import islice
+from itertools import islice, takewhile
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -311,6 +312,20 @@ class Store:
         own, cases = Summary.of(run), _standings_of(run)
         found = self._last_comparable(own, lambda: cases, self._before(run.id))
         return self.load(self._or_refuse(found, own))
+
+    def passed_between(self, baseline: RunReport, run: RunReport) -> set[str]:
+        """The titles of the run's cases that passed on its branch after the baseline.
+
+        Such a run may be partial or stopped, and so be no baseline itself.
+        """
+        own, cases = Summary.of(run), _standings_of(run)
+        titles: set[str] = set()
+        for other in takewhile(lambda other: other.id > baseline.id, self._before(run.id)):
+            if other.kind == own.kind and other.branch in (own.branch, baseline.branch):
+                key = attrgetter("title" if max(other.variants, own.variants) > 1 else "base")
+                passed = {key(case) for case in self.standings(other.id) if case.status == "PASS"}
+                titles.update(case.title for case in cases if key(case) in passed)
+        return titles
 
     @staticmethod
     def _or_refuse(found: str | None, own: Summary) -> str:
