@@ -13,6 +13,7 @@ from agentic_test.cassette.ownership import is_unasked_branch
 from agentic_test.cassette.storage import file_format
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, read_bytes
 from agentic_test.errors import CassetteFormatError, InputError
+from agentic_test.redaction.messages import redact_message
 from agentic_test.redaction.redactor import Redactor
 
 # For each CI service: a variable that it always sets, any that it sets only in the build of a tag,
@@ -49,11 +50,16 @@ def current_commit(folder: Path) -> str | None:
 
 
 def current_branch(folder: Path) -> str | None:
-    """The branch that is checked out or, in a detached checkout, the one that CI names."""
+    """The checked-out branch or, in a detached checkout, the one that CI names, redacted."""
+    name = _branch_in_git(folder) or _branch_in_ci()
+    return name and redact_message(name, Redactor(resolve_options({}).redact))
+
+
+def _branch_in_git(folder: Path) -> str | None:
     with suppress(InputError, OSError):
         name = _git("-C", str(folder), "symbolic-ref", "--quiet", "HEAD")
         return name.decode(errors="replace").strip().removeprefix("refs/heads/")
-    return _branch_in_ci()
+    return None
 
 
 def _branch_in_ci() -> str | None:
