@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -34,7 +34,7 @@ from agentic_test.evals.execution.planner import report_for
 from agentic_test.evals.execution.scheduler import run_plan
 from agentic_test.evals.execution.variants import Variant, chosen_variants
 from agentic_test.evals.files.building import UPDATE_COMMAND, CaseBuilder, Chosen
-from agentic_test.evals.files.finding import find_files
+from agentic_test.evals.files.finding import find_files, from_root
 from agentic_test.evals.files.loading import FileCase, Loader
 from agentic_test.evals.results.causes import LongDifferences, stale_causes
 from agentic_test.evals.results.records import CaseResult, Trial
@@ -79,7 +79,7 @@ class Selection:
         if self.patterns:
             chosen, every = (find_files(project, given, []) for given in (self.patterns, ()))
             is_whole = set(map(Path.resolve, every)) <= set(map(Path.resolve, chosen))
-            flags = [] if is_whole else list(self.patterns)
+            flags = [] if is_whole else [from_root(project, given) for given in self.patterns]
         if self.wanted:
             flags.append(f"--filter={self.wanted}")
         flags += [f"--tag={tag}" for tag in self.tags]
@@ -156,13 +156,18 @@ def _title(case: FileCase, variant: Variant | None) -> str:
     ).title
 
 
-def _titled(chosen: list[Chosen], titles: Sequence[str], flag: str) -> list[Chosen]:
-    known = {_title(*one): one for one in chosen}
-    if unknown := [title for title in titles if title not in known]:
-        hint = did_you_mean(unknown[0], known)
-        raise InputError(f'{flag}: no case is named "{unknown[0]}".{hint if "?" in hint else ""}')
-    wanted = set(titles)
-    return [one for title, one in known.items() if title in wanted]
+def _named(known: Sequence[str], given: Mapping[str, Sequence[str]]) -> set[str]:
+    """The titles that all the flags name. Each must be a known one."""
+    every = wanted = set(known)
+    for flag, titles in given.items():
+        if unknown := [title for title in titles if title not in every]:
+            hint = did_you_mean(unknown[0], known)
+            hint = hint if "?" in hint else ""
+            raise InputError(f'{flag}: no case is named "{unknown[0]}".{hint}')
+        wanted = wanted.intersection(titles)
+    if not wanted:
+        raise InputError(f"{' and '.join(given)} have no case in common. Give one of the two.")
+    return wanted
 
 
 def _stale_in(reporting: Reporting, given: str) -> list[CaseResult]:
@@ -196,6 +201,12 @@ def choose(
     files = {str(loader.project.root / case.file) for case in stale if case.file}
     cases = loader.load_all(selection.patterns or sorted(files))
     raise_problems(reporting.overwritten(sorted(loader.datasets)))
+    each: Sequence[Variant | None] = variants or [None]
+    by_flag = {"--case": selection.titles, "--stale-in": [case.title for case in stale]}
+    named: set[str] = set()
+    if given := {flag: titles for flag, titles in by_flag.items() if titles}:
+        named = _named([_title(case, variant) for case in cases for variant in each], given)
+        cases = [case for case in cases if any(_title(case, one) in named for one in each)]
     cases = _filtered(cases, selection.wanted or "")
     if selection.tags:
         cases = _tagged(cases, selection.tags)
@@ -203,7 +214,6 @@ def choose(
         raise InputError(f"No enabled case was found: all {len(cases)} have enabled: false.")
     if selection.sample:
         cases = _sampled(cases, selection.sample, selection.seed)
-    each: Sequence[Variant | None] = variants or [None]
     shard = None
     if selection.shard:
         index, count = selection.shard
@@ -216,10 +226,8 @@ def choose(
         chosen = [(case, variant) for variant in each for case in cases]
     else:
         chosen = [(case, variant) for case in cases for variant in each]
-    if selection.titles:
-        chosen = _titled(chosen, selection.titles, "--case")
-    if stale:
-        chosen = _titled(chosen, [case.title for case in stale], "--stale-in")
+    if named:
+        chosen = [one for one in chosen if _title(*one) in named]
     if selection.only_failed:
         chosen = _failed_last_time(reporting, chosen)
     return chosen, shard
@@ -246,7 +254,7 @@ def _execute(
     `about` are the fields of the report that say how the cases were chosen.
     """
     project, options = builder.project, builder.options
-    commit = current_commit(project.root)
+    commit, branch = current_commit(project.root), current_branch(project.root)
     with ExitStack() as stack:
         if reporting.prints_json:  # The agent's own prints must not get into the JSON.
             stack.enter_context(redirect_stdout(sys.stderr))
@@ -259,7 +267,7 @@ def _execute(
         options.resolve()  # A wrong setting must not leave a saved run behind.
         run = RunReport(**dict(report_for(project.root.name, plan)), **about)
         run.commit, run.bounds, run.nodes = commit, reporting.bounds, list(project.settings.nodes)
-        run.branch = current_branch(project.root)
+        run.branch = branch
         link = None if cleanup and not reporting.html else reporting.link(run)
         journal = stack.enter_context(reporting.store.journal(run, conversations=not cleanup))
         seen, long_differences = run_stats.ShownMisses(), LongDifferences()

@@ -101,6 +101,23 @@ def _matching(pattern: str) -> list[Path]:
     return found
 
 
+def _from_here(project: Project, pattern: str) -> str:
+    """The pattern as it is, or from the project's root if nothing here fits it."""
+    if os.path.lexists(pattern) or any(glob.iglob(pattern, recursive=True)) or not pattern:
+        return pattern
+    return os.path.join(os.path.relpath(project.root), pattern)
+
+
+def from_root(project: Project, pattern: str) -> str:
+    """The pattern as the project's root sees it, so that a saved run means one thing by it."""
+    here = os.path.relpath(Path.cwd(), project.root)
+    if here == os.curdir or _from_here(project, pattern) != pattern:
+        return pattern
+    if not os.path.lexists(pattern):
+        here = glob.escape(here)
+    return os.path.normpath(os.path.join(here, pattern))
+
+
 def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -> list[Path]:
     """The eval files that the patterns match, or all of them. It adds to `problems`.
 
@@ -108,9 +125,10 @@ def find_files(project: Project, patterns: Sequence[str], problems: list[str]) -
     """
     found: list[Path] = []
     for pattern in patterns:
-        matched = _matching(pattern)
+        located = _from_here(project, pattern)
+        matched = _matching(located)
         # A shell expands evals/* to the mocks file and the review folder too.
-        beside = Path(pattern).exists() and (Path(pattern).stem == "mocks" and len(patterns) > 1)
+        beside = Path(located).exists() and (Path(pattern).stem == "mocks" and len(patterns) > 1)
         if not matched and not beside:
             known = [shown(path) for folder in eval_folders(project) for path in _in_folder(folder)]
             hint = did_you_mean(pattern, known) if known else ""
