@@ -224,7 +224,7 @@ def test_a_history_blames_the_right_commit_on_each_branch(page, looks_right):
         main, fix = page.locator(".branch").nth(0), page.locator(".branch").nth(1)
         expect(main).to_contain_text(re.compile(rf"Fails since run {bad.id} .*{bad.commit}: 13"))
         expect(main).to_contain_text(f"It last passed in run {good.id}")
-        expect(main).to_contain_text("no verdict in 1 run between")
+        expect(main).to_contain_text(f"git log {good.commit}..{bad.commit}")
         expect(fix).to_contain_text(re.compile("no verdict in the latest run.*Passes since", re.S))
         assert_readable(page)
         looks_right("history")

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from agentic_test.pages.rendering import Mark, render
 from agentic_test.reports.store import Summary
+from agentic_test.server.ancestry import Ancestry, hash_of, is_dirty
 from agentic_test.server.run_index import Result, Runs, storable
 
 # A page shares these among its branches, so that it is as quick for many runs as for a few.
@@ -79,33 +80,60 @@ def _counts(result: Result, run: Summary) -> bool:
 class Streak:
     """The latest runs of a branch in which a case had one verdict, and the other one before them.
 
-    `unknown_before` counts the runs with no verdict between `other` and `first`, and
-    `unknown_after` those after `last`.
+    `unknown_after` counts the runs with no verdict after `last`.
     """
 
     first: Point
     last: Point
     length: int
     other: Point | None
-    unknown_before: int
     unknown_after: int
 
 
 def streak_of(results: Sequence[Result], runs: Mapping[str, Summary]) -> Streak | None:
     """The streak in one branch's results, which are newest first. None if it has no verdict."""
     places: list[int] = []
-    other, end = None, len(results)
+    other = None
     for place, result in enumerate(results):
         if not _counts(result, runs[result.run]):
             continue
         if places and result.status != results[places[0]].status:
-            other, end = Point(result, runs[result.run]), place
+            other = Point(result, runs[result.run])
             break
         places.append(place)
     if not places:
         return None
     first, last = (Point(results[n], runs[results[n].run]) for n in (places[-1], places[0]))
-    return Streak(first, last, len(places), other, end - places[-1] - 1, places[0])
+    return Streak(first, last, len(places), other, places[0])
+
+
+def _narrow(streak: Streak, detached: Sequence[Point], ancestry: Ancestry) -> None:
+    """Move the two sides of the change together, by detached runs of the commits between them."""
+    for point in detached:
+        if streak.other and ancestry.lies_between(
+            point.run.id, streak.other.run.id, streak.first.run.id
+        ):
+            if point.result.status == streak.first.result.status:
+                streak.first = point
+                streak.length += 1
+            else:
+                streak.other = point
+
+
+class Suspects(NamedTuple):
+    """The commits on both sides of a change. `is_line` is false if `new` is known not to follow."""
+
+    old: str | None
+    new: str | None
+    is_line: bool
+    dirty: list[Point]
+
+    @classmethod
+    def of(cls, old: Point, new: Point, ancestry: Ancestry) -> "Suspects":
+        """The suspects for a change between these two results."""
+        is_line = ancestry.descends(new.run.id, old.run.id) is not False
+        dirty = [point for point in (old, new) if is_dirty(point.run)]
+        return cls(hash_of(old.run), hash_of(new.run), is_line, dirty)
 
 
 class Branch(NamedTuple):
@@ -113,8 +141,27 @@ class Branch(NamedTuple):
 
     key: str
     streak: Streak | None
+    suspects: Suspects | None
     points: list[Point]
     size: int
+    is_reordered: bool
+
+
+def _branch(runs: Runs, results: list[Result], detached: list[Result], part: slice) -> Branch:
+    """One branch's `results` in the order of their commits, with the points in this `part`."""
+    summaries, ancestry = runs.summaries, runs.ancestry()
+    newest = summaries[results[0].run]
+    places = ancestry.places(newest.branch)
+    ordered = sorted(results, key=lambda result: places[result.run])
+    streak, suspects = streak_of(ordered, summaries), None
+    if streak and streak.other:
+        if newest.branch:
+            others = (Point(one, summaries[one.run]) for one in detached)
+            sure = [one for one in others if _counts(*one) and not is_dirty(one.run)]
+            _narrow(streak, sure, ancestry)
+        suspects = Suspects.of(streak.other, streak.first, ancestry)
+    points = [Point(one, summaries[one.run]) for one in ordered[part]]
+    return Branch(branch_key(newest), streak, suspects, points, len(results), ordered != results)
 
 
 def history_page(runs: Runs, title: str, query: Mapping[str, str]) -> str:
@@ -129,15 +176,8 @@ def history_page(runs: Runs, title: str, query: Mapping[str, str]) -> str:
     size = _POINTS_A_PAGE // max(len(shown), 1)
     pages = math.ceil(len(groups[only]) / size) if only and shown else 1
     page = page_number(query.get("page", "1"), pages)
-    branches = [
-        Branch(
-            key,
-            streak_of(groups[key], summaries),
-            [Point(one, summaries[one.run]) for one in groups[key][(page - 1) * size :][:size]],
-            len(groups[key]),
-        )
-        for key in shown
-    ]
+    part = slice((page - 1) * size, page * size)
+    branches = [_branch(runs, groups[key], groups.get(NO_BRANCH, []), part) for key in shown]
     return render(
         "history.html",
         title=title,

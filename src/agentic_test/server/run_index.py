@@ -11,20 +11,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from agentic_test.errors import InputError
 from agentic_test.evals.results.statuses import Status
-from agentic_test.reports.store import Store, Summary
+from agentic_test.reports.store import Standing, Store, Summary
+from agentic_test.server.ancestry import Ancestry
 
 # The number changes with the tables, and with what a summary means.
-_FILE = "index-1.sqlite"
+_FILE = "index-2.sqlite"
 _TABLES = """
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, summary BLOB);
 CREATE TABLE IF NOT EXISTS titles (key INTEGER PRIMARY KEY, title TEXT UNIQUE);
 CREATE TABLE IF NOT EXISTS cases (
     title INTEGER, run TEXT, number INTEGER, status TEXT, passes INTEGER, decided INTEGER,
-    PRIMARY KEY (title, run)
+    advisory INTEGER, PRIMARY KEY (title, run)
 ) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS failures ON cases (run, number, status) WHERE status = 'FAIL';
+CREATE INDEX IF NOT EXISTS failures ON cases (run, number, status, advisory) WHERE status = 'FAIL';
 """
 _FAILURES = "cases INDEXED BY failures JOIN titles ON cases.title = key WHERE status = 'FAIL'"
 # A run in one of these states may yet change, so it is read again each time.
@@ -55,6 +57,7 @@ class Runs:
         self.summaries: dict[str, Summary] = {}
         self._unsettled: set[str] = set()
         self._ones_before: dict[str, str | None] = {}
+        self._ancestry: Ancestry | None = None
         self._is_loaded = False
 
     def close(self) -> None:
@@ -81,6 +84,8 @@ class Runs:
         due = set(filter(self._store.has, due))
         if not (gone or due):
             return
+        if gone or not due <= self.summaries.keys():
+            self._ancestry = None
         with self._database:
             for id in gone:
                 del self.summaries[id]
@@ -98,17 +103,37 @@ class Runs:
         run = self.summaries[id] = self._store.summary(id)
         if run.state in _UNSETTLED:
             self._unsettled.add(id)
+        cases = self._store.standings(id)
+        advisory = self._advisory_failures(run, cases)
         rows = [
-            (id, number, case.status, case.passes, case.decided, storable(case.title))
-            for number, case in enumerate(self._store.standings(id))
+            (id, n, case.status, case.passes, case.decided, n in advisory, storable(case.title))
+            for n, case in enumerate(cases)
         ]
         database = self._database
         database.execute("REPLACE INTO runs VALUES (?, ?)", [id, json.dumps(run.model_dump())])
         titles = (row[-1:] for row in rows)
         database.executemany("INSERT OR IGNORE INTO titles (title) VALUES (?)", titles)
         database.executemany(
-            "REPLACE INTO cases SELECT key, ?, ?, ?, ?, ? FROM titles WHERE title = ?", rows
+            "REPLACE INTO cases SELECT key, ?, ?, ?, ?, ?, ? FROM titles WHERE title = ?", rows
         )
+
+    def _advisory_failures(self, run: Summary, cases: list[Standing]) -> set[int]:
+        """The numbers of the failed advisory cases. The run is read only if both kinds failed."""
+        failed = {number for number, case in enumerate(cases) if case.status == "FAIL"}
+        if not (gated := run.gated.get("FAIL")):
+            return failed
+        if len(failed) > gated:
+            with suppress(InputError):
+                whole = self._store.load(run.id)
+                return failed & {number for number, case in enumerate(whole.cases) if case.advisory}
+        return set()
+
+    def ancestry(self) -> Ancestry:
+        """How the runs' commits are related. It is kept until a run is added or deleted."""
+        if self._ancestry is None:
+            project = self._store.folder.parents[1]
+            self._ancestry = Ancestry(project, list(self.summaries.values()))
+        return self._ancestry
 
     def results(self, title: str) -> list[Result]:
         """The results of a case in all runs, newest first."""
@@ -120,10 +145,10 @@ class Runs:
         # Another server of this project may have added a run just now.
         return [Result._make(row) for row in rows if row[0] in self.summaries]
 
-    def failed_in(self, id: str) -> list[str]:
-        """The titles of the cases that failed in a run."""
-        query = f"SELECT titles.title FROM {_FAILURES} AND run = ? ORDER BY number"
-        return [title for (title,) in self._database.execute(query, [id])]
+    def failed_in(self, id: str) -> list[tuple[str, bool]]:
+        """The title of each case that failed in a run, and whether it is advisory."""
+        query = f"SELECT titles.title, advisory FROM {_FAILURES} AND run = ? ORDER BY number"
+        return [(title, bool(advisory)) for title, advisory in self._database.execute(query, [id])]
 
     def failing(self, text: str) -> set[str]:
         """The ids of the runs in which a case failed that has this text in its title."""

@@ -45,14 +45,19 @@ def list_page(runs: Runs, project: str, query: Mapping[str, str]) -> str:
     page = page_number(query.get("page", "1"), pages)
     shown = fitting[(page - 1) * _RUNS_A_PAGE :][:_RUNS_A_PAGE]
     before = {run.id: runs.one_before(run.id) for run in shown if run.has_results}
-    after = next((run.id for run in shown if run.has_results), None)
+    # The plot's line and the pickers follow the newest run's branch, if that has something to show.
+    followed = sorted(shown, key=lambda run: run.branch != shown[0].branch)
+    after = next((run.id for run in followed if run.has_results), None)
+    line = next((run.branch for run in followed if run.pass_rate is not None), None)
     choices = {run.id: run for run in shown}
     if after and (default := before[after]):
         choices[default] = runs.summaries[default]
-    # The cases that were searched for come first, since a row names only a few.
+    # A row names only a few cases: first those that were searched for, then the gated ones.
     wanted = chosen["case"].casefold()
     failed = {
-        run.id: sorted(runs.failed_in(run.id), key=lambda title: wanted not in title.casefold())
+        run.id: sorted(
+            runs.failed_in(run.id), key=lambda one: (wanted not in one[0].casefold(), one[1])
+        )
         for run in shown
     }
     rated = [(run, run.pass_rate) for run in shown if run.pass_rate is not None]
@@ -63,7 +68,8 @@ def list_page(runs: Runs, project: str, query: Mapping[str, str]) -> str:
         runs=shown,
         fitting=len(fitting),
         total=len(runs.summaries),
-        marks=[_mark(run, rate, rated[0][0].branch) for run, rate in reversed(rated)],
+        marks=[_mark(run, rate, line) for run, rate in reversed(rated)],
+        line=line,
         chosen=chosen,
         is_filtered=bool(filters),
         branches=sorted(filter(None, {*branches, chosen["branch"]})),
