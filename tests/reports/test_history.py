@@ -121,7 +121,7 @@ def test_the_one_before_passes_over_a_run_that_would_hide_a_regression(letters, 
     whole, _, last = save("PP"), save(letters, **fields), save("FP")
     store = Store(Path.cwd())
     assert store.one_before(last.id) == store.find("previous").name == whole.id
-    assert store.previous_to(last).id == whole.id
+    assert store.previous_run(last).id == whole.id
 
 
 def test_a_new_case_or_a_filter_still_has_a_run_before_and_a_new_branch_has_none():
@@ -191,7 +191,7 @@ def test_a_running_run_is_listed_but_counts_only_when_it_ends():
         text = pages.get("/history?case=refund").text
         assert "still running" in text and "Passes since" in text
         later = RunReport(name="shop", cases=run.cases, branch="main")
-        assert Store(Path.cwd()).previous_to(later).id == first.id
+        assert Store(Path.cwd()).previous_run(later).id == first.id
     assert "Fails since" in pages.get("/history?case=refund").text
 
 
@@ -207,8 +207,7 @@ def test_a_name_stays_text():
 def assert_readable(page):
     for size in ({"width": 1200, "height": 800}, PHONE):
         page.set_viewport_size(size)
-        page.wait_for_timeout(100)
-        assert (serious_findings(page), cut_off(page)) == ([], [])
+        assert (cut_off(page), serious_findings(page)) == ([], [])
 
 
 @pytest.mark.slow

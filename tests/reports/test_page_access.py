@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 from support import warm
-from support.browser import PHONE, cut_off, serious_findings
+from support.browser import PHONE, cut_off, serious_findings, show
 from support.command import command, echo_project, replace_in, report, short, write
 from support.desk import desk_project
 
@@ -23,11 +23,6 @@ OPEN_ALL = """async () => {
     await new Promise(requestAnimationFrame);
   }
 }"""
-
-
-def show(page, name="page.html", fragment=""):
-    page.goto("about:blank")
-    page.goto(Path(name).resolve().as_uri() + fragment)
 
 
 def focused(page):

@@ -9,17 +9,13 @@ from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect
+from support.browser import show
 from support.command import command, echo_project, replace_in, report, short, write
 from support.desk import HOSTILE, desk_project
 
 from agentic_test import EvalCase, EvalCheck, EvalSuite
 
 pytestmark = pytest.mark.slow
-
-
-def show(page, name="page.html", fragment=""):
-    page.goto("about:blank")
-    page.goto(Path(name).resolve().as_uri() + fragment)
 
 
 def open_all(page):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from support.browser import PHONE, cut_off, serious_findings
+from support.browser import PHONE, cut_off, serious_findings, show
 from support.command import command, copy_shop, report, write
 
 pytestmark = pytest.mark.slow
@@ -38,10 +38,6 @@ def project(rows, prompt="Help."):
         for tag in [("even", "odd")[n % 2]]
     ]
     write("evals/a.json", {"tests": tests})
-
-
-def show(page):
-    page.goto(Path("page.html").resolve().as_uri())
 
 
 def offered(done):

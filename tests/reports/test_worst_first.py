@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
-from support.browser import PHONE, cut_off, serious_findings
+from support.browser import PHONE, cut_off, serious_findings, show
 from support.command import command, echo_project, short
 
 from agentic_test import CaseResult, EvalReport, Trial
@@ -26,9 +26,9 @@ def case(name, outcome="passed", *, tags=(), advisory=False, variant=None, **mor
     return CaseResult(name=name, tags=tags, advisory=advisory, variant=variant, attempts=[attempt])
 
 
-def show(page, cases):
+def show_cases(page, cases):
     Path("page.html").write_text(EvalReport(name="Shop", cases=cases).to_html(), "utf-8")
-    page.goto(Path("page.html").resolve().as_uri())
+    show(page)
 
 
 def listed(page):
@@ -70,7 +70,7 @@ def test_a_tag_leads_to_its_failing_cases_under_its_variant(page):
             case("down", "error", tags=["out"], variant=variant),
         )
     ]
-    show(page, cases)
+    show_cases(page, cases)
     links = page.locator("h3:text-is('Tags of big') + * a")
     expect(links).to_have_text(["out", odd, "able"])
     for link, name in zip(links.all(), ("down", "wrong", "fine"), strict=True):
@@ -86,7 +86,7 @@ def test_the_card_names_what_the_gate_does_not_count(page, looks_right):
     cases += [case("wrong", "failed", tags=["orders", "refunds"])]
     cases += [case("tone", "failed", advisory=True), case("style", advisory=True)]
     cases += [case(f"down{n}", "error", error="503 from the provider") for n in range(7)]
-    show(page, cases)
+    show_cases(page, cases)
     card = page.locator(".gate")
     expect(card).to_contain_text("Pass rate0.995")
     expect(card.get_by_role("link")).to_have_text(
@@ -110,7 +110,7 @@ def test_search_finds_checks_and_errors(page):
     cases = [case("a", checks=[held]), case("b", "failed", checks=[broke])]
     cases += [case("c", "error", error="503 overloaded"), case("d", "failed", error="timed out")]
     cases += [case("e", "stale", cause="the tools changed", error="Record it again")]
-    show(page, cases)
+    show_cases(page, cases)
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.get_by_role("searchbox")).to_be_focused()
@@ -124,7 +124,7 @@ def test_search_finds_checks_and_errors(page):
 def test_histograms_side_by_side_share_both_axes(page, looks_right):
     cases = [case(f"c{n}", variant="quick", latency_ms=100) for n in range(4)]
     cases += [case(f"c{n}", variant="slow", latency_ms=500 + 500 * (n % 2)) for n in range(4)]
-    show(page, cases)
+    show_cases(page, cases)
     quick, slow = page.get_by_role("img", name="Distribution of Latency").all()
     for plot in (quick, slow):
         expect(plot.locator("text")).to_have_text(["4", "0", "0 ms", "1.00 s"])
@@ -135,7 +135,7 @@ def test_histograms_side_by_side_share_both_axes(page, looks_right):
 
 @pytest.mark.slow
 def test_a_large_grid_is_one_tab_stop_before_the_search_box(page):
-    show(page, [case(f"c{n}", variant=v, tags=[f"t{n}"]) for v in "ab" for n in range(50)])
+    show_cases(page, [case(f"c{n}", variant=v, tags=[f"t{n}"]) for v in "ab" for n in range(50)])
     for _ in range(8):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.id") == "filter":

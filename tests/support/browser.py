@@ -47,6 +47,11 @@ def serious_findings(page):
     ]
 
 
+def show(page, name="page.html", fragment=""):
+    page.goto("about:blank")
+    page.goto(Path(name).resolve().as_uri() + fragment)
+
+
 def cut_off(page):
     """The visible elements that reach past the left or the right edge of the window."""
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -150,7 +150,7 @@ class Reporting:
         if not self.baseline:
             return
         try:
-            self._before = self._before or self.store.previous_to(run)
+            self._before = self._before or self.store.previous_run(run)
             run.comparison = compare(self._before, run, self.baseline)
         except InputError as error:
             echo(str(error), err=self.prints_json)

@@ -99,7 +99,7 @@ def going_on_to_save() -> Iterator[None]:
             raise
 
 
-def unbroken(function: Callable[P, None]) -> Callable[P, None]:
+def defer_signals(function: Callable[P, None]) -> Callable[P, None]:
     """The same function, but a signal takes effect only after it has returned."""
 
     def call(*args: P.args, **kwargs: P.kwargs) -> None:

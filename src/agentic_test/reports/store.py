@@ -307,7 +307,7 @@ class Store:
             earlier = self._before(id)
         return self._last_comparable(self.summary(id), cache(lambda: self.standings(id)), earlier)
 
-    def previous_to(self, run: RunReport) -> RunReport:
+    def previous_run(self, run: RunReport) -> RunReport:
         """Like `one_before`, for a run that need not be saved. Raises InputError if none is."""
         own, cases = Summary.of(run), _standings_of(run)
         found = self._last_comparable(own, lambda: cases, self._before(run.id))

@@ -27,7 +27,7 @@ from agentic_test.cli.flags import (
 from agentic_test.cli.output import echo_error, raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_branch, current_commit
-from agentic_test.cli.stopping import unbroken, until_stopped
+from agentic_test.cli.stopping import defer_signals, until_stopped
 from agentic_test.errors import InputError
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import report_for
@@ -282,7 +282,7 @@ def _execute(
                 reporting.echo_raw(terminal.case_lines(case, link, seen))
 
         with until_stopped(run):
-            run_plan(plan, run, options, unbroken(save), show)
+            run_plan(plan, run, options, defer_signals(save), show)
         run.objections += builder.takes.commit()
         reporting.compare(run)
     summary = None

@@ -181,7 +181,7 @@ def compare(
     raise_problems(check_targets(find_project(), targets, [Path(run_a), Path(run_b)]))
     store = _store()
     after = store.load(run_b)
-    before = store.previous_to(after) if run_a == "previous" else store.load(run_a)
+    before = store.previous_run(after) if run_a == "previous" else store.load(run_a)
     after.comparison = result = comparison.compare(before, after, run_a)
     start_saving()
     reasons = []

@@ -24,7 +24,7 @@ from agentic_test.cli.live_calls import asking
 from agentic_test.cli.output import raise_problems
 from agentic_test.cli.reporting import Reporting
 from agentic_test.cli.revisions import current_branch, current_commit
-from agentic_test.cli.stopping import going_on_to_save, unbroken, until_stopped
+from agentic_test.cli.stopping import defer_signals, going_on_to_save, until_stopped
 from agentic_test.files import shown
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.messages import redacting_with
@@ -72,7 +72,7 @@ def score(
             with until_stopped(run):
                 for case, trace in zip(run.cases, all_traces, strict=True):
                     case.attempts.append(scoring.score(trace, expectation, redactor))
-                    unbroken(journal.add)(case, case.attempts[0])
+                    defer_signals(journal.add)(case, case.attempts[0])
                     reporting.echo_raw(terminal.case_lines(case, link))
             run.duration_ms = (time.perf_counter() - began) * 1000
             reporting.compare(run)
