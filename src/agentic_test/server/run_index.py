@@ -176,8 +176,8 @@ class RunIndex:
         """Catch up before the first request. After `seconds`, that goes on in the background."""
 
         def catch_up() -> None:
-            with suppress(OSError), self.current():  # The first request reports the error.
-                pass
+            with suppress(OSError), self.current() as runs:  # The first request reports the error.
+                runs.ancestry()
 
         thread = threading.Thread(target=catch_up, name="agentic-test index", daemon=True)
         thread.start()
