@@ -108,4 +108,4 @@ def test_a_missing_take_has_no_result_like_an_outage():
 
 def test_a_variant_shows_how_many_cases_its_rate_is_over():
     cases = [case(name, marks, variant="m") for name, marks in zip("abc", "+-e", strict=True)]
-    assert "| m | 2 of 3 | 0.50 |" in RunReport(name="r", cases=cases).to_markdown()
+    assert "| m | 3 (2 in the rate) | 0.50 |" in RunReport(name="r", cases=cases).to_markdown()

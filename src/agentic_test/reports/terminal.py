@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
@@ -29,7 +30,13 @@ from agentic_test.reports.comparison import comparison_blocks
 from agentic_test.reports.run_report import RunReport, remarks_on
 from agentic_test.text import counted, figure, window
 
-_COLOURS: dict[str, Colour] = {"PASS": "green", "FAIL": "red", "SKIP": "yellow", "STALE": "yellow"}
+_COLOURS: dict[str, Colour] = {
+    "PASS": "green",
+    "FAIL": "red",
+    "ERROR": "red",
+    "SKIP": "yellow",
+    "STALE": "yellow",
+}
 
 
 def _case_line(word: str, case: CaseResult, facts: str) -> Line:
@@ -105,9 +112,7 @@ def _case_blocks(
     if case.is_open:
         done = f"{len(case.attempts)} of {counted(case.repeats, 'attempt')} finished"
         return [_case_line(status_of(case, running=running), case, done)]
-    word = "PASS" if case.passed else "FAIL"
-    if case.excused:
-        word = "STALE"
+    word = "STALE" if case.excused else status_of(case)
     facts = "  ".join(_facts(case))
     if seen and (worst := case.worst) and is_repeat(worst, seen):
         return [_case_line(word, case, f"{facts}: {worst.cause}")]
@@ -118,9 +123,11 @@ def _case_blocks(
 
 def _cases(run: RunReport, link: str | None, *, advisory: bool) -> Iterator[Block]:
     seen = run_stats.ShownMisses()
-    for case in run.cases:
+    for case in sorted(run.cases, key=lambda case: case.advisory):
         if case.advisory == advisory:
             yield from _case_blocks(case, link, seen, run.running)
+        elif advisory and case.worst:  # Its mismatch has been printed above.
+            is_repeat(case.worst, seen)
 
 
 def _stale_causes(run: RunReport) -> Iterator[Block]:
@@ -156,8 +163,11 @@ def _totals(run: RunReport) -> Iterator[Block]:
     if scores := [case.score for case in gated if case.score is not None]:
         yield f"Score: avg {fmean(scores):.2f}, min {min(scores):.2f}, max {max(scores):.2f}"
     yield f"Time: {run.duration_ms / 1000:.2f}s"
-    if advisory := len(run.cases) - len(gated):
-        yield f"Advisory: {advisory} total, {gate.advisory_failures} failed (not gated)"
+    if advisory := Counter(status_of(case) for case in run.cases if case.advisory):
+        counts = f"{advisory.total()} total, {advisory['FAIL']} failed"
+        if no_result := advisory["STALE"] + advisory["ERROR"]:
+            counts += f", {no_result} with no result"
+        yield f"Advisory: {counts} (not gated)"
     yield Line([Strong(gate_line(run), _COLOURS[gate_word(run)])])
     yield Bullets(gate.violations)
 

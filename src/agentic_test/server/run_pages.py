@@ -68,13 +68,19 @@ class RunPages:
         except InputError as error:
             folder = shown(self._store.folder / id)
             return render("unreadable.html", id=id, reason=str(error), folder=folder)
-        with self._index.current() as runs:
-            before = runs.one_before(id)
+        summary, before = self._store.summary(id), None
+        why_not = "No gated case of this run has a result to compare."
+        has_results = summary.has_results or summary.pass_rate is not None
+        if can_compare := has_results or summary.state == "running":
+            why_not = none_comparable(summary)
+            with self._index.current() as runs:
+                before = runs.one_before(id)
         navigation = render(
             "navigation.html",
             id=id,
             before=before,
-            none_comparable=None if before else none_comparable(self._store.summary(id)),
+            can_compare=can_compare,
+            none_comparable=why_not,
             **label_values(self._project),
         )
         return page.replace(NAVIGATION_MARK, navigation, 1)

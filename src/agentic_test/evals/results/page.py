@@ -19,7 +19,7 @@ from agentic_test.evals.results.records import (
 from agentic_test.evals.results.search import searchable
 from agentic_test.evals.results.spreads import spreads_of, tallest
 from agentic_test.evals.results.statuses import FAILING, STATUSES, Status, count_gated, status_of
-from agentic_test.evals.results.summary import basis_of_rate, unused_lines
+from agentic_test.evals.results.summary import basis_of_rate, no_result_text, unused_lines
 from agentic_test.evals.results.tables import TagRows, summary_parts
 from agentic_test.evals.results.totals import by_variant, no_result_in
 from agentic_test.pages.rendering import MAX_EAGER, Mark, render
@@ -240,6 +240,7 @@ def results_page(
         running=running,
         cases=sorted(shown, key=lambda one: STATUSES.index(one.status)),
         basis_of_rate=basis_of_rate(cases),
+        no_result=no_result_text(cases),
         no_result_in=no_result_in,
         idle=list(unused_lines(cases)),
         counts=count_gated(cases, running=running),

@@ -27,6 +27,15 @@ def basis_of_rate(cases: Sequence[CaseResult]) -> str:
     return f"{basis}, 95% interval {figure(interval[0])} to {figure(interval[1])}"
 
 
+def no_result_text(cases: Sequence[CaseResult]) -> str:
+    """The attempts with no result. Those of advisory cases stand apart, as the gate omits them."""
+    gated, advisory = (
+        str(totals.no_result_in([case for case in cases if case.advisory == is_advisory]))
+        for is_advisory in (False, True)
+    )
+    return ", and ".join(filter(None, [gated, advisory and f"{advisory} in advisory cases"]))
+
+
 def bans_not_offered(cases: Sequence[CaseResult]) -> list[str]:
     """The tools that a check bans, and that no request of any of these cases offered."""
     offered = {tool for case in cases for t in case.attempts for tool in t.tools_offered}
@@ -61,7 +70,7 @@ def unused_lines(cases: Sequence[CaseResult]) -> Iterator[str]:
 def lines(cases: Sequence[CaseResult], spent: float | None) -> Iterator[str]:
     """The idle bans and mocks, the attempts with no result, and the costs, where there are any."""
     yield from unused_lines(cases)
-    if no_result := str(totals.no_result_in(cases)):
+    if no_result := no_result_text(cases):
         yield f"No result: {no_result}"
     attempts = [attempt for case in cases for attempt in case.attempts]
     cost, total = totals.agent_cost(attempts), totals.total_cost(attempts)

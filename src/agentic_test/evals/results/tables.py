@@ -58,7 +58,7 @@ def _totals_cells(
     """Each column's title and cell."""
     cases = f"{totals.cases:,}"
     if totals.cases_in_rate not in (None, totals.cases):
-        cases = f"{totals.cases_in_rate:,} of {cases}"
+        cases += f" ({totals.cases_in_rate:,} in the rate)"
     cells = [("Cases", cases), ("Pass rate", figure(totals.pass_rate))]
     cells.append(("95% interval", _span(totals.interval)))
     if has_gaps:
