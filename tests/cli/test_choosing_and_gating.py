@@ -34,7 +34,7 @@ def test_a_failure_on_a_stale_answer_fails_the_gate_and_excuses_nothing_later(se
     write("evals/a.json", {"tests": expecting(a="hola", b="bonjour")})
     done = command("run", "--allow-stale", "--max-failures=2")
     assert done.returncode == 1 and "2 cases: the system prompt changed" in done.stderr
-    assert re.search("it failed: .*(hola|bonjour)", done.stderr)
+    assert done.stderr.count("it failed: ") == done.stderr.count("FAIL  ") == 2
     for case in json.loads(done.stdout)["cases"]:
         (attempt,) = case["attempts"]
         assert (attempt["outcome"], attempt["checks"]) == ("stale", []) and attempt["differences"]

@@ -113,6 +113,8 @@ def _case_blocks(
         done = f"{len(case.attempts)} of {counted(case.repeats, 'attempt')} finished"
         return [_case_line(status_of(case, running=running), case, done)]
     word = "STALE" if case.excused else status_of(case)
+    if word == "STALE" and any(attempt.stale_failed for attempt in case.attempts):
+        word = "FAIL"
     facts = "  ".join(_facts(case))
     if seen and (worst := case.worst) and is_repeat(worst, seen):
         return [_case_line(word, case, f"{facts}: {worst.cause}")]

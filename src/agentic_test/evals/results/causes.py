@@ -57,7 +57,7 @@ def _edits(attempt: Trial) -> tuple[str, ...]:
 
 def is_repeat(attempt: Trial, seen: ShownMisses) -> bool:
     """Whether enough was shown of an attempt's cause. If not, it counts as shown from now on."""
-    if not (attempt.cause and attempt.differences):
+    if attempt.stale_failed or not (attempt.cause and attempt.differences):
         return False
     return not seen.is_new_edit(attempt.cause, _edits(attempt))
 
