@@ -49,6 +49,7 @@ class Standing(NamedTuple):
     status: Status
     passes: int
     decided: int
+    advisory: bool
 
 
 _STANDINGS = TypeAdapter(list[Standing])
@@ -151,6 +152,7 @@ def _standings_of(run: RunReport) -> list[Standing]:
             status_of(case, running=run.running),
             case.passes,
             len(case.decided),
+            case.advisory,
         )
         for case in run.cases
     ]

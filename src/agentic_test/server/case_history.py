@@ -57,7 +57,7 @@ class Point(NamedTuple):
         if run.state == "running":
             facts.append("still running")
         elif run.is_partial:
-            facts.append("partial run")
+            facts.append(f"{'partial' if run.selection else run.verdict} run")
         return ", ".join(facts)
 
     @property

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from agentic_test.errors import InputError
 from agentic_test.evals.results.statuses import Status
-from agentic_test.reports.store import Standing, Store, Summary
+from agentic_test.reports.store import Store, Summary
 from agentic_test.server.ancestry import Ancestry
 
 # The number changes with the tables, and with what a summary means.
@@ -104,9 +103,8 @@ class Runs:
         if run.state in _UNSETTLED:
             self._unsettled.add(id)
         cases = self._store.standings(id)
-        advisory = self._advisory_failures(run, cases)
         rows = [
-            (id, n, case.status, case.passes, case.decided, n in advisory, storable(case.title))
+            (id, n, case.status, case.passes, case.decided, case.advisory, storable(case.title))
             for n, case in enumerate(cases)
         ]
         database = self._database
@@ -116,17 +114,6 @@ class Runs:
         database.executemany(
             "REPLACE INTO cases SELECT key, ?, ?, ?, ?, ?, ? FROM titles WHERE title = ?", rows
         )
-
-    def _advisory_failures(self, run: Summary, cases: list[Standing]) -> set[int]:
-        """The numbers of the failed advisory cases. The run is read only if both kinds failed."""
-        failed = {number for number, case in enumerate(cases) if case.status == "FAIL"}
-        if not (gated := run.gated.get("FAIL")):
-            return failed
-        if len(failed) > gated:
-            with suppress(InputError):
-                whole = self._store.load(run.id)
-                return failed & {number for number, case in enumerate(whole.cases) if case.advisory}
-        return set()
 
     def ancestry(self) -> Ancestry:
         """How the runs' commits are related. It is kept until a run is added or deleted."""
