@@ -165,4 +165,5 @@ def test_the_line_of_a_case_that_passes_shows_that_it_ended_paused():
     ]
     write("evals/a.json", json.dumps({"tests": tests}))
     lines = command("run", "--format", "text").stdout.splitlines()
-    assert ["ended paused" in line for line in lines if line.startswith("PASS")] == [True, False]
+    passed = sorted(line for line in lines if line.startswith("PASS"))
+    assert ["ended paused" in line for line in passed] == [True, False]

@@ -42,7 +42,7 @@ def test_the_page_works_in_a_browser(server, keys, monkeypatch, browser):
     assert len(backgrounds) == 2
 
     page.reload()
-    page.keyboard.press("Tab")
+    page.keyboard.press("Tab"), page.keyboard.press("Enter")  # It skips to the search box.
     page.keyboard.type("rejected invoice")
     case = page.locator(".case:visible")
     expect(case).to_have_count(1)

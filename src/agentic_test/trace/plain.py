@@ -1,5 +1,6 @@
 """Copies of values for a trace, which user code may edit."""
 
+import marshal
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -11,8 +12,11 @@ T = TypeVar("T")
 
 def copied(value: T) -> T:
     """A copy that shares no list or dict with a value, which may be on its way to a cassette."""
-    copy: T = copy_if_json(value)
-    return deepcopy(value) if copy is NOT_JSON else copy
+    try:
+        copy: T = marshal.loads(marshal.dumps(value))  # It is quicker, and goes deeper.
+    except ValueError:
+        return deepcopy(value)
+    return copy
 
 
 def plain(value: Any) -> Any:
