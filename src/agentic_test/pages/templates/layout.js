@@ -21,6 +21,7 @@ function nameCells(table) {
 // list of its rows, in which each cell names its column.
 function fitTables() {
   const tables = [...document.querySelectorAll(".scroll > table")];
+  if (!tables.length) return; // Measuring lays out the whole page.
   const tops = tables.map((table) => table.parentElement.scrollTop);
   const top = scrollY;
   const tooWide = () => tables.filter((one) => one.offsetWidth > one.parentElement.clientWidth + 1);
