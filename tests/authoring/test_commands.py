@@ -57,7 +57,7 @@ def test_a_planted_fault_is_found_fixed_verified_applied_and_compared(proposer):
     assert "has changed since" in command("improve", "--apply", "2").stderr
     report("run", "--mode", "update")
     rows = command("compare", "before.json", "latest").stdout.splitlines()
-    assert "0.00 -> 1.00" in next(row for row in rows if "Tracks a parcel" in row)
+    assert "0.00 -> 1.00" in next(row for row in rows[1:] if "Tracks a parcel" in row)
 
 
 def test_improve_edits_nothing_but_a_listed_prompt(proposer):
