@@ -69,6 +69,9 @@ class Scenario:
             self.check(run)
             return self.run("update", None, False, None, rerun_tools=True)
         units = sorted(self.project.units(only))
+        if self.project.evals and run.killed and trouble.signal != "SIGKILL":
+            holds = bool(run.report) and run.exit_code != 0
+            promise(2, holds, "A run that is stopped fails, and leaves its report.", "", run)
         if run.report and not run.killed:
             self._check_the_report(run)
         if mode == "replay":
@@ -145,6 +148,9 @@ class Scenario:
         holds = run.exit_code != 0 or outcomes <= {"passed", "failed"}
         rule = "An attempt without a result fails the gate, whatever its bound."
         promise(2, holds, rule, f"The outcomes are {sorted(outcomes)}.", run)
+        attempts = [one for case in run.report["cases"] for one in case["attempts"]]
+        holds = not any(one["checks"] for one in attempts if one["outcome"] == "stale")
+        promise(2, holds, "A stale attempt has no verdicts.", "", run)
         spent = run.report["spent"]
         holds = spent is not None and math.isclose(spent, run.billed, rel_tol=1e-6)
         rule = "A run reports what its live calls cost."

@@ -80,6 +80,10 @@ def test_a_lenient_gate_fails_without_results_and_a_spent_budget_loses_no_take(p
     play("evals dataset lenient session shared recorded-sync", Run("auto"), *runs)
 
 
+def test_evals_that_are_stopped_leave_their_report(play):
+    play("evals", Run("auto"), Run("record", trouble=Kill("SIGTERM", "invoice")))
+
+
 def test_a_word_in_a_list_cell_fails_its_row(play):
     play("evals dataset", Run("auto", trouble=WrongAnswer("route")), Run("record"))
 

@@ -2,7 +2,7 @@
 
 import marshal
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from agentic_test.wire.json_values import copy_if_json
 from agentic_test.wire.jsontext import NOT_JSON
@@ -12,8 +12,8 @@ T = TypeVar("T")
 
 def copied(value: T) -> T:
     """A copy that shares no list or dict with a value, which may be on its way to a cassette."""
-    try:
-        copy: T = marshal.loads(marshal.dumps(value))  # It is quicker, and goes deeper.
+    try:  # marshal is quicker than deepcopy, and goes deeper.
+        copy: T = marshal.loads(marshal.dumps(cast(Any, value)))
     except ValueError:
         return deepcopy(value)
     return copy
