@@ -1,6 +1,8 @@
 import ipaddress
 import itertools
 import socket
+import sys
+from types import ModuleType
 
 import pytest
 from support import warm
@@ -38,6 +40,17 @@ def clean_environment(monkeypatch, tmp_path):
         return resolve(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def forget_project_modules(tmp_path):
+    """Many tests write a module named `bot` or `app`, and each must import its own."""
+    earlier = set(sys.modules)
+    yield
+    for name in sys.modules.copy().keys() - earlier:
+        module = sys.modules.get(name)
+        if type(module) is ModuleType and str(tmp_path) in str(vars(module).get("__file__")):
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -180,9 +179,7 @@ def test_a_sweep_refuses_what_it_cannot_trust(server):
     assert Path("charged").read_text() == "x"
 
 
-def test_a_case_in_python_takes_faults(server, monkeypatch):
-    monkeypatch.setitem(sys.modules, "bot", paying_agent)  # Another test may have left its own.
-
+def test_a_case_in_python_takes_faults(server):
     def agent(message):
         return post(server, body(message)).status_code
 
