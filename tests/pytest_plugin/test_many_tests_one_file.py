@@ -75,3 +75,52 @@ def test_editing_a_trace_changes_no_other_test(suite, server):
     """)
     run("-k", "0").assert_outcomes(passed=1)
     run("--cassette-mode=replay").assert_outcomes(passed=4)
+
+
+@pytest.mark.parametrize("mode", ["auto", "record", "update"])
+def test_recording_four_times_the_tests_is_four_times_the_work(suite, pytester, mode):
+    def work(tests):
+        run = suite(f"""
+            from unittest import mock
+            from agentic_test.cassette.matching.keys import Matcher
+            from agentic_test.cassette.storage import file_format
+
+            counter = mock.Mock()
+            for name in ("key", "_read_body", "_spread"):
+                owner = Matcher if name == "key" else file_format
+                def counted(*args, real=getattr(owner, name)):
+                    counter()
+                    return real(*args)
+                setattr(owner, name, counted)
+
+            def look_up(number):
+                return [number]
+
+            @pytest.mark.cassette("{tests}.json", allow_unused=True, tools="test_agent:look_up")
+            @pytest.mark.parametrize("number", range({tests}))
+            def test_say(number):
+                assert say(f"{{look_up(number)}}") == f"You said: [{{number}}]"
+
+            import atexit
+            atexit.register(lambda: print("work", counter.call_count))
+        """)
+        result = run(f"--cassette-mode={mode}")
+        result.assert_outcomes(passed=tests)
+        run("--cassette-mode=replay").assert_outcomes(passed=tests)
+        return int(re.findall(r"work (\d+)", result.stdout.str())[-1])
+
+    assert work(20) < 5 * work(5)
+
+
+def test_editing_the_result_of_a_tool_changes_no_other_test(suite):
+    run = suite("""
+        def look_up():
+            return {"items": [1]}
+
+        @pytest.mark.cassette("one.json", allow_unused=True, tools="test_agent:look_up")
+        @pytest.mark.parametrize("number", range(4))
+        def test_look_up(number):
+            assert look_up()["items"].pop() == 1
+    """)
+    run().assert_outcomes(passed=4)
+    run("--cassette-mode=replay").assert_outcomes(passed=4)

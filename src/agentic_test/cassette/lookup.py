@@ -10,10 +10,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
     Durations,
+    HttpExchange,
     Interaction,
     Invocation,
     McpCall,
@@ -21,7 +24,7 @@ from agentic_test.cassette.interactions import (
     describes_server,
     is_allowed,
 )
-from agentic_test.cassette.matching.index import RecordingIndex, Shortcut
+from agentic_test.cassette.matching.index import RecordingIndex, ReusedRecordings, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import Owners
@@ -51,7 +54,7 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 
 
 def _read_file(lookup: "Lookup") -> Contents | None:
-    return lookup.file.load(lookup.options, lookup.redactor, is_reopened=lookup.is_reopened)
+    return lookup.file.load(lookup.options, lookup.redactor)
 
 
 class Source(NamedTuple):
@@ -144,7 +147,8 @@ class Lookup:
             is_derived=source.is_derived,
             exists=file.is_vcr and file.source.exists(),
         )
-        self.is_reopened = self.owners.is_reopened(self.use) and not options.is_branch
+        if self.owners.is_reopened(self.use) and not options.is_branch:
+            file.share_with_other_tests()
         self.dependencies = source.dependencies or self.supervisor.dependencies
         # A run with faults may follow the one that has just recorded its file.
         reads_draft = options.is_branch or options.resolved_mode.mode is not CassetteMode.REPLAY
@@ -263,14 +267,15 @@ class Lookup:
     @cached_property
     def staged(self) -> Contents:
         """The answers that need not be paid for again."""
-        from agentic_test.cassette.staging import is_reusable
-
         contents = self.stage.load()
         # Tests that share a file all get its first answer to a request, so they must here too.
-        if self.mode is CassetteMode.RECORD:
-            for other in self.owners.other_uses(self.use):
-                contents.interactions[:0] = filter(is_reusable, other.recorded)
-        return contents
+        if self.mode is not CassetteMode.RECORD:
+            return contents
+        others = reversed(self.owners.other_uses(self.use))
+        answers = [one for other in others for one in other.reusable] + contents.interactions
+        if self.file.parsed:
+            answers = ReusedRecordings(answers, self.file.parsed.findings)
+        return replace(contents, interactions=answers)
 
     @cached_property
     def staged_index(self) -> RecordingIndex:
@@ -336,7 +341,14 @@ class Lookup:
 
     def match(self, request: AnyRequest, number: int | None) -> Match | None:
         """The match with the cassette's recording of this number, if there is a number."""
-        return None if number is None else Match(request, self.index.recordings[number])
+        if number is None:
+            return None
+        recording = self.index.recordings[number]
+        if self.file.parsed and not isinstance(recording, HttpExchange):
+            import pickle  # It copies a large result many times faster than deepcopy.
+
+            recording = pickle.loads(pickle.dumps(recording))  # The test may edit what it gets.
+        return Match(request, recording)
 
     def tolerant_search(self) -> "TolerantSearch":
         """The search that allows for spelling and redaction."""

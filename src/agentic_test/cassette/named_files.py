@@ -1,13 +1,15 @@
 """A file that several tests name: what each needs from it, and how their recordings combine."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from agentic_test.cassette.effects import has_same_result
-from agentic_test.cassette.interactions import HttpExchange, Interaction
+from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction
 from agentic_test.cassette.lookup import Lookup
+from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
+from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.storage.cassette_file import CassetteFile, read_if_sound
 from agentic_test.wire.jsontext import encode
 
@@ -67,8 +69,8 @@ def in_place_of_equals(
 ) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
     """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
     places: dict[Key, deque[int]] = defaultdict(deque)
-    for place, interaction in enumerate(old if redone else ()):
-        if (key := matcher.key(interaction.request)) in redone:
+    for place, key in enumerate(RecordingIndex(old, matcher).keys if redone else ()):
+        if key in redone:
             places[key].append(place)
     combined, replaced = list(old), []
     for interaction in new:
@@ -99,3 +101,28 @@ def _quotes(answered: Interaction, interactions: Sequence[Interaction]) -> int:
         if quote and quote in encode(one.request.body.fields)
     ]
     return lengths.count(min(lengths, default=0))
+
+
+def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
+    """Leave in a file only what these uses need. They must be all its uses."""
+    all_needs: list[Needs] = [use.needs for use in uses]
+    kept: list[Interaction] = []
+    # For each set of masks: the keys of the recordings that are kept so far, with their counts.
+    counts: defaultdict[Hashable, Counter[Key]] = defaultdict(Counter)
+    counted: Counter[Hashable] = Counter()
+    for _, interactions, matcher, _ in all_needs:
+        have, used = counts[matcher.rules], Counter[Key]()
+        have.update(matcher.key(one.request) for one in kept[counted[matcher.rules] :])
+        counted[matcher.rules] = len(kept)
+        for interaction in interactions:
+            used[key := matcher.key(interaction.request)] += 1
+            if used[key] > have[key]:
+                kept.append(interaction)
+    file = all_needs[0].file
+    file.is_held = file.is_held and not is_committed
+    with file.locked():
+        contents = file.read_target()
+        has_more = contents is not None and len(contents.interactions) > len(kept)
+        if has_more or any(use.recorded for use in uses):
+            facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
+            file.write(Contents(kept, facts=joined_facts(facts)))

@@ -14,12 +14,12 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from agentic_test.cassette.interactions import HttpExchange, Interaction
-from agentic_test.cassette.matching.keys import Key
+from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.errors import DialectError
 from agentic_test.wire.collector import tick
 from agentic_test.wire.scope import current_job, current_task, main_tasks
@@ -65,15 +65,22 @@ class ConcurrencyTracker:
 _SYSTEM_ROLES = ('"role":"system"', '"role":"developer"')
 
 
-class TimedCall:
-    """An interaction with its key, and the ticks at which its call started and ended."""
+class TimedCall(NamedTuple):
+    """An interaction, and the ticks at which its call started and ended."""
 
-    def __init__(
-        self, interaction: Interaction, key: Key, timing: Timing, started: int, ended: int
-    ) -> None:
-        self.interaction, self.key, self.timing = interaction, key, timing
-        self.started, self.ended = started, ended
-        self._dialect = interaction.request.route.dialect
+    interaction: Interaction
+    timing: Timing
+    started: int
+    ended: int
+
+
+class _KeyedCall:
+    """The same with its key, and what that tells of its conversation."""
+
+    def __init__(self, call: TimedCall, key: Key) -> None:
+        self.interaction, self.timing, self.started, self.ended = call
+        self.key = key
+        self._dialect = self.interaction.request.route.dialect
         history = dict(key.fields).get(self._dialect.history_field, ())
         self.history = history if isinstance(history, tuple) else (history,)
         has_prompt = any(role in item for item in self.history[:1] for role in _SYSTEM_ROLES)
@@ -103,7 +110,7 @@ class TimedCall:
         return self.kind, self._opening
 
 
-def _overlapping(calls: Sequence[TimedCall]) -> set[TimedCall]:
+def _overlapping(calls: Sequence[_KeyedCall]) -> set[_KeyedCall]:
     """The calls that were under way together with another of these."""
     found, busy_until = set(), -1
     for call, following in zip(calls, [*calls[1:], None], strict=True):
@@ -113,10 +120,10 @@ def _overlapping(calls: Sequence[TimedCall]) -> set[TimedCall]:
     return found
 
 
-def _rounds(calls: Sequence[TimedCall]) -> Iterator[list[TimedCall]]:
+def _rounds(calls: Sequence[_KeyedCall]) -> Iterator[list[_KeyedCall]]:
     """Split the calls where all earlier ones had ended before any later one could have begun."""
     earliest = list(accumulate((call.timing.ready for call in reversed(calls)), min))[::-1]
-    group: list[TimedCall] = []
+    group: list[_KeyedCall] = []
     conversations: set[Hashable] = set()
     busy_until = -1
     for call, ready in zip(calls, earliest, strict=True):
@@ -130,10 +137,10 @@ def _rounds(calls: Sequence[TimedCall]) -> Iterator[list[TimedCall]]:
     yield group
 
 
-def _in_a_race(calls: list[TimedCall]) -> set[TimedCall]:
+def _in_a_race(calls: list[_KeyedCall]) -> set[_KeyedCall]:
     """The calls of one round whose place among the others was a matter of chance."""
     racing = _overlapping(calls)
-    by_kind: dict[Hashable, list[TimedCall]] = defaultdict(list)
+    by_kind: dict[Hashable, list[_KeyedCall]] = defaultdict(list)
     for call in calls:
         by_kind[call.kind].append(call)
     for same_kind in by_kind.values():
@@ -142,9 +149,9 @@ def _in_a_race(calls: list[TimedCall]) -> set[TimedCall]:
     return racing
 
 
-def _by_content(calls: list[TimedCall]) -> list[TimedCall]:
+def _by_content(calls: list[_KeyedCall]) -> list[_KeyedCall]:
     """Sort calls by history. One that continues on the server follows the one that it continues."""
-    ranks: dict[TimedCall, tuple[str, ...]] = {}
+    ranks: dict[_KeyedCall, tuple[str, ...]] = {}
     by_answer: dict[str, tuple[str, ...]] = {}
     for call in calls:
         rank = ranks[call] = by_answer.get(call.continues, ()) + call.history
@@ -152,27 +159,28 @@ def _by_content(calls: list[TimedCall]) -> list[TimedCall]:
         if isinstance(exchange, HttpExchange) and (reply := exchange.observed().reply):
             by_answer[reply.id or "?"] = rank
 
-    def content(call: TimedCall) -> tuple[Any, ...]:
+    def content(call: _KeyedCall) -> tuple[Any, ...]:
         fields = [(name, v if isinstance(v, tuple) else (v,)) for name, v in call.key.fields]
         return ranks[call], call.key[:5], fields
 
     return sorted(calls, key=content)
 
 
-def _sorted(calls: list[TimedCall]) -> list[TimedCall]:
+def _sorted(calls: list[_KeyedCall]) -> list[_KeyedCall]:
     """Sort calls by content, except that those of one task or job stay in their order."""
-    own: dict[int, deque[TimedCall]] = defaultdict(deque)
+    own: dict[int, deque[_KeyedCall]] = defaultdict(deque)
     for call in calls:
         own[call.timing.caller].append(call)
     return [own[call.timing.caller].popleft() for call in _by_content(calls)]
 
 
-def in_stable_order(calls: Sequence[TimedCall]) -> list[Interaction]:
+def in_stable_order(calls: Sequence[TimedCall], matcher: Matcher) -> list[Interaction]:
     """The interactions in the order in which they are stored. Give `calls` in order of start."""
-    if not (calls and _overlapping(calls)):
+    if all(call.ended <= following.started for call, following in pairwise(calls)):
         return [call.interaction for call in calls]
-    ordered: list[TimedCall] = []
-    for group in _rounds(calls):
+    keyed = [_KeyedCall(call, matcher.key(call.interaction.request)) for call in calls]
+    ordered: list[_KeyedCall] = []
+    for group in _rounds(keyed):
         for raced, members in groupby(group, _in_a_race(group).__contains__):
             stretch = list(members)
             ordered += _sorted(stretch) if raced else stretch

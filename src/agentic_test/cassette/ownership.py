@@ -94,6 +94,8 @@ class FileUse:
     # needs together with what saving needs to drop the rest.
     recorded: list[Any] = field(default_factory=list)
     needs: Any = None
+    # Those of `recorded` that may answer another test.
+    reusable: list[Any] = field(default_factory=list)
     # True if it has only added to the file, which may so hold more than its users need.
     has_added: bool = False
     # True if its new interactions were not written, and wait for the end of a whole run.

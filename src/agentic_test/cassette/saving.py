@@ -5,7 +5,6 @@ A recording is replaced only by a run that is known to be whole: it ended normal
 file must wait for others.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from agentic_test.cassette.interactions import (
 )
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
-from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN, FileUse
+from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN
 from agentic_test.cassette.shared import belongs_in_shared
 from agentic_test.cassette.storage.cassette_file import is_complete, read_if_sound
 from agentic_test.cassette.traffic import Traffic
@@ -148,7 +147,7 @@ class Saver:
         self._lookup.owners.note_must_use_up(use)
         if not (use.needs and use.must_use_up):
             return
-        from agentic_test.cassette.named_files import conflicts_with_another_test
+        from agentic_test.cassette.named_files import conflicts_with_another_test, drop_unneeded
 
         if conflicts_with_another_test(self._lookup, use.needs.interactions):
             raise CassetteError(f"{self._lookup.name} {HAS_SEVERAL_USERS}")
@@ -311,10 +310,16 @@ class Saver:
             interactions = self.to_store(self._answered, unused if incomplete else [])
             self._write(Contents(interactions, incomplete, lookup.durations, facts))
             if not lookup.use.is_derived:
-                lookup.use.recorded = interactions
+                self._note_recorded(interactions)
         if not (lookup.use.is_derived or incomplete):
             needed = interactions or self.to_store(self._answered)
             lookup.use.needs = Needs(self._file, needed, lookup.index.matcher, lookup.facts)
+
+    def _note_recorded(self, interactions: list[Interaction]) -> None:
+        from agentic_test.cassette.staging import is_reusable
+
+        use = self._lookup.use
+        use.recorded, use.reusable = interactions, list(filter(is_reusable, interactions))
 
     def _add(self) -> None:
         """Add this run's new calls to a file that others may need, and drop nothing from it."""
@@ -327,7 +332,8 @@ class Saver:
 
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
         needed, new = self.to_store(self._answered), self.to_store(self._new)
-        lookup.use.needs, lookup.use.recorded = Needs(file, needed, matcher, lookup.facts), new
+        lookup.use.needs = Needs(file, needed, matcher, lookup.facts)
+        self._note_recorded(new)
         lookup.use.has_added, self._kept = True, len(lookup.index.unused())
         if file.source.exists() and not (new or (lookup.stored and lookup.stored.incomplete)):
             return
@@ -411,8 +417,8 @@ class Saver:
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
-            timed.append(TimedCall(result, matcher.key(call.request), call.timing, started, ended))
-        interactions = [*in_stable_order(timed), *kept]
+            timed.append(TimedCall(result, call.timing, started, ended))
+        interactions = [*in_stable_order(timed, matcher), *kept]
         if is_redacted_for_good and not kept:
             return interactions
         return self._without_credentials(interactions)
@@ -451,7 +457,8 @@ class Saver:
                 "redacting once, because replayed answers come back as history and would no "
                 "longer match."
             )
-        if tools := tools_given_placeholders(self._new, self._log, self._lookup.redactor().secrets):
+        changed = [pair for pair in self._new if not _has_unchanged_body(*pair)]
+        if tools := tools_given_placeholders(changed, self._log, lookup.redactor().secrets):
             warn(
                 f"Redaction changed the arguments of a call to {', '.join(sorted(tools))} in "
                 f"{self._lookup.name}, and the test does not hold the value. On replay the tool "
@@ -474,25 +481,3 @@ def _has_unchanged_body(call: CallRecord, answer: Interaction) -> bool:
 
 def _any_answered(exchanges: Sequence[HttpExchange]) -> bool:
     return any(exchange.observed().answered for exchange in exchanges)
-
-
-def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
-    """Leave in a file only what these uses need. They must be all its uses."""
-    from agentic_test.cassette.named_files import Needs, joined_facts
-
-    all_needs: list[Needs] = [use.needs for use in uses]
-    kept: list[Interaction] = []
-    for _, interactions, matcher, _ in all_needs:
-        have = Counter(matcher.key(interaction.request) for interaction in kept)
-        for interaction in interactions:
-            have[key := matcher.key(interaction.request)] -= 1
-            if have[key] < 0:
-                kept.append(interaction)
-    file = all_needs[0].file
-    file.is_held = file.is_held and not is_committed
-    with file.locked():
-        contents = file.read_target()
-        has_more = contents is not None and len(contents.interactions) > len(kept)
-        if has_more or any(use.recorded for use in uses):
-            facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
-            file.write(Contents(kept, facts=joined_facts(facts)))

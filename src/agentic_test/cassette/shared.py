@@ -146,7 +146,7 @@ class SharedCassette:
             self._refresh()
             key: Key | None = self._key(request)
             if key not in self._recordings:
-                masked = self._masked[options.masks, tuple(map(str, options.ignore))]
+                masked = self._masked[Matcher(options).rules]
                 key = masked.find(request, options, self._recordings)
             return None if key is None else self._recordings[key]
 

@@ -232,7 +232,7 @@ class Supervision(Runner):
             self._not_saved = [*lines, f"{ADVICE} {self._command_for_all()}"]
         has_failed = lines or session.exitstatus or self.events["skip"] or self.events["interrupt"]
         if (files := self.owners.to_tidy()) and not has_failed and self.has_all_tests():
-            from agentic_test.cassette.saving import drop_unneeded
+            from agentic_test.cassette.named_files import drop_unneeded
 
             for uses in files:
                 drop_unneeded(uses, is_committed=True)

@@ -14,7 +14,9 @@ from support.strategies import json_values, texts
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
 from agentic_test.cassette.storage import cassette_file, file_format, references
+from agentic_test.cassette.storage.parsed_files import ParsedFile
 from agentic_test.wire.bodies import JsonBody, StreamBody, parse_response_body
+from agentic_test.wire.jsontext import to_bytes
 from agentic_test.wire.messages import Response
 
 
@@ -140,6 +142,15 @@ def test_any_json_survives_the_file_unchanged(exchanges):
 
     data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
     assert exact(file_format.read(data, "f").exchanges) == exact(exchanges)
+
+
+@given(related_exchanges(), st.lists(st.tuples(st.integers(0, 5), json_values), max_size=4))
+@pytest.mark.slow
+def test_a_file_that_grows_has_the_text_of_one_that_is_written_at_once(exchanges, versions):
+    file = ParsedFile()
+    for length, fact in versions:
+        contents = Contents(exchanges[:length], facts={"kind": {"a": fact, str(length): [1]}})
+        assert file.lay_out(contents) == to_bytes(file_format.write(contents))
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
+from typing import Any
 
 from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -22,11 +23,25 @@ class _KeyTable:
         self.numbers: dict[Key, list[int]] = {}
 
 
+class Findings:
+    """What tests have worked out about a file's recordings. It holds while the file grows."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[Hashable, tuple[object, dict[Interaction, Any]]] = {}
+
+    def of_kind(self, kind: Hashable, condition: object) -> dict[Interaction, Any]:
+        """The findings by recording, to read and add to. Another `condition` discards them."""
+        if kind not in self._by_kind or self._by_kind[kind][0] != condition:
+            self._by_kind[kind] = condition, {}
+        return self._by_kind[kind][1]
+
+
 class ReusedRecordings(list[Interaction]):
     """The recordings of a file that many tests open. Their keys are made once for all."""
 
-    def __init__(self, recordings: Iterable[Interaction]) -> None:
+    def __init__(self, recordings: Iterable[Interaction], findings: Findings) -> None:
         super().__init__(recordings)
+        self.findings = findings
         self.tables: dict[Hashable, _KeyTable] = defaultdict(_KeyTable)  # By their masks.
 
 
@@ -47,14 +62,23 @@ class RecordingIndex:
     def _table(self) -> _KeyTable:
         if not isinstance(self.recordings, ReusedRecordings):
             return _KeyTable()
-        options = self.matcher.options
-        return self.recordings.tables[options.masks, tuple(map(str, options.ignore))]
+        return self.recordings.tables[self.matcher.rules]
+
+    def findings(self, kind: str, condition: object = None) -> dict[Interaction, Any]:
+        """Those that the tests with the same file and masks share. See `Findings.of_kind`."""
+        if not isinstance(self.recordings, ReusedRecordings):
+            return {}
+        return self.recordings.findings.of_kind((kind, self.matcher.rules), condition)
 
     @cached_property
     def keys(self) -> list[Key]:
         """The key of each recording."""
         table = self._table
-        table.keys = table.keys or [self.matcher.key(one.request) for one in self.recordings]
+        if not table.keys:
+            known = self.findings("keys")
+            new = (one for one in self.recordings if one not in known)
+            known |= {one: self.matcher.key(one.request) for one in new}
+            table.keys = list(map(known.__getitem__, self.recordings))
         return table.keys
 
     @cached_property

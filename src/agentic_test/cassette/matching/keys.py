@@ -1,7 +1,7 @@
 """Reduce a request to the parts that count in matching, so that equal requests have equal keys."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -133,6 +133,11 @@ class Matcher:
         # Requests share the items of their history, so each item is normalised once and found again
         # by its id(). The entry holds the item, which keeps that id unique.
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
+
+    @property
+    def rules(self) -> Hashable:
+        """A value that all matchers which make the same keys share."""
+        return self._masks, tuple(map(str, self._ignore))
 
     def without_ignored_paths(self) -> "Matcher":
         """A matcher for requests from which the ignored paths have already been taken."""

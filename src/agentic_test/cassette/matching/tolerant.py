@@ -13,7 +13,7 @@ import glob
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from msgspec.structs import replace
@@ -159,33 +159,46 @@ def _hidden_values(stored: Key, actual: Key) -> Iterator[str]:
             yield from found.groups()
 
 
+class _Form(NamedTuple):
+    """A recording's request as it would be stored now, and the keys that it may answer."""
+
+    request: AnyRequest
+    keys: set[Key]
+    # If true, only a request with the same fields can fit.
+    is_exact: bool
+
+
 class TolerantSearch:
     """Looks for an unused recording that differs from a request only by spelling or redaction."""
 
     def __init__(self, index: RecordingIndex, redactor: Redactor, *, replay_only: bool) -> None:
         self._index, self._redactor, self._replay_only = index, redactor, replay_only
-        # For each recording: how many secrets were known, its request as it would then be stored,
-        # and the keys that it may answer.
-        self._current: dict[int, tuple[int, AnyRequest, set[Key]]] = {}
+        # `_forms` hold for one version of the secrets.
+        self._forms: dict[Interaction, _Form] = {}
+        self._earlier_forms: dict[Interaction, _Form] = {}
+        self._version = -1
         # The secrets in this run's requests that only the recording run knew of.
         self.hidden_values: set[str] = set()
 
-    def _current_form(self, number: int) -> tuple[AnyRequest, set[Key]]:
-        known, matcher = self._redactor.secrets.version, self._index.matcher
-        entry = self._current.get(number)
-        if entry is None or entry[0] < known:
-            stored = self._index.recordings[number].request
-            request = stored.redacted(self._redactor)
-            if entry and request == entry[1]:
-                keys = entry[2]
-            else:
-                keys = set(
-                    map(
-                        matcher.key_of_meaning, [stored] if request == stored else [stored, request]
-                    )
-                )
-            entry = self._current[number] = known, request, keys
-        return entry[1:]
+    def _current_form(self, recording: Interaction) -> _Form:
+        redactor, secrets = self._redactor, self._redactor.secrets
+        if self._version != secrets.version:
+            self._version, self._earlier_forms = secrets.version, self._earlier_forms | self._forms
+            self._forms = {}
+            if not redactor.redact:  # Another test that knows the same secrets gets the same forms.
+                known = list(secrets.spellings), set(secrets.removed)
+                self._forms = self._index.findings("forms", known)
+        if form := self._forms.get(recording):
+            return form
+        stored, form = recording.request, self._earlier_forms.get(recording)
+        request = stored.redacted(redactor)
+        if not (form and form.request == request):
+            requests = [stored] if request == stored else [stored, request]
+            keys = set(map(self._index.matcher.key_of_meaning, requests))
+            form = _Form(request, keys, not any(may_be_redacted(str(key.fields)) for key in keys))
+        if self._version == secrets.version:  # Otherwise each test must learn what it has shown.
+            self._forms[recording] = form
+        return form
 
     def take(
         self, request: AnyRequest, *, needs: Allowance | None = None
@@ -204,7 +217,7 @@ class TolerantSearch:
                 continue
             # A run that may record asks again instead, and so stores the parameters.
             any_parameters = self._replay_only and is_allowed(recording, "any_parameters")
-            stored, keys = self._current_form(number)
+            stored, keys, is_exact = self._current_form(recording)
             if key is None or known < self._redactor.secrets.version:
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = self._redactor.secrets.version
@@ -214,6 +227,8 @@ class TolerantSearch:
                 if older is not request:
                     wanted = index.matcher.key_of_meaning(older.redacted(self._redactor))
             for candidate in keys:
+                if is_exact and candidate.fields != wanted.fields:
+                    continue
                 candidate = _without_unenforced_rules(candidate, wanted, recording)
                 if fits(candidate, wanted, any_parameters=any_parameters):
                     # The replayed answer may be the only place that showed this to be a secret.

@@ -16,6 +16,7 @@ from agentic_test.project.run import current_run
 from agentic_test.wire.jsontext import to_bytes
 
 if TYPE_CHECKING:
+    from agentic_test.cassette.storage.parsed_files import ParsedFile
     from agentic_test.redaction.redactor import Redactor
 
 MAX_FILE_SIZE = 2**28
@@ -60,9 +61,10 @@ class CassetteFile:
         self.given = self.source = self.target = path
         self.draft: Path | None = None
         self.is_held = False
+        self.parsed: ParsedFile | None = None
         # Under the setting vcr_marker, recording beside a vcrpy file needs no warning.
         self.is_expected_to_move = is_vcr
-        if fallback and not path.exists() and fallback.exists():
+        if fallback and fallback.exists() and not path.exists():
             self.source = fallback
         elif is_vcr or str(path).lower().endswith(VCR_SUFFIXES):
             self.target = beside_vcr_file(path)
@@ -89,19 +91,18 @@ class CassetteFile:
         """Count the target as read now."""
         self._stamp_when_read = stamp_of(self.target)
 
-    def load(
-        self, options: Options, redactor: Callable[[], "Redactor"], *, is_reopened: bool = False
-    ) -> Contents | None:
-        """The file's contents, or None if it does not exist. A vcrpy file is redacted now.
+    def share_with_other_tests(self) -> None:
+        """Use and add to what the run has already parsed and laid out of the file."""
+        from agentic_test.cassette.storage.parsed_files import ParsedFiles
 
-        If it `is_reopened`, the run keeps what it has parsed for the next test.
-        """
+        self.parsed = current_run().part(ParsedFiles)[self.target]
+
+    def load(self, options: Options, redactor: Callable[[], "Redactor"]) -> Contents | None:
+        """The file's contents, or None if it does not exist. A vcrpy file is redacted now."""
         if self.has_draft:
             return self.read_target()
-        if is_reopened and not self.is_vcr:
-            from agentic_test.cassette.storage.parsed_files import ParsedFiles
-
-            return current_run().part(ParsedFiles).read(self.source, read_bytes)
+        if self.parsed and not self.is_vcr:
+            return self.parsed.read(self.source, read_bytes)
         if (data := read_bytes(self.source)) is None:
             return None
         if not self.is_vcr:
@@ -113,7 +114,11 @@ class CassetteFile:
     def read_target(self) -> Contents | None:
         """What the target holds now, or will hold once its draft is committed."""
         data = (self.draft and read_bytes(self.draft)) or read_bytes(self.target)
-        return file_format.read(data, self.target) if data else None
+        if not data:
+            return None
+        if self.parsed:
+            return self.parsed.parse(data, self.target)
+        return file_format.read(data, self.target)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -123,7 +128,10 @@ class CassetteFile:
 
     def write(self, contents: Contents) -> None:
         """Replace the file."""
-        self.write_bytes(to_bytes(file_format.write(contents)))
+        if self.parsed:
+            self.write_bytes(self.parsed.lay_out(contents))
+        else:
+            self.write_bytes(to_bytes(file_format.write(contents)))
 
     def write_bytes(self, data: bytes) -> None:
         """Replace the file with the bytes of a cassette."""

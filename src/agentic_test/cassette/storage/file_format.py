@@ -42,7 +42,7 @@ from agentic_test.cassette.storage.file_schema import (
     StoredMcpMessage,
     StoredToolResult,
 )
-from agentic_test.cassette.storage.layout import OnePerLine, Spread, lay_out
+from agentic_test.cassette.storage.layout import LaidOut, OnePerLine, Spread, lay_out
 from agentic_test.cassette.storage.references import Ids, Packer, SharedTexts, Unpacker, by_id
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.routing import DIALECTS, UNREAD
@@ -187,39 +187,69 @@ def _packer_of_conversation(
     return packers[own_end]
 
 
-def write(contents: Contents) -> str:
-    """The text of a cassette file.
+class Writer:
+    """Makes the text of a file. It can go on to a longer file, and then lays out only the rest.
 
     No conversation refers to another, so one branch may change one while another branch adds one.
     They share only huge texts and files. Those of a take are one attempt, and share all large ones.
     """
-    shared = SharedTexts()
-    new_packer = partial(Packer, shared, 0 if contents.durations else _HUGE)
-    ids, exchanges = Ids(), []
-    packer, packers = new_packer(), dict[bytes, Packer]()
-    for number, interaction in enumerate(contents.interactions, 1):
-        exchange = _write_interaction(interaction, ids)
+
+    def __init__(self, *, is_take: bool) -> None:
+        self._is_take, self._ids, self._shared = is_take, Ids(), SharedTexts()
+        self._new_packer = partial(Packer, self._shared, 0 if is_take else _HUGE)
+        self._packer, self._packers = self._new_packer(), dict[bytes, Packer]()
+        self._written: list[Interaction] = []
+        self._last_exchange: Json | None = None
+        self._pieces: list[str] = []
+        # Each fact with its text, by kind and name.
+        self._facts: dict[str, dict[str, tuple[Any, LaidOut]]] = {}
+
+    def can_write(self, contents: Contents) -> bool:
+        """Whether the contents begin with all that it has written."""
+        start = contents.interactions[: len(self._written)]
+        return self._is_take == bool(contents.durations) and start == self._written
+
+    def _add(self, interaction: Interaction) -> None:
+        if self._last_exchange:  # The conversation that is under way will also quote a tool.
+            self._packer.note_response(self._last_exchange)
+        exchange = self._last_exchange = _write_interaction(interaction, self._ids)
+        packer = self._new_packer()
         if isinstance(interaction, HttpExchange):
-            packer = _packer_of_conversation(interaction.request, packers, new_packer())
-            exchanges.append(_spread(packer.pack(exchange)))
-        else:
-            exchanges.append(_spread(new_packer().pack(exchange)))
-        # The conversation that is under way will also quote a tool's result.
-        if number < len(contents.interactions):
-            packer.note_response(exchange)
-    top = Spread(format=FORMAT, version=VERSION)
-    if contents.incomplete:
-        top["incomplete"] = True
-    if contents.durations:
-        top["durations"] = asdict(contents.durations)
-    facts = {kind: Spread(sorted(some.items())) for kind, some in contents.facts.items() if some}
-    # A clean merge must not take the only copy from one branch and a use from the other.
-    if uses := shared.uses:
-        facts[_MERGE_GUARD] = Spread(uses=hashlib.sha256(encode(uses)).hexdigest()[:16])
-    if facts:
-        top["facts"] = Spread(sorted(facts.items()))
-    top["exchanges"] = exchanges
-    return lay_out(top) + "\n"
+            packer = _packer_of_conversation(interaction.request, self._packers, packer)
+            self._packer = packer
+        self._pieces.append(",\n  " if self._written else "\n  ")
+        self._pieces.append(lay_out(_spread(packer.pack(exchange)), depth=2))
+        self._written.append(interaction)
+
+    def _facts_of(self, kind: str, facts: Json) -> Spread:
+        known = self._facts.setdefault(kind, {})
+        for name, fact in facts.items():
+            if name not in known or known[name][0] is not fact:
+                known[name] = fact, LaidOut(lay_out(fact, depth=3))
+        return Spread({name: known[name][1] for name in sorted(facts)})
+
+    def write(self, contents: Contents) -> str:
+        """The text of a file with these contents."""
+        for interaction in contents.interactions[len(self._written) :]:
+            self._add(interaction)
+        top = Spread(format=FORMAT, version=VERSION)
+        if contents.incomplete:
+            top["incomplete"] = True
+        if contents.durations:
+            top["durations"] = asdict(contents.durations)
+        facts = {kind: self._facts_of(kind, some) for kind, some in contents.facts.items() if some}
+        # A clean merge must not take the only copy from one branch and a use from the other.
+        if uses := self._shared.uses:
+            facts[_MERGE_GUARD] = Spread(uses=hashlib.sha256(encode(uses)).hexdigest()[:16])
+        if facts:
+            top["facts"] = Spread(sorted(facts.items()))
+        head = lay_out(Spread(top, exchanges=[])).removesuffix("]\n}")
+        return "".join([head, *self._pieces, "\n ]\n}\n" if self._pieces else "]\n}\n"])
+
+
+def write(contents: Contents) -> str:
+    """The text of a cassette file."""
+    return Writer(is_take=bool(contents.durations)).write(contents)
 
 
 def write_part(interaction: Interaction) -> bytes:

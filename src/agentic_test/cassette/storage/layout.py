@@ -32,6 +32,11 @@ class Spread(dict[str, Any]):
     """An object that is written with one field per line, however short it is."""
 
 
+class LaidOut(str):
+    """The text of a value that has already been laid out, at the depth where it now stands."""
+
+
+_SCALAR_WRITERS[LaidOut] = str
 _FORCED = (OnePerLine, Spread)
 
 

@@ -1,6 +1,7 @@
-"""A file that many tests name. It is parsed once, however many of them open it."""
+"""A file that many tests name. Each recording is parsed and laid out once for all of them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agentic_test.cassette.interactions import Contents
-from agentic_test.cassette.matching.index import ReusedRecordings
+from agentic_test.cassette.matching.index import Findings, ReusedRecordings
 from agentic_test.cassette.ownership import Owners
 from agentic_test.cassette.storage import file_format
 from agentic_test.project.run import current_run
+from agentic_test.wire.jsontext import to_bytes
 
 # The longest time for which a file system may give two writes the same time stamp.
 _SECONDS_PER_TICK = 2
@@ -27,29 +29,54 @@ def _stamp_if_old(path: Path) -> object:
     return None
 
 
-class _Version:
-    """What a file held at one time."""
+class ParsedFile:
+    """One file, and the last version of it that the run has read or written."""
 
-    def __init__(self, data: bytes, contents: Contents) -> None:
-        self.data = data
-        self.contents = replace(contents, interactions=ReusedRecordings(contents.interactions))
-        self.stamp: object = None
-
-
-class ParsedFiles(dict[Path, _Version]):
-    """The files of one run that several tests have opened."""
+    def __init__(self) -> None:
+        self.findings = Findings()
+        self._data = b""
+        self._contents: Contents | None = None
+        self._stamp: object = None
+        self._writer: file_format.Writer | None = None
 
     def read(self, path: Path, read_bytes: Callable[[Path], bytes | None]) -> Contents | None:
-        """What a file holds now, or None if it does not exist."""
-        version, stamp = self.get(path), _stamp_if_old(path)
-        if not (version and stamp and version.stamp == stamp):
-            if (data := read_bytes(path)) is None:
-                return None
-            if version is None or version.data != data:
-                contents = file_format.read(data, path)
-                # The result of a tool or a function is handed to the test, which may edit it.
-                if len(contents.exchanges) < len(contents.interactions):
-                    return contents
-                version = self[path] = _Version(data, contents)
-            version.stamp = stamp
-        return version.contents
+        """What the file holds now, or None if it does not exist."""
+        stamp = _stamp_if_old(path)
+        if self._contents and stamp and stamp == self._stamp:
+            return self._contents
+        if (data := read_bytes(path)) is None:
+            return None
+        contents = self.parse(data, path)
+        self._stamp = stamp
+        return contents
+
+    def parse(self, data: bytes, path: Path) -> Contents:
+        """What these bytes of the file hold."""
+        if self._contents and data == self._data:
+            return self._contents
+        contents = file_format.read(data, path)
+        self.findings = Findings()
+        return self._keep(data, contents)
+
+    def lay_out(self, contents: Contents) -> bytes:
+        """The bytes of the file's next version."""
+        writer, self._writer = self._writer, None  # It is of no use after an error.
+        if not (writer and writer.can_write(contents)):
+            writer = file_format.Writer(is_take=bool(contents.durations))
+        data = to_bytes(writer.write(contents))
+        self._writer = writer
+        self._keep(data, contents)
+        return data
+
+    def _keep(self, data: bytes, contents: Contents) -> Contents:
+        recordings = ReusedRecordings(contents.interactions, self.findings)
+        self._data, self._stamp = data, None
+        self._contents = replace(contents, interactions=recordings)
+        return self._contents
+
+
+class ParsedFiles(defaultdict[Path, ParsedFile]):
+    """The files of one run that several tests have opened."""
+
+    def __init__(self) -> None:
+        super().__init__(ParsedFile)
