@@ -275,8 +275,9 @@ class CallLog:
         total = 0
         for call, outcome in answered:
             if isinstance(outcome, HttpExchange):
-                observed = self._observed.get(call)  # A trace may have read it already.
-                if not (observed and observed.response):
+                # A trace may have read it already.
+                observed = self._observed.get(call) or call.progress.observed
+                if not (isinstance(observed, ObservedCall) and observed.response):
                     observed = _without_middle_events(outcome).observed()
                 if observed.reply and observed.reply.usage:
                     total += observed.reply.usage.total_tokens

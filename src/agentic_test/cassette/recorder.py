@@ -66,13 +66,13 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         self.lookup = lookup = Lookup(source, options, ways)
         self.path, self.redactor, self.wording = lookup.file.given, lookup.redactor, lookup.wording
         self.closed = self._is_reported = False
-        self.tool_log = ToolLog(self._count_observed)
-        redactor = self.redactor  # A snapshot of the trace must not keep the cassette in memory.
-        self.tool_log.redact = lambda value: redactor().data(value)
         # The purpose of the calls that have none of their own, such as "teardown".
         self.default_purpose = ""
         self._lock = threading.RLock()
         self.log = CallLog(self.redactor, self._lock, timed=not self.replay_only)
+        self.tool_log = ToolLog(self.log.count_observed)
+        redactor = self.redactor  # A snapshot of the trace must not keep the cassette in memory.
+        self.tool_log.redact = lambda value: redactor().data(value)
         self._traffic = traffic(lookup)
         self.warn = self._traffic.warn
         self.effects = Effects(lookup, self.warn)
@@ -203,9 +203,6 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         recorders = [handler for handler in use.handlers if isinstance(handler, Recorder)]
         is_own = self not in recorders[:-1] and not self.default_purpose
         self.tool_log.note_use(use, is_agents=is_own)
-
-    def _count_observed(self) -> int:
-        return self.log.count_observed()
 
     def begin(
         self,

@@ -62,6 +62,7 @@ _OTHER_OUTPUT = re.compile(r"reasoning|thinking|thought|compaction|image|audio|i
 
 # The path of a text's field, and the values that tell one block of a stream from another.
 _Place = tuple[tuple[str, ...], tuple[str, ...]]
+_Found = dict[_Place, list[str]]
 # What counts in a field that we do not know: nothing in an answer, a sentence in an event or
 # another holder of output, and every string in the output.
 _Zone = Literal["answer", "holder", "output"]
@@ -111,37 +112,35 @@ def _counts(item: Json, field: str, zone: _Zone) -> bool:
     return role != "harmless" and not is_gateways_status
 
 
-def _texts_in(payloads: list[Json], harmless: Collection[str]) -> dict[_Place, list[str]]:
-    """The strings that count, in their order, by their place."""
-    found: dict[_Place, list[str]] = {}
-
-    def visit(value: Any, place: _Place, zone: _Zone) -> None:
-        if isinstance(value, str):
-            found.setdefault(place, []).append(value)
-        elif isinstance(value, list):
-            for item in value:
-                visit(item, place, zone)
-        elif isinstance(value, dict) and not _is_harmless_block(value):
-            path, marks = place
-            if path in _ANSWERS or not value.keys().isdisjoint(_ANSWER_FIELDS):
-                zone = "answer"
-            marks += tuple(str(value[key]) for key in _POSITIONS if key in value)
-            if not path:
-                marks += (text(value, "type"),)
-            for field, inner in value.items():
-                has_text = inner and isinstance(inner, (str, dict, list))
-                if has_text and field not in harmless and _counts(value, field, zone):
-                    inner_zone: _Zone = "holder" if _role_of(field) == "holder" else "output"
-                    visit(inner, ((*path, field), marks), inner_zone)
-
-    visit(payloads, ((), ()), "holder")
-    return found
+def _find_texts(
+    value: Any, place: _Place, zone: _Zone, harmless: Collection[str], found: _Found
+) -> None:
+    """Add the strings that count to `found`, in their order."""
+    if isinstance(value, str):
+        found.setdefault(place, []).append(value)
+    elif isinstance(value, list):
+        for item in value:
+            _find_texts(item, place, zone, harmless, found)
+    elif isinstance(value, dict) and not _is_harmless_block(value):
+        path, marks = place
+        if path in _ANSWERS or not value.keys().isdisjoint(_ANSWER_FIELDS):
+            zone = "answer"
+        marks += tuple(str(value[key]) for key in _POSITIONS if key in value)
+        if not path:
+            marks += (text(value, "type"),)
+        for field, inner in value.items():
+            has_text = inner and isinstance(inner, (str, dict, list))
+            if has_text and field not in harmless and _counts(value, field, zone):
+                inner_zone: _Zone = "holder" if _role_of(field) == "holder" else "output"
+                _find_texts(inner, ((*path, field), marks), inner_zone, harmless, found)
 
 
 def unread_text(payloads: list[Json], reply: Reply, harmless: Collection[str] = ()) -> str | None:
     """The path of a field whose text is not in the reply, or None. `harmless` names more fields."""
     read = reply.commentary + reply.text + reply.commentary  # It may come before or after.
-    for (path, _), texts in _texts_in(payloads, harmless).items():
+    found: _Found = {}
+    _find_texts(payloads, ((), ()), "holder", harmless, found)
+    for (path, _), texts in found.items():
         if "delta" in path:  # Short pieces could each be found somewhere by chance.
             texts = ["".join(texts)]
         start = 0

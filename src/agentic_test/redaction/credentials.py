@@ -273,9 +273,9 @@ def in_environment() -> tuple[str, ...]:
     """The secrets in the variables of this process and of its children."""
     global _last_search
     # Each call asks, and comparing the encoded variables is many times quicker than reading them.
-    state = dict(getattr(os.environ, "_data", os.environ)), known_providers()
-    if (last := _last_search)[0] != state:
-        last = _last_search = state, tuple(in_variables(dict(os.environ)))
+    variables, providers = getattr(os.environ, "_data", os.environ), known_providers()
+    if (last := _last_search)[0] != (variables, providers):
+        last = _last_search = (dict(variables), providers), tuple(in_variables(dict(os.environ)))
     return last[1] + current_run().part(_OfChildren).secrets
 
 

@@ -37,12 +37,13 @@ def read_mocks(mocks: Mapping[str, Any]) -> dict[str, Mock]:
 
 def _refuse_unused_mock(name: str, calls: Capture, nodes: list[str]) -> None:
     """Raise if a mock by name never answered because its tool is out of reach or does not exist."""
-    if any(c.name == name and c.has_result and c.is_unwatched for c in calls.trace.tool_calls):
+    trace = calls.new_trace()
+    if any(c.name == name and c.has_result and c.is_unwatched for c in trace.tool_calls):
         raise FakeError(
             f"The tool {name} ran without its mock, because no framework that we know ran it. Name "
             f'its function instead, as in "{suggest_import_path(name)}".'
         )
-    offered = [str(tool["name"]) for call in calls.trace.calls for tool in call.tools]
+    offered = [str(tool["name"]) for call in trace.calls for tool in call.tools]
     if name not in (known := [*nodes, *calls.tool_log.reach, *offered]):
         raise FakeError(
             f'"{name}" is not a node in the settings, nor a tool that the agent has, so it cannot '

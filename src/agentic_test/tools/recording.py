@@ -148,7 +148,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         self._namesakes = Namesakes()
         self._older_runs = cache(_runs_without_source)
         self._conversations = Conversations(recorder)
-        self._timeouts = Timeouts(lambda: self in scope.inherited())
+        self._timeouts = Timeouts()
         self._unseen = UnseenTools(recorder, self._selection, self._functions)
         self._ended = threading.Event()
         self._arguments = Arguments(recorder)
@@ -172,7 +172,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
                 stack.enter_context(self._unseen.checking())
                 stack.enter_context(self._conversations.followed())
                 if not recorder.replay_only:
-                    stack.enter_context(self._timeouts.watching())
+                    stack.enter_context(self._timeouts.watching(self))
             stack.enter_context(interception.held_with_threads(tool_dispatch.TOOL_HOOKS))
             self.listed_tools = tool_dispatch.new_listed_tools()
             stack.enter_context(self.listed_tools)

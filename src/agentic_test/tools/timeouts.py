@@ -16,6 +16,7 @@ from typing import Any
 
 from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import scope
+from agentic_test.wire.calls import Handler
 from agentic_test.wire.strands import Strand
 from agentic_test.wire.tool_dispatch import ToolUse
 
@@ -42,20 +43,22 @@ class Watch:
 class Timeouts:
     """Watches the tools that really run under one cassette."""
 
-    def __init__(self, is_in_scope: Callable[[], bool]) -> None:
-        self._is_in_scope = is_in_scope
+    def __init__(self) -> None:
         self._opened = time.perf_counter()
         self._running: set[Watch] = set()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Notice the waits that time out. At the end, cut off the tools that nobody waits for."""
-        _watchers.add(self)
+    def watching(self, owner: Handler) -> Iterator[None]:
+        """Notice the waits that time out in a handler's scope, during a block.
+
+        At its end, cut off the tools that nobody waits for.
+        """
+        _watchers[owner] = self
         try:
             with _WAITS.held():
                 yield
         finally:
-            _watchers.discard(self)
+            del _watchers[owner]
         for watch in list(self._running):
             if watch.given_up:  # Replay needs this limit only if its caller now waits for ever.
                 watch.cut_off(_rounded(2 * (time.perf_counter() - self._opened) + 5))
@@ -73,7 +76,7 @@ class Timeouts:
 
     def note_timeout(self, *, of_any_thread: bool = False) -> None:
         """Note that the code here has stopped waiting for what it started."""
-        if self._running and self._is_in_scope():
+        if self._running:
             here = scope.current_strand()
             for watch in list(self._running):
                 if watch.strand.descends_from(here) or (of_any_thread and not watch.use.is_async):
@@ -105,12 +108,13 @@ def is_cancellation(error: BaseException | None) -> bool:
     return asyncio is not None and isinstance(error, asyncio.CancelledError)
 
 
-_watchers: set[Timeouts] = set()
+_watchers: dict[Handler, Timeouts] = {}
 
 
 def _note_timeout(*, of_any_thread: bool = False) -> None:
-    for watcher in list(_watchers):
-        watcher.note_timeout(of_any_thread=of_any_thread)
+    for handler in scope.inherited():
+        if watcher := _watchers.get(handler):
+            watcher.note_timeout(of_any_thread=of_any_thread)
 
 
 def _wait(wait: Original, condition: threading.Condition, timeout: float | None = None) -> Any:

@@ -22,13 +22,12 @@ class PendingCall:
     def __init__(self, route: Route, call: Call) -> None:
         self.route, self.request, self.collector = route, call.request.body, call.watch()
         self._url, self._query = call.request.plain_url, call.request.parts.query
-        self._final: ObservedCall | None = None
 
     def observed(self) -> ObservedCall:
         """The call with as much of its response as has arrived."""
-        if self._final:
-            return self._final
         collector = self.collector
+        if isinstance(collector.observed, ObservedCall):
+            return collector.observed
         ended = collector.ending is not None
         response = response_of(collector, self.route.dialect)
         outage = live_outage(collector, response)
@@ -42,7 +41,8 @@ class PendingCall:
             query=self._query,
             served_by=collector.served_by,
         )
-        self._final = observed if ended else None
+        if ended:
+            collector.observed = observed
         return observed
 
 
@@ -53,9 +53,12 @@ class Capture(ModelCallHandler, ToolWitness):
         self.exclude = exclude
         self.pending: list[PendingCall] = []
         self.tool_log = ToolLog(self.pending.__len__)
-        self.trace = Trace(self.observed_calls, self.tool_log)
         self._unseen: list[ObservedCall] = []
         self._while_open = ExitStack()
+
+    def new_trace(self) -> Trace:
+        """A trace of its calls, which grows with them. Keeping it here would make a cycle."""
+        return Trace(self.observed_calls, self.tool_log)
 
     def observed_calls(self) -> list[ObservedCall]:
         """The agent's calls so far."""
@@ -97,7 +100,7 @@ class Capture(ModelCallHandler, ToolWitness):
         self.listed_tools = new_listed_tools()
         self._while_open.enter_context(self.listed_tools)
         self._while_open.enter_context(interception.attached(self))
-        return self.trace
+        return self.new_trace()
 
     def __exit__(self, *_: object) -> None:
         self._while_open.close()

@@ -29,6 +29,8 @@ class CallProgress:
         # After a failure: the name of the error, and the error itself if it was one of ours.
         self.error = ""
         self.refusal: AgenticTestError | None = None
+        # Once it has ended: what a trace has made of it, so that others need not read it again.
+        self.observed: object = None
 
     def end(self, ending: Ending) -> None:
         """Note the end. Only the first counts, so closing a finished stream changes nothing."""

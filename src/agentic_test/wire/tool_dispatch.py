@@ -346,11 +346,16 @@ def _running(use: ToolUse) -> Iterator[list[Any]]:
                 stack.enter_context(manager)
             yield result
     except BaseException as error:
-        for listener in use.listeners:
-            listener(None, error)
+        _end(use, None, error)
         raise
+    _end(use, result[0], None)
+
+
+def _end(use: ToolUse, result: Any, error: BaseException | None) -> None:
     for listener in use.listeners:
-        listener(result[0], None)
+        listener(result, error)
+    # These refer to the call, and such a cycle would keep its whole cassette in memory.
+    use.listeners, use.answer, use.hand_over = [], None, _as_it_is
 
 
 def run_tool(use: ToolUse, real: Callable[[], Any]) -> Any:

@@ -36,7 +36,7 @@ class AgentResult:
     waits_for: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        if self.status not in (None, *get_args(Status)):
+        if self.status is not None and self.status not in get_args(Status):
             raise ValueError(f"status is one of {', '.join(get_args(Status))}, not {self.status!r}")
         if not isinstance(self.waits_for, list | tuple):
             object.__setattr__(self, "waits_for", [self.waits_for])

@@ -22,6 +22,8 @@ def with_judgements(examine: Callable[[], CheckResult], last_turn: int | None) -
     finally:
         _judged.reset(token)
     result.turn = result.turn or last_turn
+    if not judged:
+        return result
     result.claims = [one for one in judged if isinstance(one, JudgedClaims)]
     asked = [one for one in judged if isinstance(one, Judgement)]
     if asked != [result.judgement]:

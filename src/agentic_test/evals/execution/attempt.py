@@ -4,7 +4,7 @@ import asyncio
 import copy
 import fnmatch
 import inspect
-import os
+import random
 import threading
 import time
 from contextlib import ExitStack
@@ -62,6 +62,10 @@ from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.messages import Request
 
 Outcome = Literal["passed", "failed", "error", "stale"] | ErrorKind
+_ERROR_KINDS = get_args(ErrorKind)
+_WORKING_DIRECTORY = Path()
+# It names attempts. The agent may have seeded the random module, and os.urandom is a system call.
+_random = random.Random()
 
 
 class Attempt:
@@ -101,9 +105,10 @@ class Attempt:
             count_steps=self.monitor.steps_begun,
         )
         self._changer = ModelChanger(agent.model) if agent.model else None
-        self._executor = Executor(options.loop, self.monitor.time_left if options.timeout else None)
+        time_left = self.monitor.clock.time_left if options.timeout else None
+        self._executor = Executor(options.loop, time_left)
         self._context = AttemptContext(self._nodes, executor=Executor(options.loop))
-        self.run = AgentRun(self.monitor.trace, _context=self._context)
+        self.run = AgentRun(self.monitor.new_trace(), _context=self._context)
         if case.vars:
             self.run.vars = copy.deepcopy(dict(case.vars))  # An agent may change them.
         self.run.reference, self.run.tags = case.reference, tuple(case.tags)
@@ -180,7 +185,8 @@ class Attempt:
                 )
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        measured = Durations(round(self._elapsed_ms, 1), round(self.monitor.elapsed * 1000, 1))
+        agent_ms = self.monitor.clock.elapsed * 1000
+        measured = Durations(round(self._elapsed_ms, 1), round(agent_ms, 1))
         self._durations = measured
         try:
             if take := self._take:
@@ -272,7 +278,7 @@ class Attempt:
             elif isinstance(step, SimulatedUser):
                 self._checks.append((yield from simulate(step, self.run, self._say)))
             else:
-                yield from self._say(step if isinstance(step, Said) else read_said(step, Path()))
+                yield from self._say(read_said(step, _WORKING_DIRECTORY))
         except CassetteError as error:
             self._stale = error
         except TrialStoppedError:
@@ -281,26 +287,26 @@ class Attempt:
 
     def _say(self, said: Said) -> Resumable[bool]:
         """Play one turn, which gives `run` a new turn or an error. False if no other can follow."""
-        run, monitor = self.run, self.monitor
+        run, clock = self.run, self.monitor.clock
         self._transcript.begin_turn(said)
         output = None
-        monitor.start_clock()
+        clock.start()
         try:
             try:
                 if self._conversation is None:
                     self._conversation = yield from self._start()
                 speak = self._conversation.method_for(said)
-                output = yield from self._executor.calling(speak, said, then=monitor.stop_clock)
+                output = yield from self._executor.calling(speak, said, then=clock.stop)
             finally:
-                monitor.stop_clock()
+                clock.stop()
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except OutOfTime:
-            monitor.time_out()
+            self.monitor.time_out()
         except BaseException as error:
             self._note_error(error)
         run.error = self._reason_for_stopping() or run.error or self._missed_mock()
-        run.duration = monitor.elapsed
+        run.duration = clock.elapsed
         if not run.error:
             run.turns.append(self._turn(said, output))
         return not (run.error or self._problem)
@@ -345,7 +351,7 @@ class Attempt:
     def _reason_for_stopping(self) -> str | None:
         """Why we stopped the agent, if we did. It may have swallowed our error."""
         monitor, take = self.monitor, self._take
-        if self._options.timeout and monitor.time_left() < 0:
+        if self._options.timeout and monitor.clock.time_left() < 0:
             monitor.time_out()
         if take and take.replays_a_timeout():
             monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
@@ -451,7 +457,7 @@ class Attempt:
         outcome, error = self._outcome()
         problem, take = self._problem, self._take
         fields: dict[str, Any] = {}
-        if outcome in get_args(ErrorKind):
+        if outcome in _ERROR_KINDS:
             outcome, fields["error_kind"] = "error", outcome
         if outcome == "failed" and self._traceback:
             fields["exception"] = self.redacted(self._exception)
@@ -490,7 +496,7 @@ class Attempt:
             **self._verdict(number),
             attempt=number,
             source=source,
-            thread_id=os.urandom(6).hex(),
+            thread_id=_random.randbytes(6).hex(),
             duration_ms=durations.attempt_ms if durations else self._elapsed_ms,
             latency_ms=durations.agent_ms if durations else None,
             threshold=self._case.threshold,

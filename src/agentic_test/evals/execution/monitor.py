@@ -1,15 +1,15 @@
 """Watch one attempt's agent, and stop it once its time or budget is spent."""
 
 import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from agentic_test.dialects.failures import is_wrong_key, outage
 from agentic_test.dialects.routing import route_of
 from agentic_test.dialects.sockets import SocketDialect
 from agentic_test.errors import CassetteError, NoPriceError, TrialStoppedError
 from agentic_test.evals.budget import Budget
+from agentic_test.evals.execution.agent_clock import AgentClock
 from agentic_test.evals.retries import Retries, Throttle
 from agentic_test.fakes.clock import Stopwatch
 from agentic_test.redaction.values import Secrets
@@ -48,7 +48,8 @@ class AttemptMonitor(Capture, Stopwatch):
         ledger: Ledger,
     ) -> None:
         super().__init__(exclude)
-        self._retries = Retries(retries, throttle, self._paused)
+        self.clock = AgentClock(timeout)
+        self._retries = Retries(retries, throttle, self.clock.paused)
         # The error for the first model call that may or may not have been this attempt's.
         self.uncertain: CassetteError | None = None
         # The calls of judges and simulated users.
@@ -58,60 +59,20 @@ class AttemptMonitor(Capture, Stopwatch):
         # Set if the run's limit on its cost refused a call, of the agent or of a judge: why.
         self.out_of_money: str | None = None
         self._ledger = ledger
-        self._budget, self._timeout = budget, timeout
+        self._budget = budget
         self._secrets, self._cancelled = secrets, cancelled
-        self._spent = 0.0
-        self._since: float | None = None
-        # Whether it is the agent's turn, and how many of its calls wait to be sent again.
-        self._is_timing, self._pauses = False, 0
         self._lock = threading.Lock()
-
-    @property
-    def elapsed(self) -> float:
-        """The agent's own time, without that of checks and judges."""
-        spent, since = self._spent, self._since
-        return spent if since is None else spent + time.perf_counter() - since
-
-    def time_left(self) -> float:
-        """The seconds until the timeout."""
-        return (self._timeout or 0) - self.elapsed
-
-    def start_clock(self) -> None:
-        """Count the time from now on as the agent's."""
-        self._set_clock(timing=True)
-
-    def stop_clock(self) -> None:
-        """The agent's turn is over."""
-        self._set_clock(timing=False)
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        self._set_clock(pauses=1)
-        try:
-            yield
-        finally:
-            self._set_clock(pauses=-1)
-
-    def _set_clock(self, *, timing: bool | None = None, pauses: int = 0) -> None:
-        with self._lock:
-            # In this order, another thread never reads more time than has passed.
-            elapsed, self._since = self.elapsed, None
-            self._spent, self._pauses = elapsed, self._pauses + pauses
-            if timing is not None:
-                self._is_timing = timing
-            if self._is_timing and not self._pauses:
-                self._since = time.perf_counter()
 
     def time_out(self) -> None:
         """Stop the agent because its time is up."""
         self.timed_out = True
-        self.stopped = self.stopped or f"it timed out after {self._timeout:g} seconds"
+        self.stopped = self.stopped or f"it timed out after {self.clock.timeout:g} seconds"
 
     def skip(self, seconds: float) -> None:
         """Count time that a FakeClock skipped, and raise if it passes the timeout."""
-        if self._is_timing:
-            self._spent += seconds
-            if self._timeout is not None and self.time_left() < 0:
+        if self.clock.is_agents_turn:
+            self.clock.add(seconds)
+            if self.clock.timeout is not None and self.clock.time_left() < 0:
                 self.time_out()
                 raise TrialStoppedError(self.stopped)
 
@@ -156,11 +117,12 @@ class AttemptMonitor(Capture, Stopwatch):
         if budget.steps is not None and self.steps_begun() >= budget.steps:
             return f"its budget of {budget.steps} steps is spent"
         if budget.tokens is not None:
-            if any(call.usage is None for call in self.trace.calls):
+            trace = self.new_trace()
+            if any(call.usage is None for call in trace.calls):
                 return "its token budget cannot be kept: a model call reported no token usage"
-            if self.trace.usage.total_tokens >= budget.tokens:
+            if trace.usage.total_tokens >= budget.tokens:
                 return f"its budget of {budget.tokens} tokens is spent"
-        if budget.seconds is not None and self.elapsed >= budget.seconds:
+        if budget.seconds is not None and self.clock.elapsed >= budget.seconds:
             return f"its budget of {budget.seconds:g} seconds is spent"
         return None
 

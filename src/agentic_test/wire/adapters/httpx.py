@@ -102,6 +102,8 @@ class _Library:
         return getattr(self._module, _FAULTS[fault.kind])(str(fault))
 
     def _decode(self, data: bytes, encoding: str) -> bytes:
+        if not encoding:
+            return data
         response = self._module.Response(200, headers={"content-encoding": encoding}, content=data)
         return bytes(response.content)
 
