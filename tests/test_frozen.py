@@ -26,7 +26,7 @@ from agentic_test import (
 from agentic_test.analysis.labels import LabelFile
 from agentic_test.api.reading import is_cassette, read_file
 from agentic_test.cassette.interactions import FunctionCall, Note
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.project.settings import find_project
 from agentic_test.reports.journal import read_run
 
@@ -84,7 +84,7 @@ def test_a_cassette_loses_nothing_when_it_is_written_as_version_3(file):
     def fields(contents):
         return list(map(msgspec.structs.asdict, contents.interactions)), contents.durations
 
-    text = file_format.write(read_file(file))
+    text = writing.write(read_file(file))
     assert '"version": 3' in text
     assert repr_of(fields(file_format.read(text.encode(), file))) == repr_of(
         fields(read_file(file))

@@ -27,9 +27,10 @@ print(*sys.modules)
 MAY_IMPORT = {
     "api": "cassette",
     "cassette": """call_log effects guard interactions lookup options ordering ownership recorder
-        saving shared stored_verdicts supervision traffic transaction verdicts wording""",
+        saving stored_verdicts supervision traffic transaction verdicts wording""",
     "cassette.matching": "index keys",
-    "cassette.storage": None,
+    "cassette.storage": """cassette_file damage event_lines file_format file_schema migrate
+        references""",
     "dialects": """base built_in conversation failures handler json_access placeholders provider
         providers routing rules sockets spelling writing""",
     "dialects.openai": "provider chat",

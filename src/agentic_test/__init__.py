@@ -4,13 +4,26 @@
 package in every run, and a test that only uses a cassette should not wait for pydantic.
 """
 
-import lazy_loader
+from functools import cache
+from typing import Any
 
-_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+@cache
+def _attached() -> Any:
+    import lazy_loader
+
+    return lazy_loader.attach_stub(__name__, __file__)
 
 
-def __getattr__(name: str) -> object:
-    value = _load(name)
+def __dir__() -> list[str]:
+    return list(__getattr__("__all__"))
+
+
+def __getattr__(name: str) -> Any:
+    load, _, names = _attached()
+    if name == "__all__":
+        return names
+    value = load(name)
     # The plugin must start before `pytest.raises` is entered with one of our errors.
     from agentic_test.project.run import current_run
 

@@ -11,7 +11,7 @@ from support.calls import post
 from support.loopback import as_json
 
 from agentic_test import CassetteFormatError, masks, use_cassette
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 
 SHARED = Path("shared.json")
 
@@ -69,7 +69,7 @@ def test_adding_formats_and_parses_only_what_is_new(server, monkeypatch):
     embed(server, *([str(number)] for number in range(20)))
     shutil.copy(SHARED, "copy"), shutil.move("copy", SHARED)  # As if another worker had saved it.
     written, read = [], []
-    write_part, read_file = file_format.write_part, file_format.read
+    write_part, read_file = writing.write_part, file_format.read
     monkeypatch.setattr(
         file_format, "write_part", lambda one: written.append(one) or write_part(one)
     )

@@ -83,11 +83,10 @@ def test_recording_four_times_the_tests_is_four_times_the_work(suite, pytester, 
         run = suite(f"""
             from unittest import mock
             from agentic_test.cassette.matching.keys import Matcher
-            from agentic_test.cassette.storage import file_format
+            from agentic_test.cassette.storage import file_format, writing
 
             counter = mock.Mock()
-            for name in ("key", "_read_body", "_spread"):
-                owner = Matcher if name == "key" else file_format
+            for name, owner in dict(key=Matcher, _read_body=file_format, _spread=writing).items():
                 def counted(*args, real=getattr(owner, name)):
                     counter()
                     return real(*args)

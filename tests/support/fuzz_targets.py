@@ -21,7 +21,7 @@ from agentic_test.analysis.scoring import Expectation, score
 from agentic_test.api.reading import PLAIN, read_file
 from agentic_test.cassette.interactions import Contents, HttpExchange, McpCall, RecordedRequest
 from agentic_test.cassette.matching.keys import Matcher
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteFormatError, InputError
 from agentic_test.evals.files.loading import Loader
@@ -58,7 +58,7 @@ PROJECT = Project(Path(), {"agent": "a:b", "judge": "openai:m", "nodes": NODES})
 
 
 def _saved(contents):
-    return file_format.write(contents).encode(errors="backslashreplace")
+    return writing.write(contents).encode(errors="backslashreplace")
 
 
 def _value(body):

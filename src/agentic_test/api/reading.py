@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from agentic_test.api.cassette import StrPath
 from agentic_test.cassette.interactions import Contents, Interaction, McpCall, ToolRun
 from agentic_test.cassette.options import Options, resolve_options
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.cassette.storage.cassette_file import VCR_SUFFIXES, CassetteFile, read_bytes
 from agentic_test.dialects.failures import outage
 from agentic_test.errors import CassetteMissingError
@@ -123,5 +123,5 @@ def import_vcr(path: Path, options: Options) -> str:
     ]
     if not kept:
         return f"{shown(path)}: skipped, it holds no answered model call"
-    save_text(target, file_format.write(Contents(kept)))
+    save_text(target, writing.write(Contents(kept)))
     return f"{shown(path)} -> {shown(target)}: {len(kept)} model calls"

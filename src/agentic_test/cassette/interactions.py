@@ -5,6 +5,7 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 `storage.file_format`. mypy then shows the other places that need to know about it.
 """
 
+import re
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -20,6 +21,8 @@ from agentic_test.wire.messages import Request, Response
 
 if TYPE_CHECKING:
     from agentic_test.redaction.redactor import Redactor
+
+_STATELESS = r"(?i)embed|rerank|(count|compute|input)[-_]?tokens|tokenize|moderation"
 
 
 class RecordedRequest(Struct, frozen=True):
@@ -234,6 +237,22 @@ def describes_server(method: str) -> bool:
 
 AnyRequest = RecordedRequest | Invocation
 Interaction = HttpExchange | FunctionCall | ToolRun | McpCall
+
+
+def is_shareable(request: AnyRequest) -> bool:
+    """Whether it is a call to a provider that is no generation and always has the same answer."""
+    is_to_provider = isinstance(request, RecordedRequest) and not request.is_service_call
+    if not is_to_provider or request.method != "POST":
+        return False
+    route = request.route
+    return not route.generates and bool(re.search(_STATELESS, f"{route.operation} {route.model}"))
+
+
+def belongs_in_shared(interaction: Interaction) -> bool:
+    """Whether a shared file would hold it. A provider's refusal stays with its own test."""
+    if not (isinstance(interaction, HttpExchange) and is_shareable(interaction.request)):
+        return False
+    return interaction.response.status < 400 and not interaction.response.cut
 
 
 def is_allowed(interaction: Interaction, allowance: Allowance) -> bool:

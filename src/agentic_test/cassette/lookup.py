@@ -23,12 +23,12 @@ from agentic_test.cassette.interactions import (
     RecordedRequest,
     describes_server,
     is_allowed,
+    is_shareable,
 )
 from agentic_test.cassette.matching.index import RecordingIndex, ReusedRecordings, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import Owners
-from agentic_test.cassette.shared import SharedCassette, SharedCassettes, is_shareable
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.supervision import Runner, Supervisor
 from agentic_test.cassette.transaction import Dependencies
@@ -168,6 +168,8 @@ class Lookup:
         self.read()
         self.shared = None
         if options.shared and self.mode is not CassetteMode.LIVE:
+            from agentic_test.cassette.shared import SharedCassette, SharedCassettes
+
             known = self.run.part(SharedCassettes)
             if options.shared not in known:
                 known.setdefault(options.shared, SharedCassette(options.shared, options))

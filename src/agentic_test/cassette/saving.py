@@ -18,12 +18,12 @@ from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
     ToolRun,
+    belongs_in_shared,
     with_redacted_request,
 )
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN
-from agentic_test.cassette.shared import belongs_in_shared
 from agentic_test.cassette.storage.cassette_file import is_complete, read_if_sound
 from agentic_test.cassette.traffic import Traffic
 from agentic_test.cassette.transaction import Ending, Use

@@ -6,7 +6,6 @@ exchange in it refers to another, so that git can merge the additions of two bra
 """
 
 import bisect
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -16,37 +15,14 @@ from pathlib import Path
 
 from agentic_test.cassette.interactions import (
     AnyRequest,
-    HttpExchange,
     Interaction,
-    RecordedRequest,
 )
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.cassette.storage.cassette_file import CassetteFile, read_bytes
 from agentic_test.errors import CassetteFormatError
-
-_STATELESS = re.compile(r"embed|rerank|(count|compute|input)[-_]?tokens|tokenize|moderation", re.I)
-
-
-def is_shareable(request: AnyRequest) -> bool:
-    """Whether it is a call to a provider that is no generation and always has the same answer."""
-    if (
-        not isinstance(request, RecordedRequest)
-        or request.is_service_call
-        or request.method != "POST"
-    ):
-        return False
-    route = request.route
-    return not route.generates and bool(_STATELESS.search(f"{route.operation} {route.model}"))
-
-
-def belongs_in_shared(interaction: Interaction) -> bool:
-    """Whether a shared file would hold it. A provider's refusal stays with its own test."""
-    if not (isinstance(interaction, HttpExchange) and is_shareable(interaction.request)):
-        return False
-    return interaction.response.status < 400 and not interaction.response.cut
 
 
 class _MaskedIndex:
@@ -125,7 +101,7 @@ class SharedCassette:
             return False
         new = [text for text in texts if text not in self._by_text]
         with suppress(CassetteFormatError):  # Reading the whole file gives the right line.
-            contents = file_format.read(file_format.join(new), self.file.target)
+            contents = file_format.read(writing.join(new), self.file.target)
             for text, recording in zip(new, contents.interactions, strict=True):
                 self._by_text[text] = self._key(recording.request), recording
             by_key = {}
@@ -161,9 +137,9 @@ class SharedCassette:
             self._is_read = False  # It stays so if the file cannot be written.
             self._recordings |= ours
             for key, recording in (ours if self._texts else self._recordings).items():
-                bisect.insort(self._texts, text := file_format.write_part(recording))
+                bisect.insort(self._texts, text := writing.write_part(recording))
                 self._by_text[text] = key, recording
-            self.file.write_bytes(file_format.join(self._texts))
+            self.file.write_bytes(writing.join(self._texts))
             self.file.note_current_state()
             self._is_read = self.exists = True
 

@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from agentic_test.cassette.interactions import Contents, Durations, HttpExchange, Interaction
-from agentic_test.cassette.shared import is_shareable
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.interactions import (
+    Contents,
+    Durations,
+    HttpExchange,
+    Interaction,
+    is_shareable,
+)
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.cassette.transaction import KEPT_FOR_SECONDS
 from agentic_test.errors import CassetteError
 from agentic_test.files import STATE_FOLDER, digest_of, save_text, state_folder
@@ -41,7 +46,7 @@ class Stage:
         if reusable := list(filter(is_reusable, interactions)):
             with suppress(OSError):  # The run's own error matters more.
                 state_folder(self._root)
-                save_text(self.path, file_format.write(Contents(reusable, durations=durations)))
+                save_text(self.path, writing.write(Contents(reusable, durations=durations)))
 
     def clear(self) -> None:
         """Forget what is staged."""

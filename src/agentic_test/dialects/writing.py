@@ -46,7 +46,7 @@ def parsed_arguments(ask: ToolRequest, reply: Reply) -> Any:
         return {}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _TypedRequest(ToolRequest):
     kind: str = "function"
 

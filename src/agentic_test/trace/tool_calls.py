@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from msgspec import Struct
+
 from agentic_test.dialects.conversation import Message, ToolRequest, ToolResult
 from agentic_test.dialects.json_access import Json
 from agentic_test.trace.plain import copied, plain
@@ -192,8 +194,7 @@ def _plain(value: Any) -> Any:
     return value if is_scalar(value) else plain(value)
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(Struct, eq=False):
     """One run. With `is_function`, its name is a function's and may not be the model's.
 
     `arguments` are compared with the model's, and `given` are the same as JSON. `after` is the
@@ -205,14 +206,14 @@ class Run:
     call_id: str = ""
     is_function: bool = False
     answered_by: StandIn | None = None
-    given: dict[str, Any] = field(default_factory=dict)
+    given: dict[str, Any] = {}
     result: Any = NO_RESULT
     # True if `result` is already a copy as JSON.
     is_plain: bool = False
     ending: Literal["returned", "raised", "cancelled", "paused", "runs", "refused"] = "runs"
     before_pause: str = ""
     is_mcp: bool = False
-    aliases: list[str] = field(default_factory=list)
+    aliases: list[str] = []
     # Only a tool that the agent has run is a call by itself.
     is_tool: bool = True
     is_agents: bool = True

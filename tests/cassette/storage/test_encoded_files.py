@@ -14,7 +14,7 @@ from support.command import command
 
 from agentic_test import CassetteMismatchError, use_cassette
 from agentic_test.cassette.interactions import Contents, Durations, FunctionCall, Invocation
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.errors import CassetteFormatError
 from agentic_test.wire.bodies import JsonBody
 
@@ -72,7 +72,7 @@ def send(server):
 
 def write_as_take(name):
     read = file_format.read(Path(name).read_bytes(), name)
-    Path(name).write_text(file_format.write(Contents(read.interactions, durations=Durations(1, 1))))
+    Path(name).write_text(writing.write(Contents(read.interactions, durations=Durations(1, 1))))
 
 
 def stored_files():
@@ -199,7 +199,7 @@ def calls_with(values):
 
 @given(st.lists(st.dictionaries(st.sampled_from(["name", "a"]), VALUES), max_size=4))
 def test_files_come_back_as_they_were(values):
-    read = file_format.read(file_format.write(calls_with(values)).encode(), "a.json")
+    read = file_format.read(writing.write(calls_with(values)).encode(), "a.json")
     assert [one.request.body.value for one in read.interactions] == values
 
 
@@ -209,9 +209,7 @@ def test_files_come_back_as_they_were(values):
     argvalues=[(PAYLOADS[0], "gone"), ('"data:a/b;base64,"', "1"), (': "url"', ': "other"')],
 )
 def test_a_damaged_reference_to_a_file_is_refused(old, new):
-    text = file_format.write(
-        calls_with([{"a": PAYLOADS[0]}, {"a": f"data:a/b;base64,{PAYLOADS[4]}"}])
-    )
+    text = writing.write(calls_with([{"a": PAYLOADS[0]}, {"a": f"data:a/b;base64,{PAYLOADS[4]}"}]))
     assert old in text
     with pytest.raises(CassetteFormatError, match="exchange #1 is damaged"):
         file_format.read(text.replace(old, new).encode(), "a.json")

@@ -13,7 +13,7 @@ from support.strategies import json_values, texts
 
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
 from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
-from agentic_test.cassette.storage import cassette_file, file_format, references
+from agentic_test.cassette.storage import cassette_file, file_format, references, writing
 from agentic_test.cassette.storage.parsed_files import ParsedFile
 from agentic_test.wire.bodies import JsonBody, StreamBody, parse_response_body
 from agentic_test.wire.jsontext import to_bytes
@@ -102,7 +102,7 @@ def test_streams_replay_the_same_from_their_lines_as_from_any_layout(streams):
     exchanges = [
         HttpExchange(question, Response(200, {}, StreamBody("sse", some))) for some in streams
     ]
-    data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
+    data = writing.write(Contents(exchanges)).encode(errors="backslashreplace")
     for layout in (data, json.dumps(json.loads(data), indent=1).encode()):
         bodies = [exchange.response.body for exchange in file_format.read(layout, "f").exchanges]
         assert [list(body.value) for body in bodies] == streams
@@ -140,7 +140,7 @@ def test_any_json_survives_the_file_unchanged(exchanges):
     def exact(some):
         return json.dumps([(e.request.body.value, e.response.body.value) for e in some])
 
-    data = file_format.write(Contents(exchanges)).encode(errors="backslashreplace")
+    data = writing.write(Contents(exchanges)).encode(errors="backslashreplace")
     assert exact(file_format.read(data, "f").exchanges) == exact(exchanges)
 
 
@@ -150,7 +150,7 @@ def test_a_file_that_grows_has_the_text_of_one_that_is_written_at_once(exchanges
     file = ParsedFile()
     for length, fact in versions:
         contents = Contents(exchanges[:length], facts={"kind": {"a": fact, str(length): [1]}})
-        assert file.lay_out(contents) == to_bytes(file_format.write(contents))
+        assert file.lay_out(contents) == to_bytes(writing.write(contents))
 
 
 @pytest.fixture
@@ -208,7 +208,7 @@ def test_a_removed_exchange_is_noticed(recorded, path):
 @given(related_exchanges(), st.randoms())
 @pytest.mark.slow
 def test_exchanges_may_stand_in_any_order(exchanges, shuffler):
-    top = json.loads(file_format.write(Contents(exchanges)))
+    top = json.loads(writing.write(Contents(exchanges)))
     order = list(range(len(exchanges)))
     shuffler.shuffle(order)
     top["exchanges"] = [top["exchanges"][number] for number in order]
@@ -245,7 +245,7 @@ def test_a_clean_merge_of_a_file_that_tests_share_has_both_sides_changes(
 ):
     for side, names in {"base": base, "ours": ours, "theirs": theirs}.items():
         exchanges = [one for name in sorted(names) for one in conversation(name, size)]
-        (tmp_path / side).write_text(file_format.write(Contents(exchanges)))
+        (tmp_path / side).write_text(writing.write(Contents(exchanges)))
     if subprocess.run(["git", "merge-file", "ours", "base", "theirs"], cwd=tmp_path).returncode:
         return
     merged = file_format.read((tmp_path / "ours").read_bytes(), "ours").exchanges
@@ -260,7 +260,7 @@ def test_any_damage_is_a_format_error_or_harmless(data):
         "openai-chat", "POST", CHAT, JsonBody(body("a" * 300, tools=[{"a": 1}]))
     )
     stream = Response(200, {"a": "b"}, StreamBody("sse", [{"event": "a", "data": {}}]))
-    top = json.loads(file_format.write(Contents([HttpExchange(question, stream)] * 2)))
+    top = json.loads(writing.write(Contents([HttpExchange(question, stream)] * 2)))
     holder = top
     while True:
         key = data.draw(

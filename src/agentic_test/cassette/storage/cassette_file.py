@@ -128,10 +128,12 @@ class CassetteFile:
 
     def write(self, contents: Contents) -> None:
         """Replace the file."""
+        from agentic_test.cassette.storage import writing
+
         if self.parsed:
             self.write_bytes(self.parsed.lay_out(contents))
         else:
-            self.write_bytes(to_bytes(file_format.write(contents)))
+            self.write_bytes(to_bytes(writing.write(contents)))
 
     def write_bytes(self, data: bytes) -> None:
         """Replace the file with the bytes of a cassette."""

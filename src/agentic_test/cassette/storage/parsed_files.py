@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.matching.index import Findings, ReusedRecordings
 from agentic_test.cassette.ownership import Owners
-from agentic_test.cassette.storage import file_format
+from agentic_test.cassette.storage import file_format, writing
 from agentic_test.project.run import current_run
 from agentic_test.wire.jsontext import to_bytes
 
@@ -37,7 +37,7 @@ class ParsedFile:
         self._data = b""
         self._contents: Contents | None = None
         self._stamp: object = None
-        self._writer: file_format.Writer | None = None
+        self._writer: writing.Writer | None = None
 
     def read(self, path: Path, read_bytes: Callable[[Path], bytes | None]) -> Contents | None:
         """What the file holds now, or None if it does not exist."""
@@ -62,7 +62,7 @@ class ParsedFile:
         """The bytes of the file's next version."""
         writer, self._writer = self._writer, None  # It is of no use after an error.
         if not (writer and writer.can_write(contents)):
-            writer = file_format.Writer(is_take=bool(contents.durations))
+            writer = writing.Writer(is_take=bool(contents.durations))
         data = to_bytes(writer.write(contents))
         self._writer = writer
         self._keep(data, contents)
