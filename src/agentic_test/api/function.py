@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar, Unpack, cast
 
 from agentic_test.api.bound import BINDING_ATTRIBUTE, Binding
@@ -52,8 +53,8 @@ class _RecordedFunction:
             self._results.refuse_printed(given)
 
         def record(result: Any, *, awaited: bool) -> Any:
-            stored = store_checked(result, self._recorder.redactor)
-            self._results.check("cassette_function", result, stored)
+            compare = partial(self._results.check, "cassette_function")
+            stored = store_checked(result, self._recorder.redactor, compare)
             call.complete(FunctionCall(request, stored, awaited))
             return result
 

@@ -111,7 +111,7 @@ def _objects(payloads: list[Json]) -> Iterator[Json]:
     while pending:
         value = pending.pop()
         if isinstance(value, list):
-            pending += [item for item in reversed(value) if isinstance(item, dict | list)]
+            pending += [item for item in reversed(value) if isinstance(item, (dict, list))]
         else:
             yield value
             inner = [

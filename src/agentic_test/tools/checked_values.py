@@ -38,23 +38,31 @@ _PLAIN_CONTAINERS = (list, tuple, dict)
 # What a view gives if it raises.
 _FAILED = object()
 
+Compare = Callable[[Any, Any], None]
 
-def store_checked(value: Any, redactor: LazyRedactor) -> Any:
-    """Like `store`, but it also raises if replay could not rebuild the value."""
+
+def store_checked(value: Any, redactor: LazyRedactor, compare: Compare | None = None) -> Any:
+    """Like `store`, but it also raises if replay could not rebuild the value.
+
+    Unless the value is plain JSON, it is given to `compare` with its stored form.
+    """
     if (stored := copy_if_json(value, reserved=(TYPE, BASE64))) is not NOT_JSON:
         return stored
     try:
         stored = store(value)
-        if not is_json(value):
-            rebuild(stored)
-            # The stored form may part a credential from the name that gives it away.
-            converter = Untyped()
-            redactor().result(converter.convert(value))
-            converter.teach(redactor)
+        if is_json(value):
+            return stored
+        rebuild(stored)
+        # The stored form may part a credential from the name that gives it away.
+        converter = Untyped()
+        redactor().result(converter.convert(value))
+        converter.teach(redactor)
     except NotRebuiltError:
         raise UnstorableError(type(value).__name__) from None
     except RecursionError:
         raise UnstorableError("value that is nested too deeply") from None
+    if compare:
+        compare(value, stored)
     return stored
 
 
@@ -146,8 +154,6 @@ class ResultCheck:
 
     def check(self, name: str, result: Any, stored: Any) -> None:
         """Raise if the agent could tell a result from its stored form. `name` is its source."""
-        if is_json(result):
-            return
         start = f"The result of {name} cannot be recorded:"
         try:
             rebuilt = rebuild(self._recorder.redactor().result(stored))

@@ -7,7 +7,7 @@ from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
 from agentic_test.tools import graphs, typed_values
 from agentic_test.tools.call_ids import call_id_of, with_call_id
-from agentic_test.tools.checked_values import store_checked
+from agentic_test.tools.checked_values import Compare, store_checked
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.tool_dispatch import ToolUse
@@ -16,20 +16,24 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 
 
 def ending_of(
-    recorder: Recorder, use: ToolUse, result: Any, error: BaseException | None
+    recorder: Recorder,
+    use: ToolUse,
+    result: Any,
+    error: BaseException | None,
+    compare: Compare | None = None,
 ) -> tuple[ToolEnding, Any]:
-    """How a tool has ended, and what to store of that. Raises UnstorableError."""
+    """How a tool has ended, and what to store of that. Raises UnstorableError.
 
-    def store(value: Any) -> Any:
-        return store_checked(graphs.with_references(value, use), recorder.redactor)
-
+    `compare` is for a result, as in `store_checked`.
+    """
     if question := graphs.question_in(error):
-        return "paused", store(question)
+        return "paused", store_checked(graphs.with_references(question, use), recorder.redactor)
     if isinstance(error, Exception):
         return "raised", store_checked_error(error)
     if error:
         return "cancelled", None
-    return "returned", store(result)
+    result = graphs.with_references(result, use)
+    return "returned", store_checked(result, recorder.redactor, compare)
 
 
 def holds_call_id(stored: Any, use: ToolUse) -> bool:

@@ -469,8 +469,9 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
             if not is_frameworks:
                 self._recorder.fail(_must_choose(use.name))
             return
+        compare = partial(self._results.check, use.name)
         try:
-            ending, stored = endings.ending_of(self._recorder, use, result, error)
+            ending, stored = endings.ending_of(self._recorder, use, result, error, compare)
         except UnstorableError as kind:
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(
@@ -479,8 +480,6 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
                     f"values, dataclasses or pydantic models, or {remedy}."
                 )
             ) from None
-        if ending == "returned":
-            self._results.check(use.name, graphs.with_references(result, use), stored)
         if ending == "paused":
             self._pauses.note(use)
         if endings.holds_call_id(stored, use):

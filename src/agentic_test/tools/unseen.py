@@ -174,6 +174,8 @@ class UnseenTools:
         Otherwise the application has answered by itself, as when a person refuses the call.
         """
         seen = self.dispatched | {run.name for run in self._recorder.tool_log.runs}
+        if all(function.__name__ in seen for function in self._functions):
+            return []  # That is usual, and saves reading the trace.
         answered = {tool.name for tool in _asked(self._trace()) if tool.has_result}
         names = sorted(filter(self._names_function, answered - seen))
         if ran_program or not names:

@@ -2,8 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from json.encoder import encode_basestring
+from operator import add
 from typing import Any
 
 from agentic_test.wire.json_values import SCALARS
@@ -117,10 +119,14 @@ def _is_table(rows: Any) -> bool:
 def _rows(rows: list[dict[str, Any]], depth: int) -> list[str]:
     """What `lay_out` gives for each row of a table of plain JSON, but a column at a time."""
     columns = []
+    # What `_size_at_least` counts of each row, as far as a whole column tells.
+    sizes: Iterable[int] = repeat(2 + sum(len(key) + 4 for key in rows[0]))
     for cells in zip(*map(dict.values, rows), strict=True):
         kind, *others = set(map(type, cells))
         if kind in SCALARS and not others:
             columns.append(list(map(_SCALAR_WRITERS[kind], cells)))
+            sizes = map(add, sizes, map(len, cells) if kind is str else repeat(1))
+            sizes = map(add, sizes, repeat(2))
         else:
             columns.append([lay_out(cell, depth + 1) for cell in cells])
     fields = [f"{encode_basestring(key).replace('%', '%%')}: %s" for key in rows[0]]
@@ -128,8 +134,8 @@ def _rows(rows: list[dict[str, Any]], depth: int) -> list[str]:
     spread = f"{{{indent}{f',{indent}'.join(fields)}{indent[:-1]}}}"
     one_line = f"{{{', '.join(fields)}}}"
     return [
-        (spread if _size_at_least(row, _WIDTH) else one_line) % texts
-        for row, texts in zip(rows, zip(*columns, strict=True), strict=True)
+        (spread if size >= _WIDTH or _size_at_least(row, _WIDTH) else one_line) % texts
+        for row, texts, size in zip(rows, zip(*columns, strict=True), sizes, strict=False)
     ]
 
 
