@@ -48,6 +48,14 @@ def quick_clients(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_wait_for_the_disk():
+    """No test cuts the power, and together they save tens of thousands of files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
 def pytest_collection(session):
     gc.disable()  # Collection imports every SDK, and makes almost no garbage.
 

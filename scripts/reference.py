@@ -34,7 +34,8 @@ SECTIONS = {
 # Users are given these, and never make one.
 RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
-INTERNAL = {"observed_calls", "knows", "mocks_call", "mock_hash", "restore", "respond", "of_tool"}
+INTERNAL = {"observed_calls", "new_trace", "knows", "mocks_call", "mock_hash", "restore", "respond"}
+INTERNAL |= {"of_tool"}
 INTERNAL |= {"hidden_calls", "verdicts_by_turn"}
 
 

@@ -70,9 +70,7 @@ def test_adding_formats_and_parses_only_what_is_new(server, monkeypatch):
     shutil.copy(SHARED, "copy"), shutil.move("copy", SHARED)  # As if another worker had saved it.
     written, read = [], []
     write_part, read_file = writing.write_part, file_format.read
-    monkeypatch.setattr(
-        file_format, "write_part", lambda one: written.append(one) or write_part(one)
-    )
+    monkeypatch.setattr(writing, "write_part", lambda one: written.append(one) or write_part(one))
     monkeypatch.setattr(
         file_format, "read", lambda data, name: read.append(data) or read_file(data, name)
     )

@@ -10,10 +10,9 @@ import re
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-
-from msgspec import Struct
 
 from agentic_test.files import STATE_FOLDER, Stamp, safe_name, save_text, stamp_of, state_folder
 
@@ -81,7 +80,8 @@ def is_unasked_branch(path: Path, given: Iterable[Path]) -> bool:
 # Overwriting.
 
 
-class FileUse(Struct, eq=False):
+@dataclass(eq=False)
+class FileUse:
     """One opening of a file. `test` is None if the cassette outlives single tests."""
 
     path: Path
@@ -92,10 +92,10 @@ class FileUse(Struct, eq=False):
     must_use_up: bool = False
     # For a named file, once it is saved: the interactions that this use has added, and all that it
     # needs together with what saving needs to drop the rest.
-    recorded: list[Any] = []
+    recorded: list[Any] = field(default_factory=list)
     needs: Any = None
     # Those of `recorded` that may answer another test.
-    reusable: list[Any] = []
+    reusable: list[Any] = field(default_factory=list)
     # True if it has only added to the file, which may so hold more than its users need.
     has_added: bool = False
     # True if its new interactions were not written, and wait for the end of a whole run.

@@ -207,10 +207,10 @@ class Redactor:
     def _may_hold_secret(self, raw: bytes) -> bool:
         return (
             len(self._secret_bytes) > MANY
+            or _may_hold_file(raw)  # This comes early, so that a huge file is searched least.
             or any(map(raw.__contains__, self._secret_bytes))
             or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
             or b"\\u" in raw
-            or _may_hold_file(raw)
             or key_forms.may_hold_key(raw.decode("latin-1"))
             or any(secret.isdigit() for secret in self._secret_bytes)
         )
