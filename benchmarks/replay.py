@@ -10,9 +10,11 @@ import httpx2
 import openai
 import vcr
 from support.loopback import Loopback, in_dialect
-from timing import ratios, table
+from timing import ratios, reported_ratios, table, wall_time_of
 
 from agentic_test import use_cassette
+from agentic_test.cassette.guard import watching_outside
+from agentic_test.dialects.placeholders import placeholders_for_run
 
 WORDS = ["order", "parcel", "refund", "invoice", "late", "broken", "thanks", "please", "today"]
 TOOLS = [
@@ -163,10 +165,32 @@ def compare(folder, title, client, names, seconds=24):
     table(f"Replay through {title}, in times the floor", ["load", "floor", *times], rows)
 
 
+def as_under_pytest(folder):
+    """The pytest plugin holds the patches and the placeholder keys for a whole replay run."""
+    rivals = contenders(LOADS["3-step test"], through_sdk, folder / "held")
+
+    def held():
+        with watching_outside((), refusing=True), placeholders_for_run():
+            rivals["agentic-test"]()  # The first test of a run is not a warm one.
+            return wall_time_of(rivals["agentic-test"])
+
+    def floor():
+        rivals["floor"]()
+        return wall_time_of(rivals["floor"])
+
+    gc.freeze()
+    base, times = reported_ratios({"floor": floor, "held": held}, seconds=4)
+    gc.unfreeze()
+    row = [f"{base * 1000:.1f} ms", f"{times['held']:.2f}"]
+    table("The 3-step test with the patches in place, as under pytest", ["floor", "ours"], [row])
+
+
 def three_steps(folder):
     compare(folder, "the openai SDK", through_sdk, ["3-step test"], seconds=8)
+    as_under_pytest(folder)
 
 
 def main(folder):
     compare(folder, "the openai SDK", through_sdk, LOADS)
+    as_under_pytest(folder)
     compare(folder, "a bare httpx2 client", through_httpx2, LOADS)

@@ -8,16 +8,17 @@ import tracemalloc
 from functools import partial
 
 
+def wall_time_of(function):
+    gc.collect(1)
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
 def ratios(contenders, seconds=24.0):
     """The first function's median time, and the median ratio to it of each other one."""
-
-    def timed(function):
-        gc.collect(1)
-        start = time.perf_counter()
-        function()
-        return time.perf_counter() - start
-
-    return reported_ratios({name: partial(timed, one) for name, one in contenders.items()}, seconds)
+    timed = {name: partial(wall_time_of, one) for name, one in contenders.items()}
+    return reported_ratios(timed, seconds)
 
 
 def reported_ratios(contenders, seconds):

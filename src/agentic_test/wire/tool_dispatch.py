@@ -427,7 +427,8 @@ def _intercept(function: FunctionType, real: Callable[[], Any], arguments: dict[
 
 def _intercepted(function: FunctionType) -> AbstractContextManager[None]:
     with _lock:
-        patcher = _patchers.setdefault(function, Patcher(swap_patch(function, _intercept)))
+        if (patcher := _patchers.get(function)) is None:
+            patcher = _patchers[function] = Patcher(swap_patch(function, _intercept))
     return interception.held_with_threads(patcher)
 
 
