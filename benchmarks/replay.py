@@ -171,7 +171,7 @@ def as_under_pytest(folder):
 
     def held():
         with watching_outside((), refusing=True), placeholders_for_run():
-            rivals["agentic-test"]()  # The first test of a run is not a warm one.
+            rivals["agentic-test"]()  # Warm up, so that the timed test is not the run's first.
             return wall_time_of(rivals["agentic-test"])
 
     def floor():

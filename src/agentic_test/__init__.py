@@ -4,26 +4,13 @@
 package in every run, and a test that only uses a cassette should not wait for pydantic.
 """
 
-from functools import cache
-from typing import Any
+import lazy_loader
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
-@cache
-def _attached() -> Any:
-    import lazy_loader
-
-    return lazy_loader.attach_stub(__name__, __file__)
-
-
-def __dir__() -> list[str]:
-    return list(__getattr__("__all__"))
-
-
-def __getattr__(name: str) -> Any:
-    load, _, names = _attached()
-    if name == "__all__":
-        return names
-    value = load(name)
+def __getattr__(name: str) -> object:
+    value = _load(name)
     # The plugin must start before `pytest.raises` is entered with one of our errors.
     from agentic_test.project.run import current_run
 

@@ -213,29 +213,21 @@ class _Snapshot:
 
     def __init__(self, patches: Sequence[Patch], modules: Mapping[str, object]) -> None:
         self._modules = modules
-        # For each patch that shows in a namespace: that, its name there, and its value.
-        self._namespaces: list[Mapping[str, Any]] = []
-        self._names: list[str] = []
-        self._values: list[object] = []
+        self._places: list[tuple[Mapping[str, Any], str, object]] = []
         # The patches of which it can say nothing.
         self.others: list[Patch] = []
         for patch in patches:
             if isinstance(patch, AttributePatch) and (place := patch.place()):
-                self._namespaces.append(place[0])
-                self._names.append(place[1])
-                self._values.append(place[2])
+                self._places.append(place)
             else:
                 self.others.append(patch)
 
     def is_current(self) -> bool:
         """Whether each patch is still in place, and no watched module has come or gone."""
-        values = map(operator.getitem, self._namespaces, self._names)
-        modules = map(sys.modules.get, self._modules)
-        try:
-            is_in_place = all(map(operator.is_, values, self._values))
-        except KeyError:
-            return False
-        return is_in_place and all(map(operator.is_, modules, self._modules.values()))
+        for namespace, name, value in self._places:
+            if name not in namespace or namespace[name] is not value:
+                return False
+        return all(map(operator.is_, map(sys.modules.get, self._modules), self._modules.values()))
 
 
 class Patcher:
@@ -278,10 +270,10 @@ class Patcher:
                 self._hook.install()
         try:
             # Check on every entry: another library may have removed our patch along with its own.
-            if not ((snapshot := self._snapshot) and snapshot.is_current()):
-                self._apply_all(more)
-            elif more or snapshot.others:
+            if (snapshot := self._snapshot) and snapshot.is_current():
                 self._apply((*snapshot.others, *more))
+            else:
+                self._apply_all(more)
             yield
         finally:
             with self._lock:

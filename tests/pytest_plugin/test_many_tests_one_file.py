@@ -3,7 +3,10 @@
 import re
 
 import pytest
+from support.command import ROOT
 from support.loopback import ask
+
+from agentic_test import load_trace
 
 pytestmark = pytest.mark.slow
 
@@ -78,7 +81,7 @@ def test_editing_a_trace_changes_no_other_test(suite, server):
 
 
 @pytest.mark.parametrize("mode", ["auto", "record", "update"])
-def test_recording_four_times_the_tests_is_four_times_the_work(suite, pytester, mode):
+def test_recording_four_times_the_tests_is_four_times_the_work(suite, mode):
     def work(tests):
         run = suite(f"""
             from unittest import mock
@@ -111,15 +114,48 @@ def test_recording_four_times_the_tests_is_four_times_the_work(suite, pytester, 
     assert work(20) < 5 * work(5)
 
 
-def test_editing_the_result_of_a_tool_changes_no_other_test(suite):
-    run = suite("""
-        def look_up():
-            return {"items": [1]}
+def test_editing_what_an_mcp_server_said_changes_no_other_test(suite):
+    run = suite(f"""
+        import asyncio, sys
+        from mcp import Client, StdioServerParameters
 
-        @pytest.mark.cassette("one.json", allow_unused=True, tools="test_agent:look_up")
+        async def take_a_parameter():
+            script = r"{ROOT / "tests/support/mcp_server.py"}"
+            server = StdioServerParameters(command=sys.executable, args=[script])
+            async with Client(server) as client:
+                return (await client.list_tools()).tools[0].input_schema["properties"].popitem()
+
+        @pytest.mark.cassette("one.json", allow_unused=True, mcp=True)
         @pytest.mark.parametrize("number", range(4))
-        def test_look_up(number):
-            assert look_up()["items"].pop() == 1
+        def test_list(number):
+            assert asyncio.run(take_a_parameter())[0] == "order"
     """)
     run().assert_outcomes(passed=4)
-    run("--cassette-mode=replay").assert_outcomes(passed=4)
+
+
+def test_threads_that_add_to_it_lose_nothing(suite, pytester):
+    run = suite("""
+        import random, time
+        from concurrent.futures import ThreadPoolExecutor
+        from agentic_test import use_cassette
+        from agentic_test.cassette.storage import parsed_files
+
+        def after_a_pause(*args, real=parsed_files.replace, **changes):
+            time.sleep(random.random() / 100)
+            return real(*args, **changes)
+
+        parsed_files.replace = after_a_pause
+
+        def record(text):
+            with use_cassette("one.json"):
+                say(text)
+
+        def test_first():
+            record("first")
+
+        def test_threads():
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(record, map(str, range(60))))
+    """)
+    run("--cassette-mode=update").assert_outcomes(passed=2)
+    assert len(load_trace(pytester.path / "one.json").calls) == 61

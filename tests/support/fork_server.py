@@ -4,7 +4,6 @@ Run it as `fork_server.py LAUNCHER MODULE...`. It ends when its standard input i
 never uses agentic-test, so each child starts with the state that importing it leaves.
 """
 
-import atexit
 import gc
 import importlib
 import marshal
@@ -134,17 +133,7 @@ def run(first, *rest):
         exec(compile(source, program.__file__, "exec"), vars(program))
 
 
-def leave(statuses):
-    """Exit without freeing every object, which would copy the server's memory page by page."""
-    for status in statuses:
-        with suppress(OSError, ValueError):  # Python's own exit then reports it.
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(status)
-
-
 def main(launcher, *modules):
-    atexit.register(leave, statuses := [])  # It runs after all other handlers.
     os.fsync = lambda _: None  # No test cuts the power.
     gc.disable()
     for module in modules:
@@ -154,13 +143,7 @@ def main(launcher, *modules):
     gc.enable()
     streams, (arguments, *setting) = serve(f"{launcher}.socket")
     take_over(streams, *setting)
-    try:
-        run(*arguments)
-    except SystemExit as end:
-        if isinstance(end.code or 0, int):
-            statuses.append(end.code or 0)
-        raise
-    statuses.append(0)
+    run(*arguments)  # The child then ends as any process does, so its exit status is true.
 
 
 if __name__ == "__main__":

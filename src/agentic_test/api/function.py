@@ -53,8 +53,8 @@ class _RecordedFunction:
             self._results.refuse_printed(given)
 
         def record(result: Any, *, awaited: bool) -> Any:
-            compare = partial(self._results.check, "cassette_function")
-            stored = store_checked(result, self._recorder.redactor, compare)
+            check = partial(self._results.check, "cassette_function")
+            stored = store_checked(result, self._recorder.redactor, check)
             call.complete(FunctionCall(request, stored, awaited))
             return result
 

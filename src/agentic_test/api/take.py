@@ -15,6 +15,7 @@ from agentic_test.cassette.saving import SavePolicy
 from agentic_test.cassette.storage.cassette_file import read_if_sound
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.project.mode_names import CassetteMode
+from agentic_test.trace.plain import copied
 from agentic_test.wire.bodies import JsonBody
 
 _TIMEOUT = "timeout"
@@ -110,7 +111,7 @@ class Take:
         request = Invocation(name, JsonBody(given))
         call = self._recorder.begin(request, purpose=name)
         if isinstance(call.recording, FunctionCall):
-            return call.recording.result
+            return copied(call.recording.result)
         with call.progress.noting_failure():
             result = work()
         call.complete(Note(request, result))

@@ -2,7 +2,7 @@
 
 An interaction has a `request`, by which it is matched, and a result. To add a kind of interaction,
 write a class with the same members, add it to `Interaction`, and give it a stored form in
-`storage.file_format`. mypy then shows the other places that need to know about it.
+`storage.writing` and `storage.file_format`. mypy then shows the other places that need it.
 """
 
 import re

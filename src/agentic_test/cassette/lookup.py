@@ -16,7 +16,6 @@ from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
     Durations,
-    HttpExchange,
     Interaction,
     Invocation,
     McpCall,
@@ -148,7 +147,7 @@ class Lookup:
             exists=file.is_vcr and file.source.exists(),
         )
         if self.owners.is_reopened(self.use) and not options.is_branch:
-            file.share_with_other_tests()
+            file.reuse_parsed_file()
         self.dependencies = source.dependencies or self.supervisor.dependencies
         # A run with faults may follow the one that has just recorded its file.
         reads_draft = options.is_branch or options.resolved_mode.mode is not CassetteMode.REPLAY
@@ -270,13 +269,13 @@ class Lookup:
     def staged(self) -> Contents:
         """The answers that need not be paid for again."""
         contents = self.stage.load()
-        # Tests that share a file all get its first answer to a request, so they must here too.
         if self.mode is not CassetteMode.RECORD:
             return contents
+        # Tests that share a file all get its first answer to a request, so they must here too.
         others = reversed(self.owners.other_uses(self.use))
         answers = [one for other in others for one in other.reusable] + contents.interactions
         if self.file.parsed:
-            answers = ReusedRecordings(answers, self.file.parsed.findings)
+            answers = ReusedRecordings(answers, self.file.parsed.caches)
         return replace(contents, interactions=answers)
 
     @cached_property
@@ -343,14 +342,7 @@ class Lookup:
 
     def match(self, request: AnyRequest, number: int | None) -> Match | None:
         """The match with the cassette's recording of this number, if there is a number."""
-        if number is None:
-            return None
-        recording = self.index.recordings[number]
-        if self.file.parsed and not isinstance(recording, HttpExchange):
-            import pickle  # It copies a large result many times faster than deepcopy.
-
-            recording = pickle.loads(pickle.dumps(recording))  # The test may edit what it gets.
-        return Match(request, recording)
+        return None if number is None else Match(request, self.index.recordings[number])
 
     def tolerant_search(self) -> "TolerantSearch":
         """The search that allows for spelling and redaction."""

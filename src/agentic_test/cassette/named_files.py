@@ -109,11 +109,9 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     kept: list[Interaction] = []
     # For each set of masks: the keys of the recordings that are kept so far, with their counts.
     counts: defaultdict[Hashable, Counter[Key]] = defaultdict(Counter)
-    counted: Counter[Hashable] = Counter()
     for _, interactions, matcher, _ in all_needs:
-        have, used = counts[matcher.rules], Counter[Key]()
-        have.update(matcher.key(one.request) for one in kept[counted[matcher.rules] :])
-        counted[matcher.rules] = len(kept)
+        have, used = counts[matcher.masking], Counter[Key]()
+        have.update(matcher.key(one.request) for one in kept[have.total() :])
         for interaction in interactions:
             used[key := matcher.key(interaction.request)] += 1
             if used[key] > have[key]:

@@ -75,7 +75,7 @@ class TimedCall(NamedTuple):
 
 
 class _KeyedCall:
-    """The same with its key, and what that tells of its conversation."""
+    """A `TimedCall` with its key, and the conversation that it belongs to."""
 
     def __init__(self, call: TimedCall, key: Key) -> None:
         self.interaction, self.timing, self.started, self.ended = call

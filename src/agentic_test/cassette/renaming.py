@@ -84,7 +84,7 @@ class Orphans:
         return [path for path in orphaned if copied.isdisjoint(ids[path])]
 
     def _index(self, options: Options) -> dict[int, list[Path]]:
-        matching = options.masks, tuple(map(str, options.ignore))
+        matching = Matcher(options).masking
         if matching not in self._by_key:
             index = self._by_key[matching] = {}
             for path in self._not_yet_copied:

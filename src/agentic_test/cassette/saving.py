@@ -457,6 +457,7 @@ class Saver:
                 "redacting once, because replayed answers come back as history and would no "
                 "longer match."
             )
+        # Only an answer that redaction has changed can give a tool a placeholder.
         changed = [pair for pair in self._new if not _has_unchanged_body(*pair)]
         if tools := tools_given_placeholders(changed, self._log, lookup.redactor().secrets):
             warn(

@@ -13,10 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from agentic_test.cassette.interactions import (
-    AnyRequest,
-    Interaction,
-)
+from agentic_test.cassette.interactions import AnyRequest, Interaction
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
@@ -44,16 +41,15 @@ class _MaskedIndex:
         self, request: AnyRequest, options: Options, recordings: dict[Key, Interaction]
     ) -> Key | None:
         """The key of the first recording that differs from a request only by masks or redaction."""
-        from agentic_test.cassette.matching.tolerant import fits, may_be_redacted
+        from agentic_test.cassette.matching.tolerant import fits, needs_equal_fields
 
         for key in islice(recordings, len(self._keys), None):
             if key not in self._masked:
                 self._masked[key] = Matcher(options).key(recordings[key].request)
-            fields = self._masked[key].fields
-            if may_be_redacted(str(fields)):
-                self._redacted.append(len(self._keys))
+            if needs_equal_fields(masked := self._masked[key]):
+                self._by_fields.setdefault(masked.fields, []).append(len(self._keys))
             else:
-                self._by_fields.setdefault(fields, []).append(len(self._keys))
+                self._redacted.append(len(self._keys))
             self._keys.append(key)
         wanted = Matcher(options).key(request)
         numbers = sorted([*self._by_fields.get(wanted.fields, ()), *self._redacted])
@@ -122,7 +118,7 @@ class SharedCassette:
             self._refresh()
             key: Key | None = self._key(request)
             if key not in self._recordings:
-                masked = self._masked[Matcher(options).rules]
+                masked = self._masked[Matcher(options).masking]
                 key = masked.find(request, options, self._recordings)
             return None if key is None else self._recordings[key]
 

@@ -46,7 +46,7 @@ def parsed_arguments(ask: ToolRequest, reply: Reply) -> Any:
         return {}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True)
 class _TypedRequest(ToolRequest):
     kind: str = "function"
 

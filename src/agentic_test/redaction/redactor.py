@@ -207,7 +207,7 @@ class Redactor:
     def _may_hold_secret(self, raw: bytes) -> bool:
         return (
             len(self._secret_bytes) > MANY
-            or _may_hold_file(raw)  # This comes early, so that a huge file is searched least.
+            or _may_hold_file(raw)  # Early, so that a file skips the slower searches.
             or any(map(raw.__contains__, self._secret_bytes))
             or any(map(raw.lower().__contains__, _SUSPECT_WORDS))
             or b"\\u" in raw

@@ -38,13 +38,13 @@ _PLAIN_CONTAINERS = (list, tuple, dict)
 # What a view gives if it raises.
 _FAILED = object()
 
-Compare = Callable[[Any, Any], None]
+ResultChecker = Callable[[Any, Any], None]
 
 
-def store_checked(value: Any, redactor: LazyRedactor, compare: Compare | None = None) -> Any:
+def store_checked(value: Any, redactor: LazyRedactor, check: ResultChecker | None = None) -> Any:
     """Like `store`, but it also raises if replay could not rebuild the value.
 
-    Unless the value is plain JSON, it is given to `compare` with its stored form.
+    Unless the value is plain JSON, it is given to `check` with its stored form.
     """
     if (stored := copy_if_json(value, reserved=(TYPE, BASE64))) is not NOT_JSON:
         return stored
@@ -61,8 +61,8 @@ def store_checked(value: Any, redactor: LazyRedactor, compare: Compare | None = 
         raise UnstorableError(type(value).__name__) from None
     except RecursionError:
         raise UnstorableError("value that is nested too deeply") from None
-    if compare:
-        compare(value, stored)
+    if check:
+        check(value, stored)
     return stored
 
 
@@ -141,7 +141,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 class ResultCheck:
-    """Compares each live result of a cassette with the one that replay will rebuild.
+    """ResultCheckers each live result of a cassette with the one that replay will rebuild.
 
     A difference in what pydantic writes, or in what the project's own code prints, fails the
     recording at once. Any other printed form is seldom used, so it fails only once it is sent.

@@ -7,7 +7,7 @@ from agentic_test.cassette.recorder import Recorder
 from agentic_test.errors import CassetteError
 from agentic_test.tools import graphs, typed_values
 from agentic_test.tools.call_ids import call_id_of, with_call_id
-from agentic_test.tools.checked_values import Compare, store_checked
+from agentic_test.tools.checked_values import ResultChecker, store_checked
 from agentic_test.tools.errors import rebuild_error, store_checked_error
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.tool_dispatch import ToolUse
@@ -20,11 +20,11 @@ def ending_of(
     use: ToolUse,
     result: Any,
     error: BaseException | None,
-    compare: Compare | None = None,
+    check: ResultChecker | None = None,
 ) -> tuple[ToolEnding, Any]:
     """How a tool has ended, and what to store of that. Raises UnstorableError.
 
-    `compare` is for a result, as in `store_checked`.
+    `check` is for a result, as in `store_checked`.
     """
     if question := graphs.question_in(error):
         return "paused", store_checked(graphs.with_references(question, use), recorder.redactor)
@@ -33,7 +33,7 @@ def ending_of(
     if error:
         return "cancelled", None
     result = graphs.with_references(result, use)
-    return "returned", store_checked(result, recorder.redactor, compare)
+    return "returned", store_checked(result, recorder.redactor, check)
 
 
 def holds_call_id(stored: Any, use: ToolUse) -> bool:

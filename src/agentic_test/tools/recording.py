@@ -49,6 +49,7 @@ from agentic_test.tools.untyped_values import Untyped
 from agentic_test.trace.capture import PendingCall
 from agentic_test.trace.cost import Bill
 from agentic_test.trace.model import Trace
+from agentic_test.trace.plain import copied
 from agentic_test.trace.tool_calls import (
     KnownTool,
     KnowsTools,
@@ -359,7 +360,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
 
     def _replay(self, use: ToolUse, recording: ToolRun) -> None:
         self._fingerprints.check(use, recording)
-        if use.restore_nodes and not use.restore_nodes(recording.nodes):
+        if use.restore_nodes and not use.restore_nodes(copied(recording.nodes)):
             raise CassetteMismatchError(
                 f"The mocks of the nodes inside the tool {use.name} have changed since "
                 f"{self._recorder.name} was recorded. Record it again: "
@@ -390,7 +391,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         unlisted = unlisted_in(self._recorder, use, recording, self._functions)
         for witness in dict.fromkeys((self._recorder, *use.handlers)):
             if isinstance(witness, ToolWitness):
-                witness.tool_log.restore_inside(use, recording.calls)
+                witness.tool_log.restore_inside(use, copied(recording.calls))
                 witness.tool_log.unlisted |= unlisted
         use.hidden_calls.take(recording.cost, recording.steps, recording.tokens)
         use.hidden_calls.replayed = True
@@ -469,9 +470,9 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
             if not is_frameworks:
                 self._recorder.fail(_must_choose(use.name))
             return
-        compare = partial(self._results.check, use.name)
+        check = partial(self._results.check, use.name)
         try:
-            ending, stored = endings.ending_of(self._recorder, use, result, error, compare)
+            ending, stored = endings.ending_of(self._recorder, use, result, error, check)
         except UnstorableError as kind:
             remedy = "take it out of tools=" if use.function else f'add "!{use.name}" to tools='
             raise self._recorder.fail(

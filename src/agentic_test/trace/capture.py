@@ -57,7 +57,7 @@ class Capture(ModelCallHandler, ToolWitness):
         self._while_open = ExitStack()
 
     def new_trace(self) -> Trace:
-        """A trace of its calls, which grows with them. Keeping it here would make a cycle."""
+        """A trace that grows with its calls. It is not stored here, to avoid a reference cycle."""
         return Trace(self.observed_calls, self.tool_log)
 
     def observed_calls(self) -> list[ObservedCall]:

@@ -1,4 +1,4 @@
-"""Copies of values for a trace, which user code may edit."""
+"""Copies of values, for user code that may edit them."""
 
 import marshal
 from copy import deepcopy

@@ -12,7 +12,14 @@ from support.calls import CHAT, body, post, say, user
 from support.strategies import json_values, texts
 
 from agentic_test import CassetteError, CassetteFormatError, load_trace, use_cassette
-from agentic_test.cassette.interactions import Contents, HttpExchange, RecordedRequest
+from agentic_test.cassette.interactions import (
+    Contents,
+    Durations,
+    HttpExchange,
+    Invocation,
+    RecordedRequest,
+    ToolRun,
+)
 from agentic_test.cassette.storage import cassette_file, file_format, references, writing
 from agentic_test.cassette.storage.parsed_files import ParsedFile
 from agentic_test.wire.bodies import JsonBody, StreamBody, parse_response_body
@@ -144,13 +151,25 @@ def test_any_json_survives_the_file_unchanged(exchanges):
     assert exact(file_format.read(data, "f").exchanges) == exact(exchanges)
 
 
-@given(related_exchanges(), st.lists(st.tuples(st.integers(0, 5), json_values), max_size=4))
+@given(
+    related_exchanges(),
+    json_values,
+    st.lists(st.tuples(st.integers(0, 6), json_values, st.booleans()), max_size=4),
+)
 @pytest.mark.slow
-def test_a_file_that_grows_has_the_text_of_one_that_is_written_at_once(exchanges, versions):
+def test_a_file_that_grows_is_as_one_that_is_written_at_once(exchanges, result, versions):
     file = ParsedFile()
-    for length, fact in versions:
-        contents = Contents(exchanges[:length], facts={"kind": {"a": fact, str(length): [1]}})
-        assert file.lay_out(contents) == to_bytes(writing.write(contents))
+    tool = ToolRun(Invocation("find", JsonBody({}), "TOOL"), "returned", result)
+    for length, fact, is_take in versions:
+        contents = Contents(
+            [*exchanges[:1], tool, *exchanges[1:]][:length],
+            facts={"kind": {"a": fact, str(length): [1]}},
+            durations=Durations(2.5, 1.5) if is_take else None,
+        )
+        data = file.lay_out(contents)
+        assert data == to_bytes(writing.write(contents))
+        kept, parsed = file.parse(data, "f"), file_format.read(data, "f")
+        assert writing.write(kept) == writing.write(parsed)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from agentic_test.cassette.storage import layout
 
 CELLS = [0, -7, 1e16, 2.5e-7, True, None, "", "%s", 'é"\n', "x" * 45, [], [1, 2], ["a"], {"b": {}}]
@@ -24,3 +26,9 @@ def test_a_table_is_written_as_any_list_is(monkeypatch):
     quick = [layout.lay_out(*table) for table in tables]
     monkeypatch.setattr(layout, "_is_table", lambda _: False)
     assert quick == [layout.lay_out(*table) for table in tables]
+
+
+@pytest.mark.slow
+def test_a_table_may_have_any_number_of_columns():
+    rows = [dict.fromkeys(map(str, range(40_000)), 0)] * 64
+    assert layout._is_table(rows) and layout.lay_out(rows, 0).count(": 0") == 64 * 40_000

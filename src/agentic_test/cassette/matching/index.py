@@ -16,33 +16,36 @@ from agentic_test.wire.messages import Request
 
 
 class _KeyTable:
-    """The keys of some recordings, and the numbers that have each. Both are made on first use."""
+    """The keys of one list of recordings, and the numbers that have each. Made on first use."""
 
     def __init__(self) -> None:
         self.keys: list[Key] = []
         self.numbers: dict[Key, list[int]] = {}
 
 
-class Findings:
-    """What tests have worked out about a file's recordings. It holds while the file grows."""
+class RecordingCache:
+    """What has been computed of each recording under one masking. It holds while a file grows."""
 
     def __init__(self) -> None:
-        self._by_kind: dict[Hashable, tuple[object, dict[Interaction, Any]]] = {}
+        self.keys: dict[Interaction, Key] = {}
+        # Those of the tolerant search, which hold only for one who knows exactly these secrets.
+        self.forms: dict[Interaction, Any] = {}
+        self.secrets: object = None
 
-    def of_kind(self, kind: Hashable, condition: object) -> dict[Interaction, Any]:
-        """The findings by recording, to read and add to. Another `condition` discards them."""
-        if kind not in self._by_kind or self._by_kind[kind][0] != condition:
-            self._by_kind[kind] = condition, {}
-        return self._by_kind[kind][1]
+
+Caches = defaultdict[Hashable, RecordingCache]
 
 
 class ReusedRecordings(list[Interaction]):
-    """The recordings of a file that many tests open. Their keys are made once for all."""
+    """The recordings of a file that many tests open. Their keys are made once for all.
 
-    def __init__(self, recordings: Iterable[Interaction], findings: Findings) -> None:
+    `caches` and `tables` are by `Matcher.masking`.
+    """
+
+    def __init__(self, recordings: Iterable[Interaction], caches: Caches) -> None:
         super().__init__(recordings)
-        self.findings = findings
-        self.tables: dict[Hashable, _KeyTable] = defaultdict(_KeyTable)  # By their masks.
+        self.caches = caches
+        self.tables: dict[Hashable, _KeyTable] = defaultdict(_KeyTable)
 
 
 class RecordingIndex:
@@ -62,20 +65,21 @@ class RecordingIndex:
     def _table(self) -> _KeyTable:
         if not isinstance(self.recordings, ReusedRecordings):
             return _KeyTable()
-        return self.recordings.tables[self.matcher.rules]
+        return self.recordings.tables[self.matcher.masking]
 
-    def findings(self, kind: str, condition: object = None) -> dict[Interaction, Any]:
-        """Those that the tests with the same file and masks share. See `Findings.of_kind`."""
+    @cached_property
+    def cache(self) -> RecordingCache:
+        """The one that the tests with the same file and masks have in common."""
         if not isinstance(self.recordings, ReusedRecordings):
-            return {}
-        return self.recordings.findings.of_kind((kind, self.matcher.rules), condition)
+            return RecordingCache()
+        return self.recordings.caches[self.matcher.masking]
 
     @cached_property
     def keys(self) -> list[Key]:
         """The key of each recording."""
         table = self._table
         if not table.keys:
-            known = self.findings("keys")
+            known = self.cache.keys
             new = (one for one in self.recordings if one not in known)
             known |= {one: self.matcher.key(one.request) for one in new}
             table.keys = list(map(known.__getitem__, self.recordings))

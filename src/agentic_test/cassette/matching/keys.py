@@ -135,7 +135,7 @@ class Matcher:
         self._known: dict[tuple[str, str], dict[int, tuple[str, list[tuple[bool, str]], Any]]] = {}
 
     @property
-    def rules(self) -> Hashable:
+    def masking(self) -> Hashable:
         """A value that all matchers which make the same keys share."""
         return self._masks, tuple(map(str, self._ignore))
 

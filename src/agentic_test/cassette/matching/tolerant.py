@@ -65,6 +65,11 @@ def may_be_redacted(stored: str) -> bool:
     return REDACTED in stored or any(map(stored.__contains__, _REDACTED_IN_BASE64))
 
 
+def needs_equal_fields(stored: Key) -> bool:
+    """Whether only a request with exactly a recording's fields can fit it."""
+    return not may_be_redacted(str(stored.fields))
+
+
 def _file_fits(stored: str, actual: str) -> bool:
     """Whether two texts are files in Base64, whose contents differ only by redaction."""
     if not may_be_redacted(stored):
@@ -164,8 +169,7 @@ class _Form(NamedTuple):
 
     request: AnyRequest
     keys: set[Key]
-    # If true, only a request with the same fields can fit.
-    is_exact: bool
+    needs_equal_fields: bool
 
 
 class TolerantSearch:
@@ -173,30 +177,28 @@ class TolerantSearch:
 
     def __init__(self, index: RecordingIndex, redactor: Redactor, *, replay_only: bool) -> None:
         self._index, self._redactor, self._replay_only = index, redactor, replay_only
-        # `_forms` hold for one version of the secrets.
+        # `_forms` hold for this version of the secrets.
         self._forms: dict[Interaction, _Form] = {}
-        self._earlier_forms: dict[Interaction, _Form] = {}
         self._version = -1
         # The secrets in this run's requests that only the recording run knew of.
         self.hidden_values: set[str] = set()
 
     def _current_form(self, recording: Interaction) -> _Form:
-        redactor, secrets = self._redactor, self._redactor.secrets
+        redactor, secrets, cache = self._redactor, self._redactor.secrets, self._index.cache
         if self._version != secrets.version:
-            self._version, self._earlier_forms = secrets.version, self._earlier_forms | self._forms
-            self._forms = {}
+            self._version, self._forms = secrets.version, {}
             if not redactor.redact:  # Another test that knows the same secrets gets the same forms.
-                known = list(secrets.spellings), set(secrets.removed)
-                self._forms = self._index.findings("forms", known)
+                if cache.secrets != (known := (list(secrets.spellings), set(secrets.removed))):
+                    cache.secrets, cache.forms = known, {}
+                self._forms = cache.forms
         if form := self._forms.get(recording):
             return form
-        stored, form = recording.request, self._earlier_forms.get(recording)
-        request = stored.redacted(redactor)
-        if not (form and form.request == request):
-            requests = [stored] if request == stored else [stored, request]
-            keys = set(map(self._index.matcher.key_of_meaning, requests))
-            form = _Form(request, keys, not any(may_be_redacted(str(key.fields)) for key in keys))
-        if self._version == secrets.version:  # Otherwise each test must learn what it has shown.
+        request = recording.request.redacted(redactor)
+        requests = [request] if request == recording.request else [recording.request, request]
+        keys = set(map(self._index.matcher.key_of_meaning, requests))
+        form = _Form(request, keys, all(map(needs_equal_fields, keys)))
+        # If redacting it has revealed a secret, the next test must learn that secret too.
+        if self._version == secrets.version:
             self._forms[recording] = form
         return form
 
@@ -217,7 +219,7 @@ class TolerantSearch:
                 continue
             # A run that may record asks again instead, and so stores the parameters.
             any_parameters = self._replay_only and is_allowed(recording, "any_parameters")
-            stored, keys, is_exact = self._current_form(recording)
+            stored, keys, needs_equal = self._current_form(recording)
             if key is None or known < self._redactor.secrets.version:
                 key = index.matcher.key_of_meaning(request.redacted(self._redactor))
                 known = self._redactor.secrets.version
@@ -227,7 +229,7 @@ class TolerantSearch:
                 if older is not request:
                     wanted = index.matcher.key_of_meaning(older.redacted(self._redactor))
             for candidate in keys:
-                if is_exact and candidate.fields != wanted.fields:
+                if needs_equal and candidate.fields != wanted.fields:
                     continue
                 candidate = _without_unenforced_rules(candidate, wanted, recording)
                 if fits(candidate, wanted, any_parameters=any_parameters):

@@ -91,7 +91,7 @@ class CassetteFile:
         """Count the target as read now."""
         self._stamp_when_read = stamp_of(self.target)
 
-    def share_with_other_tests(self) -> None:
+    def reuse_parsed_file(self) -> None:
         """Use and add to what the run has already parsed and laid out of the file."""
         from agentic_test.cassette.storage.parsed_files import ParsedFiles
 

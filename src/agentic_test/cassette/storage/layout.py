@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import repeat
 from json.encoder import encode_basestring
 from operator import add
@@ -120,13 +120,13 @@ def _rows(rows: list[dict[str, Any]], depth: int) -> list[str]:
     """What `lay_out` gives for each row of a table of plain JSON, but a column at a time."""
     columns = []
     # What `_size_at_least` counts of each row, as far as a whole column tells.
-    sizes: Iterable[int] = repeat(2 + sum(len(key) + 4 for key in rows[0]))
+    sizes = [2 + sum(len(key) + 4 for key in rows[0])] * len(rows)
     for cells in zip(*map(dict.values, rows), strict=True):
         kind, *others = set(map(type, cells))
         if kind in SCALARS and not others:
             columns.append(list(map(_SCALAR_WRITERS[kind], cells)))
-            sizes = map(add, sizes, map(len, cells) if kind is str else repeat(1))
-            sizes = map(add, sizes, repeat(2))
+            lengths = map(len, cells) if kind is str else repeat(1)
+            sizes = list(map(add, sizes, map(add, lengths, repeat(2))))
         else:
             columns.append([lay_out(cell, depth + 1) for cell in cells])
     fields = [f"{encode_basestring(key).replace('%', '%%')}: %s" for key in rows[0]]
@@ -135,7 +135,7 @@ def _rows(rows: list[dict[str, Any]], depth: int) -> list[str]:
     one_line = f"{{{', '.join(fields)}}}"
     return [
         (spread if size >= _WIDTH or _size_at_least(row, _WIDTH) else one_line) % texts
-        for row, texts, size in zip(rows, zip(*columns, strict=True), sizes, strict=False)
+        for row, texts, size in zip(rows, zip(*columns, strict=True), sizes, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Name the exchanges of a file, and replace what repeats with the references of `references`."""
+"""Give each exchange an id, and replace repeated values with references. See `references`."""
 
 import hashlib
 import marshal
@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.storage.references import LARGE, LONG, OURS, file_in, name_of_text
+from agentic_test.cassette.storage.references import (
+    LARGE_TEXT,
+    LONG_TEXT,
+    REFERENCE_KEY,
+    file_in,
+    name_of_text,
+)
 from agentic_test.dialects.json_access import Json
 from agentic_test.wire.json_values import levels_of
 from agentic_test.wire.jsontext import encode
@@ -62,7 +68,7 @@ def _name_of(text: str) -> _Named | None:
         if file.is_url_safe:
             reference["alphabet"] = "url"
         return _Named(reference, len(file.data) * 4 // 3)
-    return _Named({"$same": name_of_text(text)}, len(text)) if len(text) >= LARGE else None
+    return _Named({"$same": name_of_text(text)}, len(text)) if len(text) >= LARGE_TEXT else None
 
 
 def _step(key: str) -> str:
@@ -140,11 +146,11 @@ class Packer:
         """Let later requests refer to the texts of an exchange's response."""
         answer = self._last_answer = _Answer(exchange["id"], exchange["response"].get("json"))
         for text in answer.texts:
-            if len(text) >= LONG and (place := answer.place_of(text)):
+            if len(text) >= LONG_TEXT and (place := answer.place_of(text)):
                 self._long_texts[text] = place
 
     def _key(self, key: str) -> str:
-        return f"${key}" if key.startswith("$") and OURS.fullmatch(key) else key
+        return f"${key}" if key.startswith("$") and REFERENCE_KEY.fullmatch(key) else key
 
     def _serial(self, value: Any) -> int:
         """The same number for equal values; quick for a value that requests share."""
@@ -157,7 +163,7 @@ class Packer:
         pointer = f"request/json/{_step(key)}"
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return self._list(value, pointer)
-        if isinstance(value, dict) and len(marshal.dumps(value, 2)) >= LONG:
+        if isinstance(value, dict) and len(marshal.dumps(value, 2)) >= LONG_TEXT:
             serial = self._serial(value)
             earlier, self._fields[serial] = self._fields.get(serial), (self._id, pointer)
             if earlier and earlier[0] != self._id:
@@ -191,11 +197,11 @@ class Packer:
     def _value(self, value: Any, pointer: str) -> Any:
         if isinstance(value, str):
             earlier = self._last_answer.place_of(value) or self._long_texts.get(value)
-            if len(value) >= LONG and (earlier is None or earlier[0] != self._id):
+            if len(value) >= LONG_TEXT and (earlier is None or earlier[0] != self._id):
                 self._long_texts[value] = self._id, pointer
             if earlier and earlier[0] != self._id:
                 return {"$same": "/".join(earlier)}
-            named = self._shared.name_of(value) if len(value) >= LONG else None
+            named = self._shared.name_of(value) if len(value) >= LONG_TEXT else None
             if named and self._is_repeat(named):
                 return named.reference
         elif isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Store what repeats once. A request refers to another exchange of the same file:
+"""Resolve the references that `packing` writes, by which a request refers to another exchange:
 
     {"$same": "3fa9c1/response/json/choices/0/message/content"}     that value again
     {"$items": "3fa9c1/request/json/messages", "from": 0, "to": 3}  those list items, in its place
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 MAX_REQUEST_TEXT = 2**29
 MAX_ITEMS = 20_000_000
 
-OURS = re.compile(r"\$+(same|items)")
+REFERENCE_KEY = re.compile(r"\$+(same|items)")
 _CONTAINERS = (dict, list)
-LONG = 200
+LONG_TEXT = 200
 # A text of this size may be referred to by its hash. So may any long file.
-LARGE = 10_000
+LARGE_TEXT = 10_000
 # Given a reference's first part and the number of the exchange that holds it, the target's number.
 Locate = Callable[[str, int], int]
 
@@ -54,7 +54,7 @@ def file_in(text: str) -> "EncodedFile | None":
     """The file that a long text spells, if exactly that text can be made from it again."""
     from agentic_test.wire.encoded_files import encoded_file
 
-    if len(text) >= LONG and (file := encoded_file(text)) and file.text == text:
+    if len(text) >= LONG_TEXT and (file := encoded_file(text)) and file.text == text:
         return file
     return None
 
@@ -63,7 +63,7 @@ def _long_texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, _CONTAINERS):
         for inner in value.values() if isinstance(value, dict) else value:
             yield from _long_texts_in(inner)
-    elif isinstance(value, str) and len(value) >= LONG:
+    elif isinstance(value, str) and len(value) >= LONG_TEXT:
         yield value
 
 
@@ -122,7 +122,7 @@ class Unpacker:
 
     @cached_property
     def _large_texts(self) -> dict[str, str]:
-        return {name_of_text(text): text for text in self._long_texts if len(text) >= LARGE}
+        return {name_of_text(text): text for text in self._long_texts if len(text) >= LARGE_TEXT}
 
     @cached_property
     def _files(self) -> dict[str, bytes]:
@@ -207,6 +207,7 @@ class Unpacker:
             escaped = escaped or "$$" in key
         if escaped:
             return {
-                k[1:] if k[:2] == "$$" and OURS.fullmatch(k) else k: v for k, v in value.items()
+                k[1:] if k[:2] == "$$" and REFERENCE_KEY.fullmatch(k) else k: v
+                for k, v in value.items()
             }
         return value

@@ -19,20 +19,12 @@ from agentic_test.cassette.interactions import (
     ToolRun,
 )
 from agentic_test.cassette.storage.file_format import AWAITED, MERGE_GUARD, RETURNED
-from agentic_test.cassette.storage.file_schema import (
-    FORMAT,
-    VERSION,
-    StoredToolResult,
-)
+from agentic_test.cassette.storage.file_schema import FORMAT, VERSION, StoredToolResult
 from agentic_test.cassette.storage.layout import LaidOut, OnePerLine, Spread, lay_out
 from agentic_test.cassette.storage.packing import Ids, Packer, SharedTexts
 from agentic_test.dialects.json_access import Json
 from agentic_test.dialects.routing import UNREAD
-from agentic_test.wire.bodies import (
-    Body,
-    EmptyBody,
-    StreamBody,
-)
+from agentic_test.wire.bodies import Body, EmptyBody, StreamBody
 from agentic_test.wire.jsontext import encode
 
 _HUGE = 100_000
@@ -119,7 +111,7 @@ def _packer_of_conversation(
 
 
 class Writer:
-    """Makes the text of a file. It can go on to a longer file, and then lays out only the rest.
+    """Makes the text of a file. Given the same contents with more, it lays out only the new part.
 
     No conversation refers to another, so one branch may change one while another branch adds one.
     They share only huge texts and files. Those of a take are one attempt, and share all large ones.
@@ -141,7 +133,7 @@ class Writer:
         return self._is_take == bool(contents.durations) and start == self._written
 
     def _add(self, interaction: Interaction) -> None:
-        if self._last_exchange:  # The conversation that is under way will also quote a tool.
+        if self._last_exchange:  # The current conversation may quote any result, also a tool's.
             self._packer.note_response(self._last_exchange)
         exchange = self._last_exchange = _write_interaction(interaction, self._ids)
         packer = self._new_packer()

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import fnmatch
 import inspect
-import random
+import os
 import threading
 import time
 from contextlib import ExitStack
@@ -62,10 +62,6 @@ from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.messages import Request
 
 Outcome = Literal["passed", "failed", "error", "stale"] | ErrorKind
-_ERROR_KINDS = get_args(ErrorKind)
-_WORKING_DIRECTORY = Path()
-# It names attempts. The agent may have seeded the random module, and os.urandom is a system call.
-_random = random.Random()
 
 
 class Attempt:
@@ -278,7 +274,7 @@ class Attempt:
             elif isinstance(step, SimulatedUser):
                 self._checks.append((yield from simulate(step, self.run, self._say)))
             else:
-                yield from self._say(read_said(step, _WORKING_DIRECTORY))
+                yield from self._say(step if isinstance(step, Said) else read_said(step, Path()))
         except CassetteError as error:
             self._stale = error
         except TrialStoppedError:
@@ -457,7 +453,7 @@ class Attempt:
         outcome, error = self._outcome()
         problem, take = self._problem, self._take
         fields: dict[str, Any] = {}
-        if outcome in _ERROR_KINDS:
+        if outcome in get_args(ErrorKind):
             outcome, fields["error_kind"] = "error", outcome
         if outcome == "failed" and self._traceback:
             fields["exception"] = self.redacted(self._exception)
@@ -496,7 +492,7 @@ class Attempt:
             **self._verdict(number),
             attempt=number,
             source=source,
-            thread_id=_random.randbytes(6).hex(),
+            thread_id=os.urandom(6).hex(),
             duration_ms=durations.attempt_ms if durations else self._elapsed_ms,
             latency_ms=durations.agent_ms if durations else None,
             threshold=self._case.threshold,

@@ -31,6 +31,7 @@ from agentic_test.dialects.json_access import Json, obj
 from agentic_test.errors import CassetteError
 from agentic_test.tools.mcp import messages
 from agentic_test.tools.mcp.tape import Tape
+from agentic_test.trace.plain import copied
 from agentic_test.wire.bodies import StreamBody
 from agentic_test.wire.calls import Call, Handler, unintercepted
 from agentic_test.wire.collector import ResponseCollector
@@ -263,7 +264,7 @@ class Session:
         if call and isinstance(call.recording, McpCall):
             if method in _HANDSHAKE and not self.transport:
                 self._replayed_handshake.append(outgoing)
-            stored = call.recording.messages
+            stored = copied(call.recording.messages)  # The client may edit what it gets.
             replayed = _Replayed(message, tape, call, self._requests)
             if any(messages.GAVE_UP in obj(item, "params") for item in stored):
                 self._unanswered[message["id"]] = anyio.Event()

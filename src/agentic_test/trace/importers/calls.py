@@ -115,7 +115,7 @@ class LoggedCall:
             content_missing=self.received is None or self.is_partial or bool(self.error),
             commentary=received.commentary,
         )
-        observed.answered, observed.reading = True, Reading(reply)
+        observed.reading = Reading(reply)
         return observed
 
 
