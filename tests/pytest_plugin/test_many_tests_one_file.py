@@ -1,10 +1,11 @@
 """A file that many tests name is parsed once, and each test still has it to itself."""
 
 import re
+from pathlib import Path
 
 import pytest
 from support.command import ROOT
-from support.loopback import ask
+from support.loopback import as_json, ask, echo
 
 from agentic_test import load_trace
 
@@ -159,3 +160,63 @@ def test_threads_that_add_to_it_lose_nothing(suite, pytester):
     """)
     run("--cassette-mode=update").assert_outcomes(passed=2)
     assert len(load_trace(pytester.path / "one.json").calls) == 61
+
+
+@pytest.mark.parametrize("unfinished", ["a", "b", "c"])
+@pytest.mark.parametrize("how", ["an outage", "a failure", "a failure before any call"])
+def test_auto_finishes_a_new_file_whichever_test_did_not(
+    suite, server, monkeypatch, how, unfinished
+):
+    run = suite(f"""
+        import os
+
+        @pytest.mark.cassette("one.json", allow_unused=True)
+        @pytest.mark.parametrize("text", "abc")
+        def test_say(text):
+            fails = os.getenv("FAILS") == text
+            assert not (fails and {how!r} == "a failure before any call")
+            say(text)
+            assert not (fails and {how!r} == "a failure")
+            assert say(f"{{text}} again") == f"You said: {{text}} again"
+    """)
+    if how == "an outage":
+        down = f"{unfinished} again".encode()
+        server.answer = lambda sent: as_json({}, 503) if down in sent.data else echo(sent)
+    monkeypatch.setenv("FAILS", unfinished)
+    run().assert_outcomes(passed=2, failed=1)
+    monkeypatch.delenv("FAILS")
+    server.answer = echo
+    run().assert_outcomes(passed=3)
+    assert len(server.requests) == 6 + (how == "an outage")
+    run("--cassette-mode=replay").assert_outcomes(passed=3)
+    assert "incomplete" not in Path("one.json").read_text()
+
+
+@pytest.mark.parametrize("mode", ["auto", "record", "update"])
+def test_a_tool_that_reads_its_context_gives_each_test_its_own_result(suite, server, mode):
+    def answer(sent):
+        last = sent.body.fields["messages"][-1]
+        is_result = last["role"] == "tool"
+        return last["content"] if is_result else ask("balance", f"call_{len(server.requests)}")
+
+    server.answer = answer
+    run = suite(f"""
+        from pydantic_ai import Agent, RunContext
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = OpenAIProvider(base_url="{server.url}/v1", api_key="dummy")
+        agent = Agent(OpenAIChatModel("m", provider=provider), deps_type=int)
+
+        @agent.tool
+        def balance(ctx: RunContext[int]) -> str:
+            return f"${{ctx.deps}}"
+
+        @pytest.mark.cassette("one.json", allow_unused=True, tools=["*"])
+        @pytest.mark.parametrize("customer", [11, 22, 33])
+        def test_balance(customer):
+            assert agent.run_sync(f"I am {{customer}}.", deps=customer).output == f"${{customer}}"
+    """)
+    run(f"--cassette-mode={mode}").assert_outcomes(passed=3)
+    run("--cassette-mode=record", "-k", "22").assert_outcomes(passed=1)
+    run("--cassette-mode=replay").assert_outcomes(passed=3)

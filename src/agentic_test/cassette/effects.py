@@ -103,10 +103,7 @@ class Effects:
         lookup = self._lookup
         if self._may_mix or lookup.mode is CassetteMode.LIVE or not touches_state(request):
             return None
-        replayed, of_setup = self.replayed(), lookup.run.part(_EffectsOfSetup)
-        for base in lookup.dependencies.rests_on if lookup.dependencies else ():
-            replayed += _names(of_setup.get(base, []))
-        if not replayed:
+        if not (replayed := self.replayed_with_setup()):
             return None
         self.is_stopped = True
         return lookup.wording.mixed_effects(name_of(request), list(dict.fromkeys(replayed)))
@@ -130,6 +127,14 @@ class Effects:
         """Learn of the scope in which a tool's call really runs."""
         if self.is_rerun and isinstance(call.earlier, ToolRun) and call.earlier.ending != "runs":
             self._whole_tools[scope] = call.earlier.request.name
+
+    def replayed_with_setup(self) -> list[str]:
+        """What was replayed here, and in the set-up on which the cassette rests."""
+        lookup = self._lookup
+        replayed, of_setup = self.replayed(), lookup.run.part(_EffectsOfSetup)
+        for base in lookup.dependencies.rests_on if lookup.dependencies else ():
+            replayed += _names(of_setup.get(base, []))
+        return replayed
 
     def replayed(self) -> list[str]:
         """The names of what was replayed, and so has had no effect."""

@@ -6,6 +6,7 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 """
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -225,6 +226,12 @@ class McpCall(Struct, frozen=True, eq=False):
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the messages redacted."""
         return replace(self, messages=redactor.mcp_message(self.messages, sent=False))
+
+
+def asked_ids(interactions: Iterable["Interaction"]) -> set[str]:
+    """The ids that models have given to their tool calls. A framework may make up others."""
+    replies = (one.observed().reply for one in interactions if isinstance(one, HttpExchange))
+    return {ask.id for reply in replies if reply for ask in reply.asks if ask.id}
 
 
 def describes_server(method: str) -> bool:

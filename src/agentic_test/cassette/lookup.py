@@ -186,6 +186,7 @@ class Lookup:
         self.stored = None
         if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
             self.stored = self.source.read(self)
+        self.use.found_incomplete = self.stored is not None and self.stored.incomplete
         is_complete = self.stored is not None and not self.stored.incomplete
         # If true, no call may go live.
         self.replay_only = self.mode is CassetteMode.REPLAY or (
@@ -199,6 +200,13 @@ class Lookup:
         if not (self.owners.shares_files and self.dependencies):
             return False
         return self.dependencies.transaction.has_recorded(self.file.target)
+
+    @property
+    def has_other_users(self) -> bool:
+        """Whether other tests of this run have opened the file, or have recorded into it."""
+        if self.use.is_owner:
+            return False
+        return self.owners.is_reopened(self.use) or self.is_recorded_by_worker
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
@@ -453,7 +461,7 @@ def already_paid_for(lookup: Lookup, wanted: Wanted) -> Match | None:
     """An answer that an earlier run got and could not save."""
     if lookup.replay_only or lookup.mode is CassetteMode.LIVE:
         return None
-    if (number := lookup.staged_index.take(lookup.key_of(wanted))) is None:
+    if (number := lookup.staged_index.take(lookup.key_of(wanted), wanted.call_id)) is None:
         return None
     # The test that got it may have redacted less than this one.
     answer = lookup.staged.interactions[number].with_redacted_result(lookup.redactor())

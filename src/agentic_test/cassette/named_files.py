@@ -1,11 +1,11 @@
 """A file that several tests name: what each needs from it, and how their recordings combine."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from agentic_test.cassette.effects import has_same_result
-from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction
+from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction, ToolRun
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -65,21 +65,36 @@ def to_providers(interactions: Sequence[Interaction]) -> list[HttpExchange]:
 
 
 def in_place_of_equals(
-    old: list[Interaction], new: list[Interaction], matcher: Matcher, redone: set[Key]
+    old: list[Interaction],
+    new: list[Interaction],
+    matcher: Matcher,
+    redone: set[Key],
+    asked: set[str],
 ) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
-    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
-    places: dict[Key, deque[int]] = defaultdict(deque)
+    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place.
+
+    `asked` are the ids that the model has given to tool calls.
+    """
+    places: dict[Key, list[int]] = defaultdict(list)
     for place, key in enumerate(RecordingIndex(old, matcher).keys if redone else ()):
         if key in redone:
             places[key].append(place)
     combined, replaced = list(old), []
     for interaction in new:
-        if equal := places[matcher.key(interaction.request)]:
-            replaced.append((old[equal[0]], interaction))
-            combined[equal.popleft()] = interaction
-        else:
+        equal, call_id = places[matcher.key(interaction.request)], _call_id(interaction)
+        # An equal call of a tool under another of the model's ids may be another test's.
+        free = (n for n in equal if call_id not in asked or _call_id(old[n]) in ("", call_id))
+        if (taken := next(free, None)) is None:
             combined.append(interaction)
+        else:
+            equal.remove(taken)
+            replaced.append((old[taken], interaction))
+            combined[taken] = interaction
     return combined, replaced
+
+
+def _call_id(interaction: Interaction) -> str:
+    return interaction.call_id if isinstance(interaction, ToolRun) else ""
 
 
 def breaks_another_test(
@@ -108,12 +123,12 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     all_needs: list[Needs] = [use.needs for use in uses]
     kept: list[Interaction] = []
     # For each set of masks: the keys of the recordings that are kept so far, with their counts.
-    counts: defaultdict[Hashable, Counter[Key]] = defaultdict(Counter)
+    counts: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)
     for _, interactions, matcher, _ in all_needs:
-        have, used = counts[matcher.masking], Counter[Key]()
-        have.update(matcher.key(one.request) for one in kept[have.total() :])
+        have, used = counts[matcher.masking], Counter[Hashable]()
+        have.update((matcher.key(one.request), _call_id(one)) for one in kept[have.total() :])
         for interaction in interactions:
-            used[key := matcher.key(interaction.request)] += 1
+            used[key := (matcher.key(interaction.request), _call_id(interaction))] += 1
             if used[key] > have[key]:
                 kept.append(interaction)
     file = all_needs[0].file

@@ -100,6 +100,9 @@ class FileUse:
     has_added: bool = False
     # True if its new interactions were not written, and wait for the end of a whole run.
     is_deferred: bool = False
+    # Whether the file was incomplete when it was opened, and whether this use leaves it so.
+    found_incomplete: bool = False
+    is_unfinished: bool = False
 
     @property
     def is_owner(self) -> bool:
@@ -183,14 +186,18 @@ class Owners:
         added_to = (uses for uses in self.uses.values() if any(use.has_added for use in uses))
         return [uses for uses in added_to if all(use.needs for use in uses)]
 
+    def lacked_whole(self, use: FileUse) -> bool:
+        """Whether the file was missing or incomplete when the run began."""
+        return not use.existed or self.uses.get(use.path, [use])[0].found_incomplete
+
     def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
-        """Whether a test opens a named file that other tests of this run have only just begun."""
-        if use.existed or use.is_derived or not self.is_replayed_later(use.path):
+        """Whether a test opens a named file that other tests of this run have begun or resumed."""
+        if use.is_derived or not (self.lacked_whole(use) and self.is_replayed_later(use.path)):
             return False
         others = self.other_uses(use)
         if len(others) + 1 < len(self.uses[use.path]):  # The test may replay what it has recorded.
             return False
-        return by_a_worker or any(other.recorded for other in others)
+        return by_a_worker or any(other.recorded or other.found_incomplete for other in others)
 
     def note_saved(self, path: Path) -> None:
         """Note that this run has just written a file."""

@@ -18,6 +18,7 @@ from agentic_test.cassette.interactions import (
     HttpExchange,
     Interaction,
     ToolRun,
+    asked_ids,
     belongs_in_shared,
     with_redacted_request,
 )
@@ -332,10 +333,11 @@ class Saver:
 
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
         needed, new = self.to_store(self._answered), self.to_store(self._new)
-        lookup.use.needs = Needs(file, needed, matcher, lookup.facts)
+        use = lookup.use
+        use.needs = Needs(file, needed, matcher, lookup.facts)
         self._note_recorded(new)
-        lookup.use.has_added, self._kept = True, len(lookup.index.unused())
-        if file.source.exists() and not (new or (lookup.stored and lookup.stored.incomplete)):
+        use.has_added, self._kept = True, len(lookup.index.unused())
+        if file.source.exists() and not (new or use.found_incomplete or use.is_unfinished):
             return
         try:
             # Our file will hide one of vcrpy's, which other tests may need.
@@ -347,25 +349,32 @@ class Saver:
         old = theirs.interactions if theirs else []
         is_record = lookup.mode is CassetteMode.RECORD
         redone = {matcher.key(call.request) for call, _ in self._new if is_record or call.earlier}
-        interactions, replaced = in_place_of_equals(old, new, matcher, redone)
+        asked = asked_ids(needed if redone else ())
+        interactions, replaced = in_place_of_equals(old, new, matcher, redone, asked)
         if breaks_another_test(replaced, old, new):  # Only a whole run can replace that answer.
             if self._supervisor.may_be_whole_run():
-                lookup.use.is_deferred, self._recorded = True, len(new)
+                use.is_deferred, self._recorded = True, len(new)
             else:
                 self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
             return
         facts = joined_facts([theirs.facts if theirs else {}, lookup.facts])
-        self._write(Contents(interactions, facts=facts))
+        incomplete = any(one.is_unfinished for one in (use, *lookup.owners.other_uses(use)))
+        self._write(Contents(interactions, incomplete, facts=facts))
         self._kept = max(len(interactions) - len(needed), 0)
 
     def _save_unfinished(self, unnoticed: list[Lost]) -> None:
         """Such a run may begin or extend an incomplete file, so the next need not pay again."""
-        file, stored = self._file, self._lookup.stored
+        lookup, file, stored = self._lookup, self._file, self._lookup.stored
         is_kept = file.source.exists()
         if self.error:  # The next run must really call a service, and so all tools before it too.
             self._answered = [one for one in self._answered if not touches_state(one[0].request)]
             self._new = [one for one in self._answered if one[0].is_new]
-        if self._new:
+        lookup.use.is_unfinished = lookup.owners.lacked_whole(lookup.use)
+        if lookup.use.is_unfinished and lookup.has_other_users and (self._new or is_kept):
+            with file.locked():
+                self._add()
+            is_kept = False
+        elif self._new:
             with file.locked():
                 is_resumed = stored and stored.incomplete and not file.was_saved_by_another
                 if not (is_kept := file.source.exists() and not is_resumed):
@@ -379,7 +388,7 @@ class Saver:
             f"A call ended in {unnoticed[0].reason}, which is never recorded: {state}. If the test "
             "is about that error, let a FakeChatModel give it."
         )
-        if self._lookup.owners.is_replayed_later(file.target):
+        if lookup.owners.is_replayed_later(file.target):
             self.error = problem
         else:
             self._traffic.warn(problem)

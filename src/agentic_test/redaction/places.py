@@ -225,6 +225,7 @@ class Places:
             return value
         # "authorization" may be a payment's or a manager's.
         is_named = name.lower().startswith("x-") or name.lower().endswith("api-key")
+        is_named = is_named or (name == "Authorization" and _may_be_a_password(value))
         if certain or _has_scheme(value) or (is_named and " " not in value):
             return self._whole(value)
         return value

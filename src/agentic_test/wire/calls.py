@@ -119,6 +119,8 @@ class Handler:
     active = False
     # If true, calls in this scope use only its handlers and never those of another open block.
     encloses = False
+    # If true, its block has not waited for its work. What runs on is late, and no other block's.
+    timed_out = False
     # It is set if the process has forked while the handler was active.
     fork: ForkWatch | None = None
     # For a handler in the cassette layer: whether it hides a call from the handlers after it.

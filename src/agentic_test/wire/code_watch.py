@@ -52,8 +52,12 @@ class _Profile:
             self._earlier.enable()
 
 
+def _is_ours(profile: object) -> bool:
+    return isinstance(getattr(profile, "__self__", None), _Profile)
+
+
 def _profile_this_thread() -> None:
-    if not isinstance(getattr(sys.getprofile(), "__self__", None), _Profile):
+    if not _is_ours(sys.getprofile()):
         sys.setprofile(_Profile().note)
 
 
@@ -142,6 +146,19 @@ def reporting(watch: Watch) -> Iterator[None]:
         finally:
             _watches.set(earlier)  # An abandoned coroutine is closed in another context.
             stop(watch)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Keep a block of our own from the watches, under which it is several times slower."""
+    is_watched = _is_ours(profile := sys.getprofile())
+    if is_watched:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_watched:
+            sys.setprofile(profile)
 
 
 @contextmanager

@@ -158,6 +158,11 @@ def note_work_for(sender: Scope) -> None:
         _served.setdefault(worker, set()).add(sender)
 
 
+def _has_served_others() -> bool:
+    worker = _worker()
+    return worker is not None and worker in _served
+
+
 def owners() -> tuple[Scope, bool]:
     """The handlers for a call made here, and whether it is certain that they own it.
 
@@ -175,6 +180,8 @@ def owners() -> tuple[Scope, bool]:
         shared = [h for scope in others for h in scope if h.active and h not in own]
         if any(handler.encloses for handler in shared):
             return (*own, *dict.fromkeys(shared)), False
+        return own, True
+    if any(handler.timed_out for handler in _given()) and not _has_served_others():
         return own, True
     scopes = [
         scope

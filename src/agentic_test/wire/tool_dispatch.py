@@ -23,6 +23,7 @@ from agentic_test.patching import Patch, Patcher, PatchFactory
 from agentic_test.wire import interception, queued_work, scope
 from agentic_test.wire.calls import Handler, Layer
 from agentic_test.wire.code_swap import swap_patch
+from agentic_test.wire.code_watch import unwatched
 from agentic_test.wire.listed_tools import ListedTools, function_in
 from agentic_test.wire.patch_table import FRAMEWORKS, factories
 
@@ -352,8 +353,9 @@ def _running(use: ToolUse) -> Iterator[list[Any]]:
 
 
 def _end(use: ToolUse, result: Any, error: BaseException | None) -> None:
-    for listener in use.listeners:
-        listener(result, error)
+    with unwatched():  # An outer tool's code may be watched.
+        for listener in use.listeners:
+            listener(result, error)
     # These refer to the call, and such a cycle would keep its whole cassette in memory.
     use.listeners, use.answer, use.hand_over = [], None, _as_it_is
 

@@ -14,7 +14,7 @@ from support.calls import body, post, python, say
 from support.command import command, echo_project, report, short, write
 from support.loopback import as_json
 
-from agentic_test import EvalCase, EvalCheck, EvalSuite, load_trace, use_cassette
+from agentic_test import CassetteError, EvalCase, EvalCheck, EvalSuite, load_trace, use_cassette
 
 
 def suite(*checks, name="s", prompts=("a",)):
@@ -59,6 +59,29 @@ def test_a_worker_that_serves_two_trials_fails_them_both(server):
     jobs.put(None)
     assert outcomes(result) == ["failed"] * 2 and not Path("takes").exists()
     assert "Cannot tell who owns" in result.trials[0].error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("at_once", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*outlived")
+def test_the_late_call_of_a_trial_that_timed_out_is_no_other_trials(server, at_once):
+    # The quick trials start only once the slow ones have timed out.
+    everyone = threading.Barrier(2 * at_once, timeout=10)
+
+    def work(text):
+        everyone.wait()
+        with suppress(CassetteError):
+            say(server, text)
+        everyone.wait()
+        return "ok"
+
+    async def agent(text):
+        return await asyncio.to_thread(work, text)
+
+    cases = suite(prompts=["slow"] * at_once + ["quick"] * at_once)
+    result = cases.run(agent, concurrency=at_once, timeout=1.5, cassettes="takes")
+    assert outcomes(result) == ["failed"] * at_once + ["passed"] * at_once
+    assert [b"quick" in sent.data for sent in server.requests] == [True] * at_once
 
 
 def test_a_tool_that_raises_in_replay_is_a_failure_with_its_traceback(server):

@@ -55,7 +55,6 @@ class AttemptMonitor(Capture, Stopwatch):
         # The calls of judges and simulated users.
         self._our_calls: list[PendingCall] = []
         self.stopped: str | None = None
-        self.timed_out = False
         # Set if the run's limit on its cost refused a call, of the agent or of a judge: why.
         self.out_of_money: str | None = None
         self._ledger = ledger
