@@ -203,10 +203,9 @@ class Lookup:
 
     @property
     def has_other_users(self) -> bool:
-        """Whether other tests of this run have opened the file, or have recorded into it."""
-        if self.use.is_owner:
-            return False
-        return self.owners.is_reopened(self.use) or self.is_recorded_by_worker
+        """Whether the file is not this test's own, and others of this run have used it."""
+        use, by_a_worker = self.use, self.is_recorded_by_worker
+        return not use.is_owner and self.owners.has_other_users(use, by_a_worker=by_a_worker)
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""

@@ -190,13 +190,20 @@ class Owners:
         """Whether the file was missing or incomplete when the run began."""
         return not use.existed or self.uses.get(use.path, [use])[0].found_incomplete
 
-    def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
-        """Whether a test opens a named file that other tests of this run have begun or resumed."""
-        if use.is_derived or not (self.lacked_whole(use) and self.is_replayed_later(use.path)):
+    def has_other_users(self, use: FileUse, *, by_a_worker: bool) -> bool:
+        """Whether a test finds a named file as other tests of this run have left it."""
+        if use.is_derived or not self.is_replayed_later(use.path):
             return False
         others = self.other_uses(use)
         if len(others) + 1 < len(self.uses[use.path]):  # The test may replay what it has recorded.
             return False
+        return by_a_worker or bool(others)
+
+    def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
+        """Whether a test opens a named file that other tests of this run have begun or resumed."""
+        if not (self.lacked_whole(use) and self.has_other_users(use, by_a_worker=by_a_worker)):
+            return False
+        others = self.other_uses(use)
         return by_a_worker or any(other.recorded or other.found_incomplete for other in others)
 
     def note_saved(self, path: Path) -> None:

@@ -359,6 +359,8 @@ class Saver:
             return
         facts = joined_facts([theirs.facts if theirs else {}, lookup.facts])
         incomplete = any(one.is_unfinished for one in (use, *lookup.owners.other_uses(use)))
+        if theirs and theirs.incomplete and not use.existed and lookup.has_other_users:
+            incomplete = True  # A test in another worker may have left it so.
         self._write(Contents(interactions, incomplete, facts=facts))
         self._kept = max(len(interactions) - len(needed), 0)
 
