@@ -52,7 +52,7 @@ def definition(value):
 def signature(name, node):
     """A function's name and parameters, on several lines if one would be too long."""
     if any("property" in ast.unparse(one) for one in node.decorator_list):
-        return f"{name}: {ast.unparse(node.returns)}"
+        return f"{name}: {ast.unparse(node.returns)}".replace("'", "")  # It may be a quoted name.
     parameters = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
     text = f"{name}({parameters})"
     if node.returns and node.name != "__init__":
