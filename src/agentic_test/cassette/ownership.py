@@ -90,6 +90,8 @@ class FileUse:
     # Whether the file is older than the run.
     existed: bool
     must_use_up: bool = False
+    # True if its marker names the file and allows it to hold the recordings of other tests.
+    expects_others: bool = False
     # For a named file, once it is saved: the interactions that this use has added, and all that it
     # needs together with what saving needs to drop the rest.
     recorded: list[Any] = field(default_factory=list)

@@ -301,9 +301,11 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
 
     def _may_be_another_tests(self, recording: Interaction, call_id: str) -> bool:
         """Whether a tool must run, because an equal call may have met another test's data."""
+        lookup = self.lookup
         if self.replay_only or not isinstance(recording, ToolRun):
             return False
-        if recording.call_id in ("", call_id) or not self.lookup.has_other_users:
+        is_shared = lookup.use.expects_others or lookup.has_other_users
+        if recording.call_id in ("", call_id) or not is_shared:
             return False
         answers = (answer for _, answer in self.log.answered())
         return not self.effects.replayed_with_setup() and call_id in asked_ids(answers)

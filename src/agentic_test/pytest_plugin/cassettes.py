@@ -96,6 +96,8 @@ def _open(item: pytest.Item, collection: Collection) -> "Cassette":
             rehearsal.recorder = test.recorder
         if not test.allow_unused:
             test.recorder.saver.note_must_use_up()
+        elif not source.is_derived:
+            test.recorder.lookup.use.expects_others = True
         test.cassette = Cassette(test.recorder)
     return test.cassette
 
