@@ -101,7 +101,8 @@ class Scenario:
         promise(3, not touched, rule, f"It reached {sorted(touched)}.", run)
         unchanged = files == self.workspace.tracked_files()
         promise(5, unchanged, "A branch changes no recording.", "A file has changed.", run)
-        if self.replay.exit_code == 0 and way == "sweep" and not self.project.unrecorded_tools:
+        is_recorded = self.replay.exit_code == 0 and bool(self.replay.results)
+        if is_recorded and way == "sweep" and not self.project.unrecorded_tools:
             promise(1, "rate_limit" in run.output, "A good recording can be swept.", "", run)
         self.check(run)
 
