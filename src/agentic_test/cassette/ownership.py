@@ -188,7 +188,7 @@ class Owners:
         added_to = (uses for uses in self.uses.values() if any(use.has_added for use in uses))
         return [uses for uses in added_to if all(use.needs for use in uses)]
 
-    def lacked_whole(self, use: FileUse) -> bool:
+    def began_incomplete(self, use: FileUse) -> bool:
         """Whether the file was missing or incomplete when the run began."""
         return not use.existed or self.uses.get(use.path, [use])[0].found_incomplete
 
@@ -203,7 +203,7 @@ class Owners:
 
     def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
         """Whether a test opens a named file that other tests of this run have begun or resumed."""
-        if not (self.lacked_whole(use) and self.has_other_users(use, by_a_worker=by_a_worker)):
+        if not (self.began_incomplete(use) and self.has_other_users(use, by_a_worker=by_a_worker)):
             return False
         others = self.other_uses(use)
         return by_a_worker or any(other.recorded or other.found_incomplete for other in others)

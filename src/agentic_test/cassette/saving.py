@@ -371,7 +371,7 @@ class Saver:
         if self.error:  # The next run must really call a service, and so all tools before it too.
             self._answered = [one for one in self._answered if not touches_state(one[0].request)]
             self._new = [one for one in self._answered if one[0].is_new]
-        lookup.use.is_unfinished = lookup.owners.lacked_whole(lookup.use)
+        lookup.use.is_unfinished = lookup.owners.began_incomplete(lookup.use)
         if lookup.use.is_unfinished and lookup.has_other_users and (self._new or is_kept):
             with file.locked():
                 self._add()
