@@ -35,8 +35,7 @@ SECTIONS = {
 RECEIVED = {"AgentRun", "Capture", "Cassette", "CassetteBlock", "ModelCall", "NodeWatcher", "Trace"}
 # Only other parts of the package call these.
 INTERNAL = {"observed_calls", "new_trace", "knows", "mocks_call", "mock_hash", "restore", "respond"}
-INTERNAL |= {"of_tool"}
-INTERNAL |= {"hidden_calls", "verdicts_by_turn"}
+INTERNAL |= {"of_tool", "hidden_calls", "verdicts_by_turn"}
 
 
 def table(header, rows):

@@ -44,9 +44,8 @@ def text(value: Any, *path: str) -> str:
 
 def count(value: Any, *path: str) -> int:
     """The number at a path as an integer, or 0."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return int(value) if isinstance(value, (int, float)) and abs(value) < 1e18 else 0
+    value = at(value, *path)
+    return int(value) if isinstance(value, int | float) and abs(value) < 1e18 else 0
 
 
 def prose(content: Any) -> str:

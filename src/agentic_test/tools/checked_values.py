@@ -141,7 +141,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 class ResultCheck:
-    """ResultCheckers each live result of a cassette with the one that replay will rebuild.
+    """Compares each live result of a cassette with the one that replay will rebuild.
 
     A difference in what pydantic writes, or in what the project's own code prints, fails the
     recording at once. Any other printed form is seldom used, so it fails only once it is sent.
