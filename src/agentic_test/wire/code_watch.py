@@ -4,8 +4,10 @@ It uses `sys.setprofile`, because coverage.py and debuggers need `sys.settrace`.
 own profile function, and Python 3.11 cannot set another's, so work sets it where it arrives.
 """
 
+import gc
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,36 +31,71 @@ _watches: ContextVar[tuple[Watch, ...]] = ContextVar("agentic_test_code_watches"
 _active: set[Watch] = set()
 
 
-class _Profile:
-    """A thread's profile function. It gives way to the earlier one once no block is watched."""
+class _Thread(threading.local):
+    # The profile function that ours has replaced, and the same if it can be called. Before Python
+    # 3.12, cProfile is an object that cannot.
+    earlier: Any = None
+    pass_on: Any = None
+    is_collecting = False
 
-    def __init__(self) -> None:
-        self._earlier: Any = sys.getprofile()
-        # Before Python 3.12, cProfile is here as an object that cannot be called.
-        self._pass_on = self._earlier if callable(self._earlier) else None
 
-    def note(self, frame: FrameType, event: Any, argument: Any) -> None:
+_thread = _Thread()
+
+
+def _set_profile(function: Any) -> None:
+    """Python 3.11 refuses while another thread's audit hook is being told of the same call."""
+    while True:
+        try:
+            return sys.setprofile(function)
+        except RuntimeError as error:
+            if "another profile function" not in str(error):
+                raise
+
+
+def _profile(frame: FrameType, event: Any, argument: Any) -> None:
+    """Every thread's profile function. It gives way to the earlier one once no block is watched.
+
+    It must never be freed: Python 3.11 may collect garbage between reading a profile function and
+    calling it, and crashes if a finalizer's event has removed the last reference meanwhile.
+    """
+    if not (_thread.is_collecting or frame.f_code is _STARTS or frame.f_code is _ENDS):
         for watch in _watches.get():
             if watch in _active:
                 watch(frame, event, argument)
-        if not _active:
-            self._stop()
-        if self._pass_on:
-            self._pass_on(frame, event, argument)
-
-    def _stop(self) -> None:
-        sys.setprofile(self._pass_on)
-        if not self._pass_on and hasattr(self._earlier, "enable"):
-            self._earlier.enable()
-
-
-def _is_ours(profile: object) -> bool:
-    return isinstance(getattr(profile, "__self__", None), _Profile)
+    pass_on = _thread.pass_on
+    if not _active:
+        _set_profile(pass_on)
+        if not pass_on and hasattr(_thread.earlier, "enable"):
+            _thread.earlier.enable()
+    if pass_on:
+        pass_on(frame, event, argument)
 
 
 def _profile_this_thread() -> None:
-    if not _is_ours(sys.getprofile()):
-        sys.setprofile(_Profile().note)
+    if (earlier := sys.getprofile()) is not _profile:
+        _thread.earlier, _thread.pass_on = earlier, earlier if callable(earlier) else None
+        _set_profile(_profile)
+
+
+def _collection_starts(phase: str, _: object) -> None:
+    if phase == "start":
+        _thread.is_collecting = True
+
+
+def _collection_ends(phase: str, _: object) -> None:
+    if phase == "stop":
+        _thread.is_collecting = False
+
+
+_STARTS, _ENDS = _collection_starts.__code__, _collection_ends.__code__
+
+
+def _leave_out_collections() -> None:
+    """Finalizers and the collector's callbacks interrupt any code, and are not its doing."""
+    ours = [_collection_starts, _collection_ends]
+    if gc.callbacks[:1] + gc.callbacks[-1:] != ours:
+        others = [callback for callback in gc.callbacks if callback not in ours]
+        gc.callbacks[:] = [_collection_starts, *others, _collection_ends]
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -140,6 +177,7 @@ def reporting(watch: Watch) -> Iterator[None]:
         earlier = _watches.get()
         _watches.set((*earlier, watch))
         _active.add(watch)
+        _leave_out_collections()
         _profile_this_thread()
         try:
             yield
@@ -151,14 +189,14 @@ def reporting(watch: Watch) -> Iterator[None]:
 @contextmanager
 def unwatched() -> Iterator[None]:
     """Keep a block of our own from the watches, under which it is several times slower."""
-    is_watched = _is_ours(profile := sys.getprofile())
+    is_watched = sys.getprofile() is _profile
     if is_watched:
-        sys.setprofile(None)
+        _set_profile(None)
     try:
         yield
     finally:
         if is_watched:
-            sys.setprofile(profile)
+            _set_profile(_profile)
 
 
 @contextmanager
