@@ -32,11 +32,12 @@ TESTS = f"""
 @pytest.mark.parametrize("seed", range(int(os.getenv("STORIES", "1"))))
 def test_each_test_replays_what_it_last_passed_with(suite, server, monkeypatch, seed):
     rng, run, down = random.Random(seed), suite(TESTS), []
+    has_new_ids = seed % 2  # A local model may give every call the same id.
 
     def answer(sent):
         last = sent.body.fields["messages"][-1]
         if last["role"] != "tool":
-            return ask("balance", f"call_{len(server.requests)}")
+            return ask("balance", f"call_{len(server.requests) * has_new_ids}")
         is_down = any(f"I am {name}".encode() in sent.data for name in down)
         return as_json({}, 503) if is_down else last["content"]
 

@@ -11,8 +11,12 @@ from typing import Self
 from agentic_test.branching.coverage import offered_in, require_covered
 from agentic_test.branching.output_tools import OUTPUT_TOOLS
 from agentic_test.branching.steps import Step, read_steps
-from agentic_test.cassette.effects import touches_state
-from agentic_test.cassette.interactions import AnyRequest, Interaction, RecordedRequest
+from agentic_test.cassette.interactions import (
+    AnyRequest,
+    Interaction,
+    RecordedRequest,
+    touches_state,
+)
 from agentic_test.cassette.lookup import IN_OWN_FILE, Match, Wanted, first_match, in_shared_file
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.tolerant import TolerantSearch

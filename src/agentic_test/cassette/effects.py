@@ -7,7 +7,7 @@ and its result would be recorded. So one run either replays its effects or reall
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from agentic_test.cassette.call_log import CallLog, CallRecord, Lost
 from agentic_test.cassette.interactions import (
@@ -16,7 +16,7 @@ from agentic_test.cassette.interactions import (
     Interaction,
     Invocation,
     ToolRun,
-    describes_server,
+    touches_state,
 )
 from agentic_test.cassette.lookup import Lookup, Wanted
 from agentic_test.errors import CassetteError
@@ -28,17 +28,8 @@ _READING_METHODS = ("GET", "HEAD", "OPTIONS")
 _READING_MCP_METHODS = ("resources/read", "prompts/get", "completion/complete")
 
 
-def touches_state(request: AnyRequest) -> bool:
-    """Whether it goes to a tool, an MCP server or a service, and not to a model."""
-    if not isinstance(request, Invocation):
-        return request.is_service_call
-    if request.method == "MCP":
-        return "/" in request.name.partition(" ")[0] and not describes_server(request.name)
-    return request.method == "TOOL"
-
-
 def has_effect(request: AnyRequest) -> bool:
-    """Whether it may also change that state."""
+    """Whether it may change the state of a tool, an MCP server or a service."""
     if isinstance(request, Invocation) and request.method == "MCP":
         is_read = request.name.partition(" ")[0] in _READING_MCP_METHODS
     else:
@@ -166,4 +157,4 @@ def _result(interaction: Interaction) -> bytes:
         return encode([interaction.response.status, interaction.response.body.value])
     if isinstance(interaction, ToolRun):
         return encode([interaction.ending, interaction.result, interaction.nodes, interaction.code])
-    return encode(astuple(interaction)[1:])
+    return encode(astuple(replace(interaction, test=""))[1:])

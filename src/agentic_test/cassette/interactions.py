@@ -6,7 +6,6 @@ write a class with the same members, add it to `Interaction`, and give it a stor
 """
 
 import re
-from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
@@ -125,6 +124,7 @@ class HttpExchange(Struct, frozen=True, eq=False):
     held: dict[str, tuple[str, ...]] = {}
     # The provider that answered, on which the price depends. An older recording lacks it.
     served_by: str = ""
+    test: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""
@@ -156,6 +156,7 @@ class FunctionCall(Struct, frozen=True, eq=False):
     # Replay never sees the function, so the recording says whether the result must be awaited.
     awaited: bool = False
     purpose: str = ""
+    test: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result redacted."""
@@ -198,6 +199,7 @@ class ToolRun(Struct, frozen=True, eq=False):
     calls: list[dict[str, Any]] = []
     # If it paused: the first thing that it did before that which may have had an effect.
     before_pause: str = ""
+    test: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result and the data of its nodes and inner calls redacted."""
@@ -217,6 +219,7 @@ class McpCall(Struct, frozen=True, eq=False):
     request: Invocation
     messages: list[dict[str, Any]]
     purpose: str = ""
+    test: str = ""
 
     @property
     def describes_server(self) -> bool:
@@ -228,12 +231,6 @@ class McpCall(Struct, frozen=True, eq=False):
         return replace(self, messages=redactor.mcp_message(self.messages, sent=False))
 
 
-def asked_ids(interactions: Iterable["Interaction"]) -> set[str]:
-    """The ids that models have given to their tool calls. A framework may make up others."""
-    replies = (one.observed().reply for one in interactions if isinstance(one, HttpExchange))
-    return {ask.id for reply in replies if reply for ask in reply.asks if ask.id}
-
-
 def describes_server(method: str) -> bool:
     """Whether an MCP method is a handshake or lists tools, prompts or resources."""
     handshakes = ("initialize", "server/discover", "logging/setLevel", "subscriptions/listen")
@@ -243,7 +240,24 @@ def describes_server(method: str) -> bool:
 
 
 AnyRequest = RecordedRequest | Invocation
+# In a file that several tests may use, one that touches state has the label of its `test`.
 Interaction = HttpExchange | FunctionCall | ToolRun | McpCall
+
+
+def touches_state(request: AnyRequest) -> bool:
+    """Whether it goes to a tool, an MCP server or a service, and not to a model."""
+    if not isinstance(request, Invocation):
+        return request.is_service_call
+    if request.method == "MCP":
+        return "/" in request.name.partition(" ")[0] and not describes_server(request.name)
+    return request.method == "TOOL"
+
+
+def with_label(interaction: Interaction, test: str) -> Interaction:
+    """The interaction as the test with this label stores it."""
+    if interaction.test == test or not touches_state(interaction.request):
+        return interaction
+    return replace(interaction, test=test)
 
 
 def is_shareable(request: AnyRequest) -> bool:

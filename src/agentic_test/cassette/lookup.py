@@ -23,6 +23,7 @@ from agentic_test.cassette.interactions import (
     describes_server,
     is_allowed,
     is_shareable,
+    touches_state,
 )
 from agentic_test.cassette.matching.index import RecordingIndex, ReusedRecordings, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -62,6 +63,8 @@ class Source(NamedTuple):
     path: Path
     # True if we derived the path from a test, a fixture or a case.
     is_derived: bool = False
+    # True if a marker names the file, and allows it to hold the recordings of other tests.
+    expects_others: bool = False
     # If false, replay needs the file only once a call is made.
     is_required: bool = True
     # True for the cassette of work that many tests share. Its threads are meant to outlive it.
@@ -207,9 +210,32 @@ class Lookup:
         use, by_a_worker = self.use, self.is_recorded_by_worker
         return not use.is_owner and self.owners.has_other_users(use, by_a_worker=by_a_worker)
 
+    @property
+    def label(self) -> str:
+        """What stands for the test in the file, if other tests may use that too."""
+        return self.supervisor.label() if self.owners.may_have_other_users(self.use) else ""
+
+    def _of_other_tests(self, recordings: Sequence[Interaction]) -> set[int]:
+        """The numbers of the tools' and services' results that may hold another test's data.
+
+        A test without results of its own may have been renamed, so it replays anyone's.
+        """
+        if self.source.is_derived:
+            return set()
+        tests = {n: one.test for n, one in enumerate(recordings) if touches_state(one.request)}
+        if not (label := tests and self.label):
+            return set()
+        if label not in tests.values():
+            if self.replay_only:
+                return set()
+            if not (self.source.expects_others or self.has_other_users):
+                label = ""  # Those without a label are probably its own.
+        return {number for number, test in tests.items() if test != label}
+
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
         self.index = RecordingIndex(contents.interactions, Matcher(self.options))
+        self.index.hidden = self._of_other_tests(contents.interactions)
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts
@@ -452,7 +478,7 @@ def despite_new_prompt(lookup: Lookup, wanted: Wanted) -> Match | None:
     lookup.stale = lookup.stale or miss
     for listener in lookup.run.on_stale:
         listener(Miss.of(miss))
-    best = closest(lookup.key_of(wanted), [index.keys[number] for number in numbers], ())
+    best = closest(lookup.key_of(wanted), [index.keys[number] for number in numbers])
     return lookup.match(wanted.redacted, index.use(numbers[best]))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from agentic_test.cassette.effects import has_same_result
-from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction, ToolRun
+from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -69,32 +69,21 @@ def in_place_of_equals(
     new: list[Interaction],
     matcher: Matcher,
     redone: set[Key],
-    asked: set[str],
 ) -> tuple[list[Interaction], list[tuple[Interaction, Interaction]]]:
-    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place.
-
-    `asked` are the ids that the model has given to tool calls.
-    """
-    places: dict[Key, list[int]] = defaultdict(list)
+    """`old` with the new calls, and the pairs in which a `redone` one has taken an old place."""
+    places: dict[tuple[Key, str], list[int]] = defaultdict(list)
     for place, key in enumerate(RecordingIndex(old, matcher).keys if redone else ()):
         if key in redone:
-            places[key].append(place)
+            places[key, old[place].test].append(place)
     combined, replaced = list(old), []
     for interaction in new:
-        equal, call_id = places[matcher.key(interaction.request)], _call_id(interaction)
-        # An equal call of a tool under another of the model's ids may be another test's.
-        free = (n for n in equal if call_id not in asked or _call_id(old[n]) in ("", call_id))
-        if (taken := next(free, None)) is None:
-            combined.append(interaction)
-        else:
-            equal.remove(taken)
+        if equal := places[matcher.key(interaction.request), interaction.test]:
+            taken = equal.pop(0)
             replaced.append((old[taken], interaction))
             combined[taken] = interaction
+        else:
+            combined.append(interaction)
     return combined, replaced
-
-
-def _call_id(interaction: Interaction) -> str:
-    return interaction.call_id if isinstance(interaction, ToolRun) else ""
 
 
 def breaks_another_test(
@@ -126,9 +115,9 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     counts: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)
     for _, interactions, matcher, _ in all_needs:
         have, used = counts[matcher.masking], Counter[Hashable]()
-        have.update((matcher.key(one.request), _call_id(one)) for one in kept[have.total() :])
+        have.update((matcher.key(one.request), one.test) for one in kept[have.total() :])
         for interaction in interactions:
-            used[key := (matcher.key(interaction.request), _call_id(interaction))] += 1
+            used[key := (matcher.key(interaction.request), interaction.test)] += 1
             if used[key] > have[key]:
                 kept.append(interaction)
     file = all_needs[0].file

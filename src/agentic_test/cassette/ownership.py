@@ -90,8 +90,6 @@ class FileUse:
     # Whether the file is older than the run.
     existed: bool
     must_use_up: bool = False
-    # True if its marker names the file and allows it to hold the recordings of other tests.
-    expects_others: bool = False
     # For a named file, once it is saved: the interactions that this use has added, and all that it
     # needs together with what saving needs to drop the rest.
     recorded: list[Any] = field(default_factory=list)
@@ -158,6 +156,12 @@ class Owners:
     def other_uses(self, use: FileUse) -> list[FileUse]:
         """The openings of the same file by other tests of this run."""
         return [other for other in self.uses.get(use.path, ()) if other.test is not use.test]
+
+    def may_have_other_users(self, use: FileUse) -> bool:
+        """Whether a test opens a file that lasts, and that no test of this run owns."""
+        if use.test is None or any(one.is_owner for one in self.uses.get(use.path, ())):
+            return False
+        return self.is_replayed_later(use.path)
 
     def is_reopened(self, use: FileUse) -> bool:
         """Whether another test of this run was the first to open the file."""

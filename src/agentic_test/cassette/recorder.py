@@ -17,8 +17,6 @@ from agentic_test.cassette.interactions import (
     Interaction,
     Invocation,
     RecordedRequest,
-    ToolRun,
-    asked_ids,
 )
 from agentic_test.cassette.lookup import IN_OWN_FILE, WAYS, Lookup, Source, Wanted, Way, first_match
 from agentic_test.cassette.matching.keys import MAX_DEPTH
@@ -265,8 +263,6 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
             self.fork.report()
         is_renewed = bool(self._renewing) and why == self._renewing
         match = None if is_renewed else self.lookup.find(wanted, is_forked=is_forked)
-        if match and self._may_be_another_tests(match.recording, wanted.call_id):
-            match = None
         if match and not self.effects.may_answer(match.recording, runs_anyway=runs_anyway):
             self._refuse_mixing(match.request)
             call = self.log.add(match.request, why, progress, None)
@@ -298,17 +294,6 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         self._refuse_mixing(call.request)
         self.effects.note(call, runs_anyway=call.really_runs)
         self.saver.note_call(call)
-
-    def _may_be_another_tests(self, recording: Interaction, call_id: str) -> bool:
-        """Whether a tool must run, because an equal call may have met another test's data."""
-        lookup = self.lookup
-        if self.replay_only or not isinstance(recording, ToolRun):
-            return False
-        is_shared = lookup.use.expects_others or lookup.has_other_users
-        if recording.call_id in ("", call_id) or not is_shared:
-            return False
-        answers = (answer for _, answer in self.log.answered())
-        return not self.effects.replayed_with_setup() and call_id in asked_ids(answers)
 
     def _refuse_mixing(self, request: AnyRequest) -> None:
         if error := self.effects.check_live_call(request):

@@ -12,14 +12,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord, Lost
-from agentic_test.cassette.effects import Effects, keep_equal_recordings, name_of, touches_state
+from agentic_test.cassette.effects import Effects, keep_equal_recordings, name_of
 from agentic_test.cassette.interactions import (
     Contents,
     HttpExchange,
     Interaction,
     ToolRun,
-    asked_ids,
     belongs_in_shared,
+    touches_state,
+    with_label,
     with_redacted_request,
 )
 from agentic_test.cassette.lookup import Lookup
@@ -152,7 +153,10 @@ class Saver:
 
         if conflicts_with_another_test(self._lookup, use.needs.interactions):
             raise CassetteError(f"{self._lookup.name} {HAS_SEVERAL_USERS}")
-        if use.has_added and not self._supervisor.saw("skip"):
+        # No other test may have results of its own in the file now, so it needs no labels.
+        had_label = any(one.test for one in use.needs.interactions)
+        use.needs.interactions[:] = [with_label(one, "") for one in use.needs.interactions]
+        if (use.has_added or had_label) and not self._supervisor.saw("skip"):
             drop_unneeded([use], is_committed=False)
 
     def stats(self, error: CassetteError | None) -> CassetteStats:
@@ -332,7 +336,7 @@ class Saver:
         )
 
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
-        needed, new = self.to_store(self._answered), self.to_store(self._new)
+        needed, new = self.to_store(self._answered), self.to_store(self._to_add())
         use = lookup.use
         use.needs = Needs(file, needed, matcher, lookup.facts)
         self._note_recorded(new)
@@ -349,8 +353,7 @@ class Saver:
         old = theirs.interactions if theirs else []
         is_record = lookup.mode is CassetteMode.RECORD
         redone = {matcher.key(call.request) for call, _ in self._new if is_record or call.earlier}
-        asked = asked_ids(needed if redone else ())
-        interactions, replaced = in_place_of_equals(old, new, matcher, redone, asked)
+        interactions, replaced = in_place_of_equals(old, new, matcher, redone)
         if breaks_another_test(replaced, old, new):  # Only a whole run can replace that answer.
             if self._supervisor.may_be_whole_run():
                 use.is_deferred, self._recorded = True, len(new)
@@ -363,6 +366,17 @@ class Saver:
             incomplete = True  # A test in another worker may have left it so.
         self._write(Contents(interactions, incomplete, facts=facts))
         self._kept = max(len(interactions) - len(needed), 0)
+
+    def _to_add(self) -> AnsweredCalls:
+        """The new calls. A test that gets results of its own sees no others, so it copies those."""
+        label = self._lookup.label
+        if not (label and any(touches_state(call.request) for call, _ in self._new)):
+            return self._new
+        return [
+            (call, answer)
+            for call, answer in self._answered
+            if call.is_new or (touches_state(call.request) and answer.test != label)
+        ]
 
     def _save_unfinished(self, unnoticed: list[Lost]) -> None:
         """Such a run may begin or extend an incomplete file, so the next need not pay again."""
@@ -420,7 +434,7 @@ class Saver:
         from agentic_test.cassette.held_values import with_held_values
 
         matcher, now, timed = self._lookup.index.matcher, tick(), []
-        is_redacted_for_good = self._knew_every_secret(calls)
+        is_redacted_for_good, label = self._knew_every_secret(calls), self._lookup.label
         for call, answer in calls:
             result = answer
             if not (is_redacted_for_good and _has_unchanged_body(call, answer)):
@@ -428,7 +442,7 @@ class Saver:
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
-            timed.append(TimedCall(result, call.timing, started, ended))
+            timed.append(TimedCall(with_label(result, label), call.timing, started, ended))
         interactions = [*in_stable_order(timed, matcher), *kept]
         if is_redacted_for_good and not kept:
             return interactions

@@ -31,6 +31,10 @@ class Supervisor:
         """Whether this has happened since the cassette opened."""
         return self.events[event] > self._at_opening.get(event, 0)
 
+    def label(self) -> str:
+        """What stands for the cassette's test in a file. It is the same in every run."""
+        return ""
+
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         """The mode in which to open the file, given the one that was asked for."""
         return mode

@@ -80,7 +80,8 @@ def _open(item: pytest.Item, collection: Collection) -> "Cassette":
         if rehearsal := item.stash.get(REHEARSAL, None):
             arguments.pop("faults", None)
         if "path" in arguments:
-            source = Source(item.config.rootpath / arguments.pop("path"))
+            path = item.config.rootpath / arguments.pop("path")
+            source = Source(path, expects_others=test.allow_unused)
         elif (path := derived_path(item)).exists():
             source = Source(path, is_derived=True)
         else:
@@ -96,8 +97,6 @@ def _open(item: pytest.Item, collection: Collection) -> "Cassette":
             rehearsal.recorder = test.recorder
         if not test.allow_unused:
             test.recorder.saver.note_must_use_up()
-        elif not source.is_derived:
-            test.recorder.lookup.use.expects_others = True
         test.cassette = Cassette(test.recorder)
     return test.cassette
 

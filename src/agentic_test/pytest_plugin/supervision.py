@@ -1,5 +1,6 @@
 """Tell each cassette what only pytest knows, and finish the run's saving after the last test."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Generator
 from functools import partial
@@ -18,7 +19,7 @@ from agentic_test.cassette.transaction import (
     Transaction,
 )
 from agentic_test.errors import CassetteError
-from agentic_test.files import shown
+from agentic_test.files import digest_of, shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
 from agentic_test.project.run import current_run
@@ -28,6 +29,7 @@ from agentic_test.pytest_plugin.cassettes import REHEARSAL
 from agentic_test.pytest_plugin.collection import (
     Collection,
     Fixture,
+    derived_path,
     has_cassette,
     is_filtered,
     may_use,
@@ -59,6 +61,13 @@ class _Supervisor(Supervisor):
         super().__init__(run.events, run.dependencies_of(path))
         self._run, self._path, self.test = run, path, run.item
 
+    def label(self) -> str:
+        """A hash, because a parameter in a test's name may be a secret."""
+        if not isinstance(self.test, pytest.Item):
+            return ""
+        path = os.path.relpath(derived_path(self.test), self._run.root)
+        return digest_of(*Path(path).parts)[:12]
+
     def may_be_whole_run(self) -> bool:
         return not self._run.is_worker and self._run.has_all_tests()
 
@@ -85,7 +94,7 @@ class Supervision(Runner):
     def __init__(
         self, config: pytest.Config, collection: Collection, root: Path, started_ns: int
     ) -> None:
-        self._config, self._collection = config, collection
+        self._config, self._collection, self.root = config, collection, root
         from_controller = getattr(config, "workerinput", {})
         self.is_worker = bool(from_controller)
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)

@@ -82,7 +82,7 @@ class Conversations:
         """During a block, hide other conversations' results where this one has an equal call."""
         index = self._recorder.lookup.index
         runs = self._marked_runs(index, name)
-        marked = {n: run for n, run in runs.items() if n not in index.used}
+        marked = {n: run for n, run in runs.items() if index.is_free(n)}
         if not marked:
             return nullcontext()
         place = self._recorder.log.place()

@@ -335,7 +335,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
         index, has_paused = self._recorder.lookup.index, self._pauses.count(use) > 0
         runs = index.tool_runs.get(name, {})
         is_older = any(
-            number not in index.used and run.call_id in ("", call_id_of(use))
+            index.is_free(number) and run.call_id in ("", call_id_of(use))
             for number, run in self._older_runs(index, name).items()
         )
         # A graph that is resumed before any model call has paused in another block.

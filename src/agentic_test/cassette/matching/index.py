@@ -2,7 +2,7 @@
 
 import marshal
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -55,6 +55,8 @@ class RecordingIndex:
         self.recordings = recordings
         self.matcher = matcher
         self.used: set[int] = set()
+        # Those that belong to other tests, and never answer.
+        self.hidden: Set[int] = frozenset()
         # It equals the number of recordings once all are used.
         self.first_unused = 0
         self._used_by_earlier_tests: set[int] = set()
@@ -110,6 +112,10 @@ class RecordingIndex:
                 runs.setdefault(recording.request.name, {})[number] = recording
         return runs
 
+    def is_free(self, number: int) -> bool:
+        """Whether a recording may still answer."""
+        return number not in self.used and number not in self.hidden
+
     def use(self, number: int) -> int:
         """Mark a recording as used, and return its number."""
         self.used.add(number)
@@ -124,12 +130,12 @@ class RecordingIndex:
         `call_id` is preferred.
         """
         for number in self._numbers_by_call_id.get(call_id, ()) if call_id else ():
-            if number not in self.used and self.keys[number] == key:
+            if self.is_free(number) and self.keys[number] == key:
                 return self.use(number)
         if key not in self._untried:
             self._untried[key] = iter(self._numbers_by_key.get(key, ()))
         for number in self._untried[key]:
-            if number not in self.used:
+            if self.is_free(number):
                 return self.use(number)
         return None
 
@@ -220,7 +226,7 @@ class Shortcut:
             return None
         if not _identical(stored, request):
             return None
-        if candidate == index.first_unused:
+        if candidate == index.first_unused and candidate not in index.hidden:
             return stored, index.use(candidate)
         number = index.take(index.keys[candidate])  # An earlier recording may have the same key.
         return None if number is None else (stored, number)

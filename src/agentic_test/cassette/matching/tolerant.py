@@ -213,7 +213,7 @@ class TolerantSearch:
         index, known, key = self._index, -1, None
         for number in range(index.first_unused, len(index.recordings)):
             recording = index.recordings[number]
-            if number in index.used or not _may_fit(recording.request, request):
+            if not (index.is_free(number) and _may_fit(recording.request, request)):
                 continue
             if needs and not is_allowed(recording, needs):
                 continue

@@ -55,10 +55,13 @@ def _parts(key: Key) -> dict[str, None]:
     return dict.fromkeys(texts)
 
 
-def closest(actual: Key, recorded: Sequence[Key], used: Container[int]) -> int:
-    """The number of the recording that is most like the request. Unused ones are preferred."""
+def closest(actual: Key, recorded: Sequence[Key], *avoided: Container[int]) -> int:
+    """The number of the recording that is most like the request. `avoided` ones lose a tie."""
     items = {name: Counter(value) for name, value in actual.fields if isinstance(value, tuple)}
-    ranks = [(_distance(key, actual, items), n in used) for n, key in enumerate(recorded)]
+    ranks = [
+        (_distance(key, actual, items), *(number in some for some in avoided))
+        for number, key in enumerate(recorded)
+    ]
     best = min(ranks)
     tied = [number for number, rank in enumerate(ranks) if rank == best]
     ours, limit = _parts(actual), _TEXT_BUDGET // len(tied)

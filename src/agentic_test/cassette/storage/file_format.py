@@ -131,12 +131,12 @@ def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body)
             Invocation(stored.request.url, arguments, "TOOL"),
             **result.value,
             purpose=stored.purpose,
+            test=stored.test,
         )
     if stored.request.method == "MCP":
         convert(result.value, list[StoredMcpMessage])
-        return McpCall(
-            Invocation(stored.request.url, arguments, "MCP"), result.value, stored.purpose
-        )
+        request = Invocation(stored.request.url, arguments, "MCP")
+        return McpCall(request, result.value, stored.purpose, stored.test)
     request = Invocation(stored.request.url, arguments)
     if content_type := stored.response.headers.get("content-type"):
         return FunctionCall(request, result.value, content_type == AWAITED, stored.purpose)
@@ -162,6 +162,7 @@ def _read_interaction(stored: StoredExchange[Any]) -> Interaction:
         stored.allows,
         stored.held,
         stored.served_by,
+        stored.test,
     )
 
 

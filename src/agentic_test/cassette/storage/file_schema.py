@@ -132,6 +132,7 @@ class StoredExchange(_Strict, Generic[E]):
     response: StoredResponse[E]
     id: str = ""
     purpose: str = ""
+    test: str = ""
     allows: tuple[Allowance, ...] = ()
     held: dict[str, tuple[str, ...]] = {}
     served_by: str = ""
