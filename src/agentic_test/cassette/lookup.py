@@ -44,6 +44,7 @@ from agentic_test.wire.messages import Request
 
 # The kinds of facts that hold the verdicts of a take.
 CHECKS, SEARCHES = "checks", "searches"
+_RENEWING_MODES = (CassetteMode.UPDATE, CassetteMode.RECORD)
 
 if TYPE_CHECKING:
     from agentic_test.cassette.matching.tolerant import StaleSearch, TolerantSearch
@@ -186,7 +187,7 @@ class Lookup:
         may_join = self.mode is CassetteMode.AUTO and not self.options.is_branch
         if may_join and self.owners.is_being_made(self.use, by_a_worker=self.is_recorded_by_worker):
             self.mode = CassetteMode.UPDATE
-        self.stored = None
+        self.stored, self.file.skips_broken = None, self.mode in _RENEWING_MODES
         if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
             self.stored = self.source.read(self)
         self.use.found_incomplete = self.stored is not None and self.stored.incomplete

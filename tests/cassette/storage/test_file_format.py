@@ -168,7 +168,7 @@ def test_a_file_that_grows_is_as_one_that_is_written_at_once(exchanges, result, 
         )
         data = file.lay_out(contents)
         assert data == to_bytes(writing.write(contents))
-        kept, parsed = file.parse(data, "f"), file_format.read(data, "f")
+        kept, parsed = file.parse(data, "f", None), file_format.read(data, "f")
         assert writing.write(kept) == writing.write(parsed)
 
 
@@ -220,7 +220,7 @@ def test_a_removed_exchange_is_noticed(recorded, path):
     top = json.loads(recorded)
     del top["exchanges"][0]
     path.write_text(json.dumps(top))
-    with pytest.raises(CassetteFormatError, match="was an exchange removed"):
+    with pytest.raises(CassetteFormatError, match=r"leads nowhere.*AGENTIC_MODE=update"):
         load_trace(path)
 
 
@@ -271,6 +271,29 @@ def test_a_clean_merge_of_a_file_that_tests_share_has_both_sides_changes(
     pairs = [(one.request, one.response) for one in merged]
     for name in (ours & theirs) | ((ours | theirs) - base):
         assert all((one.request, one.response) in pairs for one in conversation(name, size))
+
+
+def test_update_mends_a_merge_that_extends_what_the_other_side_has_replaced(server, path):
+    def talk(file, mode, *conversations):
+        with use_cassette(file, mode=mode):
+            for turns in conversations:
+                history = []
+                for turn in turns:
+                    history.append(user(turn))
+                    history.append({"role": "assistant", "content": say(server, *history)})
+
+    others = ["unrelated", "and more"]
+    for side, turns in {"base": ["old"], path: ["new"], "theirs": ["old", "next", "last"]}.items():
+        talk(side, "record", others, turns)
+    subprocess.run(["git", "merge-file", path, "base", "theirs"], check=True)
+    merged, paid = path.read_bytes(), len(server.requests)
+    for mode in ("auto", "replay"):
+        with pytest.raises(CassetteFormatError, match=r"exchange #3.*leads nowhere"):
+            talk(path, mode, others)
+    assert path.read_bytes() == merged
+    for mode in ("update", "replay"):
+        talk(path, mode, others, ["new", "next", "last"])
+    assert len(server.requests) == paid + 2
 
 
 @given(st.data())

@@ -61,6 +61,8 @@ class CassetteFile:
         self.given = self.source = self.target = path
         self.draft: Path | None = None
         self.is_held = False
+        # Set for a run that will record again the exchanges whose references lead nowhere.
+        self.skips_broken = False
         self.parsed: ParsedFile | None = None
         # Under the setting vcr_marker, recording beside a vcrpy file needs no warning.
         self.is_expected_to_move = is_vcr
@@ -102,11 +104,11 @@ class CassetteFile:
         if self.has_draft:
             return self.read_target()
         if self.parsed and not self.is_vcr:
-            return self.parsed.read(self.source, read_bytes)
+            return self.parsed.read(self.source, read_bytes, self._parse)
         if (data := read_bytes(self.source)) is None:
             return None
         if not self.is_vcr:
-            return file_format.read(data, self.source)
+            return self._parse(data, self.source)
         from agentic_test.cassette.storage import vcr_reader
 
         return vcr_reader.read(data, shown(self.source), options, redactor())
@@ -117,8 +119,11 @@ class CassetteFile:
         if not data:
             return None
         if self.parsed:
-            return self.parsed.parse(data, self.target)
-        return file_format.read(data, self.target)
+            return self.parsed.parse(data, self.target, self._parse)
+        return self._parse(data, self.target)
+
+    def _parse(self, data: bytes, path: Path) -> Contents:
+        return file_format.read(data, path, skip_broken=self.skips_broken)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ from agentic_test.cassette.storage.file_schema import (
     StoredMcpMessage,
     StoredToolResult,
 )
-from agentic_test.cassette.storage.references import Unpacker, by_id
+from agentic_test.cassette.storage.references import BrokenReferenceError, Unpacker, by_id
 from agentic_test.dialects.routing import DIALECTS
 from agentic_test.files import shown
 from agentic_test.wire.bodies import (
@@ -203,9 +203,11 @@ def _read_slowly(data: bytes, name: str | Path) -> StoredFile[Any]:
         ) from None
 
 
-def read(data: bytes, name: str | Path) -> Contents:
+def read(data: bytes, name: str | Path, *, skip_broken: bool = False) -> Contents:
     """Parse a cassette file. Raises CassetteFormatError, with `name` and the line, if it is
     damaged.
+
+    `skip_broken` leaves out each exchange whose reference leads nowhere. The rest is incomplete.
     """
     try:
         top = _read_quickly(data)
@@ -213,6 +215,7 @@ def read(data: bytes, name: str | Path) -> Contents:
         top = _read_slowly(data, name)
     exchanges, is_old, number = top.exchanges, top.version < VERSION, 0
     interactions: list[Interaction] = []
+    broken: set[int] = set()
     try:
         for number, stored in enumerate(exchanges):
             if not isinstance(stored, StoredExchange):
@@ -220,16 +223,30 @@ def read(data: bytes, name: str | Path) -> Contents:
         if b"$" in data:
             unpacker = Unpacker(exchanges, migrate.locate if is_old else by_id(exchanges))
             for number in range(len(exchanges)):
-                unpacker.unpack(number)
+                try:
+                    unpacker.unpack(number)
+                except BrokenReferenceError:
+                    if not skip_broken:
+                        raise
+                    broken.add(number)
         for number in range(len(exchanges)):
+            if number in broken:
+                continue
             interaction = _read_interaction(exchanges[number])
             interactions.append(migrate.upgraded(interaction) if is_old else interaction)
     except _UnknownDialectError as error:
         cause = f'the dialect "{error}" is unknown'
         remedy = "Add the module that registers it to the setting plugins, or upgrade agentic-test."
         raise damaged(name, line_of_exchange(data, number), cause, remedy) from None
+    except BrokenReferenceError as error:
+        cause = f"in exchange #{number}, {error}"
+        remedy = (
+            "A merge or an edit may have removed what it refers to. AGENTIC_MODE=update records "
+            "such calls again, and keeps the others."
+        )
+        raise damaged(name, line_of_exchange(data, number), cause, remedy) from None
     except (ValueError, RecursionError) as error:
         cause = f"exchange #{number} is damaged: {describe_error(error)}"
         raise damaged(name, line_of_exchange(data, number), cause) from None
     top.facts.pop(MERGE_GUARD, None)
-    return Contents(interactions, top.incomplete, top.durations, top.facts)
+    return Contents(interactions, top.incomplete or bool(broken), top.durations, top.facts)

@@ -67,6 +67,13 @@ def _long_texts_in(value: Any) -> Iterator[str]:
         yield value
 
 
+class BrokenReferenceError(ValueError):
+    """A reference leads nowhere, as after a merge in which one side has replaced its target."""
+
+    def __init__(self, reference: object) -> None:
+        super().__init__(f"the reference {reference!r} leads nowhere")
+
+
 class Unpacker:
     """Resolves the references of one file, in place. Raises ValueError."""
 
@@ -86,7 +93,9 @@ class Unpacker:
     def unpack(self, number: int) -> Json:
         """Resolve the references in an exchange's request. Returns what others may refer to."""
         if number in self._begun:
-            return self._done[number]  # It is missing if the references lead in a circle.
+            if number not in self._done:  # It is broken, or the references lead in a circle.
+                raise BrokenReferenceError(self._exchanges[number].id)
+            return self._done[number]
         self._begun.add(number)
         request, response = self._exchanges[number].request, self._exchanges[number].response
         # Searching its bytes for "$" is quicker than walking through it.
@@ -135,7 +144,7 @@ class Unpacker:
         name = reference["$same"]
         prefix, alphabet = reference.get("prefix", ""), reference.get("alphabet", "")
         if name not in self._files:
-            raise ValueError(f"the reference {name!r} leads nowhere; was an exchange removed?")
+            raise BrokenReferenceError(name)
         if not isinstance(prefix, str) or alphabet not in ("", "url"):
             raise ValueError(f"the reference {name!r} has a wrong prefix or alphabet")
         if (key := (name, prefix, alphabet)) not in self._spelled:
@@ -156,9 +165,7 @@ class Unpacker:
                 key = step.replace("~1", "/").replace("~0", "~") if "~" in step else step
                 value = value[int(key) if isinstance(value, list) else key]
         except (LookupError, ValueError, TypeError, AttributeError):
-            raise ValueError(
-                f"the reference {reference!r} leads nowhere; was an exchange removed?"
-            ) from None
+            raise BrokenReferenceError(reference) from None
         return value, len(steps) - 2
 
     def _same(self, reference: Any, depth: int) -> Any:
