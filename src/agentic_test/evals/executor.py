@@ -5,8 +5,9 @@ import contextvars
 import inspect
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, TypeVar, cast
@@ -159,6 +160,8 @@ class RunningCall:
         self._lock = threading.Lock()
         self.context = contextvars.copy_context()
         self.cancel: Callable[[], object] = _do_nothing
+        # The seconds for which its event loop was seen not to answer.
+        self.loop_blocked = 0.0
 
     def end(self, ending: Ending) -> None:
         """Give the call its result or its error, unless we have stopped waiting for it."""
@@ -205,6 +208,28 @@ class RunningCall:
         return result
 
 
+class Timeouts:
+    """Ends the async calls that are late, and notes for how long their loop was blocked."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop, self._checked = loop, time.perf_counter()
+        self._has_answered = threading.Event()
+        self._has_answered.set()
+
+    def check(self, calls: Sequence[RunningCall]) -> None:
+        """Call this often, from a thread that is not the loop's."""
+        since, self._checked = self._checked, time.perf_counter()
+        if not self._has_answered.is_set():
+            for call in calls:
+                call.loop_blocked += self._checked - since
+        elif calls:
+            self._has_answered.clear()
+            with suppress(RuntimeError):  # The caller of `arun` has closed its loop.
+                (self._loop or shared_loop()).call_soon_threadsafe(self._has_answered.set)
+        for call in calls:
+            call.end_if_late()
+
+
 # Work that yields each async call that it must wait for, and so needs no thread meanwhile.
 Resumable = Generator[RunningCall, None, T]
 
@@ -231,6 +256,8 @@ class Executor:
         self._lock = threading.Lock()
         self._running = 0
         self._when_idle: Callable[[], None] | None = None
+        # The sum of that of its async calls.
+        self.loop_blocked = 0.0
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the function, and await its result if needed. Raises OutOfTime at the timeout."""
@@ -257,6 +284,7 @@ class Executor:
         if not inspect.isawaitable(result):
             return result
         yield (running := self._on_loop(result, then))
+        self.loop_blocked += running.loop_blocked
         return running.result()
 
     def release_thread(self) -> None:

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 
+import pytest
 from support.calls import body, post
 
 from agentic_test import EvalCase, EvalCheck, EvalSuite
@@ -60,6 +61,22 @@ def test_each_agent_with_a_timeout_has_its_own_thread_and_one_may_hang():
     for thread in threads:
         thread.join(10)
         assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("is_blocked", [True, False])
+def test_a_timeout_says_if_another_attempt_has_blocked_the_loop(is_blocked):
+    release = threading.Event()
+
+    async def agent(text):
+        if is_blocked and text == "0":
+            release.wait(10)
+        await asyncio.sleep(10)
+
+    report = suite(2).run(agent, timeout=1, concurrency=2)
+    release.set()
+    for trial in report.trials:
+        assert "timed out after 1 seconds" in trial.error
+        assert ("the event loop was blocked" in trial.error) == is_blocked
 
 
 def test_a_secret_that_is_set_after_a_call_mentions_it_is_not_saved(server, monkeypatch, tmp_path):

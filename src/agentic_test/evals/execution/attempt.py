@@ -298,7 +298,7 @@ class Attempt:
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except OutOfTime:
-            self.monitor.time_out()
+            self.monitor.time_out(self._executor.loop_blocked)
         except BaseException as error:
             self._note_error(error)
         run.error = self._reason_for_stopping() or run.error or self._missed_mock()
@@ -348,7 +348,7 @@ class Attempt:
         """Why we stopped the agent, if we did. It may have swallowed our error."""
         monitor, take = self.monitor, self._take
         if self._options.timeout and monitor.clock.time_left() < 0:
-            monitor.time_out()
+            monitor.time_out(self._executor.loop_blocked)
         if take and take.replays_a_timeout():
             monitor.timed_out, monitor.stopped = True, "it timed out when this take was recorded"
         if not monitor.stopped and (refused := self._nodes.refused):

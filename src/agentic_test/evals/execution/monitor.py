@@ -62,10 +62,16 @@ class AttemptMonitor(Capture, Stopwatch):
         self._secrets, self._cancelled = secrets, cancelled
         self._lock = threading.Lock()
 
-    def time_out(self) -> None:
-        """Stop the agent because its time is up."""
-        self.timed_out = True
-        self.stopped = self.stopped or f"it timed out after {self.clock.timeout:g} seconds"
+    def time_out(self, loop_blocked: float = 0.0) -> None:
+        """Stop the agent because its time is up. Its loop was blocked for some of those seconds."""
+        reason = f"it timed out after {self.clock.timeout:g} seconds"
+        if loop_blocked > self.clock.elapsed / 2:
+            reason += (
+                ", and the event loop was blocked for most of that time. All async attempts share "
+                "the loop, so sync code in any of them holds up the others. Await such code, or "
+                "make the agent a sync function, which gets a thread of its own"
+            )
+        self.timed_out, self.stopped = True, self.stopped or reason
 
     def skip(self, seconds: float) -> None:
         """Count time that a FakeClock skipped, and raise if it passes the timeout."""

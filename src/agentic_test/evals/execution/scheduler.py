@@ -21,7 +21,14 @@ from agentic_test.evals.execution.libraries import guarding_imports, import_libr
 from agentic_test.evals.execution.options import RunOptions
 from agentic_test.evals.execution.planner import PlannedCase
 from agentic_test.evals.execution.variants import SIGNING_CLIENTS
-from agentic_test.evals.executor import Resumable, RunningCall, Workers, blocking, started_loop
+from agentic_test.evals.executor import (
+    Resumable,
+    RunningCall,
+    Timeouts,
+    Workers,
+    blocking,
+    started_loop,
+)
 from agentic_test.evals.results.records import CaseResult, Trial
 from agentic_test.evals.results.report import EvalReport
 from agentic_test.evals.retries import Throttle
@@ -84,6 +91,7 @@ class _Scheduler:
         """Run these cases' attempts, and call the listeners in this thread for each that ends."""
         self._jobs += ((p, number + 1) for p in plan for number in range(p.result.repeats))
         self._has_listeners, next_check = bool(listeners), 0.0
+        timeouts = Timeouts(self._options.loop)
         try:
             while self._start_more() and not self._cancelled.is_set():
                 with suppress(queue.Empty):
@@ -91,8 +99,7 @@ class _Scheduler:
                 self._hand_over(listeners)
                 if self._options.timeout and (now := time.perf_counter()) > next_check:
                     next_check = now + _POLL_SECONDS
-                    for running in list(self._awaited):
-                        running.end_if_late()
+                    timeouts.check(list(self._awaited))
         except KeyboardInterrupt:
             self._hand_over(listeners)
             raise
