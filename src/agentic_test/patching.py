@@ -160,6 +160,12 @@ class CallPatch(AttributePatch):
         super().__init__(owner, name, functools.partial(wrapped, function), in_subclass=in_subclass)
 
 
+def copy_of_environment() -> dict[str, str]:
+    """`dict(os.environ)` raises if another thread removes a variable, as our own patches do."""
+    values = ((name, os.environ.get(name)) for name in os.environ)
+    return {name: value for name, value in values if value is not None}
+
+
 @dataclass(frozen=True)
 class EnvironmentPatch:
     """Gives a value to each of these environment variables that is unset or empty.

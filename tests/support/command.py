@@ -36,7 +36,7 @@ def _fresh_project_imports():
     own = {path.stem for path in Path().iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
 
     def forget():
-        names = [name for name in sys.modules if name.partition(".")[0] in own]
+        names = [name for name in sys.modules.copy() if name.partition(".")[0] in own]
         return {name: sys.modules.pop(name) for name in names}
 
     earlier = forget()

@@ -56,7 +56,7 @@ def _import_path(name: str, beside: Iterable[str] = ()) -> str | None:
     """The project's function with a tool's name, or the tool that a decorator has made of one."""
     if found := find_import_path(name, beside):
         return found
-    for module_name, module in list(sys.modules.items()):
+    for module_name, module in sys.modules.copy().items():
         tool = getattr(module, "__dict__", {}).get(name)
         if tool is None or is_of_a_library(module_name):
             continue

@@ -11,6 +11,7 @@ from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
 from agentic_test.dialects.providers import known_providers
+from agentic_test.patching import copy_of_environment
 from agentic_test.project.run import current_run
 from agentic_test.wire.messages import Request
 
@@ -275,7 +276,8 @@ def in_environment() -> tuple[str, ...]:
     # Each call asks, and comparing the encoded variables is many times quicker than reading them.
     variables, providers = getattr(os.environ, "_data", os.environ), known_providers()
     if (last := _last_search)[0] != (variables, providers):
-        last = _last_search = (dict(variables), providers), tuple(in_variables(dict(os.environ)))
+        searched = dict(variables), providers
+        last = _last_search = searched, tuple(in_variables(copy_of_environment()))
     return last[1] + current_run().part(_OfChildren).secrets
 
 

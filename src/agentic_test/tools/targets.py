@@ -187,7 +187,7 @@ class Targets:
 
 def project_functions(name: str) -> Iterator[FunctionType]:
     """The functions that the project's imported modules define under a tool's name."""
-    for module_name, module in list(sys.modules.items()):
+    for module_name, module in sys.modules.copy().items():
         function: Any = getattr(module, "__dict__", {}).get(name)
         is_function = isinstance(function, FunctionType)
         if not (is_function and function.__module__ == module_name):

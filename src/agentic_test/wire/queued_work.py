@@ -54,6 +54,12 @@ def outlived() -> scope.Scope:
     return tuple(h for h in _serving.get(threading.current_thread(), ()) if not h.active)
 
 
+def _values(table: WeakKeyDictionary[Any, Any]) -> list[Any]:
+    """`values()` raises if another thread adds a key meanwhile."""
+    keys = (reference() for reference in table.keyrefs())
+    return [value for key in keys if key is not None and (value := table.get(key))]
+
+
 @contextmanager
 def following(handler: Handler) -> Iterator[None]:
     """Follow the jobs that are sent in a handler's scope. If any is left, all patches stay."""
@@ -63,6 +69,6 @@ def following(handler: Handler) -> Iterator[None]:
             yield
         finally:
             _followed.discard(handler)
-            waiting = [sender for some in list(_waiting.values()) for sender in list(some.values())]
-            if any(handler in sender for sender in (*waiting, *list(_serving.values()))):
+            waiting = [sender for some in _values(_waiting) for sender in list(some.values())]
+            if any(handler in sender for sender in (*waiting, *_values(_serving))):
                 _until_exit.enter_context(interception.held_with_threads(_QUEUES))

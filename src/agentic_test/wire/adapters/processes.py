@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from agentic_test.patching import CallPatch, Original, Patch
+from agentic_test.patching import CallPatch, Original, Patch, copy_of_environment
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Handler, Layer, is_sending
 from agentic_test.wire.collector import tick
@@ -77,7 +77,7 @@ def _with_env(start: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _changed(given: Any, router: ChildRouter | None = None, command: Any = None) -> Any:
-    environment = _as_text(os.environ if given is None else given)
+    environment = copy_of_environment() if given is None else _as_text(given)
     routes = router.route_child(environment, command) if router else {}
     if changes := routes | _changes(environment | routes):
         return environment | changes
@@ -89,7 +89,7 @@ def _spawn(spawn: Original, path: Any, argv: Any, env: Any, **options: Any) -> A
 
 
 def _system(system: Original, command: Any) -> Any:
-    if not (_begin_child() or _changes(os.environ)):
+    if not (_begin_child() or _changes(copy_of_environment())):
         return system(command)
     return _system_through_popen(command)
 
@@ -141,11 +141,11 @@ def _start_method(process: Any) -> str:
 
 
 def _start(start: Original, process: Any) -> Any:
-    values = _changes(os.environ)
+    values = _changes(environment := copy_of_environment())
     if router := _begin_child():
         check_module("multiprocessing.context")
         if _start_method(process) != "fork":
-            values |= router.route_child(os.environ, None)
+            values |= router.route_child(environment, None)
     if not values:
         return start(process)
     # It must be unpickled first: importing the target's module may make a client.
