@@ -90,12 +90,16 @@ import httpx2, pytest
 
 CLIENT = httpx2.Client()
 
-@pytest.mark.cassette({arguments})
+def look_up(text):
+    return len(text)
+
+@pytest.mark.cassette({arguments}, tools=["test_sharing:look_up"])
 @pytest.mark.parametrize("number", range({tests}))
 def test_call(number):
-    for call in range({calls}):
-        text = f"{{number + call}} {question}"
+    for call in range(2):
+        text = f"{{number}} {{call}} {question}"
         assert CLIENT.post("{url}", json={{"model": "m", {field}}}).status_code == 200
+        assert call or look_up(text)
 """
 # For each way to share a file: the marker's arguments, and the path and the input of a test's call.
 SHARING = {
@@ -123,15 +127,15 @@ class Stopwatch:
 
 
 def sharing_tests(folder, server, how, mode, count):
-    """A pytest run whose tests each have one call of their own in one file. It returns its time."""
+    """A pytest run whose tests each have two calls and a tool. It returns its time."""
     arguments, path, field = SHARING[how]
     url, runs = f"{server.url}/v1/{path}", itertools.count()
     source = partial(TESTS.format, arguments=arguments, question=QUESTION, url=url, field=field)
 
-    def run(root, mode, tests=count, calls=1):
+    def run(root, mode):
         root.mkdir(parents=True, exist_ok=True)
         (root / "pyproject.toml").write_text("[tool.pytest.ini_options]")
-        (root / "test_sharing.py").write_text(source(tests=tests, calls=calls))
+        (root / "test_sharing.py").write_text(source(tests=count))
         flags = ["-q", "-p", "agentic_test.pytest_plugin", f"--cassette-mode={mode}"]
         with (
             contextlib.chdir(root),
@@ -146,7 +150,7 @@ def sharing_tests(folder, server, how, mode, count):
 
     if mode == "record":
         return lambda: run(folder / str(next(runs)), mode)
-    run(folder, "record", tests=1, calls=count)
+    run(folder, "record")
 
     def replay():
         (folder / "one.json").touch()  # Each size meets a file that has just been recorded.

@@ -82,15 +82,17 @@ def test_editing_a_trace_changes_no_other_test(suite, server):
 
 
 @pytest.mark.parametrize("mode", ["auto", "record", "update"])
-def test_recording_four_times_the_tests_is_four_times_the_work(suite, mode):
+def test_four_times_the_tests_is_four_times_the_work(suite, mode):
     def work(tests):
         run = suite(f"""
             from unittest import mock
+            from agentic_test.cassette.matching import index
             from agentic_test.cassette.matching.keys import Matcher
             from agentic_test.cassette.storage import file_format, writing
 
             counter = mock.Mock()
-            for name, owner in dict(key=Matcher, _read_body=file_format, _spread=writing).items():
+            owners = dict(key=Matcher, _read_body=file_format, _spread=writing, encode=index)
+            for name, owner in owners.items():
                 def counted(*args, real=getattr(owner, name)):
                     counter()
                     return real(*args)
@@ -107,12 +109,13 @@ def test_recording_four_times_the_tests_is_four_times_the_work(suite, mode):
             import atexit
             atexit.register(lambda: print("work", counter.call_count))
         """)
-        result = run(f"--cassette-mode={mode}")
-        result.assert_outcomes(passed=tests)
-        run("--cassette-mode=replay").assert_outcomes(passed=tests)
-        return int(re.findall(r"work (\d+)", result.stdout.str())[-1])
+        for one in (mode, "replay"):
+            result = run(f"--cassette-mode={one}")
+            result.assert_outcomes(passed=tests)
+            yield int(re.findall(r"work (\d+)", result.stdout.str())[-1])
 
-    assert work(20) < 5 * work(5)
+    for large, small in zip(list(work(20)), work(5), strict=True):
+        assert large < 5 * small
 
 
 def test_editing_what_an_mcp_server_said_changes_no_other_test(suite):

@@ -5,7 +5,7 @@ which they are tried. What only a miss or a recording run needs is imported on f
 every test process would otherwise pay for it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -16,6 +16,7 @@ from agentic_test.cassette.interactions import (
     AnyRequest,
     Contents,
     Durations,
+    HttpExchange,
     Interaction,
     Invocation,
     McpCall,
@@ -56,6 +57,19 @@ __tracebackhide__ = True  # A miss is about the test, so pytest need not show th
 
 def _read_file(lookup: "Lookup") -> Contents | None:
     return lookup.file.load(lookup.options, lookup.redactor)
+
+
+def _results_by_test(recordings: Sequence[Interaction]) -> tuple[set[int], dict[str, set[int]]]:
+    """The numbers of the recordings that touch state: all of them, and by their test's label."""
+    by_test: dict[str, set[int]] = {}
+    for number, recording in enumerate(recordings):
+        if touches_state(recording.request):
+            by_test.setdefault(recording.test, set()).add(number)
+    return set().union(*by_test.values()), by_test
+
+
+def _holding(recordings: Sequence[Interaction]) -> list[HttpExchange]:
+    return [one for one in recordings if isinstance(one, HttpExchange) and one.held]
 
 
 class Source(NamedTuple):
@@ -216,32 +230,33 @@ class Lookup:
         """What stands for the test in the file, if other tests may use that too."""
         return self.supervisor.label() if self.owners.may_have_other_users(self.use) else ""
 
-    def _of_other_tests(self, recordings: Sequence[Interaction]) -> set[int]:
+    def _of_other_tests(self) -> Set[int]:
         """The numbers of the tools' and services' results that may hold another test's data.
 
         A test without results of its own may have been renamed, so it replays anyone's.
         """
-        if self.source.is_derived:
-            return set()
-        tests = {n: one.test for n, one in enumerate(recordings) if touches_state(one.request)}
-        if not (label := tests and self.label):
-            return set()
-        if label not in tests.values():
-            if self.replay_only:
-                return set()
-            if not (self.source.expects_others or self.has_other_users):
-                label = ""  # Those without a label are probably its own.
-        return {number for number, test in tests.items() if test != label}
+        if self.source.is_derived or self.use.test is None:
+            return frozenset()
+        results, by_test = self.index.derived(_results_by_test)
+        if not (label := results and self.label):
+            return frozenset()
+        if label in by_test:
+            return results - by_test[label]
+        if self.replay_only:
+            return frozenset()
+        if self.source.expects_others or self.has_other_users:
+            return results
+        return results - by_test.get("", set())  # Those without a label are probably its own.
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
         self.index = RecordingIndex(contents.interactions, Matcher(self.options))
-        self.index.hidden = self._of_other_tests(contents.interactions)
+        self.index.hidden = self._of_other_tests()
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts
         # The recordings whose tool calls take a value from the test.
-        self.holding = [exchange for exchange in contents.exchanges if exchange.held]
+        self.holding = self.index.derived(_holding)
         self.tolerant: TolerantSearch | None = None
         self.stale_search: StaleSearch | None = None
         self.shortcut = None

@@ -127,6 +127,7 @@ class Owners:
         # For each folder of takes that a suite has used: the suite's file, and the case's messages.
         self.cases: dict[Path, tuple[str, list[str]]] = {}
         self._saved: dict[Path, Stamp] = {}
+        self._with_owner: set[Path] = set()
 
     def note_opened(self, paths: Iterable[Path]) -> None:
         """Note files that are in use, and so must not be pruned."""
@@ -142,14 +143,17 @@ class Owners:
         else:
             existed = exists or (path.exists() and path.stat().st_ctime < self.started)
         earlier.append(use := FileUse(path, test, is_derived, existed))
-        if is_derived and not is_tests(path):
-            self.owned.add(str(path.resolve()))
+        if is_derived:
+            self._with_owner.add(path)
+            if not is_tests(path):
+                self.owned.add(str(path.resolve()))
         return use
 
     def note_must_use_up(self, use: FileUse) -> None:
         """Note that a test fails unless it uses every recording of the file."""
         if use.test is not None and not use.must_use_up:
             use.must_use_up = True
+            self._with_owner.add(use.path)
             if not use.is_derived:
                 self.owned.add(str(use.path.resolve()))
 
@@ -159,7 +163,7 @@ class Owners:
 
     def may_have_other_users(self, use: FileUse) -> bool:
         """Whether a test opens a file that lasts, and that no test of this run owns."""
-        if use.test is None or any(one.is_owner for one in self.uses.get(use.path, ())):
+        if use.test is None or use.path in self._with_owner:
             return False
         return self.is_replayed_later(use.path)
 

@@ -2,17 +2,19 @@
 
 import marshal
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from agentic_test.cassette.interactions import AnyRequest, Interaction, ToolRun
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.wire.bodies import JsonBody
 from agentic_test.wire.jsontext import encode
 from agentic_test.wire.messages import Request
+
+T = TypeVar("T")
 
 
 class _KeyTable:
@@ -39,13 +41,33 @@ Caches = defaultdict[Hashable, RecordingCache]
 class ReusedRecordings(list[Interaction]):
     """The recordings of a file that many tests open. Their keys are made once for all.
 
-    `caches` and `tables` are by `Matcher.masking`.
+    `caches` and `tables` are by `Matcher.masking`, and `derived` is for `RecordingIndex.derived`.
     """
 
     def __init__(self, recordings: Iterable[Interaction], caches: Caches) -> None:
         super().__init__(recordings)
         self.caches = caches
         self.tables: dict[Hashable, _KeyTable] = defaultdict(_KeyTable)
+        self.derived: dict[Hashable, Any] = {}
+
+
+def _numbers_by_call_id(recordings: Sequence[Interaction]) -> dict[str, list[int]]:
+    numbers: dict[str, list[int]] = {}
+    for number, recording in enumerate(recordings):
+        numbers.setdefault(getattr(recording, "call_id", ""), []).append(number)
+    return numbers
+
+
+def _numbers_by_body_hash(recordings: Sequence[Interaction]) -> dict[int, int]:
+    return {hash(encode(one.request.body.value)): number for number, one in enumerate(recordings)}
+
+
+def _tool_runs(recordings: Sequence[Interaction]) -> dict[str, dict[int, ToolRun]]:
+    runs: dict[str, dict[int, ToolRun]] = {}
+    for number, recording in enumerate(recordings):
+        if isinstance(recording, ToolRun):
+            runs.setdefault(recording.request.name, {})[number] = recording
+    return runs
 
 
 class RecordingIndex:
@@ -62,6 +84,13 @@ class RecordingIndex:
         self._used_by_earlier_tests: set[int] = set()
         # For each key that was asked for: the numbers that `take` has not yet passed.
         self._untried: dict[Key, Iterator[int]] = {}
+        self._derived = recordings.derived if isinstance(recordings, ReusedRecordings) else {}
+
+    def derived(self, make: Callable[[Sequence[Interaction]], T]) -> T:
+        """What a function makes of the recordings. It is made once for all tests of a file."""
+        if make not in self._derived:
+            self._derived[make] = make(self.recordings)
+        return cast(T, self._derived[make])
 
     @cached_property
     def _table(self) -> _KeyTable:
@@ -96,21 +125,10 @@ class RecordingIndex:
             self._table.numbers = numbers
         return self._table.numbers
 
-    @cached_property
-    def _numbers_by_call_id(self) -> dict[str, list[int]]:
-        numbers: dict[str, list[int]] = {}
-        for number, recording in enumerate(self.recordings):
-            numbers.setdefault(getattr(recording, "call_id", ""), []).append(number)
-        return numbers
-
-    @cached_property
+    @property
     def tool_runs(self) -> dict[str, dict[int, ToolRun]]:
         """The recordings of tools, by the tool's name and then by number."""
-        runs: dict[str, dict[int, ToolRun]] = {}
-        for number, recording in enumerate(self.recordings):
-            if isinstance(recording, ToolRun):
-                runs.setdefault(recording.request.name, {})[number] = recording
-        return runs
+        return self.derived(_tool_runs)
 
     def is_free(self, number: int) -> bool:
         """Whether a recording may still answer."""
@@ -129,7 +147,7 @@ class RecordingIndex:
         Equal tool calls that run side by side can come in any order, so one that has the model's
         `call_id` is preferred.
         """
-        for number in self._numbers_by_call_id.get(call_id, ()) if call_id else ():
+        for number in self.derived(_numbers_by_call_id).get(call_id, ()) if call_id else ():
             if self.is_free(number) and self.keys[number] == key:
                 return self.use(number)
         if key not in self._untried:
@@ -186,11 +204,6 @@ class Shortcut:
     def __init__(self, index: RecordingIndex) -> None:
         self._index = index
 
-    @cached_property
-    def _numbers_by_body_hash(self) -> dict[int, int]:
-        bodies = (recording.request.body for recording in self._index.recordings)
-        return {hash(encode(body.value)): number for number, body in enumerate(bodies)}
-
     def guess(self, request: Request) -> int | None:
         """The number of a recording whose JSON body has exactly this request's bytes.
 
@@ -201,7 +214,7 @@ class Shortcut:
         if not request.data or number == len(index.recordings):
             return None
         if len(index.used) > number:  # The calls come in another order than they were recorded in.
-            number = self._numbers_by_body_hash.get(hash(request.data), number)
+            number = index.derived(_numbers_by_body_hash).get(hash(request.data), number)
         body = index.recordings[number].request.body
         if not isinstance(body, JsonBody) or body.to_bytes() != request.data:
             return None
