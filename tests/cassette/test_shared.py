@@ -72,7 +72,7 @@ def test_adding_formats_and_parses_only_what_is_new(server, monkeypatch):
     write_part, read_file = writing.write_part, file_format.read
     monkeypatch.setattr(writing, "write_part", lambda one: written.append(one) or write_part(one))
     monkeypatch.setattr(
-        file_format, "read", lambda data, name: read.append(data) or read_file(data, name)
+        file_format, "read", lambda data, name, **_: read.append(data) or read_file(data, name)
     )
     embed(server, ["new"])
     assert len(written) == 1 and not any(b"embedding" in data for data in read)

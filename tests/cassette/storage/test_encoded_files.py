@@ -211,7 +211,7 @@ def test_files_come_back_as_they_were(values):
 def test_a_damaged_reference_to_a_file_is_refused(old, new):
     text = writing.write(calls_with([{"a": PAYLOADS[0]}, {"a": f"data:a/b;base64,{PAYLOADS[4]}"}]))
     assert old in text
-    with pytest.raises(CassetteFormatError, match="exchange #1 is damaged"):
+    with pytest.raises(CassetteFormatError, match=r"exchange #1.* the reference"):
         file_format.read(text.replace(old, new).encode(), "a.json")
 
 
