@@ -19,7 +19,7 @@ from support.calls import python
 from support.command import _fresh_project_imports, command, replace_in, write
 from support.loopback import ask
 
-from agentic_test import CassetteMismatchError, use_cassette
+from agentic_test import CassetteError, CassetteMismatchError, use_cassette
 from agentic_test.api.whole_run import whole_run
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
@@ -323,7 +323,7 @@ def test_work_is_followed_into_threads_that_were_already_running():
 
     async def in_worker(run_sync):
         await run_sync(int)
-        with watching(seen := {}):
+        with watching(seen := {}, pytest.fail):
             await run_sync(work)
         assert work.__code__ in seen.values()
 
@@ -339,13 +339,35 @@ def test_work_is_followed_into_threads_that_were_already_running():
                 lambda: pool.starmap(work, [()]),
                 lambda: asyncio.run_coroutine_threadsafe(async_work(), loop).result(10),
             ):
-                with watching(seen := {}):
+                with watching(seen := {}, pytest.fail):
                     way()
                 assert work.__code__ in seen.values()
     finally:
         loop.call_soon_threadsafe(loop.stop), looping.join(), loop.close()
     asyncio.run(in_worker(anyio.to_thread.run_sync))
     trio.run(in_worker, trio.to_thread.run_sync)
+
+
+CATCHES_RECURSION = """
+def deep():
+    deep()
+
+def price(item):
+    try:
+        deep()
+    except RecursionError:
+        return 6
+"""
+REPLACES_THE_PROFILER = "import sys\ndef price(item):\n    return sys.setprofile(None) or 6"
+
+
+@pytest.mark.parametrize("source", [CATCHES_RECURSION, REPLACES_THE_PROFILER])
+def test_a_tool_whose_code_we_lose_sight_of_fails_the_recording(source):
+    write("prices.py", source)
+    with pytest.raises(CassetteError, match="could not see all the code that the tool quote"):
+        run()
+    with pytest.raises(CassetteMismatchError, match="is stale"):
+        run(mode="replay")
 
 
 def test_a_tracer_and_a_profiler_go_on_and_nothing_is_left_behind():

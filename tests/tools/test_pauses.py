@@ -1,8 +1,10 @@
 """A tool that waits for a person has not run, unless it did something first."""
 
+import gc
 import json
 import logging
 import sys
+from collections import UserDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -186,6 +188,43 @@ def test_what_a_tool_does_before_it_pauses(server, path, monkeypatch, framework,
         else:
             require(trace, BAN)
     assert sys.getprofile() is None
+
+
+def recurse():
+    return recurse()
+
+
+def catch_recursion():
+    try:
+        recurse()
+    except RecursionError:
+        REFUNDS.append("unseen")
+
+
+def cause_collections():
+    return [{number} for number in range(3000)]
+
+
+@pytest.mark.parametrize(("first", "ran"), [(catch_recursion, None), (cause_collections, False)])
+def test_what_interrupts_the_watch_neither_hides_an_act_nor_counts_as_one(first, ran):
+    from langgraph.types import interrupt
+    from support.pausing_agents import graph_with
+
+    def refund(order: str) -> str:
+        """Refund an order."""
+        first()
+        return interrupt("May I?")
+
+    config = {"configurable": {"thread_id": "1"}}
+    gc.callbacks.insert(0, callback := UserDict().__setitem__)  # Any library's Python code will do.
+    before = list(gc.callbacks)
+    try:
+        with capture() as trace:
+            graph_with(refund).invoke({"messages": [("user", "Refund 7")]}, config)
+        assert gc.callbacks == before
+    finally:
+        gc.callbacks.remove(callback)
+    assert trace.tool_calls[0].ran is ran, trace.tool_calls[0].before_pause
 
 
 def test_work_before_a_pause_is_done_twice(server):

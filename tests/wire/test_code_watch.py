@@ -1,12 +1,13 @@
 """The code watch beside the garbage collector and audit hooks, which interrupt any code."""
 
 import gc
+import sys
 import threading
 
 import pytest
 from support.calls import new_python
 
-from agentic_test.wire.code_watch import watching
+from agentic_test.wire import garbage
 
 # For one `count`, the collection begins when Python makes the frame for the profile function. The
 # watch has ended by then, so the first event of the collector's callback removes that function.
@@ -34,7 +35,7 @@ from concurrent.futures import ThreadPoolExecutor
 from agentic_test.wire.code_watch import watching
 
 def work(_):
-    with watching(seen := {}):
+    with watching(seen := {}, sys.exit):
         (lambda: None)()
     assert "<lambda>" in [code.co_name for code in seen.values()]
 
@@ -50,54 +51,24 @@ def test_the_watch_breaks_no_program(program):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-class Garbage:
-    def __init__(self, finalizer):
-        self.finalizer, self.cycle = finalizer, self
-
-    def __del__(self):
-        self.finalizer()
-
-
-def names_in(seen):
-    return {code.co_name for code in seen.values() if code.co_filename == __file__}
-
-
-def own_work():
-    pass
-
-
-@pytest.mark.parametrize("place", [0, 99])
-def test_what_a_collection_runs_is_not_the_blocks_code(place):
-    ran = []
-
-    def callback(phase, _):
-        ran.append(phase)
-
-    with watching({}):  # A library may add its callback on either side of ours.
-        gc.callbacks.insert(place, callback)
-    try:
-        with watching(seen := {}):
-            Garbage(lambda: ran.append("finalizer"))
-            gc.collect()
-            own_work()
-    finally:
-        gc.callbacks.remove(callback)
-    assert set(ran) == {"start", "finalizer", "stop"}
-    assert names_in(seen) == {"__init__", "own_work"}
-
-
 def test_one_threads_collection_hides_nothing_of_another():
-    collecting, done = threading.Event(), threading.Event()
+    collecting, done, answers = threading.Event(), threading.Event(), []
+
+    class Garbage:
+        def __del__(self):
+            answers.append(garbage.is_in_collection(sys._getframe()))
+            collecting.set(), done.wait(10)
 
     def collect():
-        Garbage(lambda: collecting.set() or done.wait(10))
+        cycle = [Garbage()]
+        cycle.append(cycle)
+        del cycle
         gc.collect()
 
-    with watching(seen := {}):
-        thread = threading.Thread(target=collect)
-        thread.start()
+    before = list(gc.callbacks)
+    with garbage.COLLECTIONS.held():
+        (thread := threading.Thread(target=collect)).start()
         assert collecting.wait(10)
-        own_work()
-        done.set()
-        thread.join()
-    assert "own_work" in names_in(seen)
+        answers.append(garbage.is_in_collection(sys._getframe()))
+        done.set(), thread.join()
+    assert (answers, gc.callbacks) == ([True, False], before)

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord
 from agentic_test.cassette.interactions import AnyRequest, HttpExchange, Interaction
+from agentic_test.patching import copy_of_environment
 from agentic_test.redaction.credentials import REDACTED
 from agentic_test.redaction.redactor import Redactor
 from agentic_test.redaction.responses import deep_copy
@@ -207,7 +208,9 @@ def with_held_values(
         return stored
     places, requests = {}, _sent_until(call, log, redactor)
     for value in needed:
-        variables = sorted(_VARIABLE + name for name, one in os.environ.items() if one == value)
+        variables = sorted(
+            _VARIABLE + name for name, one in copy_of_environment().items() if one == value
+        )
         found = list(dict.fromkeys(_places_of(value, requests)))[:_MAX_PLACES]
         ending = ""
         if secrets.scrub_known(value) == REDACTED:

@@ -22,7 +22,7 @@ import pytest
 
 from agentic_test.dialects.placeholders import is_placeholder
 from agentic_test.files import is_installed
-from agentic_test.patching import CallPatch, Original, Patcher
+from agentic_test.patching import CallPatch, Original, Patcher, copy_of_environment
 from agentic_test.pytest_plugin.cassette_use import uses_cassette
 from agentic_test.pytest_plugin.collection import fixture_definitions
 from agentic_test.pytest_plugin.skip_guards import (
@@ -47,7 +47,7 @@ class _Origin(NamedTuple):
 
 @contextmanager
 def _without_placeholders() -> Iterator[None]:
-    hidden = {name: value for name, value in os.environ.items() if is_placeholder(value)}
+    hidden = {name: value for name, value in copy_of_environment().items() if is_placeholder(value)}
     try:
         for name in hidden:
             del os.environ[name]

@@ -7,14 +7,14 @@ watch ends at the first other call.
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from agentic_test.files import is_installed
 from agentic_test.trace.assignments import assigns_before, own_names
-from agentic_test.wire import code_watch
+from agentic_test.wire import code_watch, garbage
 from agentic_test.wire.code_swap import is_stand_in
 from agentic_test.wire.listed_tools import function_in, is_standard
 from agentic_test.wire.tool_dispatch import NOTHING, ToolUse, current_use, is_pause
@@ -96,9 +96,14 @@ class _Watch:
         self._handed_on: dict[FrameType, str] = {}
         # Each frame that has ended or waited, with the place at which it did.
         self._exits: list[tuple[FrameType, int]] = []
+        self.while_following = ExitStack()
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call":
+        if event == code_watch.LOST:
+            self._stop("ran code that we could not follow")
+        elif garbage.is_in_collection(frame):
+            return
+        elif event == "call":
             self._note_call(frame)
         elif frame not in self._followed:
             return
@@ -115,6 +120,7 @@ class _Watch:
     def _stop(self, act: str) -> None:
         self._act = self._act or act
         code_watch.stop(self)
+        self.while_following.close()
 
     def _is_in_another_tool(self) -> bool:
         use = current_use()
@@ -133,6 +139,8 @@ class _Watch:
             if not is_stand_in(code) and (
                 is_direct or not (self._is_in_another_tool() or _is_logging(caller))
             ):
+                if not self._followed:
+                    self.while_following.enter_context(garbage.COLLECTIONS.held())
                 self._followed.add(frame)
         elif is_direct and not _HARMLESS.fullmatch(name := _name_of(frame)):
             if _CALLS_A_TOOL.fullmatch(name) or is_stand_in(code):
@@ -179,3 +187,5 @@ def watching_for_a_pause(use: ToolUse) -> Iterator[None]:
         if is_pause(error):
             use.before_pause = watch.verdict()
         raise
+    finally:
+        watch.while_following.close()

@@ -4,7 +4,6 @@ It uses `sys.setprofile`, because coverage.py and debuggers need `sys.settrace`.
 own profile function, and Python 3.11 cannot set another's, so work sets it where it arrives.
 """
 
-import gc
 import inspect
 import sys
 import threading
@@ -23,8 +22,9 @@ from agentic_test.wire.code_swap import Interceptor, swap_patch
 # The code that has run, by its id: equal code objects may come from different files.
 Seen = dict[int, CodeType]
 
-# It is given the arguments of a profile function.
+# It is given the arguments of a profile function. The event LOST says that it has missed some.
 Watch = Callable[[FrameType, str, Any], None]
+LOST = "lost"
 
 _watches: ContextVar[tuple[Watch, ...]] = ContextVar("agentic_test_code_watches", default=())
 # The watches of all threads that still want events.
@@ -32,18 +32,18 @@ _active: set[Watch] = set()
 
 
 class _Thread(threading.local):
-    # The profile function that ours has replaced, and the same if it can be called. Before Python
-    # 3.12, cProfile is an object that cannot.
-    earlier: Any = None
-    pass_on: Any = None
-    is_collecting = False
+    def __init__(self) -> None:
+        # The profile function that ours has replaced.
+        self.earlier: Any = None
+        # The watches whose work has come to this thread. Those that are active need our function.
+        self.watches: set[Watch] = set()
 
 
 _thread = _Thread()
 
 
 def _set_profile(function: Any) -> None:
-    """Python 3.11 refuses while another thread's audit hook is being told of the same call."""
+    """It retries, because Python 3.11 refuses while another thread's audit hook has this call."""
     while True:
         try:
             return sys.setprofile(function)
@@ -58,44 +58,33 @@ def _profile(frame: FrameType, event: Any, argument: Any) -> None:
     It must never be freed: Python 3.11 may collect garbage between reading a profile function and
     calling it, and crashes if a finalizer's event has removed the last reference meanwhile.
     """
-    if not (_thread.is_collecting or frame.f_code is _STARTS or frame.f_code is _ENDS):
-        for watch in _watches.get():
-            if watch in _active:
-                watch(frame, event, argument)
-    pass_on = _thread.pass_on
+    for watch in _watches.get():
+        if watch in _active:
+            watch(frame, event, argument)
+    earlier = _thread.earlier
     if not _active:
-        _set_profile(pass_on)
-        if not pass_on and hasattr(_thread.earlier, "enable"):
-            _thread.earlier.enable()
-    if pass_on:
-        pass_on(frame, event, argument)
+        # Before Python 3.12, cProfile is here as an object that cannot be called.
+        _set_profile(earlier if callable(earlier) else None)
+        if hasattr(earlier, "enable") and not callable(earlier):
+            earlier.enable()
+    if callable(earlier):
+        earlier(frame, event, argument)
+
+
+def _report_loss() -> None:
+    """A profiler may replace our function, and Python drops it after a RecursionError in it."""
+    _thread.watches &= _active
+    if sys.getprofile() is not _profile:
+        while _thread.watches:
+            _thread.watches.pop()(sys._getframe(), LOST, None)  # noqa: SLF001
 
 
 def _profile_this_thread() -> None:
+    _report_loss()
+    _thread.watches.update(_watches.get())
     if (earlier := sys.getprofile()) is not _profile:
-        _thread.earlier, _thread.pass_on = earlier, earlier if callable(earlier) else None
+        _thread.earlier = earlier
         _set_profile(_profile)
-
-
-def _collection_starts(phase: str, _: object) -> None:
-    if phase == "start":
-        _thread.is_collecting = True
-
-
-def _collection_ends(phase: str, _: object) -> None:
-    if phase == "stop":
-        _thread.is_collecting = False
-
-
-_STARTS, _ENDS = _collection_starts.__code__, _collection_ends.__code__
-
-
-def _leave_out_collections() -> None:
-    """Finalizers and the collector's callbacks interrupt any code, and are not its doing."""
-    ours = [_collection_starts, _collection_ends]
-    if gc.callbacks[:1] + gc.callbacks[-1:] != ours:
-        others = [callback for callback in gc.callbacks if callback not in ours]
-        gc.callbacks[:] = [_collection_starts, *others, _collection_ends]
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,6 +98,8 @@ def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         finally:
+            _report_loss()
+            _thread.watches.difference_update(watches)
             _watches.reset(token)
 
     return work
@@ -177,11 +168,12 @@ def reporting(watch: Watch) -> Iterator[None]:
         earlier = _watches.get()
         _watches.set((*earlier, watch))
         _active.add(watch)
-        _leave_out_collections()
         _profile_this_thread()
         try:
             yield
         finally:
+            _report_loss()
+            _thread.watches.discard(watch)
             _watches.set(earlier)  # An abandoned coroutine is closed in another context.
             stop(watch)
 
@@ -191,23 +183,27 @@ def unwatched() -> Iterator[None]:
     """Keep a block of our own from the watches, under which it is several times slower."""
     is_watched = sys.getprofile() is _profile
     if is_watched:
+        watches, _thread.watches = _thread.watches, set()
         _set_profile(None)
     try:
         yield
     finally:
         if is_watched:
             _set_profile(_profile)
+            _thread.watches = watches
 
 
 @contextmanager
-def watching(seen: Seen) -> Iterator[None]:
-    """Add the code that a block runs to `seen`."""
+def watching(seen: Seen, on_loss: Callable[[], object]) -> Iterator[None]:
+    """Add the code that a block runs to `seen`, and call `on_loss` if some may be missing."""
     # The frames that called the block resume whenever it does, after an `await`.
     callers = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
 
     def note(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and frame not in callers:
             seen[id(frame.f_code)] = frame.f_code
+        elif event == LOST:
+            on_loss()
 
     try:
         with reporting(note):
