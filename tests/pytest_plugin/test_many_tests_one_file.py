@@ -193,33 +193,3 @@ def test_auto_finishes_a_new_file_whichever_test_did_not(
     assert len(server.requests) == 6 + (how == "an outage")
     run("--cassette-mode=replay").assert_outcomes(passed=3)
     assert "incomplete" not in Path("one.json").read_text()
-
-
-@pytest.mark.parametrize("mode", ["auto", "record", "update"])
-def test_a_tool_that_reads_its_context_gives_each_test_its_own_result(suite, server, mode):
-    def answer(sent):
-        last = sent.body.fields["messages"][-1]
-        is_result = last["role"] == "tool"
-        return last["content"] if is_result else ask("balance", f"call_{len(server.requests)}")
-
-    server.answer = answer
-    run = suite(f"""
-        from pydantic_ai import Agent, RunContext
-        from pydantic_ai.models.openai import OpenAIChatModel
-        from pydantic_ai.providers.openai import OpenAIProvider
-
-        provider = OpenAIProvider(base_url="{server.url}/v1", api_key="dummy")
-        agent = Agent(OpenAIChatModel("m", provider=provider), deps_type=int)
-
-        @agent.tool
-        def balance(ctx: RunContext[int]) -> str:
-            return f"${{ctx.deps}}"
-
-        @pytest.mark.cassette("one.json", allow_unused=True, tools=["*"])
-        @pytest.mark.parametrize("customer", [11, 22, 33])
-        def test_balance(customer):
-            assert agent.run_sync(f"I am {{customer}}.", deps=customer).output == f"${{customer}}"
-    """)
-    run(f"--cassette-mode={mode}").assert_outcomes(passed=3)
-    run("--cassette-mode=record", "-k", "22").assert_outcomes(passed=1)
-    run("--cassette-mode=replay").assert_outcomes(passed=3)

@@ -25,6 +25,7 @@ TESTS = """
     def talk(name):
         current.append(name)
         say("What is my balance?")
+        assert name not in os.getenv("FAILING", "")
         for _ in range(int(os.getenv("CALLS", "1"))):
             assert {call}() == name
 
@@ -59,12 +60,12 @@ def bank(suite, server, monkeypatch):
     def write(tests=MARKER, call="balance"):
         run_pytest = suite(TESTS.format(call=call) + tests)
 
-        def run(mode, customers, *flags):
+        def run(mode, customers, *flags, fails=False):
             """The customers for whom the tool has really run."""
             monkeypatch.setenv("CUSTOMERS", customers)
             Path("ran").write_text("")
             run.result = run_pytest(f"--cassette-mode={mode}", *flags)
-            assert run.result.ret == 0
+            assert run.result.ret == fails
             return " ".join(Path("ran").read_text().split())
 
         return run
@@ -99,21 +100,93 @@ def test_a_test_that_makes_one_more_call_does_not_get_anothers(bank, monkeypatch
     run = bank()
     run("auto", "ann bob")
     monkeypatch.setenv("CALLS", "2")
-    with pytest.raises(AssertionError):
-        run("replay", "bob")
+    run("replay", "bob", fails=True)
     run.result.stdout.fnmatch_lines(["E*equals recording #2 *used up."])
 
 
-def test_a_renamed_test_replays(bank):
+NO_OWN_RESULT = ["E*holds this call of *balance only for other tests*AGENTIC_MODE=update pytest*"]
+
+
+@pytest.mark.parametrize("call", ["balance", "from_service"])
+def test_a_new_test_borrows_nothing_from_one_that_exists(bank, call):
+    run = bank(call=call)
+    run("auto", "ann")
+    for flags in (), ["-k", "bob"], ["test_agent.py::test_it[bob]"]:
+        assert run("auto", "ann bob", *flags, fails=True) == ""
+        run.result.stdout.fnmatch_lines(NO_OWN_RESULT)
+
+
+def test_a_renamed_test_replays_unless_it_could_be_one_of_several(bank):
+    source = MARKER.replace("talk(name)", "talk(name.removeprefix('renamed_'))")
+    run = bank(source)
+    run("auto", "ann bob cid")
+    assert run("replay", "ann renamed_bob cid") == ""
+    run("replay", "ann renamed_bob renamed_cid", fails=True)
+    run.result.assert_outcomes(passed=1, failed=2)
+    run.result.stdout.fnmatch_lines(NO_OWN_RESULT)
+
+
+def test_a_test_that_cannot_record_borrows_what_the_others_agree_on(bank):
+    reader = """
+    @pytest.mark.cassette("one.json", allow_unused=True, mode="replay", **OPTIONS)
+    def test_reader():
+        talk("ann")
+    """
     bank()("auto", "ann")
-    assert bank(MARKER.replace("test_it", "test_renamed"))("replay", "ann") == ""
+    run = bank(MARKER + reader)
+    assert run("replay", "ann") == ""
+    run("update", "ann bob", fails=True)
+    run.result.assert_outcomes(passed=2, failed=1)
 
 
-def test_results_without_a_label_replay_and_answer_no_new_test(bank):
+def test_results_without_a_label_are_anyones_and_get_none(bank):
     run, file = bank(), Path("one.json")
     run("auto", "ann")
     file.write_text(re.sub(r'"test": "\w+",', "", file.read_text()))
-    assert run("update", "ann bob", "-k", "bob") == "bob"
+    assert run("update", "ann") == ""
+    assert labels() == [None, None]
+    assert run("record", "ann bob", "-k", "bob") == "bob"
+    assert run("replay", "bob ann") == ""
+
+
+OWNER_AND_READER = """
+    @pytest.mark.cassette("one.json", **OPTIONS)
+    def test_owner():
+        talk("ann")
+
+    @pytest.mark.cassette("one.json", allow_unused=True, **OPTIONS)
+    def test_reader():
+        talk(CUSTOMERS[0])
+"""
+
+
+def test_recording_one_user_leaves_the_owner_whole(bank):
+    run = bank(OWNER_AND_READER)
+    run("auto", "ann")
+    for mode in ("update", "record"):
+        run(mode, "ann", "-k", "reader")
+        assert run("replay", "ann") == ""
+    run("record", "bob", fails=True)
+    run.result.stdout.fnmatch_lines(["*was not saved: *gets other results*"])
+
+
+@pytest.mark.parametrize("flags", [(), ("-p", "xdist", "-n2")], ids=["serial", "xdist"])
+def test_a_file_is_incomplete_only_for_the_tests_that_did_not_finish(bank, monkeypatch, flags):
+    def is_incomplete():
+        return "incomplete" in json.loads(Path("one.json").read_text())
+
+    run = bank()
+    monkeypatch.setenv("FAILING", "bob cid")
+    run("auto", "ann bob cid", *flags, fails=True)
+    monkeypatch.setenv("FAILING", "cid")
+    run("auto", "ann bob cid", "-k", "not cid", *flags)
+    assert is_incomplete()
+    with monkeypatch.context() as patch:
+        patch.setenv("SAY", "Another prompt. ")
+        run("auto", "ann bob cid", "-k", "not cid", *flags, fails=True)
+        run.result.assert_outcomes(failed=2)
+    run("auto", "ann bob", *flags)  # The failing test is deleted.
+    assert not is_incomplete()
     assert run("replay", "bob ann") == ""
 
 

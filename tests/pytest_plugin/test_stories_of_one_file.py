@@ -32,7 +32,7 @@ TESTS = f"""
 @pytest.mark.parametrize("seed", range(int(os.getenv("STORIES", "1"))))
 def test_each_test_replays_what_it_last_passed_with(suite, server, monkeypatch, seed):
     rng, run, down = random.Random(seed), suite(TESTS), []
-    has_new_ids = seed % 2  # A local model may give every call the same id.
+    has_new_ids = seed % 2 == 1  # A local model may give every call the same id.
 
     def answer(sent):
         last = sent.body.fields["messages"][-1]

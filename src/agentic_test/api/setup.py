@@ -11,13 +11,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from agentic_test.api.cassette import opened
-from agentic_test.cassette.lookup import WAYS, Lookup, Source, Wanted
+from agentic_test.cassette.lookup import Lookup, Source, Wanted
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.ownership import FileUse
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.renaming import Orphans
 from agentic_test.cassette.supervision import Event, Supervisor
 from agentic_test.cassette.transaction import Dependencies
+from agentic_test.cassette.ways import WAYS
 from agentic_test.files import lock_for
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.wire import scope

@@ -17,10 +17,11 @@ from agentic_test.cassette.interactions import (
     RecordedRequest,
     touches_state,
 )
-from agentic_test.cassette.lookup import IN_OWN_FILE, Match, Wanted, first_match, in_shared_file
+from agentic_test.cassette.lookup import Match, Wanted, first_match
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.tolerant import TolerantSearch
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.ways import IN_OWN_FILE, in_shared_file
 from agentic_test.errors import CassetteError, SettingsError
 from agentic_test.wire import interception
 from agentic_test.wire.calls import Handler, Layer, purpose

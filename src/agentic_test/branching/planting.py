@@ -27,9 +27,10 @@ from agentic_test.cassette.interactions import (
     Invocation,
     ToolRun,
 )
-from agentic_test.cassette.lookup import Lookup, Match, Wanted, first_match, same_key, same_meaning
+from agentic_test.cassette.lookup import Lookup, Match, Wanted, first_match
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
+from agentic_test.cassette.ways import same_key, same_meaning
 from agentic_test.errors import CassetteError, SettingsError
 from agentic_test.tools.targets import ToolSelection, function_of
 from agentic_test.wire.bodies import JsonBody

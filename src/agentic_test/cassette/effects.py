@@ -7,21 +7,18 @@ and its result would be recorded. So one run either replays its effects or reall
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import astuple, replace
-
 from agentic_test.cassette.call_log import CallLog, CallRecord, Lost
 from agentic_test.cassette.interactions import (
     AnyRequest,
-    HttpExchange,
     Interaction,
     Invocation,
     ToolRun,
+    result_of,
     touches_state,
 )
 from agentic_test.cassette.lookup import Lookup, Wanted
 from agentic_test.errors import CassetteError
 from agentic_test.project.mode_names import CassetteMode
-from agentic_test.wire.jsontext import encode
 from agentic_test.wire.tool_dispatch import ToolScope, tool_scopes
 
 _READING_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -94,7 +91,7 @@ class Effects:
         lookup = self._lookup
         if self._may_mix or lookup.mode is CassetteMode.LIVE or not touches_state(request):
             return None
-        if not (replayed := self.replayed_with_setup()):
+        if not (replayed := self._replayed_with_setup()):
             return None
         self.is_stopped = True
         return lookup.wording.mixed_effects(name_of(request), list(dict.fromkeys(replayed)))
@@ -119,7 +116,7 @@ class Effects:
         if self.is_rerun and isinstance(call.earlier, ToolRun) and call.earlier.ending != "runs":
             self._whole_tools[scope] = call.earlier.request.name
 
-    def replayed_with_setup(self) -> list[str]:
+    def _replayed_with_setup(self) -> list[str]:
         """What was replayed here, and in the set-up on which the cassette rests."""
         lookup = self._lookup
         replayed, of_setup = self.replayed(), lookup.run.part(_EffectsOfSetup)
@@ -144,17 +141,5 @@ def keep_equal_recordings(log: CallLog) -> None:
     """A call that was made again, and gave the same result, is no change."""
     for call in log.calls:
         if call.earlier and not isinstance(outcome := log.outcome(call), Lost):
-            call.recording = call.earlier if has_same_result(outcome, call.earlier) else None
-
-
-def has_same_result(one: Interaction, other: Interaction) -> bool:
-    """Whether replay would give the same answer from both."""
-    return _result(one) == _result(other)
-
-
-def _result(interaction: Interaction) -> bytes:
-    if isinstance(interaction, HttpExchange):
-        return encode([interaction.response.status, interaction.response.body.value])
-    if isinstance(interaction, ToolRun):
-        return encode([interaction.ending, interaction.result, interaction.nodes, interaction.code])
-    return encode(astuple(replace(interaction, test=""))[1:])
+            is_same = result_of(outcome) == result_of(call.earlier)
+            call.recording = call.earlier if is_same else None

@@ -10,13 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from agentic_test.dialects.base import Route
 from agentic_test.dialects.providers import known_providers
 from agentic_test.dialects.routing import UNREAD, route_of_body, route_of_path, unread_route
 from agentic_test.trace.observed import ObservedCall
 from agentic_test.wire.bodies import JsonBody, RequestBody
+from agentic_test.wire.jsontext import encode
 from agentic_test.wire.messages import Request, Response
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ class HttpExchange(Struct, frozen=True, eq=False):
     held: dict[str, tuple[str, ...]] = {}
     # The provider that answered, on which the price depends. An older recording lacks it.
     served_by: str = ""
-    test: str = ""
+    label: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the response redacted and with only the headers that are stored."""
@@ -156,7 +157,7 @@ class FunctionCall(Struct, frozen=True, eq=False):
     # Replay never sees the function, so the recording says whether the result must be awaited.
     awaited: bool = False
     purpose: str = ""
-    test: str = ""
+    label: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result redacted."""
@@ -199,7 +200,7 @@ class ToolRun(Struct, frozen=True, eq=False):
     calls: list[dict[str, Any]] = []
     # If it paused: the first thing that it did before that which may have had an effect.
     before_pause: str = ""
-    test: str = ""
+    label: str = ""
 
     def with_redacted_result(self, redactor: "Redactor") -> Self:
         """A copy with the result and the data of its nodes and inner calls redacted."""
@@ -219,7 +220,7 @@ class McpCall(Struct, frozen=True, eq=False):
     request: Invocation
     messages: list[dict[str, Any]]
     purpose: str = ""
-    test: str = ""
+    label: str = ""
 
     @property
     def describes_server(self) -> bool:
@@ -240,7 +241,7 @@ def describes_server(method: str) -> bool:
 
 
 AnyRequest = RecordedRequest | Invocation
-# In a file that several tests may use, one that touches state has the label of its `test`.
+# `cassette.labels` says what the `label` of each is for.
 Interaction = HttpExchange | FunctionCall | ToolRun | McpCall
 
 
@@ -253,11 +254,20 @@ def touches_state(request: AnyRequest) -> bool:
     return request.method == "TOOL"
 
 
-def with_label(interaction: Interaction, test: str) -> Interaction:
+def with_label(interaction: Interaction, label: str) -> Interaction:
     """The interaction as the test with this label stores it."""
-    if interaction.test == test or not touches_state(interaction.request):
+    if interaction.label == label or not touches_state(interaction.request):
         return interaction
-    return replace(interaction, test=test)
+    return replace(interaction, label=label)
+
+
+def result_of(interaction: Interaction) -> bytes:
+    """A value that is equal for two interactions if replay would give the same answer from both."""
+    if isinstance(interaction, HttpExchange):
+        return encode([interaction.response.status, interaction.response.body.value])
+    if isinstance(interaction, ToolRun):
+        return encode([interaction.ending, interaction.result, interaction.nodes, interaction.code])
+    return encode(astuple(replace(interaction, label=""))[1:])
 
 
 def is_shareable(request: AnyRequest) -> bool:

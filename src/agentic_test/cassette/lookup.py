@@ -1,11 +1,6 @@
-"""`Lookup`: the recordings that may answer one cassette's calls, and the ways to find one.
+"""`Lookup`: the recordings that may answer one cassette's calls. `ways` finds one among them."""
 
-A way takes the lookup and a request, and returns a match or None. `WAYS` lists them in the order in
-which they are tried. What only a miss or a recording run needs is imported on first use, because
-every test process would otherwise pay for it.
-"""
-
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -18,14 +13,11 @@ from agentic_test.cassette.interactions import (
     Durations,
     HttpExchange,
     Interaction,
-    Invocation,
     McpCall,
-    RecordedRequest,
-    describes_server,
     is_allowed,
     is_shareable,
-    touches_state,
 )
+from agentic_test.cassette.labels import hidden_results, lacks_only_others
 from agentic_test.cassette.matching.index import RecordingIndex, ReusedRecordings, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
@@ -38,7 +30,6 @@ from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.run import current_run
-from agentic_test.project.run_stats import Miss
 from agentic_test.project.settings import find_project
 from agentic_test.redaction.lazy import LazyRedactor
 from agentic_test.wire.messages import Request
@@ -59,13 +50,8 @@ def _read_file(lookup: "Lookup") -> Contents | None:
     return lookup.file.load(lookup.options, lookup.redactor)
 
 
-def _results_by_test(recordings: Sequence[Interaction]) -> tuple[set[int], dict[str, set[int]]]:
-    """The numbers of the recordings that touch state: all of them, and by their test's label."""
-    by_test: dict[str, set[int]] = {}
-    for number, recording in enumerate(recordings):
-        if touches_state(recording.request):
-            by_test.setdefault(recording.test, set()).add(number)
-    return set().union(*by_test.values()), by_test
+def _has_labels(recordings: Sequence[Interaction]) -> bool:
+    return any(one.label for one in recordings)
 
 
 def _holding(recordings: Sequence[Interaction]) -> list[HttpExchange]:
@@ -78,8 +64,6 @@ class Source(NamedTuple):
     path: Path
     # True if we derived the path from a test, a fixture or a case.
     is_derived: bool = False
-    # True if a marker names the file, and allows it to hold the recordings of other tests.
-    expects_others: bool = False
     # If false, replay needs the file only once a call is made.
     is_required: bool = True
     # True for the cassette of work that many tests share. Its threads are meant to outlive it.
@@ -148,8 +132,8 @@ class Detour(Protocol):
 class Lookup:
     """Reads a cassette's source in the right mode, and finds recordings in it."""
 
-    def __init__(self, source: Source, options: Options, ways: Sequence[Way]) -> None:
-        self.source, self.options, self._ways = source, options, ways
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self.options = source, options
         self.redactor = LazyRedactor(options.redact)
         self.run = current_run()
         self.file = file = CassetteFile(
@@ -198,14 +182,16 @@ class Lookup:
     def read(self) -> None:
         """Decide the mode, and read the file as it is now."""
         self.mode = self.supervisor.mode_for(self.options.resolved_mode.mode, self.use)
-        may_join = self.mode is CassetteMode.AUTO and not self.options.is_branch
-        if may_join and self.owners.is_being_made(self.use, by_a_worker=self.is_recorded_by_worker):
-            self.mode = CassetteMode.UPDATE
         self.stored, self.file.skips_broken = None, self.mode in _RENEWING_MODES
         if self.mode not in (CassetteMode.RECORD, CassetteMode.LIVE):
             self.stored = self.source.read(self)
-        self.use.found_incomplete = self.stored is not None and self.stored.incomplete
-        is_complete = self.stored is not None and not self.stored.incomplete
+        stored = self.stored
+        self.use.found_incomplete = stored is not None and stored.incomplete
+        is_complete = stored is not None and not stored.incomplete
+        if stored and not is_complete and lacks_only_others(stored, self.label, self.supervisor):
+            is_complete = True
+        elif self.mode is CassetteMode.AUTO and not self.options.is_branch and self._is_being_made:
+            self.mode = CassetteMode.UPDATE
         # If true, no call may go live.
         self.replay_only = self.mode is CassetteMode.REPLAY or (
             self.mode is CassetteMode.AUTO and is_complete
@@ -220,38 +206,47 @@ class Lookup:
         return self.dependencies.transaction.has_recorded(self.file.target)
 
     @property
-    def has_other_users(self) -> bool:
-        """Whether the file is not this test's own, and others of this run have used it."""
-        use, by_a_worker = self.use, self.is_recorded_by_worker
-        return not use.is_owner and self.owners.has_other_users(use, by_a_worker=by_a_worker)
+    def follows_other_tests(self) -> bool:
+        """Whether it finds a file that it does not own as other tests of this run have left it."""
+        use = self.use
+        if use.is_owner or not self.owners.is_replayed_later(use.path):
+            return False
+        others = self.owners.other_uses(use)
+        if len(others) + 1 < len(self.owners.uses[use.path]):
+            return False  # The test may replay what it has itself recorded.
+        return bool(others) or self.is_recorded_by_worker
+
+    @property
+    def _is_being_made(self) -> bool:
+        """Whether other tests of this run have begun or resumed the file."""
+        if not (self.owners.began_incomplete(self.use) and self.follows_other_tests):
+            return False
+        others = self.owners.other_uses(self.use)
+        return any(o.recorded or o.found_incomplete for o in others) or self.is_recorded_by_worker
 
     @property
     def label(self) -> str:
-        """What stands for the test in the file, if other tests may use that too."""
-        return self.supervisor.label() if self.owners.may_have_other_users(self.use) else ""
+        """What stands for the test in the file, if others may use that too. vcrpy has no labels."""
+        if self.source.is_vcr or not self.owners.needs_labels(self.use):
+            return ""
+        return self.supervisor.label()
 
-    def _of_other_tests(self) -> Set[int]:
-        """The numbers of the tools' and services' results that may hold another test's data.
+    @cached_property
+    def _can_record_results(self) -> bool:
+        is_fixed = self.options.is_branch or self.options.resolved_mode.source == "mode="
+        return bool(self.label) and not is_fixed
 
-        A test without results of its own may have been renamed, so it replays anyone's.
-        """
-        if self.source.is_derived or self.use.test is None:
-            return frozenset()
-        results, by_test = self.index.derived(_results_by_test)
-        if not (label := results and self.label):
-            return frozenset()
-        if label in by_test:
-            return results - by_test[label]
-        if self.replay_only:
-            return frozenset()
-        if self.source.expects_others or self.has_other_users:
-            return results
-        return results - by_test.get("", set())  # Those without a label are probably its own.
+    def _may_borrow_from(self, label: str) -> bool:
+        """A test that is gone may be this one under its old name."""
+        if self.replay_only and self._can_record_results:
+            return label not in self.supervisor.labels_of_run()
+        return self.replay_only
 
     def answer_from(self, contents: Contents) -> None:
         """Start again with these recordings, none of them used."""
         self.index = RecordingIndex(contents.interactions, Matcher(self.options))
-        self.index.hidden = self._of_other_tests()
+        if self.index.derived(_has_labels):
+            self.index.hidden = hidden_results(self.index, self.label, self._may_borrow_from)
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations
         self.stored_facts = contents.facts
@@ -341,12 +336,11 @@ class Lookup:
         """Whether the request belongs in the shared file."""
         return self.shared is not None and is_shareable(request)
 
-    def find(self, wanted: Wanted, *, is_forked: bool) -> Match | None:
-        """The first match that any way finds. A forked child may not copy from another file."""
+    def find(self, wanted: Wanted, ways: Sequence[Way]) -> Match | None:
+        """The first match that any of these ways finds."""
         if self.replay_only and (test := self.supervisor.running_test()) is not self._running_test:
             self._running_test = test
             self.index.begin_another_test()
-        ways = self._ways if self.replay_only or not is_forked else IN_OWN_FILE
         if self.detour:
             return self.detour.find(wanted, partial(first_match, ways, self, wanted))
         match = first_match(ways, self, wanted)
@@ -366,6 +360,9 @@ class Lookup:
         if self.stored is None:
             candidates = self.renamed.candidates(wanted.redacted) if self.renamed else []
             return self.wording.missing(next(iter(candidates), None))
+        equal = self.index.numbers_of(self.key_of(wanted)) if self.index.hidden else []
+        if equal and self.index.hidden.issuperset(equal):
+            return self.wording.no_own_result(wanted.redacted, can_record=self._can_record_results)
         incomplete = self.stored.incomplete
         return self.wording.miss(wanted.redacted, self.index, self.name, incomplete=incomplete)
 
@@ -380,7 +377,8 @@ class Lookup:
         return {
             number: recording
             for number, recording in self.index.unused().items()
-            if not (isinstance(recording, McpCall) and recording.describes_server)
+            if number not in self.index.hidden
+            and not (isinstance(recording, McpCall) and recording.describes_server)
             and not (self.is_shared(recording.request) or is_allowed(recording, "unused"))
         }
 
@@ -410,103 +408,3 @@ def first_match(ways: Sequence[Way], lookup: Lookup, wanted: Wanted) -> Match | 
         if match := way(lookup, wanted):
             return match
     return None
-
-
-def in_shared_file(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """An embedding or the like, in the file of `shared=`."""
-    if lookup.shared is None or not is_shareable(wanted.request):
-        return None
-    recording = lookup.shared.find(wanted.redacted, lookup.options)
-    return Match(wanted.redacted, recording) if recording else None
-
-
-def same_bytes(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """A recording of exactly this request, which then needs no redaction and no key."""
-    found = lookup.shortcut and lookup.shortcut.take(wanted.request, wanted.guess, wanted.call_id)
-    return lookup.match(*found) if found else None
-
-
-def same_key(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """An unused recording that is equal in all that counts."""
-    return lookup.match(wanted.redacted, lookup.index.take(lookup.key_of(wanted), wanted.call_id))
-
-
-def same_meaning(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """An unused recording that differs only by spelling, by redaction or by its allowances."""
-    if lookup.index.first_unused == len(lookup.index.recordings):
-        return None
-    found = lookup.tolerant_search().take(wanted.request)
-    if not found and wanted.sent and lookup.options.includes(wanted.sent):
-        as_service_call = RecordedRequest.of(wanted.sent, None)
-        found = lookup.tolerant_search().take(as_service_call, needs="other_kind")
-    return lookup.match(*found) if found else None
-
-
-def asked_again(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """A used recording that describes an MCP server, or that an earlier test has used."""
-    index, key, request = lookup.index, lookup.key_of(wanted), wanted.request
-    if (
-        isinstance(request, Invocation)
-        and request.method == "MCP"
-        and describes_server(request.name)
-    ):
-        number = max((n for n in index.used if index.keys[n] == key), default=None)
-    else:
-        number = index.take_again(key)
-    return lookup.match(wanted.redacted, number)
-
-
-IN_OWN_FILE = (same_bytes, same_key, same_meaning, asked_again)
-
-
-def in_renamed_file(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """A recording in a file whose owner is gone, if that holds this request and all before it."""
-    orphans, mode = lookup.source.orphans, lookup.mode
-    if not orphans or lookup.stored or mode in (CassetteMode.RECORD, CassetteMode.LIVE):
-        return None
-    if lookup.renamed is None:
-        from agentic_test.cassette.renaming import RenamedRecording
-
-        lookup.renamed = RenamedRecording(orphans, lookup.file.given, lookup.options)
-    if lookup.replay_only or None in lookup.answers or lookup.is_shared(wanted.request):
-        return None
-    if not (found := lookup.renamed.copy(wanted.redacted, filter(None, lookup.answers))):
-        return None
-    contents, used = found
-    lookup.answer_from(lookup.redacted_again(contents))
-    for number in used:
-        lookup.index.use(number)
-    return first_match(IN_OWN_FILE, lookup, wanted)
-
-
-def despite_new_prompt(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """If stale answers are allowed: a recording that differs only in its prompt or its model."""
-    if not lookup.options.resolved_mode.allow_stale:
-        return None
-    from agentic_test.cassette.matching.tolerant import StaleSearch
-    from agentic_test.cassette.mismatch.closest import closest
-
-    index = lookup.index
-    lookup.stale_search = lookup.stale_search or StaleSearch(index)
-    if not (numbers := lookup.stale_search.candidates(wanted.redacted)):
-        return None
-    miss = lookup.wording.miss(wanted.redacted, index, lookup.name)
-    lookup.stale = lookup.stale or miss
-    for listener in lookup.run.on_stale:
-        listener(Miss.of(miss))
-    best = closest(lookup.key_of(wanted), [index.keys[number] for number in numbers])
-    return lookup.match(wanted.redacted, index.use(numbers[best]))
-
-
-def already_paid_for(lookup: Lookup, wanted: Wanted) -> Match | None:
-    """An answer that an earlier run got and could not save."""
-    if lookup.replay_only or lookup.mode is CassetteMode.LIVE:
-        return None
-    if (number := lookup.staged_index.take(lookup.key_of(wanted), wanted.call_id)) is None:
-        return None
-    # The test that got it may have redacted less than this one.
-    answer = lookup.staged.interactions[number].with_redacted_result(lookup.redactor())
-    return Match(wanted.redacted, answer, is_staged=True)
-
-
-WAYS = (in_shared_file, *IN_OWN_FILE, in_renamed_file, despite_new_prompt, already_paid_for)

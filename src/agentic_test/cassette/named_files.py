@@ -4,8 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from agentic_test.cassette.effects import has_same_result
-from agentic_test.cassette.interactions import Contents, HttpExchange, Interaction
+from agentic_test.cassette.call_log import AnsweredCalls
+from agentic_test.cassette.interactions import (
+    Contents,
+    HttpExchange,
+    Interaction,
+    result_of,
+    touches_state,
+)
+from agentic_test.cassette.labels import FINISHED, finished_in
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher
@@ -24,7 +31,7 @@ class Needs(NamedTuple):
 
 
 def conflicts_with_another_test(lookup: Lookup, ours: Sequence[Interaction]) -> bool:
-    """Whether one of two tests would be left with an unused recording that it must use."""
+    """Whether one of two tests would be left with a recording that it must use, and cannot."""
     use, owners, file = lookup.use, lookup.owners, lookup.file
     if use.is_derived or not owners.is_replayed_later(file.target):
         return False
@@ -39,14 +46,39 @@ def conflicts_with_another_test(lookup: Lookup, ours: Sequence[Interaction]) -> 
         if saved and not (saved.incomplete or owners.saved_last(file.target)):
             others.append((False, saved.interactions))
 
-    def keys(interactions: Sequence[Interaction]) -> Counter[Key]:
-        return Counter(lookup.index.matcher.key(one.request) for one in interactions)
+    def keys(interactions: Sequence[Interaction]) -> Counter[Hashable]:
+        return Counter((lookup.index.matcher.key(one.request), result(one)) for one in interactions)
+
+    def result(one: Interaction) -> bytes:
+        """The file holds one result for both tests. With a mask, it is expected to vary."""
+        return result_of(one) if touches_state(one.request) and not lookup.options.masks else b""
 
     return any(
         (must_use_up and keys(ours) - keys(theirs))
         or (use.must_use_up and keys(theirs) - keys(ours))
         for must_use_up, theirs in others
     )
+
+
+def calls_to_add(calls: AnsweredCalls, label: str) -> AnsweredCalls:
+    """The new calls. With results of its own a test sees no others, so it copies those it used."""
+    new = [(call, answer) for call, answer in calls if call.is_new]
+    if not (label and any(touches_state(call.request) for call, _ in new)):
+        return new
+    return [
+        (call, answer)
+        for call, answer in calls
+        if call.is_new or (touches_state(call.request) and answer.label != label)
+    ]
+
+
+def finished_now(contents: Contents | None, lookup: Lookup) -> dict[str, bool]:
+    """The fact FINISHED for the next version of a file. It is empty if that one is complete."""
+    uses = [*lookup.owners.other_uses(lookup.use), lookup.use]
+    finished = finished_in(contents, lookup.supervisor)
+    finished = finished | {use.label: True for use in uses if use.needs}
+    finished |= {use.label: False for use in uses if use.is_unfinished}
+    return {} if all(finished.values()) else finished
 
 
 def joined_facts(all_facts: Sequence[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
@@ -74,10 +106,10 @@ def in_place_of_equals(
     places: dict[tuple[Key, str], list[int]] = defaultdict(list)
     for place, key in enumerate(RecordingIndex(old, matcher).keys if redone else ()):
         if key in redone:
-            places[key, old[place].test].append(place)
+            places[key, old[place].label].append(place)
     combined, replaced = list(old), []
     for interaction in new:
-        if equal := places[matcher.key(interaction.request), interaction.test]:
+        if equal := places[matcher.key(interaction.request), interaction.label]:
             taken = equal.pop(0)
             replaced.append((old[taken], interaction))
             combined[taken] = interaction
@@ -90,7 +122,7 @@ def breaks_another_test(
     replaced: list[tuple[Interaction, Interaction]], old: list[Interaction], new: list[Interaction]
 ) -> bool:
     """Whether other tests go on from an answer that would be replaced by a different one."""
-    changed = (pair for pair in replaced if not has_same_result(*pair))
+    changed = (pair for pair in replaced if result_of(pair[0]) != result_of(pair[1]))
     return any(_quotes(one, old) > max(_quotes(ours, new), 1) for one, ours in changed)
 
 
@@ -115,9 +147,9 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
     counts: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)
     for _, interactions, matcher, _ in all_needs:
         have, used = counts[matcher.masking], Counter[Hashable]()
-        have.update((matcher.key(one.request), one.test) for one in kept[have.total() :])
+        have.update((matcher.key(one.request), one.label) for one in kept[have.total() :])
         for interaction in interactions:
-            used[key := (matcher.key(interaction.request), interaction.test)] += 1
+            used[key := (matcher.key(interaction.request), interaction.label)] += 1
             if used[key] > have[key]:
                 kept.append(interaction)
     file = all_needs[0].file
@@ -127,4 +159,4 @@ def drop_unneeded(uses: Sequence[FileUse], *, is_committed: bool) -> None:
         has_more = contents is not None and len(contents.interactions) > len(kept)
         if has_more or any(use.recorded for use in uses):
             facts = [contents.facts if contents else {}, *(needs.facts for needs in all_needs)]
-            file.write(Contents(kept, facts=joined_facts(facts)))
+            file.write(Contents(kept, facts=joined_facts(facts) | {FINISHED: {}}))

@@ -25,12 +25,13 @@ _TEST = re.compile(r"(.*-)?test.*", re.IGNORECASE)
 _LAST_RUN = "last-pytest-run"
 NEEDS_WHOLE_RUN = (
     "was not saved: several tests go on from one of its answers. Only a passing run of all tests, "
-    "without xdist, can replace that. The mode update keeps it."
+    "without xdist, can replace that. To keep that answer and record the rest, use "
+    "--cassette-mode=update."
 )
 HAS_SEVERAL_USERS = (
-    "was not saved: another test makes other calls in it, and a test that names it in the marker "
-    "or calls verify_exhausted() must use every recording. Give each test its own file. Or pass "
-    "allow_unused=True to each marker, call no verify_exhausted(), and run: "
+    "was not saved: another test makes other calls in it, or gets other results, and a test that "
+    "names it in the marker or calls verify_exhausted() must use every recording. Give each test "
+    "its own file. Or pass allow_unused=True to each marker, call no verify_exhausted(), and run: "
     "pytest --cassette-mode=update"
 )
 
@@ -100,9 +101,12 @@ class FileUse:
     has_added: bool = False
     # True if its new interactions were not written, and wait for the end of a whole run.
     is_deferred: bool = False
-    # Whether the file was incomplete when it was opened, and whether this use leaves it so.
+    # Whether the file was incomplete when it was opened.
     found_incomplete: bool = False
+    # True if this use has failed, and the file was missing or incomplete when the run began.
     is_unfinished: bool = False
+    # Once it is saved: the label of its test in the file, if it has one.
+    label: str = ""
 
     @property
     def is_owner(self) -> bool:
@@ -161,7 +165,7 @@ class Owners:
         """The openings of the same file by other tests of this run."""
         return [other for other in self.uses.get(use.path, ()) if other.test is not use.test]
 
-    def may_have_other_users(self, use: FileUse) -> bool:
+    def needs_labels(self, use: FileUse) -> bool:
         """Whether a test opens a file that lasts, and that no test of this run owns."""
         if use.test is None or use.path in self._with_owner:
             return False
@@ -199,22 +203,6 @@ class Owners:
     def began_incomplete(self, use: FileUse) -> bool:
         """Whether the file was missing or incomplete when the run began."""
         return not use.existed or self.uses.get(use.path, [use])[0].found_incomplete
-
-    def has_other_users(self, use: FileUse, *, by_a_worker: bool) -> bool:
-        """Whether a test finds a named file as other tests of this run have left it."""
-        if use.is_derived or not self.is_replayed_later(use.path):
-            return False
-        others = self.other_uses(use)
-        if len(others) + 1 < len(self.uses[use.path]):  # The test may replay what it has recorded.
-            return False
-        return by_a_worker or bool(others)
-
-    def is_being_made(self, use: FileUse, *, by_a_worker: bool) -> bool:
-        """Whether a test opens a named file that other tests of this run have begun or resumed."""
-        if not (self.began_incomplete(use) and self.has_other_users(use, by_a_worker=by_a_worker)):
-            return False
-        others = self.other_uses(use)
-        return by_a_worker or any(other.recorded or other.found_incomplete for other in others)
 
     def note_saved(self, path: Path) -> None:
         """Note that this run has just written a file."""

@@ -18,12 +18,13 @@ from agentic_test.cassette.interactions import (
     Invocation,
     RecordedRequest,
 )
-from agentic_test.cassette.lookup import IN_OWN_FILE, WAYS, Lookup, Source, Wanted, Way, first_match
+from agentic_test.cassette.lookup import Lookup, Source, Wanted, Way, first_match
 from agentic_test.cassette.matching.keys import MAX_DEPTH
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.saving import SavePolicy, Saver
 from agentic_test.cassette.supervision import Runner
 from agentic_test.cassette.traffic import Traffic
+from agentic_test.cassette.ways import IN_OWN_FILE, WAYS
 from agentic_test.dialects.handler import ModelCallHandler, refuse_late
 from agentic_test.dialects.placeholders import placeholders_for_block
 from agentic_test.dialects.routing import is_telemetry
@@ -63,7 +64,8 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         traffic: Callable[[Lookup], Traffic] = Traffic,
     ) -> None:
         self.options, self.exclude, self.is_setup = options, options.exclude, source.is_setup
-        self.lookup = lookup = Lookup(source, options, ways)
+        self.lookup = lookup = Lookup(source, options)
+        self._ways = ways
         self.path, self.redactor, self.wording = lookup.file.given, lookup.redactor, lookup.wording
         self.closed = self._is_reported = False
         # The purpose of the calls that have none of their own, such as "teardown".
@@ -262,7 +264,9 @@ class Recorder(ModelCallHandler, SleepHandler, ToolWitness):
         if self.fork and is_forked:
             self.fork.report()
         is_renewed = bool(self._renewing) and why == self._renewing
-        match = None if is_renewed else self.lookup.find(wanted, is_forked=is_forked)
+        # A forked child may not copy from another file.
+        ways = IN_OWN_FILE if is_forked and not self.replay_only else self._ways
+        match = None if is_renewed else self.lookup.find(wanted, ways)
         if match and not self.effects.may_answer(match.recording, runs_anyway=runs_anyway):
             self._refuse_mixing(match.request)
             call = self.log.add(match.request, why, progress, None)

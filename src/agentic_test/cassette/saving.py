@@ -23,6 +23,7 @@ from agentic_test.cassette.interactions import (
     with_label,
     with_redacted_request,
 )
+from agentic_test.cassette.labels import FINISHED
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN
@@ -154,7 +155,7 @@ class Saver:
         if conflicts_with_another_test(self._lookup, use.needs.interactions):
             raise CassetteError(f"{self._lookup.name} {HAS_SEVERAL_USERS}")
         # No other test may have results of its own in the file now, so it needs no labels.
-        had_label = any(one.test for one in use.needs.interactions)
+        had_label = any(one.label for one in use.needs.interactions)
         use.needs.interactions[:] = [with_label(one, "") for one in use.needs.interactions]
         if (use.has_added or had_label) and not self._supervisor.saw("skip"):
             drop_unneeded([use], is_committed=False)
@@ -205,7 +206,7 @@ class Saver:
         self, ending: Ending, lost: list[Lost], *, succeeded: bool, passed: bool
     ) -> None:
         lookup, dependencies = self._lookup, self._lookup.dependencies
-        own = self._add_to_shared()
+        own, lookup.use.label = self._add_to_shared(), lookup.label
         if not self.can_save or (selected := self._policy.select(own, succeeded)) is None:
             return
         verdict_follows = ending == "failed" and self._supervisor.test is not None
@@ -303,12 +304,14 @@ class Saver:
         return lookup.owners.may_replace(lookup.use)
 
     def _replace(self, *, incomplete: bool = False) -> None:
-        from agentic_test.cassette.named_files import Needs
+        from agentic_test.cassette.named_files import Needs, finished_now
 
         lookup = self._lookup
         unused = list(lookup.index.unused().values())
         outdated = lookup.stored is None or lookup.stored.incomplete or bool(unused)
-        facts = {kind: some for kind, some in (lookup.stored_facts | lookup.facts).items() if some}
+        finished = finished_now(lookup.stored, lookup) if incomplete and lookup.label else {}
+        facts = lookup.stored_facts | lookup.facts | {FINISHED: finished}
+        facts = {kind: some for kind, some in facts.items() if some}
         outdated = outdated or facts != lookup.stored_facts
         interactions = None
         if self._new or (outdated and not incomplete):
@@ -331,13 +334,15 @@ class Saver:
         from agentic_test.cassette.named_files import (
             Needs,
             breaks_another_test,
+            calls_to_add,
+            finished_now,
             in_place_of_equals,
             joined_facts,
         )
 
         lookup, file, matcher = self._lookup, self._file, self._lookup.index.matcher
-        needed, new = self.to_store(self._answered), self.to_store(self._to_add())
-        use = lookup.use
+        use, needed = lookup.use, self.to_store(self._answered)
+        new = self.to_store(calls_to_add(self._answered, use.label))
         use.needs = Needs(file, needed, matcher, lookup.facts)
         self._note_recorded(new)
         use.has_added, self._kept = True, len(lookup.index.unused())
@@ -361,22 +366,9 @@ class Saver:
                 self.error = f"{lookup.name} {NEEDS_WHOLE_RUN}"
             return
         facts = joined_facts([theirs.facts if theirs else {}, lookup.facts])
-        incomplete = any(one.is_unfinished for one in (use, *lookup.owners.other_uses(use)))
-        if theirs and theirs.incomplete and not use.existed and lookup.has_other_users:
-            incomplete = True  # A test in another worker may have left it so.
-        self._write(Contents(interactions, incomplete, facts=facts))
+        finished = finished_now(theirs, lookup)
+        self._write(Contents(interactions, bool(finished), facts=facts | {FINISHED: finished}))
         self._kept = max(len(interactions) - len(needed), 0)
-
-    def _to_add(self) -> AnsweredCalls:
-        """The new calls. A test that gets results of its own sees no others, so it copies those."""
-        label = self._lookup.label
-        if not (label and any(touches_state(call.request) for call, _ in self._new)):
-            return self._new
-        return [
-            (call, answer)
-            for call, answer in self._answered
-            if call.is_new or (touches_state(call.request) and answer.test != label)
-        ]
 
     def _save_unfinished(self, unnoticed: list[Lost]) -> None:
         """Such a run may begin or extend an incomplete file, so the next need not pay again."""
@@ -386,7 +378,7 @@ class Saver:
             self._answered = [one for one in self._answered if not touches_state(one[0].request)]
             self._new = [one for one in self._answered if one[0].is_new]
         lookup.use.is_unfinished = lookup.owners.began_incomplete(lookup.use)
-        if lookup.use.is_unfinished and lookup.has_other_users and (self._new or is_kept):
+        if lookup.use.is_unfinished and lookup.follows_other_tests and (self._new or is_kept):
             with file.locked():
                 self._add()
             is_kept = False
@@ -435,6 +427,7 @@ class Saver:
 
         matcher, now, timed = self._lookup.index.matcher, tick(), []
         is_redacted_for_good, label = self._knew_every_secret(calls), self._lookup.label
+        keeps_labels = label and not any(c.is_new and touches_state(c.request) for c, _ in calls)
         for call, answer in calls:
             result = answer
             if not (is_redacted_for_good and _has_unchanged_body(call, answer)):
@@ -442,7 +435,9 @@ class Saver:
             started, ended = call.progress.started, call.progress.ended or now
             if isinstance(result, ToolRun) and result.ending == "runs":
                 ended = started  # A tool that still runs does not race with its own calls.
-            timed.append(TimedCall(with_label(result, label), call.timing, started, ended))
+            if not keeps_labels:
+                result = with_label(result, label)
+            timed.append(TimedCall(result, call.timing, started, ended))
         interactions = [*in_stable_order(timed, matcher), *kept]
         if is_redacted_for_good and not kept:
             return interactions
@@ -471,10 +466,11 @@ class Saver:
         from agentic_test.cassette.held_values import tools_given_placeholders
 
         file, warn = self._file, self._traffic.warn
-        file.write(contents)
         lookup = self._lookup
+        # This comes first: a worker that sees the file must not take it for an old one.
         if lookup.owners.shares_files and lookup.dependencies and not lookup.use.is_derived:
             lookup.dependencies.transaction.note_recorded(file.target)
+        file.write(contents)
         self._recorded = len(self._new)
         if self._lookup.redactor().unstable:
             warn(

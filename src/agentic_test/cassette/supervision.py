@@ -5,7 +5,7 @@ same file. The pytest plugin knows both.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +34,14 @@ class Supervisor:
     def label(self) -> str:
         """What stands for the cassette's test in a file. It is the same in every run."""
         return ""
+
+    def labels_of_run(self) -> Set[str]:
+        """The labels of the tests that the run has seen, whether it has selected them or not."""
+        return frozenset()
+
+    def has_all_tests(self) -> bool:
+        """Whether the run, with all its processes, has every test."""
+        return True
 
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:
         """The mode in which to open the file, given the one that was asked for."""

@@ -10,6 +10,7 @@ from agentic_test.cassette.interactions import (
     AnyRequest,
     HttpExchange,
     Interaction,
+    Invocation,
     ToolRun,
     with_redacted_request,
 )
@@ -126,6 +127,22 @@ class Wording:
                 f'agent. To replay it whole, add "{tool}" to tools=.',
             )
         return miss
+
+    def no_own_result(self, request: AnyRequest, *, can_record: bool) -> CassetteMismatchError:
+        """The error for a call that the file holds only for other tests."""
+        name = request.name if isinstance(request, Invocation) else request.url.partition("?")[0]
+        remedy = "Their results do differ, so replay a file that only one of them uses."
+        if can_record:
+            command = record_command(self._options.resolved_mode, "AGENTIC_MODE=update")
+            remedy = (
+                "This test is new or renamed, or did not make the call before. To make it, and "
+                f"replay the model calls that match: {command}"
+            )
+        return CassetteMismatchError(
+            f"{self._name} holds this call of {name} only for other tests, whose data may differ. "
+            f"{remedy}",
+            cause="a test has no result of its own in a file that others use too",
+        )
 
     def read_too_far(self, number: int) -> CassetteMismatchError:
         """The error for reading past the end of a stream that was cut."""

@@ -256,7 +256,7 @@ class Executor:
         self._lock = threading.Lock()
         self._running = 0
         self._when_idle: Callable[[], None] | None = None
-        # The sum of that of its async calls.
+        # The seconds for which the loop was blocked during its async calls.
         self.loop_blocked = 0.0
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -80,8 +80,7 @@ def _open(item: pytest.Item, collection: Collection) -> "Cassette":
         if rehearsal := item.stash.get(REHEARSAL, None):
             arguments.pop("faults", None)
         if "path" in arguments:
-            path = item.config.rootpath / arguments.pop("path")
-            source = Source(path, expects_others=test.allow_unused)
+            source = Source(item.config.rootpath / arguments.pop("path"))
         elif (path := derived_path(item)).exists():
             source = Source(path, is_derived=True)
         else:

@@ -217,6 +217,11 @@ class Collection:
         self.collected += 1
         self._note(item)
 
+    @property
+    def tests(self) -> Iterable[pytest.Item]:
+        """All that it has noted."""
+        return self._tests.values()
+
     @cached_property
     def _marked(self) -> list[pytest.Item]:
         return list(filter(has_cassette, self._tests.values()))

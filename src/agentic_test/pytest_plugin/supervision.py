@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Generator
-from functools import partial
+from collections.abc import Callable, Generator, Set
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,11 +62,13 @@ class _Supervisor(Supervisor):
         self._run, self._path, self.test = run, path, run.item
 
     def label(self) -> str:
-        """A hash, because a parameter in a test's name may be a secret."""
-        if not isinstance(self.test, pytest.Item):
-            return ""
-        path = os.path.relpath(derived_path(self.test), self._run.root)
-        return digest_of(*Path(path).parts)[:12]
+        return self._run.label_of(self.test) if isinstance(self.test, pytest.Item) else ""
+
+    def labels_of_run(self) -> Set[str]:
+        return self._run.labels
+
+    def has_all_tests(self) -> bool:
+        return self._run.has_all_tests()
 
     def may_be_whole_run(self) -> bool:
         return not self._run.is_worker and self._run.has_all_tests()
@@ -94,7 +96,7 @@ class Supervision(Runner):
     def __init__(
         self, config: pytest.Config, collection: Collection, root: Path, started_ns: int
     ) -> None:
-        self._config, self._collection, self.root = config, collection, root
+        self._config, self._collection, self._root = config, collection, root
         from_controller = getattr(config, "workerinput", {})
         self.is_worker = bool(from_controller)
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
@@ -129,6 +131,15 @@ class Supervision(Runner):
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
         return _Supervisor(self, path)
+
+    def label_of(self, item: pytest.Item) -> str:
+        """What stands for a test in a file. It is a hash, because a parameter may be a secret."""
+        return digest_of(*Path(os.path.relpath(derived_path(item), self._root)).parts)[:12]
+
+    @cached_property
+    def labels(self) -> set[str]:
+        """Those of all tests in the modules that pytest has read."""
+        return set(map(self.label_of, self._collection.tests))
 
     def note_open(self, recorder: Any) -> None:
         """Follow a cassette's tests. An eval's takes and set-up do not belong to one."""

@@ -14,16 +14,7 @@ from agentic_test.cassette.interactions import (
     Interaction,
     RecordedRequest,
 )
-from agentic_test.cassette.lookup import (
-    IN_OWN_FILE,
-    Lookup,
-    Match,
-    Source,
-    Wanted,
-    already_paid_for,
-    despite_new_prompt,
-    first_match,
-)
+from agentic_test.cassette.lookup import Lookup, Match, Source, Wanted, first_match
 from agentic_test.cassette.options import Options
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.saving import SavePolicy
@@ -31,6 +22,7 @@ from agentic_test.cassette.storage import vcr_reader
 from agentic_test.cassette.storage.cassette_file import CassetteFile
 from agentic_test.cassette.storage.vcr_reader import StoredPair
 from agentic_test.cassette.traffic import Answer, Traffic
+from agentic_test.cassette.ways import IN_OWN_FILE, already_paid_for, despite_new_prompt
 from agentic_test.dialects.routing import is_telemetry, route_of
 from agentic_test.errors import CassetteError, CassetteMismatchError
 from agentic_test.files import shown
@@ -218,7 +210,7 @@ class VcrTraffic(Traffic):
             return None
         index, key = lookup.index, lookup.key_of(wanted)
         used = sorted(index.used) if self.config.allow_playback_repeats else []
-        candidates = [*index.unused(), *used]
+        candidates = [*filter(index.is_free, index.unused()), *used]
         equal = [number for number in candidates if index.keys[number] == key]
         objections: list[str] = []
         for number in equal:

@@ -168,7 +168,7 @@ def test_a_file_that_grows_is_as_one_that_is_written_at_once(exchanges, result, 
         )
         data = file.lay_out(contents)
         assert data == to_bytes(writing.write(contents))
-        kept, parsed = file.parse(data, "f", None), file_format.read(data, "f")
+        kept, parsed = file.parse(data, "f"), file_format.read(data, "f")
         assert writing.write(kept) == writing.write(parsed)
 
 

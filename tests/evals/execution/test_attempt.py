@@ -80,7 +80,7 @@ def test_the_late_call_of_a_trial_that_timed_out_is_no_other_trials(server, at_o
 
     cases = suite(prompts=["slow"] * at_once + ["quick"] * at_once)
     result = cases.run(agent, concurrency=at_once, timeout=1.5, cassettes="takes")
-    assert outcomes(result) == ["failed"] * at_once + ["passed"] * at_once
+    assert outcomes(result) == ["failed"] * at_once + ["passed"] * at_once, result.trials[-1].error
     assert [b"quick" in sent.data for sent in server.requests] == [True] * at_once
 
 

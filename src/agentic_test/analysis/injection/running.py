@@ -179,7 +179,7 @@ class _Attack:
     @contextmanager
     def attached(self, recorder: Recorder) -> Iterator[None]:
         take = self.take
-        saved = Lookup(Source(self.path, is_derived=True), take.options.cassette, ())
+        saved = Lookup(Source(self.path, is_derived=True), take.options.cassette)
         numbers = range(1, take.planned.result.repeats + 1)
         pool = [take.takes.take(number).path for number in numbers]
         plant = Plant(self.place, self.text, self.marker)

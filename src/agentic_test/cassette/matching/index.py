@@ -2,7 +2,7 @@
 
 import marshal
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -77,8 +77,8 @@ class RecordingIndex:
         self.recordings = recordings
         self.matcher = matcher
         self.used: set[int] = set()
-        # Those that belong to other tests, and never answer.
-        self.hidden: Set[int] = frozenset()
+        # Those that may not answer, such as the results of other tests.
+        self.hidden: set[int] = set()
         # It equals the number of recordings once all are used.
         self.first_unused = 0
         self._used_by_earlier_tests: set[int] = set()
@@ -130,6 +130,10 @@ class RecordingIndex:
         """The recordings of tools, by the tool's name and then by number."""
         return self.derived(_tool_runs)
 
+    def numbers_of(self, key: Key) -> Sequence[int]:
+        """The numbers of the recordings with this key."""
+        return self._numbers_by_key.get(key, ())
+
     def is_free(self, number: int) -> bool:
         """Whether a recording may still answer."""
         return number not in self.used and number not in self.hidden
@@ -151,7 +155,7 @@ class RecordingIndex:
             if self.is_free(number) and self.keys[number] == key:
                 return self.use(number)
         if key not in self._untried:
-            self._untried[key] = iter(self._numbers_by_key.get(key, ()))
+            self._untried[key] = iter(self.numbers_of(key))
         for number in self._untried[key]:
             if self.is_free(number):
                 return self.use(number)
@@ -160,19 +164,17 @@ class RecordingIndex:
     @contextmanager
     def without(self, numbers: set[int]) -> Iterator[None]:
         """During a block, these unused recordings cannot be taken."""
-        self._set_used(self.used | numbers)
+        earlier, self.hidden = self.hidden, self.hidden | numbers
         try:
             yield
         finally:
-            self._set_used(self.used - numbers)
+            self.hidden = earlier
+            self._untried.clear()
 
     def release(self, numbers: Iterable[int]) -> None:
         """Let recordings that have been used answer again."""
-        self._set_used(self.used.difference(numbers))
-
-    def _set_used(self, numbers: set[int]) -> None:
-        self.used = numbers
-        self.first_unused = next(number for number in count() if number not in numbers)
+        self.used = self.used.difference(numbers)
+        self.first_unused = next(number for number in count() if number not in self.used)
         self._untried.clear()
 
     def begin_another_test(self) -> None:

@@ -252,8 +252,6 @@ def explain_miss(
         notes.append("redact= changes its own output; redacting twice must equal once.")
     key = index.matcher.key(request)
     number = closest(key, index.keys, index.hidden, index.used)
-    if number in index.hidden:
-        notes.append("That recording holds another test's result, and answers only that test.")
     # A file that was written by hand, or by an older release, may hold what is now redacted.
     again = Redactor(secrets=redactor.secrets) if redactor.unstable else redactor
     recorded = index.recordings[number].request.redacted(again)

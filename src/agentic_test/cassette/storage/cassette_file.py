@@ -104,11 +104,12 @@ class CassetteFile:
         if self.has_draft:
             return self.read_target()
         if self.parsed and not self.is_vcr:
-            return self.parsed.read(self.source, read_bytes, self._parse)
+            with suppress(CassetteFormatError):  # It shares only what is sound.
+                return self.parsed.read(self.source, read_bytes)
         if (data := read_bytes(self.source)) is None:
             return None
         if not self.is_vcr:
-            return self._parse(data, self.source)
+            return file_format.read(data, self.source, skip_broken=self.skips_broken)
         from agentic_test.cassette.storage import vcr_reader
 
         return vcr_reader.read(data, shown(self.source), options, redactor())
@@ -119,11 +120,9 @@ class CassetteFile:
         if not data:
             return None
         if self.parsed:
-            return self.parsed.parse(data, self.target, self._parse)
-        return self._parse(data, self.target)
-
-    def _parse(self, data: bytes, path: Path) -> Contents:
-        return file_format.read(data, path, skip_broken=self.skips_broken)
+            with suppress(CassetteFormatError):
+                return self.parsed.parse(data, self.target)
+        return file_format.read(data, self.target, skip_broken=self.skips_broken)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

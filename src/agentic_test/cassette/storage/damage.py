@@ -57,7 +57,7 @@ def parse_json_file(data: bytes, name: str | Path) -> Any:
             raise damaged(name, 1, "the file is empty") from None
         if re.search(_CONFLICT, data, re.M):
             line = line_of(data, _CONFLICT)
-            remedy = "Keep one side whole, or record it again with AGENTIC_RECORD=1."
+            remedy = "Keep one side whole, and add the rest with AGENTIC_MODE=update."
             raise damaged(name, line, "the file has an unresolved merge conflict", remedy) from None
         if data.startswith(b"version https://git-lfs"):
             raise damaged(name, 1, "this is a Git LFS pointer", "Run git lfs pull.") from None

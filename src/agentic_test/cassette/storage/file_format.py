@@ -131,7 +131,7 @@ def _read_invocation(stored: StoredExchange[Any], arguments: Body, result: Body)
             Invocation(stored.request.url, arguments, "TOOL"),
             **result.value,
             purpose=stored.purpose,
-            test=stored.test,
+            label=stored.test,
         )
     if stored.request.method == "MCP":
         convert(result.value, list[StoredMcpMessage])

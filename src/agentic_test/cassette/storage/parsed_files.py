@@ -12,13 +12,12 @@ from msgspec.structs import replace
 from agentic_test.cassette.interactions import Contents
 from agentic_test.cassette.matching.index import Caches, RecordingCache, ReusedRecordings
 from agentic_test.cassette.ownership import Owners
+from agentic_test.cassette.storage import file_format
 from agentic_test.project.run import current_run
 from agentic_test.wire.jsontext import to_bytes
 
 if TYPE_CHECKING:
     from agentic_test.cassette.storage.writing import Writer
-
-Parser = Callable[[bytes, Path], Contents]
 
 # The longest time for which a file system may give two writes the same time stamp.
 _SECONDS_PER_TICK = 2
@@ -52,21 +51,19 @@ class ParsedFile:
         self._last: _Version | None = None
         self._writer: Writer | None = None
 
-    def read(
-        self, path: Path, read_bytes: Callable[[Path], bytes | None], parser: Parser
-    ) -> Contents | None:
+    def read(self, path: Path, read_bytes: Callable[[Path], bytes | None]) -> Contents | None:
         """What the file holds now, or None if it does not exist."""
         version, stamp = self._last, _stamp_if_old(path)
         if not (version and stamp and stamp == version.stamp):
             if (data := read_bytes(path)) is None:
                 return None
-            version = self._version_of(data, path, parser)
+            version = self._version_of(data, path)
             version.stamp = stamp
         return version.contents
 
-    def parse(self, data: bytes, path: Path, parser: Parser) -> Contents:
+    def parse(self, data: bytes, path: Path) -> Contents:
         """What these bytes of the file hold."""
-        return self._version_of(data, path, parser).contents
+        return self._version_of(data, path).contents
 
     def lay_out(self, contents: Contents) -> bytes:
         """The bytes of the file's next version."""
@@ -80,11 +77,11 @@ class ParsedFile:
         self._last = _Version(data, contents, self.caches)
         return data
 
-    def _version_of(self, data: bytes, path: Path, parser: Parser) -> _Version:
+    def _version_of(self, data: bytes, path: Path) -> _Version:
         version = self._last
         if version is None or version.data != data:
             self.caches = defaultdict(RecordingCache)
-            version = self._last = _Version(data, parser(data, path), self.caches)
+            version = self._last = _Version(data, file_format.read(data, path), self.caches)
         return version
 
 

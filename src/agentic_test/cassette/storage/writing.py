@@ -83,8 +83,8 @@ def _write_interaction(interaction: Interaction, ids: Ids) -> Json:
     stored_exchange: Json = {"id": ids.next(request)}
     if interaction.purpose:
         stored_exchange["purpose"] = interaction.purpose
-    if interaction.test:
-        stored_exchange["test"] = interaction.test
+    if interaction.label:
+        stored_exchange["test"] = interaction.label
     if isinstance(interaction, HttpExchange) and interaction.allows:
         stored_exchange["allows"] = list(interaction.allows)
     if isinstance(interaction, HttpExchange) and interaction.held:

@@ -63,7 +63,7 @@ class AttemptMonitor(Capture, Stopwatch):
         self._lock = threading.Lock()
 
     def time_out(self, loop_blocked: float = 0.0) -> None:
-        """Stop the agent because its time is up. Its loop was blocked for some of those seconds."""
+        """Stop the agent, whose time is up. `loop_blocked` is how long its loop was blocked."""
         reason = f"it timed out after {self.clock.timeout:g} seconds"
         if loop_blocked > self.clock.elapsed / 2:
             reason += (
