@@ -27,7 +27,7 @@ print(*sys.modules)
 MAY_IMPORT = {
     "api": "cassette",
     "cassette": """call_log effects guard interactions lookup options ordering ownership recorder
-        saving stored_verdicts supervision traffic transaction verdicts wording""",
+        saving stored_verdicts supervision traffic transaction verdicts ways wording""",
     "cassette.matching": "index keys",
     "cassette.storage": """cassette_file damage event_lines file_format file_schema migrate
         references""",

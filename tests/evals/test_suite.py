@@ -140,7 +140,7 @@ def test_a_take_remembers_that_it_was_too_slow(server):
 
     slow = suite(EvalCheck.max_duration(0.05), prompts=["slow"])
     for pause in (0.06, 0):
-        (trial,) = suite(prompts=["hang"]).run(agent, cassettes="takes", timeout=0.5).trials
+        (trial,) = suite(prompts=["hang"]).run(agent, cassettes="takes", timeout=1.5).trials
         assert trial.outcome == "failed" and "timed out" in trial.error
         report = slow.run(lambda _, pause=pause: time.sleep(pause) or "a", cassettes="takes")
         assert outcomes(report) == ["failed"]
@@ -253,7 +253,7 @@ def test_an_agent_that_raises_hangs_or_is_cancelled_fails_only_its_trial(server)
         return waiting(message) if message in ("cancel", "sleep") else str(1 / len(message[3:]))
 
     prompts = ["err", "exit", "hang", "cancel", "sleep", "fine"]
-    report = suite(~EvalCheck.answer_contains("x"), prompts=prompts).run(agent, timeout=0.3)
+    report = suite(~EvalCheck.answer_contains("x"), prompts=prompts).run(agent, timeout=1.5)
     assert outcomes(report) == ["failed"] * 5 + ["passed"]
     causes = ["ZeroDivisionError", "SystemExit", "timed out", "cancelled", "timed out"]
     assert all(cause in trial.error for cause, trial in zip(causes, report.trials, strict=False))

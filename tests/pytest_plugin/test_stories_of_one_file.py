@@ -63,8 +63,10 @@ def test_each_test_replays_what_it_last_passed_with(suite, server, monkeypatch, 
             failed.add(victim)
         assert passed >= set(chosen) - failed - set(down)
 
+        monkeypatch.setenv("FAILS", "")
+        everyone = run("--cassette-mode=replay").stdout.str()
+        assert "assert 'of " not in output + everyone, "a test got another's balance"
         if recorded := recorded | passed:
-            monkeypatch.setenv("FAILS", "")
             paid = len(server.requests)
             replay = run("--cassette-mode=replay", "-k", " or ".join(recorded))
             assert (replay.parseoutcomes().get("passed"), len(server.requests)) == (

@@ -18,7 +18,7 @@ def call(id, name):
     if name == "die":
         os._exit(1)
     elif name == "late":
-        threading.Timer(0.2, answer, [id, "late"]).start()
+        threading.Timer(0.7, answer, [id, "late"]).start()
     elif name == "ask":
         form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
         say(id=f"ask {id}", method="elicitation/create", params=form)

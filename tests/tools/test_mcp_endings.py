@@ -47,13 +47,13 @@ async def ending(call):
 
 async def timeout(session):
     first = await ending(session.call_tool("late", read_timeout_seconds=0.05))
-    await asyncio.sleep(0.25)
+    await asyncio.sleep(0.75)
     return [first, await ending(session.call_tool("ok"))]
 
 
 async def cancellation(session):
     first = await ending(asyncio.wait_for(session.call_tool("late"), 0.05))
-    await asyncio.sleep(0.25)
+    await asyncio.sleep(0.75)
     return [first, await ending(session.call_tool("late"))]
 
 

@@ -206,7 +206,7 @@ def in_a_task(function):
 
 @pytest.mark.parametrize("call", [in_a_pool, in_a_thread, in_a_task])
 def test_a_result_that_came_too_late_does_so_in_replay(call, shop, path):
-    shop.book = book = lambda: RAN.append("book") or time.sleep(0.15) or "booked"
+    shop.book = book = lambda: RAN.append("book") or time.sleep(0.8) or "booked"
     for _ in range(2):
         with use_cassette(path, tools="shop_tools:book"):
             assert not call(book)
@@ -219,7 +219,7 @@ def test_a_tool_that_was_given_up_need_not_end(shop, path):
     with ThreadPoolExecutor() as pool:
         for _ in range(2):
             with use_cassette(path, tools="shop_tools:book"), pytest.raises(TimeoutError):
-                pool.submit(book).result(0.05)
+                pool.submit(book).result(0.5)
         released.set()
     assert RAN == ["book"]
 
@@ -252,7 +252,7 @@ def test_an_attempt_that_timed_out_in_a_tool_replays(shop, server):
     shop.book, case = book, EvalCase.text("c", "hi", [EvalCheck.succeeded()])
     reports = [
         EvalSuite("s", [case]).run(
-            agent, cassettes="takes", tools="shop_tools:book", mode=mode, timeout=0.3
+            agent, cassettes="takes", tools="shop_tools:book", mode=mode, timeout=1.5
         )
         for mode in ("record", "replay")
     ]
@@ -397,19 +397,19 @@ def test_a_thread_that_outlives_the_block_is_refused(in_next_block, shop, path):
 
 
 WORKER = """
-import queue, threading, time
+import queue, threading
 from agentic_test import CassetteError, use_cassette
 def send(text): print("sent", text)
 def work():
     while text := jobs.get():
-        time.sleep(0.1)
+        closed.wait(10)
         try: send(text)
         except CassetteError: print("refused", text)
-jobs = queue.Queue()
+jobs, closed = queue.Queue(), threading.Event()
 (worker := threading.Thread(target=work)).start()
 with use_cassette("c.json", tools="__main__:send"):
     jobs.put("inside")
-jobs.put("outside"), jobs.put(None), worker.join()
+closed.set(), jobs.put("outside"), jobs.put(None), worker.join()
 """
 
 

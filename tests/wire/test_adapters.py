@@ -2,14 +2,11 @@ import gzip
 import io
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
-import httpx2
 import openai
 import pytest
 import requests
-import urllib3
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -151,14 +148,25 @@ def test_an_application_in_the_same_process_runs_and_its_own_call_is_recorded(se
     assert (len(runs), len(server.requests), load_trace(path).steps) == (2, 1, 1)
 
 
-def test_nothing_stays_patched(path):
-    classes = (httpx2.Client, urllib3.HTTPConnectionPool, aiohttp.ClientSession)
-    classes += (threading.Thread, ThreadPoolExecutor)
-    before = [dict(vars(kind)) for kind in classes]
-    with pytest.raises(ZeroDivisionError), use_cassette(path), use_cassette("inner.json"):
-        assert all(dict(vars(kind)) != was for kind, was in zip(classes, before, strict=True))
-        raise ZeroDivisionError
-    assert [dict(vars(kind)) for kind in classes] == before
+NESTED_BLOCKS = """
+import aiohttp, httpx2, pytest, threading, urllib3
+from concurrent.futures import ThreadPoolExecutor
+from agentic_test import use_cassette
+
+classes = (httpx2.Client, urllib3.HTTPConnectionPool, aiohttp.ClientSession)
+classes += (threading.Thread, ThreadPoolExecutor)
+before = [dict(vars(kind)) for kind in classes]
+with pytest.raises(ZeroDivisionError), use_cassette("outer.json"), use_cassette("inner.json"):
+    assert all(dict(vars(kind)) != was for kind, was in zip(classes, before, strict=True))
+    raise ZeroDivisionError
+assert [dict(vars(kind)) for kind in classes] == before
+"""
+
+
+def test_nothing_stays_patched():
+    """It needs a process of its own: a thread that outlives an earlier test keeps the patches."""
+    result = python("-c", NESTED_BLOCKS)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_a_stack_that_is_not_installed_is_left_out(server, path):

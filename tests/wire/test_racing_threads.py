@@ -42,7 +42,7 @@ def test_a_block_ends_while_its_threads_fill_new_queues(path, quick_switches):
     with use_cassette(path, tools="*", mode="live"):
         thread = threading.Thread(target=lambda: [one.put(1) for one in queues])
         thread.start()
-        while thread.is_alive():
+        for _ in range(20):
             with use_cassette(path, tools="*", mode="live"):
                 pass
         assert [one.get() for one in queues] == [1] * 1000

@@ -303,6 +303,10 @@ class Durations(Struct, frozen=True, forbid_unknown_fields=True):
     agent_ms: float
 
 
+# A kind of fact in an incomplete file: for each label, whether that test's recording is whole.
+FINISHED = "finished"
+
+
 class Contents(Struct, frozen=True):
     """All that a cassette file holds. It is `incomplete` if its run did not finish."""
 

@@ -7,13 +7,16 @@ A result without a label is anyone's: the file has an owner, or an older release
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
-from agentic_test.cassette.interactions import Contents, Interaction, result_of, touches_state
+from agentic_test.cassette.interactions import (
+    FINISHED,
+    Contents,
+    Interaction,
+    result_of,
+    touches_state,
+)
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.supervision import Supervisor
 from agentic_test.wire.jsontext import encode
-
-# A kind of fact in an incomplete file: for each label, whether that test's recording is whole.
-FINISHED = "finished"
 
 
 def _numbers_by_label(recordings: Sequence[Interaction]) -> tuple[set[int], dict[str, set[int]]]:
@@ -66,9 +69,3 @@ def finished_in(contents: Contents | None, supervisor: Supervisor) -> dict[str, 
     if not supervisor.has_all_tests():
         return finished
     return {label: finished[label] for label in finished.keys() & supervisor.labels_of_run()}
-
-
-def lacks_only_others(contents: Contents, label: str, supervisor: Supervisor) -> bool:
-    """Whether an incomplete file is whole for the test with this label, and waits for another."""
-    finished = finished_in(contents, supervisor)
-    return bool(label and finished.get(label)) and not all(finished.values())

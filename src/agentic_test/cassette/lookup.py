@@ -17,7 +17,6 @@ from agentic_test.cassette.interactions import (
     is_allowed,
     is_shareable,
 )
-from agentic_test.cassette.labels import hidden_results, lacks_only_others
 from agentic_test.cassette.matching.index import RecordingIndex, ReusedRecordings, Shortcut
 from agentic_test.cassette.matching.keys import Key, Matcher
 from agentic_test.cassette.options import Options
@@ -188,7 +187,7 @@ class Lookup:
         stored = self.stored
         self.use.found_incomplete = stored is not None and stored.incomplete
         is_complete = stored is not None and not stored.incomplete
-        if stored and not is_complete and lacks_only_others(stored, self.label, self.supervisor):
+        if stored and not is_complete and self._lacks_only_others(stored):
             is_complete = True
         elif self.mode is CassetteMode.AUTO and not self.options.is_branch and self._is_being_made:
             self.mode = CassetteMode.UPDATE
@@ -197,6 +196,13 @@ class Lookup:
             self.mode is CassetteMode.AUTO and is_complete
         )
         self.answer_from(self.stored or Contents([]))
+
+    def _lacks_only_others(self, stored: Contents) -> bool:
+        """Whether an incomplete file is whole for this test, and waits for another."""
+        from agentic_test.cassette.labels import finished_in
+
+        finished = finished_in(stored, self.supervisor)
+        return bool(self.label and finished.get(self.label)) and not all(finished.values())
 
     @property
     def is_recorded_by_worker(self) -> bool:
@@ -246,6 +252,8 @@ class Lookup:
         """Start again with these recordings, none of them used."""
         self.index = RecordingIndex(contents.interactions, Matcher(self.options))
         if self.index.derived(_has_labels):
+            from agentic_test.cassette.labels import hidden_results
+
             self.index.hidden = hidden_results(self.index, self.label, self._may_borrow_from)
         # For a take: those that the file holds, until the attempt sets those to save.
         self.durations: Durations | None = contents.durations

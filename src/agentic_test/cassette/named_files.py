@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from agentic_test.cassette.call_log import AnsweredCalls
 from agentic_test.cassette.interactions import (
+    FINISHED,
     Contents,
     HttpExchange,
     Interaction,
     result_of,
     touches_state,
 )
-from agentic_test.cassette.labels import FINISHED, finished_in
+from agentic_test.cassette.labels import finished_in
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.matching.index import RecordingIndex
 from agentic_test.cassette.matching.keys import Key, Matcher

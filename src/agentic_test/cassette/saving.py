@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from agentic_test.cassette.call_log import AnsweredCalls, CallLog, CallRecord, Lost
 from agentic_test.cassette.effects import Effects, keep_equal_recordings, name_of
 from agentic_test.cassette.interactions import (
+    FINISHED,
     Contents,
     HttpExchange,
     Interaction,
@@ -23,7 +24,6 @@ from agentic_test.cassette.interactions import (
     with_label,
     with_redacted_request,
 )
-from agentic_test.cassette.labels import FINISHED
 from agentic_test.cassette.lookup import Lookup
 from agentic_test.cassette.ordering import TimedCall, in_stable_order
 from agentic_test.cassette.ownership import HAS_SEVERAL_USERS, NEEDS_WHOLE_RUN

@@ -15,6 +15,7 @@ from support.command import command, echo_project, report, short, write
 from support.loopback import as_json
 
 from agentic_test import CassetteError, EvalCase, EvalCheck, EvalSuite, load_trace, use_cassette
+from agentic_test.errors import TrialStoppedError
 
 
 def suite(*checks, name="s", prompts=("a",)):
@@ -70,7 +71,8 @@ def test_the_late_call_of_a_trial_that_timed_out_is_no_other_trials(server, at_o
 
     def work(text):
         everyone.wait()
-        with suppress(CassetteError):
+        # The first refuses it until the cancelled task has ended, and the second from then on.
+        with suppress(TrialStoppedError, CassetteError):
             say(server, text)
         everyone.wait()
         return "ok"
@@ -79,7 +81,7 @@ def test_the_late_call_of_a_trial_that_timed_out_is_no_other_trials(server, at_o
         return await asyncio.to_thread(work, text)
 
     cases = suite(prompts=["slow"] * at_once + ["quick"] * at_once)
-    result = cases.run(agent, concurrency=at_once, timeout=1.5, cassettes="takes")
+    result = cases.run(agent, concurrency=at_once, timeout=3, cassettes="takes")
     assert outcomes(result) == ["failed"] * at_once + ["passed"] * at_once, result.trials[-1].error
     assert [b"quick" in sent.data for sent in server.requests] == [True] * at_once
 

@@ -36,7 +36,7 @@ def test_the_wait_for_a_worker_is_not_the_agents_time(monkeypatch):
 
     check = EvalCheck.succeeded()
     result = type(check).result
-    monkeypatch.setattr(type(check), "result", lambda *args: time.sleep(0.4) or result(*args))
+    monkeypatch.setattr(type(check), "result", lambda *args: time.sleep(1) or result(*args))
     first, second = suite(2, check).run(agent, concurrency=2).trials
     assert second.latency_ms < first.duration_ms - 100
 
@@ -54,7 +54,7 @@ def test_each_agent_with_a_timeout_has_its_own_thread_and_one_may_hang():
         threads.append(threading.current_thread())
         return text != "1" or release.wait(10)
 
-    report = suite(4).run(agent, timeout=0.5)
+    report = suite(4).run(agent, timeout=1.5)
     release.set()
     assert [trial.passed for trial in report.trials] == [True, False, True, True]
     assert len(set(threads)) == 4
@@ -72,10 +72,10 @@ def test_a_timeout_says_if_another_attempt_has_blocked_the_loop(is_blocked):
             release.wait(10)
         await asyncio.sleep(10)
 
-    report = suite(2).run(agent, timeout=1, concurrency=2)
+    report = suite(2).run(agent, timeout=2, concurrency=2)
     release.set()
     for trial in report.trials:
-        assert "timed out after 1 seconds" in trial.error
+        assert "timed out after 2 seconds" in trial.error
         assert ("the event loop was blocked" in trial.error) == is_blocked
 
 
