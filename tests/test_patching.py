@@ -249,14 +249,20 @@ def test_a_cassette_imports_no_http_library_and_catches_each_that_is_imported(se
 UNDER_GEVENT = """
 from gevent import monkey; monkey.patch_all()
 import os, threading, requests
-from agentic_test import use_cassette
+from agentic_test import EvalCase, EvalCheck, EvalSuite, use_cassette
 
 def ask():
     requests.post(os.environ["OPENAI_BASE_URL"] + "/responses", json={"model": "m", "input": "a"})
 
-with use_cassette("a.json") as cassette:
-    (thread := threading.Thread(target=ask)).start(), thread.join()
+def tool():
+    print("ran", file=open("ran", "a"))
+
+with use_cassette("a.json", tools="__main__:tool") as cassette:
+    (thread := threading.Thread(target=ask)).start(), thread.join(), tool()
 print(cassette.trace.answer)
+assert open("ran").read() == "ran\\n"
+cases = [EvalCase.text(name, name, [EvalCheck.succeeded()]) for name in "ab"]
+EvalSuite("s", cases).run(lambda text: text, concurrency=2).require_pass_rate()
 """
 
 
@@ -265,6 +271,7 @@ def test_it_records_and_replays_under_gevent(server):
     for _ in range(2):
         done = python("-c", UNDER_GEVENT)
         assert (done.stdout, len(server.requests)) == ("You said: a\n", 1), done.stderr
+        assert done.returncode == 0, done.stderr
 
 
 def test_a_method_that_another_library_replaced_with_a_descriptor_can_be_wrapped():

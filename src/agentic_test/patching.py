@@ -135,6 +135,8 @@ class AttributePatch:
                 return
 
 
+# CPython's Py_TPFLAGS_IMMUTABLETYPE.
+_IMMUTABLE_TYPE = 1 << 8
 # The function that a `CallPatch` has replaced.
 Original = Callable[..., Any]
 
@@ -158,6 +160,13 @@ class CallPatch(AttributePatch):
 
     def __init__(self, owner: object, name: str, function: Any, *, in_subclass: bool = False):
         super().__init__(owner, name, functools.partial(wrapped, function), in_subclass=in_subclass)
+
+
+def call_patches(kind: type, **functions: Any) -> list[Patch]:
+    """A `CallPatch` for each method. A class in C, such as gevent's Queue, cannot have any."""
+    if kind.__flags__ & _IMMUTABLE_TYPE:
+        return []
+    return [CallPatch(kind, name, function) for name, function in functions.items()]
 
 
 def copy_of_environment() -> dict[str, str]:

@@ -10,7 +10,7 @@ import queue
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.patching import AttributePatch, CallPatch, Original, Patcher, wrapped
+from agentic_test.patching import AttributePatch, Original, Patcher, call_patches, wrapped
 from agentic_test.wire import scope
 
 
@@ -57,9 +57,7 @@ def _watched_subclass(simple_queue: Any) -> type:
 
 
 QUEUE_WATCHER = Patcher(
-    CallPatch(queue.Queue, "put", _put),
-    CallPatch(queue.Queue, "get", _get),
-    CallPatch(asyncio.Queue, "put_nowait", _put),
-    CallPatch(asyncio.Queue, "get_nowait", _get),
+    *call_patches(queue.Queue, put=_put, get=_get),
+    *call_patches(asyncio.Queue, put_nowait=_put, get_nowait=_get),
     AttributePatch(queue, "SimpleQueue", _watched_subclass),
 )

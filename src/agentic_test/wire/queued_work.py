@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from agentic_test.patching import CallPatch, Original, Patcher
+from agentic_test.patching import Original, Patcher, call_patches
 from agentic_test.wire import interception, scope
 from agentic_test.wire.calls import Handler
 
@@ -43,9 +43,8 @@ def _get(get: Original, /, channel: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _QUEUES = Patcher(
-    CallPatch(queue.Queue, "get", _get),
-    *(CallPatch(kind, "_put", _put) for kind in (queue.Queue, queue.PriorityQueue)),
-    *(CallPatch(kind, "_get", _take) for kind in (queue.Queue, queue.PriorityQueue)),
+    *call_patches(queue.Queue, get=_get, _put=_put, _get=_take),
+    *call_patches(queue.PriorityQueue, _put=_put, _get=_take),
 )
 
 
