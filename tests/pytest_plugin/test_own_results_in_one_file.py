@@ -107,13 +107,46 @@ def test_a_test_that_makes_one_more_call_does_not_get_anothers(bank, monkeypatch
 NO_OWN_RESULT = ["E*holds this call of *balance only for other tests*AGENTIC_MODE=update pytest*"]
 
 
-@pytest.mark.parametrize("call", ["balance", "from_service"])
-def test_a_new_test_borrows_nothing_from_one_that_exists(bank, call):
-    run = bank(call=call)
+@pytest.mark.parametrize(
+    ("tests", "call"), [(MARKER, "from_service"), (BLOCK, "balance")], ids=["marker", "block"]
+)
+def test_a_new_test_borrows_nothing_from_one_that_exists(bank, tests, call):
+    run = bank(tests, call)
     run("auto", "ann")
     for flags in (), ["-k", "bob"], ["test_agent.py::test_it[bob]"]:
         assert run("auto", "ann bob", *flags, fails=True) == ""
         run.result.stdout.fnmatch_lines(NO_OWN_RESULT)
+
+
+@pytest.mark.parametrize("place", ["test_other.py", "test_agent.py::TestNew"])
+def test_a_test_that_the_run_has_not_seen_is_not_gone(bank, pytester, place):
+    in_a_class = """
+    class Test{}:
+        @pytest.mark.cassette("one.json", allow_unused=True, **OPTIONS)
+        def test_it(self):
+            talk("ann")
+    """
+    bank(in_a_class.format("Old"))("auto", "")
+    run = bank(in_a_class.format("Old") + in_a_class.format("New"))
+    pytester.makepyfile(test_other="from test_agent import TestNew")
+    run("replay", "", place, fails=True)
+    run.result.stdout.fnmatch_lines(NO_OWN_RESULT)
+
+
+def test_labels_do_not_depend_on_where_pytest_is_started(bank, pytester, monkeypatch):
+    run = bank()
+    run("auto", "ann bob")
+    pytester.mkdir("elsewhere").joinpath("pyproject.toml").touch()
+    monkeypatch.chdir("elsewhere")
+    assert run("update", "bob ann", "..") == ""
+
+
+def test_results_under_old_names_are_neither_stale_nor_unused(bank):
+    for name in ("test_first", "test_second"):
+        assert bank(BLOCK.replace("test_it", name))("update", "ann", "-k", name) == "ann"
+    bank(BLOCK + "        cassette.verify_exhausted()")("replay", "ann")
+    run = bank(BLOCK + "\n    def note():\n        print('edited', file=open('ran', 'a'))")
+    assert [run("update", "ann", "-k", "it") for _ in range(2)] == ["edited", ""]
 
 
 def test_a_renamed_test_replays_unless_it_could_be_one_of_several(bank):

@@ -19,7 +19,7 @@ from support.calls import python
 from support.command import _fresh_project_imports, command, replace_in, write
 from support.loopback import ask
 
-from agentic_test import CassetteError, CassetteMismatchError, use_cassette
+from agentic_test import CassetteMismatchError, use_cassette
 from agentic_test.api.whole_run import whole_run
 from agentic_test.project.run import current_run
 from agentic_test.project.settings import find_project
@@ -348,26 +348,29 @@ def test_work_is_followed_into_threads_that_were_already_running():
     trio.run(in_worker, trio.to_thread.run_sync)
 
 
-CATCHES_RECURSION = """
+LOSES_THE_WATCH = """
+import importlib, sys
+
 def deep():
     deep()
 
 def price(item):
     try:
-        deep()
+        {}
     except RecursionError:
-        return 6
+        pass
+    return vars(importlib.import_module("rates"))["".join(["ra", "te"])]()
 """
-REPLACES_THE_PROFILER = "import sys\ndef price(item):\n    return sys.setprofile(None) or 6"
 
 
-@pytest.mark.parametrize("source", [CATCHES_RECURSION, REPLACES_THE_PROFILER])
-def test_a_tool_whose_code_we_lose_sight_of_fails_the_recording(source):
-    write("prices.py", source)
-    with pytest.raises(CassetteError, match="could not see all the code that the tool quote"):
+@pytest.mark.parametrize("how", ["deep()", "sys.setprofile(None)"])
+def test_code_that_ran_after_the_watch_was_lost_counts_too(how):
+    write("prices.py", LOSES_THE_WATCH.format(how))
+    write("rates.py", "def rate():\n    return 6\n")
+    assert (run(), run()) == (("6", True), ("6", False))
+    write("rates.py", "def rate():\n    return 77\n")
+    with pytest.raises(CassetteMismatchError, match=r"rates\.py:rate changed"):
         run()
-    with pytest.raises(CassetteMismatchError, match="is stale"):
-        run(mode="replay")
 
 
 def test_a_tracer_and_a_profiler_go_on_and_nothing_is_left_behind():

@@ -28,22 +28,24 @@ def _numbers_by_label(recordings: Sequence[Interaction]) -> tuple[set[int], dict
     return set().union(*by_label.values()), by_label
 
 
-def _disagreements(recordings: Sequence[Interaction]) -> list[tuple[dict[str, int], set[int]]]:
-    """The calls for which tests have different results, and the model's id tells none apart.
+def _common_calls(recordings: Sequence[Interaction]) -> list[tuple[dict[str, list[int]], set[int]]]:
+    """The calls that several tests have made, and that the model's id does not tell apart.
 
-    Each comes as a hash of the results for each label, and the numbers of all equal calls.
+    Each comes as its numbers by label, and the numbers of all equal calls under any id.
     """
-    numbers: dict[Hashable, set[int]] = defaultdict(set)
-    results: dict[tuple[Hashable, str], dict[str, int]] = defaultdict(dict)
+    equal: dict[Hashable, set[int]] = defaultdict(set)
+    calls: dict[tuple[Hashable, str], dict[str, list[int]]] = defaultdict(dict)
     for number, one in enumerate(recordings):
         if one.label:
             sent = one.request
             request = sent.route, getattr(sent, "url", ""), encode(sent.body.value)
-            numbers[request].add(number)
-            hashes = results[request, getattr(one, "call_id", "")]
-            hashes[one.label] = hash((hashes.get(one.label), result_of(one)))
-    differing = (pair for pair in results.items() if len(set(pair[1].values())) > 1)
-    return [(hashes, numbers[request]) for (request, _), hashes in differing]
+            equal[request].add(number)
+            calls[request, getattr(one, "call_id", "")].setdefault(one.label, []).append(number)
+    return [(some, equal[request]) for (request, _), some in calls.items() if len(some) > 1]
+
+
+def _results(recordings: Sequence[Interaction]) -> list[int]:
+    return [hash(result_of(one)) if one.label else 0 for one in recordings]
 
 
 def hidden_results(index: RecordingIndex, label: str, may_lend: Callable[[str], bool]) -> set[int]:
@@ -56,9 +58,11 @@ def hidden_results(index: RecordingIndex, label: str, may_lend: Callable[[str], 
         return results - own
     lenders = set(filter(may_lend, by_label))
     hidden = results.difference(*(by_label[lender] for lender in lenders))
-    for hashes, numbers in index.derived(_disagreements):
-        if len({hashes[lender] for lender in lenders.intersection(hashes)}) > 1:
-            hidden |= numbers
+    for numbers_of, equal in index.derived(_common_calls):
+        offers = [numbers for lender, numbers in numbers_of.items() if lender in lenders]
+        if len({tuple(index.derived(_results)[n] for n in offer) for offer in offers}) > 1:
+            hidden |= equal
+        hidden.update(*offers[1:])  # Of those that agree, one is enough.
     return hidden
 
 
@@ -66,6 +70,4 @@ def finished_in(contents: Contents | None, supervisor: Supervisor) -> dict[str, 
     """For the tests of an incomplete file: whether each is whole. Deleted tests are left out."""
     if not (contents and contents.incomplete and (finished := contents.facts.get(FINISHED))):
         return {}
-    if not supervisor.has_all_tests():
-        return finished
-    return {label: finished[label] for label in finished.keys() & supervisor.labels_of_run()}
+    return {label: finished[label] for label in finished if not supervisor.is_gone(label)}

@@ -245,7 +245,7 @@ class Lookup:
     def _may_borrow_from(self, label: str) -> bool:
         """A test that is gone may be this one under its old name."""
         if self.replay_only and self._can_record_results:
-            return label not in self.supervisor.labels_of_run()
+            return self.supervisor.is_gone(label)
         return self.replay_only
 
     def answer_from(self, contents: Contents) -> None:

@@ -75,7 +75,8 @@ def calls_to_add(calls: AnsweredCalls, label: str) -> AnsweredCalls:
 
 def finished_now(contents: Contents | None, lookup: Lookup) -> dict[str, bool]:
     """The fact FINISHED for the next version of a file. It is empty if that one is complete."""
-    uses = [*lookup.owners.other_uses(lookup.use), lookup.use]
+    # A test that pytest runs again counts by its last run.
+    uses = {use.test: use for use in (*lookup.owners.other_uses(lookup.use), lookup.use)}.values()
     finished = finished_in(contents, lookup.supervisor)
     finished = finished | {use.label: True for use in uses if use.needs}
     finished |= {use.label: False for use in uses if use.is_unfinished}

@@ -5,7 +5,7 @@ same file. The pytest plugin knows both.
 """
 
 from collections import Counter
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,12 +35,8 @@ class Supervisor:
         """What stands for the cassette's test in a file. It is the same in every run."""
         return ""
 
-    def labels_of_run(self) -> Set[str]:
-        """The labels of the tests that the run has seen, whether it has selected them or not."""
-        return frozenset()
-
-    def has_all_tests(self) -> bool:
-        """Whether the run, with all its processes, has every test."""
+    def is_gone(self, label: str) -> bool:
+        """Whether the test with this label is known to exist no longer."""
         return True
 
     def mode_for(self, mode: CassetteMode, use: FileUse) -> CassetteMode:

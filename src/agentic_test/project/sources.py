@@ -93,13 +93,17 @@ class Sources:
         named = definitions_in(self.path_of(stored), last_name(stored.name))
         return [definition for definition in named if definition.name == stored.name]
 
-    def _files(self) -> Iterator[str]:
-        """The user's files that are imported, and then all in the project's folder."""
+    def imported_files(self) -> Iterator[str]:
+        """The user's files that are imported."""
         for module in list(sys.modules.values()):
             # Any other way to read it would make a lazy module load.
             file = _attributes(module).get("__file__")
             if isinstance(file, str) and "site-packages" not in file and self.users_path(file):
                 yield file
+
+    def _files(self) -> Iterator[str]:
+        """Those, and then all in the project's folder."""
+        yield from self.imported_files()
         for path in files_under([self._root], (".py",)):
             is_copy = path.relative_to(self._root).parts[0] in _BUILD_FOLDERS
             if not is_copy and self.users_path(str(path)):

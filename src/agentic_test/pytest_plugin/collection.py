@@ -227,7 +227,8 @@ class Collection:
         return list(filter(has_cassette, self._tests.values()))
 
     @cached_property
-    def _unread_classes(self) -> list[pytest.Class]:
+    def unread_classes(self) -> list[pytest.Class]:
+        """The classes whose tests it has not seen."""
         return [node for id, node in self._classes.items() if id not in self._read_classes]
 
     @cached_property
@@ -286,7 +287,7 @@ class Collection:
         ]
         under_node = (
             unread
-            for unread in self._unread_classes
+            for unread in self.unread_classes
             if any(parent.nodeid == node.nodeid for parent in unread.listchain())
         )
         left_out = [unread.nodeid for unread in under_node]
@@ -320,9 +321,7 @@ class Collection:
         return paths
 
     def _neighbours(self, module: Path, of_fixtures: bool) -> ownership.Neighbours:
-        unread = (
-            ".".join([*_classes(c), c.name]) for c in self._unread_classes if c.path == module
-        )
+        unread = (".".join([*_classes(c), c.name]) for c in self.unread_classes if c.path == module)
         orphaned, owned = ownership.beside_module(module, self._derived_paths, unread)
         of_kind = [path for path in orphaned if ownership.is_fixtures(path) == of_fixtures]
         return ownership.Neighbours(of_kind, owned)

@@ -1,9 +1,8 @@
 """Tell each cassette what only pytest knows, and finish the run's saving after the last test."""
 
-import os
 from collections import Counter
-from collections.abc import Callable, Generator, Set
-from functools import cached_property, partial
+from collections.abc import Callable, Generator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from agentic_test.cassette.transaction import (
     Transaction,
 )
 from agentic_test.errors import CassetteError
-from agentic_test.files import digest_of, shown
+from agentic_test.files import shown
 from agentic_test.project.mode_names import CassetteMode
 from agentic_test.project.modes import resolve_mode
 from agentic_test.project.run import current_run
@@ -29,13 +28,13 @@ from agentic_test.pytest_plugin.cassettes import REHEARSAL
 from agentic_test.pytest_plugin.collection import (
     Collection,
     Fixture,
-    derived_path,
     has_cassette,
     is_filtered,
     may_use,
     needed_by,
     own_path,
 )
+from agentic_test.pytest_plugin.labels import KnownLabels, label_of
 from agentic_test.pytest_plugin.verdicts import Verdicts
 from agentic_test.pytest_plugin.watching import watch_teardown
 from agentic_test.text import for_terminal
@@ -62,13 +61,12 @@ class _Supervisor(Supervisor):
         self._run, self._path, self.test = run, path, run.item
 
     def label(self) -> str:
-        return self._run.label_of(self.test) if isinstance(self.test, pytest.Item) else ""
+        return label_of(self.test, self._path.parent) if isinstance(self.test, pytest.Item) else ""
 
-    def labels_of_run(self) -> Set[str]:
-        return self._run.labels
-
-    def has_all_tests(self) -> bool:
-        return self._run.has_all_tests()
+    def is_gone(self, label: str) -> bool:
+        if not label:
+            return self._run.has_all_tests()
+        return self._run.labels_from(self._path.parent).is_gone(label)
 
     def may_be_whole_run(self) -> bool:
         return not self._run.is_worker and self._run.has_all_tests()
@@ -96,7 +94,8 @@ class Supervision(Runner):
     def __init__(
         self, config: pytest.Config, collection: Collection, root: Path, started_ns: int
     ) -> None:
-        self._config, self._collection, self._root = config, collection, root
+        self._config, self._collection = config, collection
+        self.labels_from = cache(partial(KnownLabels, collection))
         from_controller = getattr(config, "workerinput", {})
         self.is_worker = bool(from_controller)
         self.owners = Owners(config.rootpath.resolve(), shares_files=self.is_worker)
@@ -131,15 +130,6 @@ class Supervision(Runner):
     def supervise(self, path: Path) -> Supervisor:
         """The supervisor for a cassette that opens now."""
         return _Supervisor(self, path)
-
-    def label_of(self, item: pytest.Item) -> str:
-        """What stands for a test in a file. It is a hash, because a parameter may be a secret."""
-        return digest_of(*Path(os.path.relpath(derived_path(item), self._root)).parts)[:12]
-
-    @cached_property
-    def labels(self) -> set[str]:
-        """Those of all tests in the modules that pytest has read."""
-        return set(map(self.label_of, self._collection.tests))
 
     def note_open(self, recorder: Any) -> None:
         """Follow a cassette's tests. An eval's takes and set-up do not belong to one."""

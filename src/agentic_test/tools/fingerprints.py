@@ -4,6 +4,7 @@ import builtins
 import inspect
 import shlex
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 from agentic_test.cassette.interactions import ToolRun
 from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.wording import record_command
-from agentic_test.errors import CassetteError, CassetteMismatchError
+from agentic_test.errors import CassetteMismatchError
 from agentic_test.files import digest_of
-from agentic_test.project.code import definitions_of, last_name, was_edited_after_import
+from agentic_test.project.code import code_in, definitions_of, last_name, was_edited_after_import
 from agentic_test.project.run_stats import Miss
 from agentic_test.project.settings import find_project
 from agentic_test.project.sources import Fingerprint, Sources, sources_of
@@ -127,8 +128,6 @@ class ToolFingerprints:
         self._recorder, self._lookup = recorder, recorder.lookup
         self._new: dict[str, Any] = {}
         self._checked: set[tuple[object, ...]] = set()
-        # The tools of which some code may have run unseen.
-        self._not_followed: set[str] = set()
 
     @cached_property
     def _sources(self) -> Sources:
@@ -139,7 +138,9 @@ class ToolFingerprints:
 
     def any_changed(self) -> bool:
         """Whether the code of any recorded tool has changed. It needs no tool to be called."""
-        names = {r.code for r in self._lookup.index.recordings if isinstance(r, ToolRun) and r.code}
+        index = self._lookup.index
+        visible = (run for n, run in enumerate(index.recordings) if n not in index.hidden)
+        names = {run.code for run in visible if isinstance(run, ToolRun) and run.code}
         stored = [self._stored(name) for name in names]
         return not all(some and all(map(self._sources.is_unchanged, some)) for some in stored)
 
@@ -197,33 +198,27 @@ class ToolFingerprints:
             lines.append(f"If the edit cannot change what the tool does: {renew}")
         return CassetteMismatchError("\n".join(lines), cause=f"the tool `{tool}` is stale: {what}")
 
-    def watch(self, use: ToolUse, *, runs_anyway: bool = False) -> Callable[[], str]:
+    def watch(self, use: ToolUse) -> Callable[[], str]:
         """Note the code that a live call runs. Returns a function that gives its `ToolRun.code`."""
         if use.mcp:
             return str
         from agentic_test.wire.code_watch import watching
 
         seen: dict[int, CodeType] = {}
-        use.around.append(watching(seen, partial(self._note_loss, use.name, runs_anyway)))
+        use.around.append(watching(seen, partial(self._assume_all_has_run, seen)))
         return partial(self._store, use, seen)
 
-    def _note_loss(self, tool: str, runs_anyway: bool) -> None:
-        self._not_followed.add(tool)
-        if runs_anyway:
-            return
-        problem = (
-            f"We could not see all the code that the tool {tool} ran, and so could not tell when "
-            "its recording is stale. A profiler or a RecursionError inside it has that effect. "
-            "Record without those, or move the tool to run_tools."
-        )
-        self._recorder.fail(CassetteError(problem))
+    def _assume_all_has_run(self, seen: dict[int, CodeType]) -> None:
+        """We have lost sight of a tool, so an edit of any imported function makes it stale."""
+        for file in filter(self._sources.is_own, self._sources.imported_files()):
+            with suppress(OSError, SyntaxError):
+                module = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+                seen |= {id(code): code for code in code_in(module)}
 
     def _store(self, use: ToolUse, seen: dict[int, CodeType]) -> str:
         found = _fingerprints_of(_own_functions(use), seen.copy().values(), self._sources)
         if not found:
             return ""
-        if use.name in self._not_followed:
-            found = {one._replace(hash=_UNKNOWN) for one in found}
         # A function whose path is redacted is later found like one that has moved.
         redactor = self._recorder.redactor()
         lines = to_lines(one._replace(file=redactor.text(one.file)) for one in found)

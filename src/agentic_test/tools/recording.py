@@ -307,8 +307,7 @@ class ToolRecorder(Handler, ToolHandler, KnowsTools):
                 code: Callable[[], str] = str
                 if not call.replayed:
                     self._arguments.check(use, arguments)
-                    # The tool may later be moved to `tools`.
-                    code = self._fingerprints.watch(use, runs_anyway=True)
+                    code = self._fingerprints.watch(use)  # The tool may later be moved to `tools`.
                 return self._running.take(use, run, call, code)
             if isinstance(call.recording, ToolRun):
                 try:

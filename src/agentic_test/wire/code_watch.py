@@ -72,7 +72,7 @@ def _profile(frame: FrameType, event: Any, argument: Any) -> None:
 
 
 def _report_loss() -> None:
-    """A profiler may replace our function, and Python drops it after a RecursionError in it."""
+    """A profiler may replace our function, and Python drops it if anything is raised in it."""
     _thread.watches &= _active
     if sys.getprofile() is not _profile:
         while _thread.watches:
