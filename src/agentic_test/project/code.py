@@ -238,9 +238,14 @@ def code_in(code: CodeType) -> Iterator[CodeType]:
 
 
 @lru_cache(maxsize=16)
-def _compile(source: bytes) -> list[CodeType]:
+def _compile(source: bytes, file: str) -> list[CodeType]:
     with _parsing, warnings.catch_warnings(action="ignore"):
-        return list(code_in(compile(source, "", "exec", dont_inherit=True)))
+        return list(code_in(compile(source, file, "exec", dont_inherit=True)))
+
+
+def code_in_file(file: str) -> list[CodeType]:
+    """All the code that a file holds now. Raises OSError, SyntaxError or ValueError."""
+    return _compile(_read(file), file)
 
 
 def was_edited_after_import(code: CodeType) -> bool:
@@ -249,7 +254,7 @@ def was_edited_after_import(code: CodeType) -> bool:
     try:
         if os.stat(code.co_filename).st_mtime < _STARTED or "@pytest_ar" in code.co_names:
             return False
-        now = _compile(_read(code.co_filename))
+        now = code_in_file(code.co_filename)
     except (OSError, SyntaxError, ValueError):
         return True
     named = (other for other in now if other.co_qualname == code.co_qualname)

@@ -4,20 +4,16 @@ A label is three hashes: of the module's path from the file's folder, of the out
 the test's name. They are hashes because a parameter may be a secret.
 """
 
-import os
 from pathlib import Path
 
 import pytest
 
-from agentic_test.files import digest_of
+from agentic_test.files import digest_of, relative
 from agentic_test.pytest_plugin.collection import Collection, derived_path
 
 
 def _start_for_module(module: Path, folder: Path) -> str:
-    try:
-        return digest_of(*Path(os.path.relpath(module, folder)).parts)[:5]
-    except ValueError:  # They are on different drives.
-        return digest_of(module.name)[:5]
+    return digest_of(*relative(module, folder).split("/"))[:5]
 
 
 def _start_for_class(node: pytest.Item | pytest.Class, folder: Path) -> str:

@@ -15,7 +15,12 @@ from agentic_test.cassette.recorder import Recorder
 from agentic_test.cassette.wording import record_command
 from agentic_test.errors import CassetteMismatchError
 from agentic_test.files import digest_of
-from agentic_test.project.code import code_in, definitions_of, last_name, was_edited_after_import
+from agentic_test.project.code import (
+    code_in_file,
+    definitions_of,
+    last_name,
+    was_edited_after_import,
+)
 from agentic_test.project.run_stats import Miss
 from agentic_test.project.settings import find_project
 from agentic_test.project.sources import Fingerprint, Sources, sources_of
@@ -211,9 +216,8 @@ class ToolFingerprints:
     def _assume_all_has_run(self, seen: dict[int, CodeType]) -> None:
         """We have lost sight of a tool, so an edit of any imported function makes it stale."""
         for file in filter(self._sources.is_own, self._sources.imported_files()):
-            with suppress(OSError, SyntaxError):
-                module = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-                seen |= {id(code): code for code in code_in(module)}
+            with suppress(OSError, SyntaxError, ValueError):
+                seen |= {id(code): code for code in code_in_file(file)}
 
     def _store(self, use: ToolUse, seen: dict[int, CodeType]) -> str:
         found = _fingerprints_of(_own_functions(use), seen.copy().values(), self._sources)
