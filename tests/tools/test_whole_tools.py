@@ -213,6 +213,15 @@ def test_a_result_that_came_too_late_does_so_in_replay(call, shop, path):
     assert RAN == ["book"]
 
 
+@pytest.mark.parametrize("call", [in_a_pool, in_a_thread, in_a_task])
+def test_a_timeout_that_fired_before_the_tool_began_is_recorded(call, shop, path):
+    shop.book = book = lambda: time.sleep(0.4) or "booked"
+    with use_cassette(path, tools="shop_tools:book"):
+        assert not call(lambda: time.sleep(0.8) or book())
+    (exchange,) = json.loads(path.read_text())["exchanges"]
+    assert exchange["response"]["json"]["delay"] >= 0.3
+
+
 def test_a_tool_that_was_given_up_need_not_end(shop, path):
     released = threading.Event()
     shop.book = book = lambda: RAN.append("book") or released.wait(5)

@@ -17,6 +17,7 @@ from typing import Any
 from agentic_test.patching import CallPatch, Original, Patch, Patcher
 from agentic_test.wire import scope
 from agentic_test.wire.calls import Handler
+from agentic_test.wire.collector import tick
 from agentic_test.wire.strands import Strand
 from agentic_test.wire.tool_dispatch import ToolUse
 
@@ -46,6 +47,9 @@ class Timeouts:
     def __init__(self) -> None:
         self._opened = time.perf_counter()
         self._running: set[Watch] = set()
+        # The tick of the latest timeout of each strand. None is for one that may be any thread's.
+        self._timeouts: dict[Strand | None, int] = {}
+        self._jobs_with_a_tool: set[scope.Job] = set()
 
     @contextmanager
     def watching(self, owner: Handler) -> Iterator[None]:
@@ -68,7 +72,20 @@ class Timeouts:
         self._running.add(watch := Watch(use, cut_off))
         if use.outer:
             use.outer.listeners.append(lambda *_: self._give_up(watch))
+        if self._job_was_given_up(watch):
+            self._give_up(watch)
         return watch
+
+    def _job_was_given_up(self, watch: Watch) -> bool:
+        """Whether a timeout has fired while this thread's job was on its way to its first tool."""
+        job = scope.current_job()
+        if job is None or watch.use.is_async or job in self._jobs_with_a_tool:
+            return False
+        self._jobs_with_a_tool.add(job)
+        return any(
+            fired > job.created and (waiter is None or watch.strand.descends_from(waiter))
+            for waiter, fired in self._timeouts.copy().items()
+        )
 
     def _give_up(self, watch: Watch) -> None:
         if watch in self._running:
@@ -76,11 +93,11 @@ class Timeouts:
 
     def note_timeout(self, *, of_any_thread: bool = False) -> None:
         """Note that the code here has stopped waiting for what it started."""
-        if self._running:
-            here = scope.current_strand()
-            for watch in list(self._running):
-                if watch.strand.descends_from(here) or (of_any_thread and not watch.use.is_async):
-                    self._give_up(watch)
+        here = scope.current_strand()
+        self._timeouts[None if of_any_thread else here] = tick()
+        for watch in list(self._running):
+            if watch.strand.descends_from(here) or (of_any_thread and not watch.use.is_async):
+                self._give_up(watch)
 
     def note_call(self) -> None:
         """Note that the code here makes a call, and so does not wait for what it started."""
